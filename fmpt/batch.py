@@ -1,0 +1,200 @@
+"""Batches: their rows, how they are cut, and what each piece weighs."""
+
+import copy
+import dataclasses
+import itertools
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from fmpt.errors import BatchError, listing, require_count
+
+IGNORED = -100  # the label that cross-entropy leaves out
+
+
+class Microbatches(Sequence[Any]):
+    """A batch that is already in pieces, of any shapes. It overrides `accum`."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        if isinstance(items, Mapping | Tensor):
+            raise BatchError("Microbatches takes a list of batches, not one batch. Write Microbatches([batch]).")
+        self._items = tuple(items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[index]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return f"Microbatches({len(self)} pieces)"
+
+
+def group(loader: Iterable[Any], n: int) -> Iterable[Microbatches]:
+    """`n` of the loader's batches at a time, as one batch. The last may be short.
+
+    >>> [list(batch) for batch in group(range(5), 2)]
+    [[0, 1], [2, 3], [4]]
+    """
+    require_count("n", n)
+    return _Grouped(loader, n)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Grouped:
+    """Not a generator, so that it has a length and serves more than one epoch if the loader does."""
+
+    loader: Any
+    n: int
+
+    def __iter__(self) -> Iterator[Microbatches]:
+        batches = iter(self.loader)
+        while items := list(itertools.islice(batches, self.n)):
+            yield Microbatches(items)
+
+    def __len__(self) -> int:
+        return -(-len(self.loader) // self.n)
+
+
+def count_tokens(batch: Any, key: Any = "labels", shift: bool = True) -> int:
+    """The labels that a token-mean loss divides by: those that are not -100.
+
+    With `shift`, each row's first label is left out, as causal language models do. Use `shift=False` for
+    encoder-decoder and masked models.
+
+    >>> count_tokens({"labels": torch.tensor([[5, 6, 7], [8, 9, -100]])})
+    3
+    """
+    try:
+        labels = torch.as_tensor(batch[key])
+    except (KeyError, IndexError, TypeError):
+        found = listing(path for path, _ in leaves(batch))
+        raise BatchError(f"count_tokens found no tensor {key!r} among {found}. Pass key= with the labels' name.") from None
+    return int(((labels[..., 1:] if shift else labels) != IGNORED).sum())
+
+
+def map_leaves(function: Callable[[str, Any], Any], node: Any, path: str = "batch") -> Any:
+    """A copy of a batch with `function(path, leaf)` for each leaf. A list of strings is one leaf.
+
+    optree would treat a tokenizer's output and a dataclass as leaves, and sort the keys of a dict.
+    """
+    if isinstance(node, Mapping):
+        items = {key: map_leaves(function, value, f"{path}[{key!r}]") for key, value in node.items()}
+        if type(node) is dict or not hasattr(node, "__setitem__"):
+            return items
+        changed: Any = copy.copy(node)
+        for key, value in items.items():
+            changed[key] = value
+        return changed
+    if isinstance(node, list | tuple) and not _is_text(node) and not isinstance(node, PackedSequence):
+        values = [map_leaves(function, value, f"{path}[{at}]") for at, value in enumerate(node)]
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        changed = copy.copy(node)
+        for name in (field.name for field in dataclasses.fields(node)):
+            object.__setattr__(changed, name, map_leaves(function, getattr(node, name), f"{path}.{name}"))
+        return changed
+    return function(path, node)
+
+
+def leaves(batch: Any) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+    map_leaves(lambda path, leaf: (found.append((path, leaf)), leaf)[1], batch)  # type: ignore[func-returns-value]
+    return found
+
+
+def _is_text(node: Any) -> bool:
+    return type(node) in (list, tuple) and len(node) > 0 and all(isinstance(item, str) for item in node)
+
+
+def _has_rows(leaf: Any) -> bool:
+    return leaf.ndim > 0 if isinstance(leaf, Tensor | np.ndarray) else _is_text(leaf)
+
+
+def rows(batch: Any) -> int:
+    """The default weight: the count of rows that most leaves have, or 1 if none has rows."""
+    counts = Counter(len(leaf) for _, leaf in leaves(batch) if _has_rows(leaf))
+    return counts.most_common(1)[0][0] if counts else 1
+
+
+def cut(batch: Any, parts: int, wanted: Iterable[int]) -> list[Any]:
+    """The `wanted` ones of `parts` runs of rows. Earlier runs are the longer, and later ones may be empty."""
+    if parts == 1:
+        return [batch]
+    found = leaves(batch)
+    counts = {path: len(leaf) for path, leaf in found if _has_rows(leaf)}
+    if len(set(counts.values())) != 1 or any(isinstance(leaf, PackedSequence) for _, leaf in found):
+        examples = {count: f"{path} has {count}" for path, count in reversed(counts.items())}
+        cause = f"its leaves disagree on rows ({listing(examples.values())})" if len(examples) > 1 else "it has no rows"
+        raise BatchError(
+            f"The batch cannot be cut into {parts}: {cause}. Give every tensor one row an example in dimension 0, "
+            "or cut it yourself and pass each rank fmpt.Microbatches([...])."
+        )
+    share, extra = divmod(next(iter(counts.values())), parts)
+
+    def run(at: int) -> Any:
+        span = slice(at * share + min(at, extra), (at + 1) * share + min(at + 1, extra))
+        return map_leaves(lambda _, leaf: leaf[span] if _has_rows(leaf) else leaf, batch)
+
+    return [run(at) for at in wanted]
+
+
+def weigh(weight: Callable[[Any], Any], microbatch: Any) -> float:
+    value = weight(microbatch)
+    try:
+        number = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise BatchError(f"weight(microbatch) gave {value!r}. It must give one finite count that is not negative.")
+    return number
+
+
+def ignored_labels(batch: Any, on_device_too: bool) -> str | None:
+    """The path of a leaf that holds -100, if there is one."""
+    for path, leaf in leaves(batch):
+        readable = isinstance(leaf, Tensor) and (leaf.is_cpu or on_device_too)
+        if readable and leaf.dtype in (torch.int64, torch.int32) and (leaf == IGNORED).any():
+            return path
+    return None
+
+
+def for_loss(batch: Any, device: torch.device) -> Any:
+    """The batch as `loss_fn` gets it: on the device, and its own to change."""
+
+    def move(_: str, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            moved = leaf.detach().to(device, non_blocking=device.type != "cpu", copy=True)
+            return moved.requires_grad_() if leaf.requires_grad else moved
+        return leaf.to(device) if isinstance(leaf, PackedSequence) else leaf
+
+    return map_leaves(move, batch)
+
+
+def checksum(pieces: Iterable[Any]) -> int:
+    """A number that differs, almost surely, between batches that differ."""
+    total = 0
+    for _, leaf in leaves(list(pieces)):
+        if isinstance(leaf, Tensor):
+            values = leaf.detach().to_dense().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+            total = zlib.crc32(values.view(torch.uint8).numpy().data, total)
+        elif isinstance(leaf, np.ndarray | str | int | float) or _is_text(leaf):
+            total = zlib.crc32(repr(leaf.tolist() if isinstance(leaf, np.ndarray) else leaf).encode(), total)
+    return total
+
+
+def check_alike(marks: Sequence[Any], tp: int) -> None:
+    """Refuse ranks of one tensor-parallel group whose batches, summed up in `marks`, differ."""
+    for rank, mark in enumerate(marks):
+        if mark != marks[rank - rank % tp]:
+            raise BatchError(
+                f"Ranks {rank - rank % tp} and {rank} are in one tensor-parallel group but passed different rows. "
+                "Use step.shard(batch), or give the sampler step.data_rank and step.data_ranks."
+            )

@@ -1,0 +1,59 @@
+"""Notices a run that only skips, from counters that reach the host one call late so that no step waits for itself."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmpt.errors import DivergedError, listing
+from fmpt.stages import Grads
+from fmpt.state import State
+
+PATIENCE = 20
+
+
+class Counters(NamedTuple):
+    step: int
+    stuck: int
+
+
+def count_stuck(state: State, grads: Grads) -> State:
+    """The plain `finish` stage. A batch that weighs nothing neither ends nor lengthens a run of skips."""
+    return state._with(scaler=state.scaler._replace(stuck=state.scaler.stuck * grads.skipped + ~grads.finite))
+
+
+def send_counters(state: State) -> None:
+    """Start to copy a new state's counters to the host."""
+    if state.step.is_cuda:
+        copy = torch.stack([state.step, state.scaler.stuck]).to("cpu", non_blocking=True)
+        state._notes["counters"] = copy, torch.cuda.current_stream().record_event()
+
+
+def counters(state: State) -> Counters:
+    """The state's counters. This waits for the step that made the state, but for nothing queued since."""
+    if "counters" not in state._notes:
+        return Counters(int(state.step), int(state.scaler.stuck))
+    copy, arrived = state._notes["counters"]
+    arrived.synchronize()
+    return Counters(*copy.tolist())
+
+
+def check(state: State, grads: Grads, loss: Tensor) -> None:
+    """Raise if `state` is stuck. Once that has been said, the same state may go on with a batch that is finite."""
+    stuck = counters(state).stuck
+    if stuck < PATIENCE or (state._notes.get("told") and grads.finite):
+        return
+    state._notes["told"] = True
+    found = state._layout.groups.world.share([name for name, part in grads.sums.items() if not part.isfinite().all()])
+    names = list(dict.fromkeys(name for names in found for name in names))
+    if not loss.isfinite():
+        where = f"On this batch the loss itself is {float(loss)}, so the data or the forward pass is at fault."
+    elif names:
+        where = f"On this batch the loss is finite, but the gradients of {listing(names, 4)} are not."
+    else:
+        where = "This batch is finite, so earlier data was at fault."
+    raise DivergedError(
+        f"The last {stuck} steps were skipped for non-finite gradients, and the loss scale ({float(state.scaler.scale):g}) "
+        f"can go no lower. {where} fmpt.diagnose(step, state, batch) names the first place where a value stops being "
+        "finite. The state is unharmed: save it, or call the step again with a sound batch."
+    )

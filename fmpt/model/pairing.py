@@ -1,0 +1,142 @@
+"""From the roles of layers to the split of each weight, and the pairs that can be honoured."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fmpt.errors import ConfigError, listing
+from fmpt.model.plans import Role, is_plain
+from fmpt.model.template import Parts
+from fmpt.sharding.mesh import Place, divisors
+from fmpt.sharding.pairs import Pair, out_dim
+from fmpt.sharding.split import Cut, Split
+from fmpt.sharding.summa import ACROSS, DOWN
+
+_HEADS = ("num_heads", "n_heads", "n_head", "nhead", "heads", "num_attention_heads")
+_HEAD_WIDTHS = ("head_dim", "head_size", "d_head", "dim_head", "attention_head_size")
+_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head")
+_HEAD_NORMS = ("q_norm", "k_norm")
+
+
+def splits_and_pairs(parts: Parts, roles: Mapping[str, Role], place: Place) -> tuple[dict[str, Split], tuple[Pair, ...]]:
+    uses = Counter(map(id, parts.weights.values()))
+    pairs = []
+    for parent, columns, row in _candidates(roles):
+        members = [*columns, row]
+        obstacle = _obstacle(parts, roles, parent, members, uses)
+        found = obstacle or _pair(parts, roles, parent, columns, row, place)
+        if isinstance(found, Pair):
+            pairs.append(found)
+        elif any(roles[name].given for name in members):
+            raise ConfigError(f'plan cannot pair {listing(members)}: {found}. Give these layers the role "whole".')
+
+    paired = {name for pair in pairs for name in pair.columns}
+    splits: dict[str, Split] = {}
+    settled: set[int] = set()
+    for name, role in sorted(roles.items(), key=lambda item: not item[1].given):
+        layer: Any = parts.modules[name]
+        if id(layer.weight) not in settled:
+            settled.add(id(layer.weight))
+            cuts = _cuts(layer, role if name in paired or role.kind != "column" else Role("whole"), place)
+            splits[_member(name, "weight")] = cuts
+            if name in paired and layer.bias is not None:
+                splits[_member(name, "bias")] = (cuts[-1]._replace(dim=0),)
+    by_tensor = {id(parts.weights[name]): cuts for name, cuts in splits.items() if cuts}
+    return {name: by_tensor[id(w)] for name, w in parts.weights.items() if id(w) in by_tensor}, tuple(pairs)
+
+
+def _member(module: str, key: str) -> str:
+    return f"{module}.{key}" if module else key
+
+
+def _cuts(layer: Any, role: Role, place: Place) -> Split:
+    (rows, columns), out = place.grid, out_dim(layer)
+    outputs, inputs, sections = layer.weight.shape[out], layer.weight.shape[1 - out], max(role.sections, 1)
+    if role.kind == "replicate" or not layer.weight.numel():
+        return ()
+    by_outputs = Cut(out, ACROSS, columns, (outputs // sections,) * sections)
+    if rows > 1:
+        return Cut(1 - out, DOWN, rows, (inputs,)), by_outputs
+    if role.kind == "row" or (role.kind == "whole" and outputs < columns <= inputs):
+        return (Cut(1 - out, ACROSS, columns, (inputs,)),)
+    return (by_outputs,)
+
+
+def _candidates(roles: Mapping[str, Role]) -> Iterator[tuple[str, tuple[str, ...], str]]:
+    """A parent's only row layer goes with all its column layers. Of several, each goes with those before it."""
+    families: dict[str, list[str]] = {}
+    for name, role in roles.items():
+        if role.kind in ("column", "row"):
+            families.setdefault(name.rpartition(".")[0], []).append(name)
+    for parent, names in families.items():
+        if sum(roles[name].kind == "row" for name in names) == 1:
+            names.sort(key=lambda name: roles[name].kind == "row")
+        columns: list[str] = []
+        for name in names:
+            if roles[name].kind == "column":
+                columns.append(name)
+            elif columns:
+                yield parent, tuple(columns), name
+                columns = []
+
+
+def _obstacle(parts: Parts, roles: Mapping[str, Role], parent: str, members: list[str], uses: Counter) -> str | None:
+    for name in members:
+        if not is_plain(parts.modules[name]):
+            return f"{name} has a forward or hooks of its own"
+        if any(uses[id(weight)] > 1 for weight in parts.modules[name].parameters()):
+            return f"{name} is tied to another layer"
+    if not all(roles[name].given for name in members):
+        # A plan that was not written for this very model must account for every weight that could lie between.
+        known = {name.rpartition(".")[2] for name in members} | set(_HEAD_NORMS)
+        for name, _ in parts.modules[parent].named_parameters():
+            if name.partition(".")[0] not in known:
+                return f"{_member(parent, name)} may lie between them"
+    return None
+
+
+def _pair(
+    parts: Parts, roles: Mapping[str, Role], parent: str, columns: tuple[str, ...], row: str, place: Place
+) -> Pair | str:
+    """The pair, or why there is none."""
+    module, ranks = parts.modules[parent], place.grid[1]
+    weights: dict[str, Any] = {name: parts.modules[name].weight for name in (*columns, row)}
+    width = weights[row].shape[1 - out_dim(parts.modules[row])]
+    outputs = {name: weights[name].shape[out_dim(parts.modules[name])] for name in columns}
+    counts = {key: value for key, value in vars(module).items() if type(value) is int and value > 0}
+    by_width = (width // counts[key] for key in _HEAD_WIDTHS if key in counts)
+    heads = next((counts[key] for key in _HEADS if key in counts), None) or next(by_width, 0)
+    if len(columns) == 1 and outputs[columns[0]] != width and not roles[columns[0]].sections:
+        raise ConfigError(
+            f"{columns[0]} gives {outputs[columns[0]]} features and {row} takes {width}, so it is fused. Give it the "
+            'role "column:N" if N equal parts follow each other (3 for Q, K, V), or "column:1" if they alternate by head.'
+        )
+    if heads % ranks:
+        sizes = [size**2 if place.grid[0] > 1 else size for size in divisors(heads) if size > 1]
+        use = f"Use tp={listing(sizes)}, or" if sizes else "Please"
+        raise ConfigError(
+            f"tp={place.tp} cannot split the {heads} attention heads of {parent}. {use} give its layers the role "
+            '"whole" in plan=.'
+        )
+    unit = width // heads if heads else 1
+    parts_of = {name: outputs[name] / max(roles[name].sections, 1) / unit for name in columns}
+    uneven = [name for name in columns if parts_of[name] % ranks]
+    grouped = "num_key_value_groups" in counts and all(parts_of[name] % 1 == 0 for name in uneven)
+    if width % ranks or (uneven and not grouped):
+        return f"their features or heads do not divide by {ranks}"
+    norms = {key: norm for key in _HEAD_NORMS if (norm := module._modules.get(key)) is not None}
+    if any(weight.shape != (unit,) for norm in norms.values() for weight in norm.parameters()):
+        return "a norm between them spans all heads"
+
+    attributes = {key: counts[key] // ranks for key in (*_HEADS, *_KV_HEADS, "split_size") if heads and key in counts}
+    if uneven:
+        attributes |= {"num_key_value_groups": 1} | {key: heads // ranks for key in _KV_HEADS if key in counts}
+    return Pair(
+        parent,
+        columns,
+        row,
+        by_token=not heads and all(roles[name].by_token for name in columns),
+        shared=tuple(_member(parent, key) for key in norms),
+        attributes=tuple(attributes.items()),
+        few_heads=tuple((name, int(parts_of[name]), heads) for name in uneven),
+    )

@@ -1,0 +1,60 @@
+"""Compiles kernels.c for this processor on first use, and caches the result."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+_SOURCE = Path(__file__).with_name("kernels.c")
+# No fused multiply-add: ranks on different processors must round a replicated update alike.
+_FLAGS = ["-O3", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"]
+# On Linux the library shares torch's OpenMP threads. Elsewhere a second runtime would clash with torch's.
+_THREADS = [["-fopenmp"], ["-fopenmp-simd"]] if sys.platform == "linux" else [["-fopenmp-simd"]]
+
+
+def vector_units() -> str:
+    """The processor's features, or "" where they cannot be read."""
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    except OSError:
+        return ""
+
+
+def library() -> ctypes.CDLL:
+    """The loaded kernels. Raises `OSError` if they cannot be built.
+
+    The file's name is a hash of the source, the command and the processor's features, so machines that share a
+    home folder never load each other's builds. Without known features the build is a portable one.
+    """
+    units = vector_units()
+    command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *(["-march=native"] if units else [])]
+    key = hashlib.sha256(repr((_SOURCE.read_bytes(), command, platform.machine(), units)).encode()).hexdigest()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fmpt")
+    cached = cache / f"kernels-{key[:24]}.so"
+    try:
+        return ctypes.CDLL(str(cached))
+    except OSError:
+        pass  # not built yet, or damaged
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as folder:
+            os.replace(_compile(command, folder), cached)
+        return ctypes.CDLL(str(cached))
+    except OSError:  # a cache that is read-only or full
+        with tempfile.TemporaryDirectory() as folder:
+            return ctypes.CDLL(_compile(command, folder))
+
+
+def _compile(command: list[str], folder: str) -> str:
+    target = os.path.join(folder, "kernels.so")
+    for threads in _THREADS:
+        done = subprocess.run([*command, *threads, str(_SOURCE), "-o", target, "-lm"], capture_output=True, text=True)
+        if done.returncode == 0:
+            return target
+    raise OSError(f"{command[0]} failed: {done.stderr.strip()[-300:]}")

@@ -1,0 +1,44 @@
+"""Recycles large host buffers, because touching fresh pages costs several times more than the work done on them."""
+
+import contextlib
+import mmap
+import weakref
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+_SMALL = 1 << 16  # bytes; below this, malloc recycles well enough
+
+
+class Pool:
+    """Hands out uninitialised flat tensors, and takes each back when its last view dies.
+
+    Only plain host memory is pooled: torch already caches device memory and pinned memory.
+    """
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+
+    def empty(self, size: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
+        nbytes = size * dtype.itemsize
+        if nbytes < _SMALL or pinned or device.type != "cpu":
+            return torch.empty(size, dtype=dtype, device=device, pin_memory=pinned)
+        free = self._free[nbytes]
+        memory = free.pop() if free else _map(nbytes)
+        lease = memoryview(memory)
+        weakref.finalize(lease, _give_back, weakref.ref(self), memory).atexit = False
+        return torch.frombuffer(lease, dtype=dtype)
+
+
+def _map(nbytes: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages on request
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def _give_back(owner: "weakref.ref[Pool]", memory: mmap.mmap) -> None:
+    pool = owner()
+    if pool is not None:
+        pool._free[len(memory)].append(memory)

@@ -1,0 +1,50 @@
+"""The kernels in plain PyTorch: their definition, and the path taken where no other loads."""
+
+import torch
+from torch import Tensor
+
+from fmpt.ops.operands import Rule, Table, Update
+
+_BLOCK = 1 << 20
+
+
+def add(total: Tensor, values: Tensor, first: bool) -> None:
+    """Add `values` into the fp32 `total`, or overwrite it if these are the `first`."""
+    (total.copy_ if first else total.add_)(values.view(-1))
+
+
+def squares(values: Tensor) -> Tensor:
+    """The sum of squares in fp64, which is finite exactly when every value is."""
+    return torch.stack([block.double().square().sum() for block in values.split(_BLOCK)]).sum()
+
+
+def update(shard: Update, rule: Rule, table: Table) -> None:
+    """Apply the factor and the optimizer, and write master, moments and compute weights."""
+    for old, new in zip(shard.old, shard.new, strict=True):
+        new.copy_(old)
+    spans: dict[int, slice] = {}
+    for start, length, weight in shard.tiles.tolist():
+        spans[weight] = slice(spans[weight].start if weight in spans else start, start + length)
+    for weight, span in spans.items():
+        if table.live[weight]:
+            master, *moments = (new[span] for new in shard.new)
+            _update_weight(master, moments, shard.grad[span] * table.factor, rule, table, weight)
+    if shard.params is not None:
+        shard.params.copy_(shard.new[0])
+
+
+def _update_weight(master: Tensor, moments: list[Tensor], grad: Tensor, rule: Rule, table: Table, at: int) -> None:
+    lr, decay, count = float(table.lr * table.lr_scale[at]), float(table.decay[at]), int(table.count[at])
+    if rule.decoupled:
+        master.mul_(1 - lr * decay)
+    else:
+        grad.add_(master, alpha=decay)
+    if rule.moments == 1:
+        velocity = moments[0].mul_(rule.beta1).add_(grad)
+        grad = grad.add_(velocity, alpha=rule.beta1) if rule.nesterov else velocity
+    elif rule.moments == 2:
+        mean = moments[0].lerp_(grad, 1 - rule.beta1)
+        square = moments[1].mul_(rule.beta2).addcmul_(grad, grad, value=1 - rule.beta2)
+        grad = mean / (square.sqrt() / (1 - rule.beta2**count) ** 0.5 + rule.eps)
+        lr /= 1 - rule.beta1**count
+    master.sub_(grad, alpha=lr)

@@ -1,0 +1,64 @@
+"""16-bit products on a CPU that lacks the units: multiply in fp32, then round, so that overflow still shows."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fmpt.ops.pool import Pool
+
+_aten = torch.ops.aten
+_ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
+_PRODUCTS = {
+    getattr(_aten, name).default
+    for name in """mm addmm bmm baddbmm addbmm mv addmv convolution convolution_backward
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward""".split()
+}
+_LARGE = 1 << 18
+
+
+@functools.cache
+def has_units(dtype: torch.dtype) -> bool:
+    """Whether torch has fast CPU products in this 16-bit dtype."""
+    name = "_is_mkldnn_fp16_supported" if dtype == torch.float16 else "_is_mkldnn_bf16_supported"
+    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, name)())
+
+
+class Widen(TorchDispatchMode):
+    """Works below autograd, so backward is covered too and saved activations stay in 16 bits."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, dtype: torch.dtype, pool: Pool) -> None:
+        super().__init__()
+        self.dtype, self.pool = dtype, pool
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else the first call imports the compiler, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if op not in _PRODUCTS or args[0].dtype != self.dtype or not args[0].is_cpu:
+            return op(*args, **kwargs)
+        result = op(*map(self._wide, args), **{key: self._wide(value) for key, value in kwargs.items()})
+        if op is _ATTENTION:  # its second result, the log-sum-exp, is fp32 in every precision
+            return result[0].to(self.dtype), result[1]
+        if isinstance(result, Tensor):
+            return result.to(self.dtype)
+        return tuple(None if part is None else part.to(self.dtype) for part in result)
+
+    def _wide(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.dtype != self.dtype:
+            return value
+        if value.numel() < _LARGE or value.dim() != 2 or not (value.is_contiguous() or value.t().is_contiguous()):
+            return value.float()
+        # Sizes are rounded up to a power of two, so that batches of changing shape share a few buffers.
+        memory = self.pool.empty(1 << (value.numel() - 1).bit_length(), torch.float32, value.device)
+        return memory.as_strided(value.shape, value.stride()).copy_(value)

@@ -1,0 +1,1 @@
+"""Where each weight lives, and how ranks exchange weights, gradients and activations."""

@@ -1,0 +1,128 @@
+"""Split weights that look whole to the model.
+
+A linear layer or a lookup on such a weight runs in parallel, with whole tensors going in and out. Any other use
+gathers the weight first. So no model can get a wrong result from a weight being split, whatever it does with it.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fmpt.sharding import split, summa
+from fmpt.sharding.grid import Grid
+from fmpt.sharding.layout import Weight
+from fmpt.sharding.lazy import Lazy, fetched
+from fmpt.sharding.split import Cut
+
+
+class SplitWeight(Lazy):
+    leaf: Tensor  # this rank's part
+    cuts: dict[int, Cut]  # by dimension
+    grid: Grid
+
+    @classmethod
+    def over(cls, leaf: Tensor, weight: Weight, grid: Grid) -> "SplitWeight":
+        def gather() -> Tensor:
+            values = fetched(leaf).detach()
+            for cut in weight.split:
+                values = grid.joined(values, cut)
+            return values  # type: ignore[no-any-return]
+
+        self: Any = cls(torch.empty(weight.shape, dtype=leaf.dtype, device="meta"), leaf.device, gather, weight.name)
+        self.leaf, self.cuts, self.grid, self._is_param = leaf, {cut.dim: cut for cut in weight.split}, grid, True
+        return self  # type: ignore[no-any-return]
+
+    def part(self, whole: Tensor) -> Tensor:
+        return split.take(whole, tuple(self.cuts.values()), self.grid.place.cell)
+
+    def local(self) -> Tensor:
+        """This rank's part, frozen if the model has frozen the weight that it sees."""
+        return self.leaf if self.requires_grad else self.leaf.detach()
+
+    @classmethod
+    def __torch_function__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+        with torch._C.DisableTorchFunctionSubclass():
+            result = _PARALLEL[op](*args, **(kwargs or {})) if op in _PARALLEL else None
+            return op(*args, **(kwargs or {})) if result is None else result
+
+
+class Matrix:
+    """A split weight as the map from inputs to outputs. nn.Linear keeps outputs in dimension 0, and Conv1D in 1."""
+
+    def __init__(self, weight: SplitWeight, out_dim: int) -> None:
+        self.weight, self.out_dim, self.grid = weight, out_dim, weight.grid
+        self.outputs, self.inputs = weight.cuts.get(out_dim), weight.cuts.get(1 - out_dim)
+        self.in_blocks = len(weight.cuts) == 2
+
+    def tokens(self, count: int) -> Cut:
+        return Cut(0, summa.DOWN, self.grid.place.grid[0], (count,))
+
+    def spread(self, x: Tensor) -> Tensor:
+        """What `times` takes, from whole rows of inputs."""
+        if x.dtype != self.weight.leaf.dtype and torch.is_autocast_enabled(x.device.type):
+            x = x.to(self.weight.leaf.dtype)  # now, so that 16 bits travel
+        if self.inputs is None:
+            return self.grid.fan_out(x, summa.ACROSS)
+        x = self.grid.take(x, self.tokens(len(x))) if self.in_blocks else x
+        return self.grid.take(x, self.inputs._replace(dim=1, axis=summa.ACROSS))
+
+    def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """This rank's part of the outputs, or its partial sum where only the inputs are split."""
+        local = self.weight.local()
+        if not self.in_blocks:
+            return F.linear(x, local if self.out_dim == 0 else local.T, bias)
+        y = summa.matmul(self.grid, x.to(local.dtype), local.T if self.out_dim == 0 else local)
+        return y if bias is None else y + self.grid.fan_out(bias, summa.DOWN)
+
+    def collect(self, y: Tensor, lead: tuple[int, ...], bias: Tensor | None) -> Tensor:
+        """Whole outputs, from what `times` gave. The bias is added here, once."""
+        if self.outputs is None:
+            y = self.grid.sum(y, summa.ACROSS)
+        else:
+            y = self.grid.join(y, self.outputs._replace(dim=1))
+            y = self.grid.join(y, self.tokens(torch.Size(lead).numel())) if self.in_blocks else y
+        return (y if bias is None else y + bias.to(y.dtype)).view(*lead, y.shape[1])
+
+
+def rows_of(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, out_dim: int) -> Tensor | None:
+    if not isinstance(weight, SplitWeight) or weight.ndim != 2 or x.shape[-1] != weight.shape[1 - out_dim]:
+        return None
+    matrix = Matrix(weight, out_dim)
+    if matrix.in_blocks and weight.cuts[out_dim].axis != summa.ACROSS:
+        return None  # tied to a layer that uses it the other way round
+    return matrix.collect(matrix.times(matrix.spread(rows_of(x))), x.shape[:-1], bias)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    return _product(input, weight, bias, 0)
+
+
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Tensor | None:
+    return None if scales else _product(mat1, mat2, input, 1)
+
+
+def _embedding(input: Tensor, weight: SplitWeight, padding_idx: int | None = None, **options: Any) -> Tensor | None:
+    words, width, grid = weight.cuts.get(0), weight.cuts.get(1), weight.grid
+    if options.get("scale_grad_by_freq") or options.get("max_norm") or (words and len(words.sections) > 1):
+        return None
+    if words is None:
+        y = F.embedding(input, weight.local(), padding_idx)
+    else:
+        # An id that no rank holds must fail as it does on one rank, not read as zeros.
+        F.embedding(input, torch.zeros(weight.shape[0], 1, device=input.device))
+        first = words.length * grid.place.cell[words.axis]
+        padding = -1 if padding_idx is None else padding_idx % weight.shape[0] - first
+        elsewhere = (input < first) | (input >= first + words.length)
+        ids = (input - first).masked_fill(elsewhere, 0)
+        y = F.embedding(ids, weight.local(), padding if 0 <= padding < words.length else None)
+        y = grid.sum(y.masked_fill(elsewhere.unsqueeze(-1), 0), words.axis)
+    return y if width is None else grid.join(y, width._replace(dim=input.ndim))
+
+
+_PARALLEL: dict[Any, Any] = {F.linear: _linear, torch.addmm: _addmm, F.embedding: _embedding}

@@ -1,0 +1,81 @@
+"""A weight that holds no memory, and fetches its values whenever an operator reads it.
+
+It works below autograd. So autograd saves the empty tensor, backward fetches again, and it makes no difference who
+reads the weight: its own module, a parent, a plain list, or a recomputation. No module hook is involved.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmpt.errors import ModelError
+
+Fetch = Callable[[], Tensor]
+
+
+class Lazy(Tensor):
+    """A view, with the geometry of the meta tensor `like`, of the contiguous weight that `fetch` returns."""
+
+    like: Tensor
+    fetch: Fetch
+    label: str
+
+    @staticmethod
+    def __new__(cls, like: Tensor, device: torch.device, fetch: Fetch, label: str) -> "Lazy":
+        self = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+        )
+        self.like, self.fetch, self.label = like, fetch, label
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__()
+
+    def values(self) -> Tensor:
+        weight, like = self.fetch(), self.like
+        return weight.as_strided(like.shape, like.stride(), weight.storage_offset() + like.storage_offset())
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        first = args[0]
+        if isinstance(first, Lazy) and op.is_view and op is not torch.ops.aten.view.dtype:
+            like = op(first.like, *args[1:], **kwargs)
+            if isinstance(like, Tensor):
+                return Lazy(like, first.device, first.fetch, first.label)
+            return [Lazy(part, first.device, first.fetch, first.label) for part in like]
+        if isinstance(first, Lazy) and op._schema.is_mutable and op._schema.arguments[0].is_write:
+            raise changed_in_place(first.label)
+        return op(*map(fetched, args), **{key: fetched(value) for key, value in kwargs.items()})
+
+    def tolist(self) -> Any:
+        return self.values().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.values().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        raise ModelError(
+            f"The model asked for the address of {self.label}, which is sharded and has none. "
+            "Give the custom kernel weight.clone(), or use zero=2 and leave this layer unsplit."
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Lazy({self.label}, shape={list(self.shape)}, dtype={self.dtype})"
+
+
+def fetched(value: Any) -> Any:
+    if isinstance(value, Lazy):
+        return value.values()
+    return [fetched(item) for item in value] if isinstance(value, list) else value
+
+
+def changed_in_place(name: str) -> ModelError:
+    return ModelError(
+        f"The model or loss_fn changed the weight {name} in place, which a pure step cannot allow. Compute a changed "
+        "copy instead, make it a buffer, or change it between steps with state.replace(master=...)."
+    )

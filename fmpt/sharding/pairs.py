@@ -1,0 +1,108 @@
+"""Column and row layers between which activations stay split, as in Megatron: one all-reduce each way."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from fmpt.ops import rng
+from fmpt.sharding.grid import Grid
+from fmpt.sharding.layers import Matrix, rows_of
+from fmpt.sharding.summa import ACROSS
+
+
+def out_dim(layer: nn.Module) -> int:
+    """The dimension of a layer's weight that indexes its outputs, or an embedding's words."""
+    return 0 if isinstance(layer, nn.Linear | nn.Embedding) else 1
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Names are those of modules. All are children of `parent`."""
+
+    parent: str
+    columns: tuple[str, ...]
+    row: str
+    by_token: bool = False  # what lies between treats each token alone, so in 2D the tokens stay split too
+    shared: tuple[str, ...] = ()  # modules between whose weights serve every head, such as a q norm
+    attributes: tuple[tuple[str, int], ...] = ()  # of the parent, with their values for one rank's heads
+    few_heads: tuple[tuple[str, int, int], ...] = ()  # key and value layers whose heads do not divide: name, own, query
+
+    def install(self, modules: Mapping[str, nn.Module], grid: Grid) -> None:
+        region, parent = _Region(self, grid), modules[self.parent]
+        few = {name: counts for name, *counts in self.few_heads}
+        vars(parent).update(self.attributes, forward=functools.partial(region.parent, parent.forward))
+        vars(modules[self.row])["forward"] = functools.partial(region.row, modules[self.row])
+        for name in self.columns:
+            vars(modules[name])["forward"] = functools.partial(region.column, modules[name], few.get(name))
+        for name in self.shared:
+            vars(modules[name])["forward"] = functools.partial(region.shared, modules[name], modules[name].forward)
+
+
+class _Region:
+    """The stretch of one forward pass from a pair's first column layer to its row layer."""
+
+    def __init__(self, pair: Pair, grid: Grid) -> None:
+        self.grid = grid
+        self.tokens_split = pair.by_token and grid.place.grid[0] > 1
+        self.entered: tuple[Tensor, Tensor] | None = None  # an input, whole and spread
+        self.stack = contextlib.ExitStack()
+
+    def parent(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._leave()  # recomputation may stop halfway
+
+    def column(self, layer: Any, few_heads: list[int] | None, x: Tensor) -> Tensor:
+        matrix = Matrix(layer.weight, out_dim(layer))
+        if self.entered is None and layer.training:
+            # Dropout must differ between the heads of different ranks, and be alike again afterwards.
+            key, (row, column) = int(torch.randint(1 << 62, (), device="cpu")), self.grid.place.cell
+            self.stack.enter_context(rng.borrowed(x.device))(rng.derive(key, column, row * self.tokens_split))
+        if self.entered is None or self.entered[0] is not x:
+            self.entered = x, matrix.spread(rows_of(x))  # once for Q, K and V, so their gradients are summed once
+        y = matrix.times(self.entered[1], None if layer.bias is None else layer.bias.local())
+        if self.tokens_split:
+            return y
+        if matrix.in_blocks:
+            y = self.grid.join(y, matrix.tokens(x.shape[:-1].numel()))
+        if few_heads:
+            y = self._one_for_each_query_head(y, matrix, *few_heads)
+        return y.view(*x.shape[:-1], y.shape[1])
+
+    def _one_for_each_query_head(self, y: Tensor, matrix: Matrix, heads: int, query_heads: int) -> Tensor:
+        assert matrix.outputs is not None
+        whole = self.grid.fan_out(self.grid.join(y, matrix.outputs._replace(dim=1)), ACROSS)
+        share, at = query_heads // matrix.outputs.parts, self.grid.place.cell[ACROSS]
+        wanted = torch.arange(at * share, (at + 1) * share, device=y.device) // (query_heads // heads)
+        by_head = rearrange(whole, "token (head width) -> token head width", head=heads)
+        return rearrange(by_head[:, wanted], "token head width -> token (head width)")
+
+    def row(self, layer: Any, x: Tensor) -> Tensor:
+        matrix, lead = Matrix(layer.weight, out_dim(layer)), x.shape[:-1]
+        x = rows_of(x)
+        if self.tokens_split:
+            assert self.entered is not None
+            lead = self.entered[0].shape[:-1]
+        elif matrix.in_blocks:
+            x = self.grid.take(x, matrix.tokens(len(x)))
+        self._leave()
+        return matrix.collect(matrix.times(x), lead, layer.bias)
+
+    def shared(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        own = {key: weight for key, weight in module._parameters.items() if weight is not None}
+        module._parameters.update({key: self.grid.fan_out(weight, ACROSS) for key, weight in own.items()})  # type: ignore[misc]
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            module._parameters.update(own)
+
+    def _leave(self) -> None:
+        self.entered = None
+        self.stack.close()

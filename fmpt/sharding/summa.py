@@ -1,0 +1,69 @@
+"""SUMMA: products of matrices that are held in q x q blocks, block (i, j) on the rank in row i and column j.
+
+The three products A B, A B' and A' B each take q rounds of two collectives, and each one's gradients are the other
+two. Only this rank's blocks are saved for backward.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmpt.sharding.grid import Grid
+
+DOWN, ACROSS = 0, 1  # the grid's axes: within a column, and within a row
+
+
+def _block_of(grid: Grid, mine: Tensor, axis: int, root: int) -> Tensor:
+    group = grid.along(axis, "broadcast", mine)
+    block = mine.contiguous() if group.rank == root else mine.new_empty(mine.shape)
+    group.broadcast(block, root)
+    return block
+
+
+def _ab(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
+    total = a.new_zeros((a.shape[0], b.shape[1]), dtype=torch.promote_types(a.dtype, torch.float32))
+    for k in range(grid.place.grid[0]):
+        total += _block_of(grid, a, ACROSS, k) @ _block_of(grid, b, DOWN, k)
+    return total.to(a.dtype)
+
+
+def _ab_t(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
+    return _reduced(grid, ACROSS, lambda k: a @ _block_of(grid, b, DOWN, k).T)
+
+
+def _a_tb(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
+    return _reduced(grid, DOWN, lambda k: _block_of(grid, a, ACROSS, k).T @ b)
+
+
+def _reduced(grid: Grid, axis: int, partial: Any) -> Tensor:
+    for k in range(grid.place.grid[0]):
+        part = partial(k)
+        total = grid.along(axis, "reduce", part).sum(part, root=k)
+        if k == grid.place.cell[axis]:
+            mine = total
+    return mine
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, grid: Grid, kind: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.grid, ctx.kind = grid, kind
+        ctx.save_for_backward(a, b)
+        return kind(grid, a, b)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
+        a, b = ctx.saved_tensors
+        products = {
+            _ab: [(_ab_t, grad, b), (_a_tb, a, grad)],
+            _ab_t: [(_ab, grad, b), (_a_tb, grad, a)],
+            _a_tb: [(_ab_t, b, grad), (_ab, a, grad)],
+        }[ctx.kind]
+        needed = ctx.needs_input_grad[2:]
+        return None, None, *(_Product.apply(ctx.grid, *p) if n else None for p, n in zip(products, needed, strict=True))
+
+
+def matmul(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
+    """This rank's block of A B, from its blocks of A and B."""
+    return _Product.apply(grid, _ab, a, b)  # type: ignore[no-any-return]

@@ -1,0 +1,238 @@
+"""The step: a pure function of a state and a batch, made of stages that transforms wrap."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmpt import batch as batches
+from fmpt import divergence, passes, start, update
+from fmpt.call import guests
+from fmpt.errors import ModelError, StateError
+from fmpt.metrics import Evaluation, Metrics, loss_and_aux
+from fmpt.model.template import Template
+from fmpt.ops import rng
+from fmpt.ops.pool import Pool
+from fmpt.optim import Optimizer
+from fmpt.passes import Work, profiled
+from fmpt.schedules import describe, value_at
+from fmpt.sharding.agree import Together
+from fmpt.sharding.layout import Layout, Policy
+from fmpt.sharding.mesh import Place, compute_device, join
+from fmpt.sharding.packing import pack
+from fmpt.stages import Grads, Transform, wrap
+from fmpt.state import Frozen, State, require_state
+from fmpt.table import Report
+
+
+class Step:
+    """Made by `fmpt.build_step`. Call it as `state, metrics = step(state, batch)`."""
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        transforms: tuple[Transform, ...],
+        optimizer: Optimizer,
+        weight: Callable[[Any], Any] | None,
+        donate: bool,
+    ) -> None:
+        self._loss_fn, self._transforms, self._optimizer = loss_fn, transforms, optimizer
+        self._weight, self._donate = weight, donate
+        self._policy = wrap(transforms, "layout", lambda parts, policy: policy)
+        self._init = wrap(transforms, "init", lambda state: state)
+        self._split = wrap(transforms, "split", lambda batch: [batch])
+        self._forward = wrap(transforms, "forward", lambda *args: loss_and_aux(loss_fn(*args)))
+        self._block = wrap(transforms, "block", lambda block, args, kwargs: block.forward(*args, **kwargs))
+        self._adjust = wrap(transforms, "adjust", lambda state, grads: grads)
+        self._write = wrap(transforms, "write", update.write)
+        self._finish = wrap(transforms, "finish", divergence.count_stuck)
+        self._text = "\n".join(map(repr, [*transforms, optimizer, f"weight={describe(weight)}"]))
+        # Scratch memory and caches. No result depends on them.
+        self._pool = Pool()
+        self._fitted: dict[int, tuple[update.Updater, tuple[str, ...]]] = {}
+        self._looked_at_labels = self._warned_of_labels = False
+
+    def init(
+        self,
+        model: Any,
+        *,
+        seed: int | None = None,
+        weights: str | os.PathLike | None = None,
+        trainable: start.Trainable = None,
+    ) -> State:
+        """The first state for `model`: a module or a pytree of tensors. Given a state, lay it out for this step.
+
+        `seed` keys dropout, and the initialisers of a model on the meta device; it defaults to torch's own seed.
+        `weights` is a safetensors file or a Hugging Face folder. `trainable` overrides `requires_grad`: it is a
+        function of a weight's name, or patterns of names. Collective.
+        """
+        return start.init(self, model, seed, weights, trainable)
+
+    @property
+    def data_rank(self) -> int:
+        """Which part of the data this rank reads. Ranks of one tensor-parallel group read the same."""
+        return self._place().data_rank
+
+    @property
+    def data_ranks(self) -> int:
+        """How many different parts of the data the ranks read."""
+        return self._place().data_ranks
+
+    def shard(self, batch: Any) -> Any:
+        """This rank's rows of a whole batch, or of each piece of a `Microbatches`."""
+        if isinstance(batch, batches.Microbatches):
+            return batches.Microbatches(map(self.shard, batch))
+        place = self._place()
+        return batches.cut(batch, place.data_ranks, [place.data_rank])[0]
+
+    def __call__(self, state: State, batch: Any, *args: Any) -> tuple[State, Metrics]:
+        work = self._agree("step", state, batch, args)
+        given, state = state, work.states[0]
+        outcome = passes.differentiate(work)
+        with profiled("update"):
+            grads = self._grads(given, state, work, outcome)
+            divergence.check(given, grads, outcome.loss)
+            weight = grads.lr.new_full((), work.weight)
+            metrics = Metrics(outcome.loss, weight, grads.norm, state.scaler.scale, grads.skipped, grads.lr, outcome.aux)
+            return self._advance(given, state, self._adjust(state, grads), outcome.buffers), metrics
+
+    def evaluate(self, state: State, batch: Any, *args: Any) -> Evaluation:
+        """The weighted loss and aux over all ranks' rows, in eval mode and without gradients. Collective."""
+        work = self._agree("step.evaluate", state, batch, args)
+        loss, aux = passes.evaluate(work)
+        return Evaluation(loss, loss.new_full((), work.weight), aux)
+
+    def _place(self) -> Place:
+        return self._policy(None, Policy(join(), compute_device())).place  # type: ignore[no-any-return]
+
+    def _layout(self, template: Template, place: Place | None = None) -> Layout:
+        return pack(template.entries, self._policy(template.parts, Policy(place or join(), compute_device())))
+
+    def _fit(self, state: State) -> tuple[update.Updater, tuple[str, ...]]:
+        """This step's update and blocks for `state`, which must be laid out as this step would lay it out."""
+        known = self._fitted.get(id(state._template))
+        if known is None or known[0].layout is not state._layout:
+            layout = self._layout(state._template)
+            if layout != state._layout:
+                raise _misfit(f"it is laid out for [{state._layout.settings}] and the step for [{layout.settings}]")
+            extras = set(self._init(state._with(extras=Frozen())).extras)
+            if extras - set(state.extras):
+                raise _misfit(f"it lacks the extras {sorted(extras - set(state.extras))}")
+            updater = update.Updater(state._layout, self._optimizer, self._write, self._pool, self._donate)
+            known = self._fitted[id(state._template)] = updater, layout.policy.blocks
+            weakref.finalize(state._template, _forget, weakref.ref(self), id(state._template))
+        return known
+
+    def _agree(self, name: str, state: State, batch: Any, args: tuple) -> Work:
+        """Check and cut the batch, and learn in one message what all ranks have. Nothing here waits for the device."""
+        layout = require_state(state, name)._layout
+        with profiled("agree"), Together(layout.groups.world, name) as together:
+            state = state._conformed()
+            _, blocks = self._fit(state)
+            if name == "step":
+                self._require_trainable(state)
+            states = [state, *guests(state, args)]
+            cut = batch if isinstance(batch, batches.Microbatches) else self._split(batch)
+            pieces = [(at, piece, self._weigh(piece)) for at, piece in enumerate(cut)]
+            pieces = [piece for piece in pieces if piece[2]]
+            self._look_at_labels(cut, layout)
+            if layout.place.ranks > 1:
+                together.same = "\n".join([self._text, *(each._layout.text for each in states)])
+            rows = batches.checksum(cut) if layout.place.tp > 1 else 0
+            together.numbers = [sum(piece[2] for piece in pieces), len(pieces), rows, state._trusted]
+        shares = together.rows
+        batches.check_alike([share[:3] for share in shares], layout.place.tp)
+        if not all(share[3] for share in shares):
+            states[0] = State(state._template, state._republished()._fields)
+        return Work(name, states, args, pieces, shares, self._forward, self._block, blocks, self._pool)
+
+    def _require_trainable(self, state: State) -> None:
+        if not state._layout.trainable:
+            raise ModelError(
+                "The model has nothing to train: every weight is frozen. Set requires_grad on some, or choose them "
+                "with step.init(model, trainable=...). A frozen state can still be an argument of another step."
+            )
+        if set(state.opt_state) != {"count", *self._optimizer.moments}:
+            raise _misfit(f"it holds the moments {sorted(set(state.opt_state) - {'count'})} of another optimizer")
+
+    def _weigh(self, piece: Any) -> float:
+        rows = batches.rows(piece)
+        return batches.weigh(self._weight, piece) if self._weight and rows else rows
+
+    def _look_at_labels(self, pieces: Any, layout: Layout) -> None:
+        if self._weight or self._warned_of_labels or len(pieces) * layout.place.data_ranks < 2:
+            return
+        # Reading a tensor that is on the GPU already would wait for it, so those are read in the first call only.
+        path = next(filter(None, (batches.ignored_labels(piece, not self._looked_at_labels) for piece in pieces)), None)
+        self._looked_at_labels, self._warned_of_labels = True, path is not None
+        if path:
+            warnings.warn(
+                f"{path} holds -100, so the loss is probably a mean over tokens, but microbatches and ranks are being "
+                "averaged by rows. Pass weight=fmpt.count_tokens to build_step.",
+                stacklevel=4,
+            )
+
+    def _grads(self, given: State, state: State, work: Work, outcome: passes.Outcome) -> Grads:
+        ranks, rate = state._layout.place.data_ranks, self._optimizer.lr
+        factor = (state.scaler.scale if ranks == 1 else state.scaler.scale * ranks).reciprocal()
+        finite = outcome.squares < torch.inf
+        norm = (outcome.squares.sqrt() * factor).float()
+        skipped = ~finite if work.weight else torch.ones_like(finite)
+        lr = state.lr_factor * (value_at(rate, divergence.counters(given).step) if callable(rate) else rate)
+        return Grads(outcome.sums, factor, norm, outcome.used, finite, skipped, lr)
+
+    def _advance(self, given: State, state: State, grads: Grads, buffers: dict[str, Tensor]) -> State:
+        updater, _ = self._fit(state)
+        plain: list[State] = []
+
+        def fused(state: State, grads: Grads) -> State:
+            plain.append(state)  # from here on, a donated state is spent even if something raises
+            plain[0] = updater(state, grads)
+            return plain[0]
+
+        try:
+            new = wrap(self._transforms, "update", fused)(state, grads)
+            if not plain or any(transform.update for transform in self._transforms):
+                new = update.void_on_skip(grads.skipped, state, plain[0] if plain else state, new)
+            new = new._with(
+                buffers=Frozen({name: torch.where(grads.skipped, state.buffers[name], b) for name, b in buffers.items()}),
+                calls=state.calls + 1,
+                rng=state.rng.new_full((), rng.derive(int(state.rng))),
+            )
+            new = self._finish(new, grads)
+        except BaseException:
+            if self._donate and plain:
+                update.donated(given, state)
+            raise
+        new = update.donated(given, new) if self._donate else new
+        divergence.send_counters(new)
+        return new
+
+    def _report(self) -> Report:
+        rows = [(t.name, repr(t).removeprefix(t.name)[1:-1] or "on") for t in self._transforms]
+        rows += [] if any(t.name == "amp" for t in self._transforms) else [("amp", "off: computes in fp32")]
+        rows += [("optimizer", repr(self._optimizer)), ("weight", describe(self._weight) if self._weight else "rows")]
+        return Report(f"Step of {describe(self._loss_fn)}", rows=[*rows, ("donate", str(self._donate))])
+
+    def __repr__(self) -> str:
+        return repr(self._report())
+
+    def _repr_html_(self) -> str:
+        return self._report()._repr_html_()
+
+    def __reduce__(self) -> tuple:
+        return Step, (self._loss_fn, self._transforms, self._optimizer, self._weight, self._donate)
+
+
+def _misfit(cause: str) -> StateError:
+    return StateError(f"The state does not fit this step: {cause}. Carry it over with state = step.init(state).")
+
+
+def _forget(owner: "weakref.ref[Step]", key: int) -> None:
+    step = owner()
+    if step is not None:
+        step._fitted.pop(key, None)

@@ -1,0 +1,17 @@
+"""Gradient accumulation."""
+
+from typing import Any
+
+from fmpt.batch import cut
+from fmpt.errors import require_count
+from fmpt.stages import Stage, Transform
+
+
+def accumulate(n: int) -> Transform:
+    """Split each batch's rows into `n` microbatches, unevenly if need be. One call is still one update."""
+    require_count("accum", n)
+
+    def split(inner: Stage, batch: Any) -> list[Any]:
+        return [piece for part in cut(batch, n, range(n)) for piece in inner(part)]
+
+    return Transform("accumulate", settings={"n": n}, depth=-60, split=split)

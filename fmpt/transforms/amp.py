@@ -1,0 +1,65 @@
+"""Mixed precision: 16-bit compute weights over fp32 masters, and the loss scale that fp16 needs."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fmpt.errors import ConfigError, require_count, require_number
+from fmpt.scaler import Scaler
+from fmpt.sharding.layout import Policy
+from fmpt.stages import Grads, Stage, Transform
+from fmpt.state import State
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_LARGEST = 2.0**100  # leaves room in fp32 for the factors that the scale is multiplied by
+
+
+def amp(
+    dtype: str,
+    init_scale: float = 2**16,
+    growth_factor: float = 2,
+    backoff_factor: float = 0.5,
+    growth_interval: int = 2000,
+    hysteresis: int = 1,
+    min_scale: float = 1,
+    loss_scale: float | None = None,
+) -> Transform:
+    """Compute in "fp16" or "bf16".
+
+    fp16 scales the loss. The scale grows after `growth_interval` clean steps in a row. It backs off at each overflow
+    but the first `hysteresis - 1` since it last grew, down to `min_scale`. `loss_scale` fixes it, in either dtype.
+    """
+    dtype = next((name for name, value in _DTYPES.items() if value == dtype), dtype)
+    if not isinstance(dtype, str) or dtype not in _DTYPES:
+        raise ConfigError(f'amp={dtype!r} is not supported. Use "fp16", "bf16", or None for fp32.')
+    require_number("min_scale", min_scale, above=0)
+    require_number("init_scale", init_scale, least=min_scale, below=2 * _LARGEST)
+    require_number("growth_factor", growth_factor, least=1)
+    require_number("backoff_factor", backoff_factor, above=0, below=1)
+    require_count("growth_interval", growth_interval)
+    require_count("hysteresis", hysteresis)
+    if loss_scale is not None:
+        require_number("loss_scale", loss_scale, above=0, below=2 * _LARGEST)
+    dynamic = dtype == "fp16" and loss_scale is None
+    first = float(init_scale if dynamic else loss_scale or 1)
+
+    def layout(inner: Stage, parts: Any, policy: Policy) -> Policy:
+        return inner(parts, replace(policy, dtype=_DTYPES[dtype], loss_scale=None if dynamic else first))
+
+    def init(inner: Stage, state: State) -> State:
+        return inner(state.replace(scaler=Scaler.start(first, state.step.device)))
+
+    def rescale(inner: Stage, state: State, grads: Grads) -> State:
+        state = inner(state, grads)
+        scale, clean, overflows, stuck = state.scaler
+        clean, overflows = (clean + ~grads.skipped) * grads.finite, overflows + ~grads.finite
+        grow, back_off = clean >= growth_interval, ~grads.finite & (overflows >= hysteresis)
+        new = torch.where(grow, (scale * growth_factor).clamp(max=_LARGEST), scale)
+        new = torch.where(back_off, (scale * backoff_factor).clamp(min=min_scale), new)
+        return state._with(scaler=Scaler(new, clean * ~grow, overflows * ~grow, stuck * (scale <= min_scale)))
+
+    rules = {"init_scale": init_scale, "growth_factor": growth_factor, "backoff_factor": backoff_factor}
+    rules |= {"growth_interval": growth_interval, "hysteresis": hysteresis, "min_scale": min_scale}
+    settings = {"dtype": dtype, **(rules if dynamic else {"loss_scale": loss_scale} if loss_scale else {})}
+    return Transform("amp", settings=settings, depth=-90, layout=layout, init=init, finish=rescale if dynamic else None)

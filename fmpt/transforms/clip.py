@@ -1,0 +1,16 @@
+"""Gradient clipping."""
+
+from fmpt.errors import require_number
+from fmpt.stages import Grads, Stage, Transform
+from fmpt.state import State
+
+
+def clip(max_norm: float) -> Transform:
+    """Scale the gradient down so that its global norm is at most `max_norm`."""
+    require_number("clip", max_norm, above=0)
+
+    def adjust(inner: Stage, state: State, grads: Grads) -> Grads:
+        factor = (max_norm / (grads.norm + 1e-6)).clamp(max=1)
+        return inner(state, grads.times(factor))
+
+    return Transform("clip", settings={"max_norm": max_norm}, depth=-50, adjust=adjust)

@@ -1,0 +1,63 @@
+"""Offload: masters and moments live in host memory, and the fused CPU kernel updates them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmpt.ops.operands import Rule, Table, Update
+from fmpt.sharding.layout import HOST, Policy
+from fmpt.stages import Stage, Transform
+
+
+def offload() -> Transform:
+    """Keep masters and moments in pinned host memory. Copies to and from the GPU overlap the update."""
+
+    def layout(inner: Stage, parts: Any, policy: Policy) -> Policy:
+        return inner(parts, replace(policy, offload=True))
+
+    def write(inner: Stage, shards: Sequence[Update], rule: Rule, table: Table) -> Iterator[int]:
+        down, up = _Lane(table.factor.device), _Lane(table.factor.device)
+        staged: dict[int, Tensor] = {}
+
+        def on_host() -> Iterator[Update]:
+            arriving = down.fetch(shards[0].grad)
+            for index, shard in enumerate(shards):
+                grad, arrived = arriving
+                if index + 1 < len(shards):  # the next gradient travels while this shard is updated
+                    arriving = down.fetch(shards[index + 1].grad)
+                arrived.synchronize()
+                assert shard.params is not None
+                staged[index] = down.host_like(shard.params)
+                yield shard._replace(grad=grad, params=staged[index])
+
+        for index in inner(on_host(), rule, Table(*(column.to(HOST) for column in table))):
+            up.copy(shards[index].params, staged.pop(index)).wait()  # type: ignore[arg-type]
+            yield index
+
+    return Transform("offload", depth=-40, layout=layout, write=write)
+
+
+class _Lane:
+    """Copies on a side stream, after the work that is queued so far. With the CPU on both sides they are plain."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if self.stream:
+            self.stream.wait_stream(torch.cuda.current_stream())
+
+    def host_like(self, tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=self.stream is not None)
+
+    def fetch(self, tensor: Tensor) -> tuple[Tensor, Any]:
+        copy = self.host_like(tensor)
+        return copy, self.copy(copy, tensor)
+
+    def copy(self, target: Tensor, source: Tensor) -> Any:
+        """Gives an event: `synchronize` holds the host until the copy has ended, and `wait` the main stream."""
+        with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext():
+            target.copy_(source, non_blocking=True)
+        return self.stream.record_event() if self.stream else torch.cpu.Event()

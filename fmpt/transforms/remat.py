@@ -1,0 +1,78 @@
+"""Recomputation: a block keeps only its inputs, and runs again in backward."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from fmpt.model.blocks import Blocks, find_blocks
+from fmpt.model.shell import Block
+from fmpt.model.template import Parts
+from fmpt.sharding.layout import Policy
+from fmpt.stages import Stage, Transform
+
+
+def remat(blocks: Blocks = None) -> Transform:
+    """Recompute each repeated block in backward. `blocks` names other modules, by patterns or classes.
+
+    The second run sees the random numbers, buffers and arguments that the first saw, and leaves no trace in them.
+    """
+
+    def layout(inner: Stage, parts: Parts | None, policy: Policy) -> Policy:
+        found = find_blocks(parts, blocks) if parts else ()
+        if parts and not found:
+            warnings.warn("remat found no repeated blocks, so it saves nothing. Name them: fmpt.remat(blocks=...).", stacklevel=2)
+        return inner(parts, replace(policy, blocks=found))
+
+    def block(inner: Stage, block: Block, args: tuple, kwargs: dict) -> Any:
+        slots = [(m._buffers, key) for m in block.module.modules() for key, b in m._buffers.items() if b is not None]
+        buffers = [owner[key].clone() for owner, key in slots]  # type: ignore[union-attr]
+        first, before = [(args, kwargs)], _snapshot((args, kwargs), {})
+
+        def run(*tensors: Tensor) -> Any:
+            if first:
+                return inner(block, *first.pop())
+            with _swapped(slots, buffers):
+                return inner(block, *_snapshot(before, {}))
+
+        # Passing the tensors tells checkpoint which device's random numbers to replay.
+        return checkpoint(run, *[x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)], use_reentrant=False)
+
+    settings = {} if blocks is None else {"blocks": blocks}
+    return Transform("remat", settings=settings, depth=-30, layout=layout, block=block)
+
+
+@contextlib.contextmanager
+def _swapped(slots: list[tuple[dict, str]], buffers: list[Tensor]) -> Iterator[None]:
+    now = [owner[key] for owner, key in slots]
+    for (owner, key), buffer in zip(slots, buffers, strict=True):
+        owner[key] = buffer.clone()
+    try:
+        yield
+    finally:
+        for (owner, key), buffer in zip(slots, now, strict=True):
+            owner[key] = buffer
+
+
+def _snapshot(value: Any, memo: dict[int, Any]) -> Any:
+    """A copy of containers and plain objects that shares their tensors. A block may append to a key-value cache."""
+    if id(value) in memo:
+        return memo[id(value)]
+    if type(value) in (tuple, list):
+        return type(value)(_snapshot(item, memo) for item in value)
+    if type(value) is dict:
+        return {key: _snapshot(item, memo) for key, item in value.items()}
+    if isinstance(value, Tensor | nn.Module) or callable(value) or not getattr(value, "__dict__", None):
+        return value
+    try:
+        changed = memo[id(value)] = copy.copy(value)
+    except TypeError:  # a module, a file or a lock
+        return value
+    if changed is not value:
+        vars(changed).update(_snapshot(dict(vars(value)), memo))
+    return changed

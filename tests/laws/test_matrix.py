@@ -1,0 +1,41 @@
+"""The law on a GPT-2, for every precision, ZeRO level and accumulation."""
+
+import itertools
+
+import pytest
+
+import fmpt
+from tests import models
+from tests.oracle import obeys_law
+from tests.ranks import on
+
+AMPS = [None, "fp16", "bf16"]
+
+
+def language(make=models.gpt2, *transforms, **keywords):
+    batches = models.text()
+    return obeys_law(make, models.own_loss, batches, *transforms, clip=0.5, weight=fmpt.count_tokens, **keywords)
+
+
+@pytest.mark.parametrize("zero", [0, 1, 2, 3])
+@pytest.mark.parametrize("amp", AMPS)
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_precision_zero_accumulation(ranks, amp, zero):
+    def run():
+        for accum, saving in itertools.product([1, 5], [False, True]):
+            language(amp=amp, zero=zero, accum=accum, remat=saving, offload=saving, donate=saving != (accum == 1))
+
+    on(ranks, run)
+
+
+@pytest.mark.parametrize("zero", [0, 1, 2, 3])
+@pytest.mark.parametrize("make", [models.gpt2, models.llama])
+@pytest.mark.parametrize(("tp", "mode"), [(2, "1d"), (4, "1d"), (4, "2d")])
+def test_tensor_parallel(tp, mode, make, zero):
+    def run():
+        for at, amp in enumerate(AMPS):
+            # Over the four levels, each precision meets every combination of accumulation and recomputation.
+            accum, remat = divmod((at + zero) % 4, 2)
+            language(make, tp=tp, tp_mode=mode, amp=amp, zero=zero, accum=1 + 2 * accum, remat=bool(remat))
+
+    on(4, run)
