@@ -30,7 +30,7 @@ def _serve(rank, size, store, pipe):
         except EOFError:
             os._exit(0)
         except BaseException:
-            pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
+            pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc(limit=-6))))
 
 
 class Ranks:

@@ -4,6 +4,7 @@ It works below autograd. So autograd saves the empty tensor, backward fetches ag
 reads the weight: its own module, a parent, a plain list, or a recomputation. No module hook is involved.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -43,7 +44,7 @@ class Lazy(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = args[0]
-        if isinstance(first, Lazy) and op.is_view and op is not torch.ops.aten.view.dtype:
+        if isinstance(first, Lazy) and _only_views(op):
             like = op(first.like, *args[1:], **kwargs)
             if isinstance(like, Tensor):
                 return Lazy(like, first.device, first.fetch, first.label)
@@ -66,6 +67,13 @@ class Lazy(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Lazy({self.label}, shape={list(self.shape)}, dtype={self.dtype})"
+
+
+@functools.cache
+def _only_views(op: Any) -> bool:
+    """Composite operators such as `reshape` and `to` are marked as views, though they may copy."""
+    composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return op.is_view and not composite and op is not torch.ops.aten.view.dtype
 
 
 def fetched(value: Any) -> Any:
