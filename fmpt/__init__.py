@@ -21,6 +21,7 @@ from fmpt.sharding.mesh import mesh
 from fmpt.stages import Grads, Transform
 from fmpt.state import State
 from fmpt.step import Step
+from fmpt.tools.reports import memory, splits
 from fmpt.transforms import accumulate, amp, clip, offload, remat, tensor_parallel, zero_shard
 
 __version__ = "0.1.0"

@@ -1,6 +1,8 @@
 """This process's place among the ranks, its device, and the groups that it belongs to."""
 
 import atexit
+import contextlib
+import glob
 import math
 import os
 import weakref
@@ -136,7 +138,7 @@ def background_group(place: Place) -> Group:
         return Group()
     made = _made.setdefault(dist.group.WORLD, {})
     if "background" not in made:
-        made["background"] = Group(place.rank, place.ranks, dist.new_group(backend="gloo"))
+        made["background"] = Group(place.rank, place.ranks, _gloo_group([list(range(place.ranks))]))
     return made["background"]  # type: ignore[no-any-return]
 
 
@@ -144,8 +146,19 @@ def _group(members: list[list[int]], rank: int, made: dict[Any, Any]) -> Group:
     key = repr(members)
     if key not in made and len(members[0]) > 1:
         direct = compute_device().type == "cpu"
-        host = dist.new_subgroups_by_enumeration(members, backend="gloo")[0]
+        host = _gloo_group(members)
         device = host if direct else dist.new_subgroups_by_enumeration(members, backend="nccl")[0]
         mine = next(ranks for ranks in members if rank in ranks)
         made[key] = Group(mine.index(rank), len(mine), host, device, direct)
     return made.get(key, Group())
+
+
+def _gloo_group(members: list[list[int]]) -> Any:
+    before = set(glob.glob("/proc/self/task/*"))
+    group = dist.new_subgroups_by_enumeration(members, backend="gloo")[0]
+    # gloo's event thread spins while another thread holds a connection's lock. If it wakes by preempting that very
+    # thread, a whole time slice is lost. Under the batch policy it keeps its share of the CPU but does not preempt.
+    for task in set(glob.glob("/proc/self/task/*")) - before:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(int(os.path.basename(task)), os.SCHED_BATCH, os.sched_param(0))
+    return group

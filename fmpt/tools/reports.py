@@ -1,0 +1,54 @@
+"""What a state holds on this rank, and how its layers are split."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from fmpt.inventory import contents
+from fmpt.model.plans import is_layer
+from fmpt.sharding.flat import Flat
+from fmpt.sharding.layout import dtype_name
+from fmpt.sharding.pairs import out_dim
+from fmpt.state import State, require_state
+from fmpt.table import Report, size_text
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Memory(Report):
+    total: int
+    bytes: dict[tuple[str, str, str], int]  # by field, dtype and device
+
+
+def memory(state: State) -> Memory:
+    """The bytes that `state` holds on this rank, by field, dtype and device. Shared memory counts once."""
+    layout, seen = require_state(state, "fmpt.memory")._layout, set()
+    held: Counter[tuple[str, str, str]] = Counter()
+    for path, item in sorted(contents(state).items(), key=lambda entry: entry[0] != "params"):
+        for at, leaf in enumerate(item.buckets if isinstance(item, Flat) else [item]):
+            field = path if isinstance(item, Flat) else "buffers" if path.startswith("buffers/") else "other"
+            field += " (frozen)" if at >= len(layout.trainable) and path == "params" else ""
+            storage = leaf.untyped_storage()
+            if storage.data_ptr() not in seen:
+                seen.add(storage.data_ptr())
+                held[field, dtype_name(leaf.dtype), str(leaf.device)] += storage.nbytes()
+    total = sum(held.values())
+    rows = [*((*key, size_text(nbytes)) for key, nbytes in held.items()), ("total", "", "", size_text(total))]
+    notes = ["A step adds gradients and activations, and a second state unless it donates."]
+    title = f"Memory on rank {layout.place.rank} ({layout.settings})"
+    return Memory(title, ("field", "dtype", "device", "size"), rows, notes, total=total, bytes=dict(held))
+
+
+def splits(state: State) -> Report:
+    """Each layer, how tensor parallelism split it, and the shape that one rank holds."""
+    layout, parts = require_state(state, "fmpt.splits")._layout, state._template.parts
+    roles = {}
+    for pair in layout.policy.pairs:
+        roles |= dict.fromkeys(pair.columns, f"column, paired with {pair.row}")
+        roles[pair.row] = f"row, paired with {', '.join(pair.columns)}"
+    rows = []
+    for name, module in parts.modules.items():
+        if is_layer(module):
+            weight = layout.named[f"{name}.weight" if name else "weight"]
+            by = ["outputs" if cut.dim == out_dim(module) else "inputs" for cut in weight.split]
+            how = roles.get(name, f"by {' and '.join(by)}; whole tensors in and out" if by else "replicated")
+            rows.append((name, str(list(weight.shape)), str(list(weight.local_shape)), how))
+    return Report(f"Layers ({layout.settings})", ("layer", "whole", "on a rank", "split"), rows)

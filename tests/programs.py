@@ -1,0 +1,24 @@
+"""Runs programs in processes of their own, with a time limit."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*args, ranks=1, env=(), cwd=ROOT, limit=240, check=True, options=()):
+    """The output of `python *args`, under torchrun if there are several ranks."""
+    torchrun = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *options]
+    command = [sys.executable, *(torchrun if ranks > 1 else []), *map(str, args)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=cwd, env={**os.environ, **dict(env)}, **pipes) as process:
+        try:
+            output = process.communicate(timeout=limit)[0]
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGTERM)  # torchrun passes it on to its ranks
+            raise
+    assert (process.returncode == 0) == check, output[-4000:]
+    return output

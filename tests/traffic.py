@@ -1,0 +1,30 @@
+"""Counts the collectives that a step makes."""
+
+import contextlib
+from unittest import mock
+
+from fmpt.sharding.group import Group
+
+
+@contextlib.contextmanager
+def counted():
+    """Gives a list that gains (collective, bytes of its tensor) for each outermost call. Polls count no bytes."""
+    calls, depth = [], [0]
+
+    def counting(name):
+        original = getattr(Group, name)
+
+        def method(group, values, *args, **kwargs):
+            if group.size > 1 and not depth[0]:
+                calls.append((name, getattr(values, "nbytes", 0)))
+            depth[0] += 1
+            try:
+                return original(group, values, *args, **kwargs)
+            finally:
+                depth[0] -= 1
+
+        return method
+
+    names = ["poll", "gather", "scatter", "exchange", "sum", "broadcast"]
+    with mock.patch.multiple(Group, **{name: counting(name) for name in names}):
+        yield calls

@@ -1,0 +1,118 @@
+import dataclasses
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fmpt
+from fmpt.ops.pool import Pool
+from fmpt.sharding import group, mesh
+from tests import models
+from tests.laws.test_matrix import language
+from tests.oracle import leaves
+from tests.ranks import on, rank
+from tests.traffic import counted
+
+
+def deep():
+    return models.gpt2(n_layer=16)
+
+
+def size_of(model):
+    return sum(weight.numel() for weight in model.parameters())
+
+
+@pytest.mark.parametrize(("zero", "expected"), [(0, 14), (1, 2 + 12 / 4), (2, 2 + 12 / 4), (3, 14 / 4)])
+def test_bytes_held_between_steps(zero, expected):
+    def run():
+        state = fmpt.build_step(models.own_loss, amp="bf16", zero=zero).init(deep())
+        held = sum({leaf.untyped_storage().data_ptr(): leaf.untyped_storage().nbytes() for leaf in leaves(state)}.values())
+        assert held / size_of(deep()) == pytest.approx(expected, rel=0.05)
+        assert fmpt.memory(state).total == held
+
+    on(4, run)
+
+
+@pytest.mark.parametrize("zero", [2, 3])
+@pytest.mark.parametrize("unused", [False, True])
+def test_a_rank_never_holds_the_whole_gradient_or_all_gathered_weights(zero, unused):
+    def run():
+        model, live, peak, original = deep(), {}, [0], Pool.empty
+        for block in model.transformer.h if unused else ():
+            block.idle = torch.nn.Linear(4, 4)
+
+        def empty(*args):
+            tensor = original(*args)
+            live[id(tensor.untyped_storage())] = tensor.nbytes
+            weakref.finalize(tensor.untyped_storage(), live.pop, id(tensor.untyped_storage()))
+            peak[0] = max(peak[0], sum(live.values()))
+            return tensor
+
+        step = fmpt.build_step(models.own_loss, zero=zero, accum=2, donate=True)
+        state = step.init(model)
+        with mock.patch.object(Pool, "empty", empty):
+            step(state, models.text()[0])
+        assert 1 / 4 < peak[0] / (4 * size_of(model)) < (0.85 if unused else 0.65)
+
+    on(4, run)
+
+
+@pytest.mark.parametrize(("zero", "accum", "polls"), [(0, 3, 3), (1, 3, 3), (2, 1, 3), (2, 3, 5), (3, 1, 4), (3, 3, 8)])
+@pytest.mark.parametrize("remat", [False, True])
+def test_ranks_on_one_path_never_vote_for_a_collective(zero, accum, polls, remat):
+    def run():
+        for model in (deep(), models.llama(num_hidden_layers=6)):
+            step = fmpt.build_step(models.own_loss, zero=zero, accum=accum, remat=remat, amp="bf16")
+            state = step.init(model)
+            with counted() as calls:
+                step(state, models.text()[0])
+            assert sum(name == "poll" for name, _ in calls) == polls
+            sent = {kind: sum(n for name, n in calls if name == kind) / size_of(model) for kind in ("scatter", "gather")}
+            assert sent["scatter"] == pytest.approx(2 * accum if zero > 1 else 4, rel=0.1)
+            assert sent["gather"] == pytest.approx([4, 2, 2, 4 * accum][zero], rel=0.1)
+
+    on(3, run)
+
+
+def test_generate_may_end_at_different_lengths_on_different_ranks():
+    def run():
+        torch.manual_seed(0)
+        model, prompt = models.gpt2(), models.text()[0]["input_ids"][rank() :][:1, :3]
+        settings = {"max_new_tokens": 1 + 4 * rank(), "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        state = fmpt.build_step(models.own_loss, zero=3).init(model)
+        got = fmpt.apply(state, lambda model, ids: model.generate(ids, **settings), prompt)
+        assert torch.equal(got, model.eval().generate(prompt, **settings)) and got.shape[1] == 4 + 4 * rank()
+
+    on(3, run)
+
+
+def test_frozen_weights_are_sharded_in_16_bits():
+    def run():
+        model = deep().requires_grad_(False)
+        model.transformer.ln_f.requires_grad_()
+        state = fmpt.build_step(models.own_loss, amp="fp16", zero=3).init(model)
+        assert fmpt.memory(state).total / size_of(model) == pytest.approx(1, rel=0.08)
+
+    on(2, run)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_collectives_used_with_nccl_and_large_groups_obey_the_law(ranks):
+    """They run on gloo here."""
+
+    def run():
+        made = mesh._group
+        with (
+            mock.patch.object(mesh, "_group", lambda *args: dataclasses.replace(made(*args), direct=False)),
+            mock.patch.dict(mesh._made, {dist.group.WORLD: {}}),
+            mock.patch.object(group, "_FEW", 1),
+        ):
+            for zero in range(4):
+                language(zero=zero, accum=1 + zero % 2)
+                language(zero=zero, amp="bf16", accum=2 - zero % 2)
+            _, state = language(models.llama, tp=ranks, tp_mode="2d" if ranks == 4 else "1d")
+            assert not state._layout.groups.world.direct
+
+    on(ranks, run)
