@@ -4,6 +4,11 @@ from fmpt import optim, schedules
 from fmpt.access import apply, state_dict
 from fmpt.batch import Microbatches, count_tokens, group
 from fmpt.build import build_step
+from fmpt.checkpoint.export import export
+from fmpt.checkpoint.folder import latest
+from fmpt.checkpoint.load import load, read_meta
+from fmpt.checkpoint.save import save
+from fmpt.coupling import gather
 from fmpt.errors import (
     BatchError,
     CheckpointError,
@@ -15,13 +20,26 @@ from fmpt.errors import (
     RankError,
     StateError,
 )
-from fmpt.gather import gather
+from fmpt.importers.read import read_config
 from fmpt.metrics import Metrics
 from fmpt.sharding.mesh import mesh
 from fmpt.stages import Grads, Transform
 from fmpt.state import State
 from fmpt.step import Step
+from fmpt.tools.check import check
+from fmpt.tools.diagnose import diagnose
+from fmpt.tools.fit import fit
+from fmpt.tools.launch import launch
+from fmpt.tools.laws import check_transform
+from fmpt.tools.plan import plan
 from fmpt.tools.reports import memory, splits
 from fmpt.transforms import accumulate, amp, clip, offload, remat, tensor_parallel, zero_shard
 
 __version__ = "0.1.0"
+__all__ = [
+    "BatchError", "CheckpointError", "ConfigError", "DivergedError", "Error", "Grads", "LossError", "Metrics",
+    "Microbatches", "ModelError", "RankError", "State", "StateError", "Step", "Transform", "accumulate", "amp", "apply",
+    "build_step", "check", "check_transform", "clip", "count_tokens", "diagnose", "export", "fit", "gather", "group",
+    "latest", "launch", "load", "memory", "mesh", "offload", "optim", "plan", "read_config", "read_meta", "remat",
+    "save", "schedules", "splits", "state_dict", "tensor_parallel", "zero_shard",
+]  # fmt: skip

@@ -47,9 +47,8 @@ def wholes(state: State, frozen: bool, dtype: torch.dtype) -> Iterator[tuple[tup
     for bucket in state._layout.buckets if frozen else state._layout.trainable:
         for weight, whole in (state.master if bucket.trainable else state.params).wholes(bucket):
             yield weight.names, whole.to(HOST, dtype if whole.is_floating_point() else whole.dtype, copy=True)
-    for first, names in state._template.buffer_names.items() if frozen else ():
-        if saved := tuple(name for name in names if name not in state._template.transient):
-            yield saved, state.buffers[first].to(HOST, copy=True)
+    for first, names in state._template.saved_buffers.items() if frozen else ():
+        yield names, state.buffers[first].to(HOST, copy=True)
 
 
 def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

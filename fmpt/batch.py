@@ -37,14 +37,14 @@ class Microbatches(Sequence[Any]):
         return f"Microbatches({len(self)} pieces)"
 
 
-def group(loader: Iterable[Any], n: int) -> Iterable[Microbatches]:
-    """`n` of the loader's batches at a time, as one batch. The last may be short.
+def group(loader: Iterable[Any], n: int, drop_last: bool = False) -> Iterable[Microbatches]:
+    """`n` of the loader's batches at a time, as one batch. The last may be short, unless `drop_last` is set.
 
     >>> [list(batch) for batch in group(range(5), 2)]
     [[0, 1], [2, 3], [4]]
     """
     require_count("n", n)
-    return _Grouped(loader, n)
+    return _Grouped(loader, n, drop_last)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,14 +53,15 @@ class _Grouped:
 
     loader: Any
     n: int
+    drop_last: bool
 
     def __iter__(self) -> Iterator[Microbatches]:
         batches = iter(self.loader)
-        while items := list(itertools.islice(batches, self.n)):
+        while len(items := list(itertools.islice(batches, self.n))) >= (self.n if self.drop_last else 1):
             yield Microbatches(items)
 
     def __len__(self) -> int:
-        return -(-len(self.loader) // self.n)
+        return len(self.loader) // self.n if self.drop_last else -(-len(self.loader) // self.n)
 
 
 def count_tokens(batch: Any, key: Any = "labels", shift: bool = True) -> int:

@@ -9,13 +9,13 @@ from fmpt.errors import ConfigError, require_count, suggestion
 from fmpt.stages import Transform, nest
 from fmpt.step import Step
 
-_ADAMW = optim.adamw(1e-3)
+ADAMW = optim.adamw(1e-3)
 
 
 def build_step(
     loss_fn: Callable[..., Any],
     *transforms: Transform,
-    optimizer: optim.Optimizer = _ADAMW,
+    optimizer: optim.Optimizer = ADAMW,
     amp: str | Transform | None = None,
     zero: int | Transform = 0,
     accum: int | Transform = 1,

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fmpt.errors import StateError
-from fmpt.model.shell import Shell, borrow
+from fmpt.model.shell import Shell, blocks_through, borrow
 from fmpt.ops.pool import Pool
 from fmpt.ops.precision import arithmetic
 from fmpt.sharding.agree import Lockstep, raise_together
@@ -63,7 +63,7 @@ class Call:
                     shell.link.fetch, shell.grid.lockstep = fetch, self.grid
                     shell.bind(bound, frozen=at > 0, training=training)
                     if shell.layout.policy.dtype != self.layout.policy.dtype:
-                        stack.enter_context(shell.blocks_through(list(shell.parts.modules), shell.in_own_precision))
+                        stack.enter_context(blocks_through(shell.parts, list(shell.parts.modules), shell.in_own_precision))
                     self.shells.append(shell)
                 dtypes = {shell.layout.policy.dtype for shell in self.shells}
                 stack.enter_context(arithmetic(self.layout.device, dtypes, self.pool))

@@ -49,9 +49,9 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     return ", ".join(names[:most]) + rest
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.7) -> str:
     """A sentence that offers the nearest known word, or nothing."""
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    close = difflib.get_close_matches(word[:200], list(known), n=1, cutoff=cutoff)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 

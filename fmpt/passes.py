@@ -14,7 +14,7 @@ from fmpt import batch as batches
 from fmpt.call import Call
 from fmpt.errors import LossError, ModelError
 from fmpt.metrics import Means, Path, means
-from fmpt.model.shell import check_source
+from fmpt.model.shell import blocks_through, check_source
 from fmpt.ops import kernels, rng
 from fmpt.ops.pool import Pool
 from fmpt.ops.precision import autocast
@@ -88,9 +88,9 @@ def differentiate(work: Work) -> Outcome:
 
     def backward(loss: Tensor, at: int, share: float) -> None:
         shell, last = call.shells[0], at == len(work.pieces) - 1
-        if not shell.checked:
+        if work.forward not in shell.checked:
             check_source(loss, state._template)
-            shell.checked = True
+            shell.checked.add(work.forward)
         if gathers is not None:
             call.tape.end_phase()
         reducer.begin(last)
@@ -131,7 +131,7 @@ def _run(
 
     def body() -> None:
         shell, args = call.shells[0], call.models(work.args)
-        with rng.borrowed(layout.device) as seed, shell.blocks_through(work.blocks, work.block):
+        with rng.borrowed(layout.device) as seed, blocks_through(shell.parts, work.blocks, work.block):
             for at, (number, microbatch, piece) in enumerate(work.pieces):
                 call.microbatch = number
                 seed(rng.derive(key, layout.place.data_rank, number))

@@ -3,7 +3,7 @@
 import os
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from fmpt.sharding.agree import Together
 from fmpt.sharding.layout import Layout, Policy
 from fmpt.sharding.mesh import Place, compute_device, join
 from fmpt.sharding.packing import pack
-from fmpt.stages import Grads, Transform, wrap
+from fmpt.stages import Grads, Transform, nest, wrap
 from fmpt.state import Frozen, State, require_state
 from fmpt.table import Report
 
@@ -106,6 +106,10 @@ class Step:
         loss, aux = passes.evaluate(work)
         return Evaluation(loss, loss.new_full((), work.weight), aux)
 
+    def _variant(self, transforms: Iterable[Transform], optimizer: Optimizer | None = None) -> "Step":
+        """The same loss with other transforms, and without donating."""
+        return Step(self._loss_fn, nest(transforms), optimizer or self._optimizer, self._weight, False)
+
     def _place(self) -> Place:
         return self._policy(None, Policy(join(), compute_device())).place  # type: ignore[no-any-return]
 
@@ -133,7 +137,7 @@ class Step:
         with profiled("agree"), Together(layout.groups.world, name) as together:
             state = state._conformed()
             _, blocks = self._fit(state)
-            if name == "step":
+            if name != "step.evaluate":
                 self._require_trainable(state)
             states = [state, *guests(state, args)]
             cut = batch if isinstance(batch, batches.Microbatches) else self._split(batch)

@@ -31,7 +31,7 @@ def test_own_initialisers_give_every_layout_the_same_weights(make):
     real = make()
     torch.testing.assert_close(buffers, dict(real.named_buffers()))
     for name, want in real.state_dict().items():
-        assert weights[name].square().mean().sqrt() == pytest.approx(want.square().mean().sqrt(), rel=0.1 if want.numel() > 999 else 3)
+        assert float(weights[name].norm()) == pytest.approx(float(want.norm()), rel=0.1 if want.numel() > 999 else 3)
     matrices = [values.flatten()[:4].tolist() for name, values in weights.items() if values.ndim == 2 and "embed" not in name]
     assert len({*map(tuple, matrices)}) >= len(matrices) - 1  # only a tied one repeats
 

@@ -6,6 +6,7 @@ pointed at a state's buckets. That also reaches weights kept in plain lists, and
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fmpt.errors import LossError, ModelError
-from fmpt.model.template import Template
+from fmpt.model.template import Parts, Template
 from fmpt.ops.precision import autocast
 from fmpt.sharding.grid import Grid
 from fmpt.sharding.layers import SplitWeight
@@ -61,7 +62,7 @@ class _Scope(nn.Module):
 class Shell:
     def __init__(self, template: Template, layout: Layout) -> None:
         self.layout, self.link, self.grid = layout, Link(), Grid(layout.place)
-        self.checked = False  # whether a loss has been seen to come from this shell's weights
+        self.checked: weakref.WeakSet[Any] = weakref.WeakSet()  # the losses that were seen to use this shell
         lazy = "params" in layout.sharded
         self._resident = [bucket for bucket in layout.buckets if not (lazy and bucket.unit)]
         self._bound: dict[int, int] = {}
@@ -134,24 +135,25 @@ class Shell:
     def _marks(self) -> list[tuple[int, int]]:
         return [(0, 0) if type(leaf) is Lazy else (leaf._version, leaf.data_ptr()) for leaf in self._leaves]
 
-    @contextlib.contextmanager
-    def blocks_through(self, names: Sequence[str], stage: Callable[..., Any]) -> Iterator[None]:
-        """Within this, the forward of each named module goes through `stage(block, args, kwargs)`."""
-        modules = {self.parts.modules[name]: name for name in names}
-        own = [vars(module).get("forward") for module in modules]
-        for module, name in modules.items():
-            vars(module)["forward"] = functools.partial(_through, stage, Block(name, module, module.forward))
-        try:
-            yield
-        finally:
-            for module, forward in zip(modules, own, strict=True):
-                del vars(module)["forward"]
-                vars(module).update({"forward": forward} if forward else {})
-
     def in_own_precision(self, block: Block, args: tuple, kwargs: dict) -> Any:
         """A `block` stage for a model that is called under another model's autocast."""
         with autocast(self.layout.device, self.layout.policy.dtype):
             return block.forward(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def blocks_through(parts: Parts, names: Sequence[str], stage: Callable[..., Any]) -> Iterator[None]:
+    """Within this, the forward of each named module goes through `stage(block, args, kwargs)`."""
+    modules = {parts.modules[name]: name for name in names}
+    own = [vars(module).get("forward") for module in modules]
+    for module, name in modules.items():
+        vars(module)["forward"] = functools.partial(_through, stage, Block(name, module, module.forward))
+    try:
+        yield
+    finally:
+        for module, forward in zip(modules, own, strict=True):
+            del vars(module)["forward"]
+            vars(module).update({"forward": forward} if forward else {})
 
 
 def _through(stage: Callable[..., Any], block: Block, /, *args: Any, **kwargs: Any) -> Any:
@@ -173,14 +175,20 @@ def borrow(template: Template, layout: Layout) -> Iterator[Shell]:
 def check_source(loss: Tensor, template: Template) -> None:
     """Refuse a loss that was computed from the caller's own model, before backward can touch that model."""
     originals = {id(weight): name for name, ref in template.originals.items() if (weight := ref()) is not None}
+    for node in nodes_behind(loss):
+        if name := originals.get(id(getattr(node, "variable", None))):
+            raise LossError(
+                f"The loss depends on {name} of the model that was given to step.init, which is not trained. Use "
+                "the model that loss_fn receives as its first argument, not a global one or one held by a closure."
+            )
+
+
+def nodes_behind(loss: Tensor) -> Iterator[Any]:
+    """Each node of the loss's autograd graph."""
     seen, nodes = set(), [loss.grad_fn]
     while nodes:
         node = nodes.pop()
         if node is not None and node not in seen:
             seen.add(node)
             nodes += [before for before, _ in node.next_functions]
-            if name := originals.get(id(getattr(node, "variable", None))):
-                raise LossError(
-                    f"The loss depends on {name} of the model that was given to step.init, which is not trained. Use "
-                    "the model that loss_fn receives as its first argument, not a global one or one held by a closure."
-                )
+            yield node

@@ -113,6 +113,12 @@ class Template:
         return {name for name, module, key, _ in members if key in module._non_persistent_buffers_set}
 
     @cached_property
+    def saved_buffers(self) -> dict[str, tuple[str, ...]]:
+        """Like `buffer_names`, with only the names that a `state_dict` has."""
+        saved = {first: tuple(n for n in names if n not in self.transient) for first, names in self.buffer_names.items()}
+        return {first: names for first, names in saved.items() if names}
+
+    @cached_property
     def text(self) -> str:
         """What must be equal on all ranks besides the layout."""
         buffers = self.parts.buffers.items()

@@ -15,7 +15,10 @@ WARPS = 8
 @triton.jit
 def add_kernel(total, values, n, FIRST: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(values + at, at < n).to(tl.float32)
+    x = tl.load(values + at, at < n)
+    if x.dtype == tl.bfloat16:  # by hand, since the interpreter's cast gets subnormals wrong
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    x = x.to(tl.float32)
     if not FIRST:
         x += tl.load(total + at, at < n)
     tl.store(total + at, x, at < n)

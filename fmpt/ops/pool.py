@@ -31,6 +31,13 @@ class Pool:
         return torch.frombuffer(lease, dtype=dtype)
 
 
+def zeros(size: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
+    """Flat zeros. Large ones on the host are fresh huge pages, which the system zeroes when they are first touched."""
+    if size * dtype.itemsize < _SMALL or pinned or device.type != "cpu":
+        return torch.zeros(size, dtype=dtype, device=device, pin_memory=pinned)
+    return torch.frombuffer(_map(size * dtype.itemsize), dtype=dtype)
+
+
 def _map(nbytes: int) -> mmap.mmap:
     memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages on request

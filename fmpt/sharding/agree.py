@@ -18,6 +18,11 @@ class PeerFailed(RankError):
     """Unwinds this rank's model because another rank has failed. That rank's error is raised in its place."""
 
 
+def is_echo(error: BaseException) -> bool:
+    """Whether this error only reports what happened on another rank."""
+    return isinstance(error, Disconnected) or hasattr(error, "echo_of")
+
+
 def digest(text: str) -> int:
     return zlib.crc32(text.encode())
 
@@ -58,9 +63,10 @@ def raise_together(group: Group, call: str, error: Exception | None, same: str =
     for rank, failure in enumerate(failures):
         if failure:
             kind = getattr(errors, failure[0], None)
-            if isinstance(kind, type):
-                raise kind(f"On rank {rank}: {failure[1]}")
-            raise RankError(f"Rank {rank} raised {failure[0]} in {calls[rank]}: {failure[1]}")
+            foreign = RankError(f"Rank {rank} raised {failure[0]} in {calls[rank]}: {failure[1]}")
+            echo = kind(f"On rank {rank}: {failure[1]}") if isinstance(kind, type) else foreign
+            vars(echo)["echo_of"] = rank
+            raise echo
     for rank, other in enumerate(calls):
         if other != calls[0]:
             raise RankError(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fmpt.errors import StateError, suggestion
+from fmpt.ops import pool, rng
 from fmpt.sharding import split
 from fmpt.sharding.layout import Bucket, Layout, Weight
 
@@ -52,15 +53,28 @@ class Flat(Mapping[str, Tensor]):
     def renewed(self) -> "Flat":
         return Flat(self.layout, self.kind, self._buckets)
 
-    def locate(self, weight: Weight) -> tuple[Tensor, int]:
-        """The elements of `weight` that this rank holds, flat, and the index of the first within the weight."""
+    def locate(self, weight: Weight, within: slice | None = None) -> tuple[Tensor, int]:
+        """The elements of `weight` that this rank holds, flat, and the index of the first within the weight.
+
+        `within` narrows that to a part of the bucket.
+        """
         span = self.layout.span(self.layout.buckets[weight.bucket], self.kind)
-        low, high = (min(max(at, span.start), span.stop) for at in (weight.offset, weight.offset + weight.numel))
+        part = within or span
+        low, high = (min(max(at, part.start), part.stop) for at in (weight.offset, weight.offset + weight.numel))
         return self._buckets[weight.bucket][low - span.start : high - span.start], max(low - weight.offset, 0)
 
     def fill(self, weight: Weight, read: Callable[[split.Box], Tensor]) -> None:
         """While building a state: write this rank's part of `weight`, given a reader of the whole weight."""
         split.read_span(*self.locate(weight), weight.shape, weight.split, self.layout.place.cell, read)
+
+    def randn_like(self, key: int | Tensor) -> "Flat":
+        """Standard normal values that depend on `key` and on each weight's name, and not on the layout."""
+        noise = zeros_like(self)
+        for weight in self.weights:
+            generator = torch.Generator(self.layout.device).manual_seed(rng.derive(int(key), weight.name))
+            if len(noise.locate(weight)[0]):
+                noise.fill(weight, torch.randn(weight.shape, generator=generator, device=generator.device).__getitem__)
+        return noise
 
     def wholes(self, bucket: Bucket) -> Iterator[tuple[Weight, Tensor]]:
         """The whole weights of one bucket, which may be views. Collective if they are sharded or split."""
@@ -114,7 +128,11 @@ def describe(layout: Layout, kind: str) -> list[tuple[int, torch.dtype, torch.de
 def zeros(layout: Layout, kind: str) -> Flat:
     pinned = kind == "master" and layout.master_device != layout.device
     parts = describe(layout, kind)
-    return Flat(layout, kind, [torch.zeros(n, dtype=dtype, device=on, pin_memory=pinned) for n, dtype, on in parts])
+    return Flat(layout, kind, [pool.zeros(*part, pinned) for part in parts])
+
+
+def zeros_like(like: Flat) -> Flat:
+    return Flat(like.layout, like.kind, [pool.zeros(len(b), b.dtype, b.device, b.is_pinned()) for b in like.buckets])
 
 
 def master_part(layout: Layout, bucket: Bucket, params: Tensor) -> Tensor:
@@ -134,7 +152,7 @@ def blank(layout: Layout) -> tuple[Flat, Flat]:
     masters = [
         master_part(layout, bucket, params.buckets[bucket.index])
         if layout.master_is_view(bucket)
-        else torch.zeros(size, dtype=dtype, device=device, pin_memory=pinned)
+        else pool.zeros(size, dtype, device, pinned)
         for bucket, (size, dtype, device) in zip(layout.trainable, describe(layout, "master"), strict=True)
     ]
     return Flat(layout, "master", masters), params

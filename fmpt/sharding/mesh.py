@@ -52,13 +52,18 @@ class Groups(NamedTuple):
 
 def join() -> Place:
     """This rank's place in the default process group, which is set up first if torchrun started us."""
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
+    if not dist.is_initialized() and running_ranks() > 1 and "RANK" in os.environ:
         store, rank, ranks = next(dist.rendezvous("env://"))
         # torchrun keeps its store across restarts, and with it the addresses of ranks that have died.
         store = dist.PrefixStore(f"fmpt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         start_group(store, rank, ranks, int(os.environ.get("LOCAL_RANK", rank)))
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return Place(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Place()
+
+
+def running_ranks() -> int:
+    """How many ranks there are, without joining them."""
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
 def start_group(store: Any, rank: int, ranks: int, local_rank: int) -> None:

@@ -11,7 +11,7 @@ from fmpt.sharding.layout import Bucket, Layout, Policy, Weight, aligned
 from fmpt.sharding.split import Shape, local_shape
 
 # A bucket holds about this share of the model, within limits: small ones waste messages, and large ones memory.
-SHARE, SMALLEST, LARGEST = 8, 1 << 16, 1 << 22
+SHARE, SMALLEST, LARGEST = 16, 1 << 16, 1 << 22
 _VECTOR = 1 << 16
 
 

@@ -17,8 +17,8 @@ def scales(amp, overflows):
 
 
 def test_dynamic_scale_follows_torchs_grad_scaler():
-    settings = {"init_scale": 1024.0, "growth_factor": 4.0, "backoff_factor": 0.25, "growth_interval": 3}
-    overflows = random.Random(0).choices([True, False], [1, 4], k=60)
+    settings = {"init_scale": 4096.0, "growth_factor": 4.0, "backoff_factor": 0.25, "growth_interval": 3}
+    overflows = random.Random(0).choices([True, False], [1, 2], k=60)
     weight, theirs, want = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", **settings), []
     for overflow in overflows:
         weight.grad = None

@@ -130,7 +130,7 @@ def test_refusals():
         step, batch = fmpt.build_step(models.own_loss, tp=2), models.text()[0]
         state = step.init(models.gpt2())
         with pytest.raises(fmpt.BatchError, match=r"Ranks 2 and 3 .* different rows"):
-            step(state, {**batch, "input_ids": batch["input_ids"] - (rank() == 3)})
+            step(state, {**batch, "input_ids": batch["input_ids"] - int(rank() == 3)})
         with pytest.raises(IndexError):
             step(state, {**batch, "input_ids": torch.full_like(batch["input_ids"], models.VOCABULARY)})
         twice = fmpt.build_step(lambda m, b: sum(models.own_loss(m, b) for _ in range(1 + (rank() == 1))), tp=2)

@@ -54,7 +54,9 @@ def test_a_rank_never_holds_the_whole_gradient_or_all_gathered_weights(zero, unu
         state = step.init(model)
         with mock.patch.object(Pool, "empty", empty):
             step(state, models.text()[0])
-        assert 1 / 4 < peak[0] / (4 * size_of(model)) < (0.85 if unused else 0.65)
+        # This rank's quarter of the sums, and a few buckets: three gathered, those being filled, and one on its way.
+        in_flight = (3 * (zero == 3) + (6 if unused else 4)) * max(bucket.size for bucket in state._layout.buckets)
+        assert size_of(model) / 4 < peak[0] / 4 < size_of(model) / 4 + in_flight < size_of(model)
 
     on(4, run)
 

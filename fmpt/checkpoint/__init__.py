@@ -1,0 +1,1 @@
+"""Checkpoints and exports. docs/checkpoints.md describes the format."""

@@ -1,0 +1,156 @@
+"""`fmpt.load`: each rank reads the parts that its own layout gives it, whatever layout wrote them."""
+
+import functools
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmpt import inventory
+from fmpt.checkpoint import files, folder
+from fmpt.checkpoint.background import finish
+from fmpt.errors import CheckpointError, listing
+from fmpt.sharding import flat, split
+from fmpt.sharding.agree import Together
+from fmpt.sharding.flat import Flat
+from fmpt.sharding.layout import HOST, Weight
+from fmpt.state import State, require_state
+
+# What reading can raise on a manifest that has the right checksum but was not written by `save`.
+_MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError, ArithmeticError)
+
+
+def load(path: str | os.PathLike, like: State) -> State:
+    """The checkpoint at `path`, or the latest of a series there, laid out as `like` is. Collective.
+
+    `like` is any state of the same model and optimizer, such as `step.init(model)`. It is left as it was.
+    """
+    layout = require_state(like, "fmpt.load(like=...)")._layout
+    with Together(layout.groups.world, "fmpt.load") as together:
+        finish()
+        like, found = like._conformed(), _find(path)
+        body = folder.manifest(found)
+        together.same = f"the checkpoint {next(iter(body['files']), '')}"
+        try:
+            with folder.explained("read", found):
+                _check_match(found, body, like)
+                loaded = _read(_Stored(found, body), like)
+        except _MALFORMED as error:
+            raise files.damaged(found / folder.MANIFEST, f"it does not describe its files ({error!r})") from error
+    flat.publish(loaded["master"], loaded["params"])
+    return inventory.with_contents(like, loaded)
+
+
+def read_meta(path: str | os.PathLike) -> Any:
+    """The `meta` that was given to `fmpt.save`. Any one rank may call this."""
+    return folder.manifest(_find(path)).get("meta")
+
+
+def _find(path: str | os.PathLike) -> Path:
+    found = folder.latest(path)
+    if found is None:
+        raise CheckpointError(
+            f"There is no checkpoint at {path}: no {folder.MANIFEST}. Test with fmpt.latest(path) first. To start "
+            "from a file of weights, use step.init(model, weights=path)."
+        )
+    return found
+
+
+def _check_match(found: Path, body: dict[str, Any], like: State) -> None:
+    def refuse(what: str, stored: Any, wanted: Any, remedy: str) -> None:
+        only = [("the checkpoint", [x for x in stored if x not in wanted]), ("like", [x for x in wanted if x not in stored])]
+        if causes := [f"Only {where} has {listing(names)}." for where, names in only if names]:
+            raise CheckpointError(f"{found} was saved with {what}. {' '.join(causes)} {remedy}")
+
+    shapes = {f"{name} {list(weight['shape'])}": 0 for name, weight in body["weights"].items()}
+    wanted = {f"{weight.name} {list(weight.shape)}": 0 for weight in like._layout.weights}
+    refuse("another model", shapes, wanted, "Build the model that was saved.")
+    carry = "Load it with the settings that saved it, then change them with step.init(state)."
+    refuse("other trainable weights", dict.fromkeys(body["trained"]), dict.fromkeys(like.master), carry)
+    refuse("another optimizer, transforms or buffers", body["contents"], inventory.contents(like), carry)
+
+
+def _read(stored: "_Stored", like: State) -> dict[str, Any]:
+    layout, body = like._layout, stored.body
+    trained = len(layout.trainable)
+    master, params = flat.blank(layout)
+    if not body["frozen"]:
+        params = Flat(layout, "params", [*params.buckets[:trained], *like.params.buckets[trained:]])
+    loaded: dict[str, Any] = {"master": master, "params": params}
+    for path, item in inventory.contents(like).items():
+        if path == "params":
+            for weight in layout.weights[len(master) :] if body["frozen"] else ():
+                stored.fill(path, params, weight)
+        elif isinstance(item, Flat):
+            loaded[path] = master if path == "master" else flat.zeros_like(item)
+            for weight in layout.trained:
+                stored.fill(path, loaded[path], weight)
+        else:
+            values = stored.whole(path, item)
+            if path == inventory.COUNT:
+                counts = dict(zip(body["trained"], values.tolist(), strict=True))
+                values = values.new_tensor([counts[name] for name in master])
+            if not path.startswith("scaler/") or inventory.keeps_scaler(body["loss_scale"], layout):
+                loaded[path] = values
+    return loaded
+
+
+class _Stored:
+    """A checkpoint's tensors. A file is opened only if this rank needs something in it."""
+
+    def __init__(self, found: Path, body: dict[str, Any]) -> None:
+        self.found, self.body = found, body
+        self.reader = functools.cache(lambda name: files.Reader(found / name, body["files"][name]))
+        self.pieces: dict[str, list[tuple[int, str]]] = {}  # by key: each piece's start and file
+        for name, record in body["files"].items():
+            files.check_size(found / name, record)
+            for key in record["chunks"]:
+                self.pieces.setdefault(key, []).append((record["starts"].get(key, 0), name))
+
+    def whole(self, key: str, like: Tensor) -> Tensor:
+        reader = self.reader(self.pieces[key][0][1])
+        if reader.form(key)[1] != like.shape:
+            raise CheckpointError(
+                f"{key} has shape {list(reader.form(key)[1])} in {self.found} and {list(like.shape)} in like. "
+                "Build the model that was saved."
+            )
+        values = like.new_empty(like.shape)
+        reader.read(key, 0, values.view(-1))
+        return values
+
+    def fill(self, path: str, target: Flat, weight: Weight) -> None:
+        key = f"{path}/{weight.name}"
+        cuts = tuple(split.Cut(*cut[:3], tuple(cut[3])) for cut in self.body["weights"][weight.name]["split"])
+        values, start = target.locate(weight)
+        if cuts == weight.split:
+            axes = {cut.axis for cut in cuts}
+            self._span(key, [at * (axis in axes) for axis, at in enumerate(target.layout.place.cell)], start, values)
+        else:
+            target.fill(weight, functools.partial(self._box, key, weight.shape, cuts, values.dtype))
+
+    def _box(self, key: str, shape: split.Shape, cuts: split.Split, dtype: torch.dtype, box: split.Box) -> Tensor:
+        """A box of a whole weight that was saved under another split."""
+        local, first = split.local_shape(shape, cuts), box[0].start
+        rows = torch.empty((box[0].stop - first, *shape[1:]), dtype=dtype, device=HOST)
+        for cell in split.owners(cuts):
+            for there, here in split.boxes(shape, cuts, cell):
+                low, high = max(first, there[0].start), min(box[0].stop, there[0].stop)
+                if low < high:
+                    part = rows.new_empty((high - low, *local[1:]))
+                    self._span(key, list(cell), (low + here[0].start - there[0].start) * math.prod(local[1:]), part.view(-1))
+                    rows[slice(low - first, high - first), *there[1:]] = part[:, *here[1:]]
+        return rows[:, *box[1:]]
+
+    def _span(self, key: str, cell: list[int], start: int, target: Tensor) -> None:
+        pieces = sorted(piece for piece in self.pieces.get(key, []) if self.body["files"][piece[1]]["cell"] == cell)
+        done, stop = start, start + len(target)
+        for at, (begin, name) in enumerate(pieces):
+            if done < stop and begin <= done and (at + 1 == len(pieces) or pieces[at + 1][0] > done):
+                end = min(stop, begin + self.reader(name).form(key)[1][0])
+                self.reader(name).read(key, done - begin, target[done - start : end - start])
+                done = max(done, end)
+        if done < stop:
+            raise files.damaged(self.found / folder.MANIFEST, f"it lists no file with all of {key}")

@@ -1,0 +1,128 @@
+"""`fmpt.save`: each rank writes its own part, and rank 0 commits them all at once."""
+
+import contextlib
+import functools
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, overload
+
+from torch import Tensor
+
+from fmpt.checkpoint import files, folder
+from fmpt.checkpoint.background import Saving, finish
+from fmpt.errors import CheckpointError, require_count
+from fmpt.inventory import contents
+from fmpt.sharding.agree import Together
+from fmpt.sharding.flat import Flat
+from fmpt.sharding.group import Disconnected, Group
+from fmpt.sharding.layout import HOST
+from fmpt.sharding.mesh import background_group
+from fmpt.state import State, require_state
+
+AnyPath = str | os.PathLike
+
+
+class Part(NamedTuple):
+    """What one rank writes."""
+
+    tensors: dict[str, Tensor]
+    starts: dict[str, int]  # for each piece of a weight, where it begins in the flattened part of `cell`
+    cell: tuple[int, int]
+
+
+@overload
+def save(state: State, path: AnyPath, *, meta: Any = ..., frozen: bool = ..., keep: int | None = ...) -> Path: ...
+@overload
+def save(
+    state: State, path: AnyPath, *, meta: Any = ..., frozen: bool = ..., keep: int | None = ..., background: Literal[True]
+) -> Saving: ...
+def save(
+    state: State, path: AnyPath, *, meta: Any = None, frozen: bool = True, keep: int | None = None, background: bool = False
+) -> Path | Saving:
+    """Write the whole state to the folder `path`, atomically replacing a checkpoint that is there. Collective.
+
+    `meta` is the user's own JSON; rank 0's is kept. `frozen=False` leaves out the frozen weights. With `keep`, the
+    checkpoint is the next of a series inside `path`, of which the last `keep` stay. With `background`, this copies
+    the state to host memory and returns; call `.wait()` on the result.
+    """
+    layout = require_state(state, "fmpt.save")._layout
+    world = layout.groups.world
+    with Together(world, "fmpt.save") as together:
+        finish()
+        if keep is not None:
+            require_count("keep", keep)
+        root, state = Path(path), state._conformed()
+        body, part = _description(state, meta, frozen), _part(state, frozen)
+        together.same = f"path={root}\nfrozen={frozen}\nkeep={keep}\nbackground={background}\n{layout.text}"
+        if background:  # the next step may be a donating one
+            part = part._replace(tensors={key: values.to(HOST, copy=True) for key, values in part.tensors.items()})
+    write = functools.partial(_write, background_group(layout.place) if background else world, root, keep, body, part)
+    return Saving(write) if background else write()
+
+
+def _description(state: State, meta: Any, frozen: bool) -> dict[str, Any]:
+    layout = state._layout
+    try:
+        meta = json.loads(json.dumps(meta))
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"meta must be JSON: {error}. Turn tensors into numbers or lists first.") from None
+    return {
+        "meta": meta,
+        "weights": {w.name: {"shape": w.shape, "split": w.split} for w in layout.weights},
+        "trained": list(state.master),
+        "frozen": bool(frozen),
+        "loss_scale": layout.policy.loss_scale,
+        "contents": list(contents(state)),
+    }
+
+
+def _part(state: State, frozen: bool) -> Part:
+    """Each value is written once. Ranks that hold the same values share out the work."""
+    layout, tensors, starts = state._layout, {}, {}
+    for path, item in contents(state).items():
+        if not isinstance(item, Flat):
+            tensors |= {path: item} if layout.place.rank == 0 else {}
+            continue
+        # Trainable compute weights follow from the masters.
+        buckets = layout.trainable if path != "params" else layout.buckets[len(layout.trainable) :] if frozen else ()
+        for bucket in filter(layout.owns, buckets):
+            share = bucket.size // layout.place.data_ranks
+            mine = slice(share * layout.place.data_rank, share * (layout.place.data_rank + 1))
+            for weight in bucket.weights:
+                values, start = item.locate(weight, mine)
+                if len(values):
+                    tensors[f"{path}/{weight.name}"], starts[f"{path}/{weight.name}"] = values, start
+    by_width = sorted(tensors.items(), key=lambda entry: -entry[1].dtype.itemsize)  # which keeps each one aligned
+    return Part(dict(by_width), starts, layout.place.cell)
+
+
+def _write(world: Group, root: Path, keep: int | None, body: dict[str, Any], part: Part) -> Path:
+    with Together(world, "fmpt.save"), folder.explained("save to", root):
+        chosen = [str(folder.prepare(root, keep)), secrets.token_hex(8)] if world.rank == 0 else None
+    where, token = world.share(chosen)[0]
+    target = Path(where)
+    file = target / f"fmpt-{token}-rank{world.rank:05d}.safetensors"
+    try:
+        with Together(world, "fmpt.save"), folder.explained("save to", target):
+            forms = {key: (values.dtype, tuple(values.shape)) for key, values in part.tensors.items()}
+            record = files.write(file, forms, part.tensors.values()) | {"starts": part.starts, "cell": part.cell}
+    except Disconnected:
+        raise  # rank 0 may yet commit, so this rank's file must stay
+    except Exception:
+        with contextlib.suppress(OSError):
+            file.unlink()
+        raise
+    records = dict(world.share([file.name, record]))
+    with Together(world, "fmpt.save"), folder.explained("save to", target):
+        if world.rank == 0:
+            try:
+                for name, each in records.items():
+                    files.check_size(target / name, each)
+                folder.commit(target, token, body | {"files": records})
+            finally:
+                folder.sweep(target)
+            if keep:
+                folder.prune(root, keep)
+    return target

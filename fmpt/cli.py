@@ -1,0 +1,73 @@
+"""The `fmpt` command."""
+
+import argparse
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import fmpt
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="fmpt", description="Plan a run's memory, or translate a config file.")
+    parser.add_argument("--version", action="version", version=fmpt.__version__)
+    commands = parser.add_subparsers(required=True)
+
+    plan = commands.add_parser("plan", help="the memory that a rank needs for a causal language model")
+    plan.add_argument("model", help="a Hugging Face model's name, folder or config.json; no weights are read")
+    plan.add_argument("--ranks", type=int, default=1)
+    plan.add_argument("--memory", help="of one rank, such as 80GiB")
+    plan.add_argument("--rows", type=int, default=1, help="in one rank's microbatch (default: 1)")
+    plan.add_argument("--tokens", type=int, default=1024, help="in a row (default: 1024)")
+    plan.add_argument("--amp", choices=["bf16", "fp16", "none"], default="bf16")
+    plan.set_defaults(run=_plan)
+
+    config = commands.add_parser("config", help="print a DeepSpeed or ColossalAI config as a build_step call")
+    config.add_argument("file")
+    config.add_argument("--auto", action="append", default=[], metavar="KEY=JSON", help='a value for an "auto" key')
+    config.add_argument("--ranks", type=int, default=1)
+    config.set_defaults(run=_config)
+
+    options = parser.parse_args(argv)
+    try:
+        print(options.run(options))
+    except fmpt.Error as error:
+        print(f"fmpt: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _plan(options: argparse.Namespace) -> Any:
+    for name in ("rows", "tokens"):
+        fmpt.errors.require_count(f"--{name}", getattr(options, name))
+    try:
+        import transformers
+
+        settings = transformers.AutoConfig.from_pretrained(options.model, trust_remote_code=False)
+        settings.use_cache = False
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(settings, trust_remote_code=False)
+    except ImportError:
+        raise fmpt.ConfigError("fmpt plan needs transformers. Install it with: pip install transformers") from None
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise fmpt.ConfigError(f"No causal language model at {options.model}: {cause} For others, call fmpt.plan.") from None
+    ids = torch.empty(options.rows, options.tokens, dtype=torch.int64, device="meta")
+    amp = None if options.amp == "none" else options.amp
+    return fmpt.plan(model.train(), options.ranks, options.memory, {"input_ids": ids, "labels": ids}, amp=amp)
+
+
+def _config(options: argparse.Namespace) -> str:
+    auto = {}
+    for pair in options.auto:
+        key, _, value = pair.partition("=")
+        try:
+            auto[key] = json.loads(value)
+        except ValueError:
+            raise fmpt.ConfigError(f"--auto {pair} is not KEY=JSON. Write, for example, bf16.enabled=true.") from None
+    with warnings.catch_warnings(action="ignore"):  # the notes are printed as comments
+        return fmpt.read_config(options.file, auto, options.ranks).source()

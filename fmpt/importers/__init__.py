@@ -1,0 +1,1 @@
+"""Reads other trainers' config files as keywords of `build_step`. No file is ever executed."""

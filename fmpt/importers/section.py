@@ -1,0 +1,94 @@
+"""One mapping of a config file. It accounts for every key: each is read, ignored, refused, or an error."""
+
+import fnmatch
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fmpt.errors import ConfigError, suggestion
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a name", list: "a list", dict: "a mapping"}
+
+
+@dataclass
+class Findings:
+    """What a whole file's sections have found."""
+
+    auto: Mapping[str, Any]
+    ignored: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    refused: list[str] = field(default_factory=list)
+
+    def settle(self) -> None:
+        """Raise one error for all that is refused or missing."""
+        problems = [f"fmpt cannot honour {'; '.join(self.refused)}."] if self.refused else []
+        if self.missing:
+            wanted = ", ".join(f"{key!r}: ..." for key in self.missing)
+            problems.append(f'Some values are "auto". Supply them with auto={{{wanted}}}.')
+        if problems:
+            raise ConfigError(" ".join(problems))
+
+
+class Section:
+    def __init__(self, values: Mapping[str, Any], findings: Findings, path: str = "") -> None:
+        self.values, self.findings, self.path = values, findings, path
+        self.known: set[str] = set()
+
+    def is_auto(self, key: str) -> bool:
+        """Whether the value is "auto" and the caller has not supplied it."""
+        return self.values.get(key) == "auto" and self.path + key not in self.findings.auto
+
+    def get(self, key: str, kind: type, default: Any = None) -> Any:
+        """The value of `key` as a `kind`. Whole floats such as 5e8 count as integers."""
+        self.known.add(key)
+        value = self.values.get(key)
+        if self.is_auto(key):
+            self.findings.missing.append(self.path + key)
+            return default
+        value = self.findings.auto[self.path + key] if value == "auto" else value
+        if value is None:
+            return default
+        number = type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value)
+        if number and (kind is float or (kind is int and value == int(value))):
+            return kind(value)
+        if kind not in (int, float) and isinstance(value, (list, tuple) if kind is list else kind):
+            return value
+        raise ConfigError(f"{self.path}{key} is {repr(value)[:80]}. It must be {_KINDS[kind]}.")
+
+    def section(self, key: str) -> "Section":
+        return Section(self.get(key, dict, {}), self.findings, f"{self.path}{key}.")
+
+    def refuse(self, key: str, why: str) -> None:
+        self.known.add(key)
+        self.findings.refused.append(f"{self.path}{key}: {why}")
+
+    def close(self, ignore: str = "", refuse: str = "", strict: bool = True) -> None:
+        """Account for the keys that were not read. `ignore` and `refuse` are patterns with spaces between them.
+
+        Where it is not `strict`, an unknown key is ignored unless it looks like a known one misspelt.
+        """
+        patterns = [*ignore.split(), *refuse.split()]
+        names = [*self.known, *(pattern for pattern in patterns if "*" not in pattern)]
+        for key in [key for key in self.values if key not in self.known]:
+            if _among(key, refuse.split()):
+                if _is_on(self.values[key]):
+                    self.refuse(key, "it changes the mathematics or has no counterpart here, so remove it")
+                    continue
+            elif not _among(key, ignore.split()):
+                hint = suggestion(key, names, 0.7 if strict else 0.85)
+                if strict or hint:
+                    raise ConfigError(f"{self.path}{key[:80]} is not a known key.{hint or ' Remove it.'}")
+            self.findings.ignored.append(self.path + key)
+
+
+def _among(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def _is_on(value: Any) -> bool:
+    if isinstance(value, dict) and "enabled" in value:
+        return bool(value["enabled"])
+    if isinstance(value, dict) and any(isinstance(item, dict) for item in value.values()):
+        return any(_is_on(item) for item in value.values() if isinstance(item, dict))
+    return bool(value)

@@ -1,0 +1,96 @@
+"""The values that a Python config file assigns, read from its syntax tree without running any of it."""
+
+import ast
+import operator
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from fmpt.errors import ConfigError
+
+_ARITHMETIC: dict[type, Any] = {
+    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
+    **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: lambda a, b: float(a) ** b},
+}
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A value that only running the file would give. It is an error only if a setting needs it."""
+
+    text: str
+    line: int
+
+    def __repr__(self) -> str:
+        return f"`{self.text[:40]}` (line {self.line}), which is not a constant"
+
+
+class Symbol(str):
+    """A name that the file imports or never defines, such as SGD or AMP_TYPE.TORCH: its last part."""
+
+
+def assignments(text: str) -> dict[str, Any]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError, MemoryError) as error:
+        raise ConfigError(f"It is not valid Python: {error}.") from None
+    names: dict[str, Any] = {}
+    for statement in tree.body:
+        targets = statement.targets if isinstance(statement, ast.Assign) else [getattr(statement, "target", None)]
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and all(isinstance(t, ast.Name) for t in targets):
+            if statement.value:
+                names |= dict.fromkeys([target.id for target in targets], _value(statement.value, names))  # type: ignore[union-attr]
+        elif not isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            # A branch, a loop or a call such as zero.update(...) may change any name that it binds or reaches into.
+            for node in ast.walk(statement):
+                inner = node.value if isinstance(node, ast.Attribute | ast.Subscript) else node
+                if isinstance(inner, ast.Name) and (isinstance(inner.ctx, ast.Store | ast.Del) or (inner is not node and inner.id in names)):
+                    changed = names.get(inner.id) if isinstance(names.get(inner.id), dict | list) else object()
+                    for name in [inner.id, *(name for name, value in names.items() if _holds(value, changed))]:
+                        names[name] = Opaque(ast.unparse(statement), statement.lineno)
+    return names
+
+
+def _holds(value: Any, part: Any, depth: int = 3) -> bool:
+    return value is part or (depth > 0 and isinstance(value, dict) and any(_holds(v, part, depth - 1) for v in value.values()))
+
+
+def _value(node: ast.expr, names: dict[str, Any]) -> Any:
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return names.get(name, Symbol(name))
+        case ast.Attribute(owner, name) if isinstance(_value(owner, names), Symbol):
+            return Symbol(name)
+        case ast.List(items) | ast.Tuple(items):
+            values = [_value(item, names) for item in items]
+            # Lists of lists could double in size with every line.
+            return [Opaque("[...]", node.lineno) if isinstance(value, list | dict) else value for value in values]
+        case ast.Dict(keys, items):
+            if (found := _mapping([key and _value(key, names) for key in keys], items, names)) is not None:
+                return found
+        case ast.Call(ast.Name("dict"), [], keywords):
+            if (found := _mapping([k.arg for k in keywords], [k.value for k in keywords], names)) is not None:
+                return found
+        case ast.UnaryOp(ast.USub(), operand) if type(value := _value(operand, names)) in (int, float):
+            return -value  # type: ignore[operator]
+        case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+            pair = _value(left, names), _value(right, names)
+            try:
+                if all(type(side) in (int, float) and abs(side) < 1e100 for side in pair):
+                    return _ARITHMETIC[type(op)](*pair)
+            except ArithmeticError:
+                pass
+    return Opaque(ast.unparse(node), node.lineno)
+
+
+def _mapping(keys: list[Any], items: list[ast.expr], names: dict[str, Any]) -> dict[str, Any] | None:
+    """None unless all keys are known. A key of None stands for `**item`."""
+    found = {}
+    for key, value in zip(keys, [_value(item, names) for item in items], strict=True):
+        if not (isinstance(value, dict) if key is None else type(key) is str):
+            return None
+        found.update(value if key is None else {key: value})
+    return found

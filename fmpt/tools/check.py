@@ -1,0 +1,196 @@
+"""`fmpt.check`: tests the law on the user's own model, against plain fp32 PyTorch on the whole batch."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fmpt import batch as batches
+from fmpt import optim
+from fmpt.access import state_dict
+from fmpt.errors import ConfigError
+from fmpt.metrics import loss_and_aux
+from fmpt.model.template import Parts, Template
+from fmpt.ops import rng
+from fmpt.sharding.agree import Together
+from fmpt.sharding.mesh import compute_device, groups, join
+from fmpt.state import State
+from fmpt.step import Step
+from fmpt.table import Report
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_BATCHNORM = nn.modules.batchnorm._BatchNorm
+_SAMPLE = 4096  # values of each weight's gradient that are kept for each microbatch
+_CAUSES = {
+    "none": "The step gives the plain result.",
+    "weight": "The cause is in the set-up: the loss is a mean over something that weight= does not count. For a mean "
+    "over tokens pass weight=fmpt.count_tokens (with shift=False unless the model is causal), or count your mask.",
+    "batchnorm": "The cause is in the model: BatchNorm takes its statistics from one microbatch, as under DDP. Put "
+    "those layers in eval mode, use GroupNorm, or accept the difference.",
+    "coupled": "The cause is in the loss: it is not a mean over independent rows. It may be a sum, draw random numbers, "
+    "or compare rows, as in-batch negatives and router losses do. Use a mean, or accum=1 with fmpt.gather.",
+    "precision": "The same step in fp32 gives the plain result, so this is rounding: the model is sensitive to 16 bits. "
+    "fp16 has three more bits than bf16.",
+    "skipped": "The step was skipped at every loss scale, so there is nothing to compare. Run fmpt.diagnose.",
+    "step": "Plain PyTorch gives the whole batch's gradient from these microbatches, and the step does not. Suspect a "
+    "transform or tensor-parallel plan of your own, or a loss that draws random numbers; otherwise it is fmpt's fault.",
+}
+Gradient = dict[str, Tensor]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Check(Report):
+    ok: bool
+    error: float  # as a share of the gradient's norm
+    tolerance: float
+    cause: str  # one of the keys of _CAUSES
+
+
+def check(step: Step, model: Any, batch: Any, *args: Any) -> Check:
+    """Compare the gradient that `step` applies with that of plain fp32 PyTorch, with dropout off in both.
+
+    Every rank passes the same, whole `batch`, and the model must fit on one device. Collective.
+    """
+    device = compute_device()
+    with Together(groups(join()).world, "fmpt.check") as together:
+        together.same = f"a batch with checksum {batches.checksum([batch])} (pass the whole batch, not a shard)"
+        parts = _plain_copy(model, device)
+        plain = _Plain(step, parts, [_plain_copy(arg, device).model if isinstance(arg, State) else arg for arg in args])
+        shards = [batch] if isinstance(batch, batches.Microbatches) else batches.cut(batch, step.data_ranks, range(step.data_ranks))
+        pieces = [piece for shard in shards for piece in _pieces(step, shard)]
+        want = plain.gradient(_joined(batch) if isinstance(batch, batches.Microbatches) else batch)
+        cause, split_error = plain.why_cutting_matters(pieces, want)
+    for transform in step._transforms:
+        if transform.name == "clip":
+            factor = min(1, transform.settings["max_norm"] / (_norm(want) + 1e-6))
+            want = {name: grad * factor for name, grad in want.items()}
+
+    got, dtype = _applied(step, parts.model, batch, args)
+    errors = {name: float((got[name] - grad).norm()) for name, grad in want.items()} if got else {}
+    error, tolerance = _distance(got, want) if got else float("nan"), TOLERANCES[dtype]
+    if not got:
+        cause = "skipped"
+    elif cause != "none" or not error < tolerance:
+        # In fp32 nothing hides in rounding. It also clears a loss that joins the ranks' rows with fmpt.gather.
+        exact = step._variant([transform for transform in step._transforms if transform.name != "amp"])
+        again = got if dtype == torch.float32 else _applied(exact, parts.model, batch, args)[0]
+        if again and _distance(again, want) < TOLERANCES[torch.float32]:
+            cause, split_error = "none" if error < tolerance else "precision", 0
+        elif cause == "none":
+            cause = "step"
+    worst = sorted(errors, key=errors.__getitem__, reverse=True)[:5]
+    rows = [(name, f"{errors[name] / _norm(want):.1e}", f"{_distance(got, {name: want[name]}):.1e}") for name in worst]
+    title = f"The law {'holds' if cause == 'none' else 'FAILS'}: the gradient is off by {error:.1e} of its norm (tolerance {tolerance:g})."
+    notes = [_CAUSES[cause]]
+    notes += [f"Cutting the batch alone changes the fp32 gradient by {split_error:.1e}."] if split_error >= 1e-4 else []
+    header = ("worst weights", "of the whole norm", "of their own")
+    return Check(title, header, rows, notes, ok=cause == "none", error=error, tolerance=tolerance, cause=cause)
+
+
+def _plain_copy(model: Any, device: torch.device) -> Parts:
+    """The model in fp32, with all randomness off but BatchNorm as it was. A state gives its model, frozen."""
+    template = model._template if isinstance(model, State) else Template.of(model)
+    source = {**model.buffers, **state_dict(model)} if isinstance(model, State) else {**Parts(model).weights, **Parts(model).buffers}
+    if any(values.is_meta for values in source.values()):
+        raise ConfigError("fmpt.check needs real weights for the plain result. Build a small version of the model.")
+    real = {}
+    for name, blank in {**template.parts.weights, **template.parts.buffers}.items():
+        if name in source:
+            values = source[name].detach().to(device, blank.dtype, copy=True)
+            trainable = blank.requires_grad and not isinstance(model, State)
+            real[id(blank)] = nn.Parameter(values, trainable) if isinstance(blank, nn.Parameter) else values
+    parts = template.parts.copy(real, device)
+    for module in parts.modules.values():
+        if isinstance(module, nn.RNNBase):
+            module.dropout = 0  # cuDNN has no backward in eval mode
+        elif not isinstance(module, _BATCHNORM):
+            module.training = False
+    return parts
+
+
+def _pieces(step: Step, batch: Any) -> list[tuple[Any, float]]:
+    if isinstance(batch, batches.Microbatches):
+        cut = [part for item in batch for part in batches.cut(item, step.data_ranks, range(step.data_ranks))]
+    else:
+        cut = step._split(batch)
+    return [(piece, weight) for piece in cut if (weight := step._weigh(piece))]
+
+
+def _joined(pieces: batches.Microbatches) -> Any:
+    columns = [dict(batches.leaves(piece)) for piece in pieces]
+
+    def join_rows(path: str, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            return torch.cat([column[path] for column in columns])
+        return [item for column in columns for item in column[path]] if isinstance(leaf, list | tuple) else leaf
+
+    try:
+        return batches.map_leaves(join_rows, pieces[0])
+    except (RuntimeError, KeyError, IndexError) as error:
+        raise ConfigError(f"fmpt.check must join the microbatches into one batch ({error}). Pad them alike.") from None
+
+
+class _Plain:
+    """Plain PyTorch: none of the step's machinery but its loss."""
+
+    def __init__(self, step: Step, parts: Parts, args: list[Any]) -> None:
+        self.loss_fn, self.parts, self.args = step._loss_fn, parts, args
+        self.weights = {name: w for w, name in {w: n for n, w in reversed(parts.weights.items()) if w.requires_grad}.items()}
+
+    def gradient(self, batch: Any) -> Gradient:
+        device = compute_device()
+        with torch.enable_grad(), rng.borrowed(device):
+            loss = loss_and_aux(self.loss_fn(self.parts.model, batches.for_loss(batch, device), *self.args))[0]
+            if loss.requires_grad:
+                loss.backward()
+        found = {n: torch.zeros_like(w, device="cpu") if w.grad is None else w.grad.to_dense().cpu() for n, w in self.weights.items()}
+        for weight in self.weights.values():
+            weight.grad = None
+        return found
+
+    def why_cutting_matters(self, pieces: list[tuple[Any, float]], want: Gradient) -> tuple[str, float]:
+        """Whether the weighted mean of the pieces' gradients is the whole one; and if not, whether another mean is."""
+        total, mean, samples = sum(weight for _, weight in pieces), {n: torch.zeros_like(g) for n, g in want.items()}, []
+        if len(pieces) < 2:
+            return "none", 0.0
+        for piece, weight in pieces:
+            gradient = self.gradient(piece)
+            samples.append(_sample(gradient))
+            mean = {name: mean[name] + gradient[name] * (weight / total) for name in mean}
+        error = _distance(mean, want)
+        if error < TOLERANCES[torch.float32]:
+            return "none", error
+        columns, target = torch.stack(samples, 1).nan_to_num(), _sample(want).nan_to_num()
+        shares = torch.linalg.lstsq(columns, target[:, None], driver="gelsd").solution[:, 0]
+        if (columns @ shares - target).norm() < 1e-4 * target.norm() and abs(shares.sum() - 1) < 1e-3:
+            return "weight", error
+        normed = any(isinstance(module, _BATCHNORM) and module.training for module in self.parts.modules.values())
+        return "batchnorm" if normed else "coupled", error
+
+
+def _applied(step: Step, model: Any, batch: Any, args: tuple) -> tuple[Gradient, torch.dtype]:
+    """The gradient that reaches the optimizer: after one step of SGD it is the momentum. Empty if all are skipped."""
+    step = step._variant(step._transforms, optim.sgd(0, momentum=0.5))
+    with warnings.catch_warnings(action="ignore"):  # of eval mode, and of what the report explains
+        state = step.init(model)
+        new, metrics = step(state, step.shard(batch), *args)
+        while metrics.skipped and state.scaler.scale > 1:
+            state = state.replace(scaler=state.scaler._replace(scale=state.scaler.scale / 4))
+            new, metrics = step(state, step.shard(batch), *args)
+    momentum, layout = new.opt_state["momentum_buffer"], new._layout
+    found = {weight.name: whole.cpu() for bucket in layout.trainable for weight, whole in momentum.wholes(bucket)}
+    return {} if metrics.skipped else found, layout.policy.dtype
+
+
+def _sample(gradient: Gradient) -> Tensor:
+    return torch.cat([grad.flatten()[:: grad.numel() // _SAMPLE + 1] for grad in gradient.values()]).double()
+
+
+def _norm(gradient: Gradient) -> float:
+    return max(sum(float(grad.double().square().sum()) for grad in gradient.values()) ** 0.5, 1e-30)  # type: ignore[no-any-return]
+
+
+def _distance(got: Gradient, want: Gradient) -> float:
+    return _norm({name: got[name] - grad for name, grad in want.items()}) / _norm(want)

@@ -1,0 +1,118 @@
+"""`fmpt.diagnose`: replays a step to find why it is skipped."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fmpt import optim, passes
+from fmpt.errors import listing
+from fmpt.sharding.flat import Flat
+from fmpt.state import State, require_state
+from fmpt.step import Step
+from fmpt.table import Report
+from fmpt.tools.probe import BACKWARD, INPUT, Fault, Probe
+from fmpt.transforms import amp
+
+_ADVICE = {
+    "none": ("Every value is finite, so this step is applied.", "Nothing to do."),
+    "empty": ("The batch weighs nothing, so the step is skipped.", "Check the labels, and the weight= function."),
+    "weights": ("The state holds values that are not finite.", "Go back to an earlier state, with a lower rate or clip=."),
+    "input": ("Bad data: an input is not finite.", "Clean or drop these rows. No loss scale can help."),
+    "overflow": (
+        "fp16 overflows here at any loss scale, and bf16 does not.",
+        'Use amp="bf16", or keep the values here below 65,504: normalise the inputs, or compute this part in fp32.',
+    ),
+    "forward": (
+        "The forward pass makes a value that is not finite, whatever the precision.",
+        "Look there for a division by zero, the log or root of a negative number, or a mean over no rows.",
+    ),
+    "scale": (
+        "The loss scale is too high: gradients overflow at {scale:g} and are finite at {usable:g}.",
+        "A dynamic scale falls by itself, and a few such skips are normal. Lower init_scale, or a fixed loss_scale, "
+        "to {usable:g}.",
+    ),
+    "gradient": (
+        "The loss is finite but this derivative is not, at any loss scale.",
+        "sqrt, log, a power, a norm or a division was given 0. Add a small epsilon there, or mask its input.",
+    ),
+}
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Diagnosis(Report):
+    ok: bool
+    cause: str  # one of the keys of _ADVICE
+    where: str | None
+    rank: int | None
+    microbatch: int | None
+    underflow: float  # the share of gradient values that are zero in fp16 and not in bf16
+
+
+class _Replay(NamedTuple):
+    finite: bool
+    weight: float
+    fault: tuple[Fault, int] | None  # the first, and its rank
+    sums: Flat
+
+
+def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
+    """Name the first place where a value of `step(state, batch, *args)` stops being finite, and why. Collective.
+
+    The state is left as it was, also by a donating step. Under fp16 the step is replayed at lower scales and in bf16.
+    """
+    layout = require_state(state, "fmpt.diagnose")._layout
+    first = seen = _replay(step, state, batch, args)
+    scale = usable = float(state.scaler.scale)
+    while not seen.finite and usable > 1 and (seen.fault is None or seen.fault[0].phase == BACKWARD):
+        usable = max(usable / 4, 1)
+        seen = _replay(step, state.replace(scaler=state.scaler._replace(scale=usable)), batch, args)
+    wide, underflow = None, 0.0
+    if layout.policy.dtype == torch.float16 and first.weight:
+        others = [transform for transform in step._transforms if transform.name != "amp"]
+        other = step._variant([*others, amp("bf16")], optim.sgd(0))
+        wide = _replay(other, other.init(state), batch, args)
+        underflow = _lost(seen.sums, wide.sums)
+
+    spoilt = [name for name, part in {**state.params, **state.buffers}.items() if part.isnan().any()]
+    spoilt += [name for name, part in state.master.items() if part.isinf().any()]
+    spoilt = list(dict.fromkeys(name for names in layout.groups.world.share(spoilt) for name in names))
+    fault, rank = (first if seen.finite else wide if wide and not wide.finite else seen).fault or (None, None)
+    where = fault.where if fault else "the sum of the gradients"
+    if first.finite:
+        cause, fault, rank, where = "none" if first.weight else "empty", None, None, ""
+    elif spoilt:
+        cause, fault, rank, where = "weights", None, None, listing(spoilt, 4)
+    elif fault and fault.phase == INPUT:
+        cause = "input"
+    elif seen.finite or (wide and wide.finite):
+        cause = "scale" if seen.finite else "overflow"
+    else:
+        cause = "gradient" if fault is None or fault.phase == BACKWARD else "forward"
+
+    finding, remedy = (text.format(scale=scale, usable=usable) for text in _ADVICE[cause])
+    rows = [("first non-finite", where)] if where else []
+    rows += [("rank, microbatch", f"{rank}, {fault.microbatch}")] if fault else []
+    rows += [("computing in", layout.settings), ("loss scale", f"{scale:g}")]
+    rows += [("underflow", f"{underflow:.2%} of gradient values are lost at scale {usable:g}")] if wide else []
+    notes = [remedy if cause != "none" or underflow < 0.05 else 'Many gradients underflow. Raise the scale, or use amp="bf16".']
+    fields = {"cause": cause, "where": where or None, "rank": rank, "microbatch": fault and fault.microbatch}
+    return Diagnosis(finding, (), rows, notes, ok=cause == "none", underflow=underflow, **fields)  # type: ignore[arg-type]
+
+
+def _replay(step: Step, state: State, batch: Any, args: tuple) -> _Replay:
+    probe = Probe()
+    watched = step._variant([probe.transform, *(each for each in step._transforms if each.name != "compile")])
+    work = watched._agree("fmpt.diagnose", state, batch, args)
+    outcome = passes.differentiate(work)
+    found = state._layout.groups.world.share(min(probe.faults, default=None))
+    faults = [(Fault(*fault), rank) for rank, fault in enumerate(found) if fault]
+    first = min(faults, key=lambda fault: (fault[0][:2], fault[1]), default=None)
+    return _Replay(bool(outcome.squares.isfinite()), work.weight, first, outcome.sums)
+
+
+def _lost(narrow: Flat, wide: Flat) -> float:
+    pairs = list(zip(narrow.buckets, wide.buckets, strict=True))
+    counts = [sum(int(((a == 0) & (b.abs() > 0)).sum()) for a, b in pairs), sum(int((b.abs() > 0).sum()) for _, b in pairs)]
+    lost, total = map(sum, zip(*narrow.layout.groups.world.poll(counts)(), strict=True))
+    return lost / max(total, 1)

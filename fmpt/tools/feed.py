@@ -1,0 +1,39 @@
+"""Takes batches from each rank's loader in step, so that a loader which ends early or raises hangs nobody."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from fmpt.batch import Microbatches
+from fmpt.ops import rng
+from fmpt.sharding.agree import Together
+from fmpt.sharding.group import Group
+from fmpt.sharding.layout import HOST
+
+_END = object()
+
+
+def in_step(world: Group, batches: Iterable[Any], prepare: Callable[[Any], Any]) -> Iterator[Any]:
+    """This rank's prepared batches, and then empty ones for as long as any other rank has some."""
+    mine = itertools.chain(batches)  # calls iter() late, inside the scope that shares errors
+    while True:
+        with Together(world, "fmpt.fit") as together:
+            batch = next(mine, _END)
+            together.numbers = [batch is not _END]
+            batch = Microbatches([]) if batch is _END else prepare(batch)
+        if not any(row[0] for row in together.rows):
+            return
+        yield batch
+
+
+def epoch_of(loader: Any, key: int, epoch: int, skip: int) -> Iterator[Any]:
+    """One pass over `loader` from batch `skip` on, in an order that is the same on all ranks and after a restart."""
+    source = getattr(loader, "loader", loader)  # what `fmpt.group` groups
+    for holder in (source, getattr(source, "sampler", None), getattr(source, "batch_sampler", None)):
+        if set_epoch := getattr(holder, "set_epoch", None):
+            set_epoch(epoch)
+    with rng.borrowed(HOST) as seed:  # a DataLoader draws its order when it gives its first batch
+        seed(rng.derive(key, epoch))
+        batches = iter(loader)
+        first = list(itertools.islice(batches, 1))
+    yield from itertools.islice(itertools.chain(first, batches), skip, None)

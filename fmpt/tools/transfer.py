@@ -1,0 +1,65 @@
+"""Pickles what passes between `fmpt.launch` and its own workers: code from notebook cells, and whole states."""
+
+import dataclasses
+import pickle
+from typing import IO, Any
+
+import cloudpickle
+import optree
+
+from fmpt import inventory
+from fmpt.sharding import flat
+from fmpt.sharding.agree import Together
+from fmpt.sharding.flat import Flat
+from fmpt.sharding.layout import HOST
+from fmpt.sharding.mesh import Place
+from fmpt.sharding.packing import pack
+from fmpt.state import State
+
+
+class Pickler(cloudpickle.Pickler):
+    """`known` classes are sent by number. Sent back by value, they would overwrite the notebook's own methods."""
+
+    def __init__(self, file: IO[bytes], known: tuple[type, ...] = ()) -> None:
+        super().__init__(file)
+        self.known, self.classes = {id(kind): at for at, kind in enumerate(known)}, []  # type: ignore[var-annotated]
+
+    def persistent_id(self, thing: Any) -> int | None:
+        return self.known.get(id(thing))
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, State):
+            state = _whole(thing._conformed())
+            return State, (state._template, state._fields, state._trusted)
+        if isinstance(thing, Flat):
+            return Flat, (thing.layout, thing.kind, thing.buckets)
+        if isinstance(thing, type):
+            self.classes.append(thing)
+        return super().reducer_override(thing)
+
+
+class Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], known: tuple[type, ...]) -> None:
+        super().__init__(file)
+        self.known = known
+
+    def persistent_load(self, at: int) -> type:
+        return self.known[at]
+
+
+def _whole(state: State) -> State:
+    """The state as one process on the CPU would hold it. Collective if it is sharded or split."""
+    old = state._layout
+    if old.place.ranks == 1 and old.device == HOST:
+        return state
+    if old.sharded or old.exchanges:
+        with Together(old.groups.world, "fmpt.launch to return a sharded state"):
+            pass
+    layout = pack(state._template.entries, dataclasses.replace(old.policy, place=Place(), device=HOST, splits={}, pairs=()))
+
+    def blank(item: Any) -> Any:
+        return flat.zeros(layout, item.kind) if isinstance(item, Flat) else item.to(HOST)
+
+    extras = optree.tree_map(blank, state.extras, is_leaf=lambda node: isinstance(node, Flat), namespace="fmpt")
+    moments = [name for name in state.opt_state if name != "count"]
+    return inventory.carry(state, state._template, layout, moments, lambda fresh: fresh._with(extras=extras))
