@@ -62,7 +62,7 @@ def test_heads_norms_and_fused_layers(family, changes, pairs, tp, mode):
 @pytest.mark.parametrize(("tp", "mode"), GRIDS)
 def test_replicated_weights_stay_identical_under_dropout_and_heads_get_their_own_masks(tp, mode):
     def run():
-        masks, model = [], models.gpt2(0.3, _attn_implementation="eager")
+        masks, model = [], models.gpt2(0.3, attn_implementation="eager")
         step = fmpt.build_step(
             lambda m, b: (out := m(**b, output_attentions=True), masks.append(out.attentions[0] == 0))[0].loss,
             tp=tp, tp_mode=mode, amp="bf16", weight=fmpt.count_tokens,

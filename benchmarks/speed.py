@@ -1,0 +1,89 @@
+"""Step times of fmpt and its peers, interleaved on the same model, data and optimizer: python -m benchmarks.speed"""
+
+import argparse
+import functools
+import itertools
+
+import torch
+import torch.distributed as dist
+
+import fmpt
+from benchmarks import common, trainers
+from fmpt.ops import autocast
+
+
+def without_our_policy():
+    """Peers should not pay for fmpt's pass-through autocast rules. Its next, untimed step registers them again."""
+    autocast._register()._destroy()
+    autocast._register.cache_clear()
+
+
+def measure(model, shape, accum, zero, rounds):
+    ranks, rows, length = dist.get_world_size(), *map(int, shape.split("x"))
+    makers = trainers.at_level(ranks, zero) | {"fmpt, not donating": functools.partial(trainers.ours, zero=zero, donate=False)}
+    makers |= {"floor": trainers.floor} if ranks == 1 else {}
+    runs = {name: make(common.build(model), accum) for name, make in makers.items()}
+    common.share_fmpts_scheduling()
+    ids = common.tokens(rows * accum, length)
+
+    losses = {name: torch.stack([train(ids) for _ in range(4)]).float() for name, train in runs.items() if name != "floor"}
+    for name, curve in losses.items():
+        dist.all_reduce(curve)
+        # Over four steps on one batch the loss must fall by the same amount, whoever trains.
+        assert (curve - losses["fmpt"]).abs().max() < 0.1 * (curve[0] - curve[-1]), (name, losses)
+    repeats = 1 if rows * length * accum > 1024 else 3
+    seconds = common.interleaved({name: functools.partial(train, ids) for name, train in runs.items()}, rounds, repeats, without_our_policy)
+    case = {"model": model, "ranks": ranks, "tokens": shape, "accum": accum, "zero": zero}
+    peer = min((name for name in seconds if not name.startswith(("fmpt", "floor"))), key=lambda name: seconds[name]["median"])
+    return case | {"seconds": seconds, "peer": peer, "ratio": seconds[peer]["median"] / seconds["fmpt"]["median"]}
+
+
+def plot(results):
+    from matplotlib import pyplot
+
+    shown = [r for r in results if (r["model"], r["accum"]) == (results[0]["model"], results[0]["accum"])]
+    shapes = list(dict.fromkeys(r["tokens"] for r in shown))
+    figure, axes = pyplot.subplots(1, len(shapes), figsize=(5 * len(shapes), 3.2), sharex=True, squeeze=False, layout="constrained")
+    for panel, shape in zip(axes[0], shapes, strict=True):
+        cases = [r for r in shown if r["tokens"] == shape][::-1]
+        labels = [f"{r['ranks']} rank{'s' * (r['ranks'] > 1)}, zero {r['zero']}\nvs {r['peer']}" for r in cases]
+        panel.bar_label(panel.barh(labels, [r["ratio"] for r in cases], height=0.6), fmt="%.2fx", padding=3)
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(title=f"{cases[0]['model']}, {shape} tokens a rank", xlabel="speed of fmpt over the fastest peer")
+        panel.margins(x=0.15)
+        panel.tick_params(axis="y", labelsize=8)
+    figure.savefig(common.RESULTS / "speed.png", dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=["gpt2", "llama"], choices=common.MODELS)
+    parser.add_argument("--tokens", nargs="+", default=["4x32", "16x128"], help="rows x length of one rank's microbatch")
+    parser.add_argument("--accum", nargs="+", type=int, default=[1, 4])
+    parser.add_argument("--ranks", nargs="+", type=int, default=[1] if torch.cuda.device_count() == 1 else [1, 2])
+    parser.add_argument("--zero", nargs="+", type=int, default=[0, 1, 2, 3])
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+
+    results = []
+    for ranks in options.ranks:
+        cases = list(itertools.product(options.models, options.tokens, options.accum, options.zero if ranks > 1 else [0]))
+        results += fmpt.launch(lambda cases: [measure(*case, options.rounds) for case in cases], ranks, (cases,))
+    header = ["model", "ranks", "tokens", "accum", "zero", "fmpt, ms", "fastest peer, ms", "ratio", "not donating", "others, ms"]
+    rows = [
+        [
+            *(str(r[key]) for key in header[:5]),
+            common.spread(r["seconds"]["fmpt"]),
+            f"{r['peer']} {common.spread(r['seconds'][r['peer']])}",
+            f"{r['ratio']:.2f}x",
+            f"{r['seconds']['fmpt, not donating']['median'] / r['seconds']['fmpt']['median'] - 1:+.0%}",
+            ", ".join(f"{n} {1e3 * s['median']:.1f}" for n, s in r["seconds"].items() if n != r["peer"] and "fmpt" not in n),
+        ]
+        for r in results
+    ]
+    common.publish("speed", results, header, rows)
+    plot(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""The update of 32M parameters against torch's fused operators, and each kernel against a copy: python -m benchmarks.update"""
+
+import functools
+
+import torch
+
+from benchmarks import common
+from fmpt.ops import kernels
+from fmpt.ops.operands import TILE, Rule, Table, Update
+from fmpt.ops.pool import zeros
+from fmpt.sharding.mesh import compute_device
+
+WEIGHTS, SIZE = 32, 2**25
+
+
+def main():
+    device = compute_device()
+    fused = kernels(device)
+    # Both sides work on the same buffers.
+    grad, master, mean, square = (zeros(SIZE, torch.float32, device).uniform_(0.5, 1) for _ in range(4))
+    params = zeros(SIZE, torch.float16, device)
+    starts = torch.arange(0, SIZE, TILE)
+    tiles = torch.stack([starts, torch.full_like(starts, TILE), starts // (SIZE // WEIGHTS)], 1).to(device)
+    shard, rule = Update(tiles, grad, (master, mean, square), (master, mean, square), params), Rule(2, 0.9, 0.999, 1e-8, decoupled=True)
+    one, ones = torch.ones((), device=device), torch.ones(WEIGHTS, device=device)
+    table, max_norm = Table(one, one / 1000, ones.bool(), ones.long(), ones, ones / 100), 1e9
+
+    def ours():
+        norm = (fused.squares(grad).sqrt() * one).float()
+        factor = one * (max_norm / (norm + 1e-6)).clamp(max=1)
+        fused.update(shard, rule, table._replace(factor=factor, live=table.live & norm.isfinite()))
+
+    grads, masters, means, squares, casts = (list(flat.chunk(WEIGHTS)) for flat in (grad, master, mean, square, params))
+    found, counts = torch.zeros((), device=device), [one.clone() for _ in grads]
+    settings = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8, "amsgrad": False, "maximize": False}
+
+    def theirs():
+        torch._amp_foreach_non_finite_check_and_unscale_(grads, found, one)
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+        torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp(max=1))
+        torch._fused_adamw_(masters, grads, means, squares, [], counts, **settings, found_inf=found)
+        torch._foreach_copy_(casts, masters)
+
+    spare = zeros(SIZE, torch.float32, device)
+    runs = {  # with the bytes that each moves for a parameter
+        "torch: unscale, norm, clip, fused AdamW, cast": (theirs, 54),
+        "fmpt: norm, fused update": (ours, 34),
+        "update kernel": (functools.partial(fused.update, shard, rule, table), 30),
+        "norm kernel": (functools.partial(fused.squares, grad), 4),
+        "add kernel": (functools.partial(fused.add, spare, params, False), 10),
+        "a plain copy": (functools.partial(spare.copy_, master), 8),
+    }
+    seconds = common.interleaved({name: run for name, (run, _) in runs.items()}, rounds=15, repeats=3)
+    speeds = {name: nbytes * SIZE / seconds[name]["median"] / 1e9 for name, (_, nbytes) in runs.items()}
+    rows = [[name, common.spread(seconds[name]), f"{speed:.0f}", f"{speed / speeds['a plain copy']:.0%}"] for name, speed in speeds.items()]
+    slow, fast, *_ = (each["median"] for each in seconds.values())
+    common.publish("update", seconds, ["work", "ms", "GB/s", "of a copy's"], [*rows, ["ratio", f"{slow / fast:.2f}x", "", ""]])
+
+
+if __name__ == "__main__":
+    main()
