@@ -7,6 +7,7 @@ import platform
 import re
 import statistics
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -17,14 +18,15 @@ from fmpt.sharding.mesh import compute_device
 from fmpt.table import Report
 
 RESULTS = Path(os.environ.get("FMPT_RESULTS", "runs/benchmarks"))
+warnings.simplefilter("ignore", FutureWarning)  # of the collectives that peers call
 transformers.logging.set_verbosity_error()
 
 
-def gpt2(width=384, layers=6, vocabulary=4096):
+def gpt2(width=384, layers=6, vocabulary=4096, **more):
     quiet = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0) | {"bos_token_id": 0, "eos_token_id": 0}
     sizes = {"n_embd": width, "n_layer": layers, "n_head": max(width // 64, 1), "vocab_size": vocabulary}
     positions = 128 if width <= 384 else 1024
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **quiet, n_positions=positions, use_cache=False))
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **quiet, **more, n_positions=positions, use_cache=False))
 
 
 def llama(width=384, layers=6, vocabulary=4096):
@@ -35,6 +37,7 @@ def llama(width=384, layers=6, vocabulary=4096):
 
 MODELS = {
     "gpt2": gpt2,
+    "gpt2-fused-gelu": lambda: gpt2(activation_function="gelu_pytorch_tanh"),  # gives peers what fmpt does by itself
     "llama": llama,
     "gpt2-124m": lambda: gpt2(768, 12, 50257),
     "gpt2-deep": lambda: gpt2(768, 16, 4096),
@@ -88,7 +91,23 @@ def interleaved(runs, rounds, repeats, before=lambda: None):
                 runs[name]()
             settle()
             times[name].append((time.perf_counter() - start) / repeats)
-    return {name: dict(zip(["low", "median", "high"], statistics.quantiles(each[1:]), strict=True)) for name, each in times.items()}
+    return {
+        name: {**dict(zip(["low", "median", "high"], statistics.quantiles(each[1:]), strict=True)), "rounds": each[1:]}
+        for name, each in times.items()
+    }
+
+
+def ratio(seconds, slow, fast):
+    """The median of each round's ratio, which a machine that changes speed between rounds does not disturb."""
+    return statistics.median(a / b for a, b in zip(seconds[slow]["rounds"], seconds[fast]["rounds"], strict=True))
+
+
+def check_losses(runs, ids):
+    """Over four steps on one batch the loss must fall alike, whoever trains."""
+    losses = {name: torch.stack([train(ids) for _ in range(4)]).float() for name, train in runs.items()}
+    for curve in losses.values():
+        dist.all_reduce(curve)
+        assert (curve - losses["fmpt"]).abs().max() < 0.1 * (curve[0] - curve[-1]), losses
 
 
 def spread(seconds, unit=1e-3):

@@ -52,7 +52,7 @@ def main():
     times = {width: mlp(width) for width in (32, 256)}
     spread = functools.partial(common.spread, unit=1e-6)
     rows = [
-        [str(width), *map(spread, t.values()), *(f"{t[peer]['median'] / t['fmpt']['median']:.2f}x" for peer in ("plain", "fused"))]
+        [str(width), *map(spread, t.values()), *(f"{common.ratio(t, peer, 'fmpt'):.2f}x" for peer in ("plain", "fused"))]
         for width, t in times.items()
     ]
     common.publish("mlp", times, ["width", "fmpt, us", "plain loop", "with fused AdamW", "over plain", "over fused"], rows)

@@ -26,16 +26,12 @@ def measure(model, shape, accum, zero, rounds):
     common.share_fmpts_scheduling()
     ids = common.tokens(rows * accum, length)
 
-    losses = {name: torch.stack([train(ids) for _ in range(4)]).float() for name, train in runs.items() if name != "floor"}
-    for name, curve in losses.items():
-        dist.all_reduce(curve)
-        # Over four steps on one batch the loss must fall by the same amount, whoever trains.
-        assert (curve - losses["fmpt"]).abs().max() < 0.1 * (curve[0] - curve[-1]), (name, losses)
-    repeats = 1 if rows * length * accum > 1024 else 3
+    common.check_losses({name: train for name, train in runs.items() if name != "floor"}, ids)
+    repeats = 1 if rows * length * accum > 1024 else 2
     seconds = common.interleaved({name: functools.partial(train, ids) for name, train in runs.items()}, rounds, repeats, without_our_policy)
     case = {"model": model, "ranks": ranks, "tokens": shape, "accum": accum, "zero": zero}
     peer = min((name for name in seconds if not name.startswith(("fmpt", "floor"))), key=lambda name: seconds[name]["median"])
-    return case | {"seconds": seconds, "peer": peer, "ratio": seconds[peer]["median"] / seconds["fmpt"]["median"]}
+    return case | {"seconds": seconds, "peer": peer, "ratio": common.ratio(seconds, peer, "fmpt")}
 
 
 def plot(results):
@@ -62,7 +58,7 @@ def main():
     parser.add_argument("--accum", nargs="+", type=int, default=[1, 4])
     parser.add_argument("--ranks", nargs="+", type=int, default=[1] if torch.cuda.device_count() == 1 else [1, 2])
     parser.add_argument("--zero", nargs="+", type=int, default=[0, 1, 2, 3])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
 
     results = []
@@ -76,7 +72,7 @@ def main():
             common.spread(r["seconds"]["fmpt"]),
             f"{r['peer']} {common.spread(r['seconds'][r['peer']])}",
             f"{r['ratio']:.2f}x",
-            f"{r['seconds']['fmpt, not donating']['median'] / r['seconds']['fmpt']['median'] - 1:+.0%}",
+            f"{common.ratio(r['seconds'], 'fmpt, not donating', 'fmpt') - 1:+.0%}",
             ", ".join(f"{n} {1e3 * s['median']:.1f}" for n, s in r["seconds"].items() if n != r["peer"] and "fmpt" not in n),
         ]
         for r in results

@@ -26,7 +26,7 @@ def main():
     table, max_norm = Table(one, one / 1000, ones.bool(), ones.long(), ones, ones / 100), 1e9
 
     def ours():
-        norm = (fused.squares(grad).sqrt() * one).float()
+        norm = (fused.squares([grad]).sqrt() * one).float()
         factor = one * (max_norm / (norm + 1e-6)).clamp(max=1)
         fused.update(shard, rule, table._replace(factor=factor, live=table.live & norm.isfinite()))
 
@@ -46,15 +46,15 @@ def main():
         "torch: unscale, norm, clip, fused AdamW, cast": (theirs, 54),
         "fmpt: norm, fused update": (ours, 34),
         "update kernel": (functools.partial(fused.update, shard, rule, table), 30),
-        "norm kernel": (functools.partial(fused.squares, grad), 4),
-        "add kernel": (functools.partial(fused.add, spare, params, False), 10),
+        "norm kernel": (functools.partial(fused.squares, [grad]), 4),
+        "add kernel": (functools.partial(fused.add, spare, [params], False), 10),
         "a plain copy": (functools.partial(spare.copy_, master), 8),
     }
     seconds = common.interleaved({name: run for name, (run, _) in runs.items()}, rounds=15, repeats=3)
     speeds = {name: nbytes * SIZE / seconds[name]["median"] / 1e9 for name, (_, nbytes) in runs.items()}
     rows = [[name, common.spread(seconds[name]), f"{speed:.0f}", f"{speed / speeds['a plain copy']:.0%}"] for name, speed in speeds.items()]
-    slow, fast, *_ = (each["median"] for each in seconds.values())
-    common.publish("update", seconds, ["work", "ms", "GB/s", "of a copy's"], [*rows, ["ratio", f"{slow / fast:.2f}x", "", ""]])
+    ratio = common.ratio(seconds, *list(seconds)[:2])
+    common.publish("update", seconds, ["work", "ms", "GB/s", "of a copy's"], [*rows, ["ratio", f"{ratio:.2f}x", "", ""]])
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import math
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -86,6 +85,8 @@ def map_leaves(function: Callable[[str, Any], Any], node: Any, path: str = "batc
 
     optree would treat a tokenizer's output and a dataclass as leaves, and sort the keys of a dict.
     """
+    if isinstance(node, Tensor):
+        return function(path, node)
     if isinstance(node, Mapping):
         items = {key: map_leaves(function, value, f"{path}[{key!r}]") for key, value in node.items()}
         if type(node) is dict or not hasattr(node, "__setitem__"):
@@ -121,8 +122,8 @@ def _has_rows(leaf: Any) -> bool:
 
 def rows(batch: Any) -> int:
     """The default weight: the count of rows that most leaves have, or 1 if none has rows."""
-    counts = Counter(len(leaf) for _, leaf in leaves(batch) if _has_rows(leaf))
-    return counts.most_common(1)[0][0] if counts else 1
+    counts = [len(leaf) for _, leaf in leaves(batch) if _has_rows(leaf)]
+    return max(counts, key=counts.count, default=1)
 
 
 def cut(batch: Any, parts: int, wanted: Iterable[int]) -> list[Any]:

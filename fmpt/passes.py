@@ -111,7 +111,7 @@ def differentiate(work: Work) -> Outcome:
         sums = _replicated_alike(layout, reducer.sums())
     with profiled("norm"):
         squares = _squares(layout, sums)
-        used = torch.tensor(reducer.used, device="cpu").to(layout.device, non_blocking=True)
+        used = torch.frombuffer(reducer.used, dtype=torch.bool).to(layout.device, non_blocking=True)
         values, (squares, used) = _sum_over_ranks(layout, found.values(paths), [squares, used])
     return Outcome(*means(values, paths), Flat(layout, "master", sums), squares, used, _rank_zeros(layout, call.buffers))
 
@@ -174,9 +174,8 @@ def _replicated_alike(layout: Layout, sums: list[Tensor]) -> list[Tensor]:
 def _squares(layout: Layout, sums: list[Tensor]) -> Tensor:
     """This rank's part of the sum of squares. Over all ranks, each value counts once."""
     own = (lambda total: total) if "master" in layout.sharded else layout.groups.data.piece
-    squares = kernels(layout.device).squares
-    parts = [squares(own(total)) for bucket, total in zip(layout.trainable, sums, strict=True) if layout.owns(bucket)]
-    return torch.stack(parts).sum() if parts else torch.zeros((), dtype=torch.float64, device=layout.device)
+    parts = [own(total) for bucket, total in zip(layout.trainable, sums, strict=True) if layout.owns(bucket)]
+    return kernels(layout.device).squares(parts) if parts else torch.zeros((), dtype=torch.float64, device=layout.device)
 
 
 def _check_buffers(state: State, buffers: dict[str, Tensor]) -> None:

@@ -79,6 +79,8 @@ class Shell:
                 if layout.buckets[weight.bucket].trainable:
                     tensor.requires_grad_().register_post_accumulate_grad_hook(functools.partial(self.link.arrive, weight))
         self.parts = template.parts.copy(replacements, layout.device)
+        if layout.policy.dtype != torch.float32:
+            _fuse_gelu(self.parts)
         for pair in layout.policy.pairs:
             pair.install(self.parts.modules, self.grid)
         self._modes = [(vars(module), module.training) for module in self.parts.modules.values()]
@@ -154,6 +156,16 @@ def blocks_through(parts: Parts, names: Sequence[str], stage: Callable[..., Any]
         for module, forward in zip(modules, own, strict=True):
             del vars(module)["forward"]
             vars(module).update({"forward": forward} if forward else {})
+
+
+def _fuse_gelu(parts: Parts) -> None:
+    """GPT-2 spells its tanh GELU with `pow`, which autocast widens, so seven passes would run and be saved in fp32.
+
+    torch's own operator is the same function in one pass, computed in fp32 and rounded once.
+    """
+    for module in parts.modules.values():
+        if (type(module).__module__, type(module).__name__) == ("transformers.activations", "NewGELUActivation"):
+            vars(module).setdefault("forward", functools.partial(nn.functional.gelu, approximate="tanh"))
 
 
 def _through(stage: Callable[..., Any], block: Block, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """Calls the fused C kernels. Importing this builds them, or raises `OSError`."""
 
 import struct
+from collections.abc import Sequence
 from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
 
 import torch
@@ -12,18 +13,20 @@ from fmpt.ops.operands import Rule, Table, Update
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _JOB = struct.Struct("15P5q3d")  # `Job` in kernels.c
 _C = library()
-_C.add.argtypes = [c_void_p, c_void_p, c_int64, c_int, c_int, c_int]
+_C.add.argtypes = [c_void_p, c_char_p, c_int, c_int64, c_int, c_int, c_int]
 _C.squares.argtypes = [c_void_p, c_int64, c_int]
 _C.update.argtypes = [c_char_p, c_int]
 _C.add.restype, _C.squares.restype, _C.update.restype = None, c_double, None
 
 
-def add(total: Tensor, values: Tensor, first: bool) -> None:
-    _C.add(total.data_ptr(), values.data_ptr(), total.numel(), _DTYPES[values.dtype], first, torch.get_num_threads())
+def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
+    count, dtype = len(sources), _DTYPES[sources[0].dtype]
+    addresses = struct.pack("P" * count, *map(Tensor.data_ptr, sources))
+    _C.add(total.data_ptr(), addresses, count, total.numel(), dtype, first, torch.get_num_threads())
 
 
-def squares(values: Tensor) -> Tensor:
-    total = _C.squares(values.data_ptr(), values.numel(), torch.get_num_threads())
+def squares(buffers: Sequence[Tensor]) -> Tensor:
+    total = sum([_C.squares(values.data_ptr(), values.numel(), torch.get_num_threads()) for values in buffers])
     return torch.scalar_tensor(total, dtype=torch.float64, device="cpu")
 
 

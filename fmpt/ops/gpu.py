@@ -1,6 +1,7 @@
 """The fused kernels in Triton: the path taken on CUDA. Offsets are 64-bit throughout."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -89,14 +90,17 @@ def update_kernel(
         tl.store(params + at, _rounded(w, params.dtype.element_ty), inside)
 
 
-def add(total: Tensor, values: Tensor, first: bool) -> None:
+def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
     n = total.numel()
-    add_kernel[(triton.cdiv(n, TILE),)](total, values, n, first, TILE, num_warps=WARPS)
+    for at, values in enumerate(sources if n else ()):
+        add_kernel[(triton.cdiv(n, TILE),)](total, values, n, first and not at, TILE, num_warps=WARPS)
 
 
-def squares(values: Tensor) -> Tensor:
-    sums = values.new_empty(triton.cdiv(values.numel(), TILE), dtype=torch.float64)
-    squares_kernel[(len(sums),)](sums, values, values.numel(), TILE, num_warps=WARPS)
+def squares(buffers: Sequence[Tensor]) -> Tensor:
+    blocks = [triton.cdiv(len(values), TILE) for values in buffers]
+    sums = buffers[0].new_empty(sum(blocks), dtype=torch.float64)
+    for values, part in zip(buffers, sums.split(blocks), strict=True):
+        squares_kernel[(len(part),)](part, values, len(values), TILE, num_warps=WARPS)
     return sums.sum()
 
 

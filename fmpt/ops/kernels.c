@@ -48,13 +48,16 @@ INLINE void add_span(float *total, const void *values, int dtype, int first, int
     }
 }
 
-void add(float *total, const void *values, int64_t n, int dtype, int first, int threads) {
+/* All sources are added while a tile of the total is in the first-level cache. */
+void add(float *total, const void *const *sources, int count, int64_t n, int dtype, int first, int threads) {
     #pragma omp parallel for schedule(static) num_threads(threads) if (n >= WORTH_THREADS)
     for (int64_t start = 0; start < n; start += TILE) {
         int64_t stop = start + TILE < n ? start + TILE : n;
-        if (dtype == FP32) add_span(total, values, FP32, first, start, stop);
-        else if (dtype == FP16) add_span(total, values, FP16, first, start, stop);
-        else add_span(total, values, BF16, first, start, stop);
+        for (int k = 0; k < count; k++) {
+            if (dtype == FP32) add_span(total, sources[k], FP32, first && !k, start, stop);
+            else if (dtype == FP16) add_span(total, sources[k], FP16, first && !k, start, stop);
+            else add_span(total, sources[k], BF16, first && !k, start, stop);
+        }
     }
 }
 

@@ -1,5 +1,7 @@
 """The kernels in plain PyTorch: their definition, and the path taken where no other loads."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,14 +10,15 @@ from fmpt.ops.operands import Rule, Table, Update
 _BLOCK = 1 << 20
 
 
-def add(total: Tensor, values: Tensor, first: bool) -> None:
-    """Add `values` into the fp32 `total`, or overwrite it if these are the `first`."""
-    (total.copy_ if first else total.add_)(values.view(-1))
+def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
+    """Add `sources`, in order, into the fp32 `total`, or overwrite it if these are the `first`."""
+    for at, values in enumerate(sources):
+        (total.copy_ if first and not at else total.add_)(values.view(-1))
 
 
-def squares(values: Tensor) -> Tensor:
+def squares(buffers: Sequence[Tensor]) -> Tensor:
     """The sum of squares in fp64, which is finite exactly when every value is."""
-    return torch.stack([block.double().square().sum() for block in values.split(_BLOCK)]).sum()
+    return torch.stack([block.double().square().sum() for values in buffers for block in values.split(_BLOCK)]).sum()
 
 
 def update(shard: Update, rule: Rule, table: Table) -> None:

@@ -54,7 +54,11 @@ def pack(entries: Sequence[Entry], policy: Policy) -> Layout:
 def _units(weights: Sequence[Entry], policy: Policy) -> dict[str, int]:
     """Number the units: one for each named module, and runs of about a bucket's size for the other weights."""
     sizes = {e.name: math.prod(local_shape(e.shape, policy.splits.get(e.name, ()))) for e in weights}
-    limit = min(max(sum(sizes.values()) // SHARE, SMALLEST), LARGEST)
+    total = sum(sizes.values())
+    sends = policy.place.ranks > 1 or policy.offload  # if nothing travels, fewer buckets are simply faster
+    if not sends and total <= SHARE * SMALLEST:
+        return dict.fromkeys(sizes, 0)
+    limit = min(max(total // SHARE, SMALLEST), LARGEST) if sends else LARGEST
     modules = set(policy.units)
     units, unit, filled, previous = {}, 0, 0, None
     for entry in weights:

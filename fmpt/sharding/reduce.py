@@ -25,7 +25,7 @@ class Reducer:
     def __init__(self, layout: Layout, pool: Pool, tape: Tape, eager: bool) -> None:
         self.layout, self.pool, self.tape, self.eager = layout, pool, tape, eager
         self.group = layout.groups.data
-        self.used = [False] * len(layout.trained)
+        self.used = bytearray(len(layout.trained))
         self._add = kernels(layout.device).add
         self._bins: dict[int, Tensor] = {}
         self._filled: set[int] = set()  # weights that have a value in an open bin
@@ -53,7 +53,7 @@ class Reducer:
             slot = self._bins[bucket.index][weight.offset : weight.offset + weight.numel]
             first = weight.index not in self._filled
             if slot.dtype == torch.float32:
-                self._add(slot, grad, first)
+                self._add(slot, (grad,), first)
             else:
                 (slot.copy_ if first else slot.add_)(grad.view(-1))
         self._filled.add(weight.index)
@@ -80,9 +80,7 @@ class Reducer:
             elif first:
                 size = len(pieces[0]) if "master" in self.layout.sharded else len(sent)
                 self._sums[index] = self.pool.empty(size, torch.float32, sent.device)
-            for piece in pieces:
-                self._add(self._target(index, len(piece)), piece, first)
-                first = False
+            self._add(self._target(index, len(pieces[0])), pieces, first)
 
     def sums(self) -> list[Tensor]:
         """Once the tape has ended: the sums over all data ranks, laid out like the masters."""

@@ -23,18 +23,18 @@ def check_add(kernels, device):
         total, values = torch.randn(size + 1, device=device), torch.randn(size, device=device).to(dtype)
         values[0], values[size // 2] = float("inf"), float("nan")
         want = total.clone()
-        reference.add(want[:size], values, first)
-        kernels.add(total[:size], values, first)
+        reference.add(want[:size], [values, values.flip(0)], first)
+        kernels.add(total[:size], [values, values.flip(0)], first)
         torch.testing.assert_close(total, want, rtol=0, atol=0, equal_nan=True)
 
 
 def check_squares(kernels, device):
     for size in [1, 63, TILE + 1, 70_001]:
         values = torch.randn(size, device=device)
-        torch.testing.assert_close(kernels.squares(values), values.double().square().sum(), rtol=1e-12, atol=0)
+        torch.testing.assert_close(kernels.squares([values, values]), 2 * values.double().square().sum(), rtol=1e-12, atol=0)
         for last, finite in [(3e38, True), (float("inf"), False), (-float("inf"), False), (float("nan"), False)]:
             values[-1] = last
-            assert bool(kernels.squares(values).isfinite()) is finite
+            assert bool(kernels.squares([values]).isfinite()) is finite
 
 
 def operands(rule, dtype, device, live, in_place, masters=None):
@@ -77,7 +77,7 @@ def check_rounding(kernels, device):
     for dtype, shift in [(torch.float16, 12), (torch.bfloat16, 15)]:
         every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
         widened = torch.empty(len(every), device=device)
-        kernels.add(widened, every.to(device), True)
+        kernels.add(widened, [every.to(device)], True)
         torch.testing.assert_close(widened.cpu(), every.float(), rtol=0, atol=0, equal_nan=True)
         bits, tiny = every.float().view(torch.int32), torch.arange(4096) * 2.0**-26
         masters = torch.cat([tiny, *((bits + (1 << shift) + nudge).view(torch.float32) for nudge in (-1, 0, 1))])

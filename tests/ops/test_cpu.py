@@ -24,7 +24,7 @@ def test_norm_of_32m_values_is_exact_and_independent_of_threads():
     results = []
     for count in (1, threads, 3):
         torch.set_num_threads(count)
-        results.append(kernels(CPU).squares(values).item())
+        results.append(kernels(CPU).squares([values]).item())
     torch.set_num_threads(threads)
     assert len(set(results)) == 1
     assert results[0] == pytest.approx(values[0].double().item() ** 2 * 2**25, rel=1e-10)
@@ -36,7 +36,7 @@ def test_offsets_beyond_32_bits():
     master, grad = pool.empty(size, torch.float32, CPU), pool.empty(size, torch.float32, CPU)
     params = pool.empty(size, torch.bfloat16, CPU)
     master[-64:], grad[-64:] = 5, 2
-    assert kernels(CPU).squares(grad) == 64 * 4
+    assert kernels(CPU).squares([grad]) == 64 * 4
     table = Table(*map(torch.tensor, [0.5, 1.0, [True], [1], [1.0], [0.0]]))
     kernels(CPU).update(Update(torch.tensor([[size - 64, 64, 0]]), grad, (master,), (master,), params), Rule(0), table)
     assert params[-65:].tolist() == [0] + [4] * 64

@@ -71,8 +71,8 @@ def test_gpu_offsets_beyond_32_bits():
     master, grad = torch.zeros(size, device=device), torch.zeros(size, device=device)
     params = torch.zeros(size, dtype=torch.bfloat16, device=device)
     master[-64:], params[-64:] = 5, 2
-    kernels(device).add(grad, params, False)
-    assert kernels(device).squares(grad) == 64 * 4
+    kernels(device).add(grad, [params], False)
+    assert kernels(device).squares([grad]) == 64 * 4
     table = Table(*(torch.tensor(column, device=device) for column in [0.5, 1.0, [True], [1], [1.0], [0.0]]))
     tiles = torch.tensor([[size - 64, 64, 0]], device=device)
     kernels(device).update(Update(tiles, grad, (master,), (master,), params), Rule(0), table)

@@ -1,0 +1,109 @@
+"""Measured peak memory a rank during real steps, for fmpt, its peers and fmpt.plan: python -m benchmarks.memory"""
+
+import argparse
+import functools
+import gc
+import os
+
+import torch
+import torch.distributed as dist
+
+import fmpt
+from benchmarks import common, trainers
+
+
+def peak(make, model, ids, accum=1, on_meta=False):
+    """The most bytes that any rank holds in a step, above what it held before the model was built.
+
+    A model that is built on the meta device is measured from the start on. Any other is measured from its second step.
+    """
+    make(common.gpt2(64, 1), accum)(ids[:, :32])  # loads the trainer's code
+    gc.collect()
+    base = common.memory_now()
+    common.reset_peak()
+    with torch.device("meta" if on_meta else "cpu"):
+        built = [common.build(model)]
+    train = make(built.pop(), accum)
+    train(ids)
+    if not on_meta:
+        gc.collect()
+        common.reset_peak()
+    for _ in range(2):
+        assert train(ids).isfinite()
+    most = torch.tensor(common.memory_now(peak=True) - base, device=ids.device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return int(most)
+
+
+def planned(model, ranks, ids, **keywords):
+    with torch.device("meta"):
+        found = fmpt.plan(common.build(model), ranks, batch=ids, loss_fn=common.loss_fn)
+    wanted = {"zero": 0, "remat": False, "offload": False} | keywords
+    return next(setting.total for setting in found.settings if wanted.items() <= setting.keywords.items())
+
+
+def levels(model):
+    ranks, ids, rows = dist.get_world_size(), common.tokens(1, 32), []
+    with torch.device("meta"):
+        count = sum(weight.numel() for weight in common.build(model).parameters())
+    for zero in range(4 if ranks > 1 else 1):
+        makers = trainers.at_level(ranks, zero) | {"kept": functools.partial(trainers.ours, zero=zero, donate=False)}
+        found = {name: peak(make, model, ids) / count for name, make in makers.items()}
+        design = [18, 6 + 12 / ranks, 2 + 16 / ranks, 18 / ranks][zero]
+        own = [design, found.pop("fmpt"), found.pop("kept")]
+        rows.append([model, str(ranks), str(zero), *(f"{n:.1f}" for n in own), ", ".join(f"{k} {n:.1f}" for k, n in found.items())])
+    return rows
+
+
+def plans():
+    ranks, rows = dist.get_world_size(), []
+    cases = [("gpt2-124m", zero, (2, 32), False) for zero in range(4)]
+    cases += [("gpt2-124m", 2, (2, 512), False), ("gpt2-124m", 3, (2, 512), True), ("llama", 3, (32, 128), False)]
+    for model, zero, (count, length), remat in cases:
+        ids, keywords = common.tokens(count, length), {"zero": zero, "remat": remat}
+        accum = 2 if length == 32 else 1
+        measured = peak(functools.partial(trainers.ours, **keywords), model, ids, accum)
+        guess = planned(model, ranks, ids[: count // accum], **keywords)
+        sizes = [f"{guess / 2**20:.0f}", f"{measured / 2**20:.0f}", f"{guess / measured - 1:+.0%}"]
+        rows.append([model, str(zero), str(remat), f"{accum} x {count // accum}x{length}", *sizes])
+    return rows
+
+
+def large():
+    return peak(functools.partial(trainers.ours, zero=3), "gpt2-500m", common.tokens(1, 32), on_meta=True)
+
+
+def drift():
+    train, ids, held = trainers.ours(common.gpt2(192, 4), 1, zero=3, remat=True), common.tokens(1, 32), []
+    for _ in range(200):
+        train(ids)
+        held.append(common.memory_now() / 2**20)
+    return [[str(step), f"{held[step - 1]:.1f}"] for step in (10, 100, 200)]
+
+
+def main():
+    parts = ["levels", "plan", "large", "drift"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", default=parts, choices=parts)
+    parser.add_argument("--models", nargs="+", default=["gpt2-124m", "gpt2-deep"], choices=common.MODELS)
+    parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2, 4])
+    options = parser.parse_args()
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or the workers' freed memory would stay resident
+
+    if "levels" in options.parts:
+        rows = [row for model in options.models for ranks in options.ranks for row in fmpt.launch(levels, ranks, (model,))]
+        common.publish("memory", rows, ["model", "ranks", "zero", "state alone", "fmpt", "not donating", "peers"], rows)
+    if "plan" in options.parts:
+        rows = fmpt.launch(plans, 2)
+        common.publish("plan", rows, ["model", "zero", "remat", "microbatches", "planned, MiB", "measured, MiB", "error"], rows)
+    if "large" in options.parts:
+        peaks = {ranks: fmpt.launch(large, ranks) for ranks in (1, 4)}
+        rows = [[str(ranks), f"{most / 2**20:.0f}", f"{most / peaks[1]:.0%}"] for ranks, most in peaks.items()]
+        common.publish("large", peaks, ["ranks", "peak a rank with the start, MiB", "of one process"], rows)
+    if "drift" in options.parts:
+        rows = fmpt.launch(drift, 2)
+        common.publish("drift", rows, ["after step", "held, MiB"], rows)
+
+
+if __name__ == "__main__":
+    main()
