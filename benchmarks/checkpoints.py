@@ -23,15 +23,28 @@ def measure(folder):
         for name, weight in model.named_parameters()
     }
     common.share_fmpts_scheduling()
-    saves = {"fmpt.save": lambda: fmpt.save(state, f"{folder}/ours"), "dcp.save": lambda: dcp.save(theirs, checkpoint_id=f"{folder}/theirs")}
-    loads = {"fmpt.load": lambda: fmpt.load(f"{folder}/ours", state), "dcp.load": lambda: dcp.load(theirs, checkpoint_id=f"{folder}/theirs")}
+    saves = {
+        "fmpt.save": lambda: fmpt.save(state, f"{folder}/ours"),
+        "dcp.save": lambda: dcp.save(theirs, checkpoint_id=f"{folder}/theirs"),
+    }
+    loads = {
+        "fmpt.load": lambda: fmpt.load(f"{folder}/ours", state),
+        "dcp.load": lambda: dcp.load(theirs, checkpoint_id=f"{folder}/theirs"),
+    }
     seconds, rows = common.interleaved(saves, 4, 1) | common.interleaved(loads, 4, 1), []
     for name, run in (saves | loads).items():
         base = common.memory_now()
         common.reset_peak()
         run()
         extra = (common.memory_now(peak=True) - base) / fmpt.memory(state).total
-        rows.append([name, common.spread(seconds[name]), f"{common.ratio(seconds, 'dcp.' + name[-4:], name):.2f}x", f"{extra:.2f}"])
+        rows.append(
+            [
+                name,
+                common.spread(seconds[name]),
+                f"{common.ratio(seconds, 'dcp.' + name[-4:], name):.2f}x",
+                f"{extra:.2f}",
+            ]
+        )
     return rows
 
 

@@ -26,13 +26,17 @@ def gpt2(width=384, layers=6, vocabulary=4096, **more):
     quiet = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0) | {"bos_token_id": 0, "eos_token_id": 0}
     sizes = {"n_embd": width, "n_layer": layers, "n_head": max(width // 64, 1), "vocab_size": vocabulary}
     positions = 128 if width <= 384 else 1024
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **quiet, **more, n_positions=positions, use_cache=False))
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**sizes, **quiet, **more, n_positions=positions, use_cache=False)
+    )
 
 
 def llama(width=384, layers=6, vocabulary=4096):
     sizes = {"hidden_size": width, "intermediate_size": width * 8 // 3 // 64 * 64, "num_hidden_layers": layers}
     heads = {"num_attention_heads": width // 64, "num_key_value_heads": width // 64}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads, vocab_size=vocabulary, use_cache=False))
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**sizes, **heads, vocab_size=vocabulary, use_cache=False)
+    )
 
 
 MODELS = {
@@ -136,4 +140,6 @@ def publish(name, data, header, rows):
     print(Report(f"{name} on {hardware}", header, rows))
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / f"{name}.json").write_text(json.dumps({"hardware": hardware, "results": data}, indent=1))
-    (RESULTS / f"{name}.md").write_text("".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows]))
+    (RESULTS / f"{name}.md").write_text(
+        "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+    )

@@ -51,7 +51,15 @@ def levels(model):
         found = {name: peak(make, model, ids) / count for name, make in makers.items()}
         design = [18, 6 + 12 / ranks, 2 + 16 / ranks, 18 / ranks][zero]
         own = [design, found.pop("fmpt"), found.pop("kept")]
-        rows.append([model, str(ranks), str(zero), *(f"{n:.1f}" for n in own), ", ".join(f"{k} {n:.1f}" for k, n in found.items())])
+        rows.append(
+            [
+                model,
+                str(ranks),
+                str(zero),
+                *(f"{n:.1f}" for n in own),
+                ", ".join(f"{k} {n:.1f}" for k, n in found.items()),
+            ]
+        )
     return rows
 
 
@@ -91,11 +99,15 @@ def main():
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or the workers' freed memory would stay resident
 
     if "levels" in options.parts:
-        rows = [row for model in options.models for ranks in options.ranks for row in fmpt.launch(levels, ranks, (model,))]
+        rows = [
+            row for model in options.models for ranks in options.ranks for row in fmpt.launch(levels, ranks, (model,))
+        ]
         common.publish("memory", rows, ["model", "ranks", "zero", "state alone", "fmpt", "not donating", "peers"], rows)
     if "plan" in options.parts:
         rows = fmpt.launch(plans, 2)
-        common.publish("plan", rows, ["model", "zero", "remat", "microbatches", "planned, MiB", "measured, MiB", "error"], rows)
+        common.publish(
+            "plan", rows, ["model", "zero", "remat", "microbatches", "planned, MiB", "measured, MiB", "error"], rows
+        )
     if "large" in options.parts:
         peaks = {ranks: fmpt.launch(large, ranks) for ranks in (1, 4)}
         rows = [[str(ranks), f"{most / 2**20:.0f}", f"{most / peaks[1]:.0%}"] for ranks, most in peaks.items()]

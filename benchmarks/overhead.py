@@ -52,13 +52,21 @@ def main():
     times = {width: mlp(width) for width in (32, 256)}
     spread = functools.partial(common.spread, unit=1e-6)
     rows = [
-        [str(width), *map(spread, t.values()), *(f"{common.ratio(t, peer, 'fmpt'):.2f}x" for peer in ("plain", "fused"))]
+        [
+            str(width),
+            *map(spread, t.values()),
+            *(f"{common.ratio(t, peer, 'fmpt'):.2f}x" for peer in ("plain", "fused")),
+        ]
         for width, t in times.items()
     ]
-    common.publish("mlp", times, ["width", "fmpt, us", "plain loop", "with fused AdamW", "over plain", "over fused"], rows)
+    common.publish(
+        "mlp", times, ["width", "fmpt, us", "plain loop", "with fused AdamW", "over plain", "over fused"], rows
+    )
     starts, steps = fmpt.launch(growth, 1 if torch.cuda.device_count() == 1 else 2)
     rows = [[str(n), f"{1e3 * starts[n] / n:.2f}", f"{1e3 * steps[n]['median'] / n:.3f}"] for n in (200, 2000)]
-    common.publish("growth", [starts, steps], ["weights", "start-up and first step, ms a weight", "step, ms a weight"], rows)
+    common.publish(
+        "growth", [starts, steps], ["weights", "start-up and first step, ms a weight", "step, ms a weight"], rows
+    )
 
 
 if __name__ == "__main__":

@@ -20,7 +20,9 @@ def without_our_policy():
 
 def measure(model, shape, accum, zero, rounds):
     ranks, rows, length = dist.get_world_size(), *map(int, shape.split("x"))
-    makers = trainers.at_level(ranks, zero) | {"fmpt, not donating": functools.partial(trainers.ours, zero=zero, donate=False)}
+    makers = trainers.at_level(ranks, zero) | {
+        "fmpt, not donating": functools.partial(trainers.ours, zero=zero, donate=False)
+    }
     makers |= {"floor": trainers.floor} if ranks == 1 else {}
     runs = {name: make(common.build(model), accum) for name, make in makers.items()}
     common.share_fmpts_scheduling()
@@ -28,9 +30,13 @@ def measure(model, shape, accum, zero, rounds):
 
     common.check_losses({name: train for name, train in runs.items() if name != "floor"}, ids)
     repeats = 1 if rows * length * accum > 1024 else 2
-    seconds = common.interleaved({name: functools.partial(train, ids) for name, train in runs.items()}, rounds, repeats, without_our_policy)
+    seconds = common.interleaved(
+        {name: functools.partial(train, ids) for name, train in runs.items()}, rounds, repeats, without_our_policy
+    )
     case = {"model": model, "ranks": ranks, "tokens": shape, "accum": accum, "zero": zero}
-    peer = min((name for name in seconds if not name.startswith(("fmpt", "floor"))), key=lambda name: seconds[name]["median"])
+    peer = min(
+        (name for name in seconds if not name.startswith(("fmpt", "floor"))), key=lambda name: seconds[name]["median"]
+    )
     return case | {"seconds": seconds, "peer": peer, "ratio": common.ratio(seconds, peer, "fmpt")}
 
 
@@ -39,7 +45,9 @@ def plot(results):
 
     shown = [r for r in results if (r["model"], r["accum"]) == (results[0]["model"], results[0]["accum"])]
     shapes = list(dict.fromkeys(r["tokens"] for r in shown))
-    figure, axes = pyplot.subplots(1, len(shapes), figsize=(5 * len(shapes), 3.2), sharex=True, squeeze=False, layout="constrained")
+    figure, axes = pyplot.subplots(
+        1, len(shapes), figsize=(5 * len(shapes), 3.2), sharex=True, squeeze=False, layout="constrained"
+    )
     for panel, shape in zip(axes[0], shapes, strict=True):
         cases = [r for r in shown if r["tokens"] == shape][::-1]
         labels = [f"{r['ranks']} rank{'s' * (r['ranks'] > 1)}, zero {r['zero']}\nvs {r['peer']}" for r in cases]
@@ -54,7 +62,9 @@ def plot(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["gpt2", "llama"], choices=common.MODELS)
-    parser.add_argument("--tokens", nargs="+", default=["4x32", "16x128"], help="rows x length of one rank's microbatch")
+    parser.add_argument(
+        "--tokens", nargs="+", default=["4x32", "16x128"], help="rows x length of one rank's microbatch"
+    )
     parser.add_argument("--accum", nargs="+", type=int, default=[1, 4])
     parser.add_argument("--ranks", nargs="+", type=int, default=[1] if torch.cuda.device_count() == 1 else [1, 2])
     parser.add_argument("--zero", nargs="+", type=int, default=[0, 1, 2, 3])
@@ -63,9 +73,22 @@ def main():
 
     results = []
     for ranks in options.ranks:
-        cases = list(itertools.product(options.models, options.tokens, options.accum, options.zero if ranks > 1 else [0]))
+        cases = list(
+            itertools.product(options.models, options.tokens, options.accum, options.zero if ranks > 1 else [0])
+        )
         results += fmpt.launch(lambda cases: [measure(*case, options.rounds) for case in cases], ranks, (cases,))
-    header = ["model", "ranks", "tokens", "accum", "zero", "fmpt, ms", "fastest peer, ms", "ratio", "not donating", "others, ms"]
+    header = [
+        "model",
+        "ranks",
+        "tokens",
+        "accum",
+        "zero",
+        "fmpt, ms",
+        "fastest peer, ms",
+        "ratio",
+        "not donating",
+        "others, ms",
+    ]
     rows = [
         [
             *(str(r[key]) for key in header[:5]),
@@ -73,7 +96,9 @@ def main():
             f"{r['peer']} {common.spread(r['seconds'][r['peer']])}",
             f"{r['ratio']:.2f}x",
             f"{common.ratio(r['seconds'], 'fmpt, not donating', 'fmpt') - 1:+.0%}",
-            ", ".join(f"{n} {1e3 * s['median']:.1f}" for n, s in r["seconds"].items() if n != r["peer"] and "fmpt" not in n),
+            ", ".join(
+                f"{n} {1e3 * s['median']:.1f}" for n, s in r["seconds"].items() if n != r["peer"] and "fmpt" not in n
+            ),
         ]
         for r in results
     ]

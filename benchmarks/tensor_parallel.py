@@ -16,7 +16,10 @@ def torchs(model):
     device, tp = compute_device(), dist.get_world_size()
     plan = {f"model.layers.*.*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
     plan |= {f"model.layers.*.*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
-    plan |= {"model.embed_tokens": RowwiseParallel(input_layouts=Replicate()), "lm_head": ColwiseParallel(output_layouts=Replicate())}
+    plan |= {
+        "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
+        "lm_head": ColwiseParallel(output_layouts=Replicate()),
+    }
     parallelize_module(model.to(device), dist.init_device_mesh(device.type, (tp,)), plan)
     # Fused and foreach operators cannot mix the two kinds of tensor.
     kinds = [[w for w in model.parameters() if isinstance(w, DTensor) == split] for split in (True, False)]
@@ -37,7 +40,10 @@ def torchs(model):
 
 
 def measure():
-    runs = {"fmpt": trainers.ours(common.build("llama"), 1, tp=dist.get_world_size()), "torch": torchs(common.build("llama"))}
+    runs = {
+        "fmpt": trainers.ours(common.build("llama"), 1, tp=dist.get_world_size()),
+        "torch": torchs(common.build("llama")),
+    }
     common.share_fmpts_scheduling()
     rows = []
     for shape in [(4, 32), (16, 128)]:
@@ -45,7 +51,13 @@ def measure():
         dist.broadcast(ids, 0)
         common.check_losses(runs, ids)
         seconds = common.interleaved({name: functools.partial(train, ids) for name, train in runs.items()}, 9, 1)
-        rows.append(["{}x{}".format(*shape), *map(common.spread, seconds.values()), f"{common.ratio(seconds, 'torch', 'fmpt'):.2f}x"])
+        rows.append(
+            [
+                "{}x{}".format(*shape),
+                *map(common.spread, seconds.values()),
+                f"{common.ratio(seconds, 'torch', 'fmpt'):.2f}x",
+            ]
+        )
     return rows
 
 

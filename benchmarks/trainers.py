@@ -18,7 +18,9 @@ ADAMW = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 
 def ours(model, accum, zero=0, donate=True, **keywords):
     optimizer = fmpt.optim.adamw(**ADAMW)
-    step = fmpt.build_step(loss_fn, optimizer=optimizer, amp="bf16", clip=1.0, zero=zero, accum=accum, donate=donate, **keywords)
+    step = fmpt.build_step(
+        loss_fn, optimizer=optimizer, amp="bf16", clip=1.0, zero=zero, accum=accum, donate=donate, **keywords
+    )
     states = [step.init(model)]
 
     def train(ids):
@@ -70,9 +72,13 @@ def autocast(model, accum):
 def ddp(model, accum, sharded_optimizer=False):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    model = torch.nn.parallel.DistributedDataParallel(model.to(compute_device()), gradient_as_bucket_view=True, broadcast_buffers=False)
+    model = torch.nn.parallel.DistributedDataParallel(
+        model.to(compute_device()), gradient_as_bucket_view=True, broadcast_buffers=False
+    )
     if sharded_optimizer:
-        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW, fused=True)
+        optimizer = ZeroRedundancyOptimizer(
+            model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW, fused=True
+        )
     else:
         optimizer = torch.optim.AdamW(model.parameters(), **ADAMW, fused=True)
     return _loop(model, optimizer, accum, _autocast, model.no_sync)

@@ -21,7 +21,10 @@ def main():
     params = zeros(SIZE, torch.float16, device)
     starts = torch.arange(0, SIZE, TILE)
     tiles = torch.stack([starts, torch.full_like(starts, TILE), starts // (SIZE // WEIGHTS)], 1).to(device)
-    shard, rule = Update(tiles, grad, (master, mean, square), (master, mean, square), params), Rule(2, 0.9, 0.999, 1e-8, decoupled=True)
+    shard, rule = (
+        Update(tiles, grad, (master, mean, square), (master, mean, square), params),
+        Rule(2, 0.9, 0.999, 1e-8, decoupled=True),
+    )
     one, ones = torch.ones((), device=device), torch.ones(WEIGHTS, device=device)
     table, max_norm = Table(one, one / 1000, ones.bool(), ones.long(), ones, ones / 100), 1e9
 
@@ -32,7 +35,15 @@ def main():
 
     grads, masters, means, squares, casts = (list(flat.chunk(WEIGHTS)) for flat in (grad, master, mean, square, params))
     found, counts = torch.zeros((), device=device), [one.clone() for _ in grads]
-    settings = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8, "amsgrad": False, "maximize": False}
+    settings = {
+        "lr": 1e-3,
+        "beta1": 0.9,
+        "beta2": 0.999,
+        "weight_decay": 0.01,
+        "eps": 1e-8,
+        "amsgrad": False,
+        "maximize": False,
+    }
 
     def theirs():
         torch._amp_foreach_non_finite_check_and_unscale_(grads, found, one)
@@ -52,9 +63,14 @@ def main():
     }
     seconds = common.interleaved({name: run for name, (run, _) in runs.items()}, rounds=15, repeats=3)
     speeds = {name: nbytes * SIZE / seconds[name]["median"] / 1e9 for name, (_, nbytes) in runs.items()}
-    rows = [[name, common.spread(seconds[name]), f"{speed:.0f}", f"{speed / speeds['a plain copy']:.0%}"] for name, speed in speeds.items()]
+    rows = [
+        [name, common.spread(seconds[name]), f"{speed:.0f}", f"{speed / speeds['a plain copy']:.0%}"]
+        for name, speed in speeds.items()
+    ]
     ratio = common.ratio(seconds, *list(seconds)[:2])
-    common.publish("update", seconds, ["work", "ms", "GB/s", "of a copy's"], [*rows, ["ratio", f"{ratio:.2f}x", "", ""]])
+    common.publish(
+        "update", seconds, ["work", "ms", "GB/s", "of a copy's"], [*rows, ["ratio", f"{ratio:.2f}x", "", ""]]
+    )
 
 
 if __name__ == "__main__":

@@ -28,11 +28,17 @@ def state_dict(state: State, frozen: bool = True, dtype: torch.dtype = torch.flo
     sharded or split; otherwise any one rank may call it.
     """
     layout = require_state(state, "fmpt.state_dict")._layout
-    with Together(layout.groups.world if layout.sharded or layout.exchanges else Group(), "fmpt.state_dict") as together:
+    with Together(
+        layout.groups.world if layout.sharded or layout.exchanges else Group(), "fmpt.state_dict"
+    ) as together:
         state = state._conformed()
         check_dtype(dtype)
         together.same = f"frozen={frozen}"
-    found = {name: values.clone() if at else values for names, values in wholes(state, frozen, dtype) for at, name in enumerate(names)}
+    found = {
+        name: values.clone() if at else values
+        for names, values in wholes(state, frozen, dtype)
+        for at, name in enumerate(names)
+    }
     parts = state._template.parts
     return {name: found[name] for name in [*parts.weights, *parts.buffers] if name in found}
 

@@ -76,7 +76,9 @@ def count_tokens(batch: Any, key: Any = "labels", shift: bool = True) -> int:
         labels = torch.as_tensor(batch[key])
     except (KeyError, IndexError, TypeError):
         found = listing(path for path, _ in leaves(batch))
-        raise BatchError(f"count_tokens found no tensor {key!r} among {found}. Pass key= with the labels' name.") from None
+        raise BatchError(
+            f"count_tokens found no tensor {key!r} among {found}. Pass key= with the labels' name."
+        ) from None
     return int(((labels[..., 1:] if shift else labels) != IGNORED).sum())
 
 

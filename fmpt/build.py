@@ -80,7 +80,9 @@ def _check_kinds(loss_fn: object, transforms: tuple, optimizer: object, weight: 
             "The model goes to step.init(model)."
         )
     if not isinstance(optimizer, optim.Optimizer):
-        raise ConfigError(f"optimizer is a {type(optimizer).__name__}. Use fmpt.optim.sgd(lr), .adam(lr) or .adamw(lr).")
+        raise ConfigError(
+            f"optimizer is a {type(optimizer).__name__}. Use fmpt.optim.sgd(lr), .adam(lr) or .adamw(lr)."
+        )
     if weight is not None and not callable(weight):
         raise ConfigError(f"weight={weight!r} is not valid. Use a function of a microbatch, such as fmpt.count_tokens.")
     for transform in transforms:

@@ -63,7 +63,9 @@ class Call:
                     shell.link.fetch, shell.grid.lockstep = fetch, self.grid
                     shell.bind(bound, frozen=at > 0, training=training)
                     if shell.layout.policy.dtype != self.layout.policy.dtype:
-                        stack.enter_context(blocks_through(shell.parts, list(shell.parts.modules), shell.in_own_precision))
+                        stack.enter_context(
+                            blocks_through(shell.parts, list(shell.parts.modules), shell.in_own_precision)
+                        )
                     self.shells.append(shell)
                 dtypes = {shell.layout.policy.dtype for shell in self.shells}
                 stack.enter_context(arithmetic(self.layout.device, dtypes, self.pool))

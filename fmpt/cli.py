@@ -55,7 +55,9 @@ def _plan(options: argparse.Namespace) -> Any:
         raise fmpt.ConfigError("fmpt plan needs transformers. Install it with: pip install transformers") from None
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise fmpt.ConfigError(f"No causal language model at {options.model}: {cause} For others, call fmpt.plan.") from None
+        raise fmpt.ConfigError(
+            f"No causal language model at {options.model}: {cause} For others, call fmpt.plan."
+        ) from None
     ids = torch.empty(options.rows, options.tokens, dtype=torch.int64, device="meta")
     amp = None if options.amp == "none" else options.amp
     return fmpt.plan(model.train(), options.ranks, options.memory, {"input_ids": ids, "labels": ids}, amp=amp)

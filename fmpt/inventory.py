@@ -37,7 +37,9 @@ def with_contents(state: State, changes: dict[str, Any]) -> State:
     return State(state._template, changed._fields)
 
 
-def first_state(template: Template, master: Flat, params: Flat, buffers: dict[str, Tensor], moments: Sequence[str]) -> State:
+def first_state(
+    template: Template, master: Flat, params: Flat, buffers: dict[str, Tensor], moments: Sequence[str]
+) -> State:
     """A state that has taken no step. Collective: it fills `params` from `master`."""
     layout = master.layout
     flat.publish(master, params)
@@ -63,7 +65,9 @@ def keeps_scaler(old_scale: float | None, new: Layout) -> bool:
     return old_scale == new.policy.loss_scale
 
 
-def carry(old: State, template: Template, layout: Layout, moments: Sequence[str], init: Callable[[State], State]) -> State:
+def carry(
+    old: State, template: Template, layout: Layout, moments: Sequence[str], init: Callable[[State], State]
+) -> State:
     """`old` under another layout, one bucket at a time. What `old` lacks starts afresh. Collective."""
     master, params = flat.blank(layout)
     for bucket in old._layout.buckets:

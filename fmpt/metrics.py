@@ -56,7 +56,9 @@ def loss_and_aux(result: Any) -> tuple[Tensor, Any]:
     if not isinstance(loss, Tensor):
         hint = " Return its .loss." if hasattr(loss, "loss") else ""
         hint = " A Hugging Face model gives a loss only if the batch has labels." if loss is None else hint
-        raise LossError(f"loss_fn returned a {type(loss).__name__}. It must return a scalar tensor or (loss, aux).{hint}")
+        raise LossError(
+            f"loss_fn returned a {type(loss).__name__}. It must return a scalar tensor or (loss, aux).{hint}"
+        )
     if loss.numel() != 1 or not loss.is_floating_point():
         raise LossError(
             f"loss_fn returned a {loss.dtype} tensor of shape {list(loss.shape)}. The loss must be a floating-point "

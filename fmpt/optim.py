@@ -51,7 +51,12 @@ class Optimizer:
 
 
 def sgd(
-    lr: Rate = 1e-3, momentum: float = 0, weight_decay: PerWeight = 0, nesterov: bool = False, *, lr_scale: PerWeight = 1
+    lr: Rate = 1e-3,
+    momentum: float = 0,
+    weight_decay: PerWeight = 0,
+    nesterov: bool = False,
+    *,
+    lr_scale: PerWeight = 1,
 ) -> Optimizer:
     """`torch.optim.SGD`."""
     require_number("momentum", momentum)

@@ -113,7 +113,9 @@ def differentiate(work: Work) -> Outcome:
         squares = _squares(layout, sums)
         used = torch.frombuffer(reducer.used, dtype=torch.bool).to(layout.device, non_blocking=True)
         values, (squares, used) = _sum_over_ranks(layout, found.values(paths), [squares, used])
-    return Outcome(*means(values, paths), Flat(layout, "master", sums), squares, used, _rank_zeros(layout, call.buffers))
+    return Outcome(
+        *means(values, paths), Flat(layout, "master", sums), squares, used, _rank_zeros(layout, call.buffers)
+    )
 
 
 def _forward_tape(work: Work) -> list | None:
@@ -175,7 +177,9 @@ def _squares(layout: Layout, sums: list[Tensor]) -> Tensor:
     """This rank's part of the sum of squares. Over all ranks, each value counts once."""
     own = (lambda total: total) if "master" in layout.sharded else layout.groups.data.piece
     parts = [own(total) for bucket, total in zip(layout.trainable, sums, strict=True) if layout.owns(bucket)]
-    return kernels(layout.device).squares(parts) if parts else torch.zeros((), dtype=torch.float64, device=layout.device)
+    return (
+        kernels(layout.device).squares(parts) if parts else torch.zeros((), dtype=torch.float64, device=layout.device)
+    )
 
 
 def _check_buffers(state: State, buffers: dict[str, Tensor]) -> None:

@@ -62,13 +62,17 @@ def init(step: "Step", model: Any, seed: int | None, weights: str | os.PathLike 
 def _chooser(trainable: Trainable, parts: Parts) -> Callable[[str], bool]:
     if callable(trainable):
         return trainable
-    patterns = [trainable] if isinstance(trainable, str) else list(trainable) if isinstance(trainable, Iterable) else [0]
+    patterns = (
+        [trainable] if isinstance(trainable, str) else list(trainable) if isinstance(trainable, Iterable) else [0]
+    )
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise ConfigError('trainable takes a function of a weight\'s name, or patterns such as ["h.5", "*.bias"].')
     chosen: set[str] = set()
     for pattern in map(str, patterns):
         # A pattern may name a weight, or any module above it.
-        found = {n for n in parts.weights if any(matches(n.rsplit(".", up)[0], pattern) for up in range(n.count(".") + 1))}
+        found = {
+            n for n in parts.weights if any(matches(n.rsplit(".", up)[0], pattern) for up in range(n.count(".") + 1))
+        }
         if not found:
             raise no_match("trainable", pattern, parts.weights)
         chosen |= found
@@ -97,7 +101,9 @@ def _values(
         whole = given[name].detach()
         if world.size > 1:
             dtype = torch.float32 if whole.is_floating_point() and name not in buffers else whole.dtype
-            message = torch.empty(whole.shape, dtype=buffers[name].dtype if name in buffers else dtype, device=layout.device)
+            message = torch.empty(
+                whole.shape, dtype=buffers[name].dtype if name in buffers else dtype, device=layout.device
+            )
             whole = message.copy_(whole) if world.rank == 0 else message
             world.broadcast(whole)
         put(name, whole.__getitem__)

@@ -98,7 +98,9 @@ class State:
         self._check()
         for name, value in changes.items():
             if name not in FIELDS:
-                raise StateError(f"A state has no field {name!r}.{suggestion(name, FIELDS)} It has {listing(FIELDS, 10)}.")
+                raise StateError(
+                    f"A state has no field {name!r}.{suggestion(name, FIELDS)} It has {listing(FIELDS, 10)}."
+                )
             changes[name] = _conform(name, value, self._fields[name])
         if "params" in changes and "master" not in changes:
             changes["master"] = _following(self.master, changes["params"])

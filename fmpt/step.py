@@ -97,7 +97,9 @@ class Step:
             grads = self._grads(given, state, work, outcome)
             divergence.check(given, grads, outcome.loss)
             weight = grads.lr.new_full((), work.weight)
-            metrics = Metrics(outcome.loss, weight, grads.norm, state.scaler.scale, grads.skipped, grads.lr, outcome.aux)
+            metrics = Metrics(
+                outcome.loss, weight, grads.norm, state.scaler.scale, grads.skipped, grads.lr, outcome.aux
+            )
             return self._advance(given, state, self._adjust(state, grads), outcome.buffers), metrics
 
     def evaluate(self, state: State, batch: Any, *args: Any) -> Evaluation:
@@ -203,7 +205,9 @@ class Step:
             if not plain or any(transform.update for transform in self._transforms):
                 new = update.void_on_skip(grads.skipped, state, plain[0] if plain else state, new)
             new = new._with(
-                buffers=Frozen({name: torch.where(grads.skipped, state.buffers[name], b) for name, b in buffers.items()}),
+                buffers=Frozen(
+                    {name: torch.where(grads.skipped, state.buffers[name], b) for name, b in buffers.items()}
+                ),
                 calls=state.calls + 1,
                 rng=state.rng.new_full((), rng.derive(int(state.rng))),
             )

@@ -37,7 +37,9 @@ def own_loss(model, batch):
 
 
 def mlp(*between, width=16):
-    return nn.Sequential(nn.Linear(6, width), *between, nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 3))
+    return nn.Sequential(
+        nn.Linear(6, width), *between, nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 3)
+    )
 
 
 def points(count=3, rows=10, seed=2):

@@ -41,7 +41,9 @@ class Ranks:
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = CONTEXT.Pipe()
-            process = CONTEXT.Process(target=_serve, args=(rank, self.size, f"{self.folder.name}/store", theirs), daemon=True)
+            process = CONTEXT.Process(
+                target=_serve, args=(rank, self.size, f"{self.folder.name}/store", theirs), daemon=True
+            )
             process.start()
             theirs.close()
             self.workers.append((process, ours))

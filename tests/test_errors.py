@@ -62,11 +62,19 @@ class FailsInBackward(torch.autograd.Function):
 FAULTS = {
     "vector": (lambda model, batch: model(batch["x"]), fmpt.LossError, r"shape \[\d+, 3\].*\.mean\(\)"),
     "float": (lambda model, batch: 1.0, fmpt.LossError, "returned a float"),
-    "aux": (lambda model, batch: (models.mse(model, batch), {"x": batch["x"]}), fmpt.LossError, r"aux\['x'\] has shape"),
+    "aux": (
+        lambda model, batch: (models.mse(model, batch), {"x": batch["x"]}),
+        fmpt.LossError,
+        r"aux\['x'\] has shape",
+    ),
     "backward": (backward_inside, fmpt.LossError, r"called backward\(\)"),
     "in place": (clamps_a_weight, fmpt.ModelError, "changed the weight 0.weight in place"),
     "early": (lambda model, batch: 1 / 0, (ZeroDivisionError, fmpt.RankError), "division by zero"),
-    "halfway": (lambda model, batch: model[0](batch["x"]).sum() + 1 / 0, (ZeroDivisionError, fmpt.RankError), "by zero"),
+    "halfway": (
+        lambda model, batch: model[0](batch["x"]).sum() + 1 / 0,
+        (ZeroDivisionError, fmpt.RankError),
+        "by zero",
+    ),
     "late": (
         lambda model, batch: model[2:](FailsInBackward.apply(model[0](batch["x"]))).mean(),
         (ZeroDivisionError, fmpt.RankError),
@@ -129,7 +137,9 @@ def test_bad_batches_and_models(ranks):
 def test_ranks_that_differ():
     def run():
         step, (batch,) = fmpt.build_step(models.mse, zero=1), models.points(1)
-        with pytest.raises(fmpt.ConfigError, match=r"rank 0 has trainable 0.bias of shape \[16\] where rank 1 .*\[17\]"):
+        with pytest.raises(
+            fmpt.ConfigError, match=r"rank 0 has trainable 0.bias of shape \[16\] where rank 1 .*\[17\]"
+        ):
             step.init(models.mlp(width=16 + rank()))
         with pytest.raises(fmpt.ConfigError, match=r"level=1\) where rank 1 has zero_shard\(level=2"):
             fmpt.build_step(models.mse, zero=1 + rank()).init(models.mlp())

@@ -30,7 +30,9 @@ def test_equals_torch_optim_on_equal_gradients(name, theirs, settings, ranks, ze
         rate = schedules.warmup(schedules.cosine(0.01, 30), 3, start=0.001)
         optimizer = getattr(fmpt.optim, name)(rate, weight_decay=decay, lr_scale=scale, **settings)
         step = fmpt.build_step(
-            lambda model, _, grads: sum((model[key] * grads[key]).sum() for key in grads), optimizer=optimizer, zero=zero
+            lambda model, _, grads: sum((model[key] * grads[key]).sum() for key in grads),
+            optimizer=optimizer,
+            zero=zero,
         )
         state = step.init(weights)
         groups = [{"params": [w], "weight_decay": decay(key, w.shape), "key": key} for key, w in weights.items()]
@@ -41,13 +43,17 @@ def test_equals_torch_optim_on_equal_gradients(name, theirs, settings, ranks, ze
             for group in reference.param_groups:
                 group["lr"], group["params"][0].grad = rate(at) * scale(group["key"], ()), grads.get(group["key"])
             reference.step()
-        torch.testing.assert_close(fmpt.state_dict(state), {k: w.detach() for k, w in weights.items()}, rtol=1e-5, atol=1e-6)
+        torch.testing.assert_close(
+            fmpt.state_dict(state), {k: w.detach() for k, w in weights.items()}, rtol=1e-5, atol=1e-6
+        )
         assert dict(zip(state.master, state.opt_state["count"].tolist(), strict=True))["late"] == 2
 
     on(ranks, run)
 
 
-@pytest.mark.parametrize(("name", "theirs"), [("sgd", torch.optim.SGD), ("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)])
+@pytest.mark.parametrize(
+    ("name", "theirs"), [("sgd", torch.optim.SGD), ("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)]
+)
 def test_defaults_are_torchs(name, theirs):
     ours, defaults = getattr(fmpt.optim, name)(), theirs([torch.ones(1)]).defaults
     settings = {"lr": ours.lr, "weight_decay": ours.weight_decay, **ours.settings}

@@ -12,7 +12,13 @@ from tests import models
 from tests.oracle import distance, plain, same_bits
 from tests.ranks import on, rank
 
-LAYOUTS = [(1, {}), (3, {"zero": 3}), (2, {"zero": 1, "amp": "bf16"}), (4, {"tp": 2, "zero": 3}), (4, {"tp": 4, "tp_mode": "2d"})]
+LAYOUTS = [
+    (1, {}),
+    (3, {"zero": 3}),
+    (2, {"zero": 1, "amp": "bf16"}),
+    (4, {"tp": 2, "zero": 3}),
+    (4, {"tp": 4, "tp_mode": "2d"}),
+]
 
 
 def started(make, settings, **init):
@@ -32,7 +38,9 @@ def test_own_initialisers_give_every_layout_the_same_weights(make):
     torch.testing.assert_close(buffers, dict(real.named_buffers()))
     for name, want in real.state_dict().items():
         assert float(weights[name].norm()) == pytest.approx(float(want.norm()), rel=0.1 if want.numel() > 999 else 3)
-    matrices = [values.flatten()[:4].tolist() for name, values in weights.items() if values.ndim == 2 and "embed" not in name]
+    matrices = [
+        values.flatten()[:4].tolist() for name, values in weights.items() if values.ndim == 2 and "embed" not in name
+    ]
     assert len({*map(tuple, matrices)}) >= len(matrices) - 1  # only a tied one repeats
 
 
@@ -74,7 +82,11 @@ def test_refusals(tmp_path):
 
     def run():
         words = r"Missing: 0.weight. Extra: stray. Misshapen: 2.bias \(\[5\] in the file, \[16\] in the model\)"
-        for name, expected in [("wrong.safetensors", words), ("pickled.bin", "never unpickles"), ("gpt2", "does not exist")]:
+        for name, expected in [
+            ("wrong.safetensors", words),
+            ("pickled.bin", "never unpickles"),
+            ("gpt2", "does not exist"),
+        ]:
             with pytest.raises(fmpt.CheckpointError, match=expected):
                 started(models.mlp, {"zero": 3}, weights=tmp_path / name)
         with pytest.raises(fmpt.ModelError, match="No values for gain, table"):
@@ -91,7 +103,9 @@ def test_a_run_goes_on_through_every_change_of_layout():
         batches, state = models.text(len(changes)), (torch.manual_seed(0), models.gpt2())[1]
         start, model = {name: w.detach().clone() for name, w in state.named_parameters()}, state
         for settings, batch in zip(changes, batches, strict=True):
-            step = fmpt.build_step(models.own_loss, optimizer=fmpt.optim.adamw(eps=1e-4), weight=fmpt.count_tokens, **settings)
+            step = fmpt.build_step(
+                models.own_loss, optimizer=fmpt.optim.adamw(eps=1e-4), weight=fmpt.count_tokens, **settings
+            )
             state, _ = step(step.init(state), step.shard(batch))
         want, _ = plain(model, models.own_loss, batches, functools.partial(torch.optim.AdamW, eps=1e-4))
         assert distance(fmpt.state_dict(state), {n: w.detach() for n, w in want.named_parameters()}, start) < 1e-4

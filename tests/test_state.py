@@ -41,7 +41,9 @@ def test_every_use_of_a_donated_state_is_an_error():
     assert "donated" in repr(state) and new.master["0.weight"].data_ptr() == address
 
 
-@pytest.mark.parametrize("settings", [{}, {"amp": "bf16", "zero": 2}, {"zero": 1}, {"zero": 3, "offload": True}, {"tp": 2}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"amp": "bf16", "zero": 2}, {"zero": 1}, {"zero": 3, "offload": True}, {"tp": 2}]
+)
 def test_params_follow_master_and_master_follows_params(settings):
     def run():
         (step, first), (_, second), batch = trained(**settings), trained(**settings), models.points()[1]

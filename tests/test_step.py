@@ -16,8 +16,15 @@ from tests import models
 from tests.oracle import leaves, obeys_law, plain, same_bits, tree_map
 from tests.ranks import on, rank, world
 
-SETTINGS = [{}, {"zero": 1, "amp": "bf16", "accum": 2}, {"zero": 2, "amp": "fp16"}, {"zero": 3, "remat": True, "offload": True}]
-everywhere = pytest.mark.parametrize(("ranks", "settings"), [(n, settings) for n in (1, 2, 3, 4) for settings in SETTINGS])
+SETTINGS = [
+    {},
+    {"zero": 1, "amp": "bf16", "accum": 2},
+    {"zero": 2, "amp": "fp16"},
+    {"zero": 3, "remat": True, "offload": True},
+]
+everywhere = pytest.mark.parametrize(
+    ("ranks", "settings"), [(n, settings) for n in (1, 2, 3, 4) for settings in SETTINGS]
+)
 
 
 def noisy():
@@ -126,7 +133,9 @@ def test_gradients_are_summed_in_fp32(ranks, zero):
     def run():
         # 1 + 2^-12 is not a bf16 value, so a 16-bit sum would lose every small row.
         x = torch.tensor([1.0] + [2.0**-12] * (8 * ranks - 1))[:, None]
-        step = fmpt.build_step(lambda m, x: (m["w"] * x).mean(), amp="bf16", zero=zero, accum=8, optimizer=fmpt.optim.sgd(1))
+        step = fmpt.build_step(
+            lambda m, x: (m["w"] * x).mean(), amp="bf16", zero=zero, accum=8, optimizer=fmpt.optim.sgd(1)
+        )
         state, _ = step(step.init({"w": torch.zeros(1, 1)}), step.shard(x))
         assert fmpt.state_dict(state)["w"].item() == pytest.approx(-x.mean().item(), rel=1e-6)
 
@@ -216,7 +225,11 @@ class Reads(TorchDispatchMode):
         self.made, self.waits = [], 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default, torch.ops.aten.equal.default):
+        if op in (
+            torch.ops.aten._local_scalar_dense.default,
+            torch.ops.aten.is_nonzero.default,
+            torch.ops.aten.equal.default,
+        ):
             self.waits += any(args[0] is made for made in self.made)
         self.made.append(op(*args, **(kwargs or {})))
         return self.made[-1]
@@ -237,7 +250,9 @@ def test_a_step_reads_none_of_its_own_results(zero):
     on(2, run)
 
 
-@pytest.mark.parametrize("settings", [{"zero": 3, "remat": True, "amp": "bf16", "donate": True}, {"zero": 2, "accum": 2}])
+@pytest.mark.parametrize(
+    "settings", [{"zero": 3, "remat": True, "amp": "bf16", "donate": True}, {"zero": 2, "accum": 2}]
+)
 def test_no_tensor_outlives_its_step_even_without_the_garbage_collector(settings):
     def run():
         step, (batch,) = fmpt.build_step(models.mse, **settings), models.points(1)

@@ -28,7 +28,9 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
-def write(path: Path, forms: Mapping[str, tuple[torch.dtype, tuple[int, ...]]], tensors: Iterable[Tensor]) -> dict[str, Any]:
+def write(
+    path: Path, forms: Mapping[str, tuple[torch.dtype, tuple[int, ...]]], tensors: Iterable[Tensor]
+) -> dict[str, Any]:
     """Write `tensors`, whose names, dtypes and shapes are `forms`, through to the disk. Gives the file's record."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     size = 0

@@ -60,7 +60,9 @@ def manifest(folder: Path) -> dict[str, Any]:
         with explained("read", path):
             found = json.loads(path.read_bytes())
         if found["format"] > FORMAT:
-            raise CheckpointError(f"{path} has format {found['format']}, and this fmpt reads up to {FORMAT}. Upgrade fmpt.")
+            raise CheckpointError(
+                f"{path} has format {found['format']}, and this fmpt reads up to {FORMAT}. Upgrade fmpt."
+            )
         if found["format"] != FORMAT or found["checksum"] != _seal(found["body"]):
             raise damaged(path, "it does not match its checksum")
         if not all(map(OURS.fullmatch, found["body"]["files"])):

@@ -61,7 +61,10 @@ def _find(path: str | os.PathLike) -> Path:
 
 def _check_match(found: Path, body: dict[str, Any], like: State) -> None:
     def refuse(what: str, stored: Any, wanted: Any, remedy: str) -> None:
-        only = [("the checkpoint", [x for x in stored if x not in wanted]), ("like", [x for x in wanted if x not in stored])]
+        only = [
+            ("the checkpoint", [x for x in stored if x not in wanted]),
+            ("like", [x for x in wanted if x not in stored]),
+        ]
         if causes := [f"Only {where} has {listing(names)}." for where, names in only if names]:
             raise CheckpointError(f"{found} was saved with {what}. {' '.join(causes)} {remedy}")
 
@@ -140,7 +143,9 @@ class _Stored:
                 low, high = max(first, there[0].start), min(box[0].stop, there[0].stop)
                 if low < high:
                     part = rows.new_empty((high - low, *local[1:]))
-                    self._span(key, list(cell), (low + here[0].start - there[0].start) * math.prod(local[1:]), part.view(-1))
+                    self._span(
+                        key, list(cell), (low + here[0].start - there[0].start) * math.prod(local[1:]), part.view(-1)
+                    )
                     rows[slice(low - first, high - first), *there[1:]] = part[:, *here[1:]]
         return rows[:, *box[1:]]
 

@@ -36,10 +36,22 @@ class Part(NamedTuple):
 def save(state: State, path: AnyPath, *, meta: Any = ..., frozen: bool = ..., keep: int | None = ...) -> Path: ...
 @overload
 def save(
-    state: State, path: AnyPath, *, meta: Any = ..., frozen: bool = ..., keep: int | None = ..., background: Literal[True]
+    state: State,
+    path: AnyPath,
+    *,
+    meta: Any = ...,
+    frozen: bool = ...,
+    keep: int | None = ...,
+    background: Literal[True],
 ) -> Saving: ...
 def save(
-    state: State, path: AnyPath, *, meta: Any = None, frozen: bool = True, keep: int | None = None, background: bool = False
+    state: State,
+    path: AnyPath,
+    *,
+    meta: Any = None,
+    frozen: bool = True,
+    keep: int | None = None,
+    background: bool = False,
 ) -> Path | Saving:
     """Write the whole state to the folder `path`, atomically replacing a checkpoint that is there. Collective.
 

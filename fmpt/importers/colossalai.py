@@ -84,7 +84,10 @@ def _old_zero(zero: Section, config: Config) -> None:
         keywords["amp"] = made(amp, "fp16", loss_scale=fixed)
     elif given.values or not keywords["amp"]:
         rules = {"init_scale": given.get("init_scale", float, 2**32), "min_scale": given.get("min_scale", float, 1.0)}
-        rules |= {"growth_interval": given.get("scale_window", int, 1000), "hysteresis": given.get("delayed_shift", int, 1)}
+        rules |= {
+            "growth_interval": given.get("scale_window", int, 1000),
+            "hysteresis": given.get("delayed_shift", int, 1),
+        }
         given.close("consecutive_hysteresis")
         keywords["amp"] = made(amp, "fp16", **rules)
     block = zero.section("offload_optimizer_config")
@@ -92,13 +95,21 @@ def _old_zero(zero: Section, config: Config) -> None:
     if device not in ("cpu", "none"):
         block.refuse("device", f'{device!r} is not supported, so use "cpu"')
     block.close(strict=False)
-    keywords |= {"zero": level, "clip": clip or keywords["clip"], "offload": zero.get("cpu_offload", bool) or device == "cpu"}
+    keywords |= {
+        "zero": level,
+        "clip": clip or keywords["clip"],
+        "offload": zero.get("cpu_offload", bool) or device == "cpu",
+    }
     zero.close(_OLD_ZERO_IGNORED)
 
 
 def _new_zero(zero: Section, config: Config) -> None:
     model, scaler = zero.section("model_config"), zero.section("optimizer_config")
-    policy = model.get("tensor_placement_policy", str, "cuda") if model.values.get("tensor_placement_policy") != "auto" else "cpu"
+    policy = (
+        model.get("tensor_placement_policy", str, "cuda")
+        if model.values.get("tensor_placement_policy") != "auto"
+        else "cpu"
+    )
     if policy not in ("cuda", "cpu"):
         raise ConfigError(f'zero.model_config.tensor_placement_policy is {policy!r}. Use "cuda", "cpu" or "auto".')
     offload = policy == "cpu" or model.section("offload_config").get("device", str) == "cpu"
@@ -124,7 +135,9 @@ def _parallel(parallel: Section) -> dict[str, Any]:
     tensor = block("tensor")
     size, mode = tensor.get("size", int, 1), tensor.get("mode", str, "1d").lower()
     if (stages := block("pipeline").get("size", int, 1)) > 1:
-        parallel.refuse("pipeline", f"{stages} stages, and there is no pipeline parallelism; use zero or tensor instead")
+        parallel.refuse(
+            "pipeline", f"{stages} stages, and there is no pipeline parallelism; use zero or tensor instead"
+        )
     if mode not in ("1d", "2d") and size > 1:
         tensor.refuse("mode", f'{mode!r} is not supported, so use "1d" or "2d"')
     tensor.close("depth")

@@ -31,7 +31,9 @@ def read(top: Section, config: Config, ranks: int) -> None:
     keywords["amp"] = _precision(top)
     keywords["zero"], keywords["offload"] = _zero(top)
     if "gradient_clipping" not in top.values:
-        config.notes.append("gradient_clipping is absent, so it is 1.0, as from DeepSpeed 0.19.3 on. Before that it was off.")
+        config.notes.append(
+            "gradient_clipping is absent, so it is 1.0, as from DeepSpeed 0.19.3 on. Before that it was off."
+        )
     keywords["clip"] = top.get("gradient_clipping", float, 1.0) or None
     parallel = top.section("tensor_parallel")
     tp = keywords["tp"] = parallel.get("autotp_size", int, 1) or 1
@@ -64,7 +66,10 @@ def _precision(top: Section) -> object:
         raise ConfigError(f"{' and '.join(on)} are both enabled. Enable one.")
     fixed, power = fp16.get("loss_scale", float, 0), fp16.get("initial_scale_power", int, 16)
     rules = {"init_scale": 2 ** min(max(power, -200), 200), "growth_interval": fp16.get("loss_scale_window", int, 1000)}
-    rules |= {"hysteresis": fp16.get("hysteresis", int, 2) or 1, "min_scale": fp16.get("min_loss_scale", float, 1) or 2**-24}
+    rules |= {
+        "hysteresis": fp16.get("hysteresis", int, 2) or 1,
+        "min_scale": fp16.get("min_loss_scale", float, 1) or 2**-24,
+    }
     fp16.close("auto_cast consecutive_hysteresis", _NARROW_STATE)
     bf16.close("immediate_grad_update check_grad_overflow", _NARROW_STATE)
     autocast.close("dtype lower_precision_safe_modules")

@@ -36,7 +36,9 @@ def read_config(path: str | os.PathLike, auto: Mapping[str, Any] | None = None, 
         text = _text(Path(path))
         if Path(path).suffix.lower() == ".py":
             names = syntax.assignments(text)
-            colossalai.read(Section(names["CONFIG"] if isinstance(names.get("CONFIG"), dict) else names, findings), config)
+            colossalai.read(
+                Section(names["CONFIG"] if isinstance(names.get("CONFIG"), dict) else names, findings), config
+            )
         else:
             deepspeed.read(Section(_json(text), findings), config, ranks)
         build_step(len, **config)  # so that a value out of range is refused here, with the file's name

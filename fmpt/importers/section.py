@@ -8,7 +8,14 @@ from typing import Any
 
 from fmpt.errors import ConfigError, suggestion
 
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a name", list: "a list", dict: "a mapping"}
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "a name",
+    list: "a list",
+    dict: "a mapping",
+}
 
 
 @dataclass

@@ -45,7 +45,9 @@ def assignments(text: str) -> dict[str, Any]:
             # A branch, a loop or a call such as zero.update(...) may change any name that it binds or reaches into.
             for node in ast.walk(statement):
                 inner = node.value if isinstance(node, ast.Attribute | ast.Subscript) else node
-                if isinstance(inner, ast.Name) and (isinstance(inner.ctx, ast.Store | ast.Del) or (inner is not node and inner.id in names)):
+                if isinstance(inner, ast.Name) and (
+                    isinstance(inner.ctx, ast.Store | ast.Del) or (inner is not node and inner.id in names)
+                ):
                     changed = names.get(inner.id) if isinstance(names.get(inner.id), dict | list) else object()
                     for name in [inner.id, *(name for name, value in names.items() if _holds(value, changed))]:
                         names[name] = Opaque(ast.unparse(statement), statement.lineno)
@@ -53,7 +55,9 @@ def assignments(text: str) -> dict[str, Any]:
 
 
 def _holds(value: Any, part: Any, depth: int = 3) -> bool:
-    return value is part or (depth > 0 and isinstance(value, dict) and any(_holds(v, part, depth - 1) for v in value.values()))
+    return value is part or (
+        depth > 0 and isinstance(value, dict) and any(_holds(v, part, depth - 1) for v in value.values())
+    )
 
 
 def _value(node: ast.expr, names: dict[str, Any]) -> Any:

@@ -26,9 +26,15 @@ def schedule(scheduler: Section, lr: float | None) -> Rate | None:
     rest = max(1, (total or 0) - steps)
     if kind == "WarmupCosineLR":
         high = lr
-        low, end = (params.get(key, float, value) * (lr or 0) for key, value in (("warmup_min_ratio", 0), ("cos_min_ratio", 1e-4)))
+        low, end = (
+            params.get(key, float, value) * (lr or 0)
+            for key, value in (("warmup_min_ratio", 0), ("cos_min_ratio", 1e-4))
+        )
     else:
-        low, high = params.get("warmup_min_lr", float, 0.0), params.get("warmup_max_lr", float, lr if kind == "WarmupLR" else 1e-3)
+        low, high = (
+            params.get("warmup_min_lr", float, 0.0),
+            params.get("warmup_max_lr", float, lr if kind == "WarmupLR" else 1e-3),
+        )
     shape = params.get("warmup_type", str, "log")
     if shape not in ("log", "linear"):
         params.refuse("warmup_type", f'{shape!r} is neither "log" nor "linear"')

@@ -52,7 +52,9 @@ def _repeated(prefix: str, parent: nn.Module) -> list[str]:
     children = {
         key: child
         for key, child in parent._modules.items()
-        if child is not None and type(child).forward is not nn.Module.forward and next(child.parameters(), None) is not None
+        if child is not None
+        and type(child).forward is not nn.Module.forward
+        and next(child.parameters(), None) is not None
     }
     kinds = Counter(map(type, children.values()))
     if isinstance(parent, nn.Sequential | nn.ModuleDict):

@@ -18,7 +18,9 @@ _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head")
 _HEAD_NORMS = ("q_norm", "k_norm")
 
 
-def splits_and_pairs(parts: Parts, roles: Mapping[str, Role], place: Place) -> tuple[dict[str, Split], tuple[Pair, ...]]:
+def splits_and_pairs(
+    parts: Parts, roles: Mapping[str, Role], place: Place
+) -> tuple[dict[str, Split], tuple[Pair, ...]]:
     uses = Counter(map(id, parts.weights.values()))
     pairs = []
     for parent, columns, row in _candidates(roles):

@@ -51,7 +51,9 @@ def _is_conv1d(kind: type) -> bool:
 
 def parse(plan: Mapping[str, str] | None) -> dict[str, Role]:
     if not isinstance(plan, Mapping | None):
-        raise ConfigError('plan maps patterns of layer names to roles, such as {"mlp.up": "column", "mlp.down": "row"}.')
+        raise ConfigError(
+            'plan maps patterns of layer names to roles, such as {"mlp.up": "column", "mlp.down": "row"}.'
+        )
     roles = {}
     for pattern, word in (plan or {}).items():
         found = re.fullmatch(r"(row|whole|replicate)|column(?::([1-9]\d*))?", _THEIR_WORDS.get(str(word), str(word)))

@@ -35,7 +35,9 @@ class Pretrained:
         found = {first: next((keys[name] for name in names if name in keys), None) for first, names in ties.items()}
         self.sources = {name: (stored[key][0], key) for name, key in found.items() if key is not None}
 
-        ignored = [p for m in parts.modules.values() for p in getattr(m, "_keys_to_ignore_on_load_unexpected", None) or ()]
+        ignored = [
+            p for m in parts.modules.values() for p in getattr(m, "_keys_to_ignore_on_load_unexpected", None) or ()
+        ]
         problems = {
             "missing": [name for name in ties if name not in self.sources and name not in template.transient],
             "extra": [name for name in keys if name not in shapes and not any(re.search(p, name) for p in ignored)],
@@ -85,7 +87,9 @@ def _files(path: Path) -> list[Path]:
         return [single]
     if index.exists():
         try:
-            return [path / Path(name).name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+            return [
+                path / Path(name).name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            ]
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise CheckpointError(f"{index} is not an index of weights ({error!r}). Fetch it again.") from None
     if files := sorted(path.glob("*.safetensors")):

@@ -77,10 +77,11 @@ class Shell:
             for tensor in [leaf] if shown is leaf else [leaf, shown]:
                 self._flags.append((tensor, layout.buckets[weight.bucket].trainable))
                 if layout.buckets[weight.bucket].trainable:
-                    tensor.requires_grad_().register_post_accumulate_grad_hook(functools.partial(self.link.arrive, weight))
+                    tensor.requires_grad_().register_post_accumulate_grad_hook(
+                        functools.partial(self.link.arrive, weight)
+                    )
         self.parts = template.parts.copy(replacements, layout.device)
-        if layout.policy.dtype != torch.float32:
-            _fuse_gelu(self.parts)
+        fuse_gelu(self.parts, layout)
         for pair in layout.policy.pairs:
             pair.install(self.parts.modules, self.grid)
         self._modes = [(vars(module), module.training) for module in self.parts.modules.values()]
@@ -158,12 +159,12 @@ def blocks_through(parts: Parts, names: Sequence[str], stage: Callable[..., Any]
             vars(module).update({"forward": forward} if forward else {})
 
 
-def _fuse_gelu(parts: Parts) -> None:
+def fuse_gelu(parts: Parts, layout: Layout) -> None:
     """GPT-2 spells its tanh GELU with `pow`, which autocast widens, so seven passes would run and be saved in fp32.
 
     torch's own operator is the same function in one pass, computed in fp32 and rounded once.
     """
-    for module in parts.modules.values():
+    for module in parts.modules.values() if layout.policy.dtype != torch.float32 else ():
         if (type(module).__module__, type(module).__name__) == ("transformers.activations", "NewGELUActivation"):
             vars(module).setdefault("forward", functools.partial(nn.functional.gelu, approximate="tanh"))
 

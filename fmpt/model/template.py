@@ -115,7 +115,9 @@ class Template:
     @cached_property
     def saved_buffers(self) -> dict[str, tuple[str, ...]]:
         """Like `buffer_names`, with only the names that a `state_dict` has."""
-        saved = {first: tuple(n for n in names if n not in self.transient) for first, names in self.buffer_names.items()}
+        saved = {
+            first: tuple(n for n in names if n not in self.transient) for first, names in self.buffer_names.items()
+        }
         return {first: names for first, names in saved.items() if names}
 
     @cached_property
@@ -154,7 +156,9 @@ def _check(parts: Parts) -> None:
     for name, module in parts.modules.items():
         where = name or "The model"
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-            raise ModelError(f"{where} has max_norm, which changes its weight in forward. Normalise its output instead.")
+            raise ModelError(
+                f"{where} has max_norm, which changes its weight in forward. Normalise its output instead."
+            )
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             raise ModelError(f"{where} is wrapped in {type(module).__name__}. Pass the plain model: its .module.")
         if type(module).__name__ == "OptimizedModule":

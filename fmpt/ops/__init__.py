@@ -9,7 +9,10 @@ import torch
 
 from fmpt.ops import reference
 
-_FUSED = {"cpu": ("fmpt.ops.cpu", "Install a C compiler, or point CC at one"), "cuda": ("fmpt.ops.gpu", "Install triton")}
+_FUSED = {
+    "cpu": ("fmpt.ops.cpu", "Install a C compiler, or point CC at one"),
+    "cuda": ("fmpt.ops.gpu", "Install triton"),
+}
 
 
 def kernels(device: torch.device) -> ModuleType:

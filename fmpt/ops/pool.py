@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _SMALL = 1 << 16  # bytes; below this, malloc recycles well enough
+KEPT = 1 << 25
 
 
 class Pool:
@@ -29,6 +30,11 @@ class Pool:
         lease = memoryview(memory)
         weakref.finalize(lease, _give_back, weakref.ref(self), memory).atexit = False
         return torch.frombuffer(lease, dtype=dtype)
+
+    def brief(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Like `empty`, for a buffer in flight. A huge one is not kept, or it would add to every later peak."""
+        huge = device.type == "cpu" and size * dtype.itemsize > KEPT
+        return zeros(size, dtype, device) if huge else self.empty(size, dtype, device)
 
 
 def zeros(size: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:

@@ -54,7 +54,7 @@ class Gatherer:
     def _start(self, unit: int) -> None:
         self.settle()
         members = self._members.get(unit, [])
-        wholes = {bucket.index: self.pool.empty(bucket.size, bucket.dtype, self.layout.device) for bucket in members}
+        wholes = {bucket.index: self.pool.brief(bucket.size, bucket.dtype, self.layout.device) for bucket in members}
         group = self.layout.groups.data
         self._arriving[unit] = wholes, [group.gather(whole, self.shards[index]) for index, whole in wholes.items()]
 

@@ -157,7 +157,9 @@ class Layout:
         rows = []
         for weight, low, high in zip(bucket.weights, edges, edges[1:], strict=False):
             starts = torch.arange(low, high, TILE, device=HOST)
-            rows.append(torch.stack([starts, (high - starts).clamp(max=TILE), torch.full_like(starts, weight.index)], 1))
+            rows.append(
+                torch.stack([starts, (high - starts).clamp(max=TILE), torch.full_like(starts, weight.index)], 1)
+            )
         return torch.cat(rows)
 
     @cached_property

@@ -129,5 +129,5 @@ class Reducer:
         self.settle(_IN_FLIGHT - 1)
         values = self._close(self.layout.buckets[index])
         send = self.group.exchange if self._swap else self.group.scatter
-        wait, pieces = send(values, lambda size: self.pool.empty(size, values.dtype, values.device))
+        wait, pieces = send(values, lambda size: self.pool.brief(size, values.dtype, values.device))
         self._in_flight.append((index, wait, pieces, values))

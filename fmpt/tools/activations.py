@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fmpt.batch import map_leaves
 from fmpt.errors import Error, ModelError
-from fmpt.model.shell import blocks_through
+from fmpt.model.shell import blocks_through, fuse_gelu
 from fmpt.model.template import Template
 from fmpt.ops.autocast import cuda_policy
 from fmpt.ops.precision import autocast
@@ -29,7 +29,11 @@ class _Peak(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = op(*args, **(kwargs or {}))
         for tensor in optree.tree_leaves(result):
-            if isinstance(tensor, Tensor) and not tensor.is_sparse and id(storage := tensor.untyped_storage()) not in self.sizes:
+            if (
+                isinstance(tensor, Tensor)
+                and not tensor.is_sparse
+                and id(storage := tensor.untyped_storage()) not in self.sizes
+            ):
                 self.sizes[id(storage)] = storage.nbytes()
                 self.now += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage))
@@ -56,8 +60,14 @@ def peak(step: Step, template: Template, layout: Layout, microbatch: Any) -> int
                 blanks[id(blank)].register_post_accumulate_grad_hook(_drop_grad)
         batch = map_leaves(lambda _, leaf: fake(leaf) if isinstance(leaf, Tensor) else leaf, microbatch)
     parts = template.parts.copy(blanks, device)
+    fuse_gelu(parts, layout)
     try:
-        with mode, _Peak(list(blanks.values())) as found, cuda_policy(), blocks_through(parts, layout.policy.blocks, step._block):
+        with (
+            mode,
+            _Peak(list(blanks.values())) as found,
+            cuda_policy(),
+            blocks_through(parts, layout.policy.blocks, step._block),
+        ):
             with autocast(device, layout.policy.dtype):
                 loss, _ = step._forward(parts.model, batch)
             loss.backward()
@@ -77,6 +87,8 @@ def _drop_grad(weight: Tensor) -> None:
 
 def any_loss(model: Callable[..., Any], batch: Any) -> Tensor:
     """The model's own loss if it gives one, or else the mean of its first output."""
-    output = model(**batch) if hasattr(batch, "keys") else model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    output = (
+        model(**batch) if hasattr(batch, "keys") else model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    )
     loss = getattr(output, "loss", None)
     return loss if loss is not None else (output if isinstance(output, Tensor) else output[0]).float().mean()  # type: ignore[no-any-return]

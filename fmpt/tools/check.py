@@ -58,7 +58,11 @@ def check(step: Step, model: Any, batch: Any, *args: Any) -> Check:
         together.same = f"a batch with checksum {batches.checksum([batch])} (pass the whole batch, not a shard)"
         parts = _plain_copy(model, device)
         plain = _Plain(step, parts, [_plain_copy(arg, device).model if isinstance(arg, State) else arg for arg in args])
-        shards = [batch] if isinstance(batch, batches.Microbatches) else batches.cut(batch, step.data_ranks, range(step.data_ranks))
+        shards = (
+            [batch]
+            if isinstance(batch, batches.Microbatches)
+            else batches.cut(batch, step.data_ranks, range(step.data_ranks))
+        )
         pieces = [piece for shard in shards for piece in _pieces(step, shard)]
         want = plain.gradient(_joined(batch) if isinstance(batch, batches.Microbatches) else batch)
         cause, split_error = plain.why_cutting_matters(pieces, want)
@@ -92,7 +96,11 @@ def check(step: Step, model: Any, batch: Any, *args: Any) -> Check:
 def _plain_copy(model: Any, device: torch.device) -> Parts:
     """The model in fp32, with all randomness off but BatchNorm as it was. A state gives its model, frozen."""
     template = model._template if isinstance(model, State) else Template.of(model)
-    source = {**model.buffers, **state_dict(model)} if isinstance(model, State) else {**Parts(model).weights, **Parts(model).buffers}
+    source = (
+        {**model.buffers, **state_dict(model)}
+        if isinstance(model, State)
+        else {**Parts(model).weights, **Parts(model).buffers}
+    )
     if any(values.is_meta for values in source.values()):
         raise ConfigError("fmpt.check needs real weights for the plain result. Build a small version of the model.")
     real = {}
@@ -137,7 +145,9 @@ class _Plain:
 
     def __init__(self, step: Step, parts: Parts, args: list[Any]) -> None:
         self.loss_fn, self.parts, self.args = step._loss_fn, parts, args
-        self.weights = {name: w for w, name in {w: n for n, w in reversed(parts.weights.items()) if w.requires_grad}.items()}
+        self.weights = {
+            name: w for w, name in {w: n for n, w in reversed(parts.weights.items()) if w.requires_grad}.items()
+        }
 
     def gradient(self, batch: Any) -> Gradient:
         device = compute_device()
@@ -145,14 +155,21 @@ class _Plain:
             loss = loss_and_aux(self.loss_fn(self.parts.model, batches.for_loss(batch, device), *self.args))[0]
             if loss.requires_grad:
                 loss.backward()
-        found = {n: torch.zeros_like(w, device="cpu") if w.grad is None else w.grad.to_dense().cpu() for n, w in self.weights.items()}
+        found = {
+            n: torch.zeros_like(w, device="cpu") if w.grad is None else w.grad.to_dense().cpu()
+            for n, w in self.weights.items()
+        }
         for weight in self.weights.values():
             weight.grad = None
         return found
 
     def why_cutting_matters(self, pieces: list[tuple[Any, float]], want: Gradient) -> tuple[str, float]:
         """Whether the weighted mean of the pieces' gradients is the whole one; and if not, whether another mean is."""
-        total, mean, samples = sum(weight for _, weight in pieces), {n: torch.zeros_like(g) for n, g in want.items()}, []
+        total, mean, samples = (
+            sum(weight for _, weight in pieces),
+            {n: torch.zeros_like(g) for n, g in want.items()},
+            [],
+        )
         if len(pieces) < 2:
             return "none", 0.0
         for piece, weight in pieces:

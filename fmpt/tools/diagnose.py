@@ -17,7 +17,10 @@ from fmpt.transforms import amp
 _ADVICE = {
     "none": ("Every value is finite, so this step is applied.", "Nothing to do."),
     "empty": ("The batch weighs nothing, so the step is skipped.", "Check the labels, and the weight= function."),
-    "weights": ("The state holds values that are not finite.", "Go back to an earlier state, with a lower rate or clip=."),
+    "weights": (
+        "The state holds values that are not finite.",
+        "Go back to an earlier state, with a lower rate or clip=.",
+    ),
     "input": ("Bad data: an input is not finite.", "Clean or drop these rows. No loss scale can help."),
     "overflow": (
         "fp16 overflows here at any loss scale, and bf16 does not.",
@@ -95,7 +98,11 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
     rows += [("rank, microbatch", f"{rank}, {fault.microbatch}")] if fault else []
     rows += [("computing in", layout.settings), ("loss scale", f"{scale:g}")]
     rows += [("underflow", f"{underflow:.2%} of gradient values are lost at scale {usable:g}")] if wide else []
-    notes = [remedy if cause != "none" or underflow < 0.05 else 'Many gradients underflow. Raise the scale, or use amp="bf16".']
+    notes = [
+        remedy
+        if cause != "none" or underflow < 0.05
+        else 'Many gradients underflow. Raise the scale, or use amp="bf16".'
+    ]
     fields = {"cause": cause, "where": where or None, "rank": rank, "microbatch": fault and fault.microbatch}
     return Diagnosis(finding, (), rows, notes, ok=cause == "none", underflow=underflow, **fields)  # type: ignore[arg-type]
 
@@ -113,6 +120,9 @@ def _replay(step: Step, state: State, batch: Any, args: tuple) -> _Replay:
 
 def _lost(narrow: Flat, wide: Flat) -> float:
     pairs = list(zip(narrow.buckets, wide.buckets, strict=True))
-    counts = [sum(int(((a == 0) & (b.abs() > 0)).sum()) for a, b in pairs), sum(int((b.abs() > 0).sum()) for _, b in pairs)]
+    counts = [
+        sum(int(((a == 0) & (b.abs() > 0)).sum()) for a, b in pairs),
+        sum(int((b.abs() > 0).sum()) for _, b in pairs),
+    ]
     lost, total = map(sum, zip(*narrow.layout.groups.world.poll(counts)(), strict=True))
     return lost / max(total, 1)

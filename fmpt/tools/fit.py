@@ -51,7 +51,12 @@ def fit(
     """
     world = require_state(state, "fmpt.fit")._layout.groups.world
     with Together(world, "fmpt.fit"):
-        counts = {"steps": steps, "epochs": epochs, "validate_every": validate_every, "checkpoint_every": checkpoint_every}
+        counts = {
+            "steps": steps,
+            "epochs": epochs,
+            "validate_every": validate_every,
+            "checkpoint_every": checkpoint_every,
+        }
         for name, count in {**counts, "keep": keep}.items():
             require_count(name, 1 if count is None else count)
         if any(isinstance(given, Mapping | Tensor) for given in (batches, validation)):
@@ -76,7 +81,10 @@ def fit(
                 run["batch"] += 1
                 yield batch
             if not run["batch"]:
-                warnings.warn(f"fit stops after {calls} calls: epoch {epoch} had no batch. A generator serves one pass.", stacklevel=3)
+                warnings.warn(
+                    f"fit stops after {calls} calls: epoch {epoch} had no batch. A generator serves one pass.",
+                    stacklevel=3,
+                )
                 return
 
     def pause(validate: bool, store: bool) -> None:
@@ -92,13 +100,19 @@ def fit(
             state, metrics = step(state, batch, *args)
             calls += 1
             stop = _record(world, recorder, metrics, bar, bool(terminated))
-            validate, store = (bool(every) and calls % (every or 1) == 0 for every in (validate_every, checkpoint_every))
+            validate, store = (
+                bool(every) and calls % (every or 1) == 0 for every in (validate_every, checkpoint_every)
+            )
             if validate or store or stop:
                 pause(validate and validation is not None and not stop, store or stop)
                 saved = calls if store or stop else saved
             if stop:
                 raise SystemExit(128 + signal.SIGTERM)
-        validate = validation is not None and calls > 0 and (recorder.waiting is not None or "validation/loss" not in run["rows"][-1])
+        validate = (
+            validation is not None
+            and calls > 0
+            and (recorder.waiting is not None or "validation/loss" not in run["rows"][-1])
+        )
         pause(validate, calls > saved)
         bar.set_postfix_str(recorder.summary)
     return state, History(run["rows"])

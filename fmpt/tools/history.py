@@ -31,7 +31,10 @@ class History:
         except ImportError:
             raise ConfigError("history.plot needs matplotlib. Install it with: pip install matplotlib") from None
         figure, axes = pyplot.subplots(2, 2, figsize=(9, 5.5), sharex=True, layout="constrained")
-        applied, skips = [row for row in self.rows if not row["skipped"]], [r["call"] for r in self.rows if r["skipped"]]
+        applied, skips = (
+            [row for row in self.rows if not row["skipped"]],
+            [r["call"] for r in self.rows if r["skipped"]],
+        )
         titles = {"loss": "loss", "grad_norm": "gradient norm", "loss_scale": "loss scale", "lr": "learning rate"}
         for plot, (key, title) in zip(axes.flat, titles.items(), strict=True):
             rows, style = (self.rows, "steps-mid") if key == "loss_scale" else (applied, "default")

@@ -33,7 +33,9 @@ def launch(fn: Callable[..., Any], nprocs: int, args: Iterable[Any] = ()) -> Any
     if not callable(fn) or not isinstance(args, tuple | list):
         raise ConfigError("launch takes a function and a tuple of its arguments: fmpt.launch(train, 2, args=(state,)).")
     if running_ranks() > 1:
-        raise ConfigError("fmpt.launch was called on a rank that torchrun or launch has started. Call the function itself.")
+        raise ConfigError(
+            "fmpt.launch was called on a rank that torchrun or launch has started. Call the function itself."
+        )
     with tempfile.TemporaryDirectory(prefix="fmpt-") as name, contextlib.ExitStack() as stack:
         folder = Path(name)
         classes = _write_job(folder / "job", fn, tuple(args))
@@ -117,7 +119,11 @@ def _first_failure(folder: Path, workers: list[subprocess.Popen]) -> RankError:
             echo, when, trace = json.loads(report.read_text())
             failures.append((echo, when, f"Rank {rank} failed, so all were stopped.\n\n{trace}"))
         elif code:
-            how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+            how = (
+                f"was killed by signal {-code} ({signal.strsignal(-code)})"
+                if code < 0
+                else f"exited with status {code}"
+            )
             hint = " The system sends that signal when memory runs out." if code == -signal.SIGKILL else ""
             output = (folder / f"output{rank}").read_text(errors="replace")[-2000:]
             failures.append((False, 0, f"Rank {rank} {how}, so all were stopped.{hint}\n{output}".rstrip()))

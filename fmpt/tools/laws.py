@@ -73,7 +73,10 @@ def _values(state: State) -> Values:
 
 def _differs(got: Values, want: Values, tolerance: float = 0, but: tuple[str, ...] = ()) -> str | None:
     for path, values in want.items():
-        if not path.startswith(but) and not (got[path].double() - values.double()).norm() <= tolerance * values.double().norm():
+        if (
+            not path.startswith(but)
+            and not (got[path].double() - values.double()).norm() <= tolerance * values.double().norm()
+        ):
             return f"{path} differs"
     return None
 
@@ -85,7 +88,9 @@ class _Trial:
         self.transforms = transforms
         with rng.borrowed(HOST) as seed:
             seed(0)
-            self.model = nn.Sequential(nn.Linear(7, 33), nn.LayerNorm(33), nn.Linear(33, 33), nn.Tanh(), nn.Linear(33, 7))
+            self.model = nn.Sequential(
+                nn.Linear(7, 33), nn.LayerNorm(33), nn.Linear(33, 33), nn.Tanh(), nn.Linear(33, 7)
+            )
             self.batches = list(torch.randn(4, 11, 7))
         self.plain = self.result(self.build())
 
@@ -109,7 +114,9 @@ class _Trial:
         step = self.build(zero=3)
         state = self.run(step)
         before, first = _values(state), _values(self.run(step, state))
-        return _differs(_values(state), before) or _differs(_values(self.run(step, tree_map(torch.clone, state))), first)
+        return _differs(_values(state), before) or _differs(
+            _values(self.run(step, tree_map(torch.clone, state))), first
+        )
 
     def donation(self) -> str | None:
         return _differs(*(self.result(self.build(zero=2, donate=donate)) for donate in (True, False)))  # type: ignore[arg-type]
@@ -126,7 +133,12 @@ class _Trial:
 
     def layouts(self) -> str | None:
         tp = 2 - join().ranks % 2
-        settings: list[dict[str, Any]] = [{"zero": 1, "accum": 3}, {"zero": 2, "offload": True}, {"zero": 3, "remat": True}, {"tp": tp}]
+        settings: list[dict[str, Any]] = [
+            {"zero": 1, "accum": 3},
+            {"zero": 2, "offload": True},
+            {"zero": 3, "remat": True},
+            {"tp": tp},
+        ]
         found = [(each, _differs(self.result(self.build(**each)), self.plain, 1e-4)) for each in settings]
         return next((f"{difference} with {each}" for each, difference in found if difference), None)
 

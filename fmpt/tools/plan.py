@@ -12,6 +12,7 @@ from fmpt.build import ADAMW, build_step
 from fmpt.errors import ConfigError, require_count, require_number
 from fmpt.model.blocks import find_blocks
 from fmpt.model.template import Template
+from fmpt.ops.pool import KEPT
 from fmpt.sharding import flat
 from fmpt.sharding.layout import Layout
 from fmpt.sharding.mesh import Place
@@ -95,19 +96,24 @@ def _held(layout: Layout, moments: int) -> tuple[int, int]:
     """Bytes on the device, and on the host. Gradient sums are whole below level 2, as with several microbatches."""
     params = sum(size * dtype.itemsize for size, dtype, _ in flat.describe(layout, "params"))
     shards = [4 * size for size, _, _ in flat.describe(layout, "master")]
-    masters = sum(size for size, bucket in zip(shards, layout.trainable, strict=True) if not layout.master_is_view(bucket))
+    masters = sum(
+        size for size, bucket in zip(shards, layout.trainable, strict=True) if not layout.master_is_view(bucket)
+    )
     grads = sum(shards) if "grads" in layout.sharded else sum(4 * bucket.size for bucket in layout.trainable)
     movable = masters + moments * sum(shards)
     return (params + grads, movable) if layout.policy.offload else (params + grads + movable, 0)
 
 
 def _in_flight(layout: Layout) -> int:
-    """The scratch buffers that stay: for each size of bucket, the few that are being filled, sent or gathered."""
+    """Scratch buffers. For each size of bucket a few are kept; of the huge ones, one is in use at a time."""
     ranks, eager = layout.place.data_ranks, "grads" in layout.sharded
-    sending = Counter(b.size * (b.dtype.itemsize if eager else 4) for b in layout.trainable)
+    bins = Counter(b.size * (b.dtype.itemsize if eager else 4) for b in layout.trainable)
     gathered = Counter(b.size * b.dtype.itemsize for b in layout.buckets if "params" in layout.sharded)
-    total = sum(size * (ranks - 1) // ranks + eager * size * min(count - 1, 2) for size, count in sending.items())
-    return total + sum(size * min(count, 3) for size, count in gathered.items())
+    buffers = [(size // ranks, ranks - 1) for size in bins]
+    buffers += [(size, min(count - 1, 2)) for size, count in bins.items() if eager]
+    buffers += [(size, min(count, 3)) for size, count in gathered.items()]
+    huge = [size * count for size, count in buffers if size > KEPT and count == 1]
+    return sum(size * count for size, count in buffers) - sum(huge) + max(huge, default=0) * (len(huge) > 1)
 
 
 def _bytes(memory: float | str | None) -> float | None:

@@ -25,7 +25,9 @@ class Fault(NamedTuple):
 
 def _worst(values: Any) -> int:
     """2 for NaN or +inf; 1 for -inf, which masks and log-probabilities hold on purpose; 0 if all are finite."""
-    found = [x for _, x in leaves(values) if isinstance(x, Tensor) and x.is_floating_point() and not isinstance(x, Lazy)]
+    found = [
+        x for _, x in leaves(values) if isinstance(x, Tensor) and x.is_floating_point() and not isinstance(x, Lazy)
+    ]
     found = [x.detach().to_dense() for x in found]
     return 2 if any(not (x < torch.inf).all() for x in found) else int(any(x.isinf().any() for x in found))
 
@@ -70,7 +72,9 @@ class _Trace:
         with contextlib.ExitStack() as stack:
             for module, name in {module: name for name, module in reversed(modules.items())}.items():
                 label = f"{name or 'the model'} ({type(module).__name__})"
-                stack.enter_context(module.register_forward_pre_hook(functools.partial(self._enter, label), with_kwargs=True))
+                stack.enter_context(
+                    module.register_forward_pre_hook(functools.partial(self._enter, label), with_kwargs=True)
+                )
                 stack.enter_context(module.register_forward_hook(self._leave))
             yield
 

@@ -55,7 +55,9 @@ def _whole(state: State) -> State:
     if old.sharded or old.exchanges:
         with Together(old.groups.world, "fmpt.launch to return a sharded state"):
             pass
-    layout = pack(state._template.entries, dataclasses.replace(old.policy, place=Place(), device=HOST, splits={}, pairs=()))
+    layout = pack(
+        state._template.entries, dataclasses.replace(old.policy, place=Place(), device=HOST, splits={}, pairs=())
+    )
 
     def blank(item: Any) -> Any:
         return flat.zeros(layout, item.kind) if isinstance(item, Flat) else item.to(HOST)

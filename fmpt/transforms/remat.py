@@ -26,7 +26,9 @@ def remat(blocks: Blocks = None) -> Transform:
     def layout(inner: Stage, parts: Parts | None, policy: Policy) -> Policy:
         found = find_blocks(parts, blocks) if parts else ()
         if parts and not found:
-            warnings.warn("remat found no repeated blocks, so it saves nothing. Name them: fmpt.remat(blocks=...).", stacklevel=2)
+            warnings.warn(
+                "remat found no repeated blocks, so it saves nothing. Name them: fmpt.remat(blocks=...).", stacklevel=2
+            )
         return inner(parts, replace(policy, blocks=found))
 
     def block(inner: Stage, block: Block, args: tuple, kwargs: dict) -> Any:

@@ -28,7 +28,9 @@ def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str,
         raise ConfigError(f'tp_mode={mode!r} is not supported. Use "1d" or "2d".')
     side = math.isqrt(size)
     if mode == "2d" and side * side != size:
-        raise ConfigError(f'tp={size} is not a square, as "2d" needs. Use tp={side**2} or {(side + 1) ** 2}, or mode "1d".')
+        raise ConfigError(
+            f'tp={size} is not a square, as "2d" needs. Use tp={side**2} or {(side + 1) ** 2}, or mode "1d".'
+        )
     given = plans.parse(plan)
 
     def layout(inner: Stage, parts: Parts | None, policy: Policy) -> Policy:
@@ -37,7 +39,9 @@ def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str,
         roles = plans.roles(parts, given) if parts else {}
         splits, pairs = splits_and_pairs(parts, roles, place) if parts and size > 1 else ({}, ())
         if parts and size > 1 and not roles:
-            warnings.warn(f"tp={size} found no Linear, Conv1D or Embedding to split, so it saves nothing.", stacklevel=2)
+            warnings.warn(
+                f"tp={size} found no Linear, Conv1D or Embedding to split, so it saves nothing.", stacklevel=2
+            )
         return inner(parts, replace(policy, place=place, splits=splits, pairs=pairs))
 
     settings = {"size": size, "mode": mode, **({"plan": dict(plan)} if plan else {})}

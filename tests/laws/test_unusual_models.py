@@ -147,7 +147,9 @@ class OwnFunction(Stack):
 
 class TorchLayers(Stack):
     def __init__(self):
-        super().__init__(lambda: nn.TransformerEncoderLayer(16, 2, 24, dropout=0, activation="gelu", batch_first=True), 1)
+        super().__init__(
+            lambda: nn.TransformerEncoderLayer(16, 2, 24, dropout=0, activation="gelu", batch_first=True), 1
+        )
         self.lstm, self.gru = nn.LSTM(16, 16, batch_first=True), nn.GRU(16, 16, batch_first=True)
         self.conv, self.norm = nn.Conv1d(2, 2, 3, padding=1), nn.GroupNorm(1, 2)
 
@@ -174,7 +176,9 @@ def weight_penalty(model, batch):
 
 MODELS = [Tied, OddWeights, Parametrized, ReadFromOutside, ReversedAndRepeated, Experts, Checkpointed, Reentrant]
 MODELS += [Boxes, Sparse, OwnFunction, TorchLayers]
-CASES = [(make, models.mse) for make in MODELS] + [(Stack, f) for f in (after_no_grad, gradient_penalty, weight_penalty)]
+CASES = [(make, models.mse) for make in MODELS] + [
+    (Stack, f) for f in (after_no_grad, gradient_penalty, weight_penalty)
+]
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -195,7 +199,10 @@ def test_every_zero_level(make, loss_fn, ranks):
 @pytest.mark.parametrize(("tp", "mode", "zero"), [(2, "1d", 3), (4, "2d", 0)])
 @pytest.mark.parametrize(("make", "loss_fn"), CASES)
 def test_tensor_parallel(make, loss_fn, tp, mode, zero):
-    on(4, lambda: obeys_law(make, loss_fn, models.points(2), lr=0.02, tp=tp, tp_mode=mode, zero=zero, clip=1.0) and None)
+    on(
+        4,
+        lambda: obeys_law(make, loss_fn, models.points(2), lr=0.02, tp=tp, tp_mode=mode, zero=zero, clip=1.0) and None,
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

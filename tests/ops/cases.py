@@ -31,7 +31,9 @@ def check_add(kernels, device):
 def check_squares(kernels, device):
     for size in [1, 63, TILE + 1, 70_001]:
         values = torch.randn(size, device=device)
-        torch.testing.assert_close(kernels.squares([values, values]), 2 * values.double().square().sum(), rtol=1e-12, atol=0)
+        torch.testing.assert_close(
+            kernels.squares([values, values]), 2 * values.double().square().sum(), rtol=1e-12, atol=0
+        )
         for last, finite in [(3e38, True), (float("inf"), False), (-float("inf"), False), (float("nan"), False)]:
             values[-1] = last
             assert bool(kernels.squares([values]).isfinite()) is finite
@@ -83,7 +85,9 @@ def check_rounding(kernels, device):
         masters = torch.cat([tiny, *((bits + (1 << shift) + nudge).view(torch.float32) for nudge in (-1, 0, 1))])
         shard, rule, table = operands(Rule(0), dtype, device, [False] * 4, True, masters)
         kernels.update(shard, rule, table)
-        torch.testing.assert_close(shard.params[: len(masters)].cpu(), masters.to(dtype), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(
+            shard.params[: len(masters)].cpu(), masters.to(dtype), rtol=0, atol=0, equal_nan=True
+        )
 
 
 CHECKS = [check_add, check_squares, check_update, check_rounding]

@@ -37,7 +37,9 @@ def test_keeps_fewer_activations():
         sizes = []
 
         def loss_fn(model, batch):
-            with torch.autograd.graph.saved_tensors_hooks(lambda x: (sizes.append(x.numel()), x.detach())[1], lambda x: x):
+            with torch.autograd.graph.saved_tensors_hooks(
+                lambda x: (sizes.append(x.numel()), x.detach())[1], lambda x: x
+            ):
                 return model(**batch).loss
 
         step = fmpt.build_step(loss_fn, remat=remat)

@@ -31,7 +31,9 @@ def test_a_users_plan_on_a_mesh(tp, mode):
     def run():
         plan = {"qkv": "column:3", "out": "row", "3": "column", "5": "row", "0": "replicate"}
         transform = fmpt.tensor_parallel(fmpt.mesh(dp=4 // tp, tp=tp), mode, plan)
-        step, state = obeys_law(lambda: models.mlp(Attention()), models.mse, models.points(), transform, clip=0.5, zero=1)
+        step, state = obeys_law(
+            lambda: models.mlp(Attention()), models.mse, models.points(), transform, clip=0.5, zero=1
+        )
         assert (step.data_rank, step.data_ranks) == (rank() // tp, 4 // tp)
         return repr(fmpt.splits(state))
 
@@ -144,7 +146,9 @@ def test_a_group_samples_alike_and_a_mesh_of_one_works_without_ranks():
     def run():
         torch.manual_seed(rank())
         state = fmpt.build_step(models.own_loss, tp=2).init(models.llama())
-        return fmpt.apply(state, lambda m: m.generate(torch.ones(1, 1).long(), do_sample=True, max_new_tokens=6)).tolist()
+        return fmpt.apply(
+            state, lambda m: m.generate(torch.ones(1, 1).long(), do_sample=True, max_new_tokens=6)
+        ).tolist()
 
     first, second = on(2, run)
     assert first == second

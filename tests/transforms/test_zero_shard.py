@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import fmpt
+from benchmarks.scale import sent
 from fmpt.ops.pool import Pool
 from fmpt.sharding import group, mesh
 from tests import models
@@ -28,7 +29,9 @@ def size_of(model):
 def test_bytes_held_between_steps(zero, expected):
     def run():
         state = fmpt.build_step(models.own_loss, amp="bf16", zero=zero).init(deep())
-        held = sum({leaf.untyped_storage().data_ptr(): leaf.untyped_storage().nbytes() for leaf in leaves(state)}.values())
+        held = sum(
+            {leaf.untyped_storage().data_ptr(): leaf.untyped_storage().nbytes() for leaf in leaves(state)}.values()
+        )
         assert held / size_of(deep()) == pytest.approx(expected, rel=0.05)
         assert fmpt.memory(state).total == held
 
@@ -54,16 +57,20 @@ def test_a_rank_never_holds_the_whole_gradient_or_all_gathered_weights(zero, unu
         state = step.init(model)
         with mock.patch.object(Pool, "empty", empty):
             step(state, models.text()[0])
-        # This rank's quarter of the sums, and a few buckets: three gathered, those being filled, and one on its way.
-        in_flight = (3 * (zero == 3) + (6 if unused else 4)) * max(bucket.size for bucket in state._layout.buckets)
+        # Besides this rank's quarter of the sums: three units gathered, one being filled (or four that wait for an
+        # unused weight), one being sent and its pieces arriving, and the vectors, which stay throughout.
+        sizes = [bucket.size for bucket in state._layout.buckets]
+        in_flight = (3 * (zero == 3) + (4 if unused else 1) + 2) * max(sizes) + 2 * sizes[0]
         assert size_of(model) / 4 < peak[0] / 4 < size_of(model) / 4 + in_flight < size_of(model)
 
     on(4, run)
 
 
-@pytest.mark.parametrize(("zero", "accum", "polls"), [(0, 3, 3), (1, 3, 3), (2, 1, 3), (2, 3, 5), (3, 1, 4), (3, 3, 8)])
-@pytest.mark.parametrize("remat", [False, True])
-def test_ranks_on_one_path_never_vote_for_a_collective(zero, accum, polls, remat):
+@pytest.mark.parametrize(
+    ("zero", "accum", "polls"), [(0, 1, 3), (0, 3, 3), (1, 1, 3), (1, 3, 3), (2, 1, 3), (2, 3, 5), (3, 1, 4), (3, 3, 8)]
+)
+@pytest.mark.parametrize(("ranks", "remat"), [(2, False), (3, True)])
+def test_ranks_on_one_path_never_vote_and_send_what_the_model_of_traffic_says(zero, accum, polls, ranks, remat):
     def run():
         for model in (deep(), models.llama(num_hidden_layers=6)):
             step = fmpt.build_step(models.own_loss, zero=zero, accum=accum, remat=remat, amp="bf16")
@@ -71,11 +78,11 @@ def test_ranks_on_one_path_never_vote_for_a_collective(zero, accum, polls, remat
             with counted() as calls:
                 step(state, models.text()[0])
             assert sum(name == "poll" for name, _ in calls) == polls
-            sent = {kind: sum(n for name, n in calls if name == kind) / size_of(model) for kind in ("scatter", "gather")}
-            assert sent["scatter"] == pytest.approx(2 * accum if zero > 1 else 4, rel=0.1)
-            assert sent["gather"] == pytest.approx([4, 2, 2, 4 * accum][zero], rel=0.1)
+            shares = {"scatter": (ranks - 1) / ranks, "gather": (ranks - 1) / ranks, "exchange": ranks - 1}
+            total = sum(nbytes * shares.get(name, 0) for name, nbytes in calls)
+            assert total / size_of(model) == pytest.approx(sent(zero, ranks, accum), rel=0.08)
 
-    on(3, run)
+    on(ranks, run)
 
 
 def test_generate_may_end_at_different_lengths_on_different_ranks():

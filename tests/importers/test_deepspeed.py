@@ -1,0 +1,160 @@
+import json
+import math
+
+import pytest
+import torch
+
+import fmpt
+from fmpt import cli
+from tests import models
+from tests.oracle import distance, plain
+from tests.programs import ROOT
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+BASE = {"train_micro_batch_size_per_gpu": 2}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(values, **options):
+        data = values if isinstance(values, bytes) else json.dumps(BASE | values).encode()
+        (tmp_path / "config.json").write_bytes(data)
+        return fmpt.read_config(tmp_path / "config.json", **options)
+
+    return read
+
+
+def test_defaults_are_deepspeeds(read):
+    with pytest.warns(UserWarning, match="gradient_clipping is absent"):
+        assert dict(read({})) == {"amp": None, "zero": 0, "offload": False, "clip": 1.0, "tp": 1, "accum": 1}
+    config = read(
+        {"fp16": {"enabled": True}, "zero_optimization": True, "gradient_clipping": 0, "optimizer": {"type": "adam"}}
+    )
+    assert (config["zero"], config["clip"]) == (1, None)
+    assert {"init_scale": 2**16, "growth_interval": 1000, "hysteresis": 2}.items() <= config["amp"].settings.items()
+    assert repr(config["optimizer"]) == "adamw(lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0)"
+    assert read({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}})["optimizer"].name == "adam"
+    torchs = read({"optimizer": {"type": "AdamW", "params": {"adam_w_mode": False, "torch_adam": True}}})["optimizer"]
+    assert (torchs.name, torchs.weight_decay) == ("adamw", 0.01)
+    assert read({"fp16": {"enabled": True, "loss_scale": 128}})["amp"].settings["loss_scale"] == 128
+    assert (
+        read({"bfloat16": {"enabled": True}})["amp"]
+        == read({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}})["amp"]
+        == "bf16"
+    )
+    for zero, offload in [
+        ({"offload_optimizer": {}}, False),
+        ({"cpu_offload": True}, True),
+        ({"offload_param": {"device": "cpu"}}, False),
+    ]:
+        assert read({"zero_optimization": zero})["offload"] is offload
+    config = read({"_comment": "hi", "zero_optimization": {"overlap_comm": True}, "elasticity": {"enabled": False}})
+    assert set(config.ignored) == {"_comment", "zero_optimization.overlap_comm", "elasticity"}
+
+
+def test_batch_sizes(read):
+    assert read({"train_batch_size": 16}, ranks=2)["accum"] == 4
+    assert read({"train_batch_size": 16, "tensor_parallel": {"autotp_size": 2}}, ranks=2)["accum"] == 8
+    config = read(b'{"train_batch_size": 1.6e1}', ranks=4)
+    assert (config.micro_batch, config["accum"]) == (4, 1)
+    with pytest.raises(fmpt.ConfigError, match="16 is not 2 rows x 2 accumulation steps x 3"):
+        read({"train_batch_size": 16}, ranks=3)
+
+
+def test_an_imported_run_sees_the_same_rows_an_update(read):
+    optimizer = {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.5}}
+    with pytest.warns(UserWarning, match=r"config.group\(loader\)"):
+        config = read({"gradient_accumulation_steps": 3, "gradient_clipping": 0.1, "optimizer": optimizer})
+    model, step, loader = models.mlp(), fmpt.build_step(models.mse, **config), models.points(6, rows=2)
+    start = {name: values.clone() for name, values in model.state_dict().items()}
+    state, _ = fmpt.fit(step, step.init(model), config.group(loader), progress=False)
+    joined = [{key: torch.cat([batch[key] for batch in loader[at : at + 3]]) for key in "xy"} for at in (0, 3)]
+    want, _ = plain(model, models.mse, joined, lambda weights: torch.optim.SGD(weights, 0.1, 0.5), clip=0.1)
+    assert distance(fmpt.state_dict(state), want.state_dict(), start) < 1e-4
+
+
+@pytest.mark.parametrize("shape", ["log", "linear"])
+@pytest.mark.parametrize(("warm", "total"), [(5, 14), (0, 3), (6, 4)])
+@pytest.mark.parametrize("kind", ["WarmupLR", "WarmupDecayLR", "WarmupCosineLR"])
+def test_schedules_and_the_program_that_is_printed(read, kind, warm, total, shape):
+    params = {"warmup_num_steps": warm, "warmup_type": shape} | (
+        {} if kind == "WarmupLR" else {"total_num_steps": total}
+    )
+    params |= {"warmup_min_ratio": 0.1} if "Cosine" in kind else {"warmup_min_lr": 1e-4}
+    config = read(
+        {"optimizer": {"type": "Adam", "params": {"lr": 0.02}}, "scheduler": {"type": kind, "params": params}}
+    )
+    names = {"loss_fn": len}
+    exec(config.source(), names)
+    warm = max(2, warm)
+    for update in range(20):
+        i, rest = update - 1, max(1, total - warm)
+        rise = 0 if i < 0 else 1 if i >= warm else i / warm if shape == "linear" else math.log(i + 1) / math.log(warm)
+        if kind == "WarmupCosineLR":
+            fall = 1e-4 + (1 - 1e-4) * (1 + math.cos(math.pi * min(1, (i - warm + 1) / rest))) / 2
+            want = 0 if i < 0 else 0.02 * (0.1 + 0.9 * rise if i < warm else fall)
+        elif kind == "WarmupLR":
+            want = 1e-4 + (0.02 - 1e-4) * rise
+        else:
+            want = 1e-4 + (1e-3 - 1e-4) * (rise if i < warm else max(0, (total - i) / rest))
+        assert config["optimizer"].lr(update) == pytest.approx(want) == names["step"]._optimizer.lr(update)
+
+
+def test_auto_values(read):
+    values = {"bf16": {"enabled": "auto"}, "gradient_accumulation_steps": "auto", "train_batch_size": "auto"}
+    values |= {
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+        "zero_optimization": {"reduce_bucket_size": "auto"},
+    }
+    with pytest.raises(fmpt.ConfigError, match=r"'optimizer.params.lr'.*'gradient_accumulation_steps'") as caught:
+        read(values, auto={"bf16.enabled": True})
+    assert "bf16" not in str(caught.value) and "bucket" not in str(caught.value)
+    config = read(
+        values, auto={"bf16.enabled": True, "optimizer.params.lr": 0.5, "gradient_accumulation_steps": 3, "more": 1}
+    )
+    assert (config["amp"], config["optimizer"].lr, config["accum"]) == ("bf16", 0.5, 3)
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"optimizer": {"type": "Lamb"}, "sparse_attention": {"mode": "fixed"}}, "optimizer Lamb.*sparse_attention"),
+        ({"optimizer": {"type": "Adam", "params": {"amsgrad": True}}}, "amsgrad"),
+        ({"scheduler": {"type": "OneCycle"}}, "OneCycle"),
+        ({"pipeline": {"stages": 2}}, "pipeline"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "nvme"),
+        ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights"),
+        ({"zero_optimization": {"stag": 2}}, "Did you mean 'stage'"),
+        ({"gradient_cliping": 1}, "Did you mean 'gradient_clipping'"),
+        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both enabled"),
+        ({"fp16": {"enabled": "false"}}, "fp16.enabled is 'false'. It must be true or false"),
+        ({"gradient_accumulation_steps": 1.5}, "whole number"),
+        (b"{}", "no settings"),
+        (b'{"fp16": {}}', "neither train_batch_size"),
+        (b'{"train_batch_size": 1, "train_batch_size": 2}', "given twice"),
+        (b'{"train_batch_size": 1 /* ', "never ends"),
+        ("{\u201ctrain_batch_size\u201d: 1}".encode(), "typographic"),
+        (b'{"a":' * 51, "nested over 50"),
+        (b" " * 1_000_001, "over 1 MB"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_refusals_name_the_cause(read, values, words):
+    with pytest.raises(fmpt.ConfigError, match=f"config.json: .*{words}"):
+        read(values)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_files_as_people_save_them(read, encoding):
+    text = '{\r\n # caf\xe9 {{{\r\n "train_batch_size": 8e0, /* rows */\r\n "zero_optimization": {"stage": 2,}, // it\'s on\r\n}'
+    config = read(text.encode(encoding))
+    assert (config["zero"], config.micro_batch) == (2, 8)
+
+
+def test_command(capsys):
+    assert cli.main(["config", str(ROOT / "examples/ds_config.json"), "--auto", "optimizer.params.lr=0.5"]) == 0
+    names = {"loss_fn": models.mse}
+    exec(capsys.readouterr().out, names)
+    assert "level=2" in repr(names["step"]) and names["step"]._optimizer.lr(99) == 0.5
+    assert cli.main(["config", str(ROOT / "examples/ds_config.json")]) == 2
+    assert "optimizer.params.lr" in capsys.readouterr().err

@@ -1,0 +1,55 @@
+"""The manual's code runs and its links lead somewhere; an installed package runs the README's example."""
+
+import contextlib
+import re
+import shutil
+import subprocess
+import tempfile
+import zipfile
+
+import pytest
+
+from tests.programs import ROOT, python
+from tests.ranks import on
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def code(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_page(page):
+    def run(program):
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            exec(program, {"__name__": "__main__"})
+
+    ranks = re.search(r"<!-- ranks: (\d) -->", page.read_text())
+    on(int(ranks[1]) if ranks else 1, run, "\n".join([code(PAGES[0])[0], *code(page)]))
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+        assert (page.parent / link).exists(), link
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_readme_runs_when_installed_elsewhere(source, tmp_path):
+    project = tmp_path / "project"
+    shutil.copytree(ROOT / "fmpt", project / "fmpt", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":
+        python("-m", "build", "--no-isolation", "--outdir", tmp_path, project)
+        (target,) = tmp_path.glob("*.whl")
+        assert {"fmpt/py.typed", "fmpt/ops/kernels.c"} <= set(zipfile.ZipFile(target).namelist())
+    else:
+        for command in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "."],
+        ):
+            subprocess.run(["git", *command], cwd=project, check=True, capture_output=True)
+        target = f"git+file://{project}"
+    python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", target)
+    (tmp_path / "train.py").write_text(code(PAGES[0])[0] + "print(fmpt.__file__)\n")
+    output = python("-W", "error::RuntimeWarning", "train.py", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
+    assert str(tmp_path / "site") in output and "skipped=0" in output
