@@ -1,4 +1,4 @@
-"""A small GPT from scratch on real text, under plain fp32 PyTorch and two compositions: python -m benchmarks.convergence"""
+"""A small GPT from scratch on real text, plain and under two compositions: python -m benchmarks.convergence"""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""The update of 32M parameters against torch's fused operators, and each kernel against a copy: python -m benchmarks.update"""
+"""The update against torch's fused operators, and each kernel against a copy: python -m benchmarks.update"""
 
 import functools
 

@@ -11,7 +11,10 @@ tree_map = functools.partial(optree.tree_map, namespace="fmpt")
 
 
 def average_weights(decay):
-    """Keep a moving average of the weights. Read it with `fmpt.state_dict(state.replace(master=state.extras["average"]))`."""
+    """Keep a moving average of the weights.
+
+    Read it with `fmpt.state_dict(state.replace(master=state.extras["average"]))`.
+    """
 
     def init(inner, state):
         # Made by tree_map over the masters, so it is sharded, saved and resharded like them.

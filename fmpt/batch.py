@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import math
 import zlib
@@ -46,9 +47,9 @@ def group(loader: Iterable[Any], n: int, drop_last: bool = False) -> Iterable[Mi
     return _Grouped(loader, n, drop_last)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Grouped:
-    """Not a generator, so that it has a length and serves more than one epoch if the loader does."""
+    """Like a generator, but it has a length and serves more than one epoch if the loader does."""
 
     loader: Any
     n: int
@@ -58,6 +59,13 @@ class _Grouped:
         batches = iter(self.loader)
         while len(items := list(itertools.islice(batches, self.n))) >= (self.n if self.drop_last else 1):
             yield Microbatches(items)
+
+    @functools.cached_property
+    def _pass(self) -> Iterator[Microbatches]:
+        return iter(self)
+
+    def __next__(self) -> Microbatches:
+        return next(self._pass)
 
     def __len__(self) -> int:
         return len(self.loader) // self.n if self.drop_last else -(-len(self.loader) // self.n)
@@ -177,7 +185,7 @@ def for_loss(batch: Any, device: torch.device) -> Any:
         if isinstance(leaf, Tensor):
             moved = leaf.detach().to(device, non_blocking=device.type != "cpu", copy=True)
             return moved.requires_grad_() if leaf.requires_grad else moved
-        return leaf.to(device) if isinstance(leaf, PackedSequence) else leaf
+        return leaf.to(device) if isinstance(leaf, PackedSequence) else leaf  # type: ignore[arg-type]
 
     return map_leaves(move, batch)
 

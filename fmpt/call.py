@@ -37,7 +37,9 @@ def guests(state: State, args: Iterable[Any]) -> list[State]:
 class Call:
     """`states[0]` is the call's own. The others arrive as frozen models. With `alone`, no other rank takes part."""
 
-    def __init__(self, name: str, states: list[State], pool: Pool, phases: Iterable[Sequence[Op]], alone: bool = False):
+    def __init__(
+        self, name: str, states: list[State], pool: Pool, phases: Iterable[Sequence[Op]], alone: bool = False
+    ) -> None:
         self.name, self.states, self.pool = name, states, pool
         self.layout = states[0]._layout
         groups = self.layout.groups
@@ -82,8 +84,9 @@ class Call:
         return result
 
     def models(self, args: Iterable[Any]) -> list[Any]:
-        """`args`, with each state replaced by its model."""
+        """`args`, with each state replaced by its model, and each tensor on the device."""
         shells = iter(self.shells[1:])
+        args = [arg.to(self.layout.device) if isinstance(arg, Tensor) else arg for arg in args]
         return [next(shells).parts.model if isinstance(arg, State) else arg for arg in args]
 
     def _gathered(self, at: int, state: State) -> tuple[Any, Any]:

@@ -43,4 +43,4 @@ def gather(x: Tensor) -> Tensor:
         total = group.sum(grad.to(torch.promote_types(grad.dtype, torch.float32)))
         return total.split(counts)[group.rank].to(grad.dtype, copy=True)
 
-    return LinearMap.apply(x, collect, hand_back)  # type: ignore[no-any-return]
+    return LinearMap.apply(x, collect, hand_back)

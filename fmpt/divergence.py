@@ -53,7 +53,7 @@ def check(state: State, grads: Grads, loss: Tensor) -> None:
     else:
         where = "This batch is finite, so earlier data was at fault."
     raise DivergedError(
-        f"The last {stuck} steps were skipped for non-finite gradients, and the loss scale ({float(state.scaler.scale):g}) "
-        f"can go no lower. {where} fmpt.diagnose(step, state, batch) names the first place where a value stops being "
-        "finite. The state is unharmed: save it, or call the step again with a sound batch."
+        f"The last {stuck} steps were skipped for non-finite gradients, and no lower loss scale can help. {where} "
+        "fmpt.diagnose(step, state, batch) names the first place where a value stops being finite. The state is "
+        "unharmed: save it, or call the step again with a sound batch."
     )

@@ -26,7 +26,7 @@ class Grads:
     skipped: Tensor  # not finite, or the batch weighs nothing
     lr: Tensor
 
-    def times(self, factor: Tensor | float) -> "Grads":
+    def times(self, factor: Any) -> "Grads":
         """This gradient multiplied by a scalar, which touches no large buffer."""
         return replace(self, factor=self.factor * factor, norm=self.norm * abs(factor))
 

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,13 +22,19 @@ from fmpt.sharding.mesh import groups, join
 from fmpt.sharding.split import Box
 from fmpt.state import State
 
-if TYPE_CHECKING:
-    from fmpt.step import Step
-
 Trainable = Callable[[str], bool] | str | Iterable[str] | None
 
 
-def init(step: "Step", model: Any, seed: int | None, weights: str | os.PathLike | None, trainable: Trainable) -> State:
+class Target(NamedTuple):
+    """What a step asks of its states."""
+
+    text: str  # equal on all ranks
+    layout: Callable[[Template], Layout]
+    moments: tuple[str, ...]
+    init: Callable[[State], State]
+
+
+def init(step: Target, model: Any, seed: int | None, weights: str | os.PathLike | None, trainable: Trainable) -> State:
     world = groups(join()).world
     with Together(world, "step.init") as together:
         if seed is not None:
@@ -38,15 +44,14 @@ def init(step: "Step", model: Any, seed: int | None, weights: str | os.PathLike 
         model = model._conformed() if isinstance(model, State) else model
         template = model._template if isinstance(model, State) else Template.of(model)
         template = template if trainable is None else template.with_trainable(_chooser(trainable, template.parts))
-        layout = step._layout(template)
+        layout = step.layout(template)
         file = None if weights is None else Pretrained(weights, template)
         source = model._layout.settings if isinstance(model, State) else "a file" if file else "a model"
-        together.same = "\n".join([step._text, layout.text, template.text, f"weights from {source}"])
+        together.same = "\n".join([step.text, layout.text, template.text, f"weights from {source}"])
 
-    moments = step._optimizer.moments
     key = world.share(torch.initial_seed() if seed is None else int(seed))[0]
     if isinstance(model, State):
-        state = inventory.carry(model, template, layout, moments, step._init)
+        state = inventory.carry(model, template, layout, step.moments, step.init)
         return state if seed is None else state.replace(rng=rng.derive(key))
     roots = template.parts.roots.values()
     if layout.trainable and any(not root.training for root in roots):
@@ -55,8 +60,8 @@ def init(step: "Step", model: Any, seed: int | None, weights: str | os.PathLike 
             "it so. Pass model.train() unless you mean that.",
             stacklevel=3,
         )
-    state = inventory.first_state(template, *_values(Parts(model), template, layout, file, key), moments)
-    return step._init(state.replace(rng=rng.derive(key)))  # type: ignore[no-any-return]
+    state = inventory.first_state(template, *_values(Parts(model), template, layout, file, key), step.moments)
+    return step.init(state.replace(rng=rng.derive(key)))
 
 
 def _chooser(trainable: Trainable, parts: Parts) -> Callable[[str], bool]:

@@ -35,7 +35,7 @@ class _Immutable(StateError, AttributeError, TypeError):
 class Frozen(dict[str, Any]):
     """A dict that cannot be changed."""
 
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _immutable  # type: ignore[assignment]
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _immutable
 
     def __reduce__(self) -> tuple:
         return Frozen, (dict(self),)
@@ -57,7 +57,7 @@ class _Field(Generic[T]):
         if state is None:
             return self
         state._fields["master"].check(1)
-        return state._fields[self.name]  # type: ignore[no-any-return]
+        return state._fields[self.name]
 
 
 @optree.register_pytree_node_class(namespace="fmpt")
@@ -87,7 +87,7 @@ class State:
 
     @property
     def _layout(self) -> Layout:
-        return self._fields["params"].layout  # type: ignore[no-any-return]
+        return self._fields["params"].layout
 
     def replace(self, **changes: Any) -> "State":
         """A copy with some fields changed.
@@ -164,7 +164,7 @@ class State:
             *([("extras", ", ".join(self.extras))] if self.extras else []),
             *[(name, f"{value.item():.10g}") for name, value in scalars.items()],
         ]
-        return Report(f"State of {type(self._template.parts.model).__name__} on {layout.device}", rows=rows)
+        return Report(f"State of {type(self._template.parts.model).__name__}", rows=rows)
 
     def __repr__(self) -> str:
         return repr(self._report())
@@ -176,7 +176,7 @@ class State:
         return self
 
     def __deepcopy__(self, memo: dict) -> "State":
-        return tree_map(torch.clone, self)  # type: ignore[no-any-return]
+        return tree_map(torch.clone, self)
 
     def __reduce__(self) -> NoReturn:
         raise StateError("A state is not pickled. Use fmpt.save(state, path), or torch.save(fmpt.state_dict(state)).")

@@ -70,7 +70,8 @@ class Step:
         `weights` is a safetensors file or a Hugging Face folder. `trainable` overrides `requires_grad`: it is a
         function of a weight's name, or patterns of names. Collective.
         """
-        return start.init(self, model, seed, weights, trainable)
+        target = start.Target(self._text, self._layout, self._optimizer.moments, self._init)
+        return start.init(target, model, seed, weights, trainable)
 
     @property
     def data_rank(self) -> int:
@@ -113,7 +114,7 @@ class Step:
         return Step(self._loss_fn, nest(transforms), optimizer or self._optimizer, self._weight, False)
 
     def _place(self) -> Place:
-        return self._policy(None, Policy(join(), compute_device())).place  # type: ignore[no-any-return]
+        return self._policy(None, Policy(join(), compute_device())).place
 
     def _layout(self, template: Template, place: Place | None = None) -> Layout:
         return pack(template.entries, self._policy(template.parts, Policy(place or join(), compute_device())))

@@ -30,6 +30,10 @@ def plain(model, loss_fn, batches, optimizer, clip=None):
     return model, history
 
 
+def trained(model):
+    return {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+
+
 def distance(got, want, start):
     """How far `got` is from `want`, as a share of how far `want` is from `start`."""
     names = [name for name, value in want.items() if value.is_floating_point()]
@@ -60,7 +64,9 @@ def obeys_law(make, loss_fn, batches, *transforms, lr=0.1, decay=0.01, whole_los
     sgd = functools.partial(torch.optim.SGD, lr=lr, momentum=0.9, weight_decay=decay)
     want, history = plain(make(), whole_loss or loss_fn, batches, sgd, keywords.get("clip"))
     assert got.keys() == want.state_dict().keys()
-    error = distance(got, {name: weight.detach() for name, weight in want.named_parameters()}, start)
+    error = distance(got, trained(want), start)
+    for name in start.keys() - trained(want).keys():  # a frozen weight is held once, in its compute dtype
+        assert torch.equal(got[name].float(), start[name].to(state.params[name].dtype).float())
     assert error < TOLERANCE[amp], f"off by {error:.2g} with {keywords}"
     torch.testing.assert_close(torch.tensor(seen), torch.tensor(history), rtol=3 * TOLERANCE[amp], atol=1e-6)
     return step, state
@@ -77,4 +83,8 @@ def tree_map(function, *trees):
 def same_bits(first, second):
     first, second = leaves(first), leaves(second)
     assert len(first) == len(second) > 0
-    return all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(first, second, strict=True))
+    return all(_bits(a) == _bits(b) for a, b in zip(first, second, strict=True))
+
+
+def _bits(values):
+    return values.dtype, values.shape, values.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()

@@ -8,7 +8,7 @@ import fmpt
 from tests.programs import ROOT
 
 LAYERS = [
-    "errors table",
+    "errors table shadow",
     "ops",
     "sharding",
     "model",

@@ -69,7 +69,7 @@ def manifest(folder: Path) -> dict[str, Any]:
             raise damaged(path, "it lists files that are not a checkpoint's")
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged(path, f"it is not a manifest ({type(error).__name__})") from None
-    return found["body"]  # type: ignore[no-any-return]
+    return found["body"]
 
 
 def sweep(folder: Path) -> None:

@@ -126,7 +126,9 @@ class _Stored:
 
     def fill(self, path: str, target: Flat, weight: Weight) -> None:
         key = f"{path}/{weight.name}"
-        cuts = tuple(split.Cut(*cut[:3], tuple(cut[3])) for cut in self.body["weights"][weight.name]["split"])
+        cuts = tuple(
+            split.Cut._make([*cut, tuple(sections)]) for *cut, sections in self.body["weights"][weight.name]["split"]
+        )
         values, start = target.locate(weight)
         if cuts == weight.split:
             axes = {cut.axis for cut in cuts}

@@ -92,7 +92,8 @@ def _description(state: State, meta: Any, frozen: bool) -> dict[str, Any]:
 
 def _part(state: State, frozen: bool) -> Part:
     """Each value is written once. Ranks that hold the same values share out the work."""
-    layout, tensors, starts = state._layout, {}, {}
+    layout, starts = state._layout, {}
+    tensors: dict[str, Tensor] = {}
     for path, item in contents(state).items():
         if not isinstance(item, Flat):
             tensors |= {path: item} if layout.place.rank == 0 else {}

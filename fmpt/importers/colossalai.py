@@ -6,7 +6,7 @@ from fmpt.errors import ConfigError, require_count
 from fmpt.importers import optimizers
 from fmpt.importers.config import Config, made
 from fmpt.importers.section import Section
-from fmpt.transforms import amp
+from fmpt.transforms.amp import amp
 
 KEYS = ("fp16", "zero", "parallel", "gradient_accumulation", "clip_grad_norm", "optimizer")
 _OLD_ZERO_IGNORED = """
@@ -14,7 +14,10 @@ _OLD_ZERO_IGNORED = """
     allreduce_always_fp32 ignore_unused_parameters round_robin_gradients offload_param_config sub_group_size aio_config
     max_reuse_distance max_live_parameters param_persistence_threshold elastic_checkpoint partition_grad
 """
-_MODEL_IGNORED = "shard_strategy reuse_fp16_shard reduce_scatter_bucket_size_mb fp32_reduce_scatter gradient_predivide_factor use_memory_tracer"
+_MODEL_IGNORED = """
+    shard_strategy reuse_fp16_shard reduce_scatter_bucket_size_mb fp32_reduce_scatter gradient_predivide_factor
+    use_memory_tracer
+"""
 _DECOUPLED = {"Adam": False, "AdamW": True, "FusedAdam": True, "CPUAdam": True, "HybridAdam": True}
 
 

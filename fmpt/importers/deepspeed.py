@@ -1,10 +1,12 @@
 """What a DeepSpeed config means, as of DeepSpeed 0.19.6."""
 
+from typing import Any
+
 from fmpt.errors import ConfigError, require_count
 from fmpt.importers import optimizers, warmups
 from fmpt.importers.config import Config, made
 from fmpt.importers.section import Section
-from fmpt.transforms import amp
+from fmpt.transforms.amp import amp
 
 _IGNORED = """
     prescale_gradients gradient_predivide_factor *communication_data_type data_types zero_allow_untested_optimizer
@@ -50,7 +52,7 @@ def read(top: Section, config: Config, ranks: int) -> None:
     top.close(_IGNORED, _REFUSED, strict=False)
     top.findings.settle()
     require_count("tensor_parallel.autotp_size", tp)
-    config.micro_batch, keywords["accum"] = _batch(*sizes, max(ranks // tp, 1))
+    config.micro_batch, keywords["accum"] = _batch(sizes, max(ranks // tp, 1))
 
 
 def _precision(top: Section) -> object:
@@ -102,7 +104,7 @@ def _optimizer(top: Section, config: Config) -> None:
     block, scheduler = top.section("optimizer"), top.section("scheduler")
     name, params = block.get("type", str), block.section("params")
     block.close("legacy_fusion")
-    lr = params.get("lr", float, 1e-3) if block.values else top.findings.auto.get("optimizer.params.lr")
+    lr: Any = params.get("lr", float, 1e-3) if block.values else top.findings.auto.get("optimizer.params.lr")
     config.schedule = warmups.schedule(scheduler, lr) if scheduler.values else None
     rate = config.schedule or lr
     if not block.values:
@@ -132,7 +134,8 @@ def _sizes(top: Section) -> list[int | None]:
     return sizes
 
 
-def _batch(total: int | None, micro: int | None, accum: int | None, ranks: int) -> tuple[int | None, int]:
+def _batch(sizes: list[int | None], ranks: int) -> tuple[int | None, int]:
+    total, micro, accum = sizes
     accum = accum or (max(total // (micro * ranks), 1) if total and micro else 1)
     micro = micro or (max(total // (accum * ranks), 1) if total else None)
     if total and micro and total != micro * accum * ranks:

@@ -79,7 +79,7 @@ def _value(node: ast.expr, names: dict[str, Any]) -> Any:
             if (found := _mapping([k.arg for k in keywords], [k.value for k in keywords], names)) is not None:
                 return found
         case ast.UnaryOp(ast.USub(), operand) if type(value := _value(operand, names)) in (int, float):
-            return -value  # type: ignore[operator]
+            return -value
         case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
             pair = _value(left, names), _value(right, names)
             try:
@@ -92,7 +92,7 @@ def _value(node: ast.expr, names: dict[str, Any]) -> Any:
 
 def _mapping(keys: list[Any], items: list[ast.expr], names: dict[str, Any]) -> dict[str, Any] | None:
     """None unless all keys are known. A key of None stands for `**item`."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in zip(keys, [_value(item, names) for item in items], strict=True):
         if not (isinstance(value, dict) if key is None else type(key) is str):
             return None

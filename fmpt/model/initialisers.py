@@ -68,7 +68,7 @@ def _initialisers(parts: Parts, paths: list[str]) -> Iterator[Callable[[], objec
     for path in paths:
         models = [parts.modules.get(above) for above in reversed(_lineage(path))]
         if method := next((model._init_weights for model in models if hasattr(model, "_init_weights")), None):  # type: ignore[union-attr,assignment]
-            yield functools.partial(method, parts.modules[path])  # type: ignore[arg-type]
+            yield functools.partial(method, parts.modules[path])
 
 
 def _unset(blank: Tensor) -> Tensor:

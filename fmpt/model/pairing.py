@@ -111,7 +111,7 @@ def _pair(
     if len(columns) == 1 and outputs[columns[0]] != width and not roles[columns[0]].sections:
         raise ConfigError(
             f"{columns[0]} gives {outputs[columns[0]]} features and {row} takes {width}, so it is fused. Give it the "
-            'role "column:N" if N equal parts follow each other (3 for Q, K, V), or "column:1" if they alternate by head.'
+            'role "column:N" if N equal parts follow each other (3 for QKV), or "column:1" if they alternate.'
         )
     if heads % ranks:
         sizes = [size**2 if place.grid[0] > 1 else size for size in divisors(heads) if size > 1]

@@ -59,7 +59,7 @@ def parse(plan: Mapping[str, str] | None) -> dict[str, Role]:
         found = re.fullmatch(r"(row|whole|replicate)|column(?::([1-9]\d*))?", _THEIR_WORDS.get(str(word), str(word)))
         if not found:
             raise ConfigError(
-                f'plan[{pattern!r}] is {word!r}. Use "column", "column:N" for N fused parts, "row", "whole" or "replicate".'
+                f'plan[{pattern!r}] is {word!r}. Use "column", "column:N" if fused, "row", "whole" or "replicate".'
             )
         roles[pattern] = Role(found[1] or "column", int(found[2] or 0), given=True)
     return roles

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from fmpt.errors import LossError, ModelError
 from fmpt.model.template import Parts, Template
 from fmpt.ops.precision import autocast
+from fmpt.shadow import shadowed
 from fmpt.sharding.grid import Grid
 from fmpt.sharding.layers import SplitWeight
 from fmpt.sharding.layout import Layout, Weight
@@ -147,16 +148,11 @@ class Shell:
 @contextlib.contextmanager
 def blocks_through(parts: Parts, names: Sequence[str], stage: Callable[..., Any]) -> Iterator[None]:
     """Within this, the forward of each named module goes through `stage(block, args, kwargs)`."""
-    modules = {parts.modules[name]: name for name in names}
-    own = [vars(module).get("forward") for module in modules]
-    for module, name in modules.items():
-        vars(module)["forward"] = functools.partial(_through, stage, Block(name, module, module.forward))
-    try:
+    with contextlib.ExitStack() as stack:
+        for module, name in {parts.modules[name]: name for name in names}.items():
+            through = functools.partial(_through, stage, Block(name, module, module.forward))
+            stack.enter_context(shadowed(vars(module), {"forward": through}))
         yield
-    finally:
-        for module, forward in zip(modules, own, strict=True):
-            del vars(module)["forward"]
-            vars(module).update({"forward": forward} if forward else {})
 
 
 def fuse_gelu(parts: Parts, layout: Layout) -> None:

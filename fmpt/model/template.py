@@ -80,7 +80,8 @@ class Template:
         # A pytree in which nothing asks for gradients is trained whole, as in JAX.
         train_all = not parts.roots and not any(weight.requires_grad for weight in parts.weights.values())
         names = {name: ties for ties in _ties(parts.weights).values() for name in ties}
-        entries, blanks = [], {}
+        entries = []
+        blanks: dict[int, Tensor] = {}
         for name, weight in parts.weights.items():
             floating = weight.is_floating_point()
             in_norm = any(isinstance(owners.get(tie), NORMS) for tie in names[name])

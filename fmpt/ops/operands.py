@@ -25,7 +25,7 @@ class Table(NamedTuple):
     factor: Tensor  # gradient = sum * factor
     lr: Tensor
     live: Tensor  # bool; false for an unused weight, and for all of them on a skip
-    count: Tensor  # int64; updates so far, this one included
+    updates: Tensor  # int64; updates so far, this one included
     lr_scale: Tensor
     decay: Tensor
 

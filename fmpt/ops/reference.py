@@ -37,7 +37,7 @@ def update(shard: Update, rule: Rule, table: Table) -> None:
 
 
 def _update_weight(master: Tensor, moments: list[Tensor], grad: Tensor, rule: Rule, table: Table, at: int) -> None:
-    lr, decay, count = float(table.lr * table.lr_scale[at]), float(table.decay[at]), int(table.count[at])
+    lr, decay, count = float(table.lr * table.lr_scale[at]), float(table.decay[at]), int(table.updates[at])
     if rule.decoupled:
         master.mul_(1 - lr * decay)
     else:

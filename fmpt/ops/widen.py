@@ -11,22 +11,9 @@ from fmpt.ops.pool import Pool
 
 _aten = torch.ops.aten
 _ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
-_PRODUCTS = {
-    getattr(_aten, name).default
-    for name in [
-        "mm",
-        "addmm",
-        "bmm",
-        "baddbmm",
-        "addbmm",
-        "mv",
-        "addmv",
-        "convolution",
-        "convolution_backward",
-        "_scaled_dot_product_flash_attention_for_cpu",
-        "_scaled_dot_product_flash_attention_for_cpu_backward",
-    ]
-}
+_NAMES = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution", "convolution_backward")
+_PRODUCTS = {getattr(_aten, name).default for name in _NAMES}
+_PRODUCTS |= {_ATTENTION, _aten._scaled_dot_product_flash_attention_for_cpu_backward.default}
 _LARGE = 1 << 18
 
 

@@ -1,4 +1,4 @@
-"""Gives a module real tensors in place of lazy weights, for code that cannot work with those, such as a compiled graph."""
+"""Makes a block fit for `torch.compile`, which can take neither lazy weights nor split ones."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fmpt.shadow import shadowed
+from fmpt.sharding.layers import SplitWeight
 from fmpt.sharding.lazy import Lazy
 
 
@@ -16,13 +18,14 @@ class _Dense(torch.autograd.Function):
         return weight.values().detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad
 
 
 @contextlib.contextmanager
 def dense_weights(module: nn.Module) -> Iterator[None]:
     """What autograd saves of these tensors is a note to fetch them again, so they are still freed after forward."""
+    slots: list[tuple[Any, str, Any]]
     slots = [(m._parameters, key, w) for m in module.modules() for key, w in m._parameters.items() if type(w) is Lazy]
     sources: dict[int, Lazy] = {}  # by the address of the bucket that a weight was found in
 
@@ -35,14 +38,23 @@ def dense_weights(module: nn.Module) -> Iterator[None]:
     def unpack(saved: Any) -> Tensor:
         return saved if isinstance(saved, Tensor) else saved[0].fetch().as_strided(*saved[1])
 
-    try:
+    with contextlib.ExitStack() as stack:
         for owner, key, weight in slots:
-            dense = owner[key] = _Dense.apply(weight)
-            sources[dense.untyped_storage().data_ptr()] = weight
+            stack.enter_context(shadowed(owner, {key: _Dense.apply(weight)}))
+            sources[owner[key].untyped_storage().data_ptr()] = weight
         # Under recomputation nothing is kept anyway, and our hooks would hide the recomputation's.
-        hooked = slots and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack) if hooked else contextlib.nullcontext():
-            yield
-    finally:
-        for owner, key, weight in slots:
-            owner[key] = weight
+        if slots and torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
+        yield
+
+
+@contextlib.contextmanager
+def opaque_split_layers(module: nn.Module) -> Iterator[None]:
+    """Keeps the compiler out of tensor-parallel layers, whose collectives wait for votes. It compiles what is between."""
+    with contextlib.ExitStack() as stack:
+        for layer in module.modules():
+            if split := {key: weight for key, weight in layer._parameters.items() if isinstance(weight, SplitWeight)}:
+                # As plain attributes they escape the compiler's scan of a module's parameters, which they would break.
+                stack.enter_context(shadowed(layer._parameters, dict.fromkeys(split)))
+                stack.enter_context(shadowed(vars(layer), {**split, "forward": torch.compiler.disable(layer.forward)}))
+        yield

@@ -25,7 +25,7 @@ class LinearMap(torch.autograd.Function):
         return apply(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple:
         return LinearMap.apply(grad, *ctx.maps), None, None
 
 

@@ -28,11 +28,11 @@ class SplitWeight(Lazy):
             values = fetched(leaf).detach()
             for cut in weight.split:
                 values = grid.joined(values, cut)
-            return values  # type: ignore[no-any-return]
+            return values
 
         self: Any = cls(torch.empty(weight.shape, dtype=leaf.dtype, device="meta"), leaf.device, gather, weight.name)
         self.leaf, self.cuts, self.grid, self._is_param = leaf, {cut.dim: cut for cut in weight.split}, grid, True
-        return self  # type: ignore[no-any-return]
+        return self
 
     def part(self, whole: Tensor) -> Tensor:
         return split.take(whole, tuple(self.cuts.values()), self.grid.place.cell)

@@ -167,7 +167,8 @@ class Layout:
         policy, (rows, columns) = self.policy, self.place.grid
         tp = f"{rows}x{columns}" if rows > 1 else columns
         scale = "" if policy.loss_scale in (None, 1) else f" at loss scale {policy.loss_scale:g}"
-        return f"{dtype_name(policy.dtype)}{scale}, zero={policy.zero}, tp={tp}, offload={policy.offload}, {self.place.ranks} rank(s)"
+        choices = f"{dtype_name(policy.dtype)}{scale}, zero={policy.zero}, tp={tp}, offload={policy.offload}"
+        return f"{choices}, {self.place.ranks} {self.device.type} rank(s)"
 
     @cached_property
     def text(self) -> str:

@@ -24,7 +24,7 @@ class Lazy(Tensor):
     label: str
 
     @staticmethod
-    def __new__(cls, like: Tensor, device: torch.device, fetch: Fetch, label: str) -> "Lazy":
+    def __new__(cls: Any, like: Tensor, device: torch.device, fetch: Fetch, label: str) -> "Lazy":
         self = Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
@@ -65,7 +65,7 @@ class Lazy(Tensor):
             "Give the custom kernel weight.clone(), or use zero=2 and leave this layer unsplit."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Lazy({self.label}, shape={list(self.shape)}, dtype={self.dtype})"
 
 

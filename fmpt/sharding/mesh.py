@@ -144,7 +144,7 @@ def background_group(place: Place) -> Group:
     made = _made.setdefault(dist.group.WORLD, {})
     if "background" not in made:
         made["background"] = Group(place.rank, place.ranks, _gloo_group([list(range(place.ranks))]))
-    return made["background"]  # type: ignore[no-any-return]
+    return made["background"]
 
 
 def _group(members: list[list[int]], rank: int, made: dict[Any, Any]) -> Group:

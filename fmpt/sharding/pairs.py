@@ -11,6 +11,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from fmpt.ops import rng
+from fmpt.shadow import shadowed
 from fmpt.sharding.grid import Grid
 from fmpt.sharding.layers import Matrix, rows_of
 from fmpt.sharding.summa import ACROSS
@@ -97,11 +98,8 @@ class _Region:
 
     def shared(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         own = {key: weight for key, weight in module._parameters.items() if weight is not None}
-        module._parameters.update({key: self.grid.fan_out(weight, ACROSS) for key, weight in own.items()})  # type: ignore[misc]
-        try:
+        with shadowed(module._parameters, {key: self.grid.fan_out(weight, ACROSS) for key, weight in own.items()}):
             return forward(*args, **kwargs)
-        finally:
-            module._parameters.update(own)
 
     def _leave(self) -> None:
         self.entered = None

@@ -50,10 +50,10 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, grid: Grid, kind: Any, a: Tensor, b: Tensor) -> Tensor:
         ctx.grid, ctx.kind = grid, kind
         ctx.save_for_backward(a, b)
-        return kind(grid, a, b)  # type: ignore[no-any-return]
+        return kind(grid, a, b)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple:
         a, b = ctx.saved_tensors
         products = {
             _ab: [(_ab_t, grad, b), (_a_tb, a, grad)],
@@ -66,4 +66,4 @@ class _Product(torch.autograd.Function):
 
 def matmul(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
     """This rank's block of A B, from its blocks of A and B."""
-    return _Product.apply(grid, _ab, a, b)  # type: ignore[no-any-return]
+    return _Product.apply(grid, _ab, a, b)

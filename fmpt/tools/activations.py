@@ -91,4 +91,4 @@ def any_loss(model: Callable[..., Any], batch: Any) -> Tensor:
         model(**batch) if hasattr(batch, "keys") else model(*batch) if isinstance(batch, tuple | list) else model(batch)
     )
     loss = getattr(output, "loss", None)
-    return loss if loss is not None else (output if isinstance(output, Tensor) else output[0]).float().mean()  # type: ignore[no-any-return]
+    return loss if loss is not None else (output if isinstance(output, Tensor) else output[0]).float().mean()

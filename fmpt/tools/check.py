@@ -29,9 +29,9 @@ _CAUSES = {
     "over tokens pass weight=fmpt.count_tokens (with shift=False unless the model is causal), or count your mask.",
     "batchnorm": "The cause is in the model: BatchNorm takes its statistics from one microbatch, as under DDP. Put "
     "those layers in eval mode, use GroupNorm, or accept the difference.",
-    "coupled": "The cause is in the loss: it is not a mean over independent rows. It may be a sum, draw random numbers, "
+    "coupled": "The cause is in the loss: it is not a mean over independent rows. It may be a sum, be random, "
     "or compare rows, as in-batch negatives and router losses do. Use a mean, or accum=1 with fmpt.gather.",
-    "precision": "The same step in fp32 gives the plain result, so this is rounding: the model is sensitive to 16 bits. "
+    "precision": "The same step in fp32 gives the plain result, so this is rounding, which the model magnifies. "
     "fp16 has three more bits than bf16.",
     "skipped": "The step was skipped at every loss scale, so there is nothing to compare. Run fmpt.diagnose.",
     "step": "Plain PyTorch gives the whole batch's gradient from these microbatches, and the step does not. Suspect a "
@@ -86,7 +86,8 @@ def check(step: Step, model: Any, batch: Any, *args: Any) -> Check:
             cause = "step"
     worst = sorted(errors, key=errors.__getitem__, reverse=True)[:5]
     rows = [(name, f"{errors[name] / _norm(want):.1e}", f"{_distance(got, {name: want[name]}):.1e}") for name in worst]
-    title = f"The law {'holds' if cause == 'none' else 'FAILS'}: the gradient is off by {error:.1e} of its norm (tolerance {tolerance:g})."
+    verdict = "holds" if cause == "none" else "FAILS"
+    title = f"The law {verdict}: the gradient is off by {error:.1e} of its norm (tolerance {tolerance:g})."
     notes = [_CAUSES[cause]]
     notes += [f"Cutting the batch alone changes the fp32 gradient by {split_error:.1e}."] if split_error >= 1e-4 else []
     header = ("worst weights", "of the whole norm", "of their own")
@@ -206,7 +207,7 @@ def _sample(gradient: Gradient) -> Tensor:
 
 
 def _norm(gradient: Gradient) -> float:
-    return max(sum(float(grad.double().square().sum()) for grad in gradient.values()) ** 0.5, 1e-30)  # type: ignore[no-any-return]
+    return max(sum(float(grad.double().square().sum()) for grad in gradient.values()) ** 0.5, 1e-30)
 
 
 def _distance(got: Gradient, want: Gradient) -> float:

@@ -69,7 +69,7 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
     scale = usable = float(state.scaler.scale)
     while not seen.finite and usable > 1 and (seen.fault is None or seen.fault[0].phase == BACKWARD):
         usable = max(usable / 4, 1)
-        seen = _replay(step, state.replace(scaler=state.scaler._replace(scale=usable)), batch, args)
+        seen = _replay(step, state.replace(scaler=state.scaler._replace(scale=torch.tensor(usable))), batch, args)
     wide, underflow = None, 0.0
     if layout.policy.dtype == torch.float16 and first.weight:
         others = [transform for transform in step._transforms if transform.name != "amp"]

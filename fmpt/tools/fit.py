@@ -61,7 +61,7 @@ def fit(
             require_count(name, 1 if count is None else count)
         if any(isinstance(given, Mapping | Tensor) for given in (batches, validation)):
             raise BatchError("fmpt.fit takes a loader or a list of batches, not one batch. Write [batch].")
-        if isinstance(validation, Iterator):
+        if isinstance(getattr(validation, "loader", validation), Iterator):
             raise BatchError("validation is an iterator, which can be read only once. Pass a list or a loader.")
         found = None if checkpoint is None else latest(checkpoint)
     prepare = step.shard if shard else lambda batch: batch
@@ -99,7 +99,7 @@ def fit(
         for batch in itertools.islice(positions(), steps and max(steps - calls, 0)):
             state, metrics = step(state, batch, *args)
             calls += 1
-            stop = _record(world, recorder, metrics, bar, bool(terminated))
+            stop = _record(world, recorder, metrics, bar, terminated)
             validate, store = (
                 bool(every) and calls % (every or 1) == 0 for every in (validate_every, checkpoint_every)
             )
@@ -151,13 +151,13 @@ class _Recorder:
             self.log(dict(row))
 
 
-def _record(world: Group, recorder: _Recorder, metrics: Metrics, bar: tqdm, terminated: bool) -> bool:
+def _record(world: Group, recorder: _Recorder, metrics: Metrics, bar: tqdm, terminated: list[int]) -> bool:
     """Gives whether any rank has been told to stop."""
     with Together(world, "fmpt.fit") as together:
         recorder.add(metrics)
         bar.set_postfix_str(recorder.summary, refresh=False)
         bar.update()
-        together.numbers = [terminated]
+        together.numbers = [bool(terminated)]
     return any(row[0] for row in together.rows)
 
 

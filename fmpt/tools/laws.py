@@ -57,12 +57,12 @@ def check_transform(*transforms: Transform) -> Laws:
 
 
 def _loss(model: nn.Module, x: Tensor) -> Tensor:
-    return (model(x).float() - x.sin()).square().mean()  # type: ignore[no-any-return]
+    return (model(x).float() - x.sin()).square().mean()
 
 
 def _values(state: State) -> Values:
     """All of a state, whole, whatever its layout."""
-    found = {}
+    found: Values = {}
     for path, item in contents(state).items():
         if isinstance(item, Flat):
             found |= {f"{path}/{w.name}": x.cpu().clone() for b in item.layout.trainable for w, x in item.wholes(b)}

@@ -40,7 +40,7 @@ def memory(state: State) -> Memory:
 def splits(state: State) -> Report:
     """Each layer, how tensor parallelism split it, and the shape that one rank holds."""
     layout, parts = require_state(state, "fmpt.splits")._layout, state._template.parts
-    roles = {}
+    roles: dict[str, str] = {}
     for pair in layout.policy.pairs:
         roles |= dict.fromkeys(pair.columns, f"column, paired with {pair.row}")
         roles[pair.row] = f"row, paired with {', '.join(pair.columns)}"

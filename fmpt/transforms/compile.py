@@ -10,7 +10,7 @@ import torch
 from fmpt.model.blocks import find_blocks
 from fmpt.model.shell import Block
 from fmpt.model.template import Parts
-from fmpt.sharding.dense import dense_weights
+from fmpt.sharding.dense import dense_weights, opaque_split_layers
 from fmpt.sharding.layout import Policy
 from fmpt.stages import Stage, Transform
 
@@ -25,7 +25,7 @@ def compile_blocks() -> Transform:
         return inner(parts, replace(policy, blocks=found))
 
     def block(inner: Stage, block: Block, args: tuple, kwargs: dict) -> Any:
-        with dense_weights(block.module):
+        with dense_weights(block.module), opaque_split_layers(block.module):
             return inner(block._replace(forward=functools.partial(_compiled(), block.forward)), args, kwargs)
 
     return Transform("compile", depth=-20, layout=layout, block=block)

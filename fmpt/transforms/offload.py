@@ -35,7 +35,7 @@ def offload() -> Transform:
                 yield shard._replace(grad=grad, params=staged[index])
 
         for index in inner(on_host(), rule, Table(*(column.to(HOST) for column in table))):
-            up.copy(shards[index].params, staged.pop(index)).wait()  # type: ignore[arg-type]
+            up.copy(shards[index].params, staged.pop(index)).wait()
             yield index
 
     return Transform("offload", depth=-40, layout=layout, write=write)

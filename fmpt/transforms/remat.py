@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from fmpt.model.blocks import Blocks, find_blocks
 from fmpt.model.shell import Block
 from fmpt.model.template import Parts
+from fmpt.shadow import shadowed
 from fmpt.sharding.layout import Policy
 from fmpt.stages import Stage, Transform
 
@@ -39,7 +39,9 @@ def remat(blocks: Blocks = None) -> Transform:
         def run(*tensors: Tensor) -> Any:
             if first:
                 return inner(block, *first.pop())
-            with _swapped(slots, buffers):
+            with contextlib.ExitStack() as stack:
+                for (owner, key), buffer in zip(slots, buffers, strict=True):
+                    stack.enter_context(shadowed(owner, {key: buffer.clone()}))
                 return inner(block, *_snapshot(before, {}))
 
         # Passing the tensors tells checkpoint which device's random numbers to replay.
@@ -47,18 +49,6 @@ def remat(blocks: Blocks = None) -> Transform:
 
     settings = {} if blocks is None else {"blocks": blocks}
     return Transform("remat", settings=settings, depth=-30, layout=layout, block=block)
-
-
-@contextlib.contextmanager
-def _swapped(slots: list[tuple[dict, str]], buffers: list[Tensor]) -> Iterator[None]:
-    now = [owner[key] for owner, key in slots]
-    for (owner, key), buffer in zip(slots, buffers, strict=True):
-        owner[key] = buffer.clone()
-    try:
-        yield
-    finally:
-        for (owner, key), buffer in zip(slots, now, strict=True):
-            owner[key] = buffer
 
 
 def _snapshot(value: Any, memo: dict[int, Any]) -> Any:

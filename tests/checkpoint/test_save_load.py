@@ -85,7 +85,7 @@ def test_a_lora_run_without_its_base(tmp_path):
 
 def test_every_damage_is_named_on_every_rank(tmp_path):
     on(2, lambda: fmpt.save(small(zero=2)[1], tmp_path / "good"))
-    manifest, first, second = sorted((tmp_path / "good").iterdir(), key=lambda path: path.name[-20:])
+    manifest, first, second = sorted((tmp_path / "good").iterdir(), key=lambda path: (path.suffix, path.name))
     assert manifest.name == "fmpt-checkpoint.json"
 
     def flip(at):

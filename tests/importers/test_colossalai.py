@@ -23,7 +23,8 @@ model = dict(type=gpt2_small, checkpoint=True)
 '''
 NEW = """
 fp16 = dict(mode=AMP_TYPE.TORCH, init_scale=2.**16, growth_interval=2000)
-zero = dict(model_config=dict(shard_strategy=TensorShardStrategy(), tensor_placement_policy='cpu', reuse_fp16_shard=False))
+zero = dict(model_config=dict(shard_strategy=TensorShardStrategy(), tensor_placement_policy='cpu',
+                              reuse_fp16_shard=False))
 gradient_accumulation = 4
 clip_grad_norm: float = 1.0
 """

@@ -146,7 +146,8 @@ def test_refusals_name_the_cause(read, values, words):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_files_as_people_save_them(read, encoding):
-    text = '{\r\n # caf\xe9 {{{\r\n "train_batch_size": 8e0, /* rows */\r\n "zero_optimization": {"stage": 2,}, // it\'s on\r\n}'
+    text = '{\r\n # caf\xe9 {{{\r\n "train_batch_size": 8e0, /* rows */\r\n'
+    text += ' "zero_optimization": {"stage": 2,}, // it\'s on\r\n}'
     config = read(text.encode(encoding))
     assert (config["zero"], config.micro_batch) == (2, 8)
 

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import fmpt
 from tests.laws import drawn
-from tests.oracle import TOLERANCE, distance, plain, same_bits
+from tests.oracle import TOLERANCE, distance, plain, same_bits, trained
 from tests.ranks import on
 
 IDENTITIES = {"accumulate": (1,), "zero_shard": (0,), "tensor_parallel": (1, "1d")}
@@ -35,7 +35,7 @@ def laws(shape, rows, optimizer, composition, variation):
     want, _ = plain(
         drawn.Net(shape), drawn.loss_fn, weighty, drawn.optimizer_pair(optimizer)[1], *chosen.get("clip", ())
     )
-    assert distance(got, want.state_dict(), start) < TOLERANCE[precision] if weighty else same_bits(got, start)
+    assert distance(got, trained(want), start) < TOLERANCE[precision] if weighty else same_bits(got, start)
 
     if variation == "order, identities and donation":
         identities = [each for each in IDENTITIES.items() if each[0] not in chosen]

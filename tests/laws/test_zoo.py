@@ -82,6 +82,11 @@ def inputs(task):
             yield batch
 
 
+def under_autocast(model, batch):
+    with torch.autocast("cpu", torch.float16):
+        return models.own_loss(model, batch)
+
+
 def law(name, **settings):
     task, options = ZOO[name]
 
@@ -96,7 +101,10 @@ def law(name, **settings):
 
 @pytest.mark.parametrize("name", ZOO)
 def test_fp16_zero3_accumulation_and_recomputation(name):
-    on(2, law, name, amp="fp16", zero=3, accum=2, remat=True)
+    # Rounding flips some of ResNet's ReLU and max-pool choices, which moves plain autocast's gradient by percents too.
+    # So that is its reference here. The test below holds it to the fp32 one.
+    reference = under_autocast if name == "resnet" else None
+    on(2, law, name, amp="fp16", zero=3, accum=2, remat=True, whole_loss=reference)
 
 
 @pytest.mark.parametrize("name", ZOO)

@@ -43,7 +43,7 @@ def test_diagnose_names_the_planted_fault(settings):
 
         loud = nn.Linear(16, 16)
         loud.weight.data.fill_(6e4)
-        report = find([loud], batch)
+        report = find([loud, nn.LayerNorm(16)], batch)
         assert (report.cause, report.where) == ("overflow", "1 (Linear)") and "bf16" in repr(report)
         report = find([Apply(torch.log)], batch)
         assert (report.cause, report.where) == ("forward", "1 (Apply)")
