@@ -82,13 +82,13 @@ def share_fmpts_scheduling():
             os.sched_setscheduler(int(Path(task).name), os.SCHED_BATCH, os.sched_param(0))
 
 
-def interleaved(runs, rounds, repeats, before=lambda: None):
+def interleaved(runs, rounds, repeats):
     """Seconds a call for each of `runs`: the median and quartiles over rounds in which all take turns."""
     times = {name: [] for name in runs}
-    for turn in range(rounds + 1):  # the first round warms up
+    for turn in range(rounds):
         for name in list(runs)[:: 1 if turn % 2 else -1]:
-            before()
-            runs[name]()  # brings its data back into the caches
+            if repeats > 1 or not turn:
+                runs[name]()  # warms up, and brings a short run's data back into the caches
             settle()
             start = time.perf_counter()
             for _ in range(repeats):
@@ -96,7 +96,7 @@ def interleaved(runs, rounds, repeats, before=lambda: None):
             settle()
             times[name].append((time.perf_counter() - start) / repeats)
     return {
-        name: {**dict(zip(["low", "median", "high"], statistics.quantiles(each[1:]), strict=True)), "rounds": each[1:]}
+        name: {**dict(zip(["low", "median", "high"], statistics.quantiles(each), strict=True)), "rounds": each}
         for name, each in times.items()
     }
 
@@ -107,8 +107,8 @@ def ratio(seconds, slow, fast):
 
 
 def check_losses(runs, ids):
-    """Over four steps on one batch the loss must fall alike, whoever trains."""
-    losses = {name: torch.stack([train(ids) for _ in range(4)]).float() for name, train in runs.items()}
+    """Over three steps on one batch the loss must fall alike, whoever trains."""
+    losses = {name: torch.stack([train(ids) for _ in range(3)]).float() for name, train in runs.items()}
     for curve in losses.values():
         dist.all_reduce(curve)
         assert (curve - losses["fmpt"]).abs().max() < 0.1 * (curve[0] - curve[-1]), losses

@@ -15,7 +15,7 @@ def loss_fn(model, batch):
     return nn.functional.mse_loss(model(batch[0]), batch[1])
 
 
-def stepper(model, batch, **keywords):
+def stepper(model, batch, loss_fn=loss_fn, **keywords):
     step = fmpt.build_step(loss_fn, donate=True, **keywords)
     states = [step.init(model)]
     return lambda: states.append(step(states.pop(), batch)[0])
@@ -33,6 +33,14 @@ def mlp(width):
 
     batch = torch.randn(32, width, device=compute_device()), torch.randn(32, 10, device=compute_device())
     return common.interleaved({"fmpt": stepper(make(), batch), "plain": plain(), "fused": plain(fused=True)}, 15, 100)
+
+
+def precisions():
+    """A GPT-2 step in each precision. On a CPU without fp16 units, fp16 products are computed in fp32."""
+    ids, runs = common.tokens(4, 128), {}
+    for amp in (None, "fp16", "bf16"):
+        runs[amp or "fp32"] = stepper(common.build("gpt2"), ids, common.loss_fn, amp=amp)
+    return common.interleaved(runs, 5, 1)
 
 
 def growth():
@@ -62,6 +70,9 @@ def main():
     common.publish(
         "mlp", times, ["width", "fmpt, us", "plain loop", "with fused AdamW", "over plain", "over fused"], rows
     )
+    times = precisions()
+    rows = [[name, common.spread(each), f"{common.ratio(times, name, 'fp32'):.2f}"] for name, each in times.items()]
+    common.publish("precisions", times, ["precision", "ms", "of fp32's time"], rows)
     starts, steps = fmpt.launch(growth, 1 if torch.cuda.device_count() == 1 else 2)
     rows = [[str(n), f"{1e3 * starts[n] / n:.2f}", f"{1e3 * steps[n]['median'] / n:.3f}"] for n in (200, 2000)]
     common.publish(

@@ -9,30 +9,20 @@ import torch.distributed as dist
 
 import fmpt
 from benchmarks import common, trainers
-from fmpt.ops import autocast
-
-
-def without_our_policy():
-    """Peers should not pay for fmpt's pass-through autocast rules. Its next, untimed step registers them again."""
-    autocast._register()._destroy()
-    autocast._register.cache_clear()
 
 
 def measure(model, shape, accum, zero, rounds):
     ranks, rows, length = dist.get_world_size(), *map(int, shape.split("x"))
-    makers = trainers.at_level(ranks, zero) | {
-        "fmpt, not donating": functools.partial(trainers.ours, zero=zero, donate=False)
-    }
+    makers = trainers.at_level(ranks, zero)
+    makers |= {"fmpt, not donating": functools.partial(trainers.ours, zero=zero, donate=False)} if accum == 1 else {}
     makers |= {"floor": trainers.floor} if ranks == 1 else {}
     runs = {name: make(common.build(model), accum) for name, make in makers.items()}
     common.share_fmpts_scheduling()
-    ids = common.tokens(rows * accum, length)
+    ids = common.tokens(rows, length)
 
     common.check_losses({name: train for name, train in runs.items() if name != "floor"}, ids)
-    repeats = 1 if rows * length * accum > 1024 else 2
-    seconds = common.interleaved(
-        {name: functools.partial(train, ids) for name, train in runs.items()}, rounds, repeats, without_our_policy
-    )
+    repeats = 1 if rows * length > 1024 else 2
+    seconds = common.interleaved({name: functools.partial(train, ids) for name, train in runs.items()}, rounds, repeats)
     case = {"model": model, "ranks": ranks, "tokens": shape, "accum": accum, "zero": zero}
     peer = min(
         (name for name in seconds if not name.startswith(("fmpt", "floor"))), key=lambda name: seconds[name]["median"]
@@ -40,7 +30,7 @@ def measure(model, shape, accum, zero, rounds):
     return case | {"seconds": seconds, "peer": peer, "ratio": common.ratio(seconds, peer, "fmpt")}
 
 
-def plot(results):
+def plot(results, name):
     from matplotlib import pyplot
 
     shown = [r for r in results if (r["model"], r["accum"]) == (results[0]["model"], results[0]["accum"])]
@@ -56,19 +46,18 @@ def plot(results):
         panel.set(title=f"{cases[0]['model']}, {shape} tokens a rank", xlabel="speed of fmpt over the fastest peer")
         panel.margins(x=0.15)
         panel.tick_params(axis="y", labelsize=8)
-    figure.savefig(common.RESULTS / "speed.png", dpi=110)
+    figure.savefig(common.RESULTS / f"{name}.png", dpi=110)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["gpt2", "llama"], choices=common.MODELS)
-    parser.add_argument(
-        "--tokens", nargs="+", default=["4x32", "16x128"], help="rows x length of one rank's microbatch"
-    )
+    parser.add_argument("--tokens", nargs="+", default=["4x32", "16x128"], help="rows x length of one rank's batch")
     parser.add_argument("--accum", nargs="+", type=int, default=[1, 4])
     parser.add_argument("--ranks", nargs="+", type=int, default=[1] if torch.cuda.device_count() == 1 else [1, 2])
     parser.add_argument("--zero", nargs="+", type=int, default=[0, 1, 2, 3])
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--name", default="speed", help="of the files that are written")
     options = parser.parse_args()
 
     results = []
@@ -95,15 +84,15 @@ def main():
             common.spread(r["seconds"]["fmpt"]),
             f"{r['peer']} {common.spread(r['seconds'][r['peer']])}",
             f"{r['ratio']:.2f}x",
-            f"{common.ratio(r['seconds'], 'fmpt, not donating', 'fmpt') - 1:+.0%}",
+            f"{common.ratio(r['seconds'], 'fmpt, not donating', 'fmpt') - 1:+.0%}" if r["accum"] == 1 else "",
             ", ".join(
                 f"{n} {1e3 * s['median']:.1f}" for n, s in r["seconds"].items() if n != r["peer"] and "fmpt" not in n
             ),
         ]
         for r in results
     ]
-    common.publish("speed", results, header, rows)
-    plot(results)
+    common.publish(options.name, results, header, rows)
+    plot(results, options.name)
 
 
 if __name__ == "__main__":

@@ -52,11 +52,13 @@ def main():
         torch._fused_adamw_(masters, grads, means, squares, [], counts, **settings, found_inf=found)
         torch._foreach_copy_(casts, masters)
 
-    spare = zeros(SIZE, torch.float32, device)
+    others = tuple(zeros(SIZE, torch.float32, device) for _ in range(3))
+    spare = others[0]
     runs = {  # with the bytes that each moves for a parameter
         "torch: unscale, norm, clip, fused AdamW, cast": (theirs, 54),
         "fmpt: norm, fused update": (ours, 34),
         "update kernel": (functools.partial(fused.update, shard, rule, table), 30),
+        "update kernel, not donating": (functools.partial(fused.update, shard._replace(new=others), rule, table), 30),
         "norm kernel": (functools.partial(fused.squares, [grad]), 4),
         "add kernel": (functools.partial(fused.add, spare, [params], False), 10),
         "a plain copy": (functools.partial(spare.copy_, master), 8),

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from fmpt import optim
 from fmpt import transforms as builtin
 from fmpt.errors import ConfigError, require_count, suggestion
@@ -74,7 +76,7 @@ def build_step(
 
 
 def _check_kinds(loss_fn: object, transforms: tuple, optimizer: object, weight: object) -> None:
-    if not callable(loss_fn) or hasattr(loss_fn, "named_parameters"):
+    if not callable(loss_fn) or (isinstance(loss_fn, nn.Module) and list(loss_fn.parameters())):
         raise ConfigError(
             f"build_step takes a function loss_fn(model, batch) first, not a {type(loss_fn).__name__}. "
             "The model goes to step.init(model)."

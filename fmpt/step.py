@@ -12,7 +12,7 @@ from torch import Tensor
 from fmpt import batch as batches
 from fmpt import divergence, passes, start, update
 from fmpt.call import guests
-from fmpt.errors import ModelError, StateError
+from fmpt.errors import ModelError, StateError, require_number
 from fmpt.metrics import Evaluation, Metrics, loss_and_aux
 from fmpt.model.template import Template
 from fmpt.ops import rng
@@ -189,7 +189,11 @@ class Step:
         finite = outcome.squares < torch.inf
         norm = (outcome.squares.sqrt() * factor).float()
         skipped = ~finite if work.weight else torch.ones_like(finite)
-        lr = state.lr_factor * (value_at(rate, divergence.counters(given).step) if callable(rate) else rate)
+        if callable(rate):
+            count = divergence.counters(given).step
+            rate = value_at(rate, count)
+            require_number(f"lr({count})", rate)
+        lr = state.lr_factor * rate
         return Grads(outcome.sums, factor, norm, outcome.used, finite, skipped, lr)
 
     def _advance(self, given: State, state: State, grads: Grads, buffers: dict[str, Tensor]) -> State:

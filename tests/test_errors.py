@@ -122,6 +122,8 @@ def test_bad_batches_and_models(ranks):
             step.init(nn.ReLU())
         with pytest.raises(fmpt.ModelError, match="nothing to train"):
             step(step.init(models.mlp().requires_grad_(False)), batch)
+        with pytest.raises(fmpt.ConfigError, match=r"lr\(0\)=-1.0"):
+            fmpt.build_step(models.mse, optimizer=fmpt.optim.adamw(lambda step: step - 1))(state, batch)
         with pytest.raises(fmpt.ModelError, match="max_norm"):
             step.init(nn.Embedding(3, 3, max_norm=1))
         with pytest.raises(fmpt.ModelError, match="no shape yet"):

@@ -2,6 +2,9 @@
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #define TILE 4096
 #define WORTH_THREADS 65536
@@ -98,9 +101,11 @@ typedef struct {
     double beta1, beta2, eps;
 } Job;
 
-INLINE void update_tile(const Job *job, int moments, int64_t start, int64_t stop, int64_t weight) {
-    const float *grad = job->grad, *master = job->old[0], *mean = job->old[1], *square = job->old[2];
-    float *new_master = job->new[0], *new_mean = job->new[1], *new_square = job->new[2];
+/* Reads the tile at `start` and writes it to the beginning of each `out`. */
+INLINE void update_tile(const Job *job, int moments, int64_t start, int64_t n, int64_t weight, float *const *out) {
+    const float *grad = job->grad + start, *master = job->old[0] + start;
+    const float *mean = moments > 0 ? job->old[1] + start : 0, *square = moments > 1 ? job->old[2] + start : 0;
+    float *new_master = out[0], *new_mean = out[1], *new_square = out[2];
     double lr = (double)*job->lr * job->lr_scale[weight], decay = job->decay[weight], count = job->count[weight];
     float factor = *job->factor, keep = job->decoupled ? 1 - lr * decay : 1, pull = job->decoupled ? 0 : decay;
     float beta1 = job->beta1, beta2 = job->beta2, rest1 = 1 - job->beta1, rest2 = 1 - job->beta2, eps = job->eps;
@@ -108,7 +113,7 @@ INLINE void update_tile(const Job *job, int moments, int64_t start, int64_t stop
     float unbias = moments == 2 ? 1 / sqrt(1 - pow(job->beta2, count)) : 1;
     float of_grad = job->nesterov, of_velocity = job->nesterov ? beta1 : 1;
     #pragma omp simd
-    for (int64_t i = start; i < stop; i++) {
+    for (int64_t i = 0; i < n; i++) {
         float w = master[i], g = grad[i] * factor + pull * w;
         if (moments == 1) {
             float velocity = beta1 * mean[i] + g;
@@ -124,28 +129,48 @@ INLINE void update_tile(const Job *job, int moments, int64_t start, int64_t stop
     }
 }
 
+/* An ordinary store first reads the memory that it overwrites. For a new state that would add half to the traffic. */
+INLINE void store_past_cache(void *to, const void *from, int64_t bytes) {
+#ifdef __SSE2__
+    if ((uintptr_t)to % 16 == 0) {
+        for (int64_t i = 0; i < bytes / 16; i++)
+            _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i *)from + i));
+        _mm_sfence();
+        return;
+    }
+#endif
+    memcpy(to, from, bytes);
+}
+
 void update(const Job *job, int threads) {
-    #pragma omp parallel for schedule(static) num_threads(threads) if (job->n_tiles * TILE >= WORTH_THREADS)
+    int large = job->n_tiles * TILE >= WORTH_THREADS;
+    #pragma omp parallel for schedule(static) num_threads(threads) if (large)
     for (int64_t tile = 0; tile < job->n_tiles; tile++) {
         const int64_t *row = job->tiles + 3 * tile;
-        int64_t start = row[0], stop = start + row[1], weight = row[2];
+        int64_t start = row[0], n = row[1], weight = row[2];
+        float scratch[3][TILE + 16] __attribute__((aligned(64))), *out[3] = {0};
+        for (int k = 0; k <= job->moments; k++)
+            out[k] = large && job->new[k] != job->old[k] ? scratch[k] : job->new[k] + start;
+
         if (!job->live[weight]) {
             for (int k = 0; k <= job->moments; k++)
-                if (job->new[k] != job->old[k]) memcpy(job->new[k] + start, job->old[k] + start, 4 * row[1]);
-        } else if (job->moments == 0) update_tile(job, 0, start, stop, weight);
-        else if (job->moments == 1) update_tile(job, 1, start, stop, weight);
-        else update_tile(job, 2, start, stop, weight);
+                if (job->new[k] != job->old[k]) memcpy(out[k], job->old[k] + start, 4 * n);
+        } else if (job->moments == 0) update_tile(job, 0, start, n, weight, out);
+        else if (job->moments == 1) update_tile(job, 1, start, n, weight, out);
+        else update_tile(job, 2, start, n, weight, out);
 
-        /* The tile is still in the first-level cache, so this loop reads no memory. */
-        const float *master = job->new[0];
+        /* The tile is still in the cache, so what follows reads no memory. */
+        const float *master = out[0];
         uint16_t *params = job->params;
-        if (params && job->dtype == FP32) memcpy((float *)params + start, master + start, 4 * row[1]);
+        if (params && job->dtype == FP32) memcpy((float *)params + start, master, 4 * n);
         else if (params && job->dtype == FP16) {
             #pragma omp simd
-            for (int64_t i = start; i < stop; i++) params[i] = to_fp16(master[i]);
+            for (int64_t i = 0; i < n; i++) params[start + i] = to_fp16(master[i]);
         } else if (params) {
             #pragma omp simd
-            for (int64_t i = start; i < stop; i++) params[i] = to_bf16(master[i]);
+            for (int64_t i = 0; i < n; i++) params[start + i] = to_bf16(master[i]);
         }
+        for (int k = 0; k <= job->moments; k++)
+            if (out[k] == scratch[k]) store_past_cache(job->new[k] + start, out[k], 4 * n);
     }
 }

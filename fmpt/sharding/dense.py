@@ -50,7 +50,7 @@ def dense_weights(module: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def opaque_split_layers(module: nn.Module) -> Iterator[None]:
-    """Keeps the compiler out of tensor-parallel layers, whose collectives wait for votes. It compiles what is between."""
+    """Keeps the compiler out of split layers, whose collectives wait for votes. It compiles what is between."""
     with contextlib.ExitStack() as stack:
         for layer in module.modules():
             if split := {key: weight for key, weight in layer._parameters.items() if isinstance(weight, SplitWeight)}:

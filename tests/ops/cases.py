@@ -15,7 +15,7 @@ RULES = [
     Rule(2, 0.9, 0.999, 1e-8),
     Rule(2, 0.0, 0.95, 1e-6, decoupled=True),
 ]
-LENGTHS = [64, TILE + 192, 128, 64]
+LENGTHS = [64, 16 * TILE + 192, 128, 64]
 
 
 def check_add(kernels, device):
