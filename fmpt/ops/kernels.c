@@ -7,6 +7,7 @@
 #endif
 
 #define TILE 4096
+#define LINE 64 /* tiles are multiples of this */
 #define WORTH_THREADS 65536
 #define INLINE static inline __attribute__((always_inline))
 enum { FP32, FP16, BF16 };
@@ -101,76 +102,85 @@ typedef struct {
     double beta1, beta2, eps;
 } Job;
 
-/* Reads the tile at `start` and writes it to the beginning of each `out`. */
-INLINE void update_tile(const Job *job, int moments, int64_t start, int64_t n, int64_t weight, float *const *out) {
-    const float *grad = job->grad + start, *master = job->old[0] + start;
-    const float *mean = moments > 0 ? job->old[1] + start : 0, *square = moments > 1 ? job->old[2] + start : 0;
-    float *new_master = out[0], *new_mean = out[1], *new_square = out[2];
+/* What is fixed for all values of one weight. */
+typedef struct { float factor, keep, pull, beta1, beta2, rest1, rest2, eps, rate, unbias, of_grad, of_velocity; } Terms;
+
+INLINE Terms terms_of(const Job *job, int64_t weight) {
     double lr = (double)*job->lr * job->lr_scale[weight], decay = job->decay[weight], count = job->count[weight];
-    float factor = *job->factor, keep = job->decoupled ? 1 - lr * decay : 1, pull = job->decoupled ? 0 : decay;
-    float beta1 = job->beta1, beta2 = job->beta2, rest1 = 1 - job->beta1, rest2 = 1 - job->beta2, eps = job->eps;
-    float rate = moments == 2 ? lr / (1 - pow(job->beta1, count)) : lr;
-    float unbias = moments == 2 ? 1 / sqrt(1 - pow(job->beta2, count)) : 1;
-    float of_grad = job->nesterov, of_velocity = job->nesterov ? beta1 : 1;
+    int adam = job->moments == 2;
+    return (Terms){
+        .factor = *job->factor, .keep = job->decoupled ? 1 - lr * decay : 1, .pull = job->decoupled ? 0 : decay,
+        .beta1 = job->beta1, .beta2 = job->beta2, .rest1 = 1 - job->beta1, .rest2 = 1 - job->beta2, .eps = job->eps,
+        .rate = adam ? lr / (1 - pow(job->beta1, count)) : lr,
+        .unbias = adam ? 1 / sqrt(1 - pow(job->beta2, count)) : 1,
+        .of_grad = job->nesterov, .of_velocity = job->nesterov ? job->beta1 : 1,
+    };
+}
+
+/* Updates the LINE values at `at` into `out`: master, then the moments. */
+INLINE void update_line(const Job *job, Terms t, int moments, int64_t at, float out[3][LINE]) {
     #pragma omp simd
-    for (int64_t i = 0; i < n; i++) {
-        float w = master[i], g = grad[i] * factor + pull * w;
+    for (int i = 0; i < LINE; i++) {
+        float w = job->old[0][at + i], g = job->grad[at + i] * t.factor + t.pull * w;
         if (moments == 1) {
-            float velocity = beta1 * mean[i] + g;
-            new_mean[i] = velocity;
-            g = of_grad * g + of_velocity * velocity;
+            out[1][i] = t.beta1 * job->old[1][at + i] + g;
+            g = t.of_grad * g + t.of_velocity * out[1][i];
         } else if (moments == 2) {
-            float m = mean[i] + rest1 * (g - mean[i]), v = beta2 * square[i] + rest2 * g * g;
-            new_mean[i] = m;
-            new_square[i] = v;
-            g = m / (sqrtf(v) * unbias + eps);
+            out[1][i] = job->old[1][at + i] + t.rest1 * (g - job->old[1][at + i]);
+            out[2][i] = t.beta2 * job->old[2][at + i] + t.rest2 * g * g;
+            g = out[1][i] / (sqrtf(out[2][i]) * t.unbias + t.eps);
         }
-        new_master[i] = w * keep - rate * g;
+        out[0][i] = w * t.keep - t.rate * g;
     }
 }
 
 /* An ordinary store first reads the memory that it overwrites. For a new state that would add half to the traffic. */
-INLINE void store_past_cache(void *to, const void *from, int64_t bytes) {
+INLINE void store(void *to, const void *from, int bytes, int past_cache) {
 #ifdef __SSE2__
-    if ((uintptr_t)to % 16 == 0) {
-        for (int64_t i = 0; i < bytes / 16; i++)
-            _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i *)from + i));
-        _mm_sfence();
+    if (past_cache && (uintptr_t)to % 16 == 0) {
+        for (int i = 0; i < bytes / 16; i++) _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((__m128i *)from + i));
         return;
     }
 #endif
     memcpy(to, from, bytes);
 }
 
-void update(const Job *job, int threads) {
-    int large = job->n_tiles * TILE >= WORTH_THREADS;
-    #pragma omp parallel for schedule(static) num_threads(threads) if (large)
-    for (int64_t tile = 0; tile < job->n_tiles; tile++) {
-        const int64_t *row = job->tiles + 3 * tile;
-        int64_t start = row[0], n = row[1], weight = row[2];
-        float scratch[3][TILE + 16] __attribute__((aligned(64))), *out[3] = {0};
-        for (int k = 0; k <= job->moments; k++)
-            out[k] = large && job->new[k] != job->old[k] ? scratch[k] : job->new[k] + start;
-
-        if (!job->live[weight]) {
-            for (int k = 0; k <= job->moments; k++)
-                if (job->new[k] != job->old[k]) memcpy(out[k], job->old[k] + start, 4 * n);
-        } else if (job->moments == 0) update_tile(job, 0, start, n, weight, out);
-        else if (job->moments == 1) update_tile(job, 1, start, n, weight, out);
-        else update_tile(job, 2, start, n, weight, out);
-
-        /* The tile is still in the cache, so what follows reads no memory. */
-        const float *master = out[0];
-        uint16_t *params = job->params;
-        if (params && job->dtype == FP32) memcpy((float *)params + start, master, 4 * n);
-        else if (params && job->dtype == FP16) {
-            #pragma omp simd
-            for (int64_t i = 0; i < n; i++) params[start + i] = to_fp16(master[i]);
-        } else if (params) {
-            #pragma omp simd
-            for (int64_t i = 0; i < n; i++) params[start + i] = to_bf16(master[i]);
+INLINE void update_tile(const Job *job, int moments, const int64_t *tile, int large) {
+    int live = job->live[tile[2]];
+    Terms terms = terms_of(job, tile[2]);
+    for (int64_t at = tile[0]; at < tile[0] + tile[1]; at += LINE) {
+        float out[3][LINE];
+        uint16_t cast[LINE];
+        /* The processor does not look far enough ahead in four streams at once. */
+        for (int ahead = 8 * LINE; ahead < 9 * LINE; ahead += 16) {
+            __builtin_prefetch(job->grad + at + ahead);
+            for (int k = 0; k <= moments; k++) __builtin_prefetch(job->old[k] + at + ahead);
         }
-        for (int k = 0; k <= job->moments; k++)
-            if (out[k] == scratch[k]) store_past_cache(job->new[k] + start, out[k], 4 * n);
+        if (live) update_line(job, terms, moments, at, out);
+        else for (int k = 0; k <= moments; k++) memcpy(out[k], job->old[k] + at, sizeof out[k]);
+        for (int k = 0; k <= moments; k++)
+            store(job->new[k] + at, out[k], sizeof out[k], large && job->new[k] != job->old[k]);
+        if (!job->params) continue;
+        if (job->dtype == FP32) {
+            store((float *)job->params + at, out[0], sizeof out[0], large);
+            continue;
+        }
+        if (job->dtype == FP16) for (int i = 0; i < LINE; i++) cast[i] = to_fp16(out[0][i]);
+        else for (int i = 0; i < LINE; i++) cast[i] = to_bf16(out[0][i]);
+        store(job->params + at, cast, sizeof cast, large);
+    }
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
+}
+
+void update(const Job *shared, int threads) {
+    int large = shared->n_tiles * TILE >= WORTH_THREADS;
+    #pragma omp parallel for schedule(static) num_threads(threads) if (large)
+    for (int64_t tile = 0; tile < shared->n_tiles; tile++) {
+        const Job job = *shared; /* a copy, which the compiler knows that no store can change */
+        if (job.moments == 0) update_tile(&job, 0, job.tiles + 3 * tile, large);
+        else if (job.moments == 1) update_tile(&job, 1, job.tiles + 3 * tile, large);
+        else update_tile(&job, 2, job.tiles + 3 * tile, large);
     }
 }
