@@ -28,8 +28,7 @@ def peak(make, model, ids, accum=1, on_meta=False):
     if not on_meta:
         gc.collect()
         common.reset_peak()
-    for _ in range(2):
-        assert train(ids).isfinite()
+    assert train(ids).isfinite()
     most = torch.tensor(common.memory_now(peak=True) - base, device=ids.device)
     dist.all_reduce(most, dist.ReduceOp.MAX)
     return int(most)

@@ -198,6 +198,8 @@ def require_state(value: object, call: str) -> State:
 def _conform(name: str, value: Any, like: Any) -> Any:
     """`value` in the form of the field `like`. The kernels trust what passes here."""
     if name == "extras":
+        if not isinstance(value, dict) or not all(map(torch.is_tensor, optree.tree_leaves(value, namespace="fmpt"))):
+            raise StateError("state.extras must be a dict whose leaves are tensors. Wrap numbers in torch.tensor.")
         return Frozen(value)
     if isinstance(like, Flat):
         return _conform_flat(name, value, like)

@@ -24,6 +24,8 @@ def test_is_an_immutable_pytree_of_tensors():
             change()
     with pytest.raises(fmpt.StateError, match="Did you mean 'lr_factor'"):
         state.replace(lr_facter=1)
+    with pytest.raises(fmpt.StateError, match="leaves are tensors"):
+        state.replace(extras={"count": 0})
     with pytest.raises(fmpt.StateError, match="no longer"):
         state.replace(master=tree_map(torch.Tensor.double, state.master))
 

@@ -129,6 +129,9 @@ class _Stored:
         cuts = tuple(
             split.Cut._make([*cut, tuple(sections)]) for *cut, sections in self.body["weights"][weight.name]["split"]
         )
+        for cut in cuts:
+            if not 0 < cut.parts <= len(self.body["files"]) or sum(cut.sections) != weight.shape[cut.dim]:
+                raise files.damaged(self.found / folder.MANIFEST, f"its split of {weight.name} is impossible")
         values, start = target.locate(weight)
         if cuts == weight.split:
             axes = {cut.axis for cut in cuts}

@@ -39,11 +39,10 @@ class Gatherer:
             while len(self._kept) >= _KEPT:
                 del self._kept[next(iter(self._kept))]
             self._kept[unit] = self._finish(unit)
-            upcoming = next((op for op in self.tape.ahead if op.kind == GATHER), None)
-            if upcoming:
-                self.tape.need(upcoming)
         else:
             self._kept[unit] = self._kept.pop(unit)
+        if not self._arriving and (upcoming := next((op for op in self.tape.ahead if op.kind == GATHER), None)):
+            self.tape.need(upcoming)
         return weight.within(self._kept[unit][weight.bucket])
 
     def settle(self) -> None:
@@ -78,8 +77,8 @@ def backward_tape(layout: Layout) -> list[Op]:
     tape: list[Op] = []
     due: list[Op] = []
     for at, (unit, read) in reversed(list(enumerate(layout.visits))):
-        # The unit that forward met last is still here.
-        if read and "params" in layout.sharded and at < len(layout.visits) - 1:
+        # The units that forward met last are still here.
+        if read and "params" in layout.sharded and at < len(layout.visits) - _KEPT:
             tape += [Op(GATHER, 0, unit), *due]
             due = []
         due += reductions.get(unit, []) if first_visit[unit] == at else []

@@ -58,7 +58,8 @@ def _units(weights: Sequence[Entry], policy: Policy) -> dict[str, int]:
     sends = policy.place.ranks > 1 or policy.offload  # if nothing travels, fewer buckets are simply faster
     if not sends and total <= SHARE * SMALLEST:
         return dict.fromkeys(sizes, 0)
-    limit = min(max(total // SHARE, SMALLEST), LARGEST) if sends else LARGEST
+    share = SHARE if policy.zero > 1 else SHARE // 4  # below level 2, small buckets save no memory
+    limit = min(max(total // share, SMALLEST), LARGEST) if sends else LARGEST
     modules = set(policy.units)
     units, unit, filled, previous = {}, 0, 0, None
     for entry in weights:

@@ -25,6 +25,8 @@ from fmpt.step import Step
 from fmpt.tools.feed import epoch_of, in_step
 from fmpt.tools.history import History
 
+_TERMINATED = 128 + signal.SIGTERM
+
 
 def fit(
     step: Step,
@@ -70,7 +72,7 @@ def fit(
         state, run = load(checkpoint, state), read_meta(checkpoint)
         if not isinstance(run, dict) or set(run) != {"key", "epoch", "batch", "rows"}:
             raise CheckpointError(f"{found} was not saved by fmpt.fit. Use fmpt.load on it, and give fit a new folder.")
-    calls = saved = len(run["rows"])
+    calls = resumed = len(run["rows"])
     epochs = epochs or (None if steps else 1)
     recorder = _Recorder(run["rows"], log if world.rank == 0 else None)
 
@@ -88,34 +90,42 @@ def fit(
                 return
 
     def pause(validate: bool, store: bool) -> None:
-        scores = _validate(step, state, in_step(world, validation or (), prepare), args) if validate else {}
+        held_out = validation if validate and validation is not None else ()
+        scores = _validate(step, state, in_step(world, held_out, prepare), args)
         with Together(world, "fmpt.fit"):
             recorder.flush(scores)
         if store and checkpoint is not None:
             save(state, checkpoint, meta=run, keep=keep)
+
+    def told_to_stop(metrics: Metrics | None = None) -> bool:
+        """Record a step, and learn whether any rank has had a SIGTERM."""
+        with Together(world, "fmpt.fit") as together:
+            if metrics:
+                recorder.add(metrics)
+            bar.set_postfix_str(recorder.summary, refresh=False)
+            bar.update(calls - bar.n)
+            together.numbers = [len(terminated)]
+        return any(row[0] for row in together.rows)
 
     bar = tqdm(total=_total(batches, steps, epochs), initial=calls, unit="step", disable=not progress or world.rank > 0)
     with bar, _noting_sigterm(checkpoint is not None) as terminated:
         for batch in itertools.islice(positions(), steps and max(steps - calls, 0)):
             state, metrics = step(state, batch, *args)
             calls += 1
-            stop = _record(world, recorder, metrics, bar, terminated)
-            validate, store = (
-                bool(every) and calls % (every or 1) == 0 for every in (validate_every, checkpoint_every)
-            )
-            if validate or store or stop:
-                pause(validate and validation is not None and not stop, store or stop)
-                saved = calls if store or stop else saved
-            if stop:
-                raise SystemExit(128 + signal.SIGTERM)
-        validate = (
-            validation is not None
-            and calls > 0
-            and (recorder.waiting is not None or "validation/loss" not in run["rows"][-1])
-        )
-        pause(validate, calls > saved)
-        bar.set_postfix_str(recorder.summary)
+            if told_to_stop(metrics):
+                pause(validate=False, store=True)
+                raise SystemExit(_TERMINATED)
+            if _due(calls, validate_every) or _due(calls, checkpoint_every):
+                pause(_due(calls, validate_every), _due(calls, checkpoint_every))
+        if calls > resumed:
+            pause(not _due(calls, validate_every), not _due(calls, checkpoint_every))
+        if told_to_stop():
+            raise SystemExit(_TERMINATED)
     return state, History(run["rows"])
+
+
+def _due(calls: int, every: int | None) -> bool:
+    return every is not None and calls % every == 0
 
 
 class _Recorder:
@@ -149,16 +159,6 @@ class _Recorder:
             return
         if self.log:
             self.log(dict(row))
-
-
-def _record(world: Group, recorder: _Recorder, metrics: Metrics, bar: tqdm, terminated: list[int]) -> bool:
-    """Gives whether any rank has been told to stop."""
-    with Together(world, "fmpt.fit") as together:
-        recorder.add(metrics)
-        bar.set_postfix_str(recorder.summary, refresh=False)
-        bar.update()
-        together.numbers = [bool(terminated)]
-    return any(row[0] for row in together.rows)
 
 
 def _validate(step: Step, state: State, batches: Iterable[Any], args: tuple) -> dict[str, float]:

@@ -25,10 +25,15 @@ def compile_blocks() -> Transform:
         return inner(parts, replace(policy, blocks=found))
 
     def block(inner: Stage, block: Block, args: tuple, kwargs: dict) -> Any:
-        with dense_weights(block.module), opaque_split_layers(block.module):
+        with dense_weights(block.module), opaque_split_layers(block.module), _room_to_compile():
             return inner(block._replace(forward=functools.partial(_compiled(), block.forward)), args, kwargs)
 
     return Transform("compile", depth=-20, layout=layout, block=block)
+
+
+def _room_to_compile() -> Any:
+    """All kinds of block go through one compiled function, so torch's limit of 8 variants would soon end compiling."""
+    return torch._dynamo.config.patch(recompile_limit=max(torch._dynamo.config.recompile_limit, 128))
 
 
 @functools.cache

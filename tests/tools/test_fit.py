@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 import pytest
@@ -30,7 +31,9 @@ def test_equals_the_bare_loop_and_records_it(capsys):
     assert history["validation/loss"][-1] == pytest.approx(
         float(step.evaluate(state, fmpt.Microbatches(held_out)).loss)
     )
-    assert all(word in capsys.readouterr().err for word in ["8/8"]) and "2 skipped" in repr(history)
+    assert re.search(r"8/8.*loss=.* scale=16 lr=0.001 .*items/s", capsys.readouterr().err) and "2 skipped" in repr(
+        history
+    )
     assert [axes.get_title("left") for axes in history.plot().axes] == [
         "loss",
         "gradient norm",
@@ -60,7 +63,7 @@ def test_a_loader_or_logger_that_raises_on_one_rank_raises_on_all():
     on(2, run)
 
 
-@pytest.mark.parametrize("stop_at", [2, 3, 5])
+@pytest.mark.parametrize("stop_at", [2, 3, 5, 9])
 def test_sigterm_on_one_rank_saves_and_the_run_resumes_at_the_right_batch(stop_at, tmp_path):
     def run():
         (whole,) = models.points(1, 18)
@@ -74,7 +77,7 @@ def test_sigterm_on_one_rank_saves_and_the_run_resumes_at_the_right_batch(stop_a
 
         with pytest.raises(SystemExit, match="143"):
             fmpt.fit(*start(zero=2), loader, checkpoint=tmp_path, checkpoint_every=4, log=log, **options)
-        assert len(fmpt.read_meta(tmp_path)["rows"]) == stop_at
+        assert len(fmpt.read_meta(tmp_path)["rows"]) == min(stop_at, 8)
         for _ in range(2):  # the second time there is nothing left to do
             state, history = fmpt.fit(*start(zero=2), loader, checkpoint=tmp_path, **options)
             assert same_bits(state, want) and history["skipped"] == straight["skipped"] and 1 in history["skipped"]

@@ -72,7 +72,7 @@ def test_a_rank_never_holds_the_whole_gradient_or_all_gathered_weights(zero, unu
 @pytest.mark.parametrize(("ranks", "remat"), [(2, False), (3, True)])
 def test_ranks_on_one_path_never_vote_and_send_what_the_model_of_traffic_says(zero, accum, polls, ranks, remat):
     def run():
-        for model in (deep(), models.llama(num_hidden_layers=6)):
+        for model in (deep(), models.llama(num_hidden_layers=16)):
             step = fmpt.build_step(models.own_loss, zero=zero, accum=accum, remat=remat, amp="bf16")
             state = step.init(model)
             with counted() as calls:
