@@ -85,7 +85,7 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         held = {bucket.untyped_storage().data_ptr() for each in states for bucket in each.params.buckets}
         return batches.map_leaves(lambda _, leaf: _owned(leaf, held), result)
 
-    with torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad():  # shells made in inference mode could never train
         return call.run(body, training=False)
 
 

@@ -70,7 +70,7 @@ def evaluate(work: Work) -> tuple[Tensor, Any]:
     """The whole batch's loss and aux, in eval mode."""
     tape = _forward_tape(work)
     call = Call(work.name, work.states, work.pool, [] if tape is None else [tape] * work.rounds)
-    with torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad():
         found, paths = _run(work, call, False, lambda loss, at, share: call.tape.end_phase(), lambda: True)
     return means(_sum_over_ranks(call.layout, found.values(paths), [])[0], paths)
 
@@ -105,7 +105,7 @@ def differentiate(work: Work) -> Outcome:
         elif eager:
             call.tape.end_phase()
 
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         found, paths = _run(work, call, True, backward, lambda: any(reducer.used))
     with profiled("reduce"):
         sums = _replicated_alike(layout, reducer.sums())

@@ -136,6 +136,22 @@ def test_bad_batches_and_models(ranks):
     on(ranks, run)
 
 
+def test_what_a_copy_of_the_model_would_lose_is_refused():
+    step, (hooked, viewed, aliased) = fmpt.build_step(models.mse), (models.mlp() for _ in range(3))
+    hooked[0].weight.register_hook(torch.triu)
+    viewed[4].rows = viewed[2].weight[3:5]
+    aliased[4].square = nn.Parameter(aliased[2].weight.T)
+    cases = [
+        (hooked, "0.weight has a gradient hook"),
+        (viewed, "4.rows shares .* 2.weight"),
+        (aliased, "2.weight shares"),
+    ]
+    for model, words in cases:
+        with pytest.raises(fmpt.ModelError, match=words):
+            step.init(model)
+    step.init(models.mlp(nn.utils.spectral_norm(nn.Linear(16, 16))))
+
+
 def test_ranks_that_differ():
     def run():
         step, (batch,) = fmpt.build_step(models.mse, zero=1), models.points(1)

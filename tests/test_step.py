@@ -207,6 +207,20 @@ def test_evaluate_and_apply_run_in_eval_mode():
         step.init(model)
 
 
+@pytest.mark.parametrize("settings", [{}, {"zero": 3, "amp": "bf16"}, {"tp": 2}])
+def test_inference_mode_outside_or_inside_a_call_spoils_nothing(settings):
+    def run():
+        step, (batch,) = fmpt.build_step(models.mse, **settings), models.points(1)
+        state = step.init(noisy())
+        with torch.inference_mode():
+            outside = step.evaluate(state, batch).loss
+            fmpt.apply(state, models.mse, batch)
+        inside = fmpt.apply(state, torch.inference_mode()(lambda m: models.mse(m, batch) + 0 * m[0].weight.t().sum()))
+        assert inside == pytest.approx(float(outside)) and not step(state, batch)[1].skipped
+
+    on(2, run)
+
+
 def test_labels_without_a_weight_draw_one_warning():
     step = fmpt.build_step(models.own_loss, accum=2)
     state = step.init(models.gpt2())

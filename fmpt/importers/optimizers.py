@@ -27,4 +27,5 @@ def adam(params: Section, lr: Rate, decoupled: bool, decay: float) -> Made:
 
 def unknown(block: Section, name: object) -> None:
     hint = suggestion(str(name), ["SGD", "Adam", "AdamW"], 0.75).rstrip("?")
-    block.refuse("type", f"the optimizer {name} is none of SGD, Adam and AdamW{'.' * bool(hint)}{hint}")
+    named = "it is missing, and so" if name is None else f"the optimizer {name!r}"
+    block.refuse("type", f"{named} is none of SGD, Adam and AdamW{'.' * bool(hint)}{hint}")

@@ -68,6 +68,8 @@ def _text(path: Path) -> str:
     # Other encodings differ from UTF-8 only in comments and names, since every key and value that counts is ASCII.
     text = data.decode(json.detect_encoding(data), errors="replace").lstrip("\ufeff").rstrip("\x1a\0")
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    if text.lstrip().startswith("```"):
+        raise ConfigError("It is inside a Markdown fence. Remove the lines of backticks.")
     depth = 0
     for token in _TOKENS.finditer(text):
         depth = max(depth + (token[0] in "[{(") - (token[0] in "]})"), 0)

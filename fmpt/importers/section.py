@@ -61,7 +61,8 @@ class Section:
             return kind(value)
         if kind not in (int, float) and isinstance(value, (list, tuple) if kind is list else kind):
             return value
-        raise ConfigError(f"{self.path}{key} is {repr(value)[:80]}. It must be {_KINDS[kind]}.")
+        quoted = ", without quotes" if isinstance(value, str) and kind in (bool, int, float) else ""
+        raise ConfigError(f"{self.path}{key} is {repr(value)[:80]}. It must be {_KINDS[kind]}{quoted}.")
 
     def section(self, key: str) -> "Section":
         return Section(self.get(key, dict, {}), self.findings, f"{self.path}{key}.")

@@ -76,6 +76,7 @@ class Template:
     def of(cls, model: Any) -> "Template":
         parts = Parts(model)
         _check(parts)
+        _check_sharing(parts)
         owners = {name: module for name, module, _, _ in parts.members("_parameters")}
         # A pytree in which nothing asks for gradients is trained whole, as in JAX.
         train_all = not parts.roots and not any(weight.requires_grad for weight in parts.weights.values())
@@ -167,8 +168,31 @@ def _check(parts: Parts) -> None:
     for name, weight in parts.weights.items():
         if isinstance(weight, nn.UninitializedParameter):
             raise ModelError(f"The weight {name} has no shape yet. Run the model on one batch before step.init.")
+        if weight._backward_hooks:
+            raise ModelError(
+                f"The weight {name} has a gradient hook, which a copy of the model would lose. Get its effect in "
+                "forward, as with a parametrization, or in the adjust stage of a transform."
+            )
         if type(weight) not in (Tensor, nn.Parameter) or weight.is_complex() or weight.layout != torch.strided:
             raise ModelError(
                 f"The weight {name} is a {type(weight).__name__} of {weight.dtype}, {weight.layout}. fmpt holds plain, "
                 "dense, real weights: load the model without quantisation or sharding, and keep complex ones as pairs."
+            )
+
+
+def _check_sharing(parts: Parts) -> None:
+    """A copy keeps ties between names, but not between different tensors over one memory."""
+    weights = {id(w): (name, w) for name, w in parts.weights.items() if w.requires_grad and w.data_ptr()}
+    starts = {weight.data_ptr(): name for name, weight in weights.values()}
+    others = dict(weights.values())
+    for prefix, module in parts.modules.items():
+        if not module._forward_pre_hooks:  # which is where weight_norm and spectral_norm remake their attribute
+            attributes = {key: x for key, x in vars(module).items() if type(x) is Tensor and not x.is_sparse}
+            others |= {f"{prefix}.{key}".lstrip("."): x for key, x in attributes.items()}
+    for name, tensor in others.items():
+        base = tensor._base if tensor.grad_fn is not None and tensor._base is not None else tensor
+        if starts.get(base.data_ptr(), name) != name:
+            raise ModelError(
+                f"{name} shares its memory with the weight {starts[base.data_ptr()]} but is another tensor. To tie "
+                "weights, assign the same Parameter to both. Take any view or transpose of it in forward."
             )

@@ -44,7 +44,7 @@ class Lazy(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = args[0]
-        if isinstance(first, Lazy) and _only_views(op):
+        if isinstance(first, Lazy) and _only_views(op) and not torch.is_inference_mode_enabled():
             like = op(first.like, *args[1:], **kwargs)
             if isinstance(like, Tensor):
                 return Lazy(like, first.device, first.fetch, first.label)

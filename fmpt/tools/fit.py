@@ -19,7 +19,6 @@ from fmpt.checkpoint.save import save
 from fmpt.errors import BatchError, CheckpointError, require_count
 from fmpt.metrics import Metrics
 from fmpt.sharding.agree import Together
-from fmpt.sharding.group import Group
 from fmpt.state import State, require_state
 from fmpt.step import Step
 from fmpt.tools.feed import epoch_of, in_step

@@ -77,7 +77,7 @@ def test_details(read):
     [
         ("parallel = dict(pipeline=dict(size=2))", "pipeline: 2 stages"),
         ("parallel = dict(tensor=dict(size=8, mode='2.5d', depth=2))", "'2.5d'"),
-        ("optimizer = dict(type=Lamb)", "optimizer Lamb"),
+        ("optimizer = dict(type=Lamb)", "optimizer 'Lamb'"),
         ("gradient_accumulaton = 2", "Did you mean 'gradient_accumulation'"),
         ("zero = dict(levle=2)", "Did you mean 'level'"),
         ("gradient_accumulation = int(input())", r"`int\(input\(\)\)` \(line 1\), which is not a constant"),

@@ -118,7 +118,7 @@ def test_auto_values(read):
 @pytest.mark.parametrize(
     ("values", "words"),
     [
-        ({"optimizer": {"type": "Lamb"}, "sparse_attention": {"mode": "fixed"}}, "optimizer Lamb.*sparse_attention"),
+        ({"optimizer": {"type": "Lamb"}, "sparse_attention": {"mode": "fixed"}}, "optimizer 'Lamb'.*sparse_attention"),
         ({"optimizer": {"type": "Adam", "params": {"amsgrad": True}}}, "amsgrad"),
         ({"scheduler": {"type": "OneCycle"}}, "OneCycle"),
         ({"pipeline": {"stages": 2}}, "pipeline"),
@@ -129,6 +129,8 @@ def test_auto_values(read):
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both enabled"),
         ({"fp16": {"enabled": "false"}}, "fp16.enabled is 'false'. It must be true or false"),
         ({"gradient_accumulation_steps": 1.5}, "whole number"),
+        ({"zero_optimization": {"stage": "2"}}, "whole number, without quotes"),
+        (b'```json\n{"train_batch_size": 1}\n```', "Markdown fence"),
         (b"{}", "no settings"),
         (b'{"fp16": {}}', "neither train_batch_size"),
         (b'{"train_batch_size": 1, "train_batch_size": 2}', "given twice"),
