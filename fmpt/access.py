@@ -40,7 +40,7 @@ def state_dict(state: State, frozen: bool = True, dtype: torch.dtype = torch.flo
         for at, name in enumerate(names)
     }
     parts = state._template.parts
-    return {name: found[name] for name in [*parts.weights, *parts.buffers] if name in found}
+    return {name: found[name] for name in parts.tensors if name in found}
 
 
 def check_dtype(dtype: object) -> None:

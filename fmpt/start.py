@@ -90,7 +90,7 @@ def _values(
     """Masters, frozen weights and buffers. Besides its own part, a rank holds at most one block at a time."""
     world = layout.groups.world
     master, params = flat.blank(layout)
-    blanks, given = template.parts.buffers, {**parts.weights, **parts.buffers}
+    blanks, given = template.parts.buffers, parts.tensors
     buffers = {name: torch.empty_like(blanks[name], device=layout.device) for name in template.buffer_names}
 
     def put(name: str, read: Callable[[Box], Tensor]) -> None:

@@ -24,7 +24,7 @@ class Pretrained:
             with _open(file) as tensors:
                 stored |= {key: (file, tuple(tensors.get_slice(key).get_shape())) for key in tensors.keys()}  # noqa: SIM118
         parts = template.parts
-        shapes = {name: tuple(tensor.shape) for name, tensor in {**parts.weights, **parts.buffers}.items()}
+        shapes = {name: tuple(tensor.shape) for name, tensor in parts.tensors.items()}
         # Hugging Face files may be saved with or without the prefix of the base model.
         prefix = f"{getattr(parts.model, 'base_model_prefix', '')}."
         keys = {

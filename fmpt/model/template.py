@@ -47,6 +47,10 @@ class Parts:
     def buffers(self) -> dict[str, Tensor]:
         return {name: tensor for name, _, _, tensor in self.members("_buffers")}
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {**self.weights, **self.buffers}
+
     def copy(self, replacements: dict[int, Any], device: torch.device) -> "Parts":
         """A deep copy in which every reference to a tensor, ties and plain lists included, leads to its replacement."""
         memo = dict(replacements)

@@ -58,14 +58,8 @@ def check(step: Step, model: Any, batch: Any, *args: Any) -> Check:
         together.same = f"a batch with checksum {batches.checksum([batch])} (pass the whole batch, not a shard)"
         parts = _plain_copy(model, device)
         plain = _Plain(step, parts, [_plain_copy(arg, device).model if isinstance(arg, State) else arg for arg in args])
-        shards = (
-            [batch]
-            if isinstance(batch, batches.Microbatches)
-            else batches.cut(batch, step.data_ranks, range(step.data_ranks))
-        )
-        pieces = [piece for shard in shards for piece in _pieces(step, shard)]
         want = plain.gradient(_joined(batch) if isinstance(batch, batches.Microbatches) else batch)
-        cause, split_error = plain.why_cutting_matters(pieces, want)
+        cause, split_error = plain.why_cutting_matters(_pieces(step, batch), want)
     for transform in step._transforms:
         if transform.name == "clip":
             factor = min(1, transform.settings["max_norm"] / (_norm(want) + 1e-6))
@@ -97,15 +91,11 @@ def check(step: Step, model: Any, batch: Any, *args: Any) -> Check:
 def _plain_copy(model: Any, device: torch.device) -> Parts:
     """The model in fp32, with all randomness off but BatchNorm as it was. A state gives its model, frozen."""
     template = model._template if isinstance(model, State) else Template.of(model)
-    source = (
-        {**model.buffers, **state_dict(model)}
-        if isinstance(model, State)
-        else {**Parts(model).weights, **Parts(model).buffers}
-    )
+    source = {**model.buffers, **state_dict(model)} if isinstance(model, State) else Parts(model).tensors
     if any(values.is_meta for values in source.values()):
         raise ConfigError("fmpt.check needs real weights for the plain result. Build a small version of the model.")
     real = {}
-    for name, blank in {**template.parts.weights, **template.parts.buffers}.items():
+    for name, blank in template.parts.tensors.items():
         if name in source:
             values = source[name].detach().to(device, blank.dtype, copy=True)
             trainable = blank.requires_grad and not isinstance(model, State)
@@ -120,10 +110,11 @@ def _plain_copy(model: Any, device: torch.device) -> Parts:
 
 
 def _pieces(step: Step, batch: Any) -> list[tuple[Any, float]]:
-    if isinstance(batch, batches.Microbatches):
-        cut = [part for item in batch for part in batches.cut(item, step.data_ranks, range(step.data_ranks))]
-    else:
-        cut = step._split(batch)
+    """All data ranks' microbatches, with their weights."""
+    given = isinstance(batch, batches.Microbatches)
+    items = batch if given else [batch]
+    shards = [shard for item in items for shard in batches.cut(item, step.data_ranks, range(step.data_ranks))]
+    cut = shards if given else [piece for shard in shards for piece in step._split(shard)]
     return [(piece, weight) for piece in cut if (weight := step._weigh(piece))]
 
 

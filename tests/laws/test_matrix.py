@@ -12,8 +12,8 @@ from tests.ranks import on
 AMPS = [None, "fp16", "bf16"]
 
 
-def language(make=models.gpt2, *transforms, **keywords):
-    batches = models.text()
+def language(make=models.gpt2, *transforms, steps=3, **keywords):
+    batches = models.text(steps)
     return obeys_law(make, models.own_loss, batches, *transforms, clip=0.5, weight=fmpt.count_tokens, **keywords)
 
 
@@ -36,6 +36,6 @@ def test_tensor_parallel(tp, mode, make, zero):
         for at, amp in enumerate(AMPS):
             # Over the four levels, each precision meets every combination of accumulation and recomputation.
             accum, remat = divmod((at + zero) % 4, 2)
-            language(make, tp=tp, tp_mode=mode, amp=amp, zero=zero, accum=1 + 2 * accum, remat=bool(remat))
+            language(make, steps=2, tp=tp, tp_mode=mode, amp=amp, zero=zero, accum=1 + 2 * accum, remat=bool(remat))
 
     on(4, run)

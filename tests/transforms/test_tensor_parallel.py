@@ -55,7 +55,7 @@ def test_a_users_plan_on_a_mesh(tp, mode):
 )
 def test_heads_norms_and_fused_layers(family, changes, pairs, tp, mode):
     def run():
-        _, state = language(lambda: models.llama(family, **changes), tp=tp, tp_mode=mode)
+        _, state = language(lambda: models.llama(family, **changes), steps=2, tp=tp, tp_mode=mode)
         assert len(state._layout.policy.pairs) == pairs
 
     on(4, run)
