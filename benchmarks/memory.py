@@ -21,8 +21,11 @@ def peak(make, model, ids, accum=1, on_meta=False):
     gc.collect()
     base = common.memory_now()
     common.reset_peak()
-    with torch.device("meta" if on_meta else "cpu"):
+    with torch.device("meta"):
         built = [common.build(model)]
+    if not on_meta:  # random values would take longer than the steps, and change nothing here
+        built[0].to_empty(device="cpu").tie_weights()
+        torch._foreach_zero_([tensor.detach() for tensor in [*built[0].parameters(), *built[0].buffers()]])
     train = make(built.pop(), accum)
     train(ids)
     if not on_meta:
@@ -92,7 +95,7 @@ def main():
     parts = ["levels", "plan", "large", "drift"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=parts, choices=parts)
-    parser.add_argument("--models", nargs="+", default=["gpt2-124m", "gpt2-deep"], choices=common.MODELS)
+    parser.add_argument("--models", nargs="+", default=["gpt2-deep"], choices=common.MODELS)
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2, 4])
     options = parser.parse_args()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or the workers' freed memory would stay resident
