@@ -25,6 +25,9 @@ class Lazy(Tensor):
 
     @staticmethod
     def __new__(cls: Any, like: Tensor, device: torch.device, fetch: Fetch, label: str) -> "Lazy":
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):  # a view of an ordinary tensor must be one too
+                return cls(like, device, fetch, label)
         self = Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
@@ -44,7 +47,7 @@ class Lazy(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = args[0]
-        if isinstance(first, Lazy) and _only_views(op) and not torch.is_inference_mode_enabled():
+        if isinstance(first, Lazy) and _only_views(op):
             like = op(first.like, *args[1:], **kwargs)
             if isinstance(like, Tensor):
                 return Lazy(like, first.device, first.fetch, first.label)
