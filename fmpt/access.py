@@ -12,7 +12,7 @@ from fmpt.call import Call, guests
 from fmpt.errors import ConfigError
 from fmpt.ops import rng
 from fmpt.ops.pool import Pool
-from fmpt.ops.precision import autocast
+from fmpt.ops.precision import autocast, gradients
 from fmpt.sharding import flat
 from fmpt.sharding.agree import Together
 from fmpt.sharding.group import Group
@@ -85,7 +85,7 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         held = {bucket.untyped_storage().data_ptr() for each in states for bucket in each.params.buckets}
         return batches.map_leaves(lambda _, leaf: _owned(leaf, held), result)
 
-    with torch.inference_mode(False), torch.no_grad():  # shells made in inference mode could never train
+    with gradients(False):
         return call.run(body, training=False)
 
 

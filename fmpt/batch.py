@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fmpt.errors import BatchError, listing, require_count
 
 IGNORED = -100  # the label that cross-entropy leaves out
+_ARRAYS = (Tensor, np.ndarray)
 
 
 class Microbatches(Sequence[Any]):
@@ -97,6 +98,9 @@ def map_leaves(function: Callable[[str, Any], Any], node: Any, path: str = "batc
     """
     if isinstance(node, Tensor):
         return function(path, node)
+    if isinstance(node, (list, tuple)) and not _is_text(node) and not isinstance(node, PackedSequence):
+        values = [map_leaves(function, value, f"{path}[{at}]") for at, value in enumerate(node)]
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
     if isinstance(node, Mapping):
         items = {key: map_leaves(function, value, f"{path}[{key!r}]") for key, value in node.items()}
         if type(node) is dict or not hasattr(node, "__setitem__"):
@@ -105,9 +109,6 @@ def map_leaves(function: Callable[[str, Any], Any], node: Any, path: str = "batc
         for key, value in items.items():
             changed[key] = value
         return changed
-    if isinstance(node, list | tuple) and not _is_text(node) and not isinstance(node, PackedSequence):
-        values = [map_leaves(function, value, f"{path}[{at}]") for at, value in enumerate(node)]
-        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         changed = copy.copy(node)
         for name in (field.name for field in dataclasses.fields(node)):
@@ -126,13 +127,15 @@ def _is_text(node: Any) -> bool:
     return type(node) in (list, tuple) and len(node) > 0 and all(isinstance(item, str) for item in node)
 
 
-def _has_rows(leaf: Any) -> bool:
-    return leaf.ndim > 0 if isinstance(leaf, Tensor | np.ndarray) else _is_text(leaf)
+def _rows(leaf: Any) -> int | None:
+    if isinstance(leaf, _ARRAYS):
+        return leaf.shape[0] if leaf.ndim else None
+    return len(leaf) if _is_text(leaf) else None
 
 
 def rows(batch: Any) -> int:
     """The default weight: the count of rows that most leaves have, or 1 if none has rows."""
-    counts = [len(leaf) for _, leaf in leaves(batch) if _has_rows(leaf)]
+    counts = [count for _, leaf in leaves(batch) if (count := _rows(leaf)) is not None]
     return max(counts, key=counts.count, default=1)
 
 
@@ -141,7 +144,7 @@ def cut(batch: Any, parts: int, wanted: Iterable[int]) -> list[Any]:
     if parts == 1:
         return [batch]
     found = leaves(batch)
-    counts = {path: len(leaf) for path, leaf in found if _has_rows(leaf)}
+    counts = {path: count for path, leaf in found if (count := _rows(leaf)) is not None}
     if len(set(counts.values())) != 1 or any(isinstance(leaf, PackedSequence) for _, leaf in found):
         examples = {count: f"{path} has {count}" for path, count in reversed(counts.items())}
         cause = f"its leaves disagree on rows ({listing(examples.values())})" if len(examples) > 1 else "it has no rows"
@@ -153,7 +156,7 @@ def cut(batch: Any, parts: int, wanted: Iterable[int]) -> list[Any]:
 
     def run(at: int) -> Any:
         span = slice(at * share + min(at, extra), (at + 1) * share + min(at + 1, extra))
-        return map_leaves(lambda _, leaf: leaf[span] if _has_rows(leaf) else leaf, batch)
+        return map_leaves(lambda _, leaf: leaf if _rows(leaf) is None else leaf[span], batch)
 
     return [run(at) for at in wanted]
 
@@ -183,6 +186,8 @@ def for_loss(batch: Any, device: torch.device) -> Any:
 
     def move(_: str, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
+            if leaf.device == device and not leaf.requires_grad:
+                return leaf.clone()
             moved = leaf.detach().to(device, non_blocking=device.type != "cpu", copy=True)
             return moved.requires_grad_() if leaf.requires_grad else moved
         return leaf.to(device) if isinstance(leaf, PackedSequence) else leaf  # type: ignore[arg-type]

@@ -1,6 +1,5 @@
 """One trip of all ranks through the model: binds states to shells, serves collectives, and fails together."""
 
-import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -51,36 +50,36 @@ class Call:
         self.settles: list[Callable[[], None]] = []  # each waits for collectives that are still in flight
         self.shells: list[Shell] = []
         self.buffers: dict[str, Tensor] = {}
-        self.notes: list[list[float]] = []
+        self.notes: list[Sequence[float]] = []
 
     def run(self, body: Callable[[], Any], training: bool, note: Callable[[], Sequence[float]] = tuple) -> Any:
         """Run `body` while `shells` are bound. Afterwards `notes` holds every rank's `note()`, of up to two numbers."""
-        buckets = [self._gathered(at, state) for at, state in enumerate(self.states)]
+        buckets = [*map(self._gathered, range(len(self.states)), self.states)]
         token = current.set(self)
         result = error = None
+        sound = False
         try:
-            with contextlib.ExitStack() as stack:
-                for at, (state, (bound, fetch)) in enumerate(zip(self.states, buckets, strict=True)):
-                    shell = stack.enter_context(borrow(state._template, state._layout))
-                    shell.link.fetch, shell.grid.lockstep = fetch, self.grid
-                    shell.bind(bound, frozen=at > 0, training=training)
-                    if shell.layout.policy.dtype != self.layout.policy.dtype:
-                        stack.enter_context(
-                            blocks_through(shell.parts, list(shell.parts.modules), shell.in_own_precision)
-                        )
-                    self.shells.append(shell)
-                dtypes = {shell.layout.policy.dtype for shell in self.shells}
-                stack.enter_context(arithmetic(self.layout.device, dtypes, self.pool))
-                for shell, state in zip(self.shells[1:], self.states[1:], strict=True):
-                    body = functools.partial(_result_of, shell, body, state)
+            dtypes = set()
+            for state, (bound, fetch) in zip(self.states, buckets, strict=True):
+                shell = borrow(state._template, state._layout)
+                shell.link.fetch, shell.grid.lockstep = fetch, self.grid
+                if self.shells:
+                    body = functools.partial(self._beside, shell, body, state)
+                self.shells.append(shell)
+                shell.bind(bound, frozen=len(self.shells) > 1, training=training)
+                dtypes.add(shell.layout.policy.dtype)
+            with arithmetic(self.layout.device, dtypes, self.pool):
                 result, self.buffers = self.shells[0].call(body, self.states[0].buffers)
+            sound = True
         except Exception as caught:
             if self.world.size == 1 or isinstance(caught, Disconnected):
                 raise
             error = caught
         finally:
             current.reset(token)
-        self._close(error, note())
+            for shell, state in zip(self.shells, self.states, strict=False):
+                shell.release(state._template, sound)
+        self.notes = [note()] if self.world.size == 1 else self._close(error, note())
         return result
 
     def models(self, args: Iterable[Any]) -> list[Any]:
@@ -89,6 +88,12 @@ class Call:
         args = [arg.to(self.layout.device) if isinstance(arg, Tensor) else arg for arg in args]
         return [next(shells).parts.model if isinstance(arg, State) else arg for arg in args]
 
+    def _beside(self, shell: Shell, body: Callable[[], Any], state: State) -> Any:
+        """Run `body` with a state among the arguments bound too, in its own precision."""
+        differs = shell.layout.policy.dtype != self.layout.policy.dtype
+        with blocks_through(shell.parts, list(shell.parts.modules) if differs else (), shell.in_own_precision):
+            return shell.call(body, state.buffers)[0]
+
     def _gathered(self, at: int, state: State) -> tuple[Any, Any]:
         if "params" not in state._layout.sharded:
             return state.params.buckets, None
@@ -96,7 +101,7 @@ class Call:
         self.settles.append(gatherer.settle)
         return gatherer.vectors(), gatherer.fetch
 
-    def _close(self, error: Exception | None, note: Sequence[float]) -> None:
+    def _close(self, error: Exception | None, note: Sequence[float]) -> list[Sequence[float]]:
         # Farewells go out first and do not block, so a rank that waits in one group cannot hold up another group.
         self.grid.leave([])
         self.everyone.leave([error is not None, *note])
@@ -108,8 +113,4 @@ class Call:
         rows = self.everyone.outcome()
         if any(row[0] for row in rows):
             raise_together(self.world, self.name, error)
-        self.notes = [row[1:] for row in rows]
-
-
-def _result_of(shell: Shell, body: Callable[[], Any], state: State) -> Any:
-    return shell.call(body, state.buffers)[0]
+        return [row[1:] for row in rows]

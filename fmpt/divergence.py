@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fmpt.errors import DivergedError, listing
+from fmpt.ops.scalars import held, negated, read
 from fmpt.stages import Grads
 from fmpt.state import State
 
@@ -19,7 +20,11 @@ class Counters(NamedTuple):
 
 def count_stuck(state: State, grads: Grads) -> State:
     """The plain `finish` stage. A batch that weighs nothing neither ends nor lengthens a run of skips."""
-    return state._with(scaler=state.scaler._replace(stuck=state.scaler.stuck * grads.skipped + ~grads.finite))
+    before = read(state.scaler.stuck)
+    stuck = before * read(grads.skipped) + negated(read(grads.finite))
+    if type(stuck) is int and stuck == before:
+        return state
+    return state._with(scaler=state.scaler._replace(stuck=held(stuck, torch.int64, state._layout.device)))
 
 
 def send_counters(state: State) -> None:
@@ -32,7 +37,7 @@ def send_counters(state: State) -> None:
 def counters(state: State) -> Counters:
     """The state's counters. This waits for the step that made the state, but for nothing queued since."""
     if "counters" not in state._notes:
-        return Counters(int(state.step), int(state.scaler.stuck))
+        return Counters(int(state.step.item()), int(state.scaler.stuck.item()))
     copy, arrived = state._notes["counters"]
     arrived.synchronize()
     return Counters(*copy.tolist())
@@ -44,7 +49,7 @@ def check(state: State, grads: Grads, loss: Tensor) -> None:
     if stuck < PATIENCE or (state._notes.get("told") and grads.finite):
         return
     state._notes["told"] = True
-    found = state._layout.groups.world.share([name for name, part in grads.sums.items() if not part.isfinite().all()])
+    found = state._layout.groups.world.share([name for name, part in grads._sums.items() if not part.isfinite().all()])
     names = list(dict.fromkeys(name for names in found for name in names))
     if not loss.isfinite():
         where = f"On this batch the loss itself is {float(loss)}, so the data or the forward pass is at fault."

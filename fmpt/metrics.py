@@ -79,7 +79,7 @@ class Means:
         part = loss.detach().float()
         part = part if share == 1 else part * share
         self.loss = part if self.loss is None else self.loss + part
-        for path, value in _flatten(aux):
+        for path, value in () if aux is None else _flatten(aux):
             if not isinstance(value, Tensor | int | float) or torch.as_tensor(value).numel() != 1:
                 form = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"type {type(value).__name__}"
                 raise LossError(
@@ -92,13 +92,17 @@ class Means:
 
     def values(self, paths: list[Path]) -> list[Tensor]:
         """The loss, then the sum and the share of each aux value: what the ranks add up."""
-        zero = self.loss if self.loss is not None and not paths else torch.zeros((), device=self.device)
+        if self.loss is not None and not paths:
+            return [self.loss]
+        zero = torch.zeros((), device=self.device)
         pairs = [self.aux.get(path, (zero, 0.0)) for path in paths]
         return [zero if self.loss is None else self.loss, *[x for total, share in pairs for x in (total, zero + share)]]
 
 
 def means(values: list[Tensor], paths: list[Path]) -> tuple[Tensor, Any]:
     """The loss and aux, from the sums over ranks of `Means.values`."""
+    if not paths:
+        return values[0], {}
     found = {path: total / share for path, total, share in zip(paths, values[1::2], values[2::2], strict=True)}
     return values[0], _unflatten(found)
 

@@ -1,13 +1,12 @@
 """Forward and backward over a batch's microbatches, and the sums over ranks that follow."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 from torch.profiler import record_function
 
 from fmpt import batch as batches
@@ -17,7 +16,7 @@ from fmpt.metrics import Means, Path, means
 from fmpt.model.shell import blocks_through, check_source
 from fmpt.ops import kernels, rng
 from fmpt.ops.pool import Pool
-from fmpt.ops.precision import autocast
+from fmpt.ops.precision import NOTHING, Scope, autocast, gradients
 from fmpt.sharding.agree import digest
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.gather import backward_tape, forward_tape
@@ -26,16 +25,13 @@ from fmpt.sharding.reduce import Reducer
 from fmpt.stages import Stage
 from fmpt.state import State
 
-_NOTHING = contextlib.nullcontext()
 
-
-def profiled(stage: str) -> contextlib.AbstractContextManager:
+def profiled(stage: str) -> Scope:
     """A named range in a `torch.profiler` trace, which costs nothing when no profiler runs."""
-    return record_function(f"fmpt.{stage}") if torch.autograd._profiler_enabled() else _NOTHING
+    return record_function(f"fmpt.{stage}") if torch.autograd._profiler_enabled() else NOTHING
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """What the ranks have agreed to run."""
 
     name: str
@@ -43,24 +39,18 @@ class Work:
     args: tuple
     pieces: list[tuple[int, Any, float]]  # this rank's microbatches that weigh something: number, batch, weight
     shares: Sequence[Sequence[float]]  # by rank: its weight and its count of such microbatches
+    weight: float  # of the whole batch
+    rounds: int  # the most microbatches that any rank has
     forward: Stage
     block: Stage
     blocks: tuple[str, ...]
     pool: Pool
 
-    @property
-    def weight(self) -> float:
-        return sum(share[0] for share in self.shares[:: self.states[0]._layout.place.tp])
-
-    @property
-    def rounds(self) -> int:
-        return int(max(share[1] for share in self.shares))
-
 
 class Outcome(NamedTuple):
     loss: Tensor
     aux: Any
-    sums: Flat
+    sums: Flat  # fp32, or in the compute dtype where there was nothing to add
     squares: Tensor  # of all ranks' sums
     used: Tensor
     buffers: dict[str, Tensor]
@@ -70,7 +60,7 @@ def evaluate(work: Work) -> tuple[Tensor, Any]:
     """The whole batch's loss and aux, in eval mode."""
     tape = _forward_tape(work)
     call = Call(work.name, work.states, work.pool, [] if tape is None else [tape] * work.rounds)
-    with torch.inference_mode(False), torch.no_grad():
+    with gradients(False):
         found, paths = _run(work, call, False, lambda loss, at, share: call.tape.end_phase(), lambda: True)
     return means(_sum_over_ranks(call.layout, found.values(paths), [])[0], paths)
 
@@ -80,7 +70,7 @@ def differentiate(work: Work) -> Outcome:
     state = work.states[0]
     layout, ranks = state._layout, state._layout.place.data_ranks
     gathers = _forward_tape(work)
-    eager = ranks > 1 and ("grads" in layout.sharded or gathers is not None or work.rounds == 1)
+    eager = work.rounds == 1 or (ranks > 1 and ("grads" in layout.sharded or gathers is not None))
     one_round = [] if ranks == 1 else [*([] if gathers is None else [gathers]), backward_tape(layout)]
     call = Call(work.name, work.states, work.pool, one_round * (max(work.rounds, 1) if eager else 1))
     reducer = Reducer(layout, work.pool, call.tape, eager)
@@ -91,21 +81,23 @@ def differentiate(work: Work) -> Outcome:
         if work.forward not in shell.checked:
             check_source(loss, state._template)
             shell.checked.add(work.forward)
+        shell.check()
         if gathers is not None:
             call.tape.end_phase()
         reducer.begin(last)
         if loss.requires_grad:
             shell.link.take = reducer.take
             with profiled("backward"):
-                loss.backward(state.scaler.scale if share * ranks == 1 else state.scaler.scale * (share * ranks))
+                _backward(loss, state.scaler.scale if share * ranks == 1 else state.scaler.scale * (share * ranks))
             shell.link.take = None
+            shell.hand_over(reducer.take_together)
         reducer.flush()
         if last:
             _check_buffers(state, shell.buffers())
         elif eager:
             call.tape.end_phase()
 
-    with torch.inference_mode(False), torch.enable_grad():
+    with gradients(True):
         found, paths = _run(work, call, True, backward, lambda: any(reducer.used))
     with profiled("reduce"):
         sums = _replicated_alike(layout, reducer.sums())
@@ -118,6 +110,13 @@ def differentiate(work: Work) -> Outcome:
     )
 
 
+def _backward(loss: Tensor, seed: Tensor) -> None:
+    """`loss.backward(seed)` without its checks of shapes, which import sympy and cost as much as a small layer."""
+    if type(loss) is not Tensor:
+        return loss.backward(seed)
+    _engine_run_backward((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
 def _forward_tape(work: Work) -> list | None:
     """None if no model gathers. Nothing is predicted when several do, since they may be called in any order."""
     sharded = ["params" in state._layout.sharded for state in work.states]
@@ -127,7 +126,7 @@ def _forward_tape(work: Work) -> list | None:
 def _run(
     work: Work, call: Call, training: bool, after: Callable[[Tensor, int, float], None], reached: Callable[[], bool]
 ) -> tuple[Means, list[Path]]:
-    layout, key, weight = call.layout, int(work.states[0].rng), work.weight
+    layout, key, weight = call.layout, work.states[0].rng.item(), work.weight
     found = Means(layout.device)
     call.shares = work.shares
 
@@ -144,13 +143,14 @@ def _run(
                 del loss, aux
 
     call.run(body, training, lambda: [digest(repr(list(found.aux))), reached()])
-    if weight and not any(note[1] for note in call.notes):
+    digests, trained, *_ = zip(*call.notes, strict=True)
+    if weight and not any(trained):
         raise LossError(
             "The loss depends on no trainable weight. Compute it from the model that loss_fn receives, and do not "
             "detach it, rebuild it with torch.tensor, or run under torch.no_grad."
         )
     paths = list(found.aux)
-    if any(note[0] != call.notes[0][0] for note in call.notes):
+    if len(set(digests)) > 1:
         paths = list(dict.fromkeys(map(tuple, itertools.chain(*call.world.share(paths)))))
     return found, paths
 

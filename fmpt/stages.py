@@ -18,13 +18,18 @@ Stage = Callable[..., Any]
 class Grads:
     """The gradient of the whole batch's mean loss, which is `sums * factor`. The other tensors are 0-d or flags."""
 
-    sums: Flat  # laid out like `state.master`
+    _sums: Flat  # as the kernels take them: 16-bit where they hold one 16-bit term
     factor: Tensor
     norm: Tensor
     used: Tensor  # for each trainable weight, whether any rank gave it a gradient
     finite: Tensor
     skipped: Tensor  # not finite, or the batch weighs nothing
     lr: Tensor
+
+    @functools.cached_property
+    def sums(self) -> Flat:
+        """In fp32, laid out like `state.master`."""
+        return Flat(self._sums.layout, "master", [total.float() for total in self._sums.buckets])
 
     def times(self, factor: Any) -> "Grads":
         """This gradient multiplied by a scalar, which touches no large buffer."""
@@ -34,7 +39,7 @@ class Grads:
         """This gradient with `values`, laid out like the masters, added. `norm` stays as it was."""
         pairs = zip(self.sums.buckets, values.buckets, strict=True)
         sums = [total * self.factor + value.to(total) for total, value in pairs]
-        return replace(self, sums=Flat(self.sums.layout, "master", sums), factor=self.factor.new_ones(()))
+        return replace(self, _sums=Flat(self.sums.layout, "master", sums), factor=self.factor.new_ones(()))
 
 
 @dataclass(frozen=True, repr=False)

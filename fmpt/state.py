@@ -56,8 +56,12 @@ class _Field(Generic[T]):
     def __get__(self, state: "State", owner: type) -> T:
         if state is None:
             return self
-        state._fields["master"].check(1)
-        return state._fields[self.name]
+        fields = state._fields
+        for donations, stamp in fields["master"]._stamps:  # a step reads fields often, so only the first bucket tells
+            if donations[0] != stamp:
+                fields["master"].check()
+            break
+        return fields[self.name]
 
 
 @optree.register_pytree_node_class(namespace="fmpt")
@@ -111,7 +115,10 @@ class State:
         return State(self._template, {**self._fields, **changes}, self._trusted)
 
     def _flats(self) -> list[Flat]:
-        return [part for part in (self.master, self.params, *self.opt_state.values()) if isinstance(part, Flat)]
+        fields = self._fields
+        return [
+            part for part in (fields["master"], fields["params"], *fields["opt_state"].values()) if type(part) is Flat
+        ]
 
     def _check(self) -> None:
         for part in self._flats():

@@ -1,5 +1,6 @@
 """The step: a pure function of a state and a batch, made of stages that transforms wrap."""
 
+import math
 import os
 import warnings
 import weakref
@@ -17,11 +18,12 @@ from fmpt.metrics import Evaluation, Metrics, loss_and_aux
 from fmpt.model.template import Template
 from fmpt.ops import rng
 from fmpt.ops.pool import Pool
+from fmpt.ops.scalars import held, negated, read, reciprocal
 from fmpt.optim import Optimizer
 from fmpt.passes import Work, profiled
 from fmpt.schedules import describe, value_at
 from fmpt.sharding.agree import Together
-from fmpt.sharding.layout import Layout, Policy
+from fmpt.sharding.layout import HOST, Layout, Policy
 from fmpt.sharding.mesh import Place, compute_device, join
 from fmpt.sharding.packing import pack
 from fmpt.stages import Grads, Transform, nest, wrap
@@ -48,6 +50,7 @@ class Step:
         self._forward = wrap(transforms, "forward", lambda *args: loss_and_aux(loss_fn(*args)))
         self._block = wrap(transforms, "block", lambda block, args, kwargs: block.forward(*args, **kwargs))
         self._adjust = wrap(transforms, "adjust", lambda state, grads: grads)
+        self._updating = tuple(transform for transform in transforms if transform.update)
         self._write = wrap(transforms, "write", update.write)
         self._finish = wrap(transforms, "finish", divergence.count_stuck)
         self._text = "\n".join(map(repr, [*transforms, optimizer, f"weight={describe(weight)}"]))
@@ -97,7 +100,7 @@ class Step:
         with profiled("update"):
             grads = self._grads(given, state, work, outcome)
             divergence.check(given, grads, outcome.loss)
-            weight = grads.lr.new_full((), work.weight)
+            weight = held(float(work.weight), torch.float32, state._layout.device)
             metrics = Metrics(
                 outcome.loss, weight, grads.norm, state.scaler.scale, grads.skipped, grads.lr, outcome.aux
             )
@@ -144,18 +147,20 @@ class Step:
                 self._require_trainable(state)
             states = [state, *guests(state, args)]
             cut = batch if isinstance(batch, batches.Microbatches) else self._split(batch)
-            pieces = [(at, piece, self._weigh(piece)) for at, piece in enumerate(cut)]
-            pieces = [piece for piece in pieces if piece[2]]
+            pieces = [(at, piece, weighs) for at, piece in enumerate(cut) if (weighs := self._weigh(piece))]
             self._look_at_labels(cut, layout)
             if layout.place.ranks > 1:
                 together.same = "\n".join([self._text, *(each._layout.text for each in states)])
             rows = batches.checksum(cut) if layout.place.tp > 1 else 0
             together.numbers = [sum(piece[2] for piece in pieces), len(pieces), rows, state._trusted]
         shares = together.rows
-        batches.check_alike([share[:3] for share in shares], layout.place.tp)
-        if not all(share[3] for share in shares):
+        weights, counts, _, trusted = zip(*shares, strict=True)
+        if layout.place.tp > 1:
+            batches.check_alike([share[:3] for share in shares], layout.place.tp)
+        if not all(trusted):
             states[0] = State(state._template, state._republished()._fields)
-        return Work(name, states, args, pieces, shares, self._forward, self._block, blocks, self._pool)
+        weight, rounds = sum(weights[:: layout.place.tp]), int(max(counts))
+        return Work(name, states, args, pieces, shares, weight, rounds, self._forward, self._block, blocks, self._pool)
 
     def _require_trainable(self, state: State) -> None:
         if not state._layout.trainable:
@@ -184,17 +189,22 @@ class Step:
             )
 
     def _grads(self, given: State, state: State, work: Work, outcome: passes.Outcome) -> Grads:
-        ranks, rate = state._layout.place.data_ranks, self._optimizer.lr
-        factor = (state.scaler.scale if ranks == 1 else state.scaler.scale * ranks).reciprocal()
-        finite = outcome.squares < torch.inf
-        norm = (outcome.squares.sqrt() * factor).float()
-        skipped = ~finite if work.weight else torch.ones_like(finite)
+        layout, rate = state._layout, self._optimizer.lr
         if callable(rate):
             count = divergence.counters(given).step
             rate = value_at(rate, count)
             require_number(f"lr({count})", rate)
-        lr = state.lr_factor * rate
-        return Grads(outcome.sums, factor, norm, outcome.used, finite, skipped, lr)
+        squares, device = read(outcome.squares), layout.device
+        factor, finite = reciprocal(read(state.scaler.scale) * layout.place.data_ranks), squares < math.inf
+        return Grads(
+            outcome.sums,
+            factor=held(factor, torch.float32, device),
+            norm=held(squares**0.5 * factor, torch.float32, device),
+            used=outcome.used,
+            finite=held(finite, torch.bool, device),
+            skipped=held(negated(finite) if work.weight else True, torch.bool, device),
+            lr=held(read(state.lr_factor) * rate, torch.float32, device),
+        )
 
     def _advance(self, given: State, state: State, grads: Grads, buffers: dict[str, Tensor]) -> State:
         updater, _ = self._fit(state)
@@ -206,15 +216,15 @@ class Step:
             return plain[0]
 
         try:
-            new = wrap(self._transforms, "update", fused)(state, grads)
-            if not plain or any(transform.update for transform in self._transforms):
+            new = wrap(self._updating, "update", fused)(state, grads)
+            if self._updating:
                 new = update.void_on_skip(grads.skipped, state, plain[0] if plain else state, new)
             new = new._with(
                 buffers=Frozen(
                     {name: torch.where(grads.skipped, state.buffers[name], b) for name, b in buffers.items()}
                 ),
-                calls=state.calls + 1,
-                rng=state.rng.new_full((), rng.derive(int(state.rng))),
+                calls=held(read(state.calls) + 1, torch.int64, updater.layout.device),
+                rng=held(rng.derive(state.rng.item()), torch.int64, HOST),
             )
             new = self._finish(new, grads)
         except BaseException:

@@ -9,6 +9,7 @@ from torch import Tensor
 from fmpt.ops import kernels
 from fmpt.ops.operands import Rule, Table, Update
 from fmpt.ops.pool import Pool
+from fmpt.ops.scalars import held, negated, read
 from fmpt.optim import Optimizer
 from fmpt.sharding import flat
 from fmpt.sharding.flat import Flat
@@ -38,36 +39,44 @@ class Updater:
         ]
 
     def __call__(self, state: State, grads: Grads) -> State:
-        layout, names, applied = self.layout, self.optimizer.moments, ~grads.skipped
-        live = grads.used & applied
-        count = state.opt_state["count"] + live
-        table = Table(grads.factor.to(count.device, torch.float32), grads.lr, live, count, *self._columns)
-        params = list(state.params.buckets)
-        olds = zip(state.master.buckets, *(state.opt_state[name].buckets for name in names), strict=True)
-        shards = []
-        for bucket, tiles, grad, old in zip(layout.trainable, layout.tiles, grads.sums.buckets, olds, strict=True):
-            params[bucket.index] = self._output(params[bucket.index])
-            part = flat.master_part(layout, bucket, params[bucket.index])
-            view = layout.master_is_view(bucket)
-            new = (part if view else self._output(old[0]), *map(self._output, old[1:]))
-            shards.append(Update(tiles, grad, old, new, None if view else part))
+        layout, names, opt_state = self.layout, self.optimizer.moments, state.opt_state
+        applied = negated(read(grads.skipped))
+        live = grads.used if applied is True else grads.used & applied
+        count = opt_state["count"] + live
+        table = Table(grads.factor.to(layout.device, torch.float32), grads.lr, live, count, *self._columns)
+        olds = state.params, state.master, *[opt_state[name] for name in names]
+        params, master, *moments = news = olds if self.donate else self._outputs(*olds)
+        before, after = (zip(*[part.buckets for part in parts[1:]], strict=True) for parts in (olds, news))
+        wholes, shards = params.buckets, []
+        for bucket, grad, old, new in zip(layout.trainable, grads._sums.buckets, before, after, strict=True):
+            cast = None if layout.master_is_view(bucket) else flat.master_part(layout, bucket, wholes[bucket.index])
+            shards.append(Update(layout.tiles[bucket.index], grad, old, new, cast))
 
         # Each bucket's new weights travel while the next is written.
         written = self.write(shards, self.optimizer.rule, table)
-        for wait in [layout.groups.data.gather(params[index]) for index in written if flat.is_partial(layout)]:
+        for wait in [layout.groups.data.gather(wholes[index]) for index in written if flat.is_partial(layout)]:
             wait()
 
-        master, *moments = (Flat(layout, "master", new) for new in zip(*(s.new for s in shards), strict=True))
         return state._with(
             master=master,
-            params=Flat(layout, "params", params),
+            params=params,
             opt_state=Frozen(zip(names, moments, strict=True), count=count),
-            step=state.step + applied,
+            step=held(read(state.step) + applied, torch.int64, layout.device),
         )
 
-    def _output(self, old: Tensor) -> Tensor:
-        pinned = old.device != self.layout.device
-        return old if self.donate else self.pool.empty(old.numel(), old.dtype, old.device, pinned)
+    def _outputs(self, params: Flat, master: Flat, *moments: Flat) -> tuple[Flat, ...]:
+        """Unwritten memory for all that is trained."""
+        layout, trained = self.layout, len(self.layout.trainable)
+        wholes = [*map(self._like, params.buckets[:trained]), *params.buckets[trained:]]
+        masters = [
+            flat.master_part(layout, bucket, wholes[bucket.index]) if layout.master_is_view(bucket) else self._like(old)
+            for bucket, old in zip(layout.trainable, master.buckets, strict=True)
+        ]
+        fresh = (Flat(layout, "master", map(self._like, moment.buckets)) for moment in moments)
+        return Flat(layout, "params", wholes), Flat(layout, "master", masters), *fresh
+
+    def _like(self, old: Tensor) -> Tensor:
+        return self.pool.empty(old.numel(), old.dtype, old.device, pinned=old.device != self.layout.device)
 
 
 def void_on_skip(skipped: Tensor, old: State, plain: State, new: State) -> State:
@@ -84,10 +93,8 @@ def void_on_skip(skipped: Tensor, old: State, plain: State, new: State) -> State
 
 def donated(old: State, new: State) -> State:
     """End the life of `old`. Gives `new`, which shares its memory, with a life of its own."""
-    opt_state = dict(new.opt_state)
     for part in old._flats():
         part.donate()
-    opt_state = {name: part.renewed() if isinstance(part, Flat) else part for name, part in opt_state.items()}
-    return new._with(
-        master=new._fields["master"].renewed(), params=new._fields["params"].renewed(), opt_state=Frozen(opt_state)
-    )
+    fields = new._fields
+    opt_state = {name: part.renewed() if type(part) is Flat else part for name, part in fields["opt_state"].items()}
+    return new._with(master=fields["master"].renewed(), params=fields["params"].renewed(), opt_state=Frozen(opt_state))

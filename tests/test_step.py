@@ -1,9 +1,12 @@
 """The step's guarantees: purity, weighting, skips and precision."""
 
+import contextlib
 import copy
 import functools
 import gc
+import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fmpt
+from fmpt.ops import scalars
 from tests import models
 from tests.oracle import leaves, obeys_law, plain, same_bits, tree_map
 from tests.ranks import on, rank, world
@@ -142,6 +146,24 @@ def test_gradients_are_summed_in_fp32(ranks, zero):
     on(ranks, run)
 
 
+@pytest.mark.parametrize("width", [16, 1100])  # the wider weight is taken by a hook
+@pytest.mark.parametrize("amp", ["bf16", fmpt.amp("fp16", init_scale=4)])
+def test_one_microbatch_on_one_rank_keeps_its_gradient_in_16_bits_and_transforms_see_fp32(amp, width):
+    seen = []
+
+    def adjust(inner, state, grads):
+        seen.append(({total.dtype for total in grads._sums.buckets}, {part.dtype for part in grads.sums.values()}))
+        return inner(state, grads)
+
+    step = fmpt.build_step(models.mse, fmpt.Transform("see", adjust=adjust), amp=amp)
+    state, (batch,) = step.init(models.mlp(width=width)), models.points(1)
+    once = step(state, batch)[0]
+    # Halving the seed is exact in bf16, so two equal microbatches add up in fp32 to the same bits.
+    twice = step(state, fmpt.Microbatches([batch, batch]))[0]
+    assert seen == [({state.params["0.weight"].dtype}, {torch.float32}), ({torch.float32}, {torch.float32})]
+    assert amp != "bf16" or same_bits(once, twice)
+
+
 def test_inputs_and_buffers_are_never_cast_and_masters_are_always_fp32():
     model = models.mlp(nn.BatchNorm1d(16), nn.LayerNorm(16)).half()
     model.register_buffer("table", torch.tensor([1 + 2.0**-20]))
@@ -249,13 +271,45 @@ class Reads(TorchDispatchMode):
         return self.made[-1]
 
 
+@contextlib.contextmanager
+def scalars_as_on_a_gpu():
+    """`scalars.read` leaves tensors as they are, in every module that uses it."""
+    users = [m for name, m in sys.modules.items() if name.startswith("fmpt") and vars(m).get("read") is scalars.read]
+    with contextlib.ExitStack() as stack:
+        for module in users:
+            stack.enter_context(mock.patch.object(module, "read", lambda value: value))
+        yield
+
+
+@pytest.mark.parametrize("amp", [None, fmpt.amp("fp16", init_scale=3, min_scale=3)])
+def test_scalars_come_out_alike_as_numbers_and_as_tensors(amp):
+    step = fmpt.build_step(lambda m, b: (m["w"] * b).sum(1).mean(), amp=amp, clip=1.0)
+    ones, start = torch.ones(1, 4), step.init({"w": torch.zeros(4)}).replace(lr_factor=0.3)
+    batches = [ones, ones * torch.nan, ones[:0], ones * torch.inf, ones * 3e38, ones]
+
+    def run():
+        states, figures = [start], []
+        for batch in batches:
+            state, metrics = step(states[-1], batch)
+            states.append(state)
+            figures.append(vars(metrics))
+        broken = start.replace(scaler=start.scaler._replace(scale=0.0))
+        return [leaves(state) for state in states], figures, vars(step(broken, ones)[1])
+
+    numbers = run()
+    with scalars_as_on_a_gpu():
+        torch.testing.assert_close(run(), numbers, equal_nan=True)
+    assert [bool(each["skipped"]) for each in numbers[1]] == [False, True, True, True, bool(amp), False]
+    assert [float(each["grad_norm"]) for each in numbers[1][::4]] == [2, torch.inf]
+
+
 @pytest.mark.parametrize("zero", range(4))
 def test_a_step_reads_none_of_its_own_results(zero):
     def run():
         optimizer = fmpt.optim.adamw(fmpt.schedules.cosine(0.1, 9))
         step = fmpt.build_step(models.mse, amp="fp16", zero=zero, accum=2, clip=1.0, optimizer=optimizer, donate=True)
         state, _ = step(step.init(noisy()), models.points()[0])
-        with Reads() as reads:
+        with scalars_as_on_a_gpu(), Reads() as reads:
             _, metrics = step(state, models.points()[0])
             assert reads.waits == 0
             float(metrics.grad_norm)

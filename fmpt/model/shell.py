@@ -16,11 +16,11 @@ from torch import Tensor, nn
 
 from fmpt.errors import LossError, ModelError
 from fmpt.model.template import Parts, Template
-from fmpt.ops.precision import autocast
+from fmpt.ops.precision import NOTHING, Scope, autocast
 from fmpt.shadow import shadowed
 from fmpt.sharding.grid import Grid
 from fmpt.sharding.layers import SplitWeight
-from fmpt.sharding.layout import Layout, Weight
+from fmpt.sharding.layout import Bucket, Layout, Weight
 from fmpt.sharding.lazy import Lazy, changed_in_place
 
 
@@ -45,12 +45,20 @@ class Link:
         return self.fetch(weight)
 
     def arrive(self, weight: Weight, leaf: Tensor) -> None:
-        grad, leaf.grad = leaf.grad, None
+        grad = _taken(leaf)
         if self.take is None:
-            raise LossError("loss_fn called backward(). Return the loss instead: the step differentiates it.")
+            raise _called_backward()
         if grad is not None:
-            grad = grad.to_dense() if grad.is_sparse else grad
-            self.take(weight, leaf.part(grad) if isinstance(leaf, SplitWeight) else grad.contiguous())
+            self.take(weight, leaf.part(grad) if isinstance(leaf, SplitWeight) else grad)
+
+
+def _taken(leaf: Tensor) -> Tensor | None:
+    grad, leaf.grad = leaf.grad, None
+    return None if grad is None else (grad.to_dense() if grad.is_sparse else grad).contiguous()
+
+
+def _called_backward() -> LossError:
+    return LossError("loss_fn called backward(). Return the loss instead: the step differentiates it.")
 
 
 class _Scope(nn.Module):
@@ -69,6 +77,10 @@ class Shell:
         self._bound: dict[int, int] = {}
         self._leaves = [self._leaf(w, lazy and layout.buckets[w.bucket].unit > 0) for w in layout.weights]
         self._flags: list[tuple[Tensor, bool]] = []
+        self._marked: list[tuple[int, int, bool]] = []
+        # A hook costs more than a small weight's whole update, so these keep their gradients until backward has ended.
+        self._quiet = [bucket for bucket in layout.trainable if not bucket.unit and not bucket.axes]
+        hooked = {bucket.index for bucket in layout.trainable} - {bucket.index for bucket in self._quiet}
         replacements = {}
         for weight, leaf in zip(layout.weights, self._leaves, strict=True):
             blank = template.parts.weights[weight.name]
@@ -77,7 +89,7 @@ class Shell:
             replacements[id(blank)] = shown
             for tensor in [leaf] if shown is leaf else [leaf, shown]:
                 self._flags.append((tensor, layout.buckets[weight.bucket].trainable))
-                if layout.buckets[weight.bucket].trainable:
+                if weight.bucket in hooked:
                     tensor.requires_grad_().register_post_accumulate_grad_hook(
                         functools.partial(self.link.arrive, weight)
                     )
@@ -110,6 +122,8 @@ class Shell:
                 self._bound[bucket.index] = values.data_ptr()
                 for weight in bucket.weights:
                     self._leaves[weight.index].data = weight.within(values)
+                self._marked = []
+        self._marked = self._marked or self._marks()
         for tensor, trainable in self._flags:
             tensor.requires_grad = trainable and not frozen
         for attributes, mode in self._modes:
@@ -117,7 +131,10 @@ class Shell:
 
     def call(self, function: Callable[[], Any], buffers: Mapping[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
         """Run `function` with copies of `buffers` bound. Gives its result, and the buffers as it left them."""
-        marks = self._marks()
+        if not self._slots:
+            result = function()
+            self.check()
+            return result, {}
         copies = {name: buffer.clone() for name, buffer in buffers.items()}
 
         def run() -> Any:
@@ -126,18 +143,44 @@ class Shell:
             return result
 
         bound = {path: copies[name] for path, (name, _, _) in self._slots.items()}
-        result = torch.func.functional_call(self._scope, bound, (run,), tie_weights=False) if bound else function()
-        if marks != self._marks():
-            pairs = zip(self.layout.weights, marks, self._marks(), strict=True)
-            raise changed_in_place(next(weight.name for weight, old, new in pairs if old != new))
+        result = torch.func.functional_call(self._scope, bound, (run,), tie_weights=False)
+        self.check()
         return result, {name: copy if copy is None else copy.to(buffers[name]) for name, copy in copies.items()}
 
     def buffers(self) -> dict[str, Any]:
         """During a call: the buffers as they are now. The model may have replaced some."""
         return {name: module._buffers[key] for name, module, key in self._slots.values()}
 
-    def _marks(self) -> list[tuple[int, int]]:
-        return [(0, 0) if type(leaf) is Lazy else (leaf._version, leaf.data_ptr()) for leaf in self._leaves]
+    def check(self) -> None:
+        """Refuse what the model or the loss has done to the weights."""
+        if self._marks() != self._marked:
+            for weight, old, new in zip(self.layout.weights, self._marked, self._marks(), strict=True):
+                if old != new:
+                    raise changed_in_place(weight.name) if new[2] else _called_backward()
+
+    def _marks(self) -> list[tuple[int, int, bool]]:
+        return [
+            (0, 0, True) if type(leaf) is Lazy else (leaf._version, leaf.data_ptr(), leaf.grad is None)
+            for leaf in self._leaves
+        ]
+
+    def hand_over(self, take: Callable[[Bucket, list[Weight], list[Tensor]], None]) -> None:
+        """After a backward: give `take` the gradients that no hook has taken, a bucket at a time."""
+        for bucket in self._quiet:
+            weights, grads = [], []
+            for weight in bucket.weights:
+                grad = _taken(self._leaves[weight.index])
+                if grad is not None:
+                    weights.append(weight)
+                    grads.append(grad)
+            if grads:
+                take(bucket, weights, grads)
+
+    def release(self, template: Template, sound: bool) -> None:
+        """End the call. A shell whose call raised is not used again, since the model may be in any condition."""
+        self.link.fetch = self.link.take = self.grid.lockstep = None
+        if sound:
+            template.shells.setdefault(self.layout, []).append(self)
 
     def in_own_precision(self, block: Block, args: tuple, kwargs: dict) -> Any:
         """A `block` stage for a model that is called under another model's autocast."""
@@ -145,9 +188,13 @@ class Shell:
             return block.forward(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def blocks_through(parts: Parts, names: Sequence[str], stage: Callable[..., Any]) -> Iterator[None]:
+def blocks_through(parts: Parts, names: Sequence[str], stage: Callable[..., Any]) -> Scope:
     """Within this, the forward of each named module goes through `stage(block, args, kwargs)`."""
+    return _diverted(parts, names, stage) if names else NOTHING
+
+
+@contextlib.contextmanager
+def _diverted(parts: Parts, names: Sequence[str], stage: Callable[..., Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for module, name in {parts.modules[name]: name for name in names}.items():
             through = functools.partial(_through, stage, Block(name, module, module.forward))
@@ -169,16 +216,10 @@ def _through(stage: Callable[..., Any], block: Block, /, *args: Any, **kwargs: A
     return stage(block, args, kwargs)
 
 
-@contextlib.contextmanager
-def borrow(template: Template, layout: Layout) -> Iterator[Shell]:
-    """An idle shell. One whose call raised is not used again, since the model may be in any condition."""
-    idle = template.shells.setdefault(layout, [])
-    shell = idle.pop() if idle else Shell(template, layout)
-    try:
-        yield shell
-    finally:
-        shell.link.fetch = shell.link.take = shell.grid.lockstep = None
-    idle.append(shell)
+def borrow(template: Template, layout: Layout) -> Shell:
+    """An idle shell, to be given back with `release`."""
+    idle = template.shells.get(layout)
+    return idle.pop() if idle else Shell(template, layout)
 
 
 def check_source(loss: Tensor, template: Template) -> None:

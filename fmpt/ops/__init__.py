@@ -1,4 +1,4 @@
-"""Fused kernels on flat buffers. `kernels(device)` gives `add`, `squares` and `update`, as in `reference`."""
+"""Fused kernels on flat buffers. `kernels(device)` gives `add`, `pack`, `squares` and `update`, as in `reference`."""
 
 import functools
 import importlib
@@ -15,6 +15,7 @@ _FUSED = {
 }
 
 
+@functools.cache
 def kernels(device: torch.device) -> ModuleType:
     """The fastest kernels that load for `device`."""
     return _load(device.type)

@@ -11,12 +11,15 @@ from fmpt.ops.build import library
 from fmpt.ops.operands import Rule, Table, Update
 
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_JOB = struct.Struct("15P5q3d")  # `Job` in kernels.c
+_JOB = struct.Struct("15P6q3d")  # `Job` in kernels.c
+_ROW = struct.Struct("3q")
 _C = library()
 _C.add.argtypes = [c_void_p, c_char_p, c_int, c_int64, c_int, c_int, c_int]
-_C.squares.argtypes = [c_void_p, c_int64, c_int]
+_C.pack.argtypes = [c_void_p, c_int64, c_char_p, c_int, c_int, c_int, c_int, c_int]
+_C.squares.argtypes = [c_void_p, c_int64, c_int, c_int]
 _C.update.argtypes = [c_char_p, c_int]
-_C.add.restype, _C.squares.restype, _C.update.restype = None, c_double, None
+_C.add.restype, _C.pack.restype, _C.squares.restype, _C.update.restype = None, None, c_double, None
+_HOST = torch.device("cpu")
 
 
 def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
@@ -25,18 +28,27 @@ def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
     _C.add(total.data_ptr(), addresses, count, total.numel(), dtype, first, torch.get_num_threads())
 
 
+def pack(total: Tensor, starts: Sequence[int], sources: Sequence[Tensor], first: bool) -> None:
+    rows = b"".join(map(_ROW.pack, starts, map(Tensor.numel, sources), map(Tensor.data_ptr, sources)))
+    dtype, wide = _DTYPES[sources[0].dtype], total.dtype is torch.float32
+    _C.pack(total.data_ptr(), total.numel(), rows, len(sources), dtype, wide, first, torch.get_num_threads())
+
+
 def squares(buffers: Sequence[Tensor]) -> Tensor:
-    total = sum([_C.squares(values.data_ptr(), values.numel(), torch.get_num_threads()) for values in buffers])
-    return torch.scalar_tensor(total, dtype=torch.float64, device="cpu")
+    total = 0.0
+    for values in buffers:
+        total += _C.squares(values.data_ptr(), values.numel(), _DTYPES[values.dtype], torch.get_num_threads())
+    return torch.scalar_tensor(total, dtype=torch.float64, device=_HOST)
 
 
 def update(shard: Update, rule: Rule, table: Table) -> None:
-    absent = (None,) * (2 - rule.moments)
-    tensors = (shard.tiles, shard.grad, *shard.old, *absent, *shard.new, *absent, shard.params, *table)
-    dtype = 0 if shard.params is None else _DTYPES[shard.params.dtype]
+    tiles, grad, old, new, params = shard
+    address, absent = Tensor.data_ptr, (0,) * (2 - rule.moments)
     job = _JOB.pack(
-        *[0 if tensor is None else tensor.data_ptr() for tensor in tensors],
-        *(shard.tiles.shape[0], dtype, rule.moments, rule.nesterov, rule.decoupled),
-        *(rule.beta1, rule.beta2, rule.eps),
+        *(address(tiles), address(grad), *map(address, old), *absent, *map(address, new), *absent),
+        0 if params is None else address(params),
+        *map(address, table),
+        *(tiles.shape[0], _DTYPES[grad.dtype], 0 if params is None else _DTYPES[params.dtype]),
+        *(rule.moments, rule.nesterov, rule.decoupled, rule.beta1, rule.beta2, rule.eps),
     )
     _C.update(job, torch.get_num_threads())

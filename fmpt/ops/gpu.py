@@ -8,18 +8,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fmpt.ops import reference
 from fmpt.ops.operands import TILE, Rule, Table, Update
 
 WARPS = 8
 
 
 @triton.jit
+def _widened(x):
+    if x.dtype == tl.bfloat16:  # by hand, since the interpreter's cast gets subnormals wrong
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
 def add_kernel(total, values, n, FIRST: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(values + at, at < n)
-    if x.dtype == tl.bfloat16:  # by hand, since the interpreter's cast gets subnormals wrong
-        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    x = x.to(tl.float32)
+    x = _widened(tl.load(values + at, at < n))
     if not FIRST:
         x += tl.load(total + at, at < n)
     tl.store(total + at, x, at < n)
@@ -28,7 +34,7 @@ def add_kernel(total, values, n, FIRST: tl.constexpr, BLOCK: tl.constexpr):
 @triton.jit
 def squares_kernel(sums, values, n, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(values + at, at < n, other=0.0).to(tl.float64)
+    x = tl.where(at < n, _widened(tl.load(values + at, at < n)), 0.0).to(tl.float64)
     tl.store(sums + tl.program_id(0), tl.sum(x * x))
 
 
@@ -65,7 +71,7 @@ def update_kernel(
     rate = tl.load(lr) * tl.load(lr_scale + weight)
 
     old = tl.load(master + at, inside)
-    g = tl.load(grad + at, inside) * tl.load(factor)
+    g = _widened(tl.load(grad + at, inside)) * tl.load(factor)
     w = old
     if DECOUPLED:
         w = old * (1 - rate * tl.load(decay + weight))
@@ -94,6 +100,9 @@ def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
     n = total.numel()
     for at, values in enumerate(sources if n else ()):
         add_kernel[(triton.cdiv(n, TILE),)](total, values, n, first and not at, TILE, num_warps=WARPS)
+
+
+pack = reference.pack  # it serves small weights, for which torch's foreach operators need the fewest launches
 
 
 def squares(buffers: Sequence[Tensor]) -> Tensor:

@@ -34,7 +34,7 @@ class Update(NamedTuple):
     """One shard's flat buffers. To update in place, give the same tensor as old and new."""
 
     tiles: Tensor  # int64 rows of (start, length, weight)
-    grad: Tensor
+    grad: Tensor  # fp32 or 16-bit
     old: tuple[Tensor, ...]  # master, then the moments
     new: tuple[Tensor, ...]
     params: Tensor | None  # receives the new master, rounded to its own dtype

@@ -1,4 +1,4 @@
-"""The two scopes that a compute dtype needs: one round forward, and one round forward and backward."""
+"""The scopes that a pass runs in. Each is free where there is nothing to change, which a small model notices."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,27 +9,39 @@ from fmpt.ops import widen
 from fmpt.ops.autocast import cuda_policy
 from fmpt.ops.pool import Pool
 
+Scope = contextlib.AbstractContextManager
+NOTHING = contextlib.nullcontext()
 
-def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager:
+
+def autocast(device: torch.device, dtype: torch.dtype) -> Scope:
     """The scope of a forward pass. In fp32 it turns off any autocast that the caller has on."""
-    if dtype == torch.float32:
-        return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else _NOTHING
+    if dtype is torch.float32:
+        return torch.autocast(device.type, enabled=False) if torch._C._is_any_autocast_enabled() else NOTHING
     # A cast that is cached during a no_grad call would carry no gradient in the real one.
     return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
-@contextlib.contextmanager
-def arithmetic(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Iterator[None]:
+def arithmetic(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Scope:
     """The scope of both passes: it makes a CPU compute in these dtypes as a GPU does."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(autocast(device, torch.float32))
-        narrow = dtypes - {torch.float32}
-        if narrow and device.type == "cpu":
-            stack.enter_context(cuda_policy())
-            for dtype in narrow:
-                if not widen.has_units(dtype):
-                    stack.enter_context(widen.Widen(dtype, pool))
+    narrow = dtypes - {torch.float32}
+    return _as_on_a_gpu(device, narrow, pool) if narrow and device.type == "cpu" else autocast(device, torch.float32)
+
+
+@contextlib.contextmanager
+def _as_on_a_gpu(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Iterator[None]:
+    with autocast(device, torch.float32), cuda_policy(), contextlib.ExitStack() as stack:
+        for dtype in dtypes:
+            if not widen.has_units(dtype):
+                stack.enter_context(widen.Widen(dtype, pool))
         yield
 
 
-_NOTHING = contextlib.nullcontext()
+def gradients(enabled: bool) -> Scope:
+    """Gradients on or off, and out of inference mode, in which a shell would be made that could never train."""
+    return NOTHING if torch.is_grad_enabled() == enabled and not torch.is_inference_mode_enabled() else _mode(enabled)
+
+
+@contextlib.contextmanager
+def _mode(enabled: bool) -> Iterator[None]:
+    with torch.inference_mode(False), torch.set_grad_enabled(enabled):
+        yield

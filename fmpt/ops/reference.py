@@ -16,6 +16,17 @@ def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
         (total.copy_ if first and not at else total.add_)(values.view(-1))
 
 
+def pack(total: Tensor, starts: Sequence[int], sources: Sequence[Tensor], first: bool) -> None:
+    """Add sources of one dtype into `total` at rising `starts`. If they are the `first`, the rest of it is zeroed.
+
+    `total` is fp32, or for first values it may have their own dtype.
+    """
+    slots = [total[start : start + values.numel()] for start, values in zip(starts, sources, strict=True)]
+    if first:
+        total.zero_()
+    (torch._foreach_copy_ if first else torch._foreach_add_)(slots, [values.view(-1) for values in sources])
+
+
 def squares(buffers: Sequence[Tensor]) -> Tensor:
     """The sum of squares in fp64, which is finite exactly when every value is."""
     return torch.stack([block.double().square().sum() for values in buffers for block in values.split(_BLOCK)]).sum()
@@ -31,7 +42,7 @@ def update(shard: Update, rule: Rule, table: Table) -> None:
     for weight, span in spans.items():
         if table.live[weight]:
             master, *moments = (new[span] for new in shard.new)
-            _update_weight(master, moments, shard.grad[span] * table.factor, rule, table, weight)
+            _update_weight(master, moments, shard.grad[span].float() * table.factor, rule, table, weight)
     if shard.params is not None:
         shard.params.copy_(shard.new[0])
 

@@ -1,8 +1,8 @@
 """Random numbers that are a function of the state's key, drawn without disturbing torch's own generators."""
 
-import contextlib
+import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
@@ -12,21 +12,28 @@ def derive(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 2
 
 
-@contextlib.contextmanager
-def borrowed(device: torch.device) -> Iterator[Callable[[int], None]]:
-    """Gives a function that seeds the host's and the device's generators, and puts both back afterwards."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        torch.cuda.init()
-        generators.append(torch.cuda.default_generators[device.index])
-    states = [generator.get_state() for generator in generators]
+class borrowed:
+    """A scope that gives a function to seed the host's and the device's generators, and puts both back afterwards."""
 
-    def seed(key: int) -> None:
-        for generator in generators:
+    def __init__(self, device: torch.device) -> None:
+        self._generators = _generators(device)
+
+    def __enter__(self) -> Callable[[int], None]:
+        self._states = [*map(torch.Generator.get_state, self._generators)]
+        return self._seed
+
+    def _seed(self, key: int) -> None:
+        for generator in self._generators:
             generator.manual_seed(key)
 
-    try:
-        yield seed
-    finally:
-        for generator, state in zip(generators, states, strict=True):
+    def __exit__(self, *error: object) -> None:
+        for generator, state in zip(self._generators, self._states, strict=True):
             generator.set_state(state)
+
+
+@functools.cache
+def _generators(device: torch.device) -> tuple[torch.Generator, ...]:
+    if device.type != "cuda":
+        return (torch.default_generator,)
+    torch.cuda.init()
+    return torch.default_generator, torch.cuda.default_generators[device.index]

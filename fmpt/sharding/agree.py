@@ -3,7 +3,6 @@
 import itertools
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
 from types import TracebackType
 from typing import NoReturn
 
@@ -91,7 +90,7 @@ class Lockstep:
     """Guards collectives that the model itself makes. Each is announced first, so none waits for a rank that left."""
 
     def __init__(self, group: Group) -> None:
-        self.group = replace(group, tag=group.tag + 2)
+        self.group = group.beside
 
     def announce(self, what: object) -> None:
         row = [0, digest(repr(what)), 0, 0]

@@ -25,8 +25,11 @@ class Flat(Mapping[str, Tensor]):
     def __init__(self, layout: Layout, kind: str, buckets: Iterable[Any]) -> None:
         self.layout, self.kind, self._buckets = layout, kind, tuple(buckets)
         # The count of donations is kept on the storage, so that it reaches every state that shares the memory.
-        notes = [vars(bucket.untyped_storage()) for bucket in self._buckets if isinstance(bucket, Tensor)]
-        self._stamps = [(note, note.get("fmpt_donations", 0)) for note in notes]
+        self._stamps: list[tuple[list[int], int]] = []
+        for bucket in self._buckets:
+            if isinstance(bucket, Tensor):
+                donations = vars(bucket.untyped_storage()).setdefault("fmpt_donations", [0])
+                self._stamps.append((donations, donations[0]))
 
     @property
     def buckets(self) -> tuple[Tensor, ...]:
@@ -37,9 +40,9 @@ class Flat(Mapping[str, Tensor]):
     def weights(self) -> tuple[Weight, ...]:
         return self.layout.weights if self.kind == "params" else self.layout.trained
 
-    def check(self, most: int | None = None) -> None:
-        for note, stamp in self._stamps[:most]:
-            if note.get("fmpt_donations", 0) != stamp:
+    def check(self) -> None:
+        for donations, stamp in self._stamps:
+            if donations[0] != stamp:
                 raise StateError(
                     "This state was donated: a step built with donate=True has reused its memory. Use the state that "
                     "the step returned, or build the step with donate=False to keep old states."
@@ -47,11 +50,15 @@ class Flat(Mapping[str, Tensor]):
 
     def donate(self) -> None:
         """End the life of every `Flat` that shares the trainable buckets of this one."""
-        for note, stamp in self._stamps[: len(self.layout.trainable)]:
-            note["fmpt_donations"] = stamp + 1
+        for donations, stamp in self._stamps[: len(self.layout.trainable)]:
+            donations[0] = stamp + 1
 
     def renewed(self) -> "Flat":
-        return Flat(self.layout, self.kind, self._buckets)
+        """The same buckets, with a life that starts now."""
+        new = object.__new__(Flat)
+        new.layout, new.kind, new._buckets = self.layout, self.kind, self._buckets
+        new._stamps = [(donations, donations[0]) for donations, _ in self._stamps]
+        return new
 
     def locate(self, weight: Weight, within: slice | None = None) -> tuple[Tensor, int]:
         """The elements of `weight` that this rank holds, flat, and the index of the first within the weight.

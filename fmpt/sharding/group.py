@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -30,6 +31,11 @@ class Group:
     device: Any = None
     direct: bool = True
     tag: int = 0
+
+    @cached_property
+    def beside(self) -> "Group":
+        """The same ranks, with messages that may pass this group's."""
+        return replace(self, tag=self.tag + 2)
 
     def poll(self, numbers: Sequence[float]) -> Callable[[], list[list[float]]]:
         """Start to tell every rank these numbers. The result has one row a rank."""

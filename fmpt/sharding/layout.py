@@ -89,11 +89,11 @@ class Layout:
     def __hash__(self) -> int:
         return hash(self.text)
 
-    @property
+    @cached_property
     def place(self) -> Place:
         return self.policy.place
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
         return self.policy.device
 

@@ -7,6 +7,7 @@ import math
 import os
 import weakref
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -25,19 +26,19 @@ class Place:
     ranks: int = 1
     grid: tuple[int, int] = (1, 1)
 
-    @property
+    @cached_property
     def tp(self) -> int:
         return self.grid[0] * self.grid[1]
 
-    @property
+    @cached_property
     def data_rank(self) -> int:
         return self.rank // self.tp
 
-    @property
+    @cached_property
     def data_ranks(self) -> int:
         return self.ranks // self.tp
 
-    @property
+    @cached_property
     def cell(self) -> tuple[int, int]:
         """This rank's row and column in the grid."""
         return divmod(self.rank % self.tp, self.grid[1])

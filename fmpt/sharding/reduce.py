@@ -1,6 +1,7 @@
 """Sums gradients in fp32, over microbatches and data ranks, as autograd produces them."""
 
 from collections import deque
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,17 +19,19 @@ _IN_FLIGHT = 1  # reductions that may still be travelling when backward goes on
 class Reducer:
     """Gradients land in a whole-bucket *bin*, and a bin is sent when it is full.
 
-    When `eager`, bins are in the compute dtype and are sent in every microbatch: half the bytes travel, the receiver
-    adds them in fp32, and the whole gradient is never held. Otherwise bins are fp32 sums, sent in the last one.
+    When `eager`, a bin takes one microbatch and is in the compute dtype. Half the bytes travel, the receiver adds them
+    in fp32, and the whole gradient is never held. With one data rank there is nothing to add, so the bin is the sum.
+    Otherwise bins are fp32 sums, sent in the last microbatch.
     """
 
     def __init__(self, layout: Layout, pool: Pool, tape: Tape, eager: bool) -> None:
         self.layout, self.pool, self.tape, self.eager = layout, pool, tape, eager
         self.group = layout.groups.data
         self.used = bytearray(len(layout.trained))
-        self._add = kernels(layout.device).add
+        self._kernels = kernels(layout.device)
         self._bins: dict[int, Tensor] = {}
         self._filled: set[int] = set()  # weights that have a value in an open bin
+        self._packed: set[int] = set()  # open bins that were written whole
         self._awaited: dict[int, set[int]] = {}  # by bucket, the weights that this backward has not reached
         self._sending = False
         self._in_flight: deque[tuple[int, Wait, list[Tensor], Tensor]] = deque()
@@ -53,7 +56,7 @@ class Reducer:
             slot = self._bins[bucket.index][weight.offset : weight.offset + weight.numel]
             first = weight.index not in self._filled
             if slot.dtype == torch.float32:
-                self._add(slot, (grad,), first)
+                self._kernels.add(slot, (grad,), first)
             else:
                 (slot.copy_ if first else slot.add_)(grad.view(-1))
         self._filled.add(weight.index)
@@ -62,6 +65,18 @@ class Reducer:
                 self._awaited[bucket.index] = {member.index for member in bucket.weights}
             self._awaited[bucket.index].discard(weight.index)
             self._send_ready()
+
+    def take_together(self, bucket: Bucket, weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:
+        """After a backward: all the gradients that it gave one bucket, in one pass."""
+        first = bucket.index not in self._bins
+        if first:
+            self._bins[bucket.index] = self._new_bin(bucket)
+            self._packed.add(bucket.index)
+        starts = []
+        for weight in weights:
+            starts.append(weight.offset)
+            self.used[weight.index] = True
+        self._kernels.pack(self._bins[bucket.index], starts, grads, first)
 
     def flush(self) -> None:
         """After a backward: send whatever is still open."""
@@ -80,7 +95,7 @@ class Reducer:
             elif first:
                 size = len(pieces[0]) if "master" in self.layout.sharded else len(sent)
                 self._sums[index] = self.pool.empty(size, torch.float32, sent.device)
-            self._add(self._target(index, len(pieces[0])), pieces, first)
+            self._kernels.add(self._target(index, len(pieces[0])), pieces, first)
 
     def sums(self) -> list[Tensor]:
         """Once the tape has ended: the sums over all data ranks, laid out like the masters."""
@@ -104,6 +119,9 @@ class Reducer:
         return self.pool.empty(bucket.size, self._dtype(bucket), self.layout.device)
 
     def _close(self, bucket: Bucket) -> Tensor:
+        if bucket.index in self._packed:
+            self._packed.remove(bucket.index)
+            return self._bins.pop(bucket.index)
         values = self._bins.pop(bucket.index) if bucket.index in self._bins else self._new_bin(bucket)
         for weight in bucket.weights:
             if weight.index not in self._filled:

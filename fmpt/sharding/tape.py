@@ -7,7 +7,7 @@ collective until all are done. The tape depends on the layout alone, so the orde
 earlier steps.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -28,14 +28,14 @@ class Tape:
         self.group = group
         self.players: dict[tuple[int, int], Callable[[int], None]] = {}  # by (kind, model)
         self.ahead: deque[Op] = deque()
-        self._counts: Counter[Op] = Counter()
+        self._counts: dict[Op, int] = {}  # of those ahead
         self._phases = iter(phases)
         self._failed = False
         self._next_phase()
 
     def need(self, op: Op) -> None:
         """Return once `op` has been started on this rank."""
-        if self._counts[op]:
+        if self._counts.get(op):
             while self.advance() != op:
                 pass
         else:
@@ -67,8 +67,9 @@ class Tape:
     def _next_phase(self) -> None:
         phase = next(self._phases, None)
         self._running = phase is not None
-        self.ahead.extend(phase or ())
-        self._counts.update(self.ahead)
+        for op in phase or ():
+            self.ahead.append(op)
+            self._counts[op] = self._counts.get(op, 0) + 1
 
     def _vote_for(self, wanted: Op) -> None:
         while self.ahead:

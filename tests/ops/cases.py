@@ -28,13 +28,26 @@ def check_add(kernels, device):
         torch.testing.assert_close(total, want, rtol=0, atol=0, equal_nan=True)
 
 
+def check_pack(kernels, device):
+    slots = [[(64, 1), (128, 0), (128, 63)], [(0, 64), (64, 70_001), (80_000, 5)], [(0, 90_048)]]
+    for slot, dtype, (wide, first) in itertools.product(slots, DTYPES, [(True, True), (True, False), (False, True)]):
+        total = torch.randn(sum(slot[-1]) + 70, device=device).to(torch.float32 if wide else dtype)
+        sources = [torch.randn(1, size, device=device).to(dtype) for _, size in slot]
+        want = total.clone()
+        want[:-1] *= not first
+        for (start, size), values in zip(slot, sources, strict=True):
+            want[start : start + size] += values[0]
+        kernels.pack(total[:-1], [start for start, _ in slot], sources, first)
+        assert torch.equal(total, want)
+
+
 def check_squares(kernels, device):
-    for size in [1, 63, TILE + 1, 70_001]:
-        values = torch.randn(size, device=device)
+    for size, dtype in itertools.product([1, 63, TILE + 1, 70_001], DTYPES):
+        values, largest = torch.randn(size, device=device).to(dtype), torch.finfo(dtype).max
         torch.testing.assert_close(
             kernels.squares([values, values]), 2 * values.double().square().sum(), rtol=1e-12, atol=0
         )
-        for last, finite in [(3e38, True), (float("inf"), False), (-float("inf"), False), (float("nan"), False)]:
+        for last, finite in [(largest, True), (float("inf"), False), (-float("inf"), False), (float("nan"), False)]:
             values[-1] = last
             assert bool(kernels.squares([values]).isfinite()) is finite
 
@@ -53,6 +66,7 @@ def operands(rule, dtype, device, live, in_place, masters=None):
     old = tuple(values.to(device) for values in old)
     new = old if in_place else tuple(torch.full_like(values, 7) for values in old)
     params = dtype and torch.zeros(starts[-1], dtype=dtype, device=device)
+    grad = grad if in_place else grad.to(dtype or grad.dtype)
     columns = [0.25, 0.01, live, [1, 3, 0 if not live[2] else 2, 10_000], [1.0, 0.5, 2.0, 1.0], [0.1, 0.0, 0.2, 0.01]]
     table = Table(*(torch.tensor(column, device=device) for column in columns))
     return Update(torch.tensor(tiles, device=device), grad.to(device), old, new, params), rule, table
@@ -90,4 +104,4 @@ def check_rounding(kernels, device):
         )
 
 
-CHECKS = [check_add, check_squares, check_update, check_rounding]
+CHECKS = [check_add, check_pack, check_squares, check_update, check_rounding]

@@ -43,14 +43,16 @@ def test_compiles_with_wide_loads_and_64_bit_offsets(arch):
 
     types = {"n": "i64", "sums": "*fp64", "tiles": "*i64", "live": "*i1", "count": "*i64"}
     types |= dict.fromkeys(["beta1", "beta2", "rest1", "rest2", "log_beta1", "log_beta2", "eps"], "fp32")
-    programs = [compiled(gpu.squares_kernel, arch, types, {"BLOCK": TILE})]
+    programs = []
     for moments, dtype in enumerate(["*fp32", "*fp16", "*bf16"]):
         programs.append(
             compiled(gpu.add_kernel, arch, types | {"values": dtype}, {"FIRST": not moments, "BLOCK": TILE})
         )
+        programs.append(compiled(gpu.squares_kernel, arch, types | {"values": dtype}, {"BLOCK": TILE}))
         for flag in (False, True):
             constants = {"MOMENTS": moments, "NESTEROV": flag, "DECOUPLED": flag, "CAST": True, "BLOCK": TILE}
-            programs.append(compiled(gpu.update_kernel, arch, types | {"params": dtype}, constants))
+            pointers = {"params": dtype, "grad": dtype if flag else "*fp32"}
+            programs.append(compiled(gpu.update_kernel, arch, types | pointers, constants))
     for ptx in programs:
         assert f".target sm_{arch}" in ptx
         assert re.search(r"ld\.global\S*\.v4\.b32", ptx)
