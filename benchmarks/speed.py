@@ -11,19 +11,21 @@ import fmpt
 from benchmarks import common, trainers
 
 
-def measure(model, shape, accum, zero, rounds):
+def measure(model, shape, accum, zero, dtype, rounds):
     ranks, rows, length = dist.get_world_size(), *map(int, shape.split("x"))
     makers = trainers.at_level(ranks, zero)
     makers |= {"fmpt, not donating": functools.partial(trainers.ours, zero=zero, donate=False)} if accum == 1 else {}
     makers |= {"floor": trainers.floor} if ranks == 1 else {}
-    runs = {name: make(common.build(model), accum) for name, make in makers.items()}
+    runs = {
+        name: make(common.build(model), accum, "bf16" if dtype == "bf16" else None) for name, make in makers.items()
+    }
     common.share_fmpts_scheduling()
     ids = common.tokens(rows, length)
 
     common.check_losses({name: train for name, train in runs.items() if name != "floor"}, ids)
     repeats = 1 if rows * length > 1024 else 2
     seconds = common.interleaved({name: functools.partial(train, ids) for name, train in runs.items()}, rounds, repeats)
-    case = {"model": model, "ranks": ranks, "tokens": shape, "accum": accum, "zero": zero}
+    case = {"model": model, "ranks": ranks, "tokens": shape, "accum": accum, "zero": zero, "dtype": dtype}
     peer = min(
         (name for name in seconds if not name.startswith(("fmpt", "floor"))), key=lambda name: seconds[name]["median"]
     )
@@ -56,6 +58,7 @@ def main():
     parser.add_argument("--accum", nargs="+", type=int, default=[1, 4])
     parser.add_argument("--ranks", nargs="+", type=int, default=[1] if torch.cuda.device_count() == 1 else [1, 2])
     parser.add_argument("--zero", nargs="+", type=int, default=[0, 1, 2, 3])
+    parser.add_argument("--dtype", default="bf16", choices=["bf16", "fp32"])
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--name", default="speed", help="of the files that are written")
     options = parser.parse_args()
@@ -65,7 +68,9 @@ def main():
         cases = list(
             itertools.product(options.models, options.tokens, options.accum, options.zero if ranks > 1 else [0])
         )
-        results += fmpt.launch(lambda cases: [measure(*case, options.rounds) for case in cases], ranks, (cases,))
+        results += fmpt.launch(
+            lambda cases: [measure(*case, options.dtype, options.rounds) for case in cases], ranks, (cases,)
+        )
     header = [
         "model",
         "ranks",

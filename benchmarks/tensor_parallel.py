@@ -25,10 +25,13 @@ def torchs(model):
     kinds = [[w for w in model.parameters() if isinstance(w, DTensor) == split] for split in (True, False)]
     optimizer = torch.optim.AdamW([{"params": weights} for weights in kinds], **trainers.ADAMW, fused=True)
 
+    scope = trainers.products("bf16")
+
     def train(ids):
-        with torch.autocast(device.type, torch.bfloat16):
-            loss = common.loss_fn(model, ids)
-        loss.backward()
+        with scope:
+            with torch.autocast(device.type, torch.bfloat16):
+                loss = common.loss_fn(model, ids)
+            loss.backward()
         split, whole = (torch.nn.utils.get_total_norm([w.grad for w in weights]) for weights in kinds)
         for weights in kinds:
             torch.nn.utils.clip_grads_with_norm_(weights, 1.0, torch.hypot(split.full_tensor(), whole), foreach=True)

@@ -1,4 +1,7 @@
-"""fmpt and its peers, each as `trainer(model, accum) -> train(ids) -> loss`: bf16, AdamW and clipping at 1."""
+"""fmpt and its peers, each as `trainer(model, accum, amp) -> train(ids) -> loss`, with AdamW and clipping at 1.
+
+`amp` is "bf16", or None for fp32.
+"""
 
 import contextlib
 import functools
@@ -11,15 +14,17 @@ import torch.distributed as dist
 
 import fmpt
 from benchmarks.common import loss_fn
+from fmpt.ops import widen
+from fmpt.ops.pool import Pool
 from fmpt.sharding.mesh import compute_device
 
 ADAMW = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 
 
-def ours(model, accum, zero=0, donate=True, **keywords):
+def ours(model, accum, amp="bf16", zero=0, donate=True, **keywords):
     optimizer = fmpt.optim.adamw(**ADAMW)
     step = fmpt.build_step(
-        loss_fn, optimizer=optimizer, amp="bf16", clip=1.0, zero=zero, accum=accum, donate=donate, **keywords
+        loss_fn, optimizer=optimizer, amp=amp, clip=1.0, zero=zero, accum=accum, donate=donate, **keywords
     )
     states = [step.init(model)]
 
@@ -31,12 +36,24 @@ def ours(model, accum, zero=0, donate=True, **keywords):
     return train
 
 
-def _loop(model, optimizer, accum, scope, unsynced=contextlib.nullcontext):
+def products(amp):
+    """The scope of a peer's forward and backward.
+
+    On a CPU without bf16 units torch's bf16 products are so slow that fmpt would win several times over, which would
+    say nothing of the trainers. So peers multiply as fmpt does there.
+    """
+    emulated = amp and compute_device().type == "cpu" and not widen.has_units(torch.bfloat16)
+    return widen.Widen(torch.bfloat16, Pool()) if emulated else contextlib.nullcontext()
+
+
+def _loop(model, optimizer, accum, amp, casts=True, unsynced=contextlib.nullcontext):
+    scope = products(amp)
+
     def train(ids):
         total = 0
         for at, piece in enumerate(ids.chunk(accum)):
-            with unsynced() if at < accum - 1 else contextlib.nullcontext():
-                with scope():
+            with unsynced() if at < accum - 1 else contextlib.nullcontext(), scope:
+                with torch.autocast(ids.device.type, torch.bfloat16, enabled=bool(amp and casts)):
                     loss = loss_fn(model, piece) / accum
                 loss.backward()
             total += loss.detach()
@@ -48,28 +65,26 @@ def _loop(model, optimizer, accum, scope, unsynced=contextlib.nullcontext):
     return train
 
 
-def _autocast():
-    return torch.autocast(compute_device().type, torch.bfloat16)
-
-
-def floor(model, accum):
-    """Forward and backward in bare bf16, with no update."""
-    model.to(compute_device(), torch.bfloat16)
+def floor(model, accum, amp="bf16"):
+    """Bare forward and backward, with no casts and no update."""
+    model.to(compute_device(), torch.bfloat16 if amp else torch.float32)
+    scope = products(amp)
 
     def train(ids):
         for piece in ids.chunk(accum):
-            loss_fn(model, piece).backward()
+            with scope:
+                loss_fn(model, piece).backward()
             model.zero_grad()
 
     return train
 
 
-def autocast(model, accum):
+def autocast(model, accum, amp="bf16"):
     model.to(compute_device())
-    return _loop(model, torch.optim.AdamW(model.parameters(), **ADAMW, fused=True), accum, _autocast)
+    return _loop(model, torch.optim.AdamW(model.parameters(), **ADAMW, fused=True), accum, amp)
 
 
-def ddp(model, accum, sharded_optimizer=False):
+def ddp(model, accum, amp="bf16", sharded_optimizer=False):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     model = torch.nn.parallel.DistributedDataParallel(
@@ -81,18 +96,18 @@ def ddp(model, accum, sharded_optimizer=False):
         )
     else:
         optimizer = torch.optim.AdamW(model.parameters(), **ADAMW, fused=True)
-    return _loop(model, optimizer, accum, _autocast, model.no_sync)
+    return _loop(model, optimizer, accum, amp, unsynced=model.no_sync)
 
 
-def fsdp2(model, accum, zero):
+def fsdp2(model, accum, amp="bf16", *, zero):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = dist.init_device_mesh(compute_device().type, (dist.get_world_size(),))
-    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+    policy = MixedPrecisionPolicy(torch.bfloat16 if amp else None, reduce_dtype=torch.float32)
     blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     for module in [*blocks, model]:
         fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=zero == 3 and module is not model)
-    return _loop(model, torch.optim.AdamW(model.parameters(), **ADAMW, fused=True), accum, contextlib.nullcontext)
+    return _loop(model, torch.optim.AdamW(model.parameters(), **ADAMW, fused=True), accum, amp, casts=False)
 
 
 def load_deepspeed():
@@ -105,19 +120,25 @@ def load_deepspeed():
     return deepspeed
 
 
-def deepspeed(model, accum, zero):
+def deepspeed(model, accum, amp="bf16", *, zero):
     size = int(5e6 if compute_device().type == "cpu" else 2e8)
     buckets = {"reduce_bucket_size": size, "allgather_bucket_size": size, "stage3_prefetch_bucket_size": size}
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": accum, "gradient_clipping": 1.0}
-    config |= {"bf16": {"enabled": True}, "zero_optimization": {"stage": zero, **buckets}, "steps_per_print": 10**9}
+    config |= {
+        "bf16": {"enabled": bool(amp)},
+        "zero_optimization": {"stage": zero, **buckets},
+        "steps_per_print": 10**9,
+    }
     optimizer = torch.optim.AdamW(model.to(compute_device()).parameters(), **ADAMW, fused=True)
     engine = load_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
+    scope = products(amp)
 
     def train(ids):
         total = 0
         for piece in ids.chunk(accum):
-            loss = loss_fn(engine, piece)
-            engine.backward(loss)
+            with scope:
+                loss = loss_fn(engine, piece)
+                engine.backward(loss)
             engine.step()
             total += loss.detach() / accum
         return total

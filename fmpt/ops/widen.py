@@ -20,6 +20,8 @@ _LARGE = 1 << 18
 @functools.cache
 def has_units(dtype: torch.dtype) -> bool:
     """Whether torch has fast CPU products in this 16-bit dtype."""
+    if dtype == torch.bfloat16 and torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported():
+        return False  # oneDNN accepts bf16 there, and emulates it at a fifth of the speed of fp32
     name = "_is_mkldnn_fp16_supported" if dtype == torch.float16 else "_is_mkldnn_bf16_supported"
     return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, name)())
 
