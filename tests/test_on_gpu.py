@@ -8,6 +8,7 @@ import torch
 import fmpt
 from tests import models
 from tests.laws.test_matrix import AMPS, language
+from tests.ops.test_lookups import LOOKUPS, sums_repeats
 from tests.oracle import same_bits
 
 pytestmark = pytest.mark.gpu
@@ -23,6 +24,7 @@ def every_setting():
 
 def test_law_on_one_gpu():
     every_setting()
+    sums_repeats(LOOKUPS, amp="bf16", remat=True)
     language(lambda: models.gpt2(use_cache=False), amp="bf16", compile=True)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from fmpt.ops import widen
 from fmpt.ops.autocast import cuda_policy
+from fmpt.ops.lookups import wide_sums
 from fmpt.ops.pool import Pool
 
 Scope = contextlib.AbstractContextManager
@@ -22,17 +23,18 @@ def autocast(device: torch.device, dtype: torch.dtype) -> Scope:
 
 
 def arithmetic(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Scope:
-    """The scope of both passes: it makes a CPU compute in these dtypes as a GPU does."""
+    """The scope of both passes. It keeps 16-bit weights from costing accuracy, and has a CPU compute as a GPU does."""
     narrow = dtypes - {torch.float32}
-    return _as_on_a_gpu(device, narrow, pool) if narrow and device.type == "cpu" else autocast(device, torch.float32)
+    return _in_16_bits(device, narrow, pool) if narrow else autocast(device, torch.float32)
 
 
 @contextlib.contextmanager
-def _as_on_a_gpu(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Iterator[None]:
-    with autocast(device, torch.float32), cuda_policy(), contextlib.ExitStack() as stack:
-        for dtype in dtypes:
-            if not widen.has_units(dtype):
-                stack.enter_context(widen.Widen(dtype, pool))
+def _in_16_bits(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Iterator[None]:
+    with autocast(device, torch.float32), wide_sums(device), contextlib.ExitStack() as stack:
+        if device.type == "cpu":
+            stack.enter_context(cuda_policy())
+            for dtype in dtypes:
+                stack.enter_context(NOTHING if widen.has_units(dtype) else widen.Widen(dtype, pool))
         yield
 
 

@@ -15,6 +15,7 @@ from fmpt.errors import Error, ModelError
 from fmpt.model.shell import blocks_through, fuse_gelu
 from fmpt.model.template import Template
 from fmpt.ops.autocast import cuda_policy
+from fmpt.ops.lookups import wide_sums
 from fmpt.ops.precision import autocast
 from fmpt.sharding.layout import Layout
 from fmpt.step import Step
@@ -66,6 +67,7 @@ def peak(step: Step, template: Template, layout: Layout, microbatch: Any) -> int
             mode,
             _Peak(list(blanks.values())) as found,
             cuda_policy(),
+            wide_sums(device),
             blocks_through(parts, layout.policy.blocks, step._block),
         ):
             with autocast(device, layout.policy.dtype):

@@ -36,6 +36,14 @@ class Products(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def test_bf16_that_onednn_only_emulates_is_widened(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True, raising=False)
+    for native in (False, True):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda native=native: native)
+        assert widen.has_units.__wrapped__(torch.bfloat16) == (native and torch.backends.mkldnn.is_available())
+
+
 def test_widened_products_run_in_fp32_both_ways_and_still_overflow():
     x = torch.randn(2, 4, 8, 8, dtype=torch.float16, requires_grad=True)
     large = torch.full((512, 512), 16.0, dtype=torch.float16)

@@ -4,6 +4,7 @@ import torch
 import fmpt
 from tests import models
 from tests.laws.test_matrix import language
+from tests.ops.test_lookups import IDS, Table, loss_fn
 from tests.oracle import obeys_law
 from tests.ranks import on
 
@@ -28,6 +29,18 @@ def test_obeys_the_law_at_every_level_without_recompiling(amp):
         assert graphs["unique_graphs"] == before > 0 and state.scaler.scale == (64 if amp else 1)
 
     on(2, run)
+
+
+def test_repeated_lookups_are_summed_in_fp32():
+    class Tables(torch.nn.ModuleList):
+        def forward(self, ids):
+            return sum(table(ids) for table in self)
+
+    def lookup(weight, ids):
+        return weight[ids] + torch.nn.functional.embedding(ids, weight, sparse=True)
+
+    torch._dynamo.reset()
+    obeys_law(lambda: Tables([Table(lookup), Table(lookup)]), loss_fn, [IDS], amp="bf16", compile=True)
 
 
 @pytest.mark.parametrize("settings", [{"zero": 3, "amp": "bf16"}, {"tp": 2}])

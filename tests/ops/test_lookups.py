@@ -1,0 +1,95 @@
+"""A row that a batch reads thousands of times must get the sum of all its gradients, also from a 16-bit weight."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fmpt
+from fmpt.ops.lookups import wide_sums
+from tests.oracle import obeys_law
+from tests.ranks import on
+
+LOOKUPS = {
+    "embedding": lambda w, ids: F.embedding(ids, w),
+    "sparse, padded, int32": lambda w, ids: F.embedding(ids.int(), w, padding_idx=1, sparse=True),
+    "by frequency": lambda w, ids: F.embedding(ids, w, scale_grad_by_freq=True),
+    "bag": lambda w, ids: F.embedding_bag(ids, w, sparse=True),
+    "bag's maximum": lambda w, ids: F.embedding_bag(ids, w, mode="max", padding_idx=1),
+    "weighted bag": lambda w, ids: F.embedding_bag(ids, w, mode="sum", per_sample_weights=ids + 0.5),
+    "index": lambda w, ids: w[ids],
+    "two indices of a view": lambda w, ids: w.T[ids, ids.flip(1)],
+    "take": lambda w, ids: w.take(ids),
+    "gather": lambda w, ids: w.gather(0, ids),
+    "index_select": lambda w, ids: w.index_select(1, ids.flatten()),
+}
+IDS = torch.randint(3, (16384, 2), generator=torch.Generator().manual_seed(0))
+
+
+class Table(nn.Module):
+    def __init__(self, lookup):
+        super().__init__()
+        self.lookup, self.rows = lookup, nn.Embedding.from_pretrained(torch.randperm(32).view(4, 8) / 32, freeze=False)
+
+    def forward(self, ids):
+        return self.lookup(self.rows.weight, ids)
+
+
+def loss_fn(model, ids):
+    return (model(ids).float() + 1).square().mean()
+
+
+def sums_repeats(names, **keywords):
+    for name in names:
+        obeys_law(lambda name=name: nn.Sequential(Table(LOOKUPS[name])), loss_fn, [IDS], decay=0, **keywords)
+
+
+@pytest.mark.parametrize("amp", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_repeats_are_summed_in_fp32(name, amp):
+    sums_repeats([name], amp=amp)
+
+
+@pytest.mark.parametrize("keywords", [{"zero": 3, "remat": True}, {"tp": 2}], ids=str)
+def test_repeats_are_summed_in_sharded_weights_too(keywords):
+    on(2, sums_repeats, [name for name in LOOKUPS if name != "by frequency"], amp="bf16", **keywords)
+
+
+def test_the_rules_for_a_gpu_hold_in_autograds_thread():
+    def recompute():
+        torch.set_autocast_enabled("cuda", True)
+        with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCUDA):
+            return table[IDS[:, 0] * 0], F.embedding(IDS[:, 0] * 0, table)
+
+    table = torch.ones(1, 1, dtype=torch.bfloat16, requires_grad=True)
+    with wide_sums(torch.device("cuda")), ThreadPoolExecutor() as thread:
+        for rows in thread.submit(recompute).result():
+            assert torch.autograd.grad(rows.float().sum(), table)[0].item() == len(IDS)
+
+
+def test_a_frozen_bag_takes_fp32_sample_weights():
+    model = nn.Sequential(Table(LOOKUPS["weighted bag"]).requires_grad_(False), nn.Linear(8, 1))
+    step = fmpt.build_step(loss_fn, amp="bf16")
+    torch.testing.assert_close(step(step.init(model), IDS)[1].loss, loss_fn(model, IDS), rtol=3e-2, atol=0)
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_forward_is_unchanged(name):
+    lookup, table = functools.partial(LOOKUPS[name], ids=IDS[:5]), Table(None).rows.weight
+    with wide_sums(table.device), torch.autocast("cpu"):
+        assert torch.equal(lookup(table.detach().bfloat16().requires_grad_()), lookup(table).bfloat16())
+
+
+def test_odd_ids_behave_as_in_torch_and_nothing_changes_outside_a_step():
+    table = torch.ones(4, 8, dtype=torch.bfloat16, requires_grad=True)
+    with torch.autocast("cpu"):
+        with wide_sums(table.device):
+            assert F.embedding(IDS[:0], table).shape == (0, 2, 8) and F.embedding(IDS[0, 0], table).shape == (8,)
+            with pytest.raises(IndexError):
+                F.embedding(torch.tensor([4]), table)
+            with pytest.raises(RuntimeError, match="indices"):
+                F.embedding(torch.tensor([1.5]), table)
+        assert F.embedding(IDS, table).grad_fn.name() == "EmbeddingBackward0"
