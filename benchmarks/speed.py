@@ -15,7 +15,7 @@ def measure(model, shape, accum, zero, dtype, rounds):
     ranks, rows, length = dist.get_world_size(), *map(int, shape.split("x"))
     makers = trainers.at_level(ranks, zero)
     makers |= {"fmpt, not donating": functools.partial(trainers.ours, zero=zero, donate=False)} if accum == 1 else {}
-    makers |= {"floor": trainers.floor} if ranks == 1 else {}
+    makers |= {"floor": trainers.floor}
     runs = {
         name: make(common.build(model), accum, "bf16" if dtype == "bf16" else None) for name, make in makers.items()
     }

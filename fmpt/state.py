@@ -13,7 +13,7 @@ from fmpt.scaler import Scaler
 from fmpt.sharding import flat
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import HOST, Layout
-from fmpt.table import Report
+from fmpt.table import Report, Reported
 
 T = TypeVar("T")
 FIELDS = ("master", "params", "opt_state", "scaler", "buffers", "step", "calls", "lr_factor", "rng", "extras")
@@ -65,7 +65,7 @@ class _Field(Generic[T]):
 
 
 @optree.register_pytree_node_class(namespace="fmpt")
-class State:
+class State(Reported):
     """Everything that training changes. Make one with `step.init`, and changed copies with `replace`."""
 
     master = _Field[Flat]()
@@ -172,12 +172,6 @@ class State:
             *[(name, f"{value.item():.10g}") for name, value in scalars.items()],
         ]
         return Report(f"State of {type(self._template.parts.model).__name__}", rows=rows)
-
-    def __repr__(self) -> str:
-        return repr(self._report())
-
-    def _repr_html_(self) -> str:
-        return self._report()._repr_html_()
 
     def __copy__(self) -> "State":
         return self

@@ -28,10 +28,10 @@ from fmpt.sharding.mesh import Place, compute_device, join
 from fmpt.sharding.packing import pack
 from fmpt.stages import Grads, Transform, nest, wrap
 from fmpt.state import Frozen, State, require_state
-from fmpt.table import Report
+from fmpt.table import Report, Reported
 
 
-class Step:
+class Step(Reported):
     """Made by `fmpt.build_step`. Call it as `state, metrics = step(state, batch)`."""
 
     def __init__(
@@ -240,12 +240,6 @@ class Step:
         rows += [] if any(t.name == "amp" for t in self._transforms) else [("amp", "off: computes in fp32")]
         rows += [("optimizer", repr(self._optimizer)), ("weight", describe(self._weight) if self._weight else "rows")]
         return Report(f"Step of {describe(self._loss_fn)}", rows=[*rows, ("donate", str(self._donate))])
-
-    def __repr__(self) -> str:
-        return repr(self._report())
-
-    def _repr_html_(self) -> str:
-        return self._report()._repr_html_()
 
     def __reduce__(self) -> tuple:
         return Step, (self._loss_fn, self._transforms, self._optimizer, self._weight, self._donate)

@@ -32,6 +32,21 @@ class Report:
         )
 
 
+class Reported:
+    """Prints as its report."""
+
+    __slots__ = ()
+
+    def _report(self) -> Report:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return repr(self._report())
+
+    def _repr_html_(self) -> str:
+        return self._report()._repr_html_()
+
+
 def _printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 

@@ -101,10 +101,8 @@ def _part(state: State, frozen: bool) -> Part:
         # Trainable compute weights follow from the masters.
         buckets = layout.trainable if path != "params" else layout.buckets[len(layout.trainable) :] if frozen else ()
         for bucket in filter(layout.owns, buckets):
-            share = bucket.size // layout.place.data_ranks
-            mine = slice(share * layout.place.data_rank, share * (layout.place.data_rank + 1))
             for weight in bucket.weights:
-                values, start = item.locate(weight, mine)
+                values, start = item.locate(weight, layout.share(bucket))
                 if len(values):
                     tensors[f"{path}/{weight.name}"], starts[f"{path}/{weight.name}"] = values, start
     by_width = sorted(tensors.items(), key=lambda entry: -entry[1].dtype.itemsize)  # which keeps each one aligned

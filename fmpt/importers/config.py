@@ -8,7 +8,7 @@ from typing import Any
 from fmpt import optim
 from fmpt.batch import Microbatches, group
 from fmpt.schedules import Rate
-from fmpt.table import Report
+from fmpt.table import Report, Reported
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def made(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Made:
 
 
 @dataclass(repr=False, eq=False)
-class Config(Mapping[str, Any]):
+class Config(Reported, Mapping[str, Any]):
     """Use it as `build_step(loss_fn, **config)`, and feed the step `config.group(loader)`."""
 
     path: str
@@ -68,9 +68,3 @@ class Config(Mapping[str, Any]):
     def _report(self) -> Report:
         notes = [*self.notes, *([f"Ignored: {', '.join(self.ignored)}."] if self.ignored else [])]
         return Report(f"Config of {self.path}", (), [(key, repr(value)) for key, value in self.keywords.items()], notes)
-
-    def __repr__(self) -> str:
-        return repr(self._report())
-
-    def _repr_html_(self) -> str:
-        return self._report()._repr_html_()

@@ -133,10 +133,12 @@ class Layout:
 
     def span(self, bucket: Bucket, kind: str) -> slice:
         """The part of a bucket that this rank holds of "master" or of "params"."""
-        if kind not in self.sharded:
-            return slice(0, bucket.size)
-        share = bucket.size // self.place.data_ranks
-        return slice(share * self.place.data_rank, share * (self.place.data_rank + 1))
+        return self.share(bucket) if kind in self.sharded else slice(0, bucket.size)
+
+    def share(self, bucket: Bucket) -> slice:
+        """This data rank's equal part of a bucket."""
+        size = bucket.size // self.place.data_ranks
+        return slice(size * self.place.data_rank, size * (self.place.data_rank + 1))
 
     def owns(self, bucket: Bucket) -> bool:
         """Whether this rank's copy is the one that counts, among those that the grid replicates."""

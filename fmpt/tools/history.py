@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fmpt.errors import ConfigError, listing
-from fmpt.table import Report
+from fmpt.table import Report, Reported
 
 
 @dataclass(frozen=True, repr=False)
-class History:
+class History(Reported):
     """`rows` has one dict of floats a call. `history["loss"]` is one column, from the rows that have it."""
 
     rows: list[dict[str, float]] = field(default_factory=list)
@@ -58,9 +58,3 @@ class History:
         columns = {key: self[key] for key in self.keys() if key not in ("call", "skipped")}
         rows = [(key, f"{values[0]:.5g}", f"{values[-1]:.5g}") for key, values in columns.items()]
         return Report(f"History of {len(self)} calls, {sum(self['skipped']):g} skipped", ("", "first", "last"), rows)
-
-    def __repr__(self) -> str:
-        return repr(self._report())
-
-    def _repr_html_(self) -> str:
-        return self._report()._repr_html_()
