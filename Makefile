@@ -33,7 +33,7 @@ gpu: test-gpu
 bench: $(VENV)/.has-examples
 	$(PIP) ninja setuptools wheel
 	DS_ACCELERATOR=cpu $(PIP) --no-build-isolation deepspeed
-	for name in update overhead speed memory checkpoints tensor_parallel scale convergence; do $(BIN)/python -m benchmarks.$$name || exit 1; done
+	for name in update overhead speed stages memory checkpoints tensor_parallel scale convergence; do $(BIN)/python -m benchmarks.$$name || exit 1; done
 
 $(VENV)/.has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -51,7 +51,7 @@ def levels(model):
     for zero in range(4 if ranks > 1 else 1):
         makers = trainers.at_level(ranks, zero) | {"kept": functools.partial(trainers.ours, zero=zero, donate=False)}
         found = {name: peak(make, model, ids) / count for name, make in makers.items()}
-        design = [18, 6 + 12 / ranks, 2 + 16 / ranks, 18 / ranks][zero]
+        design = [18 if ranks > 1 else 16, 6 + 12 / ranks, 2 + 16 / ranks, 18 / ranks][zero]
         own = [design, found.pop("fmpt"), found.pop("kept")]
         rows.append(
             [

@@ -110,6 +110,10 @@ def fsdp2(model, accum, amp="bf16", *, zero):
     return _loop(model, torch.optim.AdamW(model.parameters(), **ADAMW, fused=True), accum, amp, casts=False)
 
 
+def has_deepspeed():
+    return importlib.util.find_spec("deepspeed") is not None
+
+
 def load_deepspeed():
     os.environ.setdefault("DS_ACCELERATOR", compute_device().type)
     os.environ["MAX_JOBS"], os.environ["PATH"] = "1", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
@@ -155,6 +159,6 @@ def at_level(ranks, zero):
         found["ZeroRedundancyOptimizer"] = functools.partial(ddp, sharded_optimizer=True)
     else:
         found["FSDP2"] = functools.partial(fsdp2, zero=zero)
-    if importlib.util.find_spec("deepspeed"):
+    if has_deepspeed():
         found["DeepSpeed"] = functools.partial(deepspeed, zero=zero)
     return found

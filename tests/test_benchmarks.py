@@ -1,0 +1,34 @@
+"""The comparison with peers runs, and refuses a trainer that computes something else. No time is asserted."""
+
+from unittest import mock
+
+import pytest
+
+from benchmarks import common, speed, trainers
+from tests.ranks import on
+
+
+def compared(zero):
+    with (
+        mock.patch.dict(common.MODELS, tiny=lambda: common.gpt2(64, 1)),
+        mock.patch.object(trainers, "has_deepspeed", lambda: False),  # whose first use compiles for minutes
+    ):
+        return speed.measure("tiny", "2x8", 2, zero, "bf16", 2)
+
+
+@pytest.mark.parametrize("zero, peer", [(0, "DDP"), (1, "ZeroRedundancyOptimizer"), (3, "FSDP2")])
+def test_peers_reach_the_same_losses(zero, peer):
+    result = on(2, compared, zero)[0]
+    assert result["peer"] == peer and set(result["seconds"]) == {"fmpt", peer, "floor"}
+
+
+def test_a_peer_with_another_rate_is_refused():
+    def run():
+        model = common.gpt2(64, 1)
+        runs = {"fmpt": trainers.ours(model, 1)}
+        with mock.patch.dict(trainers.ADAMW, lr=1e-3):
+            runs["DDP"] = trainers.ddp(model, 1)
+        with pytest.raises(AssertionError, match="DDP"):
+            common.check_losses(runs, common.tokens(2, 8))
+
+    on(2, run)
