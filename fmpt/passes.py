@@ -137,7 +137,11 @@ def _run(
                 call.microbatch = number
                 seed(rng.derive(key, layout.place.data_rank, number))
                 with profiled("forward"), autocast(layout.device, layout.policy.dtype):
-                    loss, aux = work.forward(shell.parts.model, batches.for_loss(microbatch, layout.device), *args)
+                    try:
+                        loss, aux = work.forward(shell.parts.model, batches.for_loss(microbatch, layout.device), *args)
+                    except LossError:
+                        shell.check()  # a loss_fn that returns nothing has often called backward itself
+                        raise
                 found.add(loss, aux, piece / weight)
                 after(loss if loss.dtype == torch.float32 else loss.float(), at, piece / weight)
                 del loss, aux
