@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 _aten = torch.ops.aten
 _NARROW = (torch.float16, torch.bfloat16)
@@ -58,7 +59,8 @@ def _elements(op: Any, table: Tensor, *args: Any, **kwargs: Any) -> Any:
 
     The compiler hides which tensors are weights, but also fuses the cast away.
     """
-    if _learns(table) and ((table if table._base is None else table._base).is_leaf or torch.compiler.is_compiling()):
+    source = table if table._base is None else table._base
+    if _learns(table) and (source.is_leaf or isinstance(table, FunctionalTensor)):
         return op(table.float(), *args, **kwargs).to(table.dtype)
     return op(table, *args, **kwargs)
 
