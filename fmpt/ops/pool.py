@@ -1,6 +1,7 @@
 """Recycles large host buffers, because touching fresh pages costs several times more than the work done on them."""
 
 import contextlib
+import itertools
 import mmap
 import weakref
 from collections import defaultdict
@@ -10,6 +11,8 @@ from torch import Tensor
 
 _SMALL = 1 << 16  # bytes; below this, malloc recycles well enough
 KEPT = 1 << 25
+# Buffers that all start on a page compete for the same cache sets, which slows a kernel that walks five of them at once.
+_STAGGERS = itertools.cycle([64 * (13 * turn % 61) for turn in range(61)])
 
 
 class Pool:
@@ -19,7 +22,7 @@ class Pool:
     """
 
     def __init__(self) -> None:
-        self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+        self._free: defaultdict[int, list[memoryview]] = defaultdict(list)
 
     def empty(self, size: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
         nbytes = size * dtype.itemsize
@@ -44,14 +47,15 @@ def zeros(size: int, dtype: torch.dtype, device: torch.device, pinned: bool = Fa
     return torch.frombuffer(_map(size * dtype.itemsize), dtype=dtype)
 
 
-def _map(nbytes: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+def _map(nbytes: int) -> memoryview:
+    start = next(_STAGGERS)
+    memory = mmap.mmap(-1, start + nbytes, access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages on request
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+    return memoryview(memory)[start:]
 
 
-def _give_back(owner: "weakref.ref[Pool]", memory: mmap.mmap) -> None:
+def _give_back(owner: "weakref.ref[Pool]", memory: memoryview) -> None:
     pool = owner()
     if pool is not None:
         pool._free[len(memory)].append(memory)

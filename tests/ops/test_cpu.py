@@ -76,3 +76,8 @@ def test_pool_recycles_a_buffer_only_after_its_last_view():
     assert other.data_ptr() != address
     del view
     assert pool.empty(2**16, torch.float32, CPU).data_ptr() == address
+
+
+def test_large_buffers_start_on_different_cache_lines_of_a_page():
+    starts = {Pool().empty(2**16, torch.float32, CPU).data_ptr() % 4096 for _ in range(32)}
+    assert len(starts) == 32 and all(start % 64 == 0 for start in starts)
