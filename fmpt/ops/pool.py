@@ -11,7 +11,7 @@ from torch import Tensor
 
 _SMALL = 1 << 16  # bytes; below this, malloc recycles well enough
 KEPT = 1 << 25
-# Buffers that all start on a page compete for the same cache sets, which slows a kernel that walks five of them at once.
+# Buffers that all start on a page compete for the same cache sets, which slows a kernel that walks five at once.
 _STAGGERS = itertools.cycle([64 * (13 * turn % 61) for turn in range(61)])
 
 
