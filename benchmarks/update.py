@@ -8,7 +8,7 @@ from benchmarks import common
 from fmpt.ops import kernels
 from fmpt.ops.operands import TILE, Rule, Table, Update
 from fmpt.ops.pool import zeros
-from fmpt.sharding.mesh import compute_device
+from fmpt.sharding.comm.startup import compute_device
 
 WEIGHTS, SIZE = 32, 2**25
 

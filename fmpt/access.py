@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from fmpt import batch as batches
-from fmpt.call import Call, guests
+from fmpt.call import Call, guests, spare_for
 from fmpt.errors import ConfigError
 from fmpt.ops import rng
 from fmpt.ops.pool import Pool
 from fmpt.ops.precision import autocast, gradients
+from fmpt.placement import criteria_on
 from fmpt.sharding import flat
-from fmpt.sharding.agree import Together
-from fmpt.sharding.group import Group
+from fmpt.sharding.comm.agree import Together
+from fmpt.sharding.comm.group import Group
+from fmpt.sharding.comm.spare import Spare
 from fmpt.sharding.layout import HOST
-from fmpt.sharding.lazy import Lazy
+from fmpt.sharding.zero import predict
+from fmpt.sharding.zero.lazy import Lazy
 from fmpt.state import State, require_state
 
 
@@ -65,28 +68,33 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     """
     layout = require_state(state, "fmpt.apply")._layout
     alone = not any(each._layout.exchanges for each in (state, *args) if isinstance(each, State))
-    with Together(Group() if alone else layout.groups.world, "fmpt.apply") as together:
+    world, tp = Group() if alone else layout.groups.world, layout.place.tp
+    with Together(world, "fmpt.apply"):
         state = state._conformed()
         states = [state if state._trusted or flat.is_partial(layout) else state._republished(), *guests(state, args)]
-        if layout.place.tp > 1:  # a group must sample alike
-            together.numbers = [int(torch.randint(1 << 50, (), device=HOST)), batches.checksum([args, kwargs])]
-    if layout.place.tp > 1:
-        batches.check_alike([row[1] for row in together.rows], layout.place.tp)
-    call = Call("fmpt.apply", states, Pool(), [] if alone else [[]], alone)
+        spare = Spare(0, HOST) if alone else spare_for(states)
+        mark = batches.checksum([args, kwargs]) if tp > 1 else 0
+    if tp > 1:  # a group must sample alike
+        seeds, marks = zip(*world.share([int(torch.randint(1 << 50, (), device=HOST)), mark]), strict=True)
+        batches.check_alike(marks, tp)
+    needs = predict.vectors([each._layout for each in states])
+    call, results = Call("fmpt.apply", states, world, Pool(), spare, needs, learnt=False), []
 
-    def body() -> Any:
+    def body() -> None:
         with contextlib.ExitStack() as stack:
             if layout.place.tp > 1:
                 leader = layout.place.data_rank * layout.place.tp
-                stack.enter_context(rng.borrowed(layout.device))(int(together.rows[leader][0]))
+                stack.enter_context(rng.borrowed(layout.device))(seeds[leader])
             stack.enter_context(autocast(layout.device, layout.policy.dtype))
+            stack.enter_context(criteria_on(layout.device, [fn, *args, *kwargs.values()]))
             moved, named = batches.for_loss((args, kwargs), layout.device)
             result = fn(call.shells[0].parts.model, *call.models(moved), **named)
         held = {bucket.untyped_storage().data_ptr() for each in states for bucket in each.params.buckets}
-        return batches.map_leaves(lambda _, leaf: _owned(leaf, held), result)
+        results.append(batches.map_leaves(lambda _, leaf: _owned(leaf, held), result))
 
     with gradients(False):
-        return call.run(body, training=False)
+        call.run(body, training=False)
+    return results[0]
 
 
 def _owned(leaf: Any, held: set[int]) -> Any:

@@ -1,5 +1,6 @@
 """Batches: their rows, how they are cut, and what each piece weighs."""
 
+import contextvars
 import copy
 import dataclasses
 import functools
@@ -7,7 +8,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsFloat, cast
 
 import numpy as np
 import torch
@@ -15,9 +16,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fmpt.errors import BatchError, listing, require_count
+from fmpt.ops.scalars import HostCopy
 
 IGNORED = -100  # the label that cross-entropy leaves out
 _ARRAYS = (Tensor, np.ndarray)
+_weighing = contextvars.ContextVar("fmpt_weighing", default=False)
 
 
 class Microbatches(Sequence[Any]):
@@ -88,7 +91,10 @@ def count_tokens(batch: Any, key: Any = "labels", shift: bool = True) -> int:
         raise BatchError(
             f"count_tokens found no tensor {key!r} among {found}. Pass key= with the labels' name."
         ) from None
-    return int(((labels[..., 1:] if shift else labels) != IGNORED).sum())
+    count = ((labels[..., 1:] if shift else labels) != IGNORED).sum()
+    if count.is_cuda and _weighing.get():
+        return cast(int, count)  # the step reads all its counts at once
+    return int(count)
 
 
 def map_leaves(function: Callable[[str, Any], Any], node: Any, path: str = "batch") -> Any:
@@ -161,15 +167,27 @@ def cut(batch: Any, parts: int, wanted: Iterable[int]) -> list[Any]:
     return [run(at) for at in wanted]
 
 
-def weigh(weight: Callable[[Any], Any], microbatch: Any) -> float:
-    value = weight(microbatch)
+def weigh(weight: Callable[[Any], Any] | None, microbatches: Iterable[Any]) -> list[float]:
+    """What each microbatch weighs: its rows by default. Counts that are on a GPU are read together, in one wait."""
+    if weight is None:
+        return list(map(rows, microbatches))
+    token = _weighing.set(True)
     try:
-        number = float(value)
-    except (TypeError, ValueError, RuntimeError):
-        number = math.nan
-    if not 0 <= number < math.inf:
-        raise BatchError(f"weight(microbatch) gave {value!r}. It must give one finite count that is not negative.")
-    return number
+        values = [weight(microbatch) if rows(microbatch) else 0 for microbatch in microbatches]
+    finally:
+        _weighing.reset(token)
+    for value in values:
+        if not isinstance(value, SupportsFloat) or math.prod(getattr(value, "shape", ())) != 1:
+            raise _bad_weight(value)
+    numbers = HostCopy(values).numbers()
+    for value, number in zip(values, numbers, strict=True):
+        if not 0 <= number < math.inf:
+            raise _bad_weight(value)
+    return numbers
+
+
+def _bad_weight(value: object) -> BatchError:
+    return BatchError(f"weight(microbatch) gave {value!r}. It must give one finite count that is not negative.")
 
 
 def ignored_labels(batch: Any, on_device_too: bool) -> str | None:
@@ -196,15 +214,24 @@ def for_loss(batch: Any, device: torch.device) -> Any:
 
 
 def checksum(pieces: Iterable[Any]) -> int:
-    """A number that differs, almost surely, between batches that differ."""
+    """A number that differs, almost surely, between batches that differ. Leaves on a GPU are read in one wait."""
+    found = [leaf for _, leaf in leaves(list(pieces))]
+    tensors = [leaf.detach().to_dense() for leaf in found if isinstance(leaf, Tensor)]
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    if any(tensor.is_cuda for tensor in tensors):
+        torch.cuda.current_stream().synchronize()
     total = 0
-    for _, leaf in leaves(list(pieces)):
-        if isinstance(leaf, Tensor):
-            values = leaf.detach().to_dense().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
-            total = zlib.crc32(values.view(torch.uint8).numpy().data, total)
-        elif isinstance(leaf, np.ndarray | str | int | float) or _is_text(leaf):
+    for values in copies:
+        values = values.reshape(-1).clone(memory_format=torch.contiguous_format)
+        total = zlib.crc32(values.view(torch.uint8).numpy().data, total)
+    for leaf in found:
+        if isinstance(leaf, np.ndarray | str | int | float) or _is_text(leaf):
             total = zlib.crc32(repr(leaf.tolist() if isinstance(leaf, np.ndarray) else leaf).encode(), total)
     return total
+
+
+def shapes(batch: Any) -> list[tuple[int, ...]]:
+    return [tuple(leaf.shape) for _, leaf in leaves(batch) if isinstance(leaf, _ARRAYS)]
 
 
 def check_alike(marks: Sequence[Any], tp: int) -> None:

@@ -2,19 +2,27 @@
 
 import contextvars
 import functools
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from fmpt.errors import StateError
 from fmpt.model.shell import Shell, blocks_through, borrow
 from fmpt.ops.pool import Pool
 from fmpt.ops.precision import arithmetic
-from fmpt.sharding.agree import Lockstep, raise_together
-from fmpt.sharding.gather import Gatherer
-from fmpt.sharding.group import Disconnected, Group
-from fmpt.sharding.tape import Op, Tape
+from fmpt.placement import explain_devices, on_device
+from fmpt.sharding.comm.agree import raise_together, stand_in
+from fmpt.sharding.comm.connections import Disconnected
+from fmpt.sharding.comm.group import Group
+from fmpt.sharding.comm.orders import prefetched
+from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
+from fmpt.sharding.comm.spare import Spare
+from fmpt.sharding.comm.tally import Tally
+from fmpt.sharding.tensor.grid import GridStandIn
+from fmpt.sharding.zero import predict
+from fmpt.sharding.zero.gather import Gatherer
 from fmpt.state import State
 
 # For `fmpt.gather`, which is called from inside a loss and so has no other way to find its ranks.
@@ -33,84 +41,83 @@ def guests(state: State, args: Iterable[Any]) -> list[State]:
     return found
 
 
+def spare_for(states: list[State]) -> Spare:
+    """To be made before the vote that starts a call."""
+    return Spare(predict.largest_message([state._layout for state in states]), states[0]._layout.device)
+
+
 class Call:
-    """`states[0]` is the call's own. The others arrive as frozen models. With `alone`, no other rank takes part."""
+    """`states[0]` is the call's own. The others arrive as frozen models.
+
+    `needs` are the collectives that the call is expected to make, and `learnt` says that an earlier call made them.
+    With a `world` of one rank, no other takes part.
+    """
 
     def __init__(
-        self, name: str, states: list[State], pool: Pool, phases: Iterable[Sequence[Op]], alone: bool = False
+        self, name: str, states: list[State], world: Group, pool: Pool, spare: Spare, needs: Sequence[Op], learnt: bool
     ) -> None:
-        self.name, self.states, self.pool = name, states, pool
-        self.layout = states[0]._layout
-        groups = self.layout.groups
-        self.world = Group() if alone else groups.world
-        self.tape = Tape(groups.data, phases)
-        self.everyone, self.grid = Lockstep(self.world), Lockstep(groups.tensor)
-        self.shares: Sequence[Sequence[float]] = ()  # by rank: its weight and its count of microbatches
+        self.name, self.states, self.world, self.pool = name, states, world, pool
+        self.layout = layout = states[0]._layout
+        grid = layout.groups.tensor if world.size > 1 else Group()
+        self.sequencer = Sequencer(world, grid, prefetched(needs, layout.overlap) if needs else (), learnt)
+        self.gatherer = Gatherer([state.params for state in states], self.sequencer, pool, spare)
+        self.sequencer.players = {Kind.GATHER: self.gatherer, Kind.SPLIT: GridStandIn(layout.place, layout.device)}
         self.microbatch = 0  # the number of the one that is running
-        self.settles: list[Callable[[], None]] = []  # each waits for collectives that are still in flight
+        self.microbatch_counts = 1, 1  # the fewest and the most that any rank has
         self.shells: list[Shell] = []
-        self.buffers: dict[str, Tensor] = {}
-        self.notes: list[Sequence[float]] = []
 
-    def run(self, body: Callable[[], Any], training: bool, note: Callable[[], Sequence[float]] = tuple) -> Any:
-        """Run `body` while `shells` are bound. Afterwards `notes` holds every rank's `note()`, of up to two numbers."""
-        buckets = [*map(self._gathered, range(len(self.states)), self.states)]
+    def run(self, body: Callable[[], Any], training: bool, finish: Callable[[], Sequence[float]] = tuple) -> Tally:
+        """Run `body` while `shells` are bound, and then `finish`. Gives the tally of the numbers that `finish` gave."""
+        try:
+            self._run_bound(body, training)
+            tally = self.sequencer.finish(finish())
+            self.gatherer.drop()
+            return tally
+        except Exception as error:
+            explain_devices(error)
+            if self.world.size == 1 or isinstance(error, Disconnected):
+                raise
+            if isinstance(error, MemoryError | torch.OutOfMemoryError):
+                traceback.clear_frames(error.__traceback__)  # they hold the activations
+            stand_in(self.world, self.sequencer.give_up, error)
+            raise_together(self.world, self.name, error)
+        finally:
+            self.sequencer.players.clear()  # they refer back to it, and a cycle would keep their buffers alive
+
+    def _run_bound(self, body: Callable[[], Any], training: bool) -> None:
         token = current.set(self)
-        result = error = None
         sound = False
         try:
             dtypes = set()
-            for state, (bound, fetch) in zip(self.states, buckets, strict=True):
+            for at, state in enumerate(self.states):
+                sharded = "params" in state._layout.sharded
+                buckets = self.gatherer.vectors(at) if sharded else state.params.buckets
                 shell = borrow(state._template, state._layout)
-                shell.link.fetch, shell.grid.lockstep = fetch, self.grid
+                shell.link.fetch = functools.partial(self.gatherer.fetch, at)
+                shell.grid.sequencer = self.sequencer
                 if self.shells:
                     body = functools.partial(self._beside, shell, body, state)
                 self.shells.append(shell)
-                shell.bind(bound, frozen=len(self.shells) > 1, training=training)
+                shell.bind(buckets, frozen=at > 0, training=training)
                 dtypes.add(shell.layout.policy.dtype)
-            with arithmetic(self.layout.device, dtypes, self.pool):
-                result, self.buffers = self.shells[0].call(body, self.states[0].buffers)
+            # On a GPU, backward and recomputation would run in a thread that knows nothing of this call.
+            with torch.autograd.set_multithreading_enabled(False), arithmetic(self.layout.device, dtypes, self.pool):
+                _, self.buffers = self.shells[0].call(body, self.states[0].buffers)
             sound = True
-        except Exception as caught:
-            if self.world.size == 1 or isinstance(caught, Disconnected):
-                raise
-            error = caught
         finally:
             current.reset(token)
             for shell, state in zip(self.shells, self.states, strict=False):
                 shell.release(state._template, sound)
-        self.notes = [note()] if self.world.size == 1 else self._close(error, note())
-        return result
 
     def models(self, args: Iterable[Any]) -> list[Any]:
         """`args`, with each state replaced by its model, and each tensor on the device."""
         shells = iter(self.shells[1:])
-        args = [arg.to(self.layout.device) if isinstance(arg, Tensor) else arg for arg in args]
-        return [next(shells).parts.model if isinstance(arg, State) else arg for arg in args]
+        return [
+            next(shells).parts.model if isinstance(arg, State) else on_device(arg, self.layout.device) for arg in args
+        ]
 
     def _beside(self, shell: Shell, body: Callable[[], Any], state: State) -> Any:
         """Run `body` with a state among the arguments bound too, in its own precision."""
         differs = shell.layout.policy.dtype != self.layout.policy.dtype
         with blocks_through(shell.parts, list(shell.parts.modules) if differs else (), shell.in_own_precision):
             return shell.call(body, state.buffers)[0]
-
-    def _gathered(self, at: int, state: State) -> tuple[Any, Any]:
-        if "params" not in state._layout.sharded:
-            return state.params.buckets, None
-        gatherer = Gatherer(state._layout, state.params.buckets, self.pool, self.tape, at)
-        self.settles.append(gatherer.settle)
-        return gatherer.vectors(), gatherer.fetch
-
-    def _close(self, error: Exception | None, note: Sequence[float]) -> list[Sequence[float]]:
-        # Farewells go out first and do not block, so a rank that waits in one group cannot hold up another group.
-        self.grid.leave([])
-        self.everyone.leave([error is not None, *note])
-        self.tape.close(failed=error is not None)
-        for settle in self.settles:
-            settle()
-        self.tape.players.clear()  # they refer back to the tape, and a cycle would keep their buffers alive
-        self.grid.outcome()
-        rows = self.everyone.outcome()
-        if any(row[0] for row in rows):
-            raise_together(self.world, self.name, error)
-        return [row[1:] for row in rows]

@@ -1,12 +1,13 @@
 """`fmpt.gather`: every data rank's activations inside `loss_fn`, for losses that couple rows."""
 
+from collections.abc import Callable
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fmpt.call import current
+from fmpt.call import Call, current
 from fmpt.errors import BatchError, LossError
-from fmpt.sharding.grid import LinearMap
+from fmpt.sharding.tensor.grid import LinearMap
 
 
 def gather(x: Tensor) -> Tensor:
@@ -19,28 +20,42 @@ def gather(x: Tensor) -> Tensor:
         return x  # plain PyTorch, where the batch is whole already
     if not isinstance(x, Tensor) or not x.ndim:
         raise LossError("fmpt.gather takes a tensor with rows in dimension 0. Give a scalar one with x[None].")
-    for rank, (_, pieces, *_) in enumerate(call.shares):
-        if pieces != 1:
+    for count in call.microbatch_counts:
+        if count != 1:
             raise BatchError(
-                f"fmpt.gather needs one microbatch on every rank, and rank {rank} has {pieces:g}: rows of different "
+                f"fmpt.gather needs one microbatch on every rank, and a rank has {count}: rows of different "
                 "microbatches never meet. Use accum=1, with remat=True to save memory, and give every rank rows."
             )
-    group = call.layout.groups.data
-    if group.size == 1 or call.world.size == 1:
+    if call.layout.place.data_ranks == 1 or call.world.size == 1:
         return x
-    call.everyone.announce(("gather", x.shape[1:], x.dtype, x.requires_grad))
-    counts = [int(count) for (count,) in group.poll([len(x)])()]
+    rows = _Rows(call)
+    return LinearMap.apply(x, rows.collect, rows.hand_back)
 
-    def collect(mine: Tensor) -> Tensor:
-        call.everyone.announce("collect")
-        padded = F.pad(mine.reshape(-1), (0, (max(counts) - len(mine)) * mine.shape[1:].numel()))
-        wait, pieces = group.exchange(padded.contiguous(), padded.new_empty)
-        wait()
-        return torch.cat([p.view(max(counts), *mine.shape[1:])[:n] for p, n in zip(pieces, counts, strict=True)])
 
-    def hand_back(grad: Tensor) -> Tensor:
-        call.everyone.announce("hand back")
-        total = group.sum(grad.to(torch.promote_types(grad.dtype, torch.float32)))
-        return total.split(counts)[group.rank].to(grad.dtype, copy=True)
+class _Rows:
+    """The two directions of one gather."""
 
-    return LinearMap.apply(x, collect, hand_back)
+    def __init__(self, call: Call) -> None:
+        self.sequencer, self.group = call.sequencer, call.layout.groups.data
+        self.counts: list[int] = []  # of rows, by data rank
+
+    def collect(self, mine: Tensor) -> Tensor:
+        tally = self.sequencer.meet(("collect", mine.shape[1:], mine.dtype, mine.requires_grad), len(mine))
+        self.counts = [len(mine)] * self.group.size if tally.agreed(0) else self.group.share(len(mine))
+        shape = max(self.counts), *mine.shape[1:]
+        with self.sequencer.owing(_with_zeros(self.group.stack, mine, shape, mine.dtype)):
+            padded = mine.new_zeros(shape)
+            padded[: len(mine)] = mine
+            everyones = self.group.stack(padded)
+        return torch.cat([rows[:count] for rows, count in zip(everyones, self.counts, strict=True)])
+
+    def hand_back(self, grad: Tensor) -> Tensor:
+        self.sequencer.meet(("hand back", grad.shape), 0)
+        wide = torch.promote_types(grad.dtype, torch.float32)
+        with self.sequencer.owing(_with_zeros(self.group.sum, grad, grad.shape, wide)):
+            total = self.group.sum(grad.to(wide))
+        return total.split(self.counts)[self.group.rank].to(grad.dtype, copy=True)
+
+
+def _with_zeros(collective: Callable[[Tensor], Tensor], like: Tensor, shape: tuple, dtype: torch.dtype) -> Callable:
+    return lambda: collective(like.new_zeros(shape, dtype=dtype))

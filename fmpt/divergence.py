@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fmpt.errors import DivergedError, listing
-from fmpt.ops.scalars import held, negated, read
+from fmpt.ops.scalars import HostCopy, held, negated, read
+from fmpt.sharding.comm.agree import Together
 from fmpt.stages import Grads
 from fmpt.state import State
 
@@ -30,17 +31,16 @@ def count_stuck(state: State, grads: Grads) -> State:
 def send_counters(state: State) -> None:
     """Start to copy a new state's counters to the host."""
     if state.step.is_cuda:
-        copy = torch.stack([state.step, state.scaler.stuck]).to("cpu", non_blocking=True)
-        state._notes["counters"] = copy, torch.cuda.current_stream().record_event()
+        state._notes["counters"] = HostCopy([state.step, state.scaler.stuck])
 
 
 def counters(state: State) -> Counters:
     """The state's counters. This waits for the step that made the state, but for nothing queued since."""
-    if "counters" not in state._notes:
+    if state.step.is_cpu:
         return Counters(int(state.step.item()), int(state.scaler.stuck.item()))
-    copy, arrived = state._notes["counters"]
-    arrived.synchronize()
-    return Counters(*copy.tolist())
+    if "counters" not in state._notes:
+        send_counters(state)
+    return Counters(*map(int, state._notes["counters"].numbers()))
 
 
 def check(state: State, grads: Grads, loss: Tensor) -> None:
@@ -49,7 +49,9 @@ def check(state: State, grads: Grads, loss: Tensor) -> None:
     if stuck < PATIENCE or (state._notes.get("told") and grads.finite):
         return
     state._notes["told"] = True
-    found = state._layout.groups.world.share([name for name, part in grads._sums.items() if not part.isfinite().all()])
+    with Together(state._layout.groups.world, "step"):
+        own = [name for name, part in grads._sums.items() if not part.isfinite().all()]
+    found = state._layout.groups.world.share(own)
     names = list(dict.fromkeys(name for names in found for name in names))
     if not loss.isfinite():
         where = f"On this batch the loss itself is {float(loss)}, so the data or the forward pass is at fault."

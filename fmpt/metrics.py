@@ -1,6 +1,6 @@
 """What a step reports, and the weighted means that it is made from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fmpt.errors import LossError
+from fmpt.ops.scalars import HostCopy
 
 Path = tuple[str | int, ...]
 
@@ -17,12 +18,19 @@ class _Scalars:
 
     def as_dict(self) -> dict[str, float]:
         """Plain floats, with aux values under "aux/name". On a GPU this waits for the step."""
-        own = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "aux"}  # type: ignore[arg-type]
-        aux = {"/".join(map(str, ("aux", *path))): value for path, value in _flatten(self.aux)}
-        return {name: float(value) for name, value in {**own, **aux}.items()}
+        return on_host(self)()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value:.6g}' for name, value in self.as_dict().items())})"
+
+
+def on_host(scalars: Any) -> Callable[[], dict[str, float]]:
+    """Start to copy `Metrics` or an `Evaluation` to the host. The result waits for nothing that was queued later."""
+    named = {field.name: getattr(scalars, field.name) for field in fields(scalars) if field.name != "aux"}
+    for path, value in _flatten(scalars.aux):
+        named["/".join(map(str, ("aux", *path)))] = value
+    copy = HostCopy(list(named.values()))
+    return lambda: dict(zip(named, copy.numbers(), strict=True))
 
 
 @dataclass(frozen=True, repr=False)

@@ -16,10 +16,10 @@ from fmpt.model.pretrained import Pretrained
 from fmpt.model.template import Parts, Template
 from fmpt.ops import rng
 from fmpt.sharding import flat
-from fmpt.sharding.agree import Together
+from fmpt.sharding.comm.agree import Together
 from fmpt.sharding.layout import Layout
 from fmpt.sharding.mesh import groups, join
-from fmpt.sharding.split import Box
+from fmpt.sharding.tensor.split import Box
 from fmpt.state import State
 
 Trainable = Callable[[str], bool] | str | Iterable[str] | None

@@ -11,6 +11,8 @@ from fmpt.errors import StateError, listing, require_number, suggestion
 from fmpt.model.template import Template
 from fmpt.scaler import Scaler
 from fmpt.sharding import flat
+from fmpt.sharding.comm.agree import Together
+from fmpt.sharding.comm.group import Group
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import HOST, Layout
 from fmpt.table import Report, Reported
@@ -143,7 +145,8 @@ class State(Reported):
     def _republished(self) -> "State":
         """This state with trainable compute weights made afresh from the masters."""
         layout, trained = self._layout, len(self._layout.trainable)
-        fresh = [torch.empty_like(bucket) for bucket in self.params.buckets[:trained]]
+        with Together(layout.groups.world if flat.is_partial(layout) else Group(), "state.replace"):
+            fresh = [torch.empty_like(bucket) for bucket in self.params.buckets[:trained]]
         params = Flat(layout, "params", [*fresh, *self.params.buckets[trained:]])
         flat.publish(self.master, params)
         masters = [

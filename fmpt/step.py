@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fmpt import batch as batches
 from fmpt import divergence, passes, start, update
-from fmpt.call import guests
+from fmpt.call import guests, spare_for
 from fmpt.errors import ModelError, StateError, require_number
 from fmpt.metrics import Evaluation, Metrics, loss_and_aux
 from fmpt.model.template import Template
@@ -22,9 +22,11 @@ from fmpt.ops.scalars import held, negated, read, reciprocal
 from fmpt.optim import Optimizer
 from fmpt.passes import Work, profiled
 from fmpt.schedules import describe, value_at
-from fmpt.sharding.agree import Together
+from fmpt.sharding.comm.agree import Owing, Together, digest
+from fmpt.sharding.comm.orders import LearntOrders
+from fmpt.sharding.comm.startup import compute_device
 from fmpt.sharding.layout import HOST, Layout, Policy
-from fmpt.sharding.mesh import Place, compute_device, join
+from fmpt.sharding.mesh import Place, join
 from fmpt.sharding.packing import pack
 from fmpt.stages import Grads, Transform, nest, wrap
 from fmpt.state import Frozen, State, require_state
@@ -57,6 +59,7 @@ class Step(Reported):
         # Scratch memory and caches. No result depends on them.
         self._pool = Pool()
         self._fitted: dict[int, tuple[update.Updater, tuple[str, ...]]] = {}
+        self._orders = LearntOrders()
         self._looked_at_labels = self._warned_of_labels = False
 
     def init(
@@ -96,21 +99,32 @@ class Step(Reported):
     def __call__(self, state: State, batch: Any, *args: Any) -> tuple[State, Metrics]:
         work = self._agree("step", state, batch, args)
         given, state = state, work.states[0]
-        outcome = passes.differentiate(work)
-        with profiled("update"):
-            grads = self._grads(given, state, work, outcome)
-            divergence.check(given, grads, outcome.loss)
-            weight = held(float(work.weight), torch.float32, state._layout.device)
-            metrics = Metrics(
-                outcome.loss, weight, grads.norm, state.scaler.scale, grads.skipped, grads.lr, outcome.aux
-            )
-            return self._advance(given, state, self._adjust(state, grads), outcome.buffers), metrics
+        commits: list[update.Commit] = []  # of the updates that have begun
+        try:
+            with Owing(state._layout.groups.world, "step") as together:
+                commit = update.Commit(state, together.debts)
+                outcome = passes.differentiate(work, together.debts)
+                with profiled("update"):
+                    grads = self._grads(given, state, work, outcome)
+                    divergence.check(given, grads, outcome.loss)
+                    weight = held(float(work.weight), torch.float32, state._layout.device)
+                    metrics = Metrics(
+                        outcome.loss, weight, grads.norm, state.scaler.scale, grads.skipped, grads.lr, outcome.aux
+                    )
+                    new = self._advance(state, self._adjust(state, grads), outcome.buffers, commit, commits)
+                    divergence.send_counters(new)
+        except BaseException:
+            if self._donate and any(commit.wrote() for commit in commits):
+                update.donated(given, state)
+            raise
+        return update.donated(given, new) if self._donate else new, metrics
 
     def evaluate(self, state: State, batch: Any, *args: Any) -> Evaluation:
         """The weighted loss and aux over all ranks' rows, in eval mode and without gradients. Collective."""
         work = self._agree("step.evaluate", state, batch, args)
-        loss, aux = passes.evaluate(work)
-        return Evaluation(loss, loss.new_full((), work.weight), aux)
+        with Owing(state._layout.groups.world, "step.evaluate") as together:
+            loss, aux = passes.evaluate(work, together.debts)
+            return Evaluation(loss, loss.new_full((), work.weight), aux)
 
     def _variant(self, transforms: Iterable[Transform], optimizer: Optimizer | None = None) -> "Step":
         """The same loss with other transforms, and without donating."""
@@ -138,29 +152,41 @@ class Step(Reported):
         return known
 
     def _agree(self, name: str, state: State, batch: Any, args: tuple) -> Work:
-        """Check and cut the batch, and learn in one message what all ranks have. Nothing here waits for the device."""
+        """Check and cut the batch, and learn in one vote what all ranks have."""
         layout = require_state(state, name)._layout
-        with profiled("agree"), Together(layout.groups.world, name) as together:
+        place, world = layout.place, layout.groups.world
+        with profiled("agree"), Together(world, name) as together:
             state = state._conformed()
             _, blocks = self._fit(state)
             if name != "step.evaluate":
                 self._require_trainable(state)
             states = [state, *guests(state, args)]
             cut = batch if isinstance(batch, batches.Microbatches) else self._split(batch)
-            pieces = [(at, piece, weighs) for at, piece in enumerate(cut) if (weighs := self._weigh(piece))]
+            weights = batches.weigh(self._weight, cut)
+            pieces = [(at, cut[at], weight) for at, weight in enumerate(weights) if weight]
             self._look_at_labels(cut, layout)
-            if layout.place.ranks > 1:
+            spare = spare_for(states)
+            if place.ranks > 1:
                 together.same = "\n".join([self._text, *(each._layout.text for each in states)])
-            rows = batches.checksum(cut) if layout.place.tp > 1 else 0
-            together.numbers = [sum(piece[2] for piece in pieces), len(pieces), rows, state._trusted]
-        shares = together.rows
-        weights, counts, _, trusted = zip(*shares, strict=True)
-        if layout.place.tp > 1:
-            batches.check_alike([share[:3] for share in shares], layout.place.tp)
-        if not all(trusted):
+            mark = shapes = 0
+            if place.tp > 1:
+                mark = digest(repr((place.data_rank, weights, batches.checksum(cut))))
+                shapes = digest(repr((place.rank, batches.shapes([[piece for _, piece, _ in pieces], args]))))
+            # Over a grid whose marks are equal, these add up to nothing.
+            balance = (1 - place.tp) * mark if place.cell == (0, 0) else mark
+            own_weight = sum(weights) if place.cell == (0, 0) else 0
+            together.numbers = [own_weight, len(pieces), state._trusted, balance, shapes, self._orders.version]
+        tally = together.tally
+        if tally.total[3]:
+            batches.check_alike(world.share(mark), place.tp)
+        if not tally.least[2]:
             states[0] = State(state._template, state._republished()._fields)
-        weight, rounds = sum(weights[:: layout.place.tp]), int(max(counts))
-        return Work(name, states, args, pieces, shares, weight, rounds, self._forward, self._block, blocks, self._pool)
+        if not tally.agreed(5):
+            self._orders.forget()
+        counts = int(tally.least[1]), int(tally.most[1])
+        key = digest(name + together.same), *counts, tally.total[4]
+        stages = self._loss_fn, self._forward, self._block, blocks
+        return Work(name, states, args, pieces, tally.total[0], counts, key, *stages, self._pool, spare, self._orders)
 
     def _require_trainable(self, state: State) -> None:
         if not state._layout.trainable:
@@ -170,10 +196,6 @@ class Step(Reported):
             )
         if set(state.opt_state) != {"count", *self._optimizer.moments}:
             raise _misfit(f"it holds the moments {sorted(set(state.opt_state) - {'count'})} of another optimizer")
-
-    def _weigh(self, piece: Any) -> float:
-        rows = batches.rows(piece)
-        return batches.weigh(self._weight, piece) if self._weight and rows else rows
 
     def _look_at_labels(self, pieces: Any, layout: Layout) -> None:
         if self._weight or self._warned_of_labels or len(pieces) * layout.place.data_ranks < 2:
@@ -206,34 +228,31 @@ class Step(Reported):
             lr=held(read(state.lr_factor) * rate, torch.float32, device),
         )
 
-    def _advance(self, given: State, state: State, grads: Grads, buffers: dict[str, Tensor]) -> State:
+    def _advance(
+        self,
+        state: State,
+        grads: Grads,
+        buffers: dict[str, Tensor],
+        expected: update.Commit,
+        commits: list[update.Commit],
+    ) -> State:
         updater, _ = self._fit(state)
         plain: list[State] = []
 
         def fused(state: State, grads: Grads) -> State:
-            plain.append(state)  # from here on, a donated state is spent even if something raises
-            plain[0] = updater(state, grads)
-            return plain[0]
+            commits.append(expected if expected.debts else expected.renewed(state))
+            plain.append(updater(state, grads, commits[-1]))
+            return plain[-1]
 
-        try:
-            new = wrap(self._updating, "update", fused)(state, grads)
-            if self._updating:
-                new = update.void_on_skip(grads.skipped, state, plain[0] if plain else state, new)
-            new = new._with(
-                buffers=Frozen(
-                    {name: torch.where(grads.skipped, state.buffers[name], b) for name, b in buffers.items()}
-                ),
-                calls=held(read(state.calls) + 1, torch.int64, updater.layout.device),
-                rng=held(rng.derive(state.rng.item()), torch.int64, HOST),
-            )
-            new = self._finish(new, grads)
-        except BaseException:
-            if self._donate and plain:
-                update.donated(given, state)
-            raise
-        new = update.donated(given, new) if self._donate else new
-        divergence.send_counters(new)
-        return new
+        new = wrap(self._updating, "update", fused)(state, grads)
+        if self._updating:
+            new = update.void_on_skip(grads.skipped, state, plain[0] if plain else state, new)
+        new = new._with(
+            buffers=Frozen({name: torch.where(grads.skipped, state.buffers[name], b) for name, b in buffers.items()}),
+            calls=held(read(state.calls) + 1, torch.int64, updater.layout.device),
+            rng=held(rng.derive(state.rng.item()), torch.int64, HOST),
+        )
+        return self._finish(new, grads)
 
     def _report(self) -> Report:
         rows = [(t.name, repr(t).removeprefix(t.name)[1:-1] or "on") for t in self._transforms]

@@ -1,6 +1,8 @@
 """The plain `write` and `update` stages: one fused pass over masters, moments and compute weights."""
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import optree
 import torch
@@ -12,6 +14,8 @@ from fmpt.ops.pool import Pool
 from fmpt.ops.scalars import held, negated, read
 from fmpt.optim import Optimizer
 from fmpt.sharding import flat
+from fmpt.sharding.comm.agree import StandIn, Together
+from fmpt.sharding.comm.group import Wait
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import Layout
 from fmpt.stages import Grads, Stage
@@ -22,6 +26,65 @@ def write(shards: Iterable[Update], rule: Rule, table: Table) -> Iterator[int]:
     for index, shard in enumerate(shards):
         kernels(shard.grad.device).update(shard, rule, table)
         yield index
+
+
+class Commit:
+    """The collectives of one update, which a rank that fails on the way to it must join all the same.
+
+    The first is a sum on the device, which no host waits for, of the ranks that have failed. If any has, the update
+    is void everywhere, so even a donated state survives. The all-gathers of the new weights follow.
+    """
+
+    def __init__(self, state: State, debts: deque[StandIn]) -> None:
+        self.layout, self.debts = state._layout, debts
+        self.failures: Tensor | None = None
+        self._wholes: Sequence[Tensor] = state.params.buckets
+        self._begun = False
+        self._unpublished = deque(self.layout.trainable if flat.is_partial(self.layout) else ())
+        self._waits: list[Wait] = []
+        debts.append(self._stand_in)
+
+    def begin(self, wholes: Sequence[Tensor]) -> Any:
+        """From here on `wholes` are written. Gives whether every rank has come this far."""
+        if self.layout.place.ranks > 1:
+            self.failures = self._count_failures(0)
+        self._wholes, self._begun = wholes, True
+        return self.failures is None or read(self.failures) == 0
+
+    def publish_next(self) -> None:
+        if self._unpublished:
+            self._waits.append(self.layout.groups.data.gather(self._wholes[self._unpublished[0].index]))
+            self._unpublished.popleft()
+
+    def end(self) -> None:
+        self.debts.pop()
+        self._publish_the_rest()
+
+    def wrote(self) -> bool:
+        """After an error: whether any rank may have changed a value. On a GPU this waits for the device."""
+        return self._begun and not self.failures
+
+    def renewed(self, state: State) -> "Commit":
+        """For an update that comes after this one was made or stood in for, as when a transform has held a vote."""
+        with Together(self.layout.groups.world, "step"):
+            pass
+        return Commit(state, self.debts)
+
+    def _count_failures(self, own: int) -> Tensor:
+        return self.layout.groups.world.sum(held(own, torch.int64, self.layout.device))
+
+    def _publish_the_rest(self) -> None:
+        while self._unpublished:
+            self.publish_next()
+        while self._waits:
+            self._waits.pop()()
+
+    def _stand_in(self) -> None:
+        if self.failures is None:
+            self.failures = self._count_failures(1)
+            if self.failures == self.layout.place.ranks:
+                return
+        self._publish_the_rest()  # of a void update: the old weights, over themselves
 
 
 class Updater:
@@ -38,12 +101,8 @@ class Updater:
             for name in ("lr_scale", "weight_decay")
         ]
 
-    def __call__(self, state: State, grads: Grads) -> State:
+    def __call__(self, state: State, grads: Grads, commit: "Commit") -> State:
         layout, names, opt_state = self.layout, self.optimizer.moments, state.opt_state
-        applied = negated(read(grads.skipped))
-        live = grads.used if applied is True else grads.used & applied
-        count = opt_state["count"] + live
-        table = Table(grads.factor.to(layout.device, torch.float32), grads.lr, live, count, *self._columns)
         olds = state.params, state.master, *[opt_state[name] for name in names]
         params, master, *moments = news = olds if self.donate else self._outputs(*olds)
         before, after = (zip(*[part.buckets for part in parts[1:]], strict=True) for parts in (olds, news))
@@ -52,10 +111,13 @@ class Updater:
             cast = None if layout.master_is_view(bucket) else flat.master_part(layout, bucket, wholes[bucket.index])
             shards.append(Update(layout.tiles[bucket.index], grad, old, new, cast))
 
-        # Each bucket's new weights travel while the next is written.
-        written = self.write(shards, self.optimizer.rule, table)
-        for wait in [layout.groups.data.gather(wholes[index]) for index in written if flat.is_partial(layout)]:
-            wait()
+        applied = negated(read(grads.skipped)) & commit.begin(wholes)
+        live = grads.used if applied is True else grads.used & applied
+        count = opt_state["count"] + live
+        table = Table(grads.factor.to(layout.device, torch.float32), grads.lr, live, count, *self._columns)
+        for _ in self.write(shards, self.optimizer.rule, table):
+            commit.publish_next()  # each bucket's new weights travel while the next is written
+        commit.end()
 
         return state._with(
             master=master,
@@ -76,7 +138,7 @@ class Updater:
         return Flat(layout, "params", wholes), Flat(layout, "master", masters), *fresh
 
     def _like(self, old: Tensor) -> Tensor:
-        return self.pool.empty(old.numel(), old.dtype, old.device, pinned=old.device != self.layout.device)
+        return self.pool.empty(old.numel(), old.dtype, old.device)
 
 
 def void_on_skip(skipped: Tensor, old: State, plain: State, new: State) -> State:

@@ -1,0 +1,1 @@
+from tests import cuda  # noqa: F401  (a simulated device must come before torch)

@@ -1,26 +1,40 @@
 import os
 
 import pytest
-
-# The suite runs on gloo ranks, also on a machine with GPUs. `make test-gpu` lifts this for the tests marked gpu.
-if not os.environ.get("FMPT_TEST_GPU"):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests import ranks
+from tests import cuda, ranks
+from tests.programs import LONG
+
+if cuda.WANTED:
+    cuda.reach_child_processes()
+else:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # this pass runs on the CPU, also on a machine with GPUs
 
 settings.register_profile(
     "quick", max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=5000)
-settings.load_profile("quick")
+settings.load_profile("long" if LONG else "quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The suite has two passes. FMPT_TEST_GPU=1 chooses the one on CUDA."""
+
+    def belongs(item):
+        return item.get_closest_marker("any_device") or bool(item.get_closest_marker("gpu")) == cuda.WANTED
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    if cuda.WANTED and not torch.cuda.is_available():
+        pytest.skip("there is no GPU, and only a CPU build of torch can simulate one")
+    needs = getattr(item.get_closest_marker("gpu"), "kwargs", {})
+    if needs.get("simulated", cuda.SIMULATED) != cuda.SIMULATED:
+        pytest.skip("needs a real GPU" if cuda.SIMULATED else "needs the simulated device's counters")
 
 
 def pytest_sessionfinish():

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import tempfile
-import time
 import traceback
 import warnings
 from multiprocessing.connection import wait
@@ -12,16 +11,18 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from fmpt.sharding.mesh import start_group
+from fmpt.sharding.comm.startup import start_group
+from tests import cuda
+from tests.programs import LIMIT
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.preload"])
-LIMIT = 120
 
 
 def _serve(rank, size, store, pipe):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    cuda.prepare_rank(size)
     start_group(dist.FileStore(store, size), rank, size, rank)
     while True:
         try:
@@ -60,21 +61,28 @@ class Ranks:
         for _, pipe in self.workers:
             pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
 
+    def answer(self, rank):
+        """One rank's result of what was sent."""
+        pipe = self.workers[rank][1]
+        assert pipe.poll(LIMIT), f"rank {rank} of {self.size} hangs"
+        passed, result = cloudpickle.loads(pipe.recv_bytes())
+        assert passed, f"rank {rank} of {self.size}:\n{result}"
+        return result
+
     def run(self, function, *args, **kwargs):
         """Every rank's result. A rank that raises or hangs fails the test, and the group is replaced."""
         self.send(function, *args, **kwargs)
-        pipes, results, deadline = [pipe for _, pipe in self.workers], {}, time.monotonic() + LIMIT
+        waiting, results = {pipe: rank for rank, (_, pipe) in enumerate(self.workers)}, {}
         try:
-            while len(results) < self.size:
-                ready = wait([pipe for pipe in pipes if pipe not in results], deadline - time.monotonic())
-                assert ready, f"ranks {[at for at, pipe in enumerate(pipes) if pipe not in results]} hang"
-                for pipe in ready:
-                    passed, results[pipe] = cloudpickle.loads(pipe.recv_bytes())
-                    assert passed, f"rank {pipes.index(pipe)} of {self.size}:\n{results[pipe]}"
+            while waiting:
+                ready = wait(list(waiting), LIMIT)
+                assert ready, f"ranks {list(waiting.values())} hang"
+                for rank in map(waiting.pop, ready):
+                    results[rank] = self.answer(rank)
         except BaseException:
             self.stop()
             raise
-        return [results[pipe] for pipe in pipes]
+        return [results[rank] for rank in range(self.size)]
 
 
 _groups = {}

@@ -6,7 +6,7 @@ import nbclient
 import nbformat
 import pytest
 
-from tests.programs import ROOT, python
+from tests.programs import LIMIT, ROOT, python
 
 
 def losses(output):
@@ -45,7 +45,7 @@ def test_torchrun_restarts_to_the_same_weights(tmp_path):
 
 def test_notebook_runs_in_a_real_kernel():
     notebook = nbformat.read(ROOT / "examples/experiments.ipynb", 4)
-    nbclient.execute(notebook, cwd=ROOT / "examples", timeout=200)
+    nbclient.execute(notebook, cwd=ROOT / "examples", timeout=LIMIT)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
     assert "bf16, zero=2" in outputs[-1]["data"]["text/html"]

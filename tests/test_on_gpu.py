@@ -1,45 +1,302 @@
-"""The step on real GPUs, through NCCL where there are several. Run with `make test-gpu`."""
+"""The step on CUDA, through Triton and NCCL, and the faults that only that device has."""
 
-import itertools
+import contextlib
+import functools
+import io
+import os
+import pickle
+from pydoc_data.topics import topics
+from unittest import mock
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fmpt
-from tests import models
+from fmpt.ops import kernels
+from fmpt.tools import transfer
+from fmpt.transforms import compile as compiling
+from tests import cuda, models
+from tests.laws.test_experiments import contrastive
 from tests.laws.test_matrix import AMPS, language
-from tests.ops.test_lookups import LOOKUPS, sums_repeats
-from tests.oracle import same_bits
+from tests.laws.test_unusual_models import Experts, Reentrant, Stack, TorchLayers
+from tests.oracle import obeys_law, plain, same_bits
+from tests.programs import python
+from tests.ranks import on
 
 pytestmark = pytest.mark.gpu
 
 
-def every_setting():
-    for amp, zero, saving in itertools.product(AMPS, range(4), [False, True]):
-        _, state = language(amp=amp, zero=zero, accum=1 + 4 * saving, remat=saving, offload=saving, donate=not saving)
-        assert state.step.is_cuda and state.master.buckets[0].is_pinned() == saving
-    if torch.distributed.is_initialized():
-        language(models.llama, tp=2, amp="bf16", zero=3)
+def test_the_cards_line_lowers_the_loss_on_real_text_as_plain_pytorch_does():
+    def run():
+        text = torch.tensor(list(topics["specialnames"].encode()[:1600])).view(10, 10, 16)
+        batches = [{"input_ids": ids, "labels": ids} for ids in text]
+        torch.manual_seed(0)
+        model = models.gpt2(vocab_size=256)
+        step = fmpt.build_step(models.own_loss, amp="fp16", zero=2, accum=5)
+        state, applied, losses = step.init(model), [], []
+        for batch in batches:
+            state, metrics = step(state, step.shard(batch))
+            if not metrics.skipped:
+                applied.append(batch)
+                losses.append(float(metrics.loss))
+        assert state.step.is_cuda and kernels(state.step.device).__name__ == "fmpt.ops.gpu"
+        _, history = plain(model, models.own_loss, applied, torch.optim.AdamW)
+        assert losses == pytest.approx([loss for loss, _ in history], rel=1e-3)
+        assert len(losses) > 6 and losses[-1] < losses[0] - 0.3
+
+    on(2, run)
 
 
-def test_law_on_one_gpu():
-    every_setting()
-    sums_repeats(LOOKUPS, amp="bf16", remat=True)
-    language(lambda: models.gpt2(use_cache=False), amp="bf16", compile=True)
+@pytest.mark.parametrize("zero", range(4))
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_the_law(ranks, zero):
+    def run():
+        for at, amp in enumerate(AMPS):
+            # Over the four levels, each precision meets every combination of accumulation and the memory savers.
+            accumulates, saving = map(bool, divmod((at + zero) % 4, 2))
+            savers = {"remat": saving, "offload": saving, "donate": saving != accumulates}
+            _, state = language(steps=2, amp=amp, zero=zero, accum=1 + 2 * accumulates, **savers)
+            assert state.step.is_cuda and state.master["transformer.wte.weight"].is_cpu == saving
+
+    on(ranks, run)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_law_on_two_gpus():
-    fmpt.launch(every_setting, 2)
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [(2, {"tp": 2, "amp": "fp16"}), (4, {"tp": 2, "zero": 3, "amp": "bf16"}), (4, {"tp": 4, "tp_mode": "2d"})],
+    ids=str,
+)
+def test_tensor_parallel(ranks, settings):
+    on(ranks, lambda: language(models.llama, steps=2, remat=True, **settings) and None)
+
+
+@pytest.mark.parametrize("make", [Experts, Reentrant, TorchLayers])
+def test_unusual_models(make):
+    def run():
+        for settings in ({"zero": 3, "amp": "bf16", "remat": True}, {"zero": 1, "amp": "fp16", "accum": 2}):
+            obeys_law(make, models.mse, models.points(2), lr=0.02, **settings)
+
+    on(2, run)
+
+
+@pytest.mark.parametrize(("ranks", "settings"), [(1, {"amp": "bf16"}), (2, {"zero": 3, "amp": "fp16"})], ids=str)
+def test_compile(ranks, settings):
+    def run():
+        # The simulated device runs the graphs that the compiler has traced, but not the code that it would write.
+        traced = torch.compile(lambda forward, *args, **kwargs: forward(*args, **kwargs), backend="aot_eager")
+        with mock.patch.object(compiling, "_compiled", lambda: traced) if cuda.SIMULATED else contextlib.nullcontext():
+            before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+            obeys_law(Stack, models.mse, models.points(2), lr=0.02, compile=True, **settings)
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
+
+    on(ranks, run)
 
 
 def test_a_step_never_waits_for_the_device_and_resumes_exactly(tmp_path):
     optimizer = fmpt.optim.adamw(fmpt.schedules.cosine(0.1, 9))
-    step, batch = fmpt.build_step(models.mse, amp="fp16", clip=1.0, accum=2, optimizer=optimizer), models.points()[0]
-    state, _ = step(step.init(models.mlp(torch.nn.Dropout())), batch)
+    step = fmpt.build_step(
+        lambda model, batch, scale: models.mse(model, batch) * scale, amp="fp16", clip=1.0, accum=2, optimizer=optimizer
+    )
+    batch, scale = models.points()[0], torch.tensor([0.5])
+    state, _ = step(step.init(models.mlp(nn.Dropout())), batch, scale)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        after, _ = step(state, batch)
+        after, _ = step(state, batch, scale)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert same_bits(step(fmpt.load(fmpt.save(state, tmp_path), like=state), batch)[0], after)
+    assert same_bits(step(fmpt.load(fmpt.save(state, tmp_path), like=state), batch, scale)[0], after)
+
+
+def waits_a_step(train):
+    """How often the host waits for all of the device's work, in each further step of `train(steps)`."""
+    counts = []
+    for steps in (2, 2, 5):
+        before = cuda.simulated.counters.waits
+        train(steps)
+        counts.append(cuda.simulated.counters.waits - before)
+    return (counts[2] - counts[1]) / 3
+
+
+@pytest.mark.gpu(simulated=True)
+@pytest.mark.parametrize(("ranks", "settings"), [(1, {}), (2, {"zero": 2, "donate": True}), (2, {"tp": 2})], ids=str)
+def test_fit_never_waits_and_counting_on_the_device_waits_once(ranks, settings):
+    def loss_fn(model, batch):
+        return models.mse(model, batch), {"mean": batch["x"].mean()}
+
+    def run():
+        count = functools.partial(fmpt.count_tokens, shift=False)
+        step = fmpt.build_step(loss_fn, accum=4, amp="fp16", weight=count, **settings)
+        on_host = {**models.points()[0], "labels": torch.ones(10, 5, dtype=torch.int64)}
+        on_device = {key: values.cuda() for key, values in on_host.items()}
+
+        def train(batch, steps):
+            _, history = fmpt.fit(step, step.init(models.mlp()), [batch] * steps, progress=False)
+            assert history["weight"] == [50 * step.data_ranks] * steps
+
+        assert waits_a_step(functools.partial(train, on_host)) == 0
+        assert waits_a_step(functools.partial(train, on_device)) == 1
+        assert type(fmpt.count_tokens(on_device)) is int
+
+    on(ranks, run)
+
+
+SQUARE = torch.eye(4) * 3
+NO_16_BIT_KERNELS = {
+    "fft": lambda w, x: torch.fft.irfft(torch.fft.rfft(x) * torch.view_as_complex(w[:3, :2].contiguous())),
+    "fft of a weight": lambda w, x: x * torch.fft.fft2(w).real.sum(0),
+    "solve": lambda w, x: torch.linalg.solve(w + SQUARE.to(w), x.T).T,
+    "inverse": lambda w, x: x @ torch.linalg.inv(A=w + SQUARE.to(w)),
+    "cholesky": lambda w, x: x @ torch.linalg.cholesky(w + w.T + SQUARE.to(w)),
+    "singular values": lambda w, x: x * torch.linalg.svdvals(w),
+    "polar": lambda w, x: torch.polar(w[0], x).real,
+    "quantile": lambda w, x: x * w.quantile(0.3, 0),
+    "index_copy": lambda w, x: x.index_copy(1, torch.tensor([1], device=x.device), w[0, :1].expand(len(x), 1)),
+}
+
+
+@pytest.mark.parametrize("name", NO_16_BIT_KERNELS)
+def test_operators_that_only_cpu_autocast_widens(name):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return NO_16_BIT_KERNELS[name](self.weight, x[:, :4])[:, :3]
+
+    obeys_law(lambda: Layer(4, 4, bias=False), models.mse, models.points(2), amp="bf16")
+
+
+def test_check_takes_tensors_anywhere_among_its_arguments_and_is_not_misled_by_tf32():
+    def loss_fn(model, images, scale, more):
+        return (model(images).mean((2, 3)) * scale + more["shift"]).square().mean()
+
+    step, model = fmpt.build_step(loss_fn, accum=2), nn.Conv2d(32, 32, 3)
+    assert fmpt.check(step, model, torch.randn(4, 32, 16, 16), torch.rand(32), {"shift": torch.rand(32)}).ok
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
+class Gathers(nn.Linear):
+    def forward(self, x):
+        rows = super().forward(x)
+        return rows * fmpt.gather(rows).sum(0).tanh()
+
+
+@pytest.mark.parametrize("own_checkpoint", [False, True])
+def test_gather_inside_a_recomputed_block(own_checkpoint):
+    def loss_fn(model, batch):
+        return checkpoint(models.mse, model, batch, use_reentrant=False) if own_checkpoint else models.mse(model, batch)
+
+    def run():
+        obeys_law(
+            lambda: Stack(lambda: Gathers(16, 16), 2), loss_fn, models.points(2), lr=0.01, remat=not own_checkpoint
+        )
+        obeys_law(Stack, contrastive, models.points(2, rows=11), lr=0.01, zero=3)
+
+    on(2, run)
+
+
+def test_a_recurrent_layer_that_flattens_its_parameters():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(6, 3)
+
+        def forward(self, x):
+            self.lstm.flatten_parameters()
+            return self.lstm(x[None])[0][0]
+
+    def as_cudnn_does(layer):
+        for weight in (weight for weight in layer._flat_weights if weight.is_cuda):
+            weight.data = weight.data.clone()
+
+    with (
+        mock.patch.object(nn.LSTM, "flatten_parameters", as_cudnn_does) if cuda.SIMULATED else contextlib.nullcontext()
+    ):
+        for amp in AMPS:
+            obeys_law(Tagger, models.mse, models.points(2), amp=amp)
+
+
+CRITERION = nn.BCEWithLogitsLoss(pos_weight=torch.tensor([1.0, 2.0, 3.0]))
+
+
+class Criterion(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.BCEWithLogitsLoss(pos_weight=CRITERION.pos_weight.clone())
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, model, batch):
+        self.calls += 1
+        return self.inner(model(batch["x"]), batch["y"].sigmoid())
+
+
+def by_argument(model, batch, criterion):
+    return criterion(model(batch["x"]), batch["y"].sigmoid())
+
+
+def test_a_criterion_whose_buffers_are_on_the_host():
+    module = Criterion()
+    losses = [module, module.forward, lambda *args: module(*args), functools.partial(by_argument, criterion=CRITERION)]
+    for loss_fn in [*losses, lambda *args: by_argument(*args, CRITERION)]:
+        step, _ = obeys_law(models.mlp, loss_fn, models.points(2))
+    assert fmpt.check(step, models.mlp(), models.points()[0]).ok
+    step = fmpt.build_step(by_argument)
+    assert not step(step.init(models.mlp()), models.points()[0], CRITERION)[1].skipped
+    assert module.calls == 3 * 2 * 2 and {buffer.device.type for buffer in module.buffers()} == {"cpu"}
+
+
+def test_a_tensor_left_on_the_host_gets_a_remedy():
+    scale = torch.ones(3)
+    step = fmpt.build_step(lambda model, batch: (model(batch["x"]) * scale).mean())
+    with pytest.raises(RuntimeError, match=r"(?s)same device.*step\(state, batch, tensor"):
+        step(step.init(models.mlp()), models.points()[0])
+
+
+def test_launch_puts_arguments_on_each_ranks_own_gpu():
+    weight, file = nn.Parameter(torch.arange(6.0).cuda()), io.BytesIO()
+    transfer.Pickler(file).dump([weight, weight, weight.detach()[2:], weight.device])
+    elsewhere = torch.device("cpu")  # any device but the sender's shows that the receiver chooses
+    with mock.patch.object(transfer, "compute_device", lambda: elsewhere):
+        first, second, view, _ = pickle.loads(file.getvalue())
+    assert first is second and type(first) is nn.Parameter and first.requires_grad
+    assert first.device == view.device == elsewhere and view.tolist() == [2, 3, 4, 5]
+
+    def train(x, device):
+        assert x.device == device == torch.device("cuda", torch.cuda.current_device())
+        step = fmpt.build_step(lambda model, x: model(x).mean(), zero=3)
+        return step(step.init(nn.Linear(6, 6)), x[None])
+
+    state, metrics = fmpt.launch(train, 2, (weight.detach(), weight.device))
+    assert metrics.weight == 2 and state.step.is_cpu and state.step == 1
+
+
+def test_without_a_c_compiler_for_triton_the_reference_runs_with_one_warning():
+    program = """
+import warnings
+from unittest import mock
+from fmpt.ops import gpu
+from tests import models, oracle
+no_compiler = mock.patch.object(type(gpu.add_kernel), "run", side_effect=RuntimeError("Failed to find C compiler."))
+with warnings.catch_warnings(record=True) as caught, no_compiler:
+    warnings.simplefilter("always")
+    for _ in range(2):
+        oracle.obeys_law(models.mlp, models.mse, models.points(), amp="fp16", accum=2)
+print(*(warning.message for warning in caught))
+"""
+    assert python("-c", program).count("a C compiler (or CC") == 1
+
+
+def test_offload_pins_only_what_travels_and_updates_on_the_ranks_share_of_the_cores():
+    step = fmpt.build_step(models.mse, amp="bf16", offload=True)
+    state, host = step.init(models.mlp()), kernels(torch.device("cpu"))
+    with (
+        mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="8"),
+        mock.patch.object(os, "sched_getaffinity", lambda process: range(24)),
+        mock.patch.object(torch, "get_num_threads", lambda: 1),
+        mock.patch.object(host._C, "update", wraps=host._C.update) as update,
+        mock.patch.object(host, "update", wraps=host.update) as shards,
+    ):
+        new, _ = step(state, models.points()[0])
+    assert {call.args[1] for call in update.call_args_list} == {3}
+    assert all(call.args[0].grad.is_pinned() and call.args[0].params.is_pinned() for call in shards.call_args_list)
+    for each in (state, new):
+        assert not any(part.is_pinned() for part in [*each.master.values(), *each.opt_state["exp_avg"].values()])

@@ -56,6 +56,7 @@ def test_weights_from_a_folder_of_many_files_or_from_one_file(ranks, settings, t
         torch.testing.assert_close(buffers, dict(make().named_buffers()))
 
 
+@pytest.mark.any_device
 def test_only_rank_zero_needs_real_weights():
     def run():
         torch.manual_seed(0)
@@ -97,6 +98,7 @@ def test_refusals(tmp_path):
     on(2, run)
 
 
+@pytest.mark.any_device
 def test_a_run_goes_on_through_every_change_of_layout():
     def run():
         changes = [{"zero": 2}, {"tp": 2, "zero": 3}, {"offload": True, "zero": 1}, {"tp": 4, "tp_mode": "2d"}, {}]

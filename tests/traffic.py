@@ -3,12 +3,12 @@
 import contextlib
 from unittest import mock
 
-from fmpt.sharding.group import Group
+from fmpt.sharding.comm.group import Group
 
 
 @contextlib.contextmanager
 def counted():
-    """Gives a list that gains (collective, bytes of its tensor) for each outermost call. Polls count no bytes."""
+    """Gives a list that gains (collective, bytes of its tensor) for each outermost call. Votes count no bytes."""
     calls, depth = [], [0]
 
     def counting(name):
@@ -25,6 +25,17 @@ def counted():
 
         return method
 
-    names = ["poll", "gather", "scatter", "exchange", "sum", "broadcast"]
+    names = [
+        "poll",
+        "announce",
+        "gather",
+        "scatter",
+        "exchange",
+        "reduce_scatter",
+        "all_reduce",
+        "stack",
+        "sum",
+        "broadcast",
+    ]
     with mock.patch.multiple(Group, **{name: counting(name) for name in names}):
         yield calls

@@ -10,7 +10,7 @@ import torch
 
 from fmpt.access import check_dtype, state_dict, wholes
 from fmpt.checkpoint import files, folder
-from fmpt.sharding.agree import Together
+from fmpt.sharding.comm.agree import Together
 from fmpt.state import State, require_state
 
 

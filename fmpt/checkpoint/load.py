@@ -13,10 +13,11 @@ from fmpt import inventory
 from fmpt.checkpoint import files, folder
 from fmpt.checkpoint.background import finish
 from fmpt.errors import CheckpointError, listing
-from fmpt.sharding import flat, split
-from fmpt.sharding.agree import Together
+from fmpt.sharding import flat
+from fmpt.sharding.comm.agree import Together
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import HOST, Weight
+from fmpt.sharding.tensor import split
 from fmpt.state import State, require_state
 
 # What reading can raise on a manifest that has the right checksum but was not written by `save`.

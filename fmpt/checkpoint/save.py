@@ -14,9 +14,10 @@ from fmpt.checkpoint import files, folder
 from fmpt.checkpoint.background import Saving, finish
 from fmpt.errors import CheckpointError, require_count
 from fmpt.inventory import contents
-from fmpt.sharding.agree import Together
+from fmpt.sharding.comm.agree import Together
+from fmpt.sharding.comm.connections import Disconnected
+from fmpt.sharding.comm.group import Group
 from fmpt.sharding.flat import Flat
-from fmpt.sharding.group import Disconnected, Group
 from fmpt.sharding.layout import HOST
 from fmpt.sharding.mesh import background_group
 from fmpt.state import State, require_state

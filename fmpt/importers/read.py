@@ -8,14 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import hjson
-
 from fmpt.build import build_step
 from fmpt.errors import ConfigError, require_count
 from fmpt.importers import colossalai, deepspeed, syntax
 from fmpt.importers.config import Config
 from fmpt.importers.section import Findings, Section
-from fmpt.sharding.mesh import running_ranks
+from fmpt.sharding.comm.startup import running_ranks
 
 _LARGEST, _DEEPEST = 1_000_000, 50
 _TOKENS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|\'(?:[^\'\\\n]|\\.)*+\'?|#.*|//.*|/\*(?s:.*?)(?:\*/|\Z)|[][{}()]')
@@ -81,6 +79,10 @@ def _text(path: Path) -> str:
 
 
 def _json(text: str) -> dict[str, Any]:
+    try:
+        import hjson  # here, so that training does without it
+    except ImportError:
+        raise ConfigError("Reading it needs hjson. Install that with: pip install hjson") from None
     try:
         values = hjson.loads(text, object_pairs_hook=_once_each)
     except ConfigError:

@@ -8,9 +8,9 @@ from fmpt.errors import ConfigError, listing
 from fmpt.model.plans import Role, is_plain
 from fmpt.model.template import Parts
 from fmpt.sharding.mesh import Place, divisors
-from fmpt.sharding.pairs import Pair, out_dim
-from fmpt.sharding.split import Cut, Split
-from fmpt.sharding.summa import ACROSS, DOWN
+from fmpt.sharding.tensor.pairs import Pair, out_dim
+from fmpt.sharding.tensor.split import Cut, Split
+from fmpt.sharding.tensor.summa import ACROSS, DOWN
 
 _HEADS = ("num_heads", "n_heads", "n_head", "nhead", "heads", "num_attention_heads")
 _HEAD_WIDTHS = ("head_dim", "head_size", "d_head", "dim_head", "attention_head_size")

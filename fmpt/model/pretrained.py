@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fmpt.errors import CheckpointError, listing
 from fmpt.model.template import Template
-from fmpt.sharding.split import Box
+from fmpt.sharding.tensor.split import Box
 
 
 class Pretrained:

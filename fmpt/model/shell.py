@@ -18,10 +18,10 @@ from fmpt.errors import LossError, ModelError
 from fmpt.model.template import Parts, Template
 from fmpt.ops.precision import NOTHING, Scope, autocast
 from fmpt.shadow import shadowed
-from fmpt.sharding.grid import Grid
-from fmpt.sharding.layers import SplitWeight
 from fmpt.sharding.layout import Bucket, Layout, Weight
-from fmpt.sharding.lazy import Lazy, changed_in_place
+from fmpt.sharding.tensor.grid import Grid
+from fmpt.sharding.tensor.layers import SplitWeight
+from fmpt.sharding.zero.lazy import Lazy, changed_in_place
 
 
 class Block(NamedTuple):
@@ -95,6 +95,9 @@ class Shell:
                     )
         self.parts = template.parts.copy(replacements, layout.device)
         fuse_gelu(self.parts, layout)
+        for module in self.parts.modules.values():
+            if isinstance(module, nn.RNNBase):  # on a GPU it would move the weights out of their buckets
+                vars(module)["flatten_parameters"] = lambda: None
         for pair in layout.policy.pairs:
             pair.install(self.parts.modules, self.grid)
         self._modes = [(vars(module), module.training) for module in self.parts.modules.values()]
@@ -178,7 +181,7 @@ class Shell:
 
     def release(self, template: Template, sound: bool) -> None:
         """End the call. A shell whose call raised is not used again, since the model may be in any condition."""
-        self.link.fetch = self.link.take = self.grid.lockstep = None
+        self.link.fetch = self.link.take = self.grid.sequencer = None
         if sound:
             template.shells.setdefault(self.layout, []).append(self)
 

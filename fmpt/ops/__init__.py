@@ -9,27 +9,32 @@ import torch
 
 from fmpt.ops import reference
 
-_FUSED = {
-    "cpu": ("fmpt.ops.cpu", "Install a C compiler, or point CC at one"),
-    "cuda": ("fmpt.ops.gpu", "Install triton"),
+_REMEDIES = {
+    "cpu": "Install a C compiler, or point CC at one",
+    "cuda": "They need triton, a C compiler (or CC pointed at one) and Python's headers",
 }
 
 
 @functools.cache
 def kernels(device: torch.device) -> ModuleType:
-    """The fastest kernels that load for `device`."""
+    """The fastest kernels that work on `device`."""
     return _load(device.type)
 
 
 @functools.cache
 def _load(kind: str) -> ModuleType:
-    module, remedy = _FUSED[kind]
     try:
-        return importlib.import_module(module)
-    except (OSError, ImportError) as error:
+        if kind == "cpu":
+            return importlib.import_module("fmpt.ops.cpu")
+        gpu = importlib.import_module("fmpt.ops.gpu")
+        gpu.try_out()
+        return gpu
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # what Triton raises depends on which of its tools is missing
         warnings.warn(
             f"fmpt's fused {kind} kernels did not load ({error}), so updates run in plain PyTorch, which is slower. "
-            f"{remedy}.",
+            f"{_REMEDIES[kind]}.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -23,9 +23,12 @@ _HOST = torch.device("cpu")
 
 
 def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
-    count, dtype = len(sources), _DTYPES[sources[0].dtype]
-    addresses = struct.pack("P" * count, *map(Tensor.data_ptr, sources))
-    _C.add(total.data_ptr(), addresses, count, total.numel(), dtype, first, torch.get_num_threads())
+    size, dtype = total.numel(), sources[0].dtype
+    terms: list[int] = []
+    for values in sources:
+        terms += range(values.data_ptr(), values.data_ptr() + values.nbytes, max(size, 1) * dtype.itemsize)
+    addresses = struct.pack("P" * len(terms), *terms)
+    _C.add(total.data_ptr(), addresses, len(terms), size, _DTYPES[dtype], first, torch.get_num_threads())
 
 
 def pack(total: Tensor, starts: Sequence[int], sources: Sequence[Tensor], first: bool) -> None:
@@ -42,7 +45,7 @@ def squares(buffers: Sequence[Tensor]) -> Tensor:
 
 
 def update(shard: Update, rule: Rule, table: Table) -> None:
-    tiles, grad, old, new, params = shard
+    tiles, grad, old, new, params, threads = shard
     address, absent = Tensor.data_ptr, (0,) * (2 - rule.moments)
     job = _JOB.pack(
         *(address(tiles), address(grad), *map(address, old), *absent, *map(address, new), *absent),
@@ -51,4 +54,4 @@ def update(shard: Update, rule: Rule, table: Table) -> None:
         *(tiles.shape[0], _DTYPES[grad.dtype], 0 if params is None else _DTYPES[params.dtype]),
         *(rule.moments, rule.nesterov, rule.decoupled, rule.beta1, rule.beta2, rule.eps),
     )
-    _C.update(job, torch.get_num_threads())
+    _C.update(job, threads or torch.get_num_threads())

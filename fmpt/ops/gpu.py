@@ -23,11 +23,14 @@ def _widened(x):
 
 
 @triton.jit
-def add_kernel(total, values, n, FIRST: tl.constexpr, BLOCK: tl.constexpr):
+def add_kernel(total, values, n, TERMS: tl.constexpr, FIRST: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = _widened(tl.load(values + at, at < n))
     if not FIRST:
         x += tl.load(total + at, at < n)
+    for _ in tl.static_range(TERMS - 1):
+        values += n
+        x += _widened(tl.load(values + at, at < n))
     tl.store(total + at, x, at < n)
 
 
@@ -96,10 +99,17 @@ def update_kernel(
         tl.store(params + at, _rounded(w, params.dtype.element_ty), inside)
 
 
+def try_out() -> None:
+    """Triton builds its launcher with a C compiler at the first launch, so only a launch shows that it can work."""
+    values = torch.zeros(64, device="cuda")
+    add(values, [values], True)
+
+
 def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
     n = total.numel()
-    for at, values in enumerate(sources if n else ()):
-        add_kernel[(triton.cdiv(n, TILE),)](total, values, n, first and not at, TILE, num_warps=WARPS)
+    for values in sources if n else ():
+        add_kernel[(triton.cdiv(n, TILE),)](total, values, n, values.numel() // n, first, TILE, num_warps=WARPS)
+        first = False
 
 
 pack = reference.pack  # it serves small weights, for which torch's foreach operators need the fewest launches

@@ -1,34 +1,30 @@
 """Makes a lookup in a 16-bit weight sum its gradient in fp32.
 
 torch adds the gradients of a repeated index one by one in the weight's dtype, and in bf16 such a sum stops growing at
-256 terms. Plain autocast never meets this, since its weights are fp32. The rules are kernels on the autocast keys, as
-in `autocast.py`, and change no value in forward.
+256 terms. Plain autocast never meets this, since its weights are fp32. The rules change no value in forward.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-_aten = torch.ops.aten
-_NARROW = (torch.float16, torch.bfloat16)
-_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
-_scopes: list[None] = []  # those of all threads, since on a GPU autograd recomputes in a thread of its own
+from fmpt.ops.rules import Rule
 
 
-@contextlib.contextmanager
-def wide_sums(device: torch.device) -> Iterator[None]:
-    """Within this, the rules hold wherever autocast is on."""
-    _register(_KEYS[device.type])
-    _scopes.append(None)
-    try:
-        yield
-    finally:
-        _scopes.pop()
+def wide_sums(kind: str) -> dict[str, Rule]:
+    """The rules, which are the same for each kind of device."""
+    rules: dict[str, Rule] = {"embedding": _rows, "embedding_bag": _bags, "embedding_bag.padding_idx": _bags}
+    rules |= dict.fromkeys(["index.Tensor", "take", "gather", "index_select"], _elements)
+    return {name: functools.partial(_if_narrow, rule) for name, rule in rules.items()}
+
+
+def _if_narrow(rule: Rule, op: Any, table: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if table.dtype in (torch.float16, torch.bfloat16):
+        return rule(op, table, *args, **kwargs)
+    return op(table, *args, **kwargs)
 
 
 def _learns(table: Tensor) -> bool:
@@ -63,24 +59,3 @@ def _elements(op: Any, table: Tensor, *args: Any, **kwargs: Any) -> Any:
     if _learns(table) and (source.is_leaf or isinstance(table, FunctionalTensor)):
         return op(table.float(), *args, **kwargs).to(table.dtype)
     return op(table, *args, **kwargs)
-
-
-@functools.cache
-def _register(key: torch._C.DispatchKey) -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    rules: dict[Callable[..., Any], list[Any]] = {
-        _rows: [_aten.embedding.default],
-        _bags: [_aten.embedding_bag.default, _aten.embedding_bag.padding_idx],
-        _elements: [_aten.index.Tensor, _aten.take.default, _aten.gather.default, _aten.index_select.default],
-    }
-    for rule, ops in rules.items():
-        for op in ops:
-            library.impl(op, functools.partial(_run, key, rule, op), key.name, with_keyset=True)
-    return library
-
-
-def _run(key: torch._C.DispatchKey, rule: Callable[..., Any], op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _scopes or args[0].dtype not in _NARROW:
-        return op.redispatch(keys.remove(key), *args, **kwargs)
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
-        return rule(op, *args, **kwargs)

@@ -38,3 +38,4 @@ class Update(NamedTuple):
     old: tuple[Tensor, ...]  # master, then the moments
     new: tuple[Tensor, ...]
     params: Tensor | None  # receives the new master, rounded to its own dtype
+    threads: int = 0  # for the C kernel; by default, as many as torch uses

@@ -18,16 +18,16 @@ _STAGGERS = itertools.cycle([64 * (13 * turn % 61) for turn in range(61)])
 class Pool:
     """Hands out uninitialised flat tensors, and takes each back when its last view dies.
 
-    Only plain host memory is pooled: torch already caches device memory and pinned memory.
+    Only host memory is pooled: torch already caches device memory.
     """
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[memoryview]] = defaultdict(list)
 
-    def empty(self, size: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
+    def empty(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         nbytes = size * dtype.itemsize
-        if nbytes < _SMALL or pinned or device.type != "cpu":
-            return torch.empty(size, dtype=dtype, device=device, pin_memory=pinned)
+        if nbytes < _SMALL or device.type != "cpu":
+            return torch.empty(size, dtype=dtype, device=device)
         free = self._free[nbytes]
         memory = free.pop() if free else _map(nbytes)
         lease = memoryview(memory)
@@ -40,10 +40,10 @@ class Pool:
         return zeros(size, dtype, device) if huge else self.empty(size, dtype, device)
 
 
-def zeros(size: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
+def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Flat zeros. Large ones on the host are fresh huge pages, which the system zeroes when they are first touched."""
-    if size * dtype.itemsize < _SMALL or pinned or device.type != "cpu":
-        return torch.zeros(size, dtype=dtype, device=device, pin_memory=pinned)
+    if size * dtype.itemsize < _SMALL or device.type != "cpu":
+        return torch.zeros(size, dtype=dtype, device=device)
     return torch.frombuffer(_map(size * dtype.itemsize), dtype=dtype)
 
 

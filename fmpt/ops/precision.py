@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import torch
 
 from fmpt.ops import widen
-from fmpt.ops.autocast import cuda_policy
+from fmpt.ops.autocast import one_policy
 from fmpt.ops.lookups import wide_sums
 from fmpt.ops.pool import Pool
+from fmpt.ops.rules import applied
 
 Scope = contextlib.AbstractContextManager
 NOTHING = contextlib.nullcontext()
@@ -30,11 +31,17 @@ def arithmetic(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Sc
 
 @contextlib.contextmanager
 def _in_16_bits(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Iterator[None]:
-    with autocast(device, torch.float32), wide_sums(device), contextlib.ExitStack() as stack:
+    with autocast(device, torch.float32), autocast_rules(device), contextlib.ExitStack() as stack:
         if device.type == "cpu":
-            stack.enter_context(cuda_policy())
             for dtype in dtypes:
                 stack.enter_context(NOTHING if widen.has_units(dtype) else widen.Widen(dtype, pool))
+        yield
+
+
+@contextlib.contextmanager
+def autocast_rules(device: torch.device) -> Iterator[None]:
+    """What fmpt adds to autocast."""
+    with applied(one_policy, device), applied(wide_sums, device):
         yield
 
 

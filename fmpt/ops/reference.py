@@ -11,9 +11,14 @@ _BLOCK = 1 << 20
 
 
 def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
-    """Add `sources`, in order, into the fp32 `total`, or overwrite it if these are the `first`."""
-    for at, values in enumerate(sources):
-        (total.copy_ if first and not at else total.add_)(values.view(-1))
+    """Add `sources`, in order, into the fp32 `total`, or overwrite it if these are the `first`.
+
+    A source may hold several terms of the size of `total`, end to end.
+    """
+    for values in sources:
+        for term in values.view(-1).split(len(total)):
+            (total.copy_ if first else total.add_)(term)
+            first = False
 
 
 def pack(total: Tensor, starts: Sequence[int], sources: Sequence[Tensor], first: bool) -> None:
@@ -36,6 +41,7 @@ def update(shard: Update, rule: Rule, table: Table) -> None:
     """Apply the factor and the optimizer, and write master, moments and compute weights."""
     for old, new in zip(shard.old, shard.new, strict=True):
         new.copy_(old)
+    table = Table(*(column.cpu() for column in table))
     spans: dict[int, slice] = {}
     for start, length, weight in shard.tiles.tolist():
         spans[weight] = slice(spans[weight].start if weight in spans else start, start + length)

@@ -5,6 +5,7 @@ GPU a read would wait, so they stay tensors. Code between `read` and `held` uses
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,3 +32,26 @@ def negated(flag: Any) -> Any:
 
 def reciprocal(value: Any) -> Any:
     return math.inf if type(value) is float and not value else 1 / value
+
+
+class HostCopy:
+    """Scalars on their way to the host, all in one message.
+
+    `float(tensor)` would wait for everything that the device has been given. Reading these waits only for what came
+    before they were sent.
+    """
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._values = list(values)
+        self._places = [at for at, value in enumerate(values) if isinstance(value, Tensor) and value.is_cuda]
+        if self._places:
+            message = torch.stack([values[at].detach().reshape(()).double() for at in self._places])
+            self._copy = message.to("cpu", non_blocking=True)
+            self._arrived = torch.cuda.current_stream().record_event()
+
+    def numbers(self) -> list[float]:
+        if self._places:
+            self._arrived.synchronize()
+            for at, number in zip(self._places, self._copy.tolist(), strict=True):
+                self._values[at] = number
+        return [float(value) for value in self._values]

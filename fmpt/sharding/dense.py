@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fmpt.shadow import shadowed
-from fmpt.sharding.layers import SplitWeight
-from fmpt.sharding.lazy import Lazy
+from fmpt.sharding.tensor.layers import SplitWeight
+from fmpt.sharding.zero.lazy import Lazy
 
 
 class _Dense(torch.autograd.Function):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fmpt.errors import StateError, suggestion
 from fmpt.ops import pool, rng
-from fmpt.sharding import split
 from fmpt.sharding.layout import Bucket, Layout, Weight
+from fmpt.sharding.tensor import split
 
 
 @optree.register_pytree_node_class(namespace="fmpt")
@@ -133,13 +133,11 @@ def describe(layout: Layout, kind: str) -> list[tuple[int, torch.dtype, torch.de
 
 
 def zeros(layout: Layout, kind: str) -> Flat:
-    pinned = kind == "master" and layout.master_device != layout.device
-    parts = describe(layout, kind)
-    return Flat(layout, kind, [pool.zeros(*part, pinned) for part in parts])
+    return Flat(layout, kind, [pool.zeros(*part) for part in describe(layout, kind)])
 
 
 def zeros_like(like: Flat) -> Flat:
-    return Flat(like.layout, like.kind, [pool.zeros(len(b), b.dtype, b.device, b.is_pinned()) for b in like.buckets])
+    return Flat(like.layout, like.kind, [pool.zeros(len(b), b.dtype, b.device) for b in like.buckets])
 
 
 def master_part(layout: Layout, bucket: Bucket, params: Tensor) -> Tensor:
@@ -155,11 +153,10 @@ def is_partial(layout: Layout) -> bool:
 def blank(layout: Layout) -> tuple[Flat, Flat]:
     """Zeroed masters and compute weights, sharing memory where they can. Fill the masters, then call `publish`."""
     params = zeros(layout, "params")
-    pinned = layout.master_device != layout.device
     masters = [
         master_part(layout, bucket, params.buckets[bucket.index])
         if layout.master_is_view(bucket)
-        else pool.zeros(size, dtype, device, pinned)
+        else pool.zeros(size, dtype, device)
         for bucket, (size, dtype, device) in zip(layout.trainable, describe(layout, "master"), strict=True)
     ]
     return Flat(layout, "master", masters), params

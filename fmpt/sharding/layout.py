@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from fmpt.ops.operands import ALIGN, TILE
+from fmpt.sharding.comm.group import FEW
 from fmpt.sharding.mesh import Groups, Place, groups
-from fmpt.sharding.split import Shape, Split, local_shape
+from fmpt.sharding.tensor.split import Shape, Split, local_shape
 
 HOST = torch.device("cpu")
 
@@ -116,6 +117,21 @@ class Layout:
     @cached_property
     def trained(self) -> tuple[Weight, ...]:
         return tuple(weight for bucket in self.trainable for weight in bucket.weights)
+
+    @cached_property
+    def units(self) -> dict[int, list[Bucket]]:
+        units: dict[int, list[Bucket]] = {}
+        for bucket in self.buckets:
+            units.setdefault(bucket.unit, []).append(bucket)
+        return units
+
+    @cached_property
+    def overlap(self) -> int:
+        """How many gathers, and how many reductions, may be in flight while the model computes.
+
+        A few ranks on the CPU send with the cores that they compute with, so a second one would only cost memory.
+        """
+        return 1 if self.device.type == "cpu" and self.place.data_ranks <= FEW else 2
 
     @cached_property
     def named(self) -> dict[str, Weight]:

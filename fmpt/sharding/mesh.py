@@ -1,10 +1,6 @@
-"""This process's place among the ranks, its device, and the groups that it belongs to."""
+"""This process's place among the ranks, and the groups that it belongs to."""
 
-import atexit
-import contextlib
-import glob
 import math
-import os
 import weakref
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,8 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from fmpt._compat import default_group_timeout
 from fmpt.errors import ConfigError, listing, require_count
-from fmpt.sharding.group import Group
+from fmpt.sharding.comm.connections import Connections
+from fmpt.sharding.comm.group import FEW, TAGS, Group
+from fmpt.sharding.comm.startup import compute_device, join_torchrun
 
 
 @dataclass(frozen=True)
@@ -53,38 +52,8 @@ class Groups(NamedTuple):
 
 def join() -> Place:
     """This rank's place in the default process group, which is set up first if torchrun started us."""
-    if not dist.is_initialized() and running_ranks() > 1 and "RANK" in os.environ:
-        store, rank, ranks = next(dist.rendezvous("env://"))
-        # torchrun keeps its store across restarts, and with it the addresses of ranks that have died.
-        store = dist.PrefixStore(f"fmpt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        start_group(store, rank, ranks, int(os.environ.get("LOCAL_RANK", rank)))
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    join_torchrun()
     return Place(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Place()
-
-
-def running_ranks() -> int:
-    """How many ranks there are, without joining them."""
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-
-
-def start_group(store: Any, rank: int, ranks: int, local_rank: int) -> None:
-    """Join a new default process group: NCCL with one GPU a rank, or gloo where there are none."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if gpus and local_rank >= gpus:
-        raise ConfigError(
-            f"Local rank {local_rank} has no GPU: this machine has {gpus}. Start at most {gpus} ranks on it, or set "
-            'CUDA_VISIBLE_DEVICES="" to train on the CPU.'
-        )
-    if gpus:
-        torch.cuda.set_device(local_rank)
-    dist.init_process_group("nccl" if gpus else "gloo", store=store, rank=rank, world_size=ranks)
-
-
-def compute_device() -> torch.device:
-    """The current GPU if there is one and the process group can use it; else the CPU."""
-    if torch.cuda.is_available() and (not dist.is_initialized() or "nccl" in dist.get_backend_config()):
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
 
 
 def divisors(*counts: int) -> list[int]:
@@ -123,6 +92,7 @@ def groups(place: Place) -> Groups:
         return _ALONE
     made = _made.setdefault(dist.group.WORLD, {})
     if place.grid not in made:
+        made.setdefault("connections", _new_connections())
         ranks = torch.arange(place.ranks, device="cpu").view(-1, *place.grid)
         cuts = [
             ranks.view(1, -1),
@@ -132,7 +102,7 @@ def groups(place: Place) -> Groups:
             ranks.view(-1, place.grid[1]),
         ]
         world, data, tensor, *axes = (
-            replace(_group(cut.tolist(), place.rank, made), tag=4 * role) for role, cut in enumerate(cuts)
+            replace(_group(cut.tolist(), place.rank, made), tag=TAGS * role) for role, cut in enumerate(cuts)
         )
         made[place.grid] = Groups(world, data, tensor, (axes[0], axes[1]))
     return made[place.grid]
@@ -144,27 +114,21 @@ def background_group(place: Place) -> Group:
         return Group()
     made = _made.setdefault(dist.group.WORLD, {})
     if "background" not in made:
-        made["background"] = Group(place.rank, place.ranks, _gloo_group([list(range(place.ranks))]))
+        connections = _new_connections()
+        made["background"] = Group(place.rank, place.ranks, connections, connections.gloo([list(range(place.ranks))]))
     return made["background"]
+
+
+def _new_connections() -> Connections:
+    return Connections(default_group_timeout(compute_device()))
 
 
 def _group(members: list[list[int]], rank: int, made: dict[Any, Any]) -> Group:
     key = repr(members)
     if key not in made and len(members[0]) > 1:
-        direct = compute_device().type == "cpu"
-        host = _gloo_group(members)
-        device = host if direct else dist.new_subgroups_by_enumeration(members, backend="nccl")[0]
+        connections, on_cpu = made["connections"], compute_device().type == "cpu"
+        host = connections.gloo(members)
+        device = host if on_cpu else connections.nccl(members)
         mine = next(ranks for ranks in members if rank in ranks)
-        made[key] = Group(mine.index(rank), len(mine), host, device, direct)
+        made[key] = Group(mine.index(rank), len(mine), connections, host, device, direct=on_cpu and len(mine) <= FEW)
     return made.get(key, Group())
-
-
-def _gloo_group(members: list[list[int]]) -> Any:
-    before = set(glob.glob("/proc/self/task/*"))
-    group = dist.new_subgroups_by_enumeration(members, backend="gloo")[0]
-    # gloo's event thread spins while another thread holds a connection's lock. If it wakes by preempting that very
-    # thread, a whole time slice is lost. Under the batch policy it keeps its share of the CPU but does not preempt.
-    for task in set(glob.glob("/proc/self/task/*")) - before:
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(int(os.path.basename(task)), os.SCHED_BATCH, os.sched_param(0))
-    return group

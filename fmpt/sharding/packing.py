@@ -2,16 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from fmpt.sharding.layout import Bucket, Layout, Policy, Weight, aligned
-from fmpt.sharding.split import Shape, local_shape
+from fmpt.sharding.tensor.split import Shape, local_shape
 
 # A bucket holds about this share of the model, within limits: small ones waste messages, and large ones memory.
 SHARE, SMALLEST, LARGEST = 16, 1 << 16, 1 << 22
+PIECE = 1 << 18  # values of a bucket for each data rank, below which latency costs more than bandwidth
 _VECTOR = 1 << 16
 
 
@@ -58,18 +59,32 @@ def _units(weights: Sequence[Entry], policy: Policy) -> dict[str, int]:
     sends = policy.place.ranks > 1 or policy.offload  # if nothing travels, fewer buckets are simply faster
     if not sends and total <= SHARE * SMALLEST:
         return dict.fromkeys(sizes, 0)
-    share = SHARE if policy.zero > 1 else SHARE // 4  # below level 2, small buckets save no memory
-    limit = min(max(total // share, SMALLEST), LARGEST) if sends else LARGEST
-    modules = set(policy.units)
-    units, unit, filled, previous = {}, 0, 0, None
-    for entry in weights:
-        size = sizes[entry.name]
-        if len(entry.shape) < 2 and size <= _VECTOR:
-            units[entry.name] = 0
-            continue
-        parents = itertools.accumulate(entry.name.split("."), lambda path, part: f"{path}.{part}")
-        module = next((path for path in parents if path in modules), "")
-        if module != previous or (not module and filled + size > limit):
+    share = total // (SHARE if policy.zero > 1 else SHARE // 4)  # below level 2, small buckets save no memory
+    least = min(PIECE * policy.place.data_ranks, share)  # so that messages stay large as ranks are added
+    limit = max(min(share, LARGEST), SMALLEST, least) if sends else LARGEST
+
+    matrices = [entry.name for entry in weights if len(entry.shape) > 1 or sizes[entry.name] > _VECTOR]
+    units = dict.fromkeys(sizes, 0)
+    unit, filled, after_module = 0, 0, False
+    for names, is_module in _inseparable(matrices, set(policy.units)):
+        size = sum(sizes[name] for name in names)
+        room = least if is_module else limit
+        if not unit or is_module != after_module or filled + size > room:
             unit, filled = unit + 1, 0
-        units[entry.name], filled, previous = unit, filled + size, module
+        units |= dict.fromkeys(names, unit)
+        filled, after_module = filled + size, is_module
     return units
+
+
+def _inseparable(names: Sequence[str], modules: set[str]) -> Iterator[tuple[list[str], bool]]:
+    """The weights of each of `modules`, and each other weight alone. Also says which of the two it is."""
+
+    def module_of(name: str) -> str:
+        parents = itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
+        return next((path for path in parents if path in modules), "")
+
+    for module, members in itertools.groupby(names, module_of):
+        if module:
+            yield list(members), True
+        else:
+            yield from (([name], False) for name in members)

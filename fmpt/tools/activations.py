@@ -14,9 +14,7 @@ from fmpt.batch import map_leaves
 from fmpt.errors import Error, ModelError
 from fmpt.model.shell import blocks_through, fuse_gelu
 from fmpt.model.template import Template
-from fmpt.ops.autocast import cuda_policy
-from fmpt.ops.lookups import wide_sums
-from fmpt.ops.precision import autocast
+from fmpt.ops.precision import autocast, autocast_rules
 from fmpt.sharding.layout import Layout
 from fmpt.step import Step
 
@@ -66,8 +64,7 @@ def peak(step: Step, template: Template, layout: Layout, microbatch: Any) -> int
         with (
             mode,
             _Peak(list(blanks.values())) as found,
-            cuda_policy(),
-            wide_sums(device),
+            autocast_rules(device),
             blocks_through(parts, layout.policy.blocks, step._block),
         ):
             with autocast(device, layout.policy.dtype):

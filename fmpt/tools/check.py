@@ -1,6 +1,8 @@
 """`fmpt.check`: tests the law on the user's own model, against plain fp32 PyTorch on the whole batch."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +16,10 @@ from fmpt.errors import ConfigError
 from fmpt.metrics import loss_and_aux
 from fmpt.model.template import Parts, Template
 from fmpt.ops import rng
-from fmpt.sharding.agree import Together
-from fmpt.sharding.mesh import compute_device, groups, join
+from fmpt.placement import criteria_on, on_device
+from fmpt.sharding.comm.agree import Together
+from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.mesh import groups, join
 from fmpt.state import State
 from fmpt.step import Step
 from fmpt.table import Report
@@ -53,11 +57,28 @@ def check(step: Step, model: Any, batch: Any, *args: Any) -> Check:
 
     Every rank passes the same, whole `batch`, and the model must fit on one device. Collective.
     """
+    with _without_tf32():
+        return _check(step, model, batch, args)
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """TF32, which cuDNN uses by default, has 10 bits. Its rounding would look like a fault of the loss."""
+    with contextlib.ExitStack() as stack:
+        backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
+        for backend in backends:
+            if backend.fp32_precision == "tf32":
+                backend.fp32_precision = "ieee"
+                stack.callback(setattr, backend, "fp32_precision", "tf32")
+        yield
+
+
+def _check(step: Step, model: Any, batch: Any, args: tuple) -> Check:
     device = compute_device()
     with Together(groups(join()).world, "fmpt.check") as together:
         together.same = f"a batch with checksum {batches.checksum([batch])} (pass the whole batch, not a shard)"
         parts = _plain_copy(model, device)
-        plain = _Plain(step, parts, [_plain_copy(arg, device).model if isinstance(arg, State) else arg for arg in args])
+        plain = _Plain(step, parts, [_plain_argument(arg, device) for arg in args])
         want = plain.gradient(_joined(batch) if isinstance(batch, batches.Microbatches) else batch)
         cause, split_error = plain.why_cutting_matters(_pieces(step, batch), want)
     for transform in step._transforms:
@@ -88,6 +109,10 @@ def check(step: Step, model: Any, batch: Any, *args: Any) -> Check:
     return Check(title, header, rows, notes, ok=cause == "none", error=error, tolerance=tolerance, cause=cause)
 
 
+def _plain_argument(arg: Any, device: torch.device) -> Any:
+    return _plain_copy(arg, device).model if isinstance(arg, State) else on_device(arg, device)
+
+
 def _plain_copy(model: Any, device: torch.device) -> Parts:
     """The model in fp32, with all randomness off but BatchNorm as it was. A state gives its model, frozen."""
     template = model._template if isinstance(model, State) else Template.of(model)
@@ -115,7 +140,7 @@ def _pieces(step: Step, batch: Any) -> list[tuple[Any, float]]:
     items = batch if given else [batch]
     shards = [shard for item in items for shard in batches.cut(item, step.data_ranks, range(step.data_ranks))]
     cut = shards if given else [piece for shard in shards for piece in step._split(shard)]
-    return [(piece, weight) for piece in cut if (weight := step._weigh(piece))]
+    return [(piece, weight) for piece, weight in zip(cut, batches.weigh(step._weight, cut), strict=True) if weight]
 
 
 def _joined(pieces: batches.Microbatches) -> Any:
@@ -143,7 +168,7 @@ class _Plain:
 
     def gradient(self, batch: Any) -> Gradient:
         device = compute_device()
-        with torch.enable_grad(), rng.borrowed(device):
+        with torch.enable_grad(), rng.borrowed(device), criteria_on(device, [self.loss_fn, *self.args]):
             loss = loss_and_aux(self.loss_fn(self.parts.model, batches.for_loss(batch, device), *self.args))[0]
             if loss.requires_grad:
                 loss.backward()

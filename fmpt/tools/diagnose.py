@@ -7,6 +7,7 @@ import torch
 
 from fmpt import optim, passes
 from fmpt.errors import listing
+from fmpt.sharding.comm.agree import Owing
 from fmpt.sharding.flat import Flat
 from fmpt.state import State, require_state
 from fmpt.step import Step
@@ -111,7 +112,8 @@ def _replay(step: Step, state: State, batch: Any, args: tuple) -> _Replay:
     probe = Probe()
     watched = step._variant([probe.transform, *(each for each in step._transforms if each.name != "compile")])
     work = watched._agree("fmpt.diagnose", state, batch, args)
-    outcome = passes.differentiate(work)
+    with Owing(state._layout.groups.world, "fmpt.diagnose") as together:
+        outcome = passes.differentiate(work, together.debts)
     found = state._layout.groups.world.share(min(probe.faults, default=None))
     faults = [(Fault(*fault), rank) for rank, fault in enumerate(found) if fault]
     first = min(faults, key=lambda fault: (fault[0][:2], fault[1]), default=None)
@@ -124,5 +126,5 @@ def _lost(narrow: Flat, wide: Flat) -> float:
         sum(int(((a == 0) & (b.abs() > 0)).sum()) for a, b in pairs),
         sum(int((b.abs() > 0).sum()) for _, b in pairs),
     ]
-    lost, total = map(sum, zip(*narrow.layout.groups.world.poll(counts)(), strict=True))
+    lost, total = narrow.layout.groups.world.poll(counts).total[:2]
     return lost / max(total, 1)

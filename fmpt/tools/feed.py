@@ -6,22 +6,34 @@ from typing import Any
 
 from fmpt.batch import Microbatches
 from fmpt.ops import rng
-from fmpt.sharding.agree import Together
-from fmpt.sharding.group import Group
+from fmpt.sharding.comm.agree import Together
+from fmpt.sharding.comm.group import Group
 from fmpt.sharding.layout import HOST
 
 _END = object()
 
 
-def in_step(world: Group, batches: Iterable[Any], prepare: Callable[[Any], Any]) -> Iterator[Any]:
-    """This rank's prepared batches, and then empty ones for as long as any other rank has some."""
+class Alarm(Exception):
+    """Raised on all ranks together, between two batches."""
+
+
+def in_step(
+    world: Group, batches: Iterable[Any], prepare: Callable[[Any], Any], alarm: Callable[[], bool] = bool
+) -> Iterator[Any]:
+    """This rank's prepared batches, and then empty ones for as long as any other rank has some.
+
+    The one vote for each batch also asks whether any rank's `alarm` has gone off, and raises `Alarm` if so.
+    """
     mine = itertools.chain(batches)  # calls iter() late, inside the scope that shares errors
     while True:
         with Together(world, "fmpt.fit") as together:
-            batch = next(mine, _END)
-            together.numbers = [batch is not _END]
+            batch = _END if alarm() else next(mine, _END)
+            together.numbers = [batch is not _END, alarm()]
             batch = Microbatches([]) if batch is _END else prepare(batch)
-        if not any(row[0] for row in together.rows):
+        any_batch, any_alarm, *_ = together.tally.most
+        if any_alarm:
+            raise Alarm
+        if not any_batch:
             return
         yield batch
 

@@ -17,11 +17,11 @@ from fmpt.checkpoint.folder import latest
 from fmpt.checkpoint.load import load, read_meta
 from fmpt.checkpoint.save import save
 from fmpt.errors import BatchError, CheckpointError, require_count
-from fmpt.metrics import Metrics
-from fmpt.sharding.agree import Together
+from fmpt.metrics import Metrics, on_host
+from fmpt.sharding.comm.agree import Together
 from fmpt.state import State, require_state
 from fmpt.step import Step
-from fmpt.tools.feed import epoch_of, in_step
+from fmpt.tools.feed import Alarm, epoch_of, in_step
 from fmpt.tools.history import History
 
 _TERMINATED = 128 + signal.SIGTERM
@@ -78,7 +78,7 @@ def fit(
     def positions() -> Iterator[Any]:
         for epoch in itertools.count(run["epoch"]) if epochs is None else range(run["epoch"], epochs):
             run.update(epoch=epoch, batch=run["batch"] * (epoch == run["epoch"]))
-            for batch in in_step(world, epoch_of(batches, run["key"], epoch, run["batch"]), prepare):
+            for batch in in_step(world, epoch_of(batches, run["key"], epoch, run["batch"]), prepare, terminated):
                 run["batch"] += 1
                 yield batch
             if not run["batch"]:
@@ -96,26 +96,36 @@ def fit(
         if store and checkpoint is not None:
             save(state, checkpoint, meta=run, keep=keep)
 
-    def told_to_stop(metrics: Metrics | None = None) -> bool:
-        """Record a step, and learn whether any rank has had a SIGTERM."""
+    def told_to_stop() -> bool:
+        """Whether any rank has had a SIGTERM."""
         with Together(world, "fmpt.fit") as together:
-            if metrics:
-                recorder.add(metrics)
+            together.numbers = [terminated()]
+        return bool(together.tally.most[0])
+
+    def stop_if_told() -> None:
+        if told_to_stop():
+            raise Alarm
+
+    def record(metrics: Metrics) -> None:
+        with Together(world, "fmpt.fit", only_errors=True):
+            recorder.add(metrics)
             bar.set_postfix_str(recorder.summary, refresh=False)
             bar.update(calls - bar.n)
-            together.numbers = [len(terminated)]
-        return any(row[0] for row in together.rows)
 
     bar = tqdm(total=_total(batches, steps, epochs), initial=calls, unit="step", disable=not progress or world.rank > 0)
     with bar, _noting_sigterm(checkpoint is not None) as terminated:
-        for batch in itertools.islice(positions(), steps and max(steps - calls, 0)):
-            state, metrics = step(state, batch, *args)
-            calls += 1
-            if told_to_stop(metrics):
-                pause(validate=False, store=True)
-                raise SystemExit(_TERMINATED)
-            if _due(calls, validate_every) or _due(calls, checkpoint_every):
-                pause(_due(calls, validate_every), _due(calls, checkpoint_every))
+        try:
+            for batch in itertools.islice(positions(), steps and max(steps - calls, 0)):
+                state, metrics = step(state, batch, *args)
+                calls += 1
+                record(metrics)
+                if _due(calls, validate_every) or _due(calls, checkpoint_every):
+                    stop_if_told()
+                    pause(_due(calls, validate_every), _due(calls, checkpoint_every))
+            stop_if_told()
+        except Alarm:
+            pause(validate=False, store=True)
+            raise SystemExit(_TERMINATED) from None
         if calls > resumed:
             pause(not _due(calls, validate_every), not _due(calls, checkpoint_every))
         if told_to_stop():
@@ -132,19 +142,20 @@ class _Recorder:
 
     def __init__(self, rows: list[dict[str, float]], log: Callable[[dict[str, float]], object] | None) -> None:
         self.rows, self.log, self.summary = rows, log, ""
-        self.waiting: tuple[Metrics, float] | None = None
+        self.waiting: tuple[Callable[[], dict[str, float]], float] | None = None
         self.clock = time.perf_counter()
 
     def add(self, metrics: Metrics) -> None:
         seconds = time.perf_counter() - self.clock
+        arriving = on_host(metrics)
         self.flush({})
-        self.waiting = metrics, seconds
+        self.waiting = arriving, seconds
 
     def flush(self, scores: dict[str, float]) -> None:
         self.clock = time.perf_counter()
         if self.waiting:
-            (metrics, seconds), self.waiting = self.waiting, None
-            row = {"call": len(self.rows) + 1, **metrics.as_dict()}
+            (arriving, seconds), self.waiting = self.waiting, None
+            row = {"call": len(self.rows) + 1, **arriving()}
             row |= {"throughput": row["weight"] / seconds, **scores}
             self.rows.append(row)
             self.summary = (
@@ -161,7 +172,7 @@ class _Recorder:
 
 
 def _validate(step: Step, state: State, batches: Iterable[Any], args: tuple) -> dict[str, float]:
-    rows = [evaluation.as_dict() for evaluation in [step.evaluate(state, batch, *args) for batch in batches]]
+    rows = [arriving() for arriving in [on_host(step.evaluate(state, batch, *args)) for batch in batches]]
     rows = [row for row in rows if row["weight"]]
     having = {key: [row for row in rows if key in row] for row in rows for key in row if key != "weight"}
     return {
@@ -178,10 +189,10 @@ def _total(batches: Any, steps: int | None, epochs: int | None) -> int | None:
 
 
 @contextlib.contextmanager
-def _noting_sigterm(wanted: bool) -> Iterator[list[int]]:
+def _noting_sigterm(wanted: bool) -> Iterator[Callable[[], bool]]:
     received: list[int] = []
     with contextlib.ExitStack() as stack:
         if wanted and threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
             stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
-        yield received
+        yield lambda: bool(received)

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from fmpt.errors import ConfigError, Error, RankError, require_count
-from fmpt.sharding.mesh import running_ranks
+from fmpt.sharding.comm.startup import running_ranks
 from fmpt.tools.transfer import Pickler, Unpickler
 
 _GRACE = 2.0  # seconds for the other ranks to report, after the first has failed

@@ -11,7 +11,7 @@ from torch import Tensor
 from fmpt.batch import leaves
 from fmpt.call import current
 from fmpt.model.shell import nodes_behind
-from fmpt.sharding.lazy import Lazy
+from fmpt.sharding.zero.lazy import Lazy
 from fmpt.stages import Stage, Transform
 
 INPUT, FORWARD, BACKWARD = range(3)

@@ -7,7 +7,7 @@ from fmpt.inventory import contents
 from fmpt.model.plans import is_layer
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import dtype_name
-from fmpt.sharding.pairs import out_dim
+from fmpt.sharding.tensor.pairs import out_dim
 from fmpt.state import State, require_state
 from fmpt.table import Report, size_text
 

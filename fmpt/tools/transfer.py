@@ -6,10 +6,12 @@ from typing import IO, Any
 
 import cloudpickle
 import optree
+import torch
 
 from fmpt import inventory
 from fmpt.sharding import flat
-from fmpt.sharding.agree import Together
+from fmpt.sharding.comm.agree import Together
+from fmpt.sharding.comm.startup import compute_device
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import HOST
 from fmpt.sharding.mesh import Place
@@ -33,6 +35,10 @@ class Pickler(cloudpickle.Pickler):
             return State, (state._template, state._fields, state._trusted)
         if isinstance(thing, Flat):
             return Flat, (thing.layout, thing.kind, thing.buckets)
+        if isinstance(thing, torch.TypedStorage | torch.UntypedStorage) and thing.is_cuda:
+            return _on_own_gpu, (thing.cpu(),)  # torch would put it back on the GPU that it came from
+        if isinstance(thing, torch.device) and thing.type == "cuda" and thing.index is not None:
+            return compute_device, ()
         if isinstance(thing, type):
             self.classes.append(thing)
         return super().reducer_override(thing)
@@ -45,6 +51,10 @@ class Unpickler(pickle.Unpickler):
 
     def persistent_load(self, at: int) -> type:
         return self.known[at]
+
+
+def _on_own_gpu(storage: Any) -> Any:
+    return storage.to(device=compute_device())
 
 
 def _whole(state: State) -> State:

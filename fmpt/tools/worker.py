@@ -13,8 +13,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from fmpt.checkpoint.background import finish
-from fmpt.sharding.agree import Together, is_echo
-from fmpt.sharding.mesh import groups, join, start_group
+from fmpt.sharding.comm.agree import Together, is_echo
+from fmpt.sharding.comm.startup import start_group
+from fmpt.sharding.mesh import groups, join
 from fmpt.tools.transfer import Pickler
 
 

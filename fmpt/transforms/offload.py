@@ -1,6 +1,7 @@
 """Offload: masters and moments live in host memory, and the fused CPU kernel updates them."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from fmpt.stages import Stage, Transform
 
 
 def offload() -> Transform:
-    """Keep masters and moments in pinned host memory. Copies to and from the GPU overlap the update."""
+    """Keep masters and moments in host memory. Copies to and from the GPU overlap the update."""
 
     def layout(inner: Stage, parts: Any, policy: Policy) -> Policy:
         return inner(parts, replace(policy, offload=True))
@@ -32,13 +33,24 @@ def offload() -> Transform:
                 arrived.synchronize()
                 assert shard.params is not None
                 staged[index] = down.host_like(shard.params)
-                yield shard._replace(grad=grad, params=staged[index])
+                yield shard._replace(grad=grad, params=staged[index], threads=_threads(table.factor.device))
 
         for index in inner(on_host(), rule, Table(*(column.to(HOST) for column in table))):
             up.copy(shards[index].params, staged.pop(index)).wait()
             yield index
 
     return Transform("offload", depth=-40, layout=layout, write=write)
+
+
+def _threads(device: torch.device) -> int:
+    """torchrun gives each rank one thread, which suits ranks that compute on a GPU but not this update.
+
+    It takes the rank's share of the machine's cores, or as many threads as torch uses if that is more.
+    """
+    if device.type == "cpu" or "LOCAL_WORLD_SIZE" not in os.environ:
+        return torch.get_num_threads()
+    share = len(os.sched_getaffinity(0)) // int(os.environ["LOCAL_WORLD_SIZE"])
+    return max(share, torch.get_num_threads())
 
 
 class _Lane:

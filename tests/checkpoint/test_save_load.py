@@ -64,6 +64,7 @@ def small(**settings):
     return step, step(step.init(OddWeights()), models.points()[0])[0]
 
 
+@pytest.mark.any_device
 def test_odd_weights_and_many_chunks(tmp_path):
     def run():
         with mock.patch.object(files, "CHUNK", 64):
@@ -74,6 +75,7 @@ def test_odd_weights_and_many_chunks(tmp_path):
     on(3, run)
 
 
+@pytest.mark.any_device
 def test_a_lora_run_without_its_base(tmp_path):
     step = fmpt.build_step(models.own_loss, amp="bf16")
     first = step.init(lora())
@@ -170,6 +172,7 @@ def test_only_our_own_files_are_deleted_and_the_last_few_are_kept(tmp_path):
         fmpt.save(state, folder.parent)
 
 
+@pytest.mark.any_device
 def test_saving_in_the_background_while_donating(tmp_path):
     def run():
         (step, state), want, go, write = small(zero=3, donate=True), small(zero=3)[1], threading.Event(), files.write
@@ -192,6 +195,7 @@ def test_saving_in_the_background_while_donating(tmp_path):
 
 
 @pytest.mark.parametrize("make", [models.gpt2, models.llama, lora])
+@pytest.mark.any_device
 def test_export_is_read_by_from_pretrained(make, tmp_path):
     def run():
         torch.manual_seed(0)
@@ -212,6 +216,7 @@ def test_export_is_read_by_from_pretrained(make, tmp_path):
     torch.testing.assert_close(model(models.text()[0]["input_ids"]).logits, logits)
 
 
+@pytest.mark.any_device
 def test_the_checkpoint_of_format_1_still_loads():
     """It was written by 4 ranks with fp16, zero=2 and tp=2. Never write it again: add a new one for a new format."""
     folder = Path(__file__).with_name("format1")

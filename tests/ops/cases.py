@@ -23,8 +23,8 @@ def check_add(kernels, device):
         total, values = torch.randn(size + 1, device=device), torch.randn(size, device=device).to(dtype)
         values[0], values[size // 2] = float("inf"), float("nan")
         want = total.clone()
-        reference.add(want[:size], [values, values.flip(0)], first)
-        kernels.add(total[:size], [values, values.flip(0)], first)
+        want[:size] = (0 if first else want[:size]) + values.float() + values.flip(0) + values.roll(1) + values
+        kernels.add(total[:size], [torch.cat([values, values.flip(0), values.roll(1)]), values], first)
         torch.testing.assert_close(total, want, rtol=0, atol=0, equal_nan=True)
 
 

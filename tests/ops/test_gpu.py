@@ -1,4 +1,4 @@
-"""The Triton kernels: interpreted and compiled everywhere, and run where there is a GPU."""
+"""The Triton kernels: compiled for three architectures, and run on the CUDA device, real or simulated."""
 
 import inspect
 import re
@@ -9,20 +9,8 @@ import torch
 from fmpt.ops import kernels
 from fmpt.ops.operands import TILE, Rule, Table, Update
 from tests.ops.cases import CHECKS
-from tests.programs import python
 
 triton = pytest.importorskip("triton")
-
-
-def test_interpreter_matches_reference():
-    program = """
-from fmpt.ops import gpu
-from tests.ops.cases import CHECKS
-for check in CHECKS:
-    check(gpu, "cpu")
-    print("passed", check.__name__)
-"""
-    assert python("-c", program, env={"TRITON_INTERPRET": "1"}).count("passed check") == len(CHECKS)
 
 
 def compiled(kernel, arch, types, constants):
@@ -46,7 +34,7 @@ def test_compiles_with_wide_loads_and_64_bit_offsets(arch):
     programs = []
     for moments, dtype in enumerate(["*fp32", "*fp16", "*bf16"]):
         programs.append(
-            compiled(gpu.add_kernel, arch, types | {"values": dtype}, {"FIRST": not moments, "BLOCK": TILE})
+            compiled(gpu.add_kernel, arch, types | {"values": dtype}, {"TERMS": 3, "FIRST": not moments, "BLOCK": TILE})
         )
         programs.append(compiled(gpu.squares_kernel, arch, types | {"values": dtype}, {"BLOCK": TILE}))
         for flag in (False, True):
@@ -67,7 +55,7 @@ def test_gpu_matches_reference(check):
     check(kernels(device), device)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(simulated=False)
 def test_gpu_offsets_beyond_32_bits():
     size, device = 2**31 + 128, torch.device("cuda")
     if torch.cuda.mem_get_info()[0] < 11 * size:

@@ -1,7 +1,6 @@
 """A row that a batch reads thousands of times must get the sum of all its gradients, also from a 16-bit weight."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fmpt
-from fmpt.ops.lookups import wide_sums
+from fmpt.ops.precision import autocast_rules
 from tests.oracle import obeys_law
 from tests.ranks import on
 
@@ -58,16 +57,9 @@ def test_repeats_are_summed_in_sharded_weights_too(keywords):
     on(2, sums_repeats, [name for name in LOOKUPS if name != "by frequency"], amp="bf16", **keywords)
 
 
-def test_the_rules_for_a_gpu_hold_in_autograds_thread():
-    def recompute():
-        torch.set_autocast_enabled("cuda", True)
-        with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCUDA):
-            return table[IDS[:, 0] * 0], F.embedding(IDS[:, 0] * 0, table)
-
-    table = torch.ones(1, 1, dtype=torch.bfloat16, requires_grad=True)
-    with wide_sums(torch.device("cuda")), ThreadPoolExecutor() as thread:
-        for rows in thread.submit(recompute).result():
-            assert torch.autograd.grad(rows.float().sum(), table)[0].item() == len(IDS)
+@pytest.mark.gpu
+def test_repeats_are_summed_when_a_gpu_recomputes():
+    sums_repeats(LOOKUPS, amp="bf16", remat=True)
 
 
 def test_a_frozen_bag_takes_fp32_sample_weights():
@@ -79,14 +71,14 @@ def test_a_frozen_bag_takes_fp32_sample_weights():
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_forward_is_unchanged(name):
     lookup, table = functools.partial(LOOKUPS[name], ids=IDS[:5]), Table(None).rows.weight
-    with wide_sums(table.device), torch.autocast("cpu"):
+    with autocast_rules(table.device), torch.autocast("cpu"):
         assert torch.equal(lookup(table.detach().bfloat16().requires_grad_()), lookup(table).bfloat16())
 
 
 def test_odd_ids_behave_as_in_torch_and_nothing_changes_outside_a_step():
     table = torch.ones(4, 8, dtype=torch.bfloat16, requires_grad=True)
     with torch.autocast("cpu"):
-        with wide_sums(table.device):
+        with autocast_rules(table.device):
             assert F.embedding(IDS[:0], table).shape == (0, 2, 8) and F.embedding(IDS[0, 0], table).shape == (8,)
             with pytest.raises(IndexError):
                 F.embedding(torch.tensor([4]), table)

@@ -19,6 +19,7 @@ def start(**settings):
     return step, step.init(models.mlp(torch.nn.Dropout(0.1)))
 
 
+@pytest.mark.any_device
 def test_equals_the_bare_loop_and_records_it(capsys):
     (step, first), batches, logged = start(amp=fmpt.amp("fp16", init_scale=64)), models.points(4), []
     batches[1] = models.poisoned(batches[1])
@@ -42,6 +43,7 @@ def test_equals_the_bare_loop_and_records_it(capsys):
     ]
 
 
+@pytest.mark.any_device
 def test_a_rank_that_runs_out_early_hangs_nobody():
     def run():
         step, state = start(zero=3)

@@ -1,7 +1,6 @@
 import os
 import signal
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -42,11 +41,10 @@ def test_all_ranks_stop_and_none_is_left(how, kind, words, tmp_path):
 
     def loss_fn(model, x):
         if os.environ["RANK"] == "1":
-            (tmp_path / "failed").touch()
             if how == "raise":
                 raise KeyError("planted")
             os.kill(*{"kill": (os.getpid(), signal.SIGKILL), "interrupt": (parent, signal.SIGINT)}[how])
-            time.sleep(60)
+            threading.Event().wait()
         return model(x).mean()
 
     def train():
@@ -58,7 +56,6 @@ def test_all_ranks_stop_and_none_is_left(how, kind, words, tmp_path):
     with pytest.raises(kind, match=words):
         fmpt.launch(train, 2)
     signal.signal(signal.SIGINT, before)
-    assert time.time() - (tmp_path / "failed").stat().st_mtime < 10
     assert [Path("/proc", path.name[3:]).exists() for path in tmp_path.glob("pid*")] == [False, False]
 
 

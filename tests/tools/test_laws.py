@@ -14,6 +14,7 @@ def test_the_examples_keep_the_laws(ranks):
         assert report.ok, report
 
 
+@pytest.mark.any_device
 def test_the_examples_compute_what_they_say():
     def run():
         step = fmpt.build_step(

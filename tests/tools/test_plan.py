@@ -12,6 +12,7 @@ def meta_llama(**changes):
         return models.llama(hidden_size=512, intermediate_size=2048, num_hidden_layers=4, use_cache=False, **changes)
 
 
+@pytest.mark.any_device
 def test_state_follows_the_table_of_bytes_and_what_init_allocates():
     model = meta_llama()
     count = sum(weight.numel() for weight in model.parameters())
@@ -44,6 +45,7 @@ def test_activations_match_what_autograd_really_saves_and_decide_the_advice():
         fmpt.plan(model, memory="lots")
 
 
+@pytest.mark.any_device
 def test_command(tmp_path, capsys):
     meta_llama().config.save_pretrained(tmp_path)
     assert cli.main(["plan", str(tmp_path), "--ranks=4", "--memory=100MB", "--tokens=16"]) == 0

@@ -29,6 +29,7 @@ def test_dynamic_scale_follows_torchs_grad_scaler():
     assert scales(fmpt.amp("fp16", min_scale=1e-9, **settings), overflows) == want
 
 
+@pytest.mark.any_device
 def test_hysteresis_floor_and_fixed_scale():
     amp = fmpt.amp("fp16", init_scale=8, hysteresis=2, growth_interval=2, min_scale=2)
     assert scales(amp, [True, True, True, True, False, False, True, True]) == [8, 4, 2, 2, 2, 4, 4, 2]

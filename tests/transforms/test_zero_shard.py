@@ -1,17 +1,13 @@
-import dataclasses
 import weakref
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import fmpt
 from benchmarks.scale import sent
 from fmpt.ops.pool import Pool
-from fmpt.sharding import group, mesh
 from tests import models
-from tests.laws.test_matrix import language
 from tests.oracle import leaves
 from tests.ranks import on, rank
 from tests.traffic import counted
@@ -66,18 +62,17 @@ def test_a_rank_never_holds_the_whole_gradient_or_all_gathered_weights(zero, unu
     on(4, run)
 
 
-@pytest.mark.parametrize(
-    ("zero", "accum", "polls"), [(0, 1, 3), (0, 3, 3), (1, 1, 3), (1, 3, 3), (2, 1, 3), (2, 3, 5), (3, 1, 4), (3, 3, 8)]
-)
+@pytest.mark.parametrize("accum", [1, 3])
+@pytest.mark.parametrize("zero", range(4))
 @pytest.mark.parametrize(("ranks", "remat"), [(2, False), (3, True)])
-def test_ranks_on_one_path_never_vote_and_send_what_the_model_of_traffic_says(zero, accum, polls, ranks, remat):
+def test_ranks_on_one_path_vote_three_times_and_send_what_the_model_of_traffic_says(zero, accum, ranks, remat):
     def run():
         for model in (deep(), models.llama(num_hidden_layers=16)):
             step = fmpt.build_step(models.own_loss, zero=zero, accum=accum, remat=remat, amp="bf16")
             state = step.init(model)
             with counted() as calls:
                 step(state, models.text()[0])
-            assert sum(name == "poll" for name, _ in calls) == polls
+            assert sum(name == "poll" for name, _ in calls) == 3
             shares = {"scatter": (ranks - 1) / ranks, "gather": (ranks - 1) / ranks, "exchange": ranks - 1}
             total = sum(nbytes * shares.get(name, 0) for name, nbytes in calls)
             assert total / size_of(model) == pytest.approx(sent(zero, ranks, accum), rel=0.08)
@@ -105,23 +100,3 @@ def test_frozen_weights_are_sharded_in_16_bits():
         assert fmpt.memory(state).total / size_of(model) == pytest.approx(1, rel=0.08)
 
     on(2, run)
-
-
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_the_collectives_used_with_nccl_and_large_groups_obey_the_law(ranks):
-    """They run on gloo here."""
-
-    def run():
-        made = mesh._group
-        with (
-            mock.patch.object(mesh, "_group", lambda *args: dataclasses.replace(made(*args), direct=False)),
-            mock.patch.dict(mesh._made, {dist.group.WORLD: {}}),
-            mock.patch.object(group, "_FEW", 1),
-        ):
-            for zero in range(4):
-                language(zero=zero, accum=1 + zero % 2)
-                language(zero=zero, amp="bf16", accum=2 - zero % 2)
-            _, state = language(models.llama, tp=ranks, tp_mode="2d" if ranks == 4 else "1d")
-            assert not state._layout.groups.world.direct
-
-    on(ranks, run)

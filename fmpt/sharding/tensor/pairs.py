@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from fmpt.ops import rng
 from fmpt.shadow import shadowed
-from fmpt.sharding.grid import Grid
-from fmpt.sharding.layers import Matrix, rows_of
-from fmpt.sharding.summa import ACROSS
+from fmpt.sharding.tensor.grid import Grid
+from fmpt.sharding.tensor.layers import Matrix, rows_of
+from fmpt.sharding.tensor.summa import ACROSS
 
 
 def out_dim(layer: nn.Module) -> int:

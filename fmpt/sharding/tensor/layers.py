@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fmpt.sharding import split, summa
-from fmpt.sharding.grid import Grid
 from fmpt.sharding.layout import Weight
-from fmpt.sharding.lazy import Lazy, fetched
-from fmpt.sharding.split import Cut
+from fmpt.sharding.tensor import split, summa
+from fmpt.sharding.tensor.grid import Grid
+from fmpt.sharding.tensor.split import Cut
+from fmpt.sharding.zero.lazy import Lazy, fetched
 
 
 class SplitWeight(Lazy):

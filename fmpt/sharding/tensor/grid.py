@@ -1,17 +1,16 @@
 """The collectives of a tensor-parallel grid as differentiable functions. Each one's gradient is its transpose."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fmpt.errors import ModelError
-from fmpt.sharding import split
-from fmpt.sharding.agree import Lockstep
-from fmpt.sharding.group import Group
+from fmpt.sharding.comm.sequencer import Op, Sequencer
 from fmpt.sharding.mesh import Place, groups
-from fmpt.sharding.split import Cut
+from fmpt.sharding.tensor import split
+from fmpt.sharding.tensor.split import Cut
 
 Map = Callable[[Tensor], Tensor]
 
@@ -29,27 +28,54 @@ class LinearMap(torch.autograd.Function):
         return LinearMap.apply(grad, *ctx.maps), None, None
 
 
+class Message(NamedTuple):
+    """One collective along an axis, in enough detail for a rank that has no values to take part."""
+
+    method: str  # of `Group`
+    axis: int
+    size: int
+    dtype: torch.dtype
+    root: tuple[int, ...]  # the method's further argument, if it has one
+
+
+class GridStandIn:
+    """Plays the collectives of a grid that this rank's model has not asked for."""
+
+    def __init__(self, place: Place, device: torch.device) -> None:
+        self.axes, self.device = groups(place).axes, device
+
+    def stand_in(self, op: Op) -> None:
+        assert isinstance(op.message, Message)
+        method, axis, size, dtype, root = op.message
+        getattr(self.axes[axis], method)(torch.zeros(size, dtype=dtype, device=self.device), *root)
+
+    play = stand_in
+
+    def drop(self) -> None:
+        """Each of these collectives ends before the next begins, so nothing is in flight."""
+
+
 class Grid:
     """A whole tensor is equal on all ranks of an axis, and so is its gradient."""
 
     def __init__(self, place: Place) -> None:
         self.place = place
-        self.lockstep: Lockstep | None = None  # set for the length of a call
+        self.sequencer: Sequencer | None = None  # set for the length of a call
 
-    def along(self, axis: int, what: str, x: Tensor) -> Group:
-        """The group for one collective on `x`, once all ranks of the grid have come to it."""
-        if self.lockstep is None:
+    def collective(self, method: str, axis: int, x: Tensor, *root: int) -> Any:
+        """A method of the group along `axis`, in its turn and below autograd."""
+        if self.sequencer is None:
             raise ModelError("A split layer was used after its call had ended. Use it inside loss_fn or fmpt.apply.")
-        self.lockstep.announce((axis, what, tuple(x.shape)))
-        return groups(self.place).axes[axis]
+        with self.sequencer.split(Message(method, axis, x.numel(), x.dtype, root)):
+            return getattr(groups(self.place).axes[axis], method)(x, *root)
 
     def fan_out(self, x: Tensor, axis: int) -> Tensor:
         """Hand a whole tensor to work that differs between ranks. Backward sums their gradients."""
-        return LinearMap.apply(x, Tensor.detach, lambda grad: self.along(axis, "sum", grad).sum(grad))
+        return LinearMap.apply(x, Tensor.detach, lambda grad: self.collective("sum", axis, grad))
 
     def sum(self, x: Tensor, axis: int) -> Tensor:
         """Add the ranks' partial results into a whole one."""
-        return LinearMap.apply(x, lambda part: self.along(axis, "sum", part).sum(part), Tensor.detach)
+        return LinearMap.apply(x, lambda part: self.collective("sum", axis, part), Tensor.detach)
 
     def take(self, x: Tensor, cut: Cut) -> Tensor:
         """This rank's part of a whole tensor."""
@@ -64,7 +90,6 @@ class Grid:
 
     def joined(self, part: Tensor, cut: Cut) -> Tensor:
         """`join`, below autograd."""
-        wait, pieces = self.along(cut.axis, "gather", part).exchange(part.contiguous().view(-1), part.new_empty)
-        wait()
+        parts = self.collective("stack", cut.axis, part)
         shape = (*part.shape[: cut.dim], sum(cut.sections), *part.shape[cut.dim + 1 :])
-        return split.assemble(shape, (cut,), lambda cell: pieces[cell[cut.axis]].view(part.shape))
+        return split.assemble(shape, (cut,), lambda cell: parts[cell[cut.axis]])

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmpt.sharding.grid import Grid
+from fmpt.sharding.tensor.grid import Grid
 
 DOWN, ACROSS = 0, 1  # the grid's axes: within a column, and within a row
 
 
 def _block_of(grid: Grid, mine: Tensor, axis: int, root: int) -> Tensor:
-    group = grid.along(axis, "broadcast", mine)
-    block = mine.contiguous() if group.rank == root else mine.new_empty(mine.shape)
-    group.broadcast(block, root)
+    block = mine.contiguous() if grid.place.cell[axis] == root else mine.new_empty(mine.shape)
+    grid.collective("broadcast", axis, block, root)
     return block
 
 
@@ -38,8 +37,7 @@ def _a_tb(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
 
 def _reduced(grid: Grid, axis: int, partial: Any) -> Tensor:
     for k in range(grid.place.grid[0]):
-        part = partial(k)
-        total = grid.along(axis, "reduce", part).sum(part, root=k)
+        total = grid.collective("sum", axis, partial(k), k)
         if k == grid.place.cell[axis]:
             mine = total
     return mine

@@ -1,0 +1,1 @@
+"""How ranks talk: collectives, votes, their order, and what happens when a rank fails."""

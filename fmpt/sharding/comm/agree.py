@@ -1,0 +1,147 @@
+"""How ranks fail together: a rank that raises tells the others, and none is left waiting."""
+
+import contextvars
+import itertools
+import zlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import NoReturn
+
+from fmpt import errors
+from fmpt.errors import ConfigError, RankError
+from fmpt.sharding.comm.connections import Disconnected
+from fmpt.sharding.comm.group import Group
+from fmpt.sharding.comm.tally import Tally
+
+_FAILED, _CALL, _SAME, _OWN = range(4)  # the places of a vote's numbers
+StandIn = Callable[[], object]  # takes this rank's part in some collectives, without the values that they were for
+
+_debts: contextvars.ContextVar[deque[StandIn]] = contextvars.ContextVar("fmpt_debts")
+
+
+class PeerFailed(RankError):
+    """Unwinds this rank's model because another rank has failed. That rank's error is raised in its place."""
+
+
+def is_echo(error: BaseException) -> bool:
+    """Whether this error only reports what happened on another rank."""
+    return isinstance(error, Disconnected) or hasattr(error, "echo_of")
+
+
+def digest(text: str) -> int:
+    return zlib.crc32(text.encode())
+
+
+class Together:
+    """A scope that all ranks leave together, by one vote, and with an error if any of them raised one.
+
+    Ranks must be in the same `call`, and leave equal lines in `same`. Up to seven `numbers` travel with the vote, and
+    give `tally`. With `only_errors`, a rank that succeeds does not vote, and one that fails joins the others' next.
+    """
+
+    def __init__(self, group: Group, call: str, only_errors: bool = False) -> None:
+        self.group, self.call, self.only_errors = group, call, only_errors
+        self.same = ""
+        self.numbers: Sequence[float] = ()
+
+    def __enter__(self) -> "Together":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.tally = Tally.of(self.numbers)
+        if self.group.size == 1 or (self.only_errors and error is None):
+            return
+        if not isinstance(error, Exception | None) or is_known_to_all(error, self.group):
+            return
+        _pay_debts(self.group, error)
+        tally = self.group.poll([error is not None, digest(self.call), digest(self.same), *self.numbers])
+        if tally.most[_FAILED] or not tally.agreed(_CALL) or not tally.agreed(_SAME):
+            raise_together(self.group, self.call, error, self.same)
+        self.tally = tally.after(_OWN)
+
+
+class Owing(Together):
+    """A `Together` with collectives inside. Other ranks go on into them if this one fails, so it must follow.
+
+    `debts` has a stand-in for each, in order. Code that starts the real collective removes its stand-in. Those that
+    are left run before any vote, so a rank that votes early meets the others there.
+    """
+
+    def __enter__(self) -> "Owing":
+        self.debts: deque[StandIn] = deque()
+        self._token = _debts.set(self.debts)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            super().__exit__(kind, error, trace)
+        finally:
+            _debts.reset(self._token)
+
+
+def _pay_debts(group: Group, error: Exception | None) -> None:
+    debts = _debts.get(None)
+    while debts:
+        stand_in(group, debts.popleft(), error)
+
+
+def stand_in(group: Group, action: StandIn, error: Exception | None) -> None:
+    """Run what the other ranks are waiting for. If even that fails, hang up, so that they do not wait for ever."""
+    try:
+        action()
+    except Exception as second:
+        group.connections.hang_up()
+        failure = error or second
+        failure.add_note("This rank could not tell the others, and has disconnected from them. Restart the job.")
+        vars(failure)["known_after"] = group.connections.moment
+        raise failure from None
+
+
+def is_known_to_all(error: Exception | None, group: Group) -> bool:
+    """Whether every rank is raising already. An error that is raised again after a later vote is news again."""
+    return isinstance(error, Disconnected) or getattr(error, "known_after", None) == group.connections.moment
+
+
+def raise_together(group: Group, call: str, error: Exception | None, same: str = "") -> NoReturn:
+    """Raise on every rank what went wrong on any. A rank that failed raises its own error."""
+    own = None if isinstance(error, PeerFailed) else error
+    reports = group.share([call, own and [type(own).__name__, str(own)], same])
+    failure = own or _explained(call, *zip(*reports, strict=True))
+    vars(failure)["known_after"] = group.connections.moment
+    raise failure
+
+
+def _explained(call: str, calls: Sequence[str], failures: Sequence[list[str]], sames: Sequence[str]) -> Exception:
+    for rank, failure in enumerate(failures):
+        if failure:
+            return _echo(rank, calls[rank], *failure)
+    for rank, other in enumerate(calls):
+        if other != calls[0]:
+            return RankError(
+                f"Rank 0 called {calls[0]} while rank {rank} called {other}. Every rank must make the same calls. "
+                "If one rank's loader ended early, give all ranks the same number of batches or use fmpt.fit."
+            )
+    for rank, other in enumerate(sames):
+        for first, second in itertools.zip_longest(sames[0].splitlines(), other.splitlines(), fillvalue="nothing"):
+            if first != second:
+                return ConfigError(
+                    f"The ranks differ in {call}: rank 0 has {first} where rank {rank} has {second}. "
+                    "Build the same model and the same step on every rank."
+                )
+    return RankError(
+        f"The ranks took different paths in {call}: one reached a collective inside the model that another never "
+        "did. The ranks of a tensor-parallel group must take one path, so branch only on the batch and on torch's "
+        "random numbers. For fmpt.gather, every rank needs rows and must call it."
+    )
+
+
+def _echo(rank: int, call: str, kind: str, message: str) -> Exception:
+    ours = getattr(errors, kind, None)
+    echo: Exception
+    if isinstance(ours, type) and issubclass(ours, errors.Error):
+        echo = ours(f"On rank {rank}: {message}")
+    else:
+        echo = RankError(f"Rank {rank} raised {kind} in {call}: {message}")
+    vars(echo)["echo_of"] = rank
+    return echo

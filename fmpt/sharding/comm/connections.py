@@ -1,0 +1,116 @@
+"""The process groups that fmpt makes, and what it says and does when one of them breaks."""
+
+import contextlib
+import glob
+import os
+import re
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fmpt.errors import RankError
+
+_TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+_CLOSED = re.compile(r"closed|closure|reset by peer|broken pipe|remote process exited", re.IGNORECASE)
+_UNUSED_TAG = 1 << 20
+
+
+class Disconnected(RankError):
+    """The ranks have lost touch, so nothing more can be agreed between them."""
+
+
+class Connections:
+    """Process groups that share the user's timeout, and that are closed together."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        self.timeout = timeout
+        self.votes = 0  # held so far
+        self._gloo: list[Any] = []
+        self._nccl: list[Any] = []
+
+    @property
+    def moment(self) -> tuple[int, int]:
+        """Changes with each vote."""
+        return id(self), self.votes
+
+    def gloo(self, members: list[list[int]]) -> Any:
+        """This rank's group, of those that `members` lists. Collective."""
+        before = set(glob.glob("/proc/self/task/*"))
+        try:
+            group = dist.new_subgroups_by_enumeration(members, self.timeout, backend="gloo")[0]
+        except RuntimeError as error:
+            raise Disconnected(
+                "The ranks could not connect over gloo, which carries fmpt's votes beside NCCL too. On several "
+                "machines, set GLOO_SOCKET_IFNAME to the network interface that joins them, such as eth0. Every rank "
+                f"must reach this call within the process group's timeout. ({_quoted(error)})"
+            ) from error
+        _never_preempt(set(glob.glob("/proc/self/task/*")) - before)
+        self._gloo.append(group)
+        return group
+
+    def nccl(self, members: list[list[int]]) -> Any:
+        """As `gloo`, for tensors on a GPU."""
+        group = dist.new_subgroups_by_enumeration(members, self.timeout, backend="nccl")[0]
+        self._nccl.append(group)
+        return group
+
+    def start(self, post: Callable[[], list[Any]]) -> list[Any]:
+        """Post messages. An error that is not the network's is raised as it is, and means that nothing was sent."""
+        try:
+            return post()
+        except RuntimeError as error:
+            if isinstance(error, dist.DistError) or "gloo/transport" in str(error) or _CLOSED.search(str(error)):
+                raise self._lost(error) from error
+            raise
+
+    def wait(self, work: Any) -> None:
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise self._lost(error) from error
+
+    def hang_up(self) -> None:
+        """Close every connection, so that ranks which wait for this one fail now, and tell those who wait for them."""
+        while self._gloo:
+            group = self._gloo.pop()
+            for peer in set(range(group.size())) - {group.rank()}:
+                # gloo cannot be asked to close, but it closes all of a group's connections when a wait times out.
+                with contextlib.suppress(RuntimeError):
+                    group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        while self._nccl:
+            with contextlib.suppress(RuntimeError):
+                self._nccl.pop().abort()
+
+    def _lost(self, error: RuntimeError) -> Disconnected:
+        self.hang_up()
+        if _TIMED_OUT.search(str(error)):
+            cause = (
+                f"Another rank did not answer within the process group's timeout of {self.timeout.total_seconds():g} "
+                "s. If it is only slow, pass a longer timeout= to torch.distributed.init_process_group."
+            )
+        elif _CLOSED.search(str(error)):
+            cause = (
+                "Another rank exited, was killed or gave up waiting; its own output has the cause. If its loader "
+                "ended early, give all ranks the same number of batches or use fmpt.fit."
+            )
+        else:
+            cause = "A collective failed on this rank, so the job must restart. NCCL_DEBUG=INFO makes NCCL say more."
+        return Disconnected(f"{cause} ({_quoted(error)})")
+
+
+def _quoted(error: Exception) -> str:
+    return str(error)[:400]
+
+
+def _never_preempt(tasks: set[str]) -> None:
+    """gloo's event thread spins while another thread holds a connection's lock.
+
+    If it wakes by preempting that very thread, a whole time slice is lost. Under the batch policy it keeps its share
+    of the CPU but does not preempt.
+    """
+    for task in tasks:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(int(os.path.basename(task)), os.SCHED_BATCH, os.sched_param(0))

@@ -1,0 +1,203 @@
+"""Collectives over one group of ranks. A group of one rank has the same interface and sends nothing.
+
+Each method allocates all that it needs before it sends. So one that runs out of memory has sent nothing.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fmpt._compat import all_gather, reduce_scatter
+from fmpt.sharding.comm.tally import WIDTH, Tally
+
+Wait = Callable[[], Any]  # blocks until a collective has ended, and keeps its tensors alive until then
+Allocate = Callable[[int], Tensor]  # gives that many uninitialised values
+
+# Up to about one machine's ranks, a message between each pair is fastest. Beyond, rings and trees send fewer.
+FEW = 8
+_SMALL = 1 << 16
+_TENSORS, _VOTES, _ANNOUNCEMENTS = range(3)
+TAGS = 3
+
+
+@dataclass(frozen=True)
+class Group:
+    """`host` carries votes, which must not wait for the device. `device` carries tensors.
+
+    On the CPU both are one gloo group. If it has few ranks, `direct` is set: sends between pairs of ranks replace
+    gloo's own collectives, which are slower and copy more. Messages with different tags may pass each other.
+    """
+
+    rank: int = 0
+    size: int = 1
+    connections: Any = None
+    host: Any = None
+    device: Any = None
+    direct: bool = True
+    tag: int = 0
+
+    def poll(self, numbers: Sequence[float]) -> Tally:
+        """A vote, by recursive doubling: log2(size) rounds of one message. All ranks get the same bits."""
+        if self.size == 1:
+            return Tally.of(numbers)
+        self.connections.votes += 1
+        tally = Tally.of([*numbers, *[0] * (WIDTH - len(numbers))])
+        core = 1 << (self.size.bit_length() - 1)  # the ranks beyond this power of two vote through a proxy
+        if self.rank >= core:
+            return self._trade(tally, self.rank - core)
+        has_client = self.rank + core < self.size
+        if has_client:
+            inbox = tally.message()
+            self._start(lambda: [self.host.recv([inbox], self.rank + core, self.tag + _VOTES)])()
+            tally = tally.merged(Tally.read(inbox))
+        for bit in range(core.bit_length() - 1):
+            tally = tally.merged(self._trade(tally, self.rank ^ (1 << bit)))
+        if has_client:
+            result = tally.message()
+            self._start(lambda: [self.host.send([result], self.rank + core, self.tag + _VOTES)])()
+        return tally
+
+    def announce(self, number: float) -> Callable[[], list[float]]:
+        """Start to tell each rank a number, directly. Unlike a vote it needs no relay, so the caller may go on."""
+        numbers = torch.full((self.size, 1), number, dtype=torch.float64, device="cpu")
+        pieces = numbers.unbind()
+        wait = self._swap(self.host, _ANNOUNCEMENTS, [pieces[self.rank]] * self.size, pieces)
+
+        def result() -> list[float]:
+            wait()
+            return numbers.view(-1).tolist()
+
+        return result
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's `value`, which travels as JSON. Its cost grows with the ranks, so a step does without."""
+        data = json.dumps(value).encode()
+        if self.size == 1:
+            return [json.loads(data)]
+        longest = int(self.poll([len(data)]).most[0])
+        mine = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)
+        everyones = mine.new_empty(self.size, longest)
+        self._start(lambda: [all_gather(everyones.view(-1), mine, self.host)])()
+        return [json.loads(row.tobytes()) for row in everyones.numpy()]
+
+    def piece(self, whole: Tensor) -> Tensor:
+        """This rank's equal part of a flat tensor."""
+        if self.size == 1:
+            return whole
+        return whole.view(self.size, -1)[self.rank]
+
+    def gather(self, whole: Tensor, mine: Tensor | None = None) -> Wait:
+        """Start to fill the flat `whole` with every rank's piece. By default this rank's is in place already."""
+        own = self.piece(whole)
+        if not self.direct:
+            source = own if mine is None else mine
+            return self._start(lambda: [all_gather(whole, source, self.device)], whole, source)
+        if mine is not None:
+            own.copy_(mine)
+        return self._swap(self.device, _TENSORS, [own] * self.size, whole.view(self.size, -1).unbind())
+
+    def scatter(self, whole: Tensor, empty: Allocate) -> tuple[Wait, list[Tensor]]:
+        """Start a reduce-scatter that leaves the sum to the caller, so that 16 bits travel and fp32 is added.
+
+        Gives the terms of this rank's piece. One tensor may hold several terms, end to end.
+        """
+        if self.direct:
+            outgoing = whole.view(self.size, -1).unbind()
+            incoming = self._inboxes(outgoing[self.rank], empty)
+            terms = [incoming[rank] for rank in (self.rank, *self._peers())]
+            return self._swap(self.device, _TENSORS, outgoing, incoming), terms
+        inbox = empty(len(whole))
+        wait = self._start(lambda: [dist.all_to_all_single(inbox, whole, group=self.device, async_op=True)], whole)
+        return wait, [inbox]
+
+    def exchange(self, mine: Tensor, empty: Allocate) -> tuple[Wait, list[Tensor]]:
+        """Start to send all of the flat `mine` to every rank. Gives every rank's in rank order, perhaps end to end."""
+        if self.direct:
+            incoming = self._inboxes(mine, empty)
+            return self._swap(self.device, _TENSORS, [mine] * self.size, incoming), incoming
+        inbox = empty(self.size * len(mine))
+        return self.gather(inbox, mine), [inbox]
+
+    def reduce_scatter(self, whole: Tensor) -> Wait:
+        """Start to sum the flat `whole` over the ranks, into this rank's piece of it."""
+        own = self.piece(whole)
+        return self._start(lambda: [reduce_scatter(own, whole, self.device)], whole)
+
+    def all_reduce(self, whole: Tensor) -> Wait:
+        """Start to sum the contiguous `whole` over the ranks, in place."""
+        return self._start(lambda: [dist.all_reduce(whole, group=self.device, async_op=True)], whole)
+
+    def stack(self, values: Tensor) -> Tensor:
+        """Every rank's `values`, along a new first dimension."""
+        stacked = values.new_empty((self.size, *values.shape))
+        if stacked.numel():
+            self.gather(stacked.view(-1), values.contiguous().view(-1))()
+        return stacked
+
+    def sum(self, values: Tensor, root: int | None = None) -> Tensor:
+        """The sum over ranks, with the same bits on each. With a `root`, only that rank's result is the sum."""
+        if self.size == 1 or not values.numel():
+            return values
+        total = values.new_empty(values.shape)
+        if root is not None:
+            total.copy_(values)
+            self._start(lambda: [dist.reduce(total, group=self.device, group_dst=root, async_op=True)])()
+        elif self.direct and self.size == 2:
+            wait, terms = self.exchange(values.contiguous().view(-1), lambda size: total.view(-1))
+            wait()
+            torch.add(*terms, out=total.view(-1))
+        elif self.direct and values.numel() <= _SMALL:
+            torch.sum(self.stack(values), 0, out=total)
+        else:
+            self.all_reduce(total.copy_(values))()
+        return total
+
+    def broadcast(self, values: Tensor, root: int = 0) -> None:
+        """Overwrite the contiguous `values` with those of rank `root`."""
+        if self.size == 1 or not values.numel():
+            return
+        data = values.view(-1).view(torch.uint8)
+        if not self.direct:
+            self._start(lambda: [dist.broadcast(data, group=self.device, group_src=root, async_op=True)])()
+        elif self.rank == root:
+            self._start(lambda: [self.device.send([data], peer, self.tag) for peer in self._peers()])()
+        else:
+            self._start(lambda: [self.device.recv([data], root, self.tag)])()
+
+    def _peers(self) -> list[int]:
+        return [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def _inboxes(self, own: Tensor, empty: Allocate) -> list[Tensor]:
+        inboxes = [empty(len(own)) for _ in self._peers()]
+        inboxes.insert(self.rank, own)
+        return inboxes
+
+    def _trade(self, tally: Tally, peer: int) -> Tally:
+        mine, tag = tally.message(), self.tag + _VOTES
+        theirs = torch.empty_like(mine)
+        self._start(lambda: [self.host.recv([theirs], peer, tag), self.host.send([mine], peer, tag)])()
+        return Tally.read(theirs)
+
+    def _swap(self, group: Any, channel: int, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
+        def post() -> list[Any]:
+            receives = [group.recv([incoming[peer]], peer, self.tag + channel) for peer in self._peers()]
+            return receives + [group.send([outgoing[peer]], peer, self.tag + channel) for peer in self._peers()]
+
+        return self._start(post)
+
+    def _start(self, post: Callable[[], list[Any]], *tensors: Tensor) -> Wait:
+        if self.size == 1:
+            return lambda: None
+        works, alive = self.connections.start(post), list(tensors)
+
+        def wait() -> None:
+            while works:  # waiting twice for a gloo send would hang
+                self.connections.wait(works.pop())
+            alive.clear()
+
+        return wait

@@ -1,0 +1,55 @@
+"""The order that a call starts with: the layout's prediction, or what an earlier call turned out to need."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+
+from fmpt.sharding.comm.sequencer import Kind, Op
+
+_MOST = 256  # orders kept. Under tensor parallelism each shape of batch has its own.
+
+
+def prefetched(needs: Sequence[Op], depth: int) -> list[Op]:
+    """`needs`, with each gather moved forward by `depth` gathers, so that it travels while earlier ones are used."""
+    gathers = (op for op in needs if op.kind == Kind.GATHER)
+    order = list(itertools.islice(gathers, depth))
+    for op in needs:
+        if op.kind == Kind.GATHER:
+            order += itertools.islice(gathers, 1)
+        else:
+            order.append(op)
+    return order
+
+
+def path_digest(used: Iterable[Op]) -> int:
+    """Equal on ranks that took one path. Tensor-parallel collectives may differ between grids, and are left out."""
+    return hash(tuple(op[:3] for op in used if op.kind != Kind.SPLIT)) % (1 << 48)
+
+
+class LearntOrders:
+    """What calls of each kind needed, where the layout could not predict it. All ranks learn at the same moments.
+
+    An order that fails once is not learnt again, since a miss costs more than starting from the layout's.
+    """
+
+    def __init__(self) -> None:
+        self._needs: dict[Hashable, Sequence[Op] | None] = {}
+        self.version = 0  # equal on ranks that have learnt the same
+
+    def get(self, key: Hashable) -> Sequence[Op] | None:
+        return self._needs.get(key)
+
+    def learn(self, key: Hashable, used: Sequence[Op]) -> None:
+        if key in self._needs:
+            return
+        if len(self._needs) == _MOST:
+            del self._needs[next(iter(self._needs))]
+        self._needs[key] = used
+        self.version = hash((self.version, key, path_digest(used))) % (1 << 48)
+
+    def distrust(self, key: Hashable) -> None:
+        self._needs[key] = None
+        self.version = hash((self.version, key)) % (1 << 48)
+
+    def forget(self) -> None:
+        self._needs.clear()
+        self.version = 0

@@ -1,0 +1,238 @@
+"""Keeps the collectives of one call in one order on all ranks, whatever path each takes, and if one of them fails.
+
+A call starts with a predicted order, and every rank plays all of it: with zeros where it has nothing to give, and
+with stand-ins once it has failed. So while the prediction holds, the only vote is the one that ends the call. A rank
+that needs something which is not ahead plays the rest, and then the ranks vote for each further collective.
+
+Tensor-parallel collectives have the sizes of activations, which only an earlier call can predict. Without that, the
+ranks of a grid announce every collective to each other before they start it.
+"""
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from fmpt.errors import RankError
+from fmpt.sharding.comm.agree import PeerFailed, StandIn, digest
+from fmpt.sharding.comm.group import Group
+from fmpt.sharding.comm.tally import Tally
+
+
+class Kind(IntEnum):
+    """In a vote, the least wins."""
+
+    FAILED = 0
+    ANNOUNCE = 1  # from now on, grids announce their collectives
+    GATHER = 2
+    REDUCE = 3
+    MEET = 4  # a vote that the loss itself asks for
+    DONE = 5
+    SPLIT = 6  # a tensor-parallel collective, which is never voted for
+
+
+class Op(NamedTuple):
+    kind: int
+    model: int = 0  # 0 is the state being stepped; states among the arguments follow
+    target: int = 0  # the unit to gather, or the bucket to reduce
+    message: Hashable = None  # what a tensor-parallel collective sends
+
+    @property
+    def ballot(self) -> int:
+        return self.kind << 48 | self.model << 32 | self.target
+
+    @classmethod
+    def of_ballot(cls, ballot: int) -> "Op":
+        return cls(ballot >> 48, ballot >> 32 & 0xFFFF, ballot & 0xFFFFFFFF)
+
+
+FAILED, ANNOUNCE, MEET, DONE = Op(Kind.FAILED), Op(Kind.ANNOUNCE), Op(Kind.MEET), Op(Kind.DONE)
+
+
+class Player(Protocol):
+    """Carries out the collectives of one kind."""
+
+    def play(self, op: Op) -> None:
+        """Start the collective. If this raises, nothing was sent."""
+
+    def stand_in(self, op: Op) -> None:
+        """Take part in it with worthless values, in as little memory as can be."""
+
+    def drop(self) -> None:
+        """Wait for what is in flight, and free all buffers."""
+
+
+class Sequencer:
+    def __init__(self, world: Group, grid: Group, order: Iterable[Op], knows_splits: bool) -> None:
+        self.world, self.grid = world, grid
+        self.players: dict[int, Player] = {}  # by kind
+        self.ahead = deque(order)
+        self.used: list[Op] = []  # what this rank had a use for, from which a later call's order can be made
+        self.mispredicted = False  # the order was not enough. All ranks agree on this.
+        self._announcing = grid.size > 1 and not knows_splits
+        self._splits = 0  # tensor-parallel collectives made with real values
+        self._skipped_a_split = False
+        self._farewell: Callable[[], object] | None = None  # waits for the answers to this rank's last announcement
+        self._owed: StandIn | None = None  # for the collective that the other ranks are in
+        self._failed = self._ended = False
+
+    def upcoming(self, kind: Kind) -> Op | None:
+        """The next collective of this kind, if only gathers and reductions come before it."""
+        for op in self.ahead:
+            if op.kind == kind:
+                return op
+            if op.kind not in (Kind.GATHER, Kind.REDUCE):
+                break
+        return None
+
+    def start_early(self, op: Op) -> None:
+        """Start an `upcoming` collective."""
+        self._require_in_step()
+        self._reach(op)
+        self._play(op)
+
+    def need(self, op: Op) -> None:
+        """Start a gather or a reduction, wherever it is in the order."""
+        if not self._wait_for_turn(op):
+            self._vote_for(op)
+        self._play(op)
+
+    @contextlib.contextmanager
+    def split(self, message: Hashable) -> Iterator[None]:
+        """The scope of one tensor-parallel collective, which the caller makes."""
+        op = Op(Kind.SPLIT, message=message)
+        self._wait_for_turn(op)
+        self.used.append(op)
+        self._splits += 1
+        with self.owing(functools.partial(self.players[Kind.SPLIT].stand_in, op)):
+            yield
+
+    def meet(self, what: object, number: float) -> Tally:
+        """Wait until every rank has come here for the same `what`. Gives the tally of their numbers."""
+        numbers = [digest(repr(what)), number]
+        while True:
+            if self._wait_for_turn(MEET):
+                tally = self.world.poll([MEET.ballot, *numbers])
+            else:
+                tally = self._vote_for(MEET, numbers)
+            if tally.agreed(0):  # else a rank was only passing through, and will come again
+                break
+        if not tally.agreed(1):
+            raise PeerFailed("another rank took another path")
+        self.used.append(MEET)
+        return tally.after(2)
+
+    @contextlib.contextmanager
+    def owing(self, stand_in: StandIn) -> Iterator[None]:
+        """The scope of a collective that the others are committed to. If it raises, `give_up` runs the stand-in."""
+        self._owed = stand_in
+        yield
+        self._owed = None
+
+    def finish(self, numbers: Sequence[float]) -> Tally:
+        """Serve the other ranks until all are done. Gives the tally of their numbers."""
+        self._require_in_step()
+        if not self._announcing:
+            self._play_the_rest()
+            tally = self._vote_for(ANNOUNCE if self._skipped_a_split else DONE, numbers)
+        if self._announcing:
+            self._farewell = self._start_announcing(DONE)
+            self._play_the_rest()
+            self._farewell()
+            tally = self._vote_for(DONE, numbers)
+        return tally.after(1)
+
+    def give_up(self) -> None:
+        """After an error: follow the other ranks to their next vote, and tell them there."""
+        self._failed = True
+        if self._announcing and not self._farewell and not self._ended:
+            self._farewell = self._start_announcing(FAILED)
+        for player in self.players.values():
+            player.drop()
+        if self._ended:
+            return
+        if self._owed:
+            self._owed()
+        self._play_the_rest()
+        with contextlib.suppress(PeerFailed):
+            if self._farewell:
+                self._farewell()
+        self.world.poll([FAILED.ballot])
+
+    def _require_in_step(self) -> None:
+        """The model may have caught an error of ours and gone on, as code that retries on a lack of memory does."""
+        if self._owed:
+            raise RankError("The model caught an error from inside a collective. Let it pass, and catch it outside.")
+        if self._ended or self._farewell:
+            raise PeerFailed("another rank failed or took another path")
+
+    def _wait_for_turn(self, op: Op) -> bool:
+        """Whether `op` may start now. If not, the order has run out and it must win a vote."""
+        self._require_in_step()
+        if self._announcing:
+            self._announce(op)
+            return op.kind == Kind.SPLIT or self._reach(op)
+        if self._reach(op):
+            return True
+        if self.grid.size == 1:
+            return False
+        self._vote_for(ANNOUNCE)
+        return self._wait_for_turn(op)
+
+    def _reach(self, op: Op) -> bool:
+        """Play what comes before `op`, and take it off the order. Past a skipped split, the order is worthless."""
+        while self.ahead:
+            first = self.ahead.popleft()
+            if first == op and not self._skipped_a_split:
+                return True
+            self._play(first)
+        return False
+
+    def _play_the_rest(self) -> None:
+        while self.ahead:
+            self._play(self.ahead.popleft())
+
+    def _play(self, op: Op) -> None:
+        if op == MEET:
+            self.world.poll([DONE.ballot])
+            return
+        player = self.players[op.kind]
+        self._skipped_a_split |= op.kind == Kind.SPLIT
+        if self._failed:
+            player.stand_in(op)
+            return
+        with self.owing(functools.partial(player.stand_in, op)):
+            player.play(op)
+
+    def _vote_for(self, wanted: Op, numbers: Sequence[float] = ()) -> Tally:
+        """Vote until `wanted` wins, or ANNOUNCE does, and play the other winners."""
+        while True:
+            tally = self.world.poll([wanted.ballot, *numbers])
+            winner = Op.of_ballot(int(tally.least[0]))
+            self.mispredicted |= winner != DONE
+            self._announcing |= winner == ANNOUNCE
+            self._ended = winner == FAILED or (winner == MEET and not tally.agreed(0))
+            if self._ended:
+                raise PeerFailed("another rank failed or took another path")
+            if winner in (wanted, ANNOUNCE):
+                return tally
+            self._play(winner)
+
+    def _announce(self, op: Op) -> None:
+        try:
+            self._start_announcing(op)()
+        except PeerFailed:
+            self._farewell = lambda: None  # the whole grid has seen the difference, and announces nothing more
+            raise
+
+    def _start_announcing(self, op: Op) -> Callable[[], None]:
+        """Gives a function that waits for the rest of the grid, and raises unless all have announced the same."""
+        answers = self.grid.announce(digest(repr((op, self._splits))))
+
+        def check() -> None:
+            if len(set(answers())) > 1:
+                raise PeerFailed("another rank failed or took another path")
+
+        return check

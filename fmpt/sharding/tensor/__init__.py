@@ -1,0 +1,1 @@
+"""Tensor parallelism: how layers are split, and the collectives between their parts."""

@@ -1,0 +1,1 @@
+"""Data parallelism: reducing gradients over the data ranks, and gathering sharded weights."""

@@ -1,0 +1,182 @@
+"""Gives a CPU-only build of torch one "cuda" device. The first import compiles simulated.cpp, in about 20 s.
+
+Mixing devices raises, CUDA's autocast applies, Triton kernels run in the interpreter, and memory can run out. It
+cannot show speed, races between streams, cuDNN, flash attention, or the code that torch.compile writes for a GPU.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import importlib.metadata
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.cuda import TORCH
+
+assert "torch" not in sys.modules, "the device must be registered before torch starts"
+os.environ["TRITON_INTERPRET"] = "1"
+
+
+def _compiled():
+    source = Path(__file__).with_suffix(".cpp")
+    key = hashlib.sha256(source.read_bytes() + f"{TORCH} {importlib.metadata.version('torch')}".encode()).hexdigest()
+    target = Path(__file__).parents[2] / "build" / f"simulated-cuda-{key[:16]}.so"
+    if not target.exists():
+        target.parent.mkdir(exist_ok=True)
+        headers = [f"-I{TORCH}/include", f"-I{TORCH}/include/torch/csrc/api/include"]
+        libraries = [f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib", "-ltorch_cpu", "-lc10"]
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            draft = Path(folder, target.name)
+            subprocess.run(
+                ["g++", "-std=c++20", "-shared", "-fPIC", source, *headers, *libraries, "-o", draft], check=True
+            )
+            draft.replace(target)
+    return str(target)
+
+
+class Counters(ctypes.Structure):
+    """`waits` counts the times that the host has waited for all of the device's work."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            *("waits", "waiting_is_an_error", "unobserved", "operators"),
+            *("bytes", "peak_bytes", "byte_limit", "pinned_bytes"),
+        )
+    )
+
+
+counters = Counters.in_dll(ctypes.CDLL(_compiled()), "counters")
+
+import torch  # noqa: E402
+from triton.runtime import interpreter  # noqa: E402
+
+
+@contextlib.contextmanager
+def unobserved():
+    """For copies that are the simulation's own, and no work of the device."""
+    counters.unobserved += 1
+    try:
+        yield
+    finally:
+        counters.unobserved -= 1
+
+
+@contextlib.contextmanager
+def free_memory(nbytes):
+    """Within this, the device has room for only so many more bytes."""
+    before, counters.byte_limit = counters.byte_limit, counters.bytes + nbytes
+    try:
+        yield
+    finally:
+        counters.byte_limit = before
+
+
+def _wait(*args):
+    counters.waits += 1
+    if counters.waiting_is_an_error:
+        raise RuntimeError("called a synchronizing CUDA operation")
+
+
+class Event:
+    def __init__(self, *args, **kwargs):
+        self.record()
+
+    def record(self, stream=None):
+        self.operators = counters.operators
+
+    def synchronize(self):
+        """The device stays busy if it has been given work since the event. If not, the host has waited for it all."""
+        counters.waits += counters.operators == self.operators
+
+    def wait(self, stream=None):
+        pass
+
+    def query(self):
+        return True
+
+
+class Stream:
+    synchronize = _wait
+
+    def __init__(self, *args, **kwargs):
+        pass
+
+    def wait_stream(self, other):
+        pass
+
+    def wait_event(self, event):
+        pass
+
+    def record_event(self, event=None):
+        return Event()
+
+
+class _Scope(contextlib.nullcontext):
+    def __init__(self, *args):
+        super().__init__()
+
+
+_generator = torch.Generator()  # kernels draw from the CPU's, so this one only has to exist
+vars(torch.cuda).update(
+    _lazy_init=lambda: None,
+    init=lambda: None,
+    _initialized=True,
+    is_available=lambda: True,
+    device_count=lambda: 1,
+    current_device=lambda: 0,
+    get_device_name=lambda device=None: "a simulated device",
+    set_device=lambda device: None,
+    synchronize=_wait,
+    is_bf16_supported=lambda *args, **kwargs: True,
+    is_current_stream_capturing=lambda: False,
+    Stream=Stream,
+    Event=Event,
+    current_stream=Stream,
+    stream=_Scope,
+    device=_Scope,
+    default_generators=(_generator,),
+    manual_seed_all=lambda seed: None,
+    get_rng_state=lambda device=0: _generator.get_state(),
+    set_rng_state=lambda state, device=0: _generator.set_state(state),
+    set_sync_debug_mode=lambda mode: setattr(counters, "waiting_is_an_error", mode == "error"),
+    memory_allocated=lambda: counters.bytes,
+    max_memory_allocated=lambda: counters.peak_bytes,
+    reset_peak_memory_stats=lambda: setattr(counters, "peak_bytes", counters.bytes),
+    empty_cache=lambda: None,
+)
+torch.cuda.amp.common.amp_definitely_not_available = lambda: False
+
+
+def _launch(executor, *args, real=interpreter.GridExecutor.__call__, **kwargs):
+    counters.operators += 1
+    with unobserved():  # the interpreter copies its arguments to the host and back
+        return real(executor, *args, **kwargs)
+
+
+interpreter.GridExecutor.__call__ = _launch
+
+
+def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
+    gates = input_gates + hidden_gates
+    if input_bias is not None:
+        gates = gates + input_bias + hidden_bias
+    write, keep, new, read = gates.chunk(4, 1)
+    cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
+    return read.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(input_gates, hidden_gates, hidden, input_bias=None, hidden_bias=None):
+    if input_bias is not None:
+        input_gates, hidden_gates = input_gates + input_bias, hidden_gates + hidden_bias
+    (reset, keep, new), (hidden_reset, hidden_keep, hidden_new) = input_gates.chunk(3, 1), hidden_gates.chunk(3, 1)
+    new = (new + (reset + hidden_reset).sigmoid() * hidden_new).tanh()
+    return new + (keep + hidden_keep).sigmoid() * (hidden - new), input_gates
+
+
+_only_cuda_has = torch.library.Library("aten", "IMPL")
+_only_cuda_has.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")
+_only_cuda_has.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradCUDA")

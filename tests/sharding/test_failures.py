@@ -1,0 +1,262 @@
+"""One rank fails outside `loss_fn`: all raise, nothing is lost, and they can go on. One that is gone hangs nobody."""
+
+import contextlib
+import copy
+import datetime
+import itertools
+import os
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fmpt
+from fmpt.ops.pool import Pool
+from tests import cuda, models
+from tests.laws.test_experiments import contrastive
+from tests.laws.test_unusual_models import ReversedAndRepeated, Stack
+from tests.oracle import same_bits
+from tests.programs import LONG
+from tests.ranks import Ranks, on, rank, world
+
+FAILURES = (OSError, torch.OutOfMemoryError, fmpt.RankError)
+STRIDE = 1 if LONG else 5  # of the allocations that are made to fail
+
+
+def is_last():
+    return rank() == world() - 1
+
+
+class OutOfMemory(TorchDispatchMode):
+    """Refuses the new tensor number `at`, of those larger than a vote."""
+
+    def __init__(self, at):
+        super().__init__()
+        self.left = at
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not op.is_view and not op._schema.is_mutable and result.nbytes > 256:
+            self.left -= 1
+            if self.left == -1:
+                raise torch.OutOfMemoryError("planted")
+        return result
+
+
+def survives_each_allocation(make, loss_fn, **settings):
+    step = fmpt.build_step(loss_fn, optimizer=fmpt.optim.sgd(0.1, momentum=0.9), **settings)
+    state, batch = step.init(make()), step.shard(models.points(1, rows=12 * world())[0])
+    want, _ = step(copy.deepcopy(state), batch)
+    for at in itertools.count(0, STRIDE):
+        try:
+            with OutOfMemory(at if is_last() else -1) as mode:
+                new, _ = step(state, batch)
+        except FAILURES as error:
+            assert "planted" in str(error)
+        else:
+            assert mode.left >= 0 or not is_last(), "the failure went unnoticed"
+            break
+    assert at > 20 and same_bits(new, want)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "make", "loss_fn", "settings"),
+    [
+        (2, Stack, models.mse, {"zero": 0, "donate": True}),
+        (3, Stack, models.mse, {"zero": 0, "accum": 2}),
+        (3, Stack, models.mse, {"zero": 2, "amp": "bf16", "clip": 1.0}),
+        (2, Stack, models.mse, {"zero": 1, "offload": True}),
+        (3, Stack, models.mse, {"zero": 3, "accum": 2, "donate": True}),
+        (2, ReversedAndRepeated, models.mse, {"zero": 3}),
+        (2, Stack, contrastive, {"zero": 3}),
+        (4, Stack, models.mse, {"tp": 2, "zero": 3}),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_no_memory_at_any_moment(ranks, make, loss_fn, settings):
+    on(ranks, survives_each_allocation, make, loss_fn, **settings)
+
+
+@pytest.mark.parametrize("settings", [{"zero": 3}, {"tp": 2, "zero": 3}, {"tp": 4, "tp_mode": "2d"}], ids=str)
+def test_no_memory_while_the_order_is_still_unknown(settings):
+    def run():
+        state, batch = fmpt.build_step(models.mse, **settings).init(ReversedAndRepeated()), models.points(1, rows=24)[0]
+        for at in range(0, 70, STRIDE):
+            with pytest.raises(FAILURES, match="planted"), OutOfMemory(at if is_last() else -1):
+                fmpt.build_step(models.mse, **settings)(state, batch)
+        assert not fmpt.build_step(models.mse, **settings)(state, batch)[1].skipped
+
+    on(4, run)
+
+
+@pytest.mark.parametrize("zero", range(4))
+def test_memory_that_stays_exhausted(zero):
+    def run():
+        step, batch = fmpt.build_step(models.mse, zero=zero, amp="bf16"), models.points()[0]
+        state = step.init(Stack())
+        want, _ = step(state, batch)
+        exhausted = mock.patch.object(Pool, "empty", side_effect=OSError("planted"))
+        with pytest.raises(FAILURES, match="planted"), exhausted if is_last() else contextlib.nullcontext():
+            step(state, batch)
+        assert same_bits(step(state, batch)[0], want)
+
+    on(3, run)
+
+
+@pytest.mark.gpu(simulated=True)
+@pytest.mark.parametrize("zero", [0, 2, 3])
+def test_a_gpu_that_is_too_full(zero):
+    def run():
+        step, batch = fmpt.build_step(models.mse, zero=zero, amp="bf16"), models.points()[0]
+        state = step.init(Stack())
+        want, _ = step(state, batch)
+        for free in itertools.count(0, 512):
+            try:
+                with cuda.simulated.free_memory(free if is_last() else 1 << 40):
+                    new, _ = step(state, batch)
+                break
+            except FAILURES as error:
+                assert "out of memory" in str(error)
+        assert free > 4096 and same_bits(new, want)
+
+    on(2, run)
+
+
+def failing(stage, after_inner, armed):
+    def wrapper(inner, *args):
+        result = inner(*args) if after_inner else None
+        if armed and is_last():
+            raise OSError("planted")
+        return result if after_inner else inner(*args)
+
+    return fmpt.Transform("failing", **{stage: wrapper})
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("zero", [0, 1, 3])
+def test_a_stage_or_a_schedule_that_raises_on_one_rank(zero):
+    def run():
+        armed, batch = [], models.points()[0]
+
+        def rate(count):
+            if armed and is_last():
+                raise OSError("planted")
+            return 0.1
+
+        before = [
+            {"optimizer": fmpt.optim.sgd(rate)},
+            *(failing(s, False, armed) for s in ("split", "adjust", "update")),
+        ]
+        after = [failing("write", False, armed), failing("update", True, armed), failing("finish", True, armed)]
+        for cause, donate in itertools.product(before + after, [False, True]):
+            transforms, keywords = ([], cause) if isinstance(cause, dict) else ([cause], {})
+            step = fmpt.build_step(models.mse, *transforms, zero=zero, donate=donate, **keywords)
+            state = step.init(models.mlp())
+            want, _ = step(copy.deepcopy(state), batch)
+            armed.append(True)
+            with pytest.raises(FAILURES, match="planted"):
+                step(state, batch)
+            armed.clear()
+            if donate and cause in after:
+                with pytest.raises(fmpt.StateError, match="donated"):
+                    step(state, batch)
+            else:
+                assert same_bits(step(state, batch)[0], want)
+
+    on(2, run)
+
+
+@pytest.mark.parametrize("calls_inner", [0, 1, 2])
+def test_an_update_with_collectives_of_its_own(calls_inner):
+    def run():
+        armed = []
+
+        def update(inner, state, grads):
+            if armed and is_last():
+                raise OSError("planted")
+            state = state.replace(master={"0.bias": state.master["0.bias"] + 1})
+            for _ in range(calls_inner):
+                state = inner(state, grads)
+            return state
+
+        results = []
+        for zero in (0, 2):
+            step = fmpt.build_step(models.mse, fmpt.Transform("own", update=update), zero=zero)
+            torch.manual_seed(0)
+            state, batch = step.init(models.mlp()), models.points()[0]
+            armed.append(True)
+            with pytest.raises(FAILURES, match="planted"):
+                step(state, batch)
+            armed.clear()
+            results.append(step.evaluate(step(state, batch)[0], batch).loss)
+        torch.testing.assert_close(*results)
+
+    on(3, run)
+
+
+@contextlib.contextmanager
+def own_ranks(size):
+    """For tests that break their process groups."""
+    ranks = Ranks(size)
+    try:
+        yield ranks
+    finally:
+        ranks.stop()
+
+
+def test_the_users_timeout_is_kept_and_named(tmp_path):
+    def run():
+        own = rank()
+        dist.destroy_process_group()
+        store = dist.FileStore(str(tmp_path / "store"), 2)
+        store.set(str(own), "")
+        store.wait(["0", "1"], datetime.timedelta(seconds=100))
+        dist.init_process_group("gloo", store=store, rank=own, world_size=2, timeout=datetime.timedelta(seconds=8))
+        step, batch = fmpt.build_step(models.mse, zero=2), models.points()[0]
+        state = step.init(models.mlp())
+        while own and not (tmp_path / "gave up").exists():
+            time.sleep(0.05)
+        with pytest.raises(fmpt.RankError, match="gave up waiting" if own else "timeout of 8 s"):
+            step(state, batch)
+        (tmp_path / "gave up").touch()
+
+    with own_ranks(2) as ranks:
+        ranks.run(run)
+
+
+def test_all_hear_of_a_dead_rank_though_none_exits():
+    def run():
+        step, batch = fmpt.build_step(models.mse, zero=2), models.points()[0]
+        state = step.init(models.mlp())
+        if is_last():
+            os._exit(0)
+        with pytest.raises(fmpt.RankError, match="exited, was killed"):
+            step(state, batch)
+
+    with own_ranks(5) as ranks:  # only rank 0 trades votes with rank 4
+        ranks.send(run)
+        assert [ranks.answer(at) for at in range(4)] == [None] * 4
+
+
+def test_an_error_inside_a_collective_is_not_blamed_on_a_rank_that_exited():
+    def run():
+        step, batch = fmpt.build_step(models.mse, zero=2), models.points()[0]
+        state = step.init(models.mlp())
+        real = dist.ProcessGroup.recv
+
+        def refuse_once(group, tensors, *args):
+            if tensors[0].dtype == torch.float32 and is_last() and not refused:
+                refused.append(True)
+                raise RuntimeError("planted")
+            return real(group, tensors, *args)
+
+        refused = []
+        with mock.patch.object(dist.ProcessGroup, "recv", refuse_once), pytest.raises(RuntimeError) as caught:
+            step(state, batch)
+        assert "planted" in str(caught.value) and "exited" not in str(caught.value)
+        assert not step(state, batch)[1].skipped
+
+    on(2, run)
