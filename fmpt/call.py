@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -77,8 +76,7 @@ class Call:
             explain_devices(error)
             if self.world.size == 1 or isinstance(error, Disconnected):
                 raise
-            if isinstance(error, MemoryError | torch.OutOfMemoryError):
-                traceback.clear_frames(error.__traceback__)  # they hold the activations
+            self.shells.clear()
             stand_in(self.world, self.sequencer.give_up, error)
             raise_together(self.world, self.name, error)
         finally:

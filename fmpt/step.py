@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -22,7 +23,7 @@ from fmpt.ops.scalars import held, negated, read, reciprocal
 from fmpt.optim import Optimizer
 from fmpt.passes import Work, profiled
 from fmpt.schedules import describe, value_at
-from fmpt.sharding.comm.agree import Owing, Together, digest
+from fmpt.sharding.comm.agree import Owing, StandIn, Together, digest
 from fmpt.sharding.comm.orders import LearntOrders
 from fmpt.sharding.comm.startup import compute_device
 from fmpt.sharding.layout import HOST, Layout, Policy
@@ -102,22 +103,29 @@ class Step(Reported):
         commits: list[update.Commit] = []  # of the updates that have begun
         try:
             with Owing(state._layout.groups.world, "step") as together:
-                commit = update.Commit(state, together.debts)
-                outcome = passes.differentiate(work, together.debts)
-                with profiled("update"):
-                    grads = self._grads(given, state, work, outcome)
-                    divergence.check(given, grads, outcome.loss)
-                    weight = held(float(work.weight), torch.float32, state._layout.device)
-                    metrics = Metrics(
-                        outcome.loss, weight, grads.norm, state.scaler.scale, grads.skipped, grads.lr, outcome.aux
-                    )
-                    new = self._advance(state, self._adjust(state, grads), outcome.buffers, commit, commits)
-                    divergence.send_counters(new)
+                new, metrics = self._step(given, work, together.debts, commits)
         except BaseException:
             if self._donate and any(commit.wrote() for commit in commits):
                 update.donated(given, state)
             raise
         return update.donated(given, new) if self._donate else new, metrics
+
+    def _step(
+        self, given: State, work: Work, debts: deque[StandIn], commits: list[update.Commit]
+    ) -> tuple[State, Metrics]:
+        state = work.states[0]
+        commit = update.Commit(state, debts)
+        outcome = passes.differentiate(work, debts)
+        with profiled("update"):
+            grads = self._grads(given, state, work, outcome)
+            divergence.check(given, grads, outcome.loss)
+            weight = held(float(work.weight), torch.float32, state._layout.device)
+            metrics = Metrics(
+                outcome.loss, weight, grads.norm, state.scaler.scale, grads.skipped, grads.lr, outcome.aux
+            )
+            new = self._advance(state, self._adjust(state, grads), outcome.buffers, commit, commits)
+            divergence.send_counters(new)
+        return new, metrics
 
     def evaluate(self, state: State, batch: Any, *args: Any) -> Evaluation:
         """The weighted loss and aux over all ranks' rows, in eval mode and without gradients. Collective."""

@@ -159,4 +159,6 @@ def donated(old: State, new: State) -> State:
         part.donate()
     fields = new._fields
     opt_state = {name: part.renewed() if type(part) is Flat else part for name, part in fields["opt_state"].items()}
-    return new._with(master=fields["master"].renewed(), params=fields["params"].renewed(), opt_state=Frozen(opt_state))
+    live = new._with(master=fields["master"].renewed(), params=fields["params"].renewed(), opt_state=Frozen(opt_state))
+    live._notes.update(new._notes)
+    return live

@@ -136,7 +136,7 @@ def test_fit_never_waits_and_counting_on_the_device_waits_once(ranks, settings):
             assert history["weight"] == [50 * step.data_ranks] * steps
 
         assert waits_a_step(functools.partial(train, on_host)) == 0
-        assert waits_a_step(functools.partial(train, on_device)) == 1
+        assert waits_a_step(functools.partial(train, on_device)) == 1 + ("tp" in settings)  # which compares the rows
         assert type(fmpt.count_tokens(on_device)) is int
 
     on(ranks, run)

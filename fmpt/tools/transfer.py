@@ -7,6 +7,7 @@ from typing import IO, Any
 import cloudpickle
 import optree
 import torch
+from torch import Tensor
 
 from fmpt import inventory
 from fmpt.sharding import flat
@@ -35,8 +36,8 @@ class Pickler(cloudpickle.Pickler):
             return State, (state._template, state._fields, state._trusted)
         if isinstance(thing, Flat):
             return Flat, (thing.layout, thing.kind, thing.buckets)
-        if isinstance(thing, torch.TypedStorage | torch.UntypedStorage) and thing.is_cuda:
-            return _on_own_gpu, (thing.cpu(),)  # torch would put it back on the GPU that it came from
+        if type(thing) is Tensor and thing.is_cuda:  # torch would put it back on the GPU that it came from
+            return _on_own_gpu, (thing.detach().cpu(), thing.requires_grad)
         if isinstance(thing, torch.device) and thing.type == "cuda" and thing.index is not None:
             return compute_device, ()
         if isinstance(thing, type):
@@ -53,8 +54,8 @@ class Unpickler(pickle.Unpickler):
         return self.known[at]
 
 
-def _on_own_gpu(storage: Any) -> Any:
-    return storage.to(device=compute_device())
+def _on_own_gpu(values: Tensor, requires_grad: bool) -> Tensor:
+    return values.to(compute_device()).requires_grad_(requires_grad)
 
 
 def _whole(state: State) -> State:

@@ -202,7 +202,7 @@ def test_export_is_read_by_from_pretrained(make, tmp_path):
         step, batch = fmpt.build_step(models.own_loss, zero=3, tp=2), models.text()[0]
         state, _ = step(step.init(make()), step.shard(batch))
         fmpt.export(state, tmp_path)
-        return fmpt.apply(state, lambda model, ids: model(ids).logits, batch["input_ids"])
+        return fmpt.apply(state, lambda model, ids: model(ids).logits.cpu(), batch["input_ids"])
 
     logits = on(4, run)[0]
     if make is lora:

@@ -42,7 +42,7 @@ class _Work:
         if self in _pending:
             _pending.remove(self)
             with _unobserved():
-                self.output.copy_(self.result)
+                self.output.data.copy_(self.result)
 
 
 def _collective(name, real, *args, async_op=False, **kwargs):

@@ -12,6 +12,8 @@ import os
 import subprocess
 import sys
 import tempfile
+import types
+import warnings
 from pathlib import Path
 
 from tests.cuda import TORCH
@@ -129,6 +131,7 @@ vars(torch.cuda).update(
     device_count=lambda: 1,
     current_device=lambda: 0,
     get_device_name=lambda device=None: "a simulated device",
+    get_device_properties=lambda device=None: types.SimpleNamespace(major=9, minor=0),
     set_device=lambda device: None,
     synchronize=_wait,
     is_bf16_supported=lambda *args, **kwargs: True,
@@ -148,6 +151,7 @@ vars(torch.cuda).update(
     reset_peak_memory_stats=lambda: setattr(counters, "peak_bytes", counters.bytes),
     empty_cache=lambda: None,
 )
+warnings.filterwarnings("ignore", "An output with one or more elements was resized")  # by the fallback to the CPU
 torch.cuda.amp.common.amp_definitely_not_available = lambda: False
 
 
@@ -177,6 +181,13 @@ def _gru_cell(input_gates, hidden_gates, hidden, input_bias=None, hidden_bias=No
     return new + (keep + hidden_keep).sigmoid() * (hidden - new), input_gates
 
 
+def _widening_first(kernel):
+    """CUDA's softmax can read fp16 and write fp32, and the CPU's cannot."""
+    return lambda values, dim, dtype=None: kernel(values.to(dtype or values.dtype), dim, False)
+
+
 _only_cuda_has = torch.library.Library("aten", "IMPL")
 _only_cuda_has.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")
 _only_cuda_has.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradCUDA")
+_only_cuda_has.impl("softmax.int", _widening_first(torch._softmax), "AutogradCUDA")
+_only_cuda_has.impl("log_softmax.int", _widening_first(torch._log_softmax), "AutogradCUDA")

@@ -106,7 +106,7 @@ def test_a_gan_with_a_gradient_penalty(zero):
 
 def contrastive(model, batch, gather=fmpt.gather):
     first, second = gather(model(batch["x"])), gather(model(batch["x"].roll(1, 1)))
-    return F.cross_entropy(first @ second.T, torch.arange(len(first)))
+    return F.cross_entropy(first @ second.T, torch.arange(len(first), device=first.device))
 
 
 @pytest.mark.parametrize(("ranks", "settings"), [(2, {"zero": 0}), (2, {"zero": 3}), (4, {"tp": 2, "zero": 3})])

@@ -54,7 +54,7 @@ def test_diagnose_names_the_planted_fault(settings):
         report = find([Apply(lambda x: x + (x * 0).sqrt())], batch, scale=2**30)
         assert (report.cause, report.where) == ("gradient", "SqrtBackward0 in 1 (Apply)")
 
-        masked = Apply(lambda x: x.masked_fill(torch.arange(16) == 3, -torch.inf))
+        masked = Apply(lambda x: x.masked_fill(torch.arange(16, device=x.device) == 3, -torch.inf))
         report = find([masked, nn.Softmax(1)], batch)
         assert report.ok and report.where is None and report.underflow < 0.05
         assert find([], batch, scale=1, loss_fn=lambda *args: models.mse(*args) * 1e-7).underflow > 0.5

@@ -1,5 +1,6 @@
 import random
 
+import pytest
 import torch
 
 import fmpt

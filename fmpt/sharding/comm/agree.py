@@ -1,12 +1,16 @@
 """How ranks fail together: a rank that raises tells the others, and none is left waiting."""
 
 import contextvars
+import gc
 import itertools
+import traceback
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import NoReturn
+
+import torch
 
 from fmpt import errors
 from fmpt.errors import ConfigError, RankError
@@ -88,6 +92,9 @@ def _pay_debts(group: Group, error: Exception | None) -> None:
 
 def stand_in(group: Group, action: StandIn, error: Exception | None) -> None:
     """Run what the other ranks are waiting for. If even that fails, hang up, so that they do not wait for ever."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        traceback.clear_frames(error.__traceback__)  # they hold the activations and the gradients
+        gc.collect()
     try:
         action()
     except Exception as second:

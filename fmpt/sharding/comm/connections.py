@@ -59,6 +59,8 @@ class Connections:
 
     def start(self, post: Callable[[], list[Any]]) -> list[Any]:
         """Post messages. An error that is not the network's is raised as it is, and means that nothing was sent."""
+        if not self._gloo:
+            raise Disconnected("The ranks lost touch in an earlier call, whose error has the cause. Restart the job.")
         try:
             return post()
         except RuntimeError as error:
