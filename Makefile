@@ -12,6 +12,7 @@ demo: $(VENV)/.has-examples
 
 test: lint
 	$(BIN)/pytest -q
+	FMPT_TEST_GPU=1 $(BIN)/pytest -q
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -19,16 +20,16 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 
 test-long: $(VENV)/.has-dev
-	FMPT_KILLS=100 $(BIN)/pytest -q --timeout 7200 --hypothesis-profile long tests/laws/test_properties.py tests/test_fuzz.py tests/checkpoint/test_kills.py
+	FMPT_LONG=1 $(BIN)/pytest -q --timeout 7200 tests/laws/test_properties.py tests/test_fuzz.py tests/checkpoint/test_kills.py tests/sharding
 
-# These two need no network once the set-up is there. BIN=... runs them in an environment that already exists.
+# These two install and download nothing. They run in .venv if it exists, and else in PYTHON's own environment.
+GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
 test-gpu:
-	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "there is no GPU"'
-	FMPT_TEST_GPU=1 $(BIN)/python -m pytest -q -m gpu tests/ops/test_gpu.py tests/test_on_gpu.py
+	FMPT_TEST_GPU=1 $(GPU_PYTHON) -m pytest -q
 
-gpu: test-gpu
-	$(BIN)/python -m benchmarks.update
-	$(BIN)/python -m benchmarks.speed --models gpt2-124m llama-1b --tokens 1x256 4x1024 --accum 1 --zero 0 3 --rounds 5
+gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(if $(WHEELS),--wheels "$(WHEELS)") $(if $(REPORT),--out "$(REPORT)") $(if $(PARTS),--parts $(PARTS))
 
 bench: $(VENV)/.has-examples
 	$(PIP) ninja setuptools wheel

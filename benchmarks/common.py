@@ -18,6 +18,7 @@ from fmpt.sharding.comm.startup import compute_device
 from fmpt.table import Report
 
 RESULTS = Path(os.environ.get("FMPT_RESULTS", "runs/benchmarks"))
+SMALL = bool(os.environ.get("FMPT_SMALL"))  # tiny sizes, to try a benchmark itself
 warnings.simplefilter("ignore", FutureWarning)  # of the collectives that peers call
 transformers.logging.set_verbosity_error()
 
@@ -46,13 +47,14 @@ MODELS = {
     "gpt2-124m": lambda: gpt2(768, 12, 50257),
     "gpt2-deep": lambda: gpt2(768, 16, 4096),
     "gpt2-500m": lambda: gpt2(1280, 24, 24000),
+    "llama-400m": lambda: llama(1280, 16, 32000),
     "llama-1b": lambda: llama(2048, 18, 32000),
 }
 
 
 def build(name):
     torch.manual_seed(0)
-    return MODELS[name]().train()
+    return (gpt2(32, 4) if SMALL else MODELS[name]()).train()
 
 
 def tokens(rows, length, seed=0):

@@ -4,6 +4,7 @@ import torch
 
 import fmpt
 from benchmarks import common
+from fmpt.sharding.comm.group import FEW
 from fmpt.table import size_text
 
 
@@ -11,9 +12,10 @@ def sent(zero, ranks, accum):
     """Bytes that one rank sends for each parameter in a step under amp. The tests compare this with counted bytes."""
     if zero == 0 and ranks == 2:
         return 2 if accum == 1 else 4
-    gradients = 2 * accum if zero > 1 or accum == 1 else 4
+    reductions = accum if zero > 1 else 1
+    width = 2 if reductions == accum and ranks <= FEW else 4
     gathers = [4, 2, 2, 4 * accum][zero]
-    return (gradients + gathers) * (ranks - 1) / ranks
+    return (reductions * width + gathers) * (ranks - 1) / ranks
 
 
 def main():

@@ -84,6 +84,11 @@ def autocast(model, accum, amp="bf16"):
     return _loop(model, torch.optim.AdamW(model.parameters(), **ADAMW, fused=True), accum, amp)
 
 
+def compiled(model, accum, amp="bf16"):
+    """The whole model and its loss in one `torch.compile`."""
+    return autocast(torch.compile(model.to(compute_device())), accum, amp)
+
+
 def ddp(model, accum, amp="bf16", sharded_optimizer=False):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 

@@ -10,7 +10,7 @@ from fmpt.ops.operands import TILE, Rule, Table, Update
 from fmpt.ops.pool import zeros
 from fmpt.sharding.comm.startup import compute_device
 
-WEIGHTS, SIZE = 32, 2**25
+WEIGHTS, SIZE = 32, 2**17 if common.SMALL else 2**28 if torch.cuda.is_available() else 2**25
 
 
 def main():
@@ -63,7 +63,7 @@ def main():
         "add kernel": (functools.partial(fused.add, spare, [params], False), 10),
         "a plain copy": (functools.partial(spare.copy_, master), 8),
     }
-    seconds = common.interleaved({name: run for name, (run, _) in runs.items()}, rounds=15, repeats=3)
+    seconds = common.interleaved({name: run for name, (run, _) in runs.items()}, *((2, 1) if common.SMALL else (15, 3)))
     speeds = {name: nbytes * SIZE / seconds[name]["median"] / 1e9 for name, (_, nbytes) in runs.items()}
     rows = [
         [name, common.spread(seconds[name]), f"{speed:.0f}", f"{speed / speeds['a plain copy']:.0%}"]

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -6,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 from tests import cuda, ranks
 from tests.programs import LONG
+
+_MARKS = r"mark\.(gpu|any_device)"
 
 if cuda.WANTED:
     cuda.reach_child_processes()
@@ -17,6 +20,12 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=5000)
 settings.load_profile("long" if LONG else "quick")
+
+
+def pytest_ignore_collect(collection_path):
+    """The pass on CUDA does without the packages that only other tests import."""
+    if cuda.WANTED and collection_path.suffix == ".py" and not re.search(_MARKS, collection_path.read_text()):
+        return True
 
 
 def pytest_collection_modifyitems(config, items):

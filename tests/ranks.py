@@ -1,5 +1,6 @@
 """Live groups of ranks that many tests share, because starting a rank takes seconds."""
 
+import contextlib
 import multiprocessing
 import os
 import tempfile
@@ -93,6 +94,16 @@ def on(size, function, *args, **kwargs):
     if size == 1:
         return [function(*args, **kwargs)]
     return _groups.setdefault(size, Ranks(size)).run(function, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def own_ranks(size):
+    """For tests that break their process groups."""
+    ranks = Ranks(size)
+    try:
+        yield ranks
+    finally:
+        ranks.stop()
 
 
 def stop_all():

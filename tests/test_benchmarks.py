@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 from benchmarks import common, speed, trainers
+from tests.programs import python
 from tests.ranks import on
 
 
@@ -32,3 +33,13 @@ def test_a_peer_with_another_rate_is_refused():
             common.check_losses(runs, common.tokens(2, 8))
 
     on(2, run)
+
+
+@pytest.mark.gpu(simulated=True)
+def test_make_gpu_goes_on_past_a_failure_and_writes_one_report(tmp_path):
+    (tmp_path / "broken-1-py3-none-any.whl").write_text("no wheel")
+    parts = ["machine", "demo", "kernels", "levels", "gpt2"]  # the law is this very pass
+    python("-m", "benchmarks.gpu", "--small", "--wheels", tmp_path, "--out", tmp_path, "--parts", *parts, check=False)
+    report = (tmp_path / "report.md").read_text()
+    assert "| wheels | FAILED" in report and all(f"| {part} | passed" in report for part in parts), report
+    assert all(words in report for words in ["through fmpt.ops.gpu", "update kernel", "compiled loop", "gathered"])

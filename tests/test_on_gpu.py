@@ -14,16 +14,18 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fmpt
+from fmpt import _compat
 from fmpt.ops import kernels
+from fmpt.sharding.comm.connections import Connections
+from fmpt.sharding.comm.startup import TIMEOUT
 from fmpt.tools import transfer
-from fmpt.transforms import compile as compiling
 from tests import cuda, models
 from tests.laws.test_experiments import contrastive
 from tests.laws.test_matrix import AMPS, language
 from tests.laws.test_unusual_models import Experts, Reentrant, Stack, TorchLayers
 from tests.oracle import obeys_law, plain, same_bits
 from tests.programs import python
-from tests.ranks import on
+from tests.ranks import on, own_ranks
 
 pytestmark = pytest.mark.gpu
 
@@ -84,11 +86,8 @@ def test_unusual_models(make):
 @pytest.mark.parametrize(("ranks", "settings"), [(1, {"amp": "bf16"}), (2, {"zero": 3, "amp": "fp16"})], ids=str)
 def test_compile(ranks, settings):
     def run():
-        # The simulated device runs the graphs that the compiler has traced, but not the code that it would write.
-        traced = torch.compile(lambda forward, *args, **kwargs: forward(*args, **kwargs), backend="aot_eager")
-        with mock.patch.object(compiling, "_compiled", lambda: traced) if cuda.SIMULATED else contextlib.nullcontext():
-            before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-            obeys_law(Stack, models.mse, models.points(2), lr=0.02, compile=True, **settings)
+        before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        obeys_law(Stack, models.mse, models.points(2), lr=0.02, compile=True, **settings)
         assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
 
     on(ranks, run)
@@ -273,6 +272,9 @@ def test_without_a_c_compiler_for_triton_the_reference_runs_with_one_warning():
     program = """
 import warnings
 from unittest import mock
+from fmpt import _compat
+from fmpt.sharding.comm.connections import Connections
+from fmpt.sharding.comm.startup import TIMEOUT
 from fmpt.ops import gpu
 from tests import models, oracle
 no_compiler = mock.patch.object(type(gpu.add_kernel), "run", side_effect=RuntimeError("Failed to find C compiler."))
@@ -300,3 +302,21 @@ def test_offload_pins_only_what_travels_and_updates_on_the_ranks_share_of_the_co
     assert all(call.args[0].grad.is_pinned() and call.args[0].params.is_pinned() for call in shards.call_args_list)
     for each in (state, new):
         assert not any(part.is_pinned() for part in [*each.master.values(), *each.opt_state["exp_avg"].values()])
+
+
+def test_the_collectives_and_the_timeout_of_real_nccl():
+    """NCCL takes one rank a GPU, so on one GPU this is the only test that calls it."""
+
+    def run():
+        connections = Connections(_compat.default_group_timeout(torch.device("cuda")))
+        connections.gloo([[0]])
+        group, values = connections.nccl([[0]]), torch.arange(64.0, device="cuda")
+        inbox = torch.empty_like(values)
+        _compat.reduce_scatter(values, values, group).wait()
+        _compat.all_gather(values, values, group).wait()
+        torch.distributed.all_to_all_single(inbox, values, group=group, async_op=True).wait()
+        assert inbox.tolist() == list(range(64)) and connections.timeout == TIMEOUT
+        connections.hang_up()
+
+    with own_ranks(1) as ranks:
+        ranks.run(run)

@@ -14,6 +14,7 @@ from fmpt.model.blocks import find_blocks
 from fmpt.model.template import Template
 from fmpt.ops.pool import KEPT
 from fmpt.sharding import flat
+from fmpt.sharding.comm.group import FEW
 from fmpt.sharding.layout import Layout
 from fmpt.sharding.mesh import Place
 from fmpt.table import Report, size_text
@@ -106,12 +107,14 @@ def _held(layout: Layout, moments: int) -> tuple[int, int]:
 
 def _in_flight(layout: Layout) -> int:
     """Scratch buffers. For each size of bucket a few are kept; of the huge ones, one is in use at a time."""
-    ranks, eager = layout.place.data_ranks, "grads" in layout.sharded
-    bins = Counter(b.size * (b.dtype.itemsize if eager else 4) for b in layout.trainable)
+    ranks, eager, depth = layout.place.data_ranks, "grads" in layout.sharded, layout.overlap
+    narrow = eager and ranks <= FEW
+    bins = Counter(b.size * (b.dtype.itemsize if narrow else 4) for b in layout.trainable)
     gathered = Counter(b.size * b.dtype.itemsize for b in layout.buckets if "params" in layout.sharded)
-    buffers = [(size // ranks, ranks - 1) for size in bins]
-    buffers += [(size, min(count - 1, 2)) for size, count in bins.items() if eager]
-    buffers += [(size, min(count, 3)) for size, count in gathered.items()]
+    has_inboxes = ranks <= FEW and (narrow or layout.device.type == "cpu")
+    buffers = [(size // ranks, (ranks - 1) * min(count, depth)) for size, count in bins.items() if has_inboxes]
+    buffers += [(size, min(count - 1, 1 + depth)) for size, count in bins.items() if eager]
+    buffers += [(size, min(count, 2 + depth)) for size, count in gathered.items()]
     huge = [size * count for size, count in buffers if size > KEPT and count == 1]
     return sum(size * count for size, count in buffers) - sum(huge) + max(huge, default=0) * (len(huge) > 1)
 

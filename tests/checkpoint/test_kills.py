@@ -10,7 +10,7 @@ import torch
 
 import fmpt
 from tests.programs import LIMIT, LONG
-from tests.ranks import Ranks
+from tests.ranks import own_ranks
 
 KILLS = 100 if LONG else 6
 
@@ -42,8 +42,7 @@ def test_the_old_or_the_new_checkpoint_loads_whole(keep, tmp_path):
     chance, like = random.Random(0), numbered(0, 0)
     fmpt.save(like, tmp_path, meta=0, keep=keep)
     for turn in range(1, KILLS // 2 + 1):
-        ranks = Ranks(2)
-        try:
+        with own_ranks(2) as ranks:
             ranks.send(keep_saving, tmp_path, 2 * turn, keep)
             wait_for_a_save(tmp_path, 2 * turn)
             time.sleep(chance.uniform(0, 0.1))
@@ -51,8 +50,6 @@ def test_the_old_or_the_new_checkpoint_loads_whole(keep, tmp_path):
             for victim in victims:
                 ranks.workers[victim][0].kill()
             assert all(pipe.poll(LIMIT) for _, pipe in ranks.workers), "a survivor hangs"
-        finally:
-            ranks.stop()
         state, number = fmpt.load(tmp_path, like), fmpt.read_meta(tmp_path)
         assert number in (2 * turn, 2 * turn + 1) and state.calls == number
         assert all(

@@ -6,6 +6,7 @@ cannot show speed, races between streams, cuDNN, flash attention, or the code th
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import importlib.metadata
 import os
@@ -152,6 +153,7 @@ vars(torch.cuda).update(
     empty_cache=lambda: None,
 )
 warnings.filterwarnings("ignore", "An output with one or more elements was resized")  # by the fallback to the CPU
+torch.compile = functools.partial(torch.compile, backend="aot_eager")
 torch.cuda.amp.common.amp_definitely_not_available = lambda: False
 
 

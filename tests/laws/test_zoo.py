@@ -89,6 +89,10 @@ def under_autocast(model, batch):
 
 def law(name, **settings):
     task, options = ZOO[name]
+    if name == "opt" and settings.get("amp"):
+        # Its ReLU has inputs within 1e-4 of zero, which a processor's 16-bit rounding may put on either side. One such
+        # choice moves this tiny model's gradient by 1.5%. The ReLU is held to the law in fp32.
+        options = {**options, "activation_function": "gelu"}
 
     def make():  # in eval mode, which turns off every architecture's dropout and BatchNorm statistics
         config = transformers.AutoConfig.for_model(name, **options)

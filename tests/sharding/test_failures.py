@@ -20,7 +20,7 @@ from tests.laws.test_experiments import contrastive
 from tests.laws.test_unusual_models import ReversedAndRepeated, Stack
 from tests.oracle import same_bits
 from tests.programs import LONG
-from tests.ranks import Ranks, on, rank, world
+from tests.ranks import on, own_ranks, rank, world
 
 FAILURES = (OSError, torch.OutOfMemoryError, fmpt.RankError)
 STRIDE = 1 if LONG else 5  # of the allocations that are made to fail
@@ -195,16 +195,6 @@ def test_an_update_with_collectives_of_its_own(calls_inner):
         torch.testing.assert_close(*results)
 
     on(3, run)
-
-
-@contextlib.contextmanager
-def own_ranks(size):
-    """For tests that break their process groups."""
-    ranks = Ranks(size)
-    try:
-        yield ranks
-    finally:
-        ranks.stop()
 
 
 def test_the_users_timeout_is_kept_and_named(tmp_path):

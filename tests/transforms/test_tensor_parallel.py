@@ -113,6 +113,17 @@ def test_2d_moves_the_blocks_that_summa_moves():
     assert sum(n for (name, _), n in got.items() if name == "stack") == 10
 
 
+def test_a_product_in_2d_is_rounded_once():
+    def run():
+        # The halves of this sum are 2049 and -2048, and the first is no fp16 value.
+        layer, x = nn.Linear(4, 2, bias=False), torch.tensor([[2048.0, 1.0, -2048.0, 0.0]] * 2)
+        nn.init.ones_(layer.weight)
+        state = fmpt.build_step(len, tp=4, tp_mode="2d", amp="fp16").init(layer)
+        assert fmpt.apply(state, lambda layer, x: layer(x), x).eq(1).all()
+
+    on(4, run)
+
+
 def test_refusals():
     def run():
         def init(model, *transforms, **keywords):

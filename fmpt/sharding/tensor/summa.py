@@ -21,10 +21,11 @@ def _block_of(grid: Grid, mine: Tensor, axis: int, root: int) -> Tensor:
 
 
 def _ab(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
-    total = a.new_zeros((a.shape[0], b.shape[1]), dtype=torch.promote_types(a.dtype, torch.float32))
-    for k in range(grid.place.grid[0]):
-        total += _block_of(grid, a, ACROSS, k) @ _block_of(grid, b, DOWN, k)
-    return total.to(a.dtype)
+    """One product of whole panels, which rounds once as an unsplit layer does. A sum of q products would not."""
+    sources = range(grid.place.grid[0])
+    across = torch.cat([_block_of(grid, a, ACROSS, k) for k in sources], 1)
+    down = torch.cat([_block_of(grid, b, DOWN, k) for k in sources], 0)
+    return across @ down
 
 
 def _ab_t(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
