@@ -15,7 +15,7 @@ import torch.distributed as dist
 import transformers
 
 from fmpt.sharding.comm.startup import compute_device
-from fmpt.table import Report
+from fmpt.tools.table import Report
 
 RESULTS = Path(os.environ.get("FMPT_RESULTS", "runs/benchmarks"))
 SMALL = bool(os.environ.get("FMPT_SMALL"))  # tiny sizes, to try a benchmark itself

@@ -5,7 +5,7 @@ import torch
 import fmpt
 from benchmarks import common
 from fmpt.sharding.comm.group import FEW
-from fmpt.table import size_text
+from fmpt.tools.table import size_text
 
 
 def sent(zero, ranks, accum):

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 import fmpt
 from benchmarks.common import loss_fn
-from fmpt.ops import widen
-from fmpt.ops.pool import Pool
+from fmpt.precision import widen
+from fmpt.runtime.pool import Pool
 from fmpt.sharding.comm.startup import compute_device
 
 ADAMW = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}

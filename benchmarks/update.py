@@ -6,8 +6,8 @@ import torch
 
 from benchmarks import common
 from fmpt.ops import kernels
-from fmpt.ops.operands import TILE, Rule, Table, Update
-from fmpt.ops.pool import zeros
+from fmpt.ops.operands import TILE, Coefficients, Rule, Update
+from fmpt.runtime.pool import zeros
 from fmpt.sharding.comm.startup import compute_device
 
 WEIGHTS, SIZE = 32, 2**17 if common.SMALL else 2**28 if torch.cuda.is_available() else 2**25
@@ -26,7 +26,7 @@ def main():
         Rule(2, 0.9, 0.999, 1e-8, decoupled=True),
     )
     one, ones = torch.ones((), device=device), torch.ones(WEIGHTS, device=device)
-    table, max_norm = Table(one, one / 1000, ones.bool(), ones.long(), ones, ones / 100), 1e9
+    table, max_norm = Coefficients(one, one / 1000, ones.bool(), ones.long(), ones, ones / 100), 1e9
 
     def ours():
         norm = (fused.squares([grad]).sqrt() * one).float()

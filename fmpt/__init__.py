@@ -1,14 +1,14 @@
 """fmpt trains ordinary PyTorch models with a pure function: `state, metrics = step(state, batch)`."""
 
-from fmpt import optim, schedules
-from fmpt.access import apply, state_dict
-from fmpt.batch import Microbatches, count_tokens, group
+import sys
+
+from fmpt import optim
 from fmpt.build import build_step
 from fmpt.checkpoint.export import export
 from fmpt.checkpoint.folder import latest
 from fmpt.checkpoint.load import load, read_meta
 from fmpt.checkpoint.save import save
-from fmpt.coupling import gather
+from fmpt.checkpoint.whole import state_dict
 from fmpt.errors import (
     BatchError,
     CheckpointError,
@@ -20,10 +20,15 @@ from fmpt.errors import (
     RankError,
     StateError,
 )
-from fmpt.importers.read import read_config
-from fmpt.metrics import Metrics
+from fmpt.integrations.configs.read import read_config
+from fmpt.optim import schedules
+from fmpt.runtime.apply import apply
+from fmpt.runtime.batch import Microbatches, count_tokens, group
+from fmpt.runtime.coupling import gather
+from fmpt.runtime.grads import Grads
+from fmpt.runtime.metrics import Metrics
+from fmpt.runtime.stages import Transform
 from fmpt.sharding.mesh import mesh
-from fmpt.stages import Grads, Transform
 from fmpt.state import State
 from fmpt.step import Step
 from fmpt.tools.check import check
@@ -34,6 +39,8 @@ from fmpt.tools.laws import check_transform
 from fmpt.tools.plan import plan
 from fmpt.tools.reports import memory, splits
 from fmpt.transforms import accumulate, amp, clip, offload, remat, tensor_parallel, zero_shard
+
+sys.modules["fmpt.schedules"] = schedules  # so that `from fmpt.schedules import cosine` works
 
 __version__ = "0.1.0"
 __all__ = [

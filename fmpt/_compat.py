@@ -1,11 +1,23 @@
 """Every private or version-dependent name of torch that fmpt uses, and why."""
 
+import functools
+import operator
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode  # `plan` traces with it
+from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor  # what the compiler traces with
+from torch.autograd.graph import _engine_run_backward
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+# Collectives
 
 
 def all_gather(whole: Tensor, mine: Tensor, group: Any) -> Any:
@@ -27,3 +39,227 @@ def default_group_timeout(device: torch.device) -> timedelta:
 def abort_process_groups() -> None:
     """Unlike `destroy_process_group`, this does not wait for the other ranks."""
     dist.distributed_c10d._abort_process_group()
+
+
+# Modules. The public iterators drop duplicates and empty slots, and cannot be written through.
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def has_forward_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def has_gradient_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks)
+
+
+def own_initialisers(module: nn.Module) -> list[Callable[[], object]]:
+    """Some of torch's own layers, such as attention, keep theirs under a private name."""
+    return [getattr(module, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(module, name)]
+
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+NormWithStatistics = nn.modules.batchnorm._NormBase  # batch and instance norms of any dimension
+
+# Tensors
+
+version: Callable[[Tensor], int] = operator.attrgetter("_version")  # how often it was changed in place
+view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+use_count = Tensor._use_count  # above 1 while an autograd graph or a view holds the tensor
+storage_address = torch._C._data_address  # type: ignore[attr-defined]
+is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+foreach_copy, foreach_add = torch._foreach_copy_, torch._foreach_add_  # one launch for many small tensors
+_cloning = threading.Lock()
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that shares the memory until either is written, by any means, or is asked for `data_ptr()`."""
+    with _cloning:  # the first clone of a storage changes it, without the GIL
+        try:
+            return torch._lazy_clone(tensor)
+        except RuntimeError:  # memory that torch did not allocate, such as NumPy's
+            return tensor.clone()
+
+
+def read_address(tensor: Tensor) -> int:
+    """`data_ptr()` for a kernel that only reads, which therefore need not copy memory that is shared."""
+    return storage_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+
+
+def raw_alias(tensor: Tensor) -> Tensor:
+    """A tensor over the same memory that is never copied on write, and that does not keep the memory alive."""
+    nbytes = tensor.numel() * tensor.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(read_address(tensor), tensor.device, nbytes)
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape)
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """Counts the tensors over a storage, and its Python object."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def new_parameter(values: Tensor, requires_grad: bool) -> Tensor:
+    """`nn.Parameter(values)` with a version counter of its own, where views of one bucket would share theirs."""
+    return Tensor._make_subclass(nn.Parameter, values.data, requires_grad)
+
+
+# Tensor subclasses and modes
+
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+
+
+def mark_as_parameter(tensor: Tensor) -> None:
+    """Makes `isinstance(tensor, nn.Parameter)` true of a subclass."""
+    vars(tensor)["_is_param"] = True
+
+
+@functools.cache
+def is_pure_view(op: Any) -> bool:
+    """Composite operators such as `reshape` and `to` are marked as views, though they may copy."""
+    return op.is_view and not _is_composite(op) and op is not torch.ops.aten.view.dtype
+
+
+@functools.cache
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    """The position and the name of each argument that an operator changes."""
+    return [(at, argument.name) for at, argument in enumerate(op._schema.arguments) if argument.is_write]
+
+
+def _is_composite(op: Any) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+class QuietDispatchMode(TorchDispatchMode):
+    """A mode that works under torch.compile, and does not import it."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else the first call imports the compiler, which takes seconds
+
+
+# Autograd and the compiler
+
+profiler_is_on = torch.autograd._profiler_enabled
+any_autocast_is_on = torch._C._is_any_autocast_enabled
+next_node_number = torch.autograd._get_sequence_nr
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def backward(loss: Tensor, seed: Tensor) -> None:
+    """`loss.backward(seed)` without its checks of shapes, which import sympy and cost as much as a small layer."""
+    if type(loss) is Tensor:
+        _engine_run_backward((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+    else:
+        loss.backward(seed)
+
+
+def saved_tensors_are_hooked() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def recompile_limit(at_least: int) -> AbstractContextManager:
+    return torch._dynamo.config.patch(recompile_limit=max(torch._dynamo.config.recompile_limit, at_least))
+
+
+# The CPU's units
+
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+def onednn_accepts(dtype: torch.dtype) -> bool:
+    name = "_is_mkldnn_fp16_supported" if dtype == torch.float16 else "_is_mkldnn_bf16_supported"
+    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, name)())
+
+
+def has_avx512_without_bf16() -> bool:
+    return torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+
+
+# The dispatcher
+
+AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
+BACKEND_SELECT = torch._C.DispatchKey.BackendSelect  # every operator passes it, just before its kernel
+
+
+def aten_operator(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def has_kernel(name: str, key: Any) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
+
+
+def without_key(key: Any) -> AbstractContextManager:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
+
+
+def random_operators() -> list[str]:
+    """The names of the operators that draw random numbers themselves."""
+    names = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    found = []
+    for name in names:
+        op = aten_operator(name)
+        if torch.Tag.nondeterministic_seeded in op.tags and not _is_composite(op):
+            found.append(name)
+    return found
+
+
+class TemporaryKernels:
+    """Python kernels for aten operators, registered while any thread is inside this scope.
+
+    `torch.library.Library` does the same at several times the cost, which a step would pay each time.
+    """
+
+    def __init__(self, key: Any, kernels: Mapping[str, Callable[..., Any]]) -> None:
+        self._key, self._kernels = key, kernels
+        self._lock, self._users = threading.Lock(), 0
+        self._retired: deque[list[Any]] = deque(maxlen=64)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._library = torch._C._dispatch_library("IMPL", "aten", "")
+                for name, kernel in self._kernels.items():
+                    self._library.impl(name, self._key, kernel, True)
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                if threading.active_count() > 1:  # another thread may be inside a kernel, which must outlive that
+                    find = torch._C._dispatch_get_computed_kernel_for_dispatch_key
+                    self._retired.append([find(f"aten::{name}", self._key) for name in self._kernels])
+                self._library.reset()

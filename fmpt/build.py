@@ -8,7 +8,7 @@ from torch import nn
 from fmpt import optim
 from fmpt import transforms as builtin
 from fmpt.errors import ConfigError, require_count, suggestion
-from fmpt.stages import Transform, nest
+from fmpt.runtime.stages import Transform
 from fmpt.step import Step
 
 ADAMW = optim.adamw(1e-3)
@@ -72,7 +72,7 @@ def build_step(
             chosen.append(value)
         elif type(value) is not type(default) or value != default:
             chosen.append(make(value))
-    return Step(loss_fn, nest(chosen), optimizer, weight, donate)
+    return Step(loss_fn, chosen, optimizer, weight, donate)
 
 
 def _check_kinds(loss_fn: object, transforms: tuple, optimizer: object, weight: object) -> None:

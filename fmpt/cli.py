@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import fmpt
+from fmpt.integrations import huggingface
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,23 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _plan(options: argparse.Namespace) -> Any:
     for name in ("rows", "tokens"):
         fmpt.errors.require_count(f"--{name}", getattr(options, name))
-    try:
-        import transformers
-
-        settings = transformers.AutoConfig.from_pretrained(options.model, trust_remote_code=False)
-        settings.use_cache = False
-        with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(settings, trust_remote_code=False)
-    except ImportError:
-        raise fmpt.ConfigError("fmpt plan needs transformers. Install it with: pip install transformers") from None
-    except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise fmpt.ConfigError(
-            f"No causal language model at {options.model}: {cause} For others, call fmpt.plan."
-        ) from None
+    model = huggingface.blank_causal_model(options.model)
     ids = torch.empty(options.rows, options.tokens, dtype=torch.int64, device="meta")
     amp = None if options.amp == "none" else options.amp
-    return fmpt.plan(model.train(), options.ranks, options.memory, {"input_ids": ids, "labels": ids}, amp=amp)
+    return fmpt.plan(model, options.ranks, options.memory, {"input_ids": ids, "labels": ids}, amp=amp)
 
 
 def _config(options: argparse.Namespace) -> str:

@@ -6,7 +6,7 @@ import torch
 from transformers import BatchEncoding
 
 import fmpt
-from fmpt.batch import cut
+from fmpt.runtime.batch import cut
 
 
 @dataclasses.dataclass(frozen=True)

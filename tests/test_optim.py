@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fmpt
-from fmpt import schedules
+from fmpt.optim import schedules
 from tests.ranks import on
 
 SHAPES = {"a": (5, 70), "b": (3,), "late": (9, 9), "c": ()}

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fmpt
-from fmpt.ops import scalars
+from fmpt.runtime import scalars
 from tests import models
 from tests.oracle import leaves, obeys_law, plain, same_bits, tree_map
 from tests.ranks import on, rank, world

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmpt import inventory
-from fmpt.checkpoint import files, folder
+from fmpt.checkpoint import attributes, files, folder
 from fmpt.checkpoint.background import finish
 from fmpt.errors import CheckpointError, listing
+from fmpt.runtime import inventory
 from fmpt.sharding import flat
-from fmpt.sharding.comm.agree import Together
+from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import HOST, Weight
 from fmpt.sharding.tensor import split
-from fmpt.state import State, require_state
+from fmpt.state import State, conformed, layout_of, require_state
 
 # What reading can raise on a manifest that has the right checksum but was not written by `save`.
 _MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError, ArithmeticError)
@@ -29,20 +29,22 @@ def load(path: str | os.PathLike, like: State) -> State:
 
     `like` is any state of the same model and optimizer, such as `step.init(model)`. It is left as it was.
     """
-    layout = require_state(like, "fmpt.load(like=...)")._layout
-    with Together(layout.groups.world, "fmpt.load") as together:
+    layout = layout_of(require_state(like, "fmpt.load(like=...)"))
+    with Agreement(layout.mesh.world, "fmpt.load") as agreement:
         finish()
-        like, found = like._conformed(), _find(path)
+        like, found = conformed(like), _find(path)
         body = folder.manifest(found)
-        together.same = f"the checkpoint {next(iter(body['files']), '')}"
+        agreement.same = f"the checkpoint {next(iter(body['files']), '')}"
         try:
             with folder.explained("read", found):
                 _check_match(found, body, like)
-                loaded = _read(_Stored(found, body), like)
+                stored = _Stored(found, body)
+                loaded = _read(stored, like)
+                edits = attributes.decode(body.get("attributes", []), like, stored.as_saved)
         except _MALFORMED as error:
             raise files.damaged(found / folder.MANIFEST, f"it does not describe its files ({error!r})") from error
     flat.publish(loaded["master"], loaded["params"])
-    return inventory.with_contents(like, loaded)
+    return inventory.with_contents(like, loaded, edits)
 
 
 def read_meta(path: str | os.PathLike) -> Any:
@@ -70,7 +72,7 @@ def _check_match(found: Path, body: dict[str, Any], like: State) -> None:
             raise CheckpointError(f"{found} was saved with {what}. {' '.join(causes)} {remedy}")
 
     shapes = {f"{name} {list(weight['shape'])}": 0 for name, weight in body["weights"].items()}
-    wanted = {f"{weight.name} {list(weight.shape)}": 0 for weight in like._layout.weights}
+    wanted = {f"{weight.name} {list(weight.shape)}": 0 for weight in layout_of(like).weights}
     refuse("another model", shapes, wanted, "Build the model that was saved.")
     carry = "Load it with the settings that saved it, then change them with step.init(state)."
     refuse("other trainable weights", dict.fromkeys(body["trained"]), dict.fromkeys(like.master), carry)
@@ -78,7 +80,7 @@ def _check_match(found: Path, body: dict[str, Any], like: State) -> None:
 
 
 def _read(stored: "_Stored", like: State) -> dict[str, Any]:
-    layout, body = like._layout, stored.body
+    layout, body = layout_of(like), stored.body
     trained = len(layout.trainable)
     master, params = flat.blank(layout)
     if not body["frozen"]:
@@ -114,6 +116,10 @@ class _Stored:
             for key in record["chunks"]:
                 self.pieces.setdefault(key, []).append((record["starts"].get(key, 0), name))
 
+    def as_saved(self, key: str) -> Tensor:
+        dtype, shape = self.reader(self.pieces[key][0][1]).form(key)
+        return self.whole(key, torch.empty(shape, dtype=dtype, device=HOST))
+
     def whole(self, key: str, like: Tensor) -> Tensor:
         reader = self.reader(self.pieces[key][0][1])
         if reader.form(key)[1] != like.shape:
@@ -136,7 +142,7 @@ class _Stored:
         values, start = target.locate(weight)
         if cuts == weight.split:
             axes = {cut.axis for cut in cuts}
-            self._span(key, [at * (axis in axes) for axis, at in enumerate(target.layout.place.cell)], start, values)
+            self._span(key, [at * (axis in axes) for axis, at in enumerate(target.layout.mesh.cell)], start, values)
         else:
             target.fill(weight, functools.partial(self._box, key, weight.shape, cuts, values.dtype))
 

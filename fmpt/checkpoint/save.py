@@ -10,17 +10,17 @@ from typing import Any, Literal, NamedTuple, overload
 
 from torch import Tensor
 
-from fmpt.checkpoint import files, folder
+from fmpt.checkpoint import attributes, files, folder
 from fmpt.checkpoint.background import Saving, finish
 from fmpt.errors import CheckpointError, require_count
-from fmpt.inventory import contents
-from fmpt.sharding.comm.agree import Together
+from fmpt.runtime.inventory import contents
+from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.group import Group
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import HOST
 from fmpt.sharding.mesh import background_group
-from fmpt.state import State, require_state
+from fmpt.state import State, conformed, layout_of, require_state
 
 AnyPath = str | os.PathLike
 
@@ -60,23 +60,25 @@ def save(
     checkpoint is the next of a series inside `path`, of which the last `keep` stay. With `background`, this copies
     the state to host memory and returns; call `.wait()` on the result.
     """
-    layout = require_state(state, "fmpt.save")._layout
-    world = layout.groups.world
-    with Together(world, "fmpt.save") as together:
+    layout = layout_of(require_state(state, "fmpt.save"))
+    world = layout.mesh.world
+    with Agreement(world, "fmpt.save") as agreement:
         finish()
         if keep is not None:
             require_count("keep", keep)
-        root, state = Path(path), state._conformed()
-        body, part = _description(state, meta, frozen), _part(state, frozen)
-        together.same = f"path={root}\nfrozen={frozen}\nkeep={keep}\nbackground={background}\n{layout.text}"
+        root, state = Path(path), conformed(state)
+        edits, their_tensors = attributes.encode(state) if world.rank == 0 else ([], {})
+        body = _description(state, meta, frozen) | {"attributes": edits}
+        part = _part(state, frozen, their_tensors)
+        agreement.same = f"path={root}\nfrozen={frozen}\nkeep={keep}\nbackground={background}\n{layout.text}"
         if background:  # the next step may be a donating one
             part = part._replace(tensors={key: values.to(HOST, copy=True) for key, values in part.tensors.items()})
-    write = functools.partial(_write, background_group(layout.place) if background else world, root, keep, body, part)
+    write = functools.partial(_write, background_group(layout.mesh) if background else world, root, keep, body, part)
     return Saving(write) if background else write()
 
 
 def _description(state: State, meta: Any, frozen: bool) -> dict[str, Any]:
-    layout = state._layout
+    layout = layout_of(state)
     try:
         meta = json.loads(json.dumps(meta))
     except (TypeError, ValueError) as error:
@@ -91,33 +93,35 @@ def _description(state: State, meta: Any, frozen: bool) -> dict[str, Any]:
     }
 
 
-def _part(state: State, frozen: bool) -> Part:
+def _part(state: State, frozen: bool, others: dict[str, Tensor]) -> Part:
     """Each value is written once. Ranks that hold the same values share out the work."""
-    layout, starts = state._layout, {}
-    tensors: dict[str, Tensor] = {}
+    layout, tensors, starts = layout_of(state), dict(others), {}
     for path, item in contents(state).items():
         if not isinstance(item, Flat):
-            tensors |= {path: item} if layout.place.rank == 0 else {}
+            if layout.mesh.rank == 0:
+                tensors[path] = item
             continue
-        # Trainable compute weights follow from the masters.
-        buckets = layout.trainable if path != "params" else layout.buckets[len(layout.trainable) :] if frozen else ()
+        buckets = layout.trainable
+        if path == "params":  # the trainable ones follow from the masters
+            buckets = layout.buckets[len(layout.trainable) :] if frozen else ()
         for bucket in filter(layout.owns, buckets):
+            share = layout.share(bucket)
             for weight in bucket.weights:
-                values, start = item.locate(weight, layout.share(bucket))
+                values, start = item.locate(weight, share)
                 if len(values):
                     tensors[f"{path}/{weight.name}"], starts[f"{path}/{weight.name}"] = values, start
     by_width = sorted(tensors.items(), key=lambda entry: -entry[1].dtype.itemsize)  # which keeps each one aligned
-    return Part(dict(by_width), starts, layout.place.cell)
+    return Part(dict(by_width), starts, layout.mesh.cell)
 
 
 def _write(world: Group, root: Path, keep: int | None, body: dict[str, Any], part: Part) -> Path:
-    with Together(world, "fmpt.save"), folder.explained("save to", root):
+    with Agreement(world, "fmpt.save"), folder.explained("save to", root):
         chosen = [str(folder.prepare(root, keep)), secrets.token_hex(8)] if world.rank == 0 else None
     where, token = world.share(chosen)[0]
     target = Path(where)
     file = target / f"fmpt-{token}-rank{world.rank:05d}.safetensors"
     try:
-        with Together(world, "fmpt.save"), folder.explained("save to", target):
+        with Agreement(world, "fmpt.save"), folder.explained("save to", target):
             forms = {key: (values.dtype, tuple(values.shape)) for key, values in part.tensors.items()}
             record = files.write(file, forms, part.tensors.values()) | {"starts": part.starts, "cell": part.cell}
     except Disconnected:
@@ -127,7 +131,7 @@ def _write(world: Group, root: Path, keep: int | None, body: dict[str, Any], par
             file.unlink()
         raise
     records = dict(world.share([file.name, record]))
-    with Together(world, "fmpt.save"), folder.explained("save to", target):
+    with Agreement(world, "fmpt.save"), folder.explained("save to", target):
         if world.rank == 0:
             try:
                 for name, each in records.items():

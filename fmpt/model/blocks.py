@@ -1,15 +1,50 @@
-"""Finds modules in a model: its repeated blocks, or those that the user names."""
+"""The blocks of a model: finding the repeated ones or those that the user names, and sending them through a stage."""
 
+import contextlib
 import fnmatch
+import functools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from fmpt._compat import own_children
 from fmpt.errors import ConfigError, listing, suggestion
-from fmpt.model.template import Parts
+from fmpt.model.index import ModelIndex, dotted
+from fmpt.model.shadow import shadowed
+from fmpt.precision.scopes import NOTHING, Scope
 
 Blocks = str | type | Sequence[str | type] | None
+
+
+class Block(NamedTuple):
+    """One repeated block, as the `block` stage sees it."""
+
+    name: str
+    module: nn.Module
+    forward: Callable[..., Any]
+
+
+def blocks_through(modules: Mapping[str, nn.Module], stage: Callable[..., Any]) -> Scope:
+    """Within this, the forward of each of `modules` goes through `stage(block, args, kwargs)`."""
+    if not modules:
+        return NOTHING
+    return _diverted(modules, stage)
+
+
+@contextlib.contextmanager
+def _diverted(modules: Mapping[str, nn.Module], stage: Callable[..., Any]) -> Iterator[None]:
+    once_each = {module: name for name, module in modules.items()}
+    with contextlib.ExitStack() as stack:
+        for module, name in once_each.items():
+            through = functools.partial(_through, stage, Block(name, module, module.forward))
+            stack.enter_context(shadowed(vars(module), {"forward": through}))
+        yield
+
+
+def _through(stage: Callable[..., Any], block: Block, /, *args: Any, **kwargs: Any) -> Any:
+    return stage(block, args, kwargs)
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -24,23 +59,23 @@ def no_match(setting: str, pattern: object, names: Iterable[str]) -> ConfigError
     return ConfigError(f"{setting}: {pattern!r} matches nothing in the model.{hint} It has {listing(known, 24)}.")
 
 
-def find_blocks(parts: Parts, blocks: Blocks = None) -> tuple[str, ...]:
+def find_blocks(index: ModelIndex, blocks: Blocks = None) -> tuple[str, ...]:
     """The outermost modules that match the patterns or classes in `blocks`; by default, the repeated ones."""
     if blocks is None:
-        found = {name for prefix, module in parts.modules.items() for name in _repeated(prefix, module)}
+        found = {name for prefix, module in index.modules.items() for name in _repeated(prefix, module)}
     else:
         found = set()
         for wanted in [blocks] if isinstance(blocks, str | type) else blocks:
             named = {
                 name
-                for name, module in parts.modules.items()
+                for name, module in index.modules.items()
                 if (isinstance(module, wanted) if isinstance(wanted, type) else matches(name, wanted))
             }
             if not named:
-                raise no_match("blocks", wanted, parts.modules)
+                raise no_match("blocks", wanted, index.modules)
             found |= named
     outermost: list[str] = []
-    for name in parts.modules:  # parents come first, and a module's descendants directly follow it
+    for name in index.modules:  # parents come first, and a module's descendants directly follow it
         if name in found and not (outermost and name.startswith(outermost[-1] + ".")):
             outermost.append(name)
     return tuple(outermost)
@@ -51,7 +86,7 @@ def _repeated(prefix: str, parent: nn.Module) -> list[str]:
         return []
     children = {
         key: child
-        for key, child in parent._modules.items()
+        for key, child in own_children(parent).items()
         if child is not None
         and type(child).forward is not nn.Module.forward
         and next(child.parameters(), None) is not None
@@ -62,4 +97,4 @@ def _repeated(prefix: str, parent: nn.Module) -> list[str]:
     elif not isinstance(parent, nn.ModuleList):
         # block1, block2, ... as plain attributes. An encoder and a decoder of one class are not numbered.
         children = {k: c for k, c in children.items() if kinds[type(c)] > 1 and k[-1].isdigit()}
-    return [f"{prefix}.{key}" if prefix else key for key in children]
+    return [dotted(prefix, key) for key in children]

@@ -2,14 +2,19 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fmpt._compat import own_buffers, own_initialisers, own_parameters, version
 from fmpt.errors import ModelError, listing
+from fmpt.integrations import huggingface
 from fmpt.model.blocks import find_blocks
-from fmpt.model.template import Parts, Template
-from fmpt.ops import rng
+from fmpt.model.copying import copy_model
+from fmpt.model.index import ModelIndex
+from fmpt.model.template import Template
+from fmpt.runtime import rng
 from fmpt.sharding.layout import HOST
 
 
@@ -19,28 +24,21 @@ def initialise(template: Template, wanted: Collection[str], seed: int) -> Iterat
     While one block's tensors are real and the rest are on the meta device, the initialisers of its modules run, and
     then those of its ancestors, since a parent may override what a child chose.
     """
-    parts = template.parts.copy({}, HOST)
-    blocks, units = set(find_blocks(parts)), {}  # type: ignore[var-annotated]
-    for kind in ("_parameters", "_buffers"):
-        for name, module, key, _ in parts.members(kind):
-            if name in wanted:
-                owner = name.rpartition(".")[0]
-                unit = next((path for path in _lineage(owner) if path in blocks), owner)
-                units.setdefault(unit, []).append((name, getattr(module, kind), key))
-    missed = [name for name in wanted if name in parts.loose]
-    for unit, slots in units.items():
+    index, _ = copy_model(template.index, {}, HOST)
+    missed = [name for name in wanted if name in index.loose]
+    for unit, slots in _by_unit(index, wanted).items():
         blanks = [owner[key] for _, owner, key in slots]
         for (_, owner, key), blank in zip(slots, blanks, strict=True):
             owner[key] = _unset(blank)
-        versions = [owner[key]._version for _, owner, key in slots]
+        versions = [version(owner[key]) for _, owner, key in slots]
         paths = {path for name, _, _ in slots for path in _lineage(name.rpartition(".")[0])}
         with rng.borrowed(HOST) as reseed, torch.no_grad(), HOST:
             reseed(rng.derive(seed, unit))
-            for initialiser in _initialisers(parts, sorted(paths, key=lambda path: (-len(_lineage(path)), path))):
+            for initialiser in _initialisers(index, sorted(paths, key=lambda path: (-len(_lineage(path)), path))):
                 initialiser()
-        for (name, owner, key), blank, version in zip(slots, blanks, versions, strict=True):
+        for (name, owner, key), blank, before in zip(slots, blanks, versions, strict=True):
             values, owner[key] = owner[key], blank
-            if _is_unset(values, version):
+            if _is_unset(values, before):
                 missed.append(name)
             else:
                 yield name, values.detach()
@@ -52,23 +50,35 @@ def initialise(template: Template, wanted: Collection[str], seed: int) -> Iterat
         )
 
 
+def _by_unit(index: ModelIndex, wanted: Collection[str]) -> dict[str, list[tuple[str, dict[str, Any], str]]]:
+    """For each block, and each module outside the blocks: the name, the dict and the key of its wanted tensors."""
+    blocks = set(find_blocks(index))
+    units: dict[str, list[tuple[str, dict[str, Any], str]]] = {}
+    for slots, owned_by in ((index.weight_slots(), own_parameters), (index.buffer_slots(), own_buffers)):
+        for name, module, key, _ in slots:
+            if name in wanted:
+                owner = name.rpartition(".")[0]
+                unit = next((path for path in _lineage(owner) if path in blocks), owner)
+                units.setdefault(unit, []).append((name, owned_by(module), key))
+    return units
+
+
 def _lineage(path: str) -> list[str]:
     """The root, and each module down to `path`."""
     keys = path.split(".") if path else []
     return [".".join(keys[:depth]) for depth in range(len(keys) + 1)]
 
 
-def _initialisers(parts: Parts, paths: list[str]) -> Iterator[Callable[[], object]]:
-    """In the order of construction: torch's methods from the leaves up, then the model's `_init_weights(module)`."""
-    paths = [path for path in paths if path in parts.modules]
+def _initialisers(index: ModelIndex, paths: list[str]) -> Iterator[Callable[[], object]]:
+    """In the order of construction: torch's methods from the leaves up, then that of the nearest model above."""
+    paths = [path for path in paths if path in index.modules]
     for path in paths:
-        for method in ("reset_parameters", "_reset_parameters"):
-            if hasattr(parts.modules[path], method):
-                yield getattr(parts.modules[path], method)
+        yield from own_initialisers(index.modules[path])
     for path in paths:
-        models = [parts.modules.get(above) for above in reversed(_lineage(path))]
-        if method := next((model._init_weights for model in models if hasattr(model, "_init_weights")), None):  # type: ignore[union-attr,assignment]
-            yield functools.partial(method, parts.modules[path])
+        for above in reversed(_lineage(path)):
+            if method := huggingface.initialiser(index.modules.get(above)):
+                yield functools.partial(method, index.modules[path])
+                break
 
 
 def _unset(blank: Tensor) -> Tensor:
@@ -78,9 +88,9 @@ def _unset(blank: Tensor) -> Tensor:
     return nn.Parameter(values, blank.requires_grad) if isinstance(blank, nn.Parameter) else values
 
 
-def _is_unset(values: Tensor, version: int) -> bool:
+def _is_unset(values: Tensor, before: int) -> bool:
     if values.is_meta or not values.numel():
         return values.is_meta
     if values.is_floating_point():
         return bool(values.max().isnan())
-    return values._version == version and bool((values.reshape(-1).view(torch.uint8) == 255).all())
+    return version(values) == before and bool((values.reshape(-1).view(torch.uint8) == 255).all())

@@ -7,8 +7,9 @@ from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
 import torch
 from torch import Tensor
 
+from fmpt._compat import read_address
 from fmpt.ops.build import library
-from fmpt.ops.operands import Rule, Table, Update
+from fmpt.ops.operands import Coefficients, Rule, Update
 
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _JOB = struct.Struct("15P6q3d")  # `Job` in kernels.c
@@ -44,13 +45,15 @@ def squares(buffers: Sequence[Tensor]) -> Tensor:
     return torch.scalar_tensor(total, dtype=torch.float64, device=_HOST)
 
 
-def update(shard: Update, rule: Rule, table: Table) -> None:
+def update(shard: Update, rule: Rule, coefficients: Coefficients) -> None:
     tiles, grad, old, new, params, threads = shard
     address, absent = Tensor.data_ptr, (0,) * (2 - rule.moments)
+    # Another thread may be running the old state, whose memory it shares by copy on write.
+    sources = map(address, old) if old[0] is new[0] else map(read_address, old)
     job = _JOB.pack(
-        *(address(tiles), address(grad), *map(address, old), *absent, *map(address, new), *absent),
+        *(address(tiles), address(grad), *sources, *absent, *map(address, new), *absent),
         0 if params is None else address(params),
-        *map(address, table),
+        *map(address, coefficients),
         *(tiles.shape[0], _DTYPES[grad.dtype], 0 if params is None else _DTYPES[params.dtype]),
         *(rule.moments, rule.nesterov, rule.decoupled, rule.beta1, rule.beta2, rule.eps),
     )

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fmpt.ops import reference
-from fmpt.ops.operands import TILE, Rule, Table, Update
+from fmpt.ops.operands import TILE, Coefficients, Rule, Update
 
 WARPS = 8
 
@@ -123,13 +123,13 @@ def squares(buffers: Sequence[Tensor]) -> Tensor:
     return sums.sum()
 
 
-def update(shard: Update, rule: Rule, table: Table) -> None:
+def update(shard: Update, rule: Rule, coefficients: Coefficients) -> None:
     unread = (shard.grad,) * (2 - rule.moments)
     logs = [math.log(beta) if beta else -1e30 for beta in (rule.beta1, rule.beta2)]
     update_kernel[(len(shard.tiles),)](
         *(shard.tiles, shard.grad, *shard.old, *unread, *shard.new, *unread),
         shard.grad if shard.params is None else shard.params,
-        *table,
+        *coefficients,
         *(rule.beta1, rule.beta2, 1 - rule.beta1, 1 - rule.beta2, *logs, rule.eps),
         *(rule.moments, rule.nesterov, rule.decoupled, shard.params is not None, TILE),
         num_warps=WARPS,

@@ -19,7 +19,7 @@ class Rule(NamedTuple):
     decoupled: bool = False
 
 
-class Table(NamedTuple):
+class Coefficients(NamedTuple):
     """What an update reads from the device: two fp32 scalars, then one entry a trainable weight."""
 
     factor: Tensor  # gradient = sum * factor

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fmpt.ops.operands import Rule, Table, Update
+from fmpt._compat import foreach_add, foreach_copy
+from fmpt.ops.operands import Coefficients, Rule, Update
 
 _BLOCK = 1 << 20
 
@@ -29,7 +30,8 @@ def pack(total: Tensor, starts: Sequence[int], sources: Sequence[Tensor], first:
     slots = [total[start : start + values.numel()] for start, values in zip(starts, sources, strict=True)]
     if first:
         total.zero_()
-    (torch._foreach_copy_ if first else torch._foreach_add_)(slots, [values.view(-1) for values in sources])
+    write = foreach_copy if first else foreach_add
+    write(slots, [values.view(-1) for values in sources])
 
 
 def squares(buffers: Sequence[Tensor]) -> Tensor:
@@ -37,24 +39,30 @@ def squares(buffers: Sequence[Tensor]) -> Tensor:
     return torch.stack([block.double().square().sum() for values in buffers for block in values.split(_BLOCK)]).sum()
 
 
-def update(shard: Update, rule: Rule, table: Table) -> None:
+def update(shard: Update, rule: Rule, coefficients: Coefficients) -> None:
     """Apply the factor and the optimizer, and write master, moments and compute weights."""
     for old, new in zip(shard.old, shard.new, strict=True):
         new.copy_(old)
-    table = Table(*(column.cpu() for column in table))
+    coefficients = Coefficients(*(column.cpu() for column in coefficients))
     spans: dict[int, slice] = {}
     for start, length, weight in shard.tiles.tolist():
         spans[weight] = slice(spans[weight].start if weight in spans else start, start + length)
     for weight, span in spans.items():
-        if table.live[weight]:
+        if coefficients.live[weight]:
             master, *moments = (new[span] for new in shard.new)
-            _update_weight(master, moments, shard.grad[span].float() * table.factor, rule, table, weight)
+            _update_weight(master, moments, shard.grad[span].float() * coefficients.factor, rule, coefficients, weight)
     if shard.params is not None:
         shard.params.copy_(shard.new[0])
 
 
-def _update_weight(master: Tensor, moments: list[Tensor], grad: Tensor, rule: Rule, table: Table, at: int) -> None:
-    lr, decay, count = float(table.lr * table.lr_scale[at]), float(table.decay[at]), int(table.updates[at])
+def _update_weight(
+    master: Tensor, moments: list[Tensor], grad: Tensor, rule: Rule, coefficients: Coefficients, at: int
+) -> None:
+    lr, decay, count = (
+        float(coefficients.lr * coefficients.lr_scale[at]),
+        float(coefficients.decay[at]),
+        int(coefficients.updates[at]),
+    )
     if rule.decoupled:
         master.mul_(1 - lr * decay)
     else:

@@ -1,4 +1,4 @@
-"""`Flat`: a few flat buckets that read like a mapping of weights, and know when their memory was donated."""
+"""`Flat`: a mapping from names to weights, stored as a few flat buckets. As a pytree, its leaves are the weights."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from fmpt.errors import StateError, suggestion
-from fmpt.ops import pool, rng
+from fmpt.runtime import pool, rng
+from fmpt.runtime.donation import Lease
 from fmpt.sharding.layout import Bucket, Layout, Weight
+from fmpt.sharding.mesh import DATA, GRID
 from fmpt.sharding.tensor import split
 
 
@@ -17,47 +19,39 @@ from fmpt.sharding.tensor import split
 class Flat(Mapping[str, Tensor]):
     """This rank's part of each weight, by name: in its own shape, or flat where it is sharded.
 
-    `kind` is "params", or "master" for anything laid out like the masters. The pytree's leaves are the buckets.
+    `kind` is "params", or "master" for anything laid out like the masters. What `tree_map` makes holds its leaves as
+    they are, whatever they are, until something asks for its buckets.
     """
 
-    __slots__ = ("_buckets", "_stamps", "kind", "layout")
+    __slots__ = ("_buckets", "_leaves", "kind", "layout", "lease")
 
-    def __init__(self, layout: Layout, kind: str, buckets: Iterable[Any]) -> None:
-        self.layout, self.kind, self._buckets = layout, kind, tuple(buckets)
-        # The count of donations is kept on the storage, so that it reaches every state that shares the memory.
-        self._stamps: list[tuple[list[int], int]] = []
-        for bucket in self._buckets:
-            if isinstance(bucket, Tensor):
-                donations = vars(bucket.untyped_storage()).setdefault("fmpt_donations", [0])
-                self._stamps.append((donations, donations[0]))
+    def __init__(self, layout: Layout, kind: str, buckets: Iterable[Tensor]) -> None:
+        self.layout, self.kind = layout, kind
+        self._buckets: tuple[Tensor, ...] | None = tuple(buckets)
+        self._leaves: tuple[Any, ...] = ()
+        self.lease = Lease(self._buckets)
 
     @property
     def buckets(self) -> tuple[Tensor, ...]:
-        self.check()
+        self.lease.check()
+        if self._buckets is None:
+            self._buckets, self._leaves = _packed(self.layout, self.kind, self._leaves), ()
+            self.lease = Lease(self._buckets)
         return self._buckets
 
     @property
     def weights(self) -> tuple[Weight, ...]:
         return self.layout.weights if self.kind == "params" else self.layout.trained
 
-    def check(self) -> None:
-        for donations, stamp in self._stamps:
-            if donations[0] != stamp:
-                raise StateError(
-                    "This state was donated: a step built with donate=True has reused its memory. Use the state that "
-                    "the step returned, or build the step with donate=False to keep old states."
-                )
-
-    def donate(self) -> None:
-        """End the life of every `Flat` that shares the trainable buckets of this one."""
-        for donations, stamp in self._stamps[: len(self.layout.trainable)]:
-            donations[0] = stamp + 1
+    def map_buckets(self, function: Callable[..., Tensor], *others: "Flat") -> "Flat":
+        """`tree_map` for an elementwise function that keeps zeros, without a visit to each weight."""
+        return Flat(self.layout, self.kind, map(function, self.buckets, *(other.buckets for other in others)))
 
     def renewed(self) -> "Flat":
         """The same buckets, with a life that starts now."""
         new = object.__new__(Flat)
-        new.layout, new.kind, new._buckets = self.layout, self.kind, self._buckets
-        new._stamps = [(donations, donations[0]) for donations, _ in self._stamps]
+        new.layout, new.kind, new._buckets, new._leaves = self.layout, self.kind, self._buckets, self._leaves
+        new.lease = self.lease.renewed()
         return new
 
     def locate(self, weight: Weight, within: slice | None = None) -> tuple[Tensor, int]:
@@ -66,43 +60,51 @@ class Flat(Mapping[str, Tensor]):
         `within` narrows that to a part of the bucket.
         """
         span = self.layout.span(self.layout.buckets[weight.bucket], self.kind)
-        part = within or span
-        low, high = (min(max(at, part.start), part.stop) for at in (weight.offset, weight.offset + weight.numel))
-        return self._buckets[weight.bucket][low - span.start : high - span.start], max(low - weight.offset, 0)
+        start, stop = weight.overlap(within or span)
+        buckets = self._buckets or self.buckets
+        return buckets[weight.bucket][start - span.start : stop - span.start], max(start - weight.offset, 0)
 
     def fill(self, weight: Weight, read: Callable[[split.Box], Tensor]) -> None:
         """While building a state: write this rank's part of `weight`, given a reader of the whole weight."""
-        split.read_span(*self.locate(weight), weight.shape, weight.split, self.layout.place.cell, read)
+        split.read_span(*self.locate(weight), weight.shape, weight.split, self.layout.mesh.cell, read)
 
     def randn_like(self, key: int | Tensor) -> "Flat":
         """Standard normal values that depend on `key` and on each weight's name, and not on the layout."""
         noise = zeros_like(self)
         for weight in self.weights:
-            generator = torch.Generator(self.layout.device).manual_seed(rng.derive(int(key), weight.name))
             if len(noise.locate(weight)[0]):
+                generator = torch.Generator(self.layout.device).manual_seed(rng.derive(int(key), weight.name))
                 noise.fill(weight, torch.randn(weight.shape, generator=generator, device=generator.device).__getitem__)
         return noise
 
     def wholes(self, bucket: Bucket) -> Iterator[tuple[Weight, Tensor]]:
         """The whole weights of one bucket, which may be views. Collective if they are sharded or split."""
-        values, groups, columns = self.buckets[bucket.index], self.layout.groups, self.layout.place.grid[1]
-        for group, needed in ((groups.data, self.kind in self.layout.sharded), (groups.tensor, bool(bucket.axes))):
-            if needed:
-                mine = values.to(self.layout.device)
-                values = mine.new_empty(group.size * len(mine))
-                group.gather(values, mine)()
-        cells = values.view(-1, bucket.size)
-        for w in bucket.weights:
-            yield w, split.assemble(w.shape, w.split, lambda at, w=w: w.within(cells[at[0] * columns + at[1]]))  # type: ignore[misc]
+        values, mesh = self.buckets[bucket.index], self.layout.mesh
+        if self.kind in self.layout.sharded:
+            values = mesh.group(DATA).stack(values.to(self.layout.device)).view(-1)
+        cells = values.view(1, 1, -1)
+        if bucket.axes:
+            cells = mesh.group(*GRID).stack(values.to(self.layout.device)).view(*mesh.grid, -1)
+        for weight in bucket.weights:
+            parts = {cell: weight.within(cells[cell]) for cell in split.owners(weight.split)}
+            yield weight, split.assemble(weight.shape, weight.split, parts.__getitem__)
 
     def __getitem__(self, name: str) -> Tensor:
-        self.check()
+        self.lease.check()
         weight = self.layout.named.get(name)
-        if weight is None or weight.bucket >= len(self._buckets):
-            hint = " It is frozen: read state.params." if weight else suggestion(str(name), self)
-            raise KeyError(f"No weight {name!r} here.{hint}")
+        if weight is None:
+            raise KeyError(f"No weight {name!r} here.{suggestion(str(name), self)}")
+        if weight.index >= len(self):
+            raise KeyError(f"No weight {name!r} here. It is frozen: read state.params.")
+        return self._leaf(weight)
+
+    def _leaf(self, weight: Weight) -> Any:
+        if self._buckets is None:
+            return self._leaves[weight.index]
         part, _ = self.locate(weight)
-        return part if self.kind in self.layout.sharded else part.view(weight.local_shape)
+        if self.kind in self.layout.sharded:
+            return part
+        return part.view(weight.local_shape)
 
     def __iter__(self) -> Iterator[str]:
         return (weight.name for weight in self.weights)
@@ -114,52 +116,93 @@ class Flat(Mapping[str, Tensor]):
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        return f"Flat({len(self)} weights in {len(self._buckets)} buckets)"
+        return f"Flat({len(self)} weights)"
 
-    def __tree_flatten__(self) -> tuple[tuple[Tensor, ...], tuple[Layout, str]]:
-        return self.buckets, (self.layout, self.kind)
+    def __tree_flatten__(self) -> tuple[list[Any], tuple[Layout, str], tuple[str, ...]]:
+        self.lease.check()
+        return list(map(self._leaf, self.weights)), (self.layout, self.kind), tuple(self)
 
     @classmethod
-    def __tree_unflatten__(cls, static: tuple[Layout, str], buckets: Iterable[Any]) -> "Flat":
-        return cls(*static, buckets)
+    def __tree_unflatten__(cls, static: tuple[Layout, str], leaves: Iterable[Any]) -> "Flat":
+        new = object.__new__(cls)
+        new.layout, new.kind = static
+        new._buckets, new._leaves = None, tuple(leaves)
+        new.lease = Lease(leaf for leaf in new._leaves if type(leaf) is Tensor and not leaf.is_sparse)
+        return new
+
+
+def is_flat(node: object) -> bool:
+    """As `is_leaf`, it keeps optree from visiting each weight."""
+    return type(node) is Flat
+
+
+def _packed(layout: Layout, kind: str, leaves: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    """Buckets that hold `leaves`, each in the dtype and on the device of its first."""
+    buckets = []
+    for bucket, (size, _, _) in zip(layout.buckets, describe(layout, kind), strict=False):
+        first = leaves[bucket.weights[0].index]
+        if not isinstance(first, Tensor):
+            raise _misshapen(bucket.weights[0], first, "a tensor")
+        buckets.append(pool.zeros(size, first.dtype, first.device))
+    packed = Flat(layout, kind, buckets)
+    for weight, leaf in zip(packed.weights, leaves, strict=True):
+        slot = packed[weight.name]
+        if not isinstance(leaf, Tensor) or (leaf.shape, leaf.dtype) != (slot.shape, slot.dtype):
+            raise _misshapen(weight, leaf, f"a {slot.dtype} tensor of shape {list(slot.shape)}")
+        if weight.is_padded:  # padding must stay zero, or it would count in norms
+            packed.fill(weight, slot.new_ones((), device="cpu").expand(weight.shape).__getitem__)
+            leaf = leaf.to(slot.device).masked_fill(slot == 0, 0)
+        slot.copy_(leaf.detach())
+    return tuple(buckets)
+
+
+def _misshapen(weight: Weight, leaf: Any, wanted: str) -> StateError:
+    found = f"a {type(leaf).__name__}"
+    if isinstance(leaf, Tensor):
+        found = f"a {leaf.dtype} tensor of shape {list(leaf.shape)}"
+    return StateError(
+        f"The leaf {weight.name} is no longer {wanted} but {found}. Keep each leaf's form, or call dict() on a tree "
+        "of other values."
+    )
 
 
 def describe(layout: Layout, kind: str) -> list[tuple[int, torch.dtype, torch.device]]:
     """The size, dtype and device of each bucket of a `Flat`."""
-    spans = [(b, layout.span(b, kind)) for b in (layout.buckets if kind == "params" else layout.trainable)]
     if kind == "params":
-        return [(span.stop - span.start, bucket.dtype, layout.device) for bucket, span in spans]
-    return [(span.stop - span.start, torch.float32, layout.master_device) for _, span in spans]
+        return [(layout.size(bucket, kind), bucket.dtype, layout.device) for bucket in layout.buckets]
+    return [(layout.size(bucket, kind), torch.float32, layout.master_device) for bucket in layout.trainable]
 
 
 def zeros(layout: Layout, kind: str) -> Flat:
-    return Flat(layout, kind, [pool.zeros(*part) for part in describe(layout, kind)])
+    return Flat(layout, kind, [pool.zeros(*form) for form in describe(layout, kind)])
 
 
 def zeros_like(like: Flat) -> Flat:
-    return Flat(like.layout, like.kind, [pool.zeros(len(b), b.dtype, b.device) for b in like.buckets])
+    return like.map_buckets(lambda bucket: pool.zeros(len(bucket), bucket.dtype, bucket.device))
 
 
 def master_part(layout: Layout, bucket: Bucket, params: Tensor) -> Tensor:
     """The part of this rank's `params` bucket that its masters stand for."""
-    return params[layout.span(bucket, "master")] if is_partial(layout) else params
+    if layout.gathers_new_weights:
+        return params[layout.span(bucket, "master")]
+    return params
 
 
-def is_partial(layout: Layout) -> bool:
-    """Whether a rank holds compute weights whose masters are on other ranks."""
-    return "master" in layout.sharded and "params" not in layout.sharded
+def masters_for(params: Flat, separate: Callable[[Bucket], Tensor]) -> Flat:
+    """Masters that are views of `params` where they can be, and else what `separate` gives."""
+    layout, masters = params.layout, []
+    for bucket, whole in zip(layout.trainable, params.buckets, strict=False):
+        if layout.master_is_view(bucket):
+            masters.append(master_part(layout, bucket, whole))
+        else:
+            masters.append(separate(bucket))
+    return Flat(layout, "master", masters)
 
 
 def blank(layout: Layout) -> tuple[Flat, Flat]:
     """Zeroed masters and compute weights, sharing memory where they can. Fill the masters, then call `publish`."""
-    params = zeros(layout, "params")
-    masters = [
-        master_part(layout, bucket, params.buckets[bucket.index])
-        if layout.master_is_view(bucket)
-        else pool.zeros(size, dtype, device)
-        for bucket, (size, dtype, device) in zip(layout.trainable, describe(layout, "master"), strict=True)
-    ]
-    return Flat(layout, "master", masters), params
+    params, forms = zeros(layout, "params"), describe(layout, "master")
+    return masters_for(params, lambda bucket: pool.zeros(*forms[bucket.index])), params
 
 
 def publish(master: Flat, params: Flat) -> None:
@@ -167,5 +210,5 @@ def publish(master: Flat, params: Flat) -> None:
     layout = master.layout
     for bucket, values, target in zip(layout.trainable, master.buckets, params.buckets, strict=False):
         master_part(layout, bucket, target).copy_(values)
-        if is_partial(layout):
-            layout.groups.data.gather(target)()
+        if layout.gathers_new_weights:
+            layout.mesh.group(DATA).gather(target)()

@@ -2,35 +2,44 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fmpt.errors import ConfigError, listing
 from fmpt.ops.operands import ALIGN, TILE
 from fmpt.sharding.comm.group import FEW
-from fmpt.sharding.mesh import Groups, Place, groups
+from fmpt.sharding.mesh import DATA, Mesh
 from fmpt.sharding.tensor.split import Shape, Split, local_shape
 
 HOST = torch.device("cpu")
+SLOTS = "master", "grads", "params"  # moments are laid out as the masters are
 
 
 @dataclass(frozen=True)
 class Policy:
     """The choices that a layout is made from. The `layout` stage of a transform changes them."""
 
-    place: Place
+    mesh: Mesh
     device: torch.device
     dtype: torch.dtype = torch.float32
     loss_scale: float | None = 1.0  # None where it is dynamic
-    zero: int = 0
+    sharded: frozenset[str] = frozenset()  # the slots that are cut along the mesh's "data" axis
     offload: bool = False
     units: tuple[str, ...] = ()  # the modules whose weights are gathered together at level 3
     splits: Mapping[str, Split] = field(default_factory=dict)  # by the name of the weight
     pairs: tuple[Any, ...] = ()  # the column and row layers between which activations stay split
-    blocks: tuple[str, ...] = field(default=(), compare=False)  # the modules that the `block` stage runs
+    blocks: tuple[str, ...] = field(default=(), compare=False)  # for the `block` stage, if not the repeated ones
+    model_stages: Any = field(default=None, compare=False)  # of the step that chose all this, for calls without one
+
+    def shard(self, slot: str) -> "Policy":
+        """With `slot` cut along the "data" axis, and with it the slots that must be cut first."""
+        if slot not in SLOTS:
+            raise ConfigError(f"There is no slot {slot!r} to shard. Use {listing(map(repr, SLOTS))}.")
+        return replace(self, sharded=self.sharded | set(SLOTS[: SLOTS.index(slot) + 1]))
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,19 @@ class Weight:
     def numel(self) -> int:
         return math.prod(self.local_shape)
 
+    @cached_property
+    def strides(self) -> Shape:
+        return torch.empty(self.local_shape, device="meta").stride()
+
+    @property
+    def is_padded(self) -> bool:
+        return any(section % cut.parts for cut in self.split for section in cut.sections)
+
+    def overlap(self, span: slice) -> tuple[int, int]:
+        """Where this weight starts and stops within a span of its bucket."""
+        start = min(max(self.offset, span.start), span.stop)
+        return start, min(max(self.offset + self.numel, start), span.stop)
+
     def within(self, bucket: Tensor) -> Tensor:
         """This weight as a view of its whole bucket."""
         return bucket[self.offset : self.offset + self.numel].view(self.local_shape)
@@ -70,6 +92,10 @@ class Bucket:
     trainable: bool
     axes: frozenset[int]  # the grid's axes that its weights are split over; along the others they are replicated
     unit: int  # buckets of one unit are gathered together. Unit 0 holds the vectors, and stays for a whole call.
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(weight.name for weight in self.weights)
 
     @cached_property
     def gaps(self) -> list[slice]:
@@ -91,8 +117,8 @@ class Layout:
         return hash(self.text)
 
     @cached_property
-    def place(self) -> Place:
-        return self.policy.place
+    def mesh(self) -> Mesh:
+        return self.policy.mesh
 
     @cached_property
     def device(self) -> torch.device:
@@ -101,10 +127,6 @@ class Layout:
     @property
     def master_device(self) -> torch.device:
         return HOST if self.policy.offload else self.device
-
-    @property
-    def groups(self) -> Groups:
-        return groups(self.place)
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
@@ -131,34 +153,68 @@ class Layout:
 
         A few ranks on the CPU send with the cores that they compute with, so a second one would only cost memory.
         """
-        return 1 if self.device.type == "cpu" and self.place.data_ranks <= FEW else 2
+        return 1 if self.device.type == "cpu" and self.mesh.data_ranks <= FEW else 2
 
     @cached_property
     def named(self) -> dict[str, Weight]:
         return {name: weight for weight in self.weights for name in weight.names}
 
     @cached_property
+    def unhooked(self) -> tuple[Bucket, ...]:
+        """A hook costs more than a small weight's whole update, so these keep their gradients until backward ends."""
+        return tuple(bucket for bucket in self.trainable if not bucket.unit and not bucket.axes)
+
+    @cached_property
+    def hooked(self) -> tuple[Weight, ...]:
+        unhooked = {bucket.index for bucket in self.unhooked}
+        return tuple(weight for weight in self.trained if weight.bucket not in unhooked)
+
+    @cached_property
     def sharded(self) -> frozenset[str]:
-        """Which of "master", "grads" and "params" are shared out over the data ranks."""
-        return frozenset(("master", "grads", "params")[: self.policy.zero] if self.place.data_ranks > 1 else ())
+        """The slots of which a rank holds only its share."""
+        if self.mesh.data_ranks == 1:
+            return frozenset()
+        return self.policy.sharded
+
+    @cached_property
+    def gathers_new_weights(self) -> bool:
+        """Whether a rank holds compute weights whose masters are on other ranks."""
+        return "master" in self.sharded and "params" not in self.sharded
 
     @property
     def exchanges(self) -> bool:
         """Whether running the model at all needs other ranks."""
-        return "params" in self.sharded or self.place.tp > 1
+        return "params" in self.sharded or self.mesh.tp > 1
 
-    def span(self, bucket: Bucket, kind: str) -> slice:
-        """The part of a bucket that this rank holds of "master" or of "params"."""
-        return self.share(bucket) if kind in self.sharded else slice(0, bucket.size)
+    @property
+    def is_spread(self) -> bool:
+        """Whether reading a whole master needs other ranks."""
+        return bool(self.sharded) or self.mesh.tp > 1
+
+    def span(self, bucket: Bucket, slot: str) -> slice:
+        """The part of a bucket that this rank holds of a slot."""
+        if slot in self.sharded:
+            return self.share(bucket)
+        return slice(0, bucket.size)
+
+    def size(self, bucket: Bucket, slot: str) -> int:
+        span = self.span(bucket, slot)
+        return span.stop - span.start
 
     def share(self, bucket: Bucket) -> slice:
         """This data rank's equal part of a bucket."""
-        size = bucket.size // self.place.data_ranks
-        return slice(size * self.place.data_rank, size * (self.place.data_rank + 1))
+        size = bucket.size // self.mesh.data_ranks
+        return slice(size * self.mesh.data_rank, size * (self.mesh.data_rank + 1))
+
+    def own_share(self, bucket: Bucket, values: Tensor) -> Tensor:
+        """That part of `values`, which are the whole bucket or that part already."""
+        if self.mesh.data_ranks > 1 and len(values) == bucket.size:
+            return self.mesh.group(DATA).piece(values)
+        return values
 
     def owns(self, bucket: Bucket) -> bool:
         """Whether this rank's copy is the one that counts, among those that the grid replicates."""
-        return all(axis in bucket.axes or at == 0 for axis, at in enumerate(self.place.cell))
+        return self.mesh.leads_grid or all(axis in bucket.axes or at == 0 for axis, at in enumerate(self.mesh.cell))
 
     def master_is_view(self, bucket: Bucket) -> bool:
         return bucket.dtype == torch.float32 and not self.policy.offload
@@ -182,11 +238,11 @@ class Layout:
 
     @cached_property
     def settings(self) -> str:
-        policy, (rows, columns) = self.policy, self.place.grid
+        policy, (rows, columns) = self.policy, self.mesh.grid
         tp = f"{rows}x{columns}" if rows > 1 else columns
         scale = "" if policy.loss_scale in (None, 1) else f" at loss scale {policy.loss_scale:g}"
-        choices = f"{dtype_name(policy.dtype)}{scale}, zero={policy.zero}, tp={tp}, offload={policy.offload}"
-        return f"{choices}, {self.place.ranks} {self.device.type} rank(s)"
+        choices = f"{dtype_name(policy.dtype)}{scale}, zero={len(policy.sharded)}, tp={tp}, offload={policy.offload}"
+        return f"{choices}, {self.mesh.ranks} {self.device.type} rank(s)"
 
     @cached_property
     def text(self) -> str:

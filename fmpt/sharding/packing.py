@@ -44,7 +44,7 @@ def pack(entries: Sequence[Entry], policy: Policy) -> Layout:
             split = policy.splits.get(entry.name, ())
             placed.append(Weight(entry.names, entry.shape, split, next(count), len(buckets), offset))
             offset += aligned(placed[-1].numel)
-        size = aligned(max(offset, 1), policy.place.data_ranks)
+        size = aligned(max(offset, 1), policy.mesh.data_ranks)
         buckets.append(Bucket(len(buckets), tuple(placed), size, dtype, trainable, axes, unit))
 
     met = [(units[entry.names[0]], entry.lookup) for entry in entries if units[entry.names[0]]]
@@ -56,11 +56,11 @@ def _units(weights: Sequence[Entry], policy: Policy) -> dict[str, int]:
     """Number the units: one for each named module, and runs of about a bucket's size for the other weights."""
     sizes = {e.name: math.prod(local_shape(e.shape, policy.splits.get(e.name, ()))) for e in weights}
     total = sum(sizes.values())
-    sends = policy.place.ranks > 1 or policy.offload  # if nothing travels, fewer buckets are simply faster
+    sends = policy.mesh.ranks > 1 or policy.offload  # if nothing travels, fewer buckets are simply faster
     if not sends and total <= SHARE * SMALLEST:
         return dict.fromkeys(sizes, 0)
-    share = total // (SHARE if policy.zero > 1 else SHARE // 4)  # below level 2, small buckets save no memory
-    least = min(PIECE * policy.place.data_ranks, share)  # so that messages stay large as ranks are added
+    share = total // (SHARE if "grads" in policy.sharded else SHARE // 4)  # else small buckets save no memory
+    least = min(PIECE * policy.mesh.data_ranks, share)  # so that messages stay large as ranks are added
     limit = max(min(share, LARGEST), SMALLEST, least) if sends else LARGEST
 
     matrices = [entry.name for entry in weights if len(entry.shape) > 1 or sizes[entry.name] > _VECTOR]

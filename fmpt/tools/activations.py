@@ -7,16 +7,17 @@ from typing import Any
 import optree
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from fmpt.batch import map_leaves
+from fmpt._compat import FakeTensorMode, TorchDispatchMode
 from fmpt.errors import Error, ModelError
-from fmpt.model.shell import blocks_through, fuse_gelu
+from fmpt.model.blocks import blocks_through
+from fmpt.model.copying import copy_model
 from fmpt.model.template import Template
-from fmpt.ops.precision import autocast, autocast_rules
+from fmpt.precision.rules import autocast_rules
+from fmpt.precision.scopes import autocast
+from fmpt.runtime.batch import map_leaves
+from fmpt.runtime.recipe import Recipe
 from fmpt.sharding.layout import Layout
-from fmpt.step import Step
 
 
 class _Peak(TorchDispatchMode):
@@ -43,7 +44,7 @@ class _Peak(TorchDispatchMode):
         self.now -= self.sizes.pop(key)
 
 
-def peak(step: Step, template: Template, layout: Layout, microbatch: Any) -> int:
+def peak(recipe: Recipe, template: Template, layout: Layout, microbatch: Any) -> int:
     """Bytes of activations and of gradients that autograd has not yet handed over."""
     device = layout.device
 
@@ -51,24 +52,25 @@ def peak(step: Step, template: Template, layout: Layout, microbatch: Any) -> int
         return torch.empty(like.shape, dtype=dtype or like.dtype, device=device)
 
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        blanks = {id(blank): fake(blank) for blank in template.parts.buffers.values()}
+        blanks = {id(blank): fake(blank) for blank in template.index.buffers.values()}
         for weight in layout.weights:
-            bucket, blank = layout.buckets[weight.bucket], template.parts.weights[weight.name]
+            bucket, blank = layout.buckets[weight.bucket], template.index.weights[weight.name]
             blanks[id(blank)] = nn.Parameter(fake(blank, bucket.dtype), bucket.trainable)
             if bucket.trainable:
                 blanks[id(blank)].register_post_accumulate_grad_hook(_drop_grad)
         batch = map_leaves(lambda _, leaf: fake(leaf) if isinstance(leaf, Tensor) else leaf, microbatch)
-    parts = template.parts.copy(blanks, device)
-    fuse_gelu(parts, layout)
+    index, _ = copy_model(template.index, blanks, device)
+    model = recipe.model_stages.prepare(index.model, layout)
+    blocks = {name: index.modules[name] for name in recipe.blocks(template, layout)}
     try:
         with (
             mode,
             _Peak(list(blanks.values())) as found,
             autocast_rules(device),
-            blocks_through(parts, layout.policy.blocks, step._block),
+            blocks_through(blocks, recipe.block),
         ):
             with autocast(device, layout.policy.dtype):
-                loss, _ = step._forward(parts.model, batch)
+                loss, _ = recipe.forward(model, batch)
             loss.backward()
     except Error:
         raise

@@ -3,29 +3,33 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fmpt import batch as batches
 from fmpt import optim
-from fmpt.access import state_dict
+from fmpt._compat import BatchNorm
+from fmpt.checkpoint.whole import state_dict
 from fmpt.errors import ConfigError
-from fmpt.metrics import loss_and_aux
-from fmpt.model.template import Parts, Template
-from fmpt.ops import rng
-from fmpt.placement import criteria_on, on_device
-from fmpt.sharding.comm.agree import Together
+from fmpt.model.copying import copy_model
+from fmpt.model.index import ModelIndex
+from fmpt.model.template import Template
+from fmpt.runtime import batch as batches
+from fmpt.runtime import rng
+from fmpt.runtime.metrics import loss_and_aux
+from fmpt.runtime.placement import criteria_on, on_device
+from fmpt.runtime.stages import wrap, wrappers
+from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.comm.startup import compute_device
-from fmpt.sharding.mesh import groups, join
-from fmpt.state import State
-from fmpt.step import Step
-from fmpt.table import Report
+from fmpt.sharding.mesh import join
+from fmpt.state import State, layout_of, template_of
+from fmpt.step import Step, recipe_of, variant
+from fmpt.tools.precision import in_precision
+from fmpt.tools.table import Report
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-_BATCHNORM = nn.modules.batchnorm._BatchNorm
 _SAMPLE = 4096  # values of each weight's gradient that are kept for each microbatch
 _CAUSES = {
     "none": "The step gives the plain result.",
@@ -75,26 +79,23 @@ def _without_tf32() -> Iterator[None]:
 
 def _check(step: Step, model: Any, batch: Any, args: tuple) -> Check:
     device = compute_device()
-    with Together(groups(join()).world, "fmpt.check") as together:
-        together.same = f"a batch with checksum {batches.checksum([batch])} (pass the whole batch, not a shard)"
-        parts = _plain_copy(model, device)
-        plain = _Plain(step, parts, [_plain_argument(arg, device) for arg in args])
+    with Agreement(join().world, "fmpt.check") as agreement:
+        agreement.same = f"a batch with checksum {batches.checksum([batch])} (pass the whole batch, not a shard)"
+        index = _plain_copy(model, device)
+        plain = _Plain(step, index, [_plain_argument(arg, device) for arg in args])
         want = plain.gradient(_joined(batch) if isinstance(batch, batches.Microbatches) else batch)
         cause, split_error = plain.why_cutting_matters(_pieces(step, batch), want)
-    for transform in step._transforms:
-        if transform.name == "clip":
-            factor = min(1, transform.settings["max_norm"] / (_norm(want) + 1e-6))
-            want = {name: grad * factor for name, grad in want.items()}
-
-    got, dtype = _applied(step, parts.model, batch, args)
+    got, dtype, factor = _applied(step, index.model, batch, args, _norm(want))
+    plain_norm, want = _norm(want), {name: grad * factor for name, grad in want.items()}
     errors = {name: float((got[name] - grad).norm()) for name, grad in want.items()} if got else {}
     error, tolerance = _distance(got, want) if got else float("nan"), TOLERANCES[dtype]
     if not got:
         cause = "skipped"
     elif cause != "none" or not error < tolerance:
         # In fp32 nothing hides in rounding. It also clears a loss that joins the ranks' rows with fmpt.gather.
-        exact = step._variant([transform for transform in step._transforms if transform.name != "amp"])
-        again = got if dtype == torch.float32 else _applied(exact, parts.model, batch, args)[0]
+        again = got
+        if dtype != torch.float32:
+            again = _applied(variant(step, [in_precision(torch.float32)]), index.model, batch, args, plain_norm)[0]
         if again and _distance(again, want) < TOLERANCES[torch.float32]:
             cause, split_error = "none" if error < tolerance else "precision", 0
         elif cause == "none":
@@ -113,25 +114,25 @@ def _plain_argument(arg: Any, device: torch.device) -> Any:
     return _plain_copy(arg, device).model if isinstance(arg, State) else on_device(arg, device)
 
 
-def _plain_copy(model: Any, device: torch.device) -> Parts:
+def _plain_copy(model: Any, device: torch.device) -> ModelIndex:
     """The model in fp32, with all randomness off but BatchNorm as it was. A state gives its model, frozen."""
-    template = model._template if isinstance(model, State) else Template.of(model)
-    source = {**model.buffers, **state_dict(model)} if isinstance(model, State) else Parts(model).tensors
+    template = template_of(model) if isinstance(model, State) else Template.of(model)
+    source = {**model.buffers, **state_dict(model)} if isinstance(model, State) else ModelIndex(model).tensors
     if any(values.is_meta for values in source.values()):
         raise ConfigError("fmpt.check needs real weights for the plain result. Build a small version of the model.")
     real = {}
-    for name, blank in template.parts.tensors.items():
+    for name, blank in template.index.tensors.items():
         if name in source:
             values = source[name].detach().to(device, blank.dtype, copy=True)
             trainable = blank.requires_grad and not isinstance(model, State)
             real[id(blank)] = nn.Parameter(values, trainable) if isinstance(blank, nn.Parameter) else values
-    parts = template.parts.copy(real, device)
-    for module in parts.modules.values():
+    index, _ = copy_model(template.index, real, device)
+    for module in index.modules.values():
         if isinstance(module, nn.RNNBase):
             module.dropout = 0  # cuDNN has no backward in eval mode
-        elif not isinstance(module, _BATCHNORM):
+        elif not isinstance(module, BatchNorm):
             module.training = False
-    return parts
+    return index
 
 
 def _pieces(step: Step, batch: Any) -> list[tuple[Any, float]]:
@@ -139,8 +140,10 @@ def _pieces(step: Step, batch: Any) -> list[tuple[Any, float]]:
     given = isinstance(batch, batches.Microbatches)
     items = batch if given else [batch]
     shards = [shard for item in items for shard in batches.cut(item, step.data_ranks, range(step.data_ranks))]
-    cut = shards if given else [piece for shard in shards for piece in step._split(shard)]
-    return [(piece, weight) for piece, weight in zip(cut, batches.weigh(step._weight, cut), strict=True) if weight]
+    cut = shards if given else [piece for shard in shards for piece in recipe_of(step).split(shard)]
+    return [
+        (piece, weight) for piece, weight in zip(cut, batches.weigh(recipe_of(step).weight, cut), strict=True) if weight
+    ]
 
 
 def _joined(pieces: batches.Microbatches) -> Any:
@@ -160,16 +163,16 @@ def _joined(pieces: batches.Microbatches) -> Any:
 class _Plain:
     """Plain PyTorch: none of the step's machinery but its loss."""
 
-    def __init__(self, step: Step, parts: Parts, args: list[Any]) -> None:
-        self.loss_fn, self.parts, self.args = step._loss_fn, parts, args
+    def __init__(self, step: Step, index: ModelIndex, args: list[Any]) -> None:
+        self.loss_fn, self.index, self.args = recipe_of(step).loss_fn, index, args
         self.weights = {
-            name: w for w, name in {w: n for n, w in reversed(parts.weights.items()) if w.requires_grad}.items()
+            name: w for w, name in {w: n for n, w in reversed(index.weights.items()) if w.requires_grad}.items()
         }
 
     def gradient(self, batch: Any) -> Gradient:
         device = compute_device()
         with torch.enable_grad(), rng.borrowed(device), criteria_on(device, [self.loss_fn, *self.args]):
-            loss = loss_and_aux(self.loss_fn(self.parts.model, batches.for_loss(batch, device), *self.args))[0]
+            loss = loss_and_aux(self.loss_fn(self.index.model, batches.for_loss(batch, device), *self.args))[0]
             if loss.requires_grad:
                 loss.backward()
         found = {
@@ -200,22 +203,32 @@ class _Plain:
         shares = torch.linalg.lstsq(columns, target[:, None], driver="gelsd").solution[:, 0]
         if (columns @ shares - target).norm() < 1e-4 * target.norm() and abs(shares.sum() - 1) < 1e-3:
             return "weight", error
-        normed = any(isinstance(module, _BATCHNORM) and module.training for module in self.parts.modules.values())
+        normed = any(isinstance(module, BatchNorm) and module.training for module in self.index.modules.values())
         return "batchnorm" if normed else "coupled", error
 
 
-def _applied(step: Step, model: Any, batch: Any, args: tuple) -> tuple[Gradient, torch.dtype]:
-    """The gradient that reaches the optimizer: after one step of SGD it is the momentum. Empty if all are skipped."""
-    step = step._variant(step._transforms, optim.sgd(0, momentum=0.5))
+def _applied(step: Step, model: Any, batch: Any, args: tuple, norm: float) -> tuple[Gradient, torch.dtype, float]:
+    """The gradient that reaches the optimizer: after one step of SGD it is the momentum. Empty if all are skipped.
+
+    Also gives the compute dtype, and the factor by which built-in transforms would adjust a gradient of that `norm`.
+    """
+    step = variant(step, optimizer=optim.sgd(0, momentum=0.5))
     with warnings.catch_warnings(action="ignore"):  # of eval mode, and of what the report explains
         state = step.init(model)
-        new, metrics = step(state, step.shard(batch), *args)
-        while metrics.skipped and state.scaler.scale > 1:
+        grads = step.gradients(state, step.shard(batch), *args)
+        while grads.skipped and state.scaler.scale > 1:
             state = state.replace(scaler=state.scaler._replace(scale=state.scaler.scale / 4))
-            new, metrics = step(state, step.shard(batch), *args)
-    momentum, layout = new.opt_state["momentum_buffer"], new._layout
+            grads = step.gradients(state, step.shard(batch), *args)
+        new, _ = step.update(state, grads)
+    layout = layout_of(new)
+    if grads.skipped:
+        return {}, layout.policy.dtype, 1.0
+    momentum = new.opt_state["momentum_buffer"]
     found = {weight.name: whole.cpu() for bucket in layout.trainable for weight, whole in momentum.wholes(bucket)}
-    return {} if metrics.skipped else found, layout.policy.dtype
+    built_in = [transform for transform in recipe_of(step).transforms if transform.depth < 0]
+    adjust = wrap(wrappers(built_in, "adjust"), lambda state, grads: grads)
+    plain = replace(grads, factor=torch.ones_like(grads.factor), norm=torch.full_like(grads.norm, norm))
+    return found, layout.policy.dtype, float(adjust(state, plain).factor)
 
 
 def _sample(gradient: Gradient) -> Tensor:

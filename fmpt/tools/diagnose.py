@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fmpt import optim, passes
+from fmpt import optim
 from fmpt.errors import listing
-from fmpt.sharding.comm.agree import Owing
+from fmpt.runtime.grads import raw_sums
 from fmpt.sharding.flat import Flat
-from fmpt.state import State, require_state
-from fmpt.step import Step
-from fmpt.table import Report
+from fmpt.state import State, layout_of, require_state
+from fmpt.step import Step, variant
+from fmpt.tools.precision import in_precision
 from fmpt.tools.probe import BACKWARD, INPUT, Fault, Probe
-from fmpt.transforms import amp
+from fmpt.tools.table import Report
 
 _ADVICE = {
     "none": ("Every value is finite, so this step is applied.", "Nothing to do."),
@@ -65,7 +65,7 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
 
     The state is left as it was, also by a donating step. Under fp16 the step is replayed at lower scales and in bf16.
     """
-    layout = require_state(state, "fmpt.diagnose")._layout
+    layout = layout_of(require_state(state, "fmpt.diagnose"))
     first = seen = _replay(step, state, batch, args)
     scale = usable = float(state.scaler.scale)
     while not seen.finite and usable > 1 and (seen.fault is None or seen.fault[0].phase == BACKWARD):
@@ -73,14 +73,13 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
         seen = _replay(step, state.replace(scaler=state.scaler._replace(scale=torch.tensor(usable))), batch, args)
     wide, underflow = None, 0.0
     if layout.policy.dtype == torch.float16 and first.weight:
-        others = [transform for transform in step._transforms if transform.name != "amp"]
-        other = step._variant([*others, amp("bf16")], optim.sgd(0))
+        other = variant(step, [in_precision(torch.bfloat16)], optim.sgd(0))
         wide = _replay(other, other.init(state), batch, args)
         underflow = _lost(seen.sums, wide.sums)
 
     spoilt = [name for name, part in {**state.params, **state.buffers}.items() if part.isnan().any()]
     spoilt += [name for name, part in state.master.items() if part.isinf().any()]
-    spoilt = list(dict.fromkeys(name for names in layout.groups.world.share(spoilt) for name in names))
+    spoilt = list(dict.fromkeys(name for names in layout.mesh.world.share(spoilt) for name in names))
     fault, rank = (first if seen.finite else wide if wide and not wide.finite else seen).fault or (None, None)
     where = fault.where if fault else "the sum of the gradients"
     if first.finite:
@@ -110,14 +109,12 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
 
 def _replay(step: Step, state: State, batch: Any, args: tuple) -> _Replay:
     probe = Probe()
-    watched = step._variant([probe.transform, *(each for each in step._transforms if each.name != "compile")])
-    work = watched._agree("fmpt.diagnose", state, batch, args)
-    with Owing(state._layout.groups.world, "fmpt.diagnose") as together:
-        outcome = passes.differentiate(work, together.debts)
-    found = state._layout.groups.world.share(min(probe.faults, default=None))
+    with torch.compiler.set_stance("force_eager"):  # the probe must see each module run
+        grads = variant(step, [probe.transform]).gradients(state, batch, *args)
+    found = layout_of(state).mesh.world.share(min(probe.faults, default=None))
     faults = [(Fault(*fault), rank) for rank, fault in enumerate(found) if fault]
     first = min(faults, key=lambda fault: (fault[0][:2], fault[1]), default=None)
-    return _Replay(bool(outcome.squares.isfinite()), work.weight, first, outcome.sums)
+    return _Replay(bool(grads.finite), float(grads.weight), first, raw_sums(grads))
 
 
 def _lost(narrow: Flat, wide: Flat) -> float:
@@ -126,5 +123,5 @@ def _lost(narrow: Flat, wide: Flat) -> float:
         sum(int(((a == 0) & (b.abs() > 0)).sum()) for a, b in pairs),
         sum(int((b.abs() > 0).sum()) for _, b in pairs),
     ]
-    lost, total = narrow.layout.groups.world.poll(counts).total[:2]
+    lost, total = narrow.layout.mesh.world.poll(counts).total[:2]
     return lost / max(total, 1)

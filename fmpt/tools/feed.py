@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fmpt.batch import Microbatches
-from fmpt.ops import rng
-from fmpt.sharding.comm.agree import Together
+from fmpt.runtime import rng
+from fmpt.runtime.batch import Microbatches
+from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.comm.group import Group
 from fmpt.sharding.layout import HOST
 
@@ -26,11 +26,11 @@ def in_step(
     """
     mine = itertools.chain(batches)  # calls iter() late, inside the scope that shares errors
     while True:
-        with Together(world, "fmpt.fit") as together:
+        with Agreement(world, "fmpt.fit") as agreement:
             batch = _END if alarm() else next(mine, _END)
-            together.numbers = [batch is not _END, alarm()]
+            agreement.numbers = [batch is not _END, alarm()]
             batch = Microbatches([]) if batch is _END else prepare(batch)
-        any_batch, any_alarm, *_ = together.tally.most
+        any_batch, any_alarm, *_ = agreement.tally.most
         if any_alarm:
             raise Alarm
         if not any_batch:

@@ -17,9 +17,9 @@ from fmpt.checkpoint.folder import latest
 from fmpt.checkpoint.load import load, read_meta
 from fmpt.checkpoint.save import save
 from fmpt.errors import BatchError, CheckpointError, require_count
-from fmpt.metrics import Metrics, on_host
-from fmpt.sharding.comm.agree import Together
-from fmpt.state import State, require_state
+from fmpt.runtime.metrics import Metrics, on_host
+from fmpt.sharding.comm.agree import Agreement
+from fmpt.state import State, layout_of, require_state
 from fmpt.step import Step
 from fmpt.tools.feed import Alarm, epoch_of, in_step
 from fmpt.tools.history import History
@@ -50,8 +50,8 @@ def fit(
     in the folder `checkpoint`, every so many calls and at the end. A run resumes from that folder at the right
     batch, and saves there before it exits on SIGTERM. Rank 0 calls `log(row)` for each call.
     """
-    world = require_state(state, "fmpt.fit")._layout.groups.world
-    with Together(world, "fmpt.fit"):
+    world = layout_of(require_state(state, "fmpt.fit")).mesh.world
+    with Agreement(world, "fmpt.fit"):
         counts = {
             "steps": steps,
             "epochs": epochs,
@@ -91,23 +91,23 @@ def fit(
     def pause(validate: bool, store: bool) -> None:
         held_out = validation if validate and validation is not None else ()
         scores = _validate(step, state, in_step(world, held_out, prepare), args)
-        with Together(world, "fmpt.fit"):
+        with Agreement(world, "fmpt.fit"):
             recorder.flush(scores)
         if store and checkpoint is not None:
             save(state, checkpoint, meta=run, keep=keep)
 
     def told_to_stop() -> bool:
         """Whether any rank has had a SIGTERM."""
-        with Together(world, "fmpt.fit") as together:
-            together.numbers = [terminated()]
-        return bool(together.tally.most[0])
+        with Agreement(world, "fmpt.fit") as agreement:
+            agreement.numbers = [terminated()]
+        return bool(agreement.tally.most[0])
 
     def stop_if_told() -> None:
         if told_to_stop():
             raise Alarm
 
     def record(metrics: Metrics) -> None:
-        with Together(world, "fmpt.fit", only_errors=True):
+        with Agreement(world, "fmpt.fit", only_errors=True):
             recorder.add(metrics)
             bar.set_postfix_str(recorder.summary, refresh=False)
             bar.update(calls - bar.n)

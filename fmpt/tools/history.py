@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fmpt.errors import ConfigError, listing
-from fmpt.table import Report, Reported
+from fmpt.tools.table import Report, Reported
 
 
 @dataclass(frozen=True, repr=False)

@@ -14,15 +14,15 @@ from fmpt import optim
 from fmpt.build import build_step
 from fmpt.checkpoint.load import load
 from fmpt.checkpoint.save import save
-from fmpt.inventory import contents
-from fmpt.ops import rng
+from fmpt.runtime import rng
+from fmpt.runtime.inventory import contents
+from fmpt.runtime.stages import Transform
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import HOST
-from fmpt.sharding.mesh import groups, join
-from fmpt.stages import Transform
-from fmpt.state import State, tree_map
+from fmpt.sharding.mesh import join
+from fmpt.state import State, layout_of, map_storage
 from fmpt.step import Step
-from fmpt.table import Report
+from fmpt.tools.table import Report
 from fmpt.transforms import amp, clip
 
 Values = dict[str, Tensor]
@@ -39,7 +39,7 @@ def check_transform(*transforms: Transform) -> Laws:
 
     Run it on several ranks of one machine, as with `fmpt.launch`: on one rank nothing is sharded.
     """
-    trial, world = _Trial(transforms), groups(join()).world
+    trial, world = _Trial(transforms), join().world
     laws: dict[str, Callable[[], str | None]] = {
         "the order of transforms does not matter": trial.order,
         "a step is pure": trial.purity,
@@ -115,7 +115,7 @@ class _Trial:
         state = self.run(step)
         before, first = _values(state), _values(self.run(step, state))
         return _differs(_values(state), before) or _differs(
-            _values(self.run(step, tree_map(torch.clone, state))), first
+            _values(self.run(step, map_storage(torch.clone, state))), first
         )
 
     def donation(self) -> str | None:
@@ -145,7 +145,7 @@ class _Trial:
     def resharding(self) -> str | None:
         first, second, third = (self.build(zero=zero) for zero in (3, 0, 2))
         state = self.run(second, second.init(self.run(first, batches=slice(2))), slice(2, 3))
-        world = state._layout.groups.world
+        world = layout_of(state).mesh.world
         folder = world.share(tempfile.mkdtemp() if world.rank == 0 else None)[0]
         try:
             state = load(save(state, folder), like=third.init(self.model))

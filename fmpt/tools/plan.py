@@ -12,12 +12,14 @@ from fmpt.build import ADAMW, build_step
 from fmpt.errors import ConfigError, require_count, require_number
 from fmpt.model.blocks import find_blocks
 from fmpt.model.template import Template
-from fmpt.ops.pool import KEPT
+from fmpt.runtime.pool import KEPT
 from fmpt.sharding import flat
 from fmpt.sharding.comm.group import FEW
 from fmpt.sharding.layout import Layout
-from fmpt.sharding.mesh import Place
-from fmpt.table import Report, size_text
+from fmpt.sharding.mesh import Mesh
+from fmpt.step import recipe_of
+from fmpt.tools import activations
+from fmpt.tools.table import Report, size_text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,21 +56,19 @@ def plan(
     `model` may be on the meta device. `memory` is a rank's, in bytes or as "80GiB". `batch` is one microbatch of one
     rank, of which only shapes are read; without it activations are left out. All settings donate.
     """
-    from fmpt.tools import activations  # it imports much of the compiler
-
     require_count("ranks", ranks)
     limit, template = _bytes(memory), Template.of(model)
-    loss_fn, place = loss_fn or activations.any_loss, Place(0, ranks)
-    remats = [False, True] if batch is not None and find_blocks(template.parts) else [False]
+    loss_fn, mesh = loss_fn or activations.any_loss, Mesh.of(ranks)
+    remats = [False, True] if batch is not None and find_blocks(template.index) else [False]
     peaks = dict.fromkeys(remats, 0)
     for remat in remats if batch is not None else ():
-        step = build_step(loss_fn, amp=amp, remat=remat)
-        peaks[remat] = activations.peak(step, template, step._layout(template, place), batch)
+        recipe = recipe_of(build_step(loss_fn, amp=amp, remat=remat))
+        peaks[remat] = activations.peak(recipe, template, recipe.layout(template, mesh), batch)
 
     settings = []
     for offload, remat, zero in itertools.product([False, True], remats, range(4 if ranks > 1 else 1)):
         keywords: dict[str, Any] = {"amp": amp, "zero": zero, "remat": remat, "offload": offload, "donate": True}
-        layout = build_step(loss_fn, **keywords)._layout(template, place)
+        layout = recipe_of(build_step(loss_fn, **keywords)).layout(template, mesh)
         device, host = _held(layout, len(optimizer.moments))
         settings.append(Setting(keywords, device, _in_flight(layout), peaks[remat], host))
     fitting = [setting for setting in settings if limit is None or setting.total <= limit]
@@ -107,7 +107,7 @@ def _held(layout: Layout, moments: int) -> tuple[int, int]:
 
 def _in_flight(layout: Layout) -> int:
     """Scratch buffers. For each size of bucket a few are kept; of the huge ones, one is in use at a time."""
-    ranks, eager, depth = layout.place.data_ranks, "grads" in layout.sharded, layout.overlap
+    ranks, eager, depth = layout.mesh.data_ranks, "grads" in layout.sharded, layout.overlap
     narrow = eager and ranks <= FEW
     bins = Counter(b.size * (b.dtype.itemsize if narrow else 4) for b in layout.trainable)
     gathered = Counter(b.size * b.dtype.itemsize for b in layout.buckets if "params" in layout.sharded)

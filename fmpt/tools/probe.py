@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fmpt.batch import leaves
-from fmpt.call import current
-from fmpt.model.shell import nodes_behind
+from fmpt._compat import next_node_number, node_number, own_children
+from fmpt.model.originals import nodes_behind
+from fmpt.runtime.batch import leaves
+from fmpt.runtime.call import current
+from fmpt.runtime.stages import Stage, Transform
 from fmpt.sharding.zero.lazy import Lazy
-from fmpt.stages import Stage, Transform
+from fmpt.tools.precision import INNERMOST
 
 INPUT, FORWARD, BACKWARD = range(3)
 
@@ -35,14 +37,14 @@ def _worst(values: Any) -> int:
 class Probe:
     def __init__(self) -> None:
         self.faults: list[Fault] = []  # in the order in which they arose
-        self.transform = Transform("probe", depth=1000, forward=self._forward)
+        self.transform = Transform("fmpt.probe", depth=INNERMOST, forward=self._forward)
 
     def _forward(self, inner: Stage, model: Any, microbatch: Any, *args: Any) -> Any:
         call = current.get()
         trace = _Trace(call.microbatch, self.faults)
         for path, leaf in leaves(microbatch):
             trace.see(INPUT, path, _worst(leaf))
-        with trace.watching(call.shells[0].parts.modules):
+        with trace.watching(call.bound[0].copy.index.modules):
             loss, aux = inner(model, microbatch, *args)
         trace.see(FORWARD, "loss_fn, after the model", 2 * bool(_worst(loss)))
         trace.watch_backward(loss)
@@ -81,16 +83,16 @@ class _Trace:
     def _enter(self, label: str, module: Any, args: tuple, kwargs: dict) -> None:
         worst = _worst((args, kwargs))
         self.see(FORWARD, f"{self.open[-1][0] if self.open else 'loss_fn'}, before it calls {label}", worst)
-        self.open.append((label, torch.autograd._get_sequence_nr(), worst))
+        self.open.append((label, next_node_number(), worst))
 
     def _leave(self, module: Any, args: tuple, output: Any) -> None:
         label, first, fed = self.open.pop()
-        self.spans.append((label, first, torch.autograd._get_sequence_nr()))
-        self.see(FORWARD, label, _worst(output), fed == 1 and not module._modules)
+        self.spans.append((label, first, next_node_number()))
+        self.see(FORWARD, label, _worst(output), fed == 1 and not own_children(module))
 
     def watch_backward(self, loss: Tensor) -> None:
         for node in nodes_behind(loss):
-            number = node._sequence_nr()
+            number = node_number(node)
             owner = next((label for label, first, stop in self.spans if first <= number < stop), "loss_fn")
             node.register_hook(functools.partial(self._after_node, f"{node.name()} in {owner}"))
 

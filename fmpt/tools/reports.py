@@ -3,13 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from fmpt.inventory import contents
-from fmpt.model.plans import is_layer
+from fmpt.runtime.inventory import contents
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import dtype_name
 from fmpt.sharding.tensor.pairs import out_dim
-from fmpt.state import State, require_state
-from fmpt.table import Report, size_text
+from fmpt.sharding.tensor.plans import is_layer
+from fmpt.state import State, layout_of, require_state, template_of
+from fmpt.tools.table import Report, size_text
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -20,7 +20,7 @@ class Memory(Report):
 
 def memory(state: State) -> Memory:
     """The bytes that `state` holds on this rank, by field, dtype and device. Shared memory counts once."""
-    layout, seen = require_state(state, "fmpt.memory")._layout, set()
+    layout, seen = layout_of(require_state(state, "fmpt.memory")), set()
     held: Counter[tuple[str, str, str]] = Counter()
     for path, item in sorted(contents(state).items(), key=lambda entry: entry[0] != "params"):
         for at, leaf in enumerate(item.buckets if isinstance(item, Flat) else [item]):
@@ -33,19 +33,19 @@ def memory(state: State) -> Memory:
     total = sum(held.values())
     rows = [*((*key, size_text(nbytes)) for key, nbytes in held.items()), ("total", "", "", size_text(total))]
     notes = ["A step adds gradients and activations, and a second state unless it donates."]
-    title = f"Memory on rank {layout.place.rank} ({layout.settings})"
+    title = f"Memory on rank {layout.mesh.rank} ({layout.settings})"
     return Memory(title, ("field", "dtype", "device", "size"), rows, notes, total=total, bytes=dict(held))
 
 
 def splits(state: State) -> Report:
     """Each layer, how tensor parallelism split it, and the shape that one rank holds."""
-    layout, parts = require_state(state, "fmpt.splits")._layout, state._template.parts
+    layout, index = layout_of(require_state(state, "fmpt.splits")), template_of(state).index
     roles: dict[str, str] = {}
     for pair in layout.policy.pairs:
         roles |= dict.fromkeys(pair.columns, f"column, paired with {pair.row}")
         roles[pair.row] = f"row, paired with {', '.join(pair.columns)}"
     rows = []
-    for name, module in parts.modules.items():
+    for name, module in index.modules.items():
         if is_layer(module):
             weight = layout.named[f"{name}.weight" if name else "weight"]
             by = ["outputs" if cut.dim == out_dim(module) else "inputs" for cut in weight.split]

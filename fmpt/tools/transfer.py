@@ -9,15 +9,17 @@ import optree
 import torch
 from torch import Tensor
 
-from fmpt import inventory
+from fmpt.model.attributes import Edits
+from fmpt.model.template import Template
+from fmpt.runtime import inventory
 from fmpt.sharding import flat
-from fmpt.sharding.comm.agree import Together
+from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.comm.startup import compute_device
-from fmpt.sharding.flat import Flat
+from fmpt.sharding.flat import Flat, is_flat
 from fmpt.sharding.layout import HOST
-from fmpt.sharding.mesh import Place
+from fmpt.sharding.mesh import Mesh
 from fmpt.sharding.packing import pack
-from fmpt.state import State
+from fmpt.state import State, Static, edits_of, fields_of, layout_of, moments_of, ready, template_of, with_fields
 
 
 class Pickler(cloudpickle.Pickler):
@@ -32,8 +34,8 @@ class Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, State):
-            state = _whole(thing._conformed())
-            return State, (state._template, state._fields, state._trusted)
+            state = _whole(ready(thing))
+            return _state, (template_of(state), edits_of(state), fields_of(state))
         if isinstance(thing, Flat):
             return Flat, (thing.layout, thing.kind, thing.buckets)
         if type(thing) is Tensor and thing.is_cuda:  # torch would put it back on the GPU that it came from
@@ -54,25 +56,30 @@ class Unpickler(pickle.Unpickler):
         return self.known[at]
 
 
+def _state(template: Template, edits: Edits, fields: dict[str, Any]) -> State:
+    return State(Static(template, edits), fields)
+
+
 def _on_own_gpu(values: Tensor, requires_grad: bool) -> Tensor:
     return values.to(compute_device()).requires_grad_(requires_grad)
 
 
 def _whole(state: State) -> State:
     """The state as one process on the CPU would hold it. Collective if it is sharded or split."""
-    old = state._layout
-    if old.place.ranks == 1 and old.device == HOST:
+    old = layout_of(state)
+    if old.mesh.ranks == 1 and old.device == HOST:
         return state
-    if old.sharded or old.exchanges:
-        with Together(old.groups.world, "fmpt.launch to return a sharded state"):
+    if old.is_spread:
+        with Agreement(old.mesh.world, "fmpt.launch to return a sharded state"):
             pass
     layout = pack(
-        state._template.entries, dataclasses.replace(old.policy, place=Place(), device=HOST, splits={}, pairs=())
+        template_of(state).entries, dataclasses.replace(old.policy, mesh=Mesh(), device=HOST, splits={}, pairs=())
     )
 
     def blank(item: Any) -> Any:
         return flat.zeros(layout, item.kind) if isinstance(item, Flat) else item.to(HOST)
 
-    extras = optree.tree_map(blank, state.extras, is_leaf=lambda node: isinstance(node, Flat), namespace="fmpt")
-    moments = [name for name in state.opt_state if name != "count"]
-    return inventory.carry(state, state._template, layout, moments, lambda fresh: fresh._with(extras=extras))
+    extras = optree.tree_map(blank, state.extras, is_leaf=is_flat, namespace="fmpt")
+    return inventory.carry(
+        state, template_of(state), layout, moments_of(state), lambda fresh: with_fields(fresh, extras=extras)
+    )

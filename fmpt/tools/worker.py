@@ -13,9 +13,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from fmpt.checkpoint.background import finish
-from fmpt.sharding.comm.agree import Together, is_echo
+from fmpt.sharding.comm.agree import Agreement, is_echo
 from fmpt.sharding.comm.startup import start_group
-from fmpt.sharding.mesh import groups, join
+from fmpt.sharding.mesh import join
 from fmpt.tools.transfer import Pickler
 
 
@@ -26,7 +26,7 @@ def _end_with_parent(lifeline: int) -> None:
 
 def _run(folder: Path, rank: int, ranks: int) -> None:
     start_group(dist.FileStore(str(folder / "store"), ranks), rank, ranks, rank)
-    world = groups(join()).world
+    world = join().world
     with open(folder / "job", "rb") as file:
         job = pickle.Unpickler(file)
         (function, args), classes = job.load(), job.load()
@@ -35,7 +35,7 @@ def _run(folder: Path, rank: int, ranks: int) -> None:
     # Every rank pickles its result, because gathering a sharded state takes them all.
     with open(folder / "result" if rank == 0 else os.devnull, "wb") as file:
         Pickler(file, classes).dump(result)
-    with Together(world, "nothing more, since its function has returned"):
+    with Agreement(world, "nothing more, since its function has returned"):
         pass
 
 

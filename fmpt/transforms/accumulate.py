@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fmpt.batch import cut
 from fmpt.errors import require_count
-from fmpt.stages import Stage, Transform
+from fmpt.runtime.batch import cut
+from fmpt.runtime.stages import Stage, Transform
 
 
 def accumulate(n: int) -> Transform:

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 
 from fmpt.errors import ConfigError, require_count, require_number
-from fmpt.scaler import Scaler
-from fmpt.sharding.layout import Policy
-from fmpt.stages import Grads, Stage, Transform
-from fmpt.state import State
+from fmpt.integrations import huggingface
+from fmpt.model.index import ModelIndex
+from fmpt.precision.scaler import Scaler
+from fmpt.runtime.grads import Grads
+from fmpt.runtime.stages import Stage, Transform
+from fmpt.sharding.layout import Layout, Policy
+from fmpt.state import State, with_fields
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _LARGEST = 2.0**100  # leaves room in fp32 for the factors that the scale is multiplied by
@@ -44,8 +47,8 @@ def amp(
     dynamic = dtype == "fp16" and loss_scale is None
     first = float(init_scale if dynamic else loss_scale or 1)
 
-    def layout(inner: Stage, parts: Any, policy: Policy) -> Policy:
-        return inner(parts, replace(policy, dtype=_DTYPES[dtype], loss_scale=None if dynamic else first))
+    def layout(inner: Stage, index: Any, policy: Policy) -> Policy:
+        return inner(index, replace(policy, dtype=_DTYPES[dtype], loss_scale=None if dynamic else first))
 
     def init(inner: Stage, state: State) -> State:
         return inner(state.replace(scaler=Scaler.start(first, state.step.device)))
@@ -53,13 +56,28 @@ def amp(
     def rescale(inner: Stage, state: State, grads: Grads) -> State:
         state = inner(state, grads)
         scale, clean, overflows, stuck = state.scaler
-        clean, overflows = (clean + ~grads.skipped) * grads.finite, overflows + ~grads.finite
-        grow, back_off = clean >= growth_interval, ~grads.finite & (overflows >= hysteresis)
+        overflowed = ~grads.finite
+        clean = (clean + ~grads.skipped) * grads.finite
+        overflows = overflows + overflowed
+        grow = clean >= growth_interval
+        back_off = overflowed & (overflows >= hysteresis)
         new = torch.where(grow, (scale * growth_factor).clamp(max=_LARGEST), scale)
         new = torch.where(back_off, (scale * backoff_factor).clamp(min=min_scale), new)
-        return state._with(scaler=Scaler(new, clean * ~grow, overflows * ~grow, stuck * (scale <= min_scale)))
+        stuck = stuck * (scale <= min_scale)  # a skip that a lower scale may cure does not count
+        return with_fields(state, scaler=Scaler(new, clean * ~grow, overflows * ~grow, stuck))
 
-    rules = {"init_scale": init_scale, "growth_factor": growth_factor, "backoff_factor": backoff_factor}
-    rules |= {"growth_interval": growth_interval, "hysteresis": hysteresis, "min_scale": min_scale}
-    settings = {"dtype": dtype, **(rules if dynamic else {"loss_scale": loss_scale} if loss_scale else {})}
-    return Transform("amp", settings=settings, depth=-90, layout=layout, init=init, finish=rescale if dynamic else None)
+    settings: dict[str, Any] = {"dtype": dtype}
+    finish = None
+    if dynamic:
+        settings |= {"init_scale": init_scale, "growth_factor": growth_factor, "backoff_factor": backoff_factor}
+        settings |= {"growth_interval": growth_interval, "hysteresis": hysteresis, "min_scale": min_scale}
+        finish = rescale
+    elif loss_scale is not None:
+        settings["loss_scale"] = loss_scale
+    return Transform("amp", settings=settings, depth=-90, layout=layout, prepare=_prepare, init=init, finish=finish)
+
+
+def _prepare(inner: Stage, model: Any, layout: Layout) -> Any:
+    if layout.policy.dtype != torch.float32:
+        huggingface.fuse_gelu(ModelIndex(model).modules.values())
+    return inner(model, layout)

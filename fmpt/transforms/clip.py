@@ -1,7 +1,8 @@
 """Gradient clipping."""
 
 from fmpt.errors import require_number
-from fmpt.stages import Grads, Stage, Transform
+from fmpt.runtime.grads import Grads
+from fmpt.runtime.stages import Stage, Transform
 from fmpt.state import State
 
 

@@ -2,38 +2,46 @@
 
 import functools
 import warnings
-from dataclasses import replace
+import weakref
 from typing import Any
 
 import torch
 
-from fmpt.model.blocks import find_blocks
-from fmpt.model.shell import Block
-from fmpt.model.template import Parts
-from fmpt.sharding.dense import dense_weights, opaque_split_layers
+from fmpt._compat import recompile_limit
+from fmpt.model.blocks import Block, find_blocks
+from fmpt.model.compilable import dense_weights, opaque_split_layers
+from fmpt.model.index import ModelIndex
+from fmpt.runtime.stages import Stage, Transform
 from fmpt.sharding.layout import Policy
-from fmpt.stages import Stage, Transform
+
+# All kinds of block go through one compiled function, so torch's limit of 8 variants would soon end compiling.
+_VARIANTS = 128
+_have_run: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()  # blocks that a change of a weight would have stopped
 
 
 def compile_blocks() -> Transform:
     """Compile each repeated block. The loss scale and the rate are outside the blocks, so they never recompile."""
-
-    def layout(inner: Stage, parts: Parts | None, policy: Policy) -> Policy:
-        found = policy.blocks or (find_blocks(parts) if parts else ())
-        if parts and not found:
-            warnings.warn("compile=True found no repeated blocks in the model, so nothing is compiled.", stacklevel=2)
-        return inner(parts, replace(policy, blocks=found))
-
-    def block(inner: Stage, block: Block, args: tuple, kwargs: dict) -> Any:
-        with dense_weights(block.module), opaque_split_layers(block.module), _room_to_compile():
-            return inner(block._replace(forward=functools.partial(_compiled(), block.forward)), args, kwargs)
-
-    return Transform("compile", depth=-20, layout=layout, block=block)
+    return Transform("compile", depth=-20, layout=_layout, block=_block)
 
 
-def _room_to_compile() -> Any:
-    """All kinds of block go through one compiled function, so torch's limit of 8 variants would soon end compiling."""
-    return torch._dynamo.config.patch(recompile_limit=max(torch._dynamo.config.recompile_limit, 128))
+def _layout(inner: Stage, index: ModelIndex | None, policy: Policy) -> Policy:
+    if index and not policy.blocks and not find_blocks(index):
+        warnings.warn("compile=True found no repeated blocks in the model, so nothing is compiled.", stacklevel=2)
+    return inner(index, policy)
+
+
+def _block(inner: Stage, block: Block, args: tuple, kwargs: dict) -> Any:
+    trusted = block.module in _have_run
+    compiled = block._replace(forward=functools.partial(_compiled(), block.forward))
+    with (
+        dense_weights(block.name, block.module, trusted),
+        opaque_split_layers(block.module),
+        recompile_limit(_VARIANTS),
+    ):
+        output = inner(compiled, args, kwargs)
+    if torch.is_grad_enabled():
+        _have_run.add(block.module)
+    return output
 
 
 @functools.cache

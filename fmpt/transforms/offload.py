@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmpt.ops.operands import Rule, Table, Update
+from fmpt.ops.operands import Coefficients, Rule, Update
+from fmpt.runtime.stages import Stage, Transform
 from fmpt.sharding.layout import HOST, Policy
-from fmpt.stages import Stage, Transform
 
 
 def offload() -> Transform:
     """Keep masters and moments in host memory. Copies to and from the GPU overlap the update."""
 
-    def layout(inner: Stage, parts: Any, policy: Policy) -> Policy:
-        return inner(parts, replace(policy, offload=True))
+    def layout(inner: Stage, index: Any, policy: Policy) -> Policy:
+        return inner(index, replace(policy, offload=True))
 
-    def write(inner: Stage, shards: Sequence[Update], rule: Rule, table: Table) -> Iterator[int]:
-        down, up = _Lane(table.factor.device), _Lane(table.factor.device)
+    def write(inner: Stage, shards: Sequence[Update], rule: Rule, coefficients: Coefficients) -> Iterator[int]:
+        down, up = _Lane(coefficients.factor.device), _Lane(coefficients.factor.device)
         staged: dict[int, Tensor] = {}
 
         def on_host() -> Iterator[Update]:
@@ -33,9 +33,9 @@ def offload() -> Transform:
                 arrived.synchronize()
                 assert shard.params is not None
                 staged[index] = down.host_like(shard.params)
-                yield shard._replace(grad=grad, params=staged[index], threads=_threads(table.factor.device))
+                yield shard._replace(grad=grad, params=staged[index], threads=_threads(coefficients.factor.device))
 
-        for index in inner(on_host(), rule, Table(*(column.to(HOST) for column in table))):
+        for index in inner(on_host(), rule, Coefficients(*(column.to(HOST) for column in coefficients))):
             up.copy(shards[index].params, staged.pop(index)).wait()
             yield index
 

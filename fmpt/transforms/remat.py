@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fmpt.model.blocks import Blocks, find_blocks
-from fmpt.model.shell import Block
-from fmpt.model.template import Parts
-from fmpt.shadow import shadowed
+from fmpt._compat import own_buffers
+from fmpt.model.blocks import Block, Blocks, find_blocks
+from fmpt.model.index import ModelIndex
+from fmpt.model.shadow import shadowed
+from fmpt.runtime.stages import Stage, Transform
 from fmpt.sharding.layout import Policy
-from fmpt.stages import Stage, Transform
 
 
 def remat(blocks: Blocks = None) -> Transform:
@@ -23,25 +23,24 @@ def remat(blocks: Blocks = None) -> Transform:
     The second run sees the random numbers, buffers and arguments that the first saw, and leaves no trace in them.
     """
 
-    def layout(inner: Stage, parts: Parts | None, policy: Policy) -> Policy:
-        found = find_blocks(parts, blocks) if parts else ()
-        if parts and not found:
+    def layout(inner: Stage, index: ModelIndex | None, policy: Policy) -> Policy:
+        found = find_blocks(index, blocks) if index else ()
+        if index and not found:
             warnings.warn(
                 "remat found no repeated blocks, so it saves nothing. Name them: fmpt.remat(blocks=...).", stacklevel=2
             )
-        return inner(parts, replace(policy, blocks=found))
+        return inner(index, replace(policy, blocks=found))
 
     def block(inner: Stage, block: Block, args: tuple, kwargs: dict) -> Any:
-        slots = [(m._buffers, key) for m in block.module.modules() for key, b in m._buffers.items() if b is not None]
-        buffers = [owner[key].clone() for owner, key in slots]  # type: ignore[union-attr]
+        buffers = [(module, _cloned(own_buffers(module))) for module in block.module.modules() if own_buffers(module)]
         first, before = [(args, kwargs)], _snapshot((args, kwargs), {})
 
         def run(*tensors: Tensor) -> Any:
             if first:
                 return inner(block, *first.pop())
             with contextlib.ExitStack() as stack:
-                for (owner, key), buffer in zip(slots, buffers, strict=True):
-                    stack.enter_context(shadowed(owner, {key: buffer.clone()}))
+                for module, as_first_seen in buffers:
+                    stack.enter_context(shadowed(own_buffers(module), _cloned(as_first_seen)))
                 return inner(block, *_snapshot(before, {}))
 
         # Passing the tensors tells checkpoint which device's random numbers to replay.
@@ -49,6 +48,10 @@ def remat(blocks: Blocks = None) -> Transform:
 
     settings = {} if blocks is None else {"blocks": blocks}
     return Transform("remat", settings=settings, depth=-30, layout=layout, block=block)
+
+
+def _cloned(buffers: dict[str, Any]) -> dict[str, Tensor]:
+    return {key: buffer.clone() for key, buffer in buffers.items() if buffer is not None}
 
 
 def _snapshot(value: Any, memo: dict[int, Any]) -> Any:

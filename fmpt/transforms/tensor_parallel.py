@@ -1,19 +1,24 @@
 """Tensor parallelism: the ranks of a group share out each layer's matrix."""
 
+import functools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fmpt.errors import ConfigError, require_count
-from fmpt.model import plans
-from fmpt.model.pairing import splits_and_pairs
-from fmpt.model.template import Parts
-from fmpt.sharding.layout import Policy
-from fmpt.sharding.mesh import check_divides
-from fmpt.stages import Stage, Transform
+from fmpt.model.binding import Binding
+from fmpt.model.index import ModelIndex
+from fmpt.runtime.stages import Stage, Transform
+from fmpt.sharding.layout import Layout, Policy
+from fmpt.sharding.tensor import plans, split
+from fmpt.sharding.tensor.grid import Grid
+from fmpt.sharding.tensor.layers import SplitWeight
+from fmpt.sharding.tensor.pairing import splits_and_pairs
 
 
 def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str, str] | None = None) -> Transform:
@@ -31,21 +36,45 @@ def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str,
         raise ConfigError(
             f'tp={size} is not a square, as "2d" needs. Use tp={side**2} or {(side + 1) ** 2}, or mode "1d".'
         )
+    grid = (side, side) if mode == "2d" else (1, size)
     given = plans.parse(plan)
 
-    def layout(inner: Stage, parts: Parts | None, policy: Policy) -> Policy:
-        check_divides(size, policy.place.ranks)
-        place = replace(policy.place, grid=(side, side) if mode == "2d" else (1, size))
-        roles = plans.roles(parts, given) if parts else {}
-        splits, pairs = splits_and_pairs(parts, roles, place) if parts and size > 1 else ({}, ())
-        if parts and size > 1 and not roles:
+    def layout(inner: Stage, index: ModelIndex | None, policy: Policy) -> Policy:
+        ours = policy.mesh.with_grid(*grid)
+        if index is None or size == 1:
+            return inner(index, replace(policy, mesh=ours))
+        roles = plans.roles(index, given)
+        if not roles:
             warnings.warn(
                 f"tp={size} found no Linear, Conv1D or Embedding to split, so it saves nothing.", stacklevel=2
             )
-        return inner(parts, replace(policy, place=place, splits=splits, pairs=pairs))
+        splits, pairs = splits_and_pairs(index, roles, ours)
+        return inner(index, replace(policy, mesh=ours, splits=splits, pairs=pairs))
 
-    settings = {"size": size, "mode": mode, **({"plan": dict(plan)} if plan else {})}
-    return Transform("tensor_parallel", settings=settings, depth=-80, layout=layout)
+    settings: dict[str, Any] = {"size": size, "mode": mode}
+    if plan:
+        settings["plan"] = dict(plan)
+    return Transform("tensor_parallel", settings=settings, depth=-80, layout=layout, prepare=_prepare, bind=_bind)
+
+
+def _prepare(inner: Stage, model: Any, layout: Layout) -> Any:
+    """Between a column layer and its row layer, activations stay split."""
+    modules = ModelIndex(model).modules
+    for pair in layout.policy.pairs:
+        pair.install(modules, layout.mesh)
+    return inner(model, layout)
+
+
+def _bind(inner: Stage, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
+    """The model sees each split weight as a whole one, which multiplies in parallel and is gathered for other uses."""
+    weights = inner(binding, values)
+    grid = Grid(binding.layout.mesh, binding.collectives.sequencer)
+    for weight in binding.layout.weights:
+        if weight.split:
+            whole = weights[weight.index] = SplitWeight.over(weights[weight.index], weight, grid)
+            if whole.requires_grad:
+                binding.watch(weight, whole, functools.partial(split.take, split=weight.split, cell=grid.mesh.cell))
+    return weights
 
 
 def _size(mesh: DeviceMesh) -> int:

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from fmpt.ops import reference
-from fmpt.ops.operands import TILE, Rule, Table, Update
+from fmpt.ops.operands import TILE, Coefficients, Rule, Update
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 RULES = [
@@ -68,7 +68,7 @@ def operands(rule, dtype, device, live, in_place, masters=None):
     params = dtype and torch.zeros(starts[-1], dtype=dtype, device=device)
     grad = grad if in_place else grad.to(dtype or grad.dtype)
     columns = [0.25, 0.01, live, [1, 3, 0 if not live[2] else 2, 10_000], [1.0, 0.5, 2.0, 1.0], [0.1, 0.0, 0.2, 0.01]]
-    table = Table(*(torch.tensor(column, device=device) for column in columns))
+    table = Coefficients(*(torch.tensor(column, device=device) for column in columns))
     return Update(torch.tensor(tiles, device=device), grad.to(device), old, new, params), rule, table
 
 

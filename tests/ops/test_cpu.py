@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from fmpt.ops import build, kernels
-from fmpt.ops.operands import Rule, Table, Update
-from fmpt.ops.pool import Pool
+from fmpt.ops.operands import Coefficients, Rule, Update
+from fmpt.runtime.pool import Pool
 from tests.ops.cases import CHECKS
 from tests.programs import python
 
@@ -37,7 +37,7 @@ def test_offsets_beyond_32_bits():
     params = pool.empty(size, torch.bfloat16, CPU)
     master[-64:], grad[-64:] = 5, 2
     assert kernels(CPU).squares([grad]) == 64 * 4
-    table = Table(*map(torch.tensor, [0.5, 1.0, [True], [1], [1.0], [0.0]]))
+    table = Coefficients(*map(torch.tensor, [0.5, 1.0, [True], [1], [1.0], [0.0]]))
     kernels(CPU).update(Update(torch.tensor([[size - 64, 64, 0]]), grad, (master,), (master,), params), Rule(0), table)
     assert params[-65:].tolist() == [0] + [4] * 64
 

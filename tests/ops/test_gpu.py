@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fmpt.ops import kernels
-from fmpt.ops.operands import TILE, Rule, Table, Update
+from fmpt.ops.operands import TILE, Coefficients, Rule, Update
 from tests.ops.cases import CHECKS
 
 triton = pytest.importorskip("triton")
@@ -65,7 +65,7 @@ def test_gpu_offsets_beyond_32_bits():
     master[-64:], params[-64:] = 5, 2
     kernels(device).add(grad, [params], False)
     assert kernels(device).squares([grad]) == 64 * 4
-    table = Table(*(torch.tensor(column, device=device) for column in [0.5, 1.0, [True], [1], [1.0], [0.0]]))
+    table = Coefficients(*(torch.tensor(column, device=device) for column in [0.5, 1.0, [True], [1], [1.0], [0.0]]))
     tiles = torch.tensor([[size - 64, 64, 0]], device=device)
     kernels(device).update(Update(tiles, grad, (master,), (master,), params), Rule(0), table)
     assert params[-65:].tolist() == [0] + [4] * 64

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fmpt
-from fmpt.ops.precision import autocast_rules
+from fmpt.precision.scopes import autocast_rules
 from tests.oracle import obeys_law
 from tests.ranks import on
 

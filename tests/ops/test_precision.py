@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fmpt.ops import widen
-from fmpt.ops.pool import Pool
-from fmpt.ops.precision import arithmetic, autocast
+from fmpt.precision import widen
+from fmpt.precision.scopes import arithmetic, autocast
+from fmpt.runtime.pool import Pool
 
 CPU = torch.device("cpu")
 

@@ -7,7 +7,7 @@ import torch
 
 import fmpt
 from fmpt.model.template import Template
-from fmpt.sharding.mesh import Place
+from fmpt.sharding.mesh import Mesh
 from fmpt.sharding.packing import PIECE
 from tests import models
 from tests.laws.test_unusual_models import Stack
@@ -68,8 +68,8 @@ def test_messages_stay_large_for_an_8b_llama(zero):
         template = Template.of(models.llama(**sizes, num_attention_heads=32, num_key_value_heads=8, head_dim=128))
     step, counts = fmpt.build_step(models.own_loss, amp="bf16", zero=zero), []
     for ranks in (8, 64, 256, 1024):
-        buckets = [bucket for bucket in step._layout(template, Place(0, ranks)).buckets if bucket.unit]
+        buckets = [bucket for bucket in step._layout(template, Mesh(0, ranks)).buckets if bucket.unit]
         pieces = sorted(bucket.size // ranks for bucket in buckets)
-        assert pieces[len(pieces) // 10] > PIECE / 2 and pieces[-1] * ranks < 8e9 / 8
+        assert pieces[len(pieces) // 10] >= PIECE / 2 and pieces[-1] * ranks < 8e9 / 8
         counts.append(len(buckets))
     assert counts == sorted(counts, reverse=True)

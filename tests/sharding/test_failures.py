@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fmpt
-from fmpt.ops.pool import Pool
+from fmpt.runtime.pool import Pool
 from tests import cuda, models
 from tests.laws.test_experiments import contrastive
 from tests.laws.test_unusual_models import ReversedAndRepeated, Stack

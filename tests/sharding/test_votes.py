@@ -10,7 +10,7 @@ import torch
 
 import fmpt
 from fmpt.sharding.comm.connections import Connections
-from fmpt.sharding.mesh import groups, join
+from fmpt.sharding.mesh import join
 from tests import models
 from tests.laws.test_experiments import contrastive
 from tests.laws.test_unusual_models import Experts, Reentrant, ReversedAndRepeated, Stack, after_no_grad
@@ -24,7 +24,7 @@ MANY = 12
 def test_a_vote_among_any_number_of_ranks_takes_logarithmically_many_rounds():
     def run():
         for size in range(rank() + 1, MANY + 1):
-            group = dataclasses.replace(groups(join()).world, size=size, tag=100 + 10 * size)
+            group = dataclasses.replace(join().world, size=size, tag=100 + 10 * size)
             with mock.patch.object(Connections, "start", autospec=True, side_effect=Connections.start) as start:
                 tally = group.poll([rank() + 0.5, (rank() - 3) ** 2])
             squares = [(other - 3) ** 2 for other in range(size)]

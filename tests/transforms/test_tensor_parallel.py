@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fmpt
+from fmpt.state import layout_of
 from tests import models
 from tests.laws.test_matrix import language
 from tests.oracle import obeys_law
@@ -56,7 +57,7 @@ def test_a_users_plan_on_a_mesh(tp, mode):
 def test_heads_norms_and_fused_layers(family, changes, pairs, tp, mode):
     def run():
         _, state = language(lambda: models.llama(family, **changes), steps=2, tp=tp, tp_mode=mode)
-        assert len(state._layout.policy.pairs) == pairs
+        assert len(layout_of(state).policy.pairs) == pairs
 
     on(4, run)
 
@@ -73,7 +74,7 @@ def test_replicated_weights_stay_identical_under_dropout_and_heads_get_their_own
         for batch in models.text():
             state, _ = step(state, step.shard(batch))
         assert fmpt.memory(state).total < (1 / tp + 0.2) * 14 * sum(w.numel() for w in model.parameters())
-        return torch.cat([state.master[w.name].flatten() for w in state._layout.trained if not w.split]), masks[0]
+        return torch.cat([state.master[w.name].flatten() for w in layout_of(state).trained if not w.split]), masks[0]
 
     results = on(4, run)
     assert all(torch.equal(weights, results[0][0]) for weights, _ in results)

@@ -6,7 +6,8 @@ import torch
 
 import fmpt
 from benchmarks.scale import sent
-from fmpt.ops.pool import Pool
+from fmpt.runtime.pool import Pool
+from fmpt.state import layout_of
 from tests import models
 from tests.oracle import leaves
 from tests.ranks import on, rank
@@ -55,7 +56,7 @@ def test_a_rank_never_holds_the_whole_gradient_or_all_gathered_weights(zero, unu
             step(state, models.text()[0])
         # Besides this rank's quarter of the sums: three units gathered, one being filled (or four that wait for an
         # unused weight), one being sent and its pieces arriving, and the vectors, which stay throughout.
-        sizes = [bucket.size for bucket in state._layout.buckets]
+        sizes = [bucket.size for bucket in layout_of(state).buckets]
         in_flight = (3 * (zero == 3) + (4 if unused else 1) + 2) * max(sizes) + 2 * sizes[0]
         assert size_of(model) / 4 < peak[0] / 4 < size_of(model) / 4 + in_flight < size_of(model)
 

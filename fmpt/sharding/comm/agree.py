@@ -37,7 +37,7 @@ def digest(text: str) -> int:
     return zlib.crc32(text.encode())
 
 
-class Together:
+class Agreement:
     """A scope that all ranks leave together, by one vote, and with an error if any of them raised one.
 
     Ranks must be in the same `call`, and leave equal lines in `same`. Up to seven `numbers` travel with the vote, and
@@ -49,7 +49,7 @@ class Together:
         self.same = ""
         self.numbers: Sequence[float] = ()
 
-    def __enter__(self) -> "Together":
+    def __enter__(self) -> "Agreement":
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -65,14 +65,14 @@ class Together:
         self.tally = tally.after(_OWN)
 
 
-class Owing(Together):
-    """A `Together` with collectives inside. Other ranks go on into them if this one fails, so it must follow.
+class Transaction(Agreement):
+    """A `Agreement` with collectives inside. Other ranks go on into them if this one fails, so it must follow.
 
     `debts` has a stand-in for each, in order. Code that starts the real collective removes its stand-in. Those that
     are left run before any vote, so a rank that votes early meets the others there.
     """
 
-    def __enter__(self) -> "Owing":
+    def __enter__(self) -> "Transaction":
         self.debts: deque[StandIn] = deque()
         self._token = _debts.set(self.debts)
         return self

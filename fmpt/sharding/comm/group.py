@@ -201,3 +201,6 @@ class Group:
             alive.clear()
 
         return wait
+
+
+ALONE = Group()

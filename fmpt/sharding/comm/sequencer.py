@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from fmpt.errors import RankError
+from fmpt.errors import ModelError, RankError
 from fmpt.sharding.comm.agree import PeerFailed, StandIn, digest
 from fmpt.sharding.comm.group import Group
 from fmpt.sharding.comm.tally import Tally
@@ -51,10 +51,10 @@ class Op(NamedTuple):
 FAILED, ANNOUNCE, MEET, DONE = Op(Kind.FAILED), Op(Kind.ANNOUNCE), Op(Kind.MEET), Op(Kind.DONE)
 
 
-class Player(Protocol):
+class Handler(Protocol):
     """Carries out the collectives of one kind."""
 
-    def play(self, op: Op) -> None:
+    def start(self, op: Op) -> None:
         """Start the collective. If this raises, nothing was sent."""
 
     def stand_in(self, op: Op) -> None:
@@ -67,7 +67,7 @@ class Player(Protocol):
 class Sequencer:
     def __init__(self, world: Group, grid: Group, order: Iterable[Op], knows_splits: bool) -> None:
         self.world, self.grid = world, grid
-        self.players: dict[int, Player] = {}  # by kind
+        self.handlers: dict[int, Handler] = {}  # by kind
         self.ahead = deque(order)
         self.used: list[Op] = []  # what this rank had a use for, from which a later call's order can be made
         self.mispredicted = False  # the order was not enough. All ranks agree on this.
@@ -76,7 +76,7 @@ class Sequencer:
         self._skipped_a_split = False
         self._farewell: Callable[[], object] | None = None  # waits for the answers to this rank's last announcement
         self._owed: StandIn | None = None  # for the collective that the other ranks are in
-        self._failed = self._ended = False
+        self._failed = self._ended = self._closed = False
 
     def upcoming(self, kind: Kind) -> Op | None:
         """The next collective of this kind, if only gathers and reductions come before it."""
@@ -106,7 +106,7 @@ class Sequencer:
         self._wait_for_turn(op)
         self.used.append(op)
         self._splits += 1
-        with self.owing(functools.partial(self.players[Kind.SPLIT].stand_in, op)):
+        with self.owing(functools.partial(self.handlers[Kind.SPLIT].stand_in, op)):
             yield
 
     def meet(self, what: object, number: float) -> Tally:
@@ -149,8 +149,8 @@ class Sequencer:
         self._failed = True
         if self._announcing and not self._farewell and not self._ended:
             self._farewell = self._start_announcing(FAILED)
-        for player in self.players.values():
-            player.drop()
+        for handler in self.handlers.values():
+            handler.drop()
         if self._ended:
             return
         if self._owed:
@@ -161,8 +161,15 @@ class Sequencer:
                 self._farewell()
         self.world.poll([FAILED.ballot])
 
+    def close(self) -> None:
+        """After the call. The handlers refer back to this, and a cycle would keep their buffers alive."""
+        self.handlers.clear()
+        self._closed = True
+
     def _require_in_step(self) -> None:
         """The model may have caught an error of ours and gone on, as code that retries on a lack of memory does."""
+        if self._closed:
+            raise ModelError("A sharded or split weight was used after its call had ended. Keep a clone of it.")
         if self._owed:
             raise RankError("The model caught an error from inside a collective. Let it pass, and catch it outside.")
         if self._ended or self._farewell:
@@ -198,13 +205,13 @@ class Sequencer:
         if op == MEET:
             self.world.poll([DONE.ballot])
             return
-        player = self.players[op.kind]
+        handler = self.handlers[op.kind]
         self._skipped_a_split |= op.kind == Kind.SPLIT
         if self._failed:
-            player.stand_in(op)
+            handler.stand_in(op)
             return
-        with self.owing(functools.partial(player.stand_in, op)):
-            player.play(op)
+        with self.owing(functools.partial(handler.stand_in, op)):
+            handler.start(op)
 
     def _vote_for(self, wanted: Op, numbers: Sequence[float] = ()) -> Tally:
         """Vote until `wanted` wins, or ANNOUNCE does, and play the other winners."""

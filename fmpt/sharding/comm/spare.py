@@ -1,9 +1,9 @@
 """Memory for stand-ins, set aside before a call, because a lack of memory may be why a rank has failed."""
 
+import mmap
+
 import torch
 from torch import Tensor
-
-from fmpt.ops import pool
 
 
 class Spare:
@@ -15,9 +15,9 @@ class Spare:
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.nbytes, self.device = nbytes, device
         self._memory: Tensor | None = None
-        if device.type == "cpu":
-            self._memory = pool.zeros(nbytes, torch.uint8, device)
-        else:
+        if nbytes and device.type == "cpu":
+            self._memory = torch.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+        elif nbytes:
             torch.empty(nbytes, dtype=torch.uint8, device=device)
 
     def take(self, size: int, dtype: torch.dtype) -> Tensor:

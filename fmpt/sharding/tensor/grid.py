@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fmpt.errors import ModelError
 from fmpt.sharding.comm.sequencer import Op, Sequencer
-from fmpt.sharding.mesh import Place, groups
+from fmpt.sharding.mesh import GRID, Mesh
 from fmpt.sharding.tensor import split
 from fmpt.sharding.tensor.split import Cut
 
@@ -41,15 +40,15 @@ class Message(NamedTuple):
 class GridStandIn:
     """Plays the collectives of a grid that this rank's model has not asked for."""
 
-    def __init__(self, place: Place, device: torch.device) -> None:
-        self.axes, self.device = groups(place).axes, device
+    def __init__(self, mesh: Mesh, device: torch.device) -> None:
+        self.mesh, self.device = mesh, device
 
     def stand_in(self, op: Op) -> None:
         assert isinstance(op.message, Message)
         method, axis, size, dtype, root = op.message
-        getattr(self.axes[axis], method)(torch.zeros(size, dtype=dtype, device=self.device), *root)
+        getattr(self.mesh.group(GRID[axis]), method)(torch.zeros(size, dtype=dtype, device=self.device), *root)
 
-    play = stand_in
+    start = stand_in
 
     def drop(self) -> None:
         """Each of these collectives ends before the next begins, so nothing is in flight."""
@@ -58,16 +57,13 @@ class GridStandIn:
 class Grid:
     """A whole tensor is equal on all ranks of an axis, and so is its gradient."""
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
-        self.sequencer: Sequencer | None = None  # set for the length of a call
+    def __init__(self, mesh: Mesh, sequencer: Sequencer) -> None:
+        self.mesh, self.sequencer = mesh, sequencer
 
     def collective(self, method: str, axis: int, x: Tensor, *root: int) -> Any:
         """A method of the group along `axis`, in its turn and below autograd."""
-        if self.sequencer is None:
-            raise ModelError("A split layer was used after its call had ended. Use it inside loss_fn or fmpt.apply.")
         with self.sequencer.split(Message(method, axis, x.numel(), x.dtype, root)):
-            return getattr(groups(self.place).axes[axis], method)(x, *root)
+            return getattr(self.mesh.group(GRID[axis]), method)(x, *root)
 
     def fan_out(self, x: Tensor, axis: int) -> Tensor:
         """Hand a whole tensor to work that differs between ranks. Backward sums their gradients."""
@@ -86,7 +82,7 @@ class Grid:
         return LinearMap.apply(x, lambda part: self.joined(part, cut), lambda whole: self._take(whole, cut))
 
     def _take(self, whole: Tensor, cut: Cut) -> Tensor:
-        return split.take(whole, (cut,), self.place.cell)
+        return split.take(whole, (cut,), self.mesh.cell)
 
     def joined(self, part: Tensor, cut: Cut) -> Tensor:
         """`join`, below autograd."""

@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fmpt._compat import as_plain_tensors, mark_as_parameter
 from fmpt.sharding.layout import Weight
-from fmpt.sharding.tensor import split, summa
+from fmpt.sharding.mesh import ROW
+from fmpt.sharding.tensor import summa
 from fmpt.sharding.tensor.grid import Grid
 from fmpt.sharding.tensor.split import Cut
 from fmpt.sharding.zero.lazy import Lazy, fetched
@@ -25,17 +27,15 @@ class SplitWeight(Lazy):
     @classmethod
     def over(cls, leaf: Tensor, weight: Weight, grid: Grid) -> "SplitWeight":
         def gather() -> Tensor:
-            values = fetched(leaf).detach()
+            values = fetched(leaf).detach().clone()  # sending it would end its copy on write
             for cut in weight.split:
                 values = grid.joined(values, cut)
             return values
 
         self: Any = cls(torch.empty(weight.shape, dtype=leaf.dtype, device="meta"), leaf.device, gather, weight.name)
-        self.leaf, self.cuts, self.grid, self._is_param = leaf, {cut.dim: cut for cut in weight.split}, grid, True
-        return self
-
-    def part(self, whole: Tensor) -> Tensor:
-        return split.take(whole, tuple(self.cuts.values()), self.grid.place.cell)
+        self.leaf, self.cuts, self.grid = leaf, {cut.dim: cut for cut in weight.split}, grid
+        mark_as_parameter(self)
+        return self.requires_grad_(leaf.requires_grad)
 
     def local(self) -> Tensor:
         """This rank's part, frozen if the model has frozen the weight that it sees."""
@@ -43,9 +43,10 @@ class SplitWeight(Lazy):
 
     @classmethod
     def __torch_function__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
-        with torch._C.DisableTorchFunctionSubclass():
-            result = _PARALLEL[op](*args, **(kwargs or {})) if op in _PARALLEL else None
-            return op(*args, **(kwargs or {})) if result is None else result
+        with as_plain_tensors():
+            if op in _PARALLEL and (result := _PARALLEL[op](*args, **(kwargs or {}))) is not None:
+                return result
+            return op(*args, **(kwargs or {}))
 
 
 class Matrix:
@@ -57,7 +58,7 @@ class Matrix:
         self.in_blocks = len(weight.cuts) == 2
 
     def tokens(self, count: int) -> Cut:
-        return Cut(0, summa.DOWN, self.grid.place.grid[0], (count,))
+        return Cut(0, summa.DOWN, self.grid.mesh.size(ROW), (count,))
 
     def spread(self, x: Tensor) -> Tensor:
         """What `times` takes, from whole rows of inputs."""
@@ -116,7 +117,7 @@ def _embedding(input: Tensor, weight: SplitWeight, padding_idx: int | None = Non
     else:
         # An id that no rank holds must fail as it does on one rank, not read as zeros.
         F.embedding(input, torch.zeros(weight.shape[0], 1, device=input.device))
-        first = words.length * grid.place.cell[words.axis]
+        first = words.length * grid.mesh.cell[words.axis]
         padding = -1 if padding_idx is None else padding_idx % weight.shape[0] - first
         elsewhere = (input < first) | (input >= first + words.length)
         ids = (input - first).masked_fill(elsewhere, 0)

@@ -10,8 +10,10 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from fmpt.ops import rng
-from fmpt.shadow import shadowed
+from fmpt._compat import own_parameters
+from fmpt.model.shadow import shadowed
+from fmpt.runtime import rng
+from fmpt.sharding.mesh import ROW, Mesh
 from fmpt.sharding.tensor.grid import Grid
 from fmpt.sharding.tensor.layers import Matrix, rows_of
 from fmpt.sharding.tensor.summa import ACROSS
@@ -34,8 +36,8 @@ class Pair:
     attributes: tuple[tuple[str, int], ...] = ()  # of the parent, with their values for one rank's heads
     few_heads: tuple[tuple[str, int, int], ...] = ()  # key and value layers whose heads do not divide: name, own, query
 
-    def install(self, modules: Mapping[str, nn.Module], grid: Grid) -> None:
-        region, parent = _Region(self, grid), modules[self.parent]
+    def install(self, modules: Mapping[str, nn.Module], mesh: Mesh) -> None:
+        region, parent = _Region(self, modules[self.row], mesh), modules[self.parent]
         few = {name: counts for name, *counts in self.few_heads}
         vars(parent).update(self.attributes, forward=functools.partial(region.parent, parent.forward))
         vars(modules[self.row])["forward"] = functools.partial(region.row, modules[self.row])
@@ -48,11 +50,16 @@ class Pair:
 class _Region:
     """The stretch of one forward pass from a pair's first column layer to its row layer."""
 
-    def __init__(self, pair: Pair, grid: Grid) -> None:
-        self.grid = grid
-        self.tokens_split = pair.by_token and grid.place.grid[0] > 1
+    def __init__(self, pair: Pair, row_layer: Any, mesh: Mesh) -> None:
+        self.row_layer = row_layer
+        self.tokens_split = pair.by_token and mesh.size(ROW) > 1
         self.entered: tuple[Tensor, Tensor] | None = None  # an input, whole and spread
         self.stack = contextlib.ExitStack()
+
+    @property
+    def grid(self) -> Grid:
+        """That of the call in progress."""
+        return self.row_layer.weight.grid
 
     def parent(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -64,7 +71,7 @@ class _Region:
         matrix = Matrix(layer.weight, out_dim(layer))
         if self.entered is None and layer.training:
             # Dropout must differ between the heads of different ranks, and be alike again afterwards.
-            key, (row, column) = int(torch.randint(1 << 62, (), device="cpu")), self.grid.place.cell
+            key, (row, column) = int(torch.randint(1 << 62, (), device="cpu")), self.grid.mesh.cell
             self.stack.enter_context(rng.borrowed(x.device))(rng.derive(key, column, row * self.tokens_split))
         if self.entered is None or self.entered[0] is not x:
             self.entered = x, matrix.spread(rows_of(x))  # once for Q, K and V, so their gradients are summed once
@@ -80,7 +87,7 @@ class _Region:
     def _one_for_each_query_head(self, y: Tensor, matrix: Matrix, heads: int, query_heads: int) -> Tensor:
         assert matrix.outputs is not None
         whole = self.grid.fan_out(self.grid.join(y, matrix.outputs._replace(dim=1)), ACROSS)
-        share, at = query_heads // matrix.outputs.parts, self.grid.place.cell[ACROSS]
+        share, at = query_heads // matrix.outputs.parts, self.grid.mesh.cell[ACROSS]
         wanted = torch.arange(at * share, (at + 1) * share, device=y.device) // (query_heads // heads)
         by_head = rearrange(whole, "token (head width) -> token head width", head=heads)
         return rearrange(by_head[:, wanted], "token head width -> token (head width)")
@@ -97,8 +104,8 @@ class _Region:
         return matrix.collect(matrix.times(x), lead, layer.bias)
 
     def shared(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        own = {key: weight for key, weight in module._parameters.items() if weight is not None}
-        with shadowed(module._parameters, {key: self.grid.fan_out(weight, ACROSS) for key, weight in own.items()}):
+        own = {key: weight for key, weight in own_parameters(module).items() if weight is not None}
+        with shadowed(own_parameters(module), {key: self.grid.fan_out(weight, ACROSS) for key, weight in own.items()}):
             return forward(*args, **kwargs)
 
     def _leave(self) -> None:

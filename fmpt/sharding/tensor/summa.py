@@ -15,14 +15,16 @@ DOWN, ACROSS = 0, 1  # the grid's axes: within a column, and within a row
 
 
 def _block_of(grid: Grid, mine: Tensor, axis: int, root: int) -> Tensor:
-    block = mine.contiguous() if grid.place.cell[axis] == root else mine.new_empty(mine.shape)
+    block = mine.new_empty(mine.shape)
+    if grid.mesh.cell[axis] == root:
+        block.copy_(mine)  # sending a weight itself would end its copy on write
     grid.collective("broadcast", axis, block, root)
     return block
 
 
 def _ab(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
     """One product of whole panels, which rounds once as an unsplit layer does. A sum of q products would not."""
-    sources = range(grid.place.grid[0])
+    sources = range(grid.mesh.grid[0])
     across = torch.cat([_block_of(grid, a, ACROSS, k) for k in sources], 1)
     down = torch.cat([_block_of(grid, b, DOWN, k) for k in sources], 0)
     return across @ down
@@ -37,9 +39,9 @@ def _a_tb(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _reduced(grid: Grid, axis: int, partial: Any) -> Tensor:
-    for k in range(grid.place.grid[0]):
+    for k in range(grid.mesh.grid[0]):
         total = grid.collective("sum", axis, partial(k), k)
-        if k == grid.place.cell[axis]:
+        if k == grid.mesh.cell[axis]:
             mine = total
     return mine
 

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fmpt.ops.pool import Pool
+from fmpt.runtime.pool import Pool
 from fmpt.sharding.comm.group import Wait
 from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
 from fmpt.sharding.comm.spare import Spare
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import Weight
+from fmpt.sharding.mesh import DATA
 
 Unit = dict[int, Tensor]  # whole buckets, by index
 KEPT = 2  # units in use. With two, a weight that is shared between blocks is not gathered again for each.
@@ -33,7 +34,7 @@ class Gatherer:
 
     def __init__(self, models: Sequence[Flat], sequencer: Sequencer, pool: Pool, spare: Spare) -> None:
         self.models, self.sequencer, self.pool, self.spare = models, sequencer, pool, spare
-        self.group, self.depth = models[0].layout.groups.data, models[0].layout.overlap
+        self.group, self.depth = models[0].layout.mesh.group(DATA), models[0].layout.overlap
         self._arriving: deque[_Arriving] = deque()
         self._kept: list[dict[int, Unit]] = [{} for _ in models]  # by unit, the least recently used first
 
@@ -56,7 +57,7 @@ class Gatherer:
         for kept in self._kept:
             kept.clear()
 
-    def play(self, op: Op) -> None:
+    def start(self, op: Op) -> None:
         if len(self._arriving) == self.depth:  # the oldest was for another rank, or a wrong guess
             self._arriving.popleft().wait()
         shards = self.models[op.model]

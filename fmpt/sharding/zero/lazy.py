@@ -4,13 +4,13 @@ It works below autograd. So autograd saves the empty tensor, backward fetches ag
 reads the weight: its own module, a parent, a plain list, or a recomputation. No module hook is involved.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fmpt._compat import is_pure_view, make_wrapper_subclass, no_torch_function, written_arguments
 from fmpt.errors import ModelError
 
 Fetch = Callable[[], Tensor]
@@ -28,7 +28,7 @@ class Lazy(Tensor):
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):  # a view of an ordinary tensor must be one too
                 return cls(like, device, fetch, label)
-        self = Tensor._make_wrapper_subclass(
+        self = make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
         self.like, self.fetch, self.label = like, fetch, label
@@ -41,19 +41,22 @@ class Lazy(Tensor):
         weight, like = self.fetch(), self.like
         return weight.as_strided(like.shape, like.stride(), weight.storage_offset() + like.storage_offset())
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = args[0]
-        if isinstance(first, Lazy) and _only_views(op):
+        if isinstance(first, Lazy) and is_pure_view(op):
             like = op(first.like, *args[1:], **kwargs)
             if isinstance(like, Tensor):
                 return Lazy(like, first.device, first.fetch, first.label)
             return [Lazy(part, first.device, first.fetch, first.label) for part in like]
-        if isinstance(first, Lazy) and op._schema.is_mutable and op._schema.arguments[0].is_write:
-            raise changed_in_place(first.label)
+        for at, name in written_arguments(op):
+            written = args[at] if at < len(args) else kwargs.get(name)
+            for tensor in written if isinstance(written, list) else [written]:
+                if isinstance(tensor, Lazy):
+                    raise changed_in_place(tensor.label)
         return op(*map(fetched, args), **{key: fetched(value) for key, value in kwargs.items()})
 
     def tolist(self) -> Any:
@@ -70,13 +73,6 @@ class Lazy(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Lazy({self.label}, shape={list(self.shape)}, dtype={self.dtype})"
-
-
-@functools.cache
-def _only_views(op: Any) -> bool:
-    """Composite operators such as `reshape` and `to` are marked as views, though they may copy."""
-    composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-    return op.is_view and not composite and op is not torch.ops.aten.view.dtype
 
 
 def fetched(value: Any) -> Any:

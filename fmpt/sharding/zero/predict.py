@@ -3,8 +3,25 @@
 from collections.abc import Sequence
 
 from fmpt.sharding.comm.sequencer import Kind, Op
+from fmpt.sharding.comm.spare import Spare
 from fmpt.sharding.layout import Layout
 from fmpt.sharding.zero.gather import KEPT
+
+
+def needs(layouts: Sequence[Layout], microbatches: int, training: bool) -> list[Op]:
+    """The gathers and reductions of a call in which a rank has at most so many `microbatches`."""
+    layout = layouts[0]
+    if layout.mesh.ranks == 1:
+        return []
+    if not training:
+        return vectors(layouts) + _forward(layouts) * microbatches
+    rounds = microbatches if reduces_each_microbatch(layout, microbatches) else 1
+    return vectors(layouts) + (_forward(layouts) + _backward(layout)) * rounds
+
+
+def reduces_each_microbatch(layout: Layout, microbatches: int) -> bool:
+    """Otherwise a rank adds up its microbatches first, for which it must hold the whole gradient."""
+    return microbatches == 1 or "grads" in layout.sharded
 
 
 def vectors(layouts: Sequence[Layout]) -> list[Op]:
@@ -12,7 +29,7 @@ def vectors(layouts: Sequence[Layout]) -> list[Op]:
     return [Op(Kind.GATHER, model, 0) for model, layout in enumerate(layouts) if "params" in layout.sharded]
 
 
-def forward(layouts: Sequence[Layout]) -> list[Op]:
+def _forward(layouts: Sequence[Layout]) -> list[Op]:
     """Nothing is predicted when other models are sharded too, since they may be called in any order."""
     own, *others = layouts
     if "params" not in own.sharded or any("params" in other.sharded for other in others):
@@ -20,31 +37,31 @@ def forward(layouts: Sequence[Layout]) -> list[Op]:
     return [Op(Kind.GATHER, 0, unit) for unit, _ in own.visits]
 
 
-def backward(layout: Layout) -> list[Op]:
+def _backward(layout: Layout) -> list[Op]:
     """A unit's gradients are complete when backward leaves the place where forward first met it."""
-    if layout.place.data_ranks == 1:
+    if layout.mesh.data_ranks == 1:
         return []
-    needs = []
+    ops = []
     first_visits = {unit: at for at, (unit, _) in reversed(list(enumerate(layout.visits)))}
     for at, (unit, read) in reversed(list(enumerate(layout.visits))):
         still_here = at >= len(layout.visits) - KEPT
         if read and "params" in layout.sharded and not still_here:
-            needs.append(Op(Kind.GATHER, 0, unit))
+            ops.append(Op(Kind.GATHER, 0, unit))
         if first_visits[unit] == at:
-            needs += _reductions(layout, unit)
-    return needs + _reductions(layout, 0)
+            ops += _reductions(layout, unit)
+    return ops + _reductions(layout, 0)
 
 
 def _reductions(layout: Layout, unit: int) -> list[Op]:
     return [Op(Kind.REDUCE, 0, bucket.index) for bucket in reversed(layout.units.get(unit, ())) if bucket.trainable]
 
 
-def largest_message(layouts: Sequence[Layout]) -> int:
-    """In bytes, of all gathers and reductions."""
+def spare(layouts: Sequence[Layout]) -> Spare:
+    """Room for the largest gather or reduction. Make it before the vote that starts the call."""
     sizes = [0]
     for layout in layouts:
         if "params" in layout.sharded:
             sizes += [bucket.size * bucket.dtype.itemsize for bucket in layout.buckets]
-    if layouts[0].place.data_ranks > 1:
+    if layouts[0].mesh.data_ranks > 1:
         sizes += [bucket.size * 4 for bucket in layouts[0].trainable]
-    return max(sizes)
+    return Spare(max(sizes), layouts[0].device)

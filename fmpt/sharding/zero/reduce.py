@@ -1,20 +1,42 @@
 """Sums gradients in fp32 over the data ranks, a bucket at a time, while backward goes on."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fmpt.errors import ConfigError
 from fmpt.ops import kernels
-from fmpt.ops.pool import Pool
+from fmpt.runtime.pool import Pool
 from fmpt.sharding.comm.group import FEW, Allocate, Wait
 from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
 from fmpt.sharding.comm.spare import Spare
+from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import Bucket, Layout, Weight
-from fmpt.sharding.zero.bins import Bins
+from fmpt.sharding.mesh import DATA, GRID
+from fmpt.sharding.zero.local import LocalGradients
+from fmpt.sharding.zero.predict import reduces_each_microbatch
 
 _OPEN_UNITS = 3  # unfinished units that may wait for a gradient before the oldest is sent anyway
+
+
+class GradientBucket(NamedTuple):
+    """One bucket of this rank's gradient, ready to be summed over the data ranks, as the `reduce` stage sees it."""
+
+    names: tuple[str, ...]
+    values: Tensor  # flat, padded with zeros, times the loss scale; fp32 or 16-bit
+    scatter: bool = False  # whether each rank gets only its share of the sum
+
+    def scattered(self) -> "GradientBucket":
+        """To be reduce-scattered, and not all-reduced."""
+        return self._replace(scatter=True)
+
+    def with_values(self, values: Tensor) -> "GradientBucket":
+        if (values.shape, values.dtype, values.device) != (self.values.shape, self.values.dtype, self.values.device):
+            raise ConfigError("A reduce stage must keep the shape, dtype and device of a bucket's values.")
+        return self._replace(values=values.detach().contiguous())
 
 
 class _InFlight(NamedTuple):
@@ -26,20 +48,31 @@ class _InFlight(NamedTuple):
 
 
 class Reducer:
-    """With `each_microbatch`, bins are sent in every microbatch, and the whole gradient is never held.
+    """Where each microbatch is sent by itself and there are few ranks, gradients travel in the compute dtype.
 
-    They are then in the compute dtype if there are few ranks: half the bytes travel, and the receiver adds them in
-    fp32. Otherwise bins are fp32, and the backend's own reduction sums them.
+    That is half the bytes, and the receiver adds them in fp32. Otherwise they are fp32, and the backend sums them.
     """
 
-    def __init__(self, layout: Layout, sequencer: Sequencer, pool: Pool, spare: Spare, each_microbatch: bool) -> None:
-        self.layout, self.sequencer, self.pool, self.spare = layout, sequencer, pool, spare
-        self.group, self.each_microbatch = layout.groups.data, each_microbatch
-        self.bins = Bins(layout, pool, narrow=each_microbatch and self.group.size <= FEW)
+    def __init__(
+        self,
+        layout: Layout,
+        stage: Callable[[GradientBucket], GradientBucket] | None,
+        sequencer: Sequencer,
+        pool: Pool,
+        spare: Spare,
+        microbatches: int,
+    ) -> None:
+        self.layout, self.stage, self.sequencer, self.pool, self.spare = layout, stage, sequencer, pool, spare
+        self.group, self.each_microbatch = layout.mesh.group(DATA), reduces_each_microbatch(layout, microbatches)
+        self.local = LocalGradients(layout, pool, narrow=self.each_microbatch and self.group.size <= FEW)
         self._sending = False
-        self._awaited: dict[int, set[int]] = {}  # by open bin, the weights that this backward has not reached
+        self._scatter = "master" in layout.sharded  # what the stage last chose, for a rank that can no longer ask it
+        self._awaited: dict[int, set[int]] = {}  # by open bucket, the weights that this backward has not reached
         self._in_flight: deque[_InFlight] = deque()
         self._sums: dict[int, Tensor] = {}
+        self._in_shares: set[int] = set()  # the buckets of which this rank has summed only its share
+        if self.group.size > 1:
+            sequencer.handlers[Kind.REDUCE] = self
 
     def begin(self, last: bool) -> None:
         """Get ready for one microbatch's backward."""
@@ -47,12 +80,12 @@ class Reducer:
 
     def take(self, weight: Weight, grad: Tensor) -> None:
         if not self._sending:
-            self.bins.add(weight, grad)
+            self.local.add(weight, grad)
             return
         # A second gradient, as reentrant checkpointing gives, is grouped alike whether or not the first has left yet.
-        if self._is_full(weight.bucket) or (self.each_microbatch and weight.index in self.bins.filled):
+        if self._is_full(weight.bucket) or (self.each_microbatch and weight.index in self.local.filled):
             self.sequencer.need(Op(Kind.REDUCE, 0, weight.bucket))
-        self.bins.add(weight, grad)
+        self.local.add(weight, grad)
         if weight.bucket not in self._awaited:
             self._awaited[weight.bucket] = {member.index for member in self.layout.buckets[weight.bucket].weights}
         self._awaited[weight.bucket].discard(weight.index)
@@ -62,70 +95,86 @@ class Reducer:
         """After a backward: send whatever is still open."""
         if not self._sending:
             return
-        self._awaited = {index: set() for index in self.bins.open}
-        while self.bins.open:
+        self._awaited = {index: set() for index in self.local.open}
+        while self.local.open:
             self.sequencer.need(Op(Kind.REDUCE, 0, self._next_open()))
 
     def sums(self) -> list[Tensor]:
-        """After the last backward: the sums, laid out like the masters. They are whole once `complete` has run."""
+        """After the last backward: the sums, laid out like the masters. They are right once `complete` has run."""
         if self.group.size == 1:
-            return [self.bins.close(bucket) for bucket in self.layout.trainable]
+            return [self._staged(bucket, self.local.close(bucket)).values for bucket in self.layout.trainable]
+        sums = []
         for bucket in self.layout.trainable:
             if bucket.index not in self._sums:
                 self._sums[bucket.index] = self._new_sum(bucket).zero_()
-        sums = [self._sums[bucket.index] for bucket in self.layout.trainable]
-        if "master" in self.layout.sharded:
-            return [self._own_piece(bucket, total) for bucket, total in zip(self.layout.trainable, sums, strict=True)]
+            sums.append(self._held(bucket, self._sums[bucket.index]))
         return sums
 
-    def complete(self) -> None:
-        """Once no rank has more to send: add in what is in flight, and gather what was summed in pieces."""
-        self._settle(0)
-        if "master" in self.layout.sharded:
+    def complete(self, sums: Flat) -> None:
+        """Once no rank has more to send. It allocates nothing, so that it cannot fail on one rank alone."""
+        if self.layout.mesh.ranks == 1:
             return
-        in_pieces = [index for index in sorted(self._sums) if not self._sums_whole(self.layout.buckets[index])]
-        for wait in [self.group.gather(self._sums[index]) for index in in_pieces]:
-            wait()
+        self._settle(0)
+        if "master" not in self.layout.sharded:
+            for wait in [self.group.gather(self._sums[index]) for index in sorted(self._in_shares)]:
+                wait()
+        # A grid's copies of a weight get one gradient, so that kernels which are not deterministic cannot part them.
+        for bucket, total in zip(self.layout.trainable, sums.buckets, strict=True):
+            for at, axis in enumerate(GRID):
+                if at not in bucket.axes:
+                    self.layout.mesh.group(axis).broadcast(total)
 
-    def play(self, op: Op) -> None:
+    def start(self, op: Op) -> None:
         bucket = self.layout.buckets[op.target]
         self._settle(self.layout.overlap - 1)
-        # A sum over microbatches is sent only when it is finished, so that the order cannot change its rounding.
-        if bucket.index in self.bins.open and (self.each_microbatch or self._is_full(bucket.index)):
-            values = self.bins.close(bucket)
-            self._awaited.pop(bucket.index, None)
-            self.sequencer.used.append(op)
-        else:
-            values = self.bins.new(bucket).zero_()
+        _, values, self._scatter = self._staged(bucket, self._outgoing(op))
         first = bucket.index not in self._sums
         in_place = first and values.dtype == torch.float32 and "grads" not in self.layout.sharded
         if first:
             self._sums[bucket.index] = values if in_place else self._new_sum(bucket)
-        total = self._sums[bucket.index]
-        target = total if self._sums_whole(bucket) else self._own_piece(bucket, total)
         wait, terms = self._send(bucket, values, lambda size: self.pool.brief(size, values.dtype, values.device))
+        if self._sums_whole(bucket):
+            target = self._held(bucket, self._sums[bucket.index])
+            if len(target) < bucket.size:
+                terms = [self.group.piece(term) for several in terms for term in several.split(bucket.size)]
+        else:
+            target = self.layout.own_share(bucket, self._sums[bucket.index])
+            self._in_shares.add(bucket.index)
         terms = [term for term in terms if term.data_ptr() != target.data_ptr()]
         self._in_flight.append(_InFlight(wait, values, terms, target, first and not in_place))
 
     def stand_in(self, op: Op) -> None:
         bucket = self.layout.buckets[op.target]
-        dtype = self.bins.dtype(bucket)
+        dtype = self.local.dtype(bucket)
         wait, _ = self._send(bucket, self.spare.take(bucket.size, dtype), lambda size: self.spare.take(size, dtype))
         wait()
 
     def drop(self) -> None:
         while self._in_flight:
             self._in_flight.popleft().wait()
-        self.bins.open.clear()
+        self.local.open.clear()
         self._sums.clear()
+
+    def _outgoing(self, op: Op) -> Tensor:
+        """A sum over microbatches is sent only when it is finished, so that the order cannot change its rounding."""
+        bucket = self.layout.buckets[op.target]
+        if bucket.index not in self.local.open or not (self.each_microbatch or self._is_full(bucket.index)):
+            return self.local.new(bucket).zero_()
+        self._awaited.pop(bucket.index, None)
+        self.sequencer.used.append(op)
+        return self.local.close(bucket)
+
+    def _staged(self, bucket: Bucket, values: Tensor) -> GradientBucket:
+        ready = GradientBucket(bucket.names, values)
+        return self.stage(ready) if self.stage else ready
 
     def _backend_sums(self, bucket: Bucket) -> bool:
         """Sending terms to be added here pays only where that halves the bytes, or beats gloo's collectives."""
-        return self.bins.dtype(bucket) == torch.float32 and not self.group.direct
+        return self.local.dtype(bucket) == torch.float32 and not self.group.direct
 
     def _sums_whole(self, bucket: Bucket) -> bool:
-        """Whether one collective gives each rank the whole sum. Two ranks send least by swapping whole bins."""
-        return "master" not in self.layout.sharded and (self._backend_sums(bucket) or self.group.size == 2)
+        """Whether one collective gives each rank the whole sum. Two ranks send least by swapping whole buckets."""
+        return not self._scatter and (self._backend_sums(bucket) or self.group.size == 2)
 
     def _send(self, bucket: Bucket, values: Tensor, empty: Allocate) -> tuple[Wait, list[Tensor]]:
         """Start a reduction. Gives the terms that this rank is to add."""
@@ -146,32 +195,34 @@ class Reducer:
                 kernels(self.layout.device).add(reduction.target, reduction.terms, reduction.first)
 
     def _new_sum(self, bucket: Bucket) -> Tensor:
-        span = self.layout.span(bucket, "master")
-        return self.pool.empty(span.stop - span.start, torch.float32, self.layout.device)
+        return self.pool.empty(self.layout.size(bucket, "master"), torch.float32, self.layout.device)
 
-    def _own_piece(self, bucket: Bucket, total: Tensor) -> Tensor:
-        return self.group.piece(total) if len(total) == bucket.size else total
+    def _held(self, bucket: Bucket, total: Tensor) -> Tensor:
+        """The part of a sum for which this rank has masters."""
+        if "master" in self.layout.sharded:
+            return self.layout.own_share(bucket, total)
+        return total
 
     def _is_full(self, index: int) -> bool:
         return self._awaited.get(index) == set()
 
     def _next_open(self) -> int:
-        """The open bin that comes first in the order, or else in backward."""
+        """The open bucket that comes first in the order, or else in backward."""
         for op in self.sequencer.ahead:
-            if op.kind == Kind.REDUCE and op.target in self.bins.open:
+            if op.kind == Kind.REDUCE and op.target in self.local.open:
                 return op.target
-        return max(self.bins.open)
+        return max(self.local.open)
 
     def _send_ready(self) -> None:
-        while self.bins.open:
+        while self.local.open:
             ahead = self.sequencer.ahead
             if ahead and ahead[0].kind == Kind.REDUCE and self._is_full(ahead[0].target):
                 self.sequencer.start_early(ahead[0])
             elif self.each_microbatch and self._is_crowded():
-                self.sequencer.need(Op(Kind.REDUCE, 0, next(iter(self.bins.open))))
+                self.sequencer.need(Op(Kind.REDUCE, 0, next(iter(self.local.open))))
             else:
                 return
 
     def _is_crowded(self) -> bool:
-        units = {self.layout.buckets[index].unit for index in self.bins.open}
+        units = {self.layout.buckets[index].unit for index in self.local.open}
         return len(units - {0}) > _OPEN_UNITS

@@ -1,0 +1,93 @@
+"""Stores what steps have changed in a model's plain attributes, as JSON and tensors. Nothing is pickled."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fmpt.model.attributes import Edit, Edits, Expired
+from fmpt.model.copying import is_not_function, reachable
+from fmpt.model.snapshots import Deleted, snapshots_of
+from fmpt.state import State, edits_of, layout_of, template_of
+
+_SEQUENCES = {"list": list, "tuple": tuple, "set": set}
+
+
+class _Unsavable(Exception):
+    pass
+
+
+def encode(state: State) -> tuple[list[Any], dict[str, Tensor]]:
+    """All of the edits, or none: a flag that is kept without what it stands for would mislead the model."""
+    edits = edits_of(state)
+    if not edits:
+        return [], {}
+    paths = {id(value): path for path, value in _objects(state)}
+    tensors: dict[str, Tensor] = {}
+
+    def stored(tensor: Tensor) -> str:
+        key = f"attributes/{len(tensors)}"
+        tensors[key] = tensor
+        return key
+
+    def encoded(value: Any) -> Any:
+        if type(value) in (type(None), bool, int, float, str):
+            return value
+        if value is Deleted or type(value) is Expired:
+            return ["deleted" if value is Deleted else "expired"]
+        if type(value).__name__ in _SEQUENCES and (type(value) is tuple or id(value) not in paths):
+            return [type(value).__name__, *map(encoded, value)]
+        if id(value) in paths:
+            return ["object", paths[id(value)]]
+        if type(value) is dict:
+            return ["dict", *([encoded(key), encoded(member)] for key, member in value.items())]
+        if type(value) is Tensor and not value.is_sparse and not value.is_meta:
+            return ["on device" if value.device == layout_of(state).device else "on host", stored(value)]
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "bif":
+            return ["array" if isinstance(value, np.ndarray) else "number", stored(torch.tensor(np.array(value)))]
+        raise _Unsavable(type(value).__name__)
+
+    try:
+        return [[paths[id(edit.owner)], edit.kind, encoded(edit.values)] for edit in edits], tensors
+    except (_Unsavable, KeyError, RecursionError) as error:
+        warnings.warn(
+            f"The model has put a value in a plain attribute that a checkpoint cannot hold ({error}), so after a load "
+            "all its plain attributes are as at step.init. Keep what must last in a buffer.",
+            stacklevel=4,
+        )
+        return [], {}
+
+
+def decode(saved: list[Any], like: State, read: Callable[[str], Tensor]) -> Edits:
+    objects = dict(_objects(like)) if saved else {}
+
+    def decoded(value: Any) -> Any:
+        if not isinstance(value, list):
+            return value
+        kind, *parts = value
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind](map(decoded, parts))
+        readers: dict[str, Callable[[], Any]] = {
+            "deleted": lambda: Deleted,
+            "expired": Expired,
+            "object": lambda: objects[parts[0]],
+            "dict": lambda: {decoded(key): decoded(member) for key, member in parts},
+            "on device": lambda: read(parts[0]).to(layout_of(like).device),
+            "on host": lambda: read(parts[0]),
+            "array": lambda: read(parts[0]).numpy(),
+            "number": lambda: read(parts[0]).numpy()[()],
+        }
+        return readers[kind]()
+
+    for path, kind, _ in saved:
+        if kind not in [snapshot.kind for snapshot in snapshots_of(objects.get(path))]:
+            warnings.warn(f"The model no longer has {path}, so its plain attributes are as at step.init.", stacklevel=4)
+            return ()
+    return tuple(Edit(objects[path], kind, decoded(values)) for path, kind, values in saved)
+
+
+def _objects(state: State) -> list[tuple[str, Any]]:
+    return list(reachable(template_of(state).index.model, is_not_function))

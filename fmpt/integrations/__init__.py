@@ -1,0 +1,1 @@
+"""All that knows of other libraries: transformers, PEFT, DeepSpeed and ColossalAI."""

@@ -1,0 +1,146 @@
+"""What a DeepSpeed config means, as of DeepSpeed 0.19.6."""
+
+from typing import Any
+
+from fmpt.errors import ConfigError, require_count
+from fmpt.integrations.configs import optimizers, warmups
+from fmpt.integrations.configs.config import Config, made
+from fmpt.integrations.configs.section import Section
+from fmpt.transforms.amp import amp
+
+_IGNORED = """
+    prescale_gradients gradient_predivide_factor *communication_data_type data_types zero_allow_untested_optimizer
+    zero_force_ds_cpu_optimizer compile steps_per_print wall_clock_breakdown activation_checkpointing aio
+"""
+_REFUSED = """
+    compression_training quantize_training sparse_attention progressive_layer_drop curriculum_learning data_efficiency
+    elasticity hybrid_engine amp expert_parallel moe
+"""
+_ZERO_IGNORED = """
+    *_bucket_size overlap_comm contiguous_gradients reduce_scatter allgather_partitions round_robin_gradients
+    sub_group_size stage3_* load_from_fp32_weights zero_hpz_partition_size max_live_parameters max_reuse_distance
+    param_persistence_threshold model_persistence_threshold module_granularity_threshold gather_*_weights_on_model_save
+    cpu_offload_param* cpu_offload_use_pin_memory elastic_checkpoint ignore_unused_parameters legacy_stage1 mics_*
+    memory_efficient_linear use_multi_rank_bucket_allreduce use_all_reduce_for_fetch_params override_module_apply
+    pipeline_loading_checkpoint log_trace_cache_warnings leaf_module enable_sanity_checks save_muon_* pin_memory
+"""
+_OFFLOAD_IGNORED = "pin_memory nvme_path buffer_* max_in_cpu pipeline* fast_init ratio super_offload cpuadam_cores_perc"
+_NARROW_STATE = "*_master_weights_and_grads bf16_optimizer_states"
+
+
+def read(top: Section, config: Config, ranks: int) -> None:
+    keywords = config.keywords
+    keywords["amp"] = _precision(top)
+    keywords["zero"], keywords["offload"] = _zero(top)
+    if "gradient_clipping" not in top.values:
+        config.notes.append(
+            "gradient_clipping is absent, so it is 1.0, as from DeepSpeed 0.19.3 on. Before that it was off."
+        )
+    keywords["clip"] = top.get("gradient_clipping", float, 1.0) or None
+    parallel = top.section("tensor_parallel")
+    tp = keywords["tp"] = parallel.get("autotp_size", int, 1) or 1
+    parallel.close(strict=False)
+    pipeline = top.section("pipeline")
+    if pipeline.values and pipeline.values.get("stages") != 1:
+        top.refuse("pipeline", "there is no pipeline parallelism; zero=3 and tp= are the ways to fit a large model")
+    if top.get("sequence_parallel_size", int, 1) > 1:
+        top.refuse("sequence_parallel_size", "there is no sequence parallelism")
+    if top.get("gradient_allreduce_op", str, "mean").lower() not in ("mean", "avg"):
+        top.refuse("gradient_allreduce_op", "gradients are always averaged")
+    _optimizer(top, config)
+    sizes = _sizes(top)
+    top.close(_IGNORED, _REFUSED, strict=False)
+    top.findings.settle()
+    require_count("tensor_parallel.autotp_size", tp)
+    config.micro_batch, keywords["accum"] = _batch(sizes, max(ranks // tp, 1))
+
+
+def _precision(top: Section) -> object:
+    fp16, autocast = top.section("fp16"), top.section("torch_autocast")
+    bf16 = top.section("bfloat16" if "bfloat16" in top.values else "bf16")
+    on = [name for name, block in (("fp16", fp16), ("bf16", bf16)) if block.get("enabled", bool, False)]
+    if autocast.get("enabled", bool, False):
+        dtype = autocast.get("dtype", str, "").removeprefix("torch.")
+        on.append({"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}.get(dtype, dtype))
+        if on[-1] not in ("fp16", "bf16"):
+            autocast.refuse("dtype", 'set it to "float16" or "bfloat16"')
+    if len(set(on)) > 1:
+        raise ConfigError(f"{' and '.join(on)} are both enabled. Enable one.")
+    fixed, power = fp16.get("loss_scale", float, 0), fp16.get("initial_scale_power", int, 16)
+    rules = {"init_scale": 2 ** min(max(power, -200), 200), "growth_interval": fp16.get("loss_scale_window", int, 1000)}
+    rules |= {
+        "hysteresis": fp16.get("hysteresis", int, 2) or 1,
+        "min_scale": fp16.get("min_loss_scale", float, 1) or 2**-24,
+    }
+    fp16.close("auto_cast consecutive_hysteresis", _NARROW_STATE)
+    bf16.close("immediate_grad_update check_grad_overflow", _NARROW_STATE)
+    autocast.close("dtype lower_precision_safe_modules")
+    if "fp16" in on:
+        return made(amp, "fp16", **({"loss_scale": fixed} if fixed else rules))
+    return "bf16" if on else None
+
+
+def _zero(top: Section) -> tuple[int, bool]:
+    if isinstance(top.values.get("zero_optimization"), bool):
+        return int(top.get("zero_optimization", bool)), False
+    zero = top.section("zero_optimization")
+    stage, offload = zero.get("stage", int, 0), zero.get("cpu_offload", bool, False)
+    if stage not in range(4):
+        raise ConfigError(f"zero_optimization.stage is {stage}. Use 0, 1, 2 or 3.")
+    for key in ("offload_optimizer", "offload_param"):
+        block = zero.section(key)
+        device = block.get("device", str, "none")
+        if device not in ("none", "cpu"):
+            block.refuse("device", f'{device!r} is not supported, so use "cpu"')
+        elif device == "cpu" and key == "offload_param":
+            block.findings.ignored.append(f"{block.path}device")
+        offload |= device == "cpu" and key == "offload_optimizer"
+        block.close(_OFFLOAD_IGNORED)
+    zero.close(_ZERO_IGNORED, "zero_quantized_* zeropp_loco_param zenflow")
+    return stage, offload
+
+
+def _optimizer(top: Section, config: Config) -> None:
+    block, scheduler = top.section("optimizer"), top.section("scheduler")
+    name, params = block.get("type", str), block.section("params")
+    block.close("legacy_fusion")
+    lr: Any = params.get("lr", float, 1e-3) if block.values else top.findings.auto.get("optimizer.params.lr")
+    config.schedule = warmups.schedule(scheduler, lr) if scheduler.values else None
+    rate = config.schedule or lr
+    if not block.values:
+        with_schedule = ", with lr=config.schedule" if scheduler.values else ""
+        config.notes.append(f"The file names no optimizer. Pass your own to build_step{with_schedule}.")
+    elif str(name).lower() in ("adam", "adamw"):
+        adamw, torchs = name.lower() == "adamw", params.get("torch_adam", bool, False)
+        decoupled = params.get("adam_w_mode", bool, True) or adamw
+        config.keywords["optimizer"] = optimizers.adam(params, rate, decoupled, 0.01 if decoupled and torchs else 0.0)
+    elif name == "SGD":
+        config.keywords["optimizer"] = optimizers.sgd(params, rate)
+    else:
+        optimizers.unknown(block, name)
+
+
+def _sizes(top: Section) -> list[int | None]:
+    """The three batch sizes. One that is "auto" need not be supplied if accumulation is known without it."""
+    keys = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
+    top.known.update(keys)
+    if not any(top.values.get(key) is not None for key in keys[:2]):
+        raise ConfigError(f"The file has neither {keys[0]} nor {keys[1]}. Set one of them.")
+    sizes = [None if top.is_auto(key) else top.get(key, int) for key in keys]
+    for key, size in zip(keys, sizes, strict=True):
+        require_count(key, 1 if size is None else size)
+    if sizes[2] is None and None in sizes[:2]:
+        top.findings.missing += [key for key in keys if top.is_auto(key)]
+    return sizes
+
+
+def _batch(sizes: list[int | None], ranks: int) -> tuple[int | None, int]:
+    total, micro, accum = sizes
+    accum = accum or (max(total // (micro * ranks), 1) if total and micro else 1)
+    micro = micro or (max(total // (accum * ranks), 1) if total else None)
+    if total and micro and total != micro * accum * ranks:
+        raise ConfigError(
+            f"train_batch_size {total} is not {micro} rows x {accum} accumulation steps x {ranks} data rank(s). "
+            "Pass ranks= with the number of ranks that the file was written for, or change the sizes."
+        )
+    return micro, accum

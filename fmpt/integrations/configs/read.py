@@ -1,0 +1,106 @@
+"""`fmpt.read_config`: from a file's bytes to its values, and on to the importer for its kind."""
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fmpt.build import build_step
+from fmpt.errors import ConfigError, require_count
+from fmpt.integrations.configs import colossalai, deepspeed, syntax
+from fmpt.integrations.configs.config import Config
+from fmpt.integrations.configs.section import Findings, Section
+from fmpt.sharding.comm.startup import running_ranks
+
+_LARGEST, _DEEPEST = 1_000_000, 50
+_TOKENS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|\'(?:[^\'\\\n]|\\.)*+\'?|#.*|//.*|/\*(?s:.*?)(?:\*/|\Z)|[][{}()]')
+
+
+def read_config(path: str | os.PathLike, auto: Mapping[str, Any] | None = None, ranks: int | None = None) -> Config:
+    """A DeepSpeed JSON file or a ColossalAI config.py as keywords for `build_step`. The file is never executed.
+
+    `auto` maps dotted keys, such as "optimizer.params.lr", to the values of those that are "auto". `ranks` is the
+    number of ranks that will train; by default, the number running now.
+    """
+    ranks = running_ranks() if ranks is None else ranks
+    require_count("ranks", ranks)
+    if not isinstance(auto, Mapping | None):
+        raise ConfigError('auto maps dotted keys to values, such as {"optimizer.params.lr": 1e-4}.')
+    config, findings = Config(str(path)), Findings(auto or {})
+    try:
+        text = _text(Path(path))
+        if Path(path).suffix.lower() == ".py":
+            names = syntax.assignments(text)
+            colossalai.read(
+                Section(names["CONFIG"] if isinstance(names.get("CONFIG"), dict) else names, findings), config
+            )
+        else:
+            deepspeed.read(Section(_json(text), findings), config, ranks)
+        build_step(len, **config)  # so that a value out of range is refused here, with the file's name
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: It is nested too deeply. Write its values as plain constants.") from None
+    config.ignored = findings.ignored
+    if config["accum"] > 1:
+        config.notes.append(
+            f"An update there takes {config['accum']} of the loader's batches. Feed the step config.group(loader), "
+            f"or batches {config['accum']} times as large."
+        )
+    if config.notes:
+        warnings.warn(f"{path}: {' '.join(config.notes)}", stacklevel=2)
+    return config
+
+
+def _text(path: Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST + 1)
+    except OSError as error:
+        raise ConfigError(f"It cannot be read: {error.strerror}. Pass the path of a config file.") from None
+    if len(data) > _LARGEST:
+        raise ConfigError("It is over 1 MB, which no config is. Pass the config file itself.")
+    # Other encodings differ from UTF-8 only in comments and names, since every key and value that counts is ASCII.
+    text = data.decode(json.detect_encoding(data), errors="replace").lstrip("\ufeff").rstrip("\x1a\0")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    if text.lstrip().startswith("```"):
+        raise ConfigError("It is inside a Markdown fence. Remove the lines of backticks.")
+    depth = 0
+    for token in _TOKENS.finditer(text):
+        depth = max(depth + (token[0] in "[{(") - (token[0] in "]})"), 0)
+        if depth > _DEEPEST:
+            raise ConfigError(f"It is nested over {_DEEPEST} deep, which no config is.")
+        if token[0].startswith("/*") and not token[0][2:].endswith("*/") and path.suffix.lower() != ".py":
+            raise ConfigError("It has a /* comment that never ends. Close it with */.")
+    return text
+
+
+def _json(text: str) -> dict[str, Any]:
+    try:
+        import hjson  # here, so that training does without it
+    except ImportError:
+        raise ConfigError("Reading it needs hjson. Install that with: pip install hjson") from None
+    try:
+        values = hjson.loads(text, object_pairs_hook=_once_each)
+    except ConfigError:
+        raise
+    except (ValueError, IndexError, OverflowError) as error:
+        hint = " It has typographic quotes: use plain ones." if re.search("[\u201c\u201d]", text) else ""
+        raise ConfigError(f"It is not valid JSON: {error}.{hint}") from None
+    if not isinstance(values, dict) or not values:
+        raise ConfigError("It holds no settings. A DeepSpeed config is one JSON object.")
+    return values
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ConfigError(f"The key {key!r} is given twice. Keep one.")
+        if re.search("[\u201c\u201d\u2018\u2019]", key):
+            raise ConfigError(f"The key {key} is in typographic quotes. Use plain ones.")
+        values[key] = value
+    return values

@@ -1,0 +1,146 @@
+"""A model's plain attributes as part of the state.
+
+A state holds *edits*: how the attributes differ from the template's. They name objects by the template's own, so they
+fit any working copy. A call applies them, finds what the model has changed, and puts the working copy back as it was.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from fmpt._compat import copy_on_write, own_buffers, own_parameters
+from fmpt.errors import ModelError
+from fmpt.model.copying import Memo, is_not_function, reachable, translated
+from fmpt.model.snapshots import Snapshot, Watch
+from fmpt.model.template import Template
+
+Bound = Mapping[int, Tensor]  # by the id of a placeholder, the weight or buffer that stands for it in this call
+
+
+class Edit(NamedTuple):
+    owner: Any  # an object of the template
+    kind: str  # of the snapshot that made it
+    values: dict[Any, Any]
+
+
+Edits = tuple[Edit, ...]
+
+
+class Attributes:
+    """Those of one working copy, which `memo` has made from the model `template`."""
+
+    def __init__(self, template: Any, memo: Memo, placeholders: Collection[int]) -> None:
+        self._inward: dict[int, Any] = {}  # from the template's objects to the copy's
+        self._outward: dict[int, Any] = {}
+        for _, original in reachable(template, lambda value: id(value) in memo or isinstance(value, tuple)):
+            twin = memo.get(id(original), original)
+            if twin is not original:
+                self._inward[id(original)], self._outward[id(twin)] = twin, original
+        own = [twin for twin in self._inward.values() if id(twin) not in placeholders]
+        self._watch = Watch(own)
+        self._types = [(twin, type(twin)) for twin in own]
+        self._snapshots = {(id(each.owner), each.kind): each for each in self._watch.snapshots}
+        self._mutable = {id(each.owner): each.owner for each in self._watch.snapshots}
+        modules = [twin for twin in own if isinstance(twin, nn.Module)]
+        slots = {id(own_slots(module)) for module in modules for own_slots in (own_parameters, own_buffers)}
+        elsewhere = [each for each in self._watch.snapshots if id(each.owner) not in slots]
+        self._aliases = [each for each in elsewhere if self._holds_any(each.before, placeholders)]
+        self._applied: Watch | None = None  # what `begin` has changed, as it left it
+
+    def begin(self, edits: Edits, bound: Callable[[], Bound]) -> None:
+        """Bind the weights and buffers that are also kept in lists and the like, and apply a state's edits."""
+        if not edits and not self._aliases:
+            return
+        tensors = bound()
+        known = {**self._mutable, **tensors}
+        aliased = translated([each.before for each in self._aliases], known, copy_on_write)
+        for snapshot, contents in zip(self._aliases, aliased, strict=True):
+            snapshot.write(contents)
+        touched = [each.owner for each in self._aliases]
+
+        known = {original: tensors.get(id(twin), twin) for original, twin in self._inward.items()}
+        copies = translated([edit.values for edit in edits], known, copy_on_write)
+        for edit, values in zip(edits, copies, strict=True):
+            owner = self._inward[id(edit.owner)]
+            self._snapshots[id(owner), edit.kind].apply(values)
+            touched.append(owner)
+        old = set(map(id, known.values()))
+        new = reachable(copies, lambda value: id(value) not in old and is_not_function(value))
+        self._applied = Watch([*touched, *(value for _, value in new if id(value) not in old)])
+
+    def edits(self, old: Edits, bound: Callable[[], Bound], is_weight: Callable[[Tensor], bool]) -> Edits:
+        """The edits that lead to the attributes as they are now. They are `old` itself if the call changed nothing."""
+        changed = self._watch.changed()
+        if self._applied is not None:
+            as_applied = _keys(self._applied.snapshots) - _keys(self._applied.changed())
+            if len(as_applied) == len(_keys(self._applied.snapshots)) and _keys(changed) <= as_applied:
+                return old
+            edited = {(id(self._inward[id(edit.owner)]), edit.kind) for edit in old}
+            changed = [each for each in changed if (id(each.owner), each.kind) not in as_applied - edited]
+        if not changed:
+            return ()
+        known = self._outward | {id(tensor): self._outward[placeholder] for placeholder, tensor in bound().items()}
+        copies = translated([each.edit() for each in changed], known, lambda tensor: _kept(tensor, is_weight))
+        return tuple(
+            Edit(self._outward[id(each.owner)], each.kind, values) for each, values in zip(changed, copies, strict=True)
+        )
+
+    def restore(self) -> bool:
+        """Undo the call. Gives whether that has worked: a module whose class was swapped stays so."""
+        self._applied = None
+        changed = self._watch.changed()
+        for snapshot in changed:
+            snapshot.restore()
+        return not changed or all(type(twin) is kind for twin, kind in self._types)
+
+    def _holds_any(self, contents: Any, placeholders: Collection[int]) -> bool:
+        """Directly, or inside tuples and other objects that cannot be changed."""
+        for _, value in reachable(contents, lambda value: id(value) not in self._mutable and is_not_function(value)):
+            if id(value() if isinstance(value, weakref.ref) else value) in placeholders:
+                return True
+        return False
+
+
+def moved(edits: Edits, template: Template, old: torch.device, new: torch.device) -> Edits:
+    """`edits`, for a state that goes from one device to another."""
+    if not edits or old == new:
+        return edits
+    known = {id(value): value for _, value in reachable(template.index.model, is_not_function)}
+    return translated(edits, known, lambda tensor: tensor.to(new) if tensor.device == old else tensor)
+
+
+def _keys(snapshots: list[Snapshot]) -> set[tuple[int, str]]:
+    return {(id(each.owner), each.kind) for each in snapshots}
+
+
+def _kept(tensor: Tensor, is_weight: Callable[[Tensor], bool]) -> Any:
+    """A tensor that a step has left in an attribute, as the new state holds it."""
+    if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+        raise ModelError(
+            "The model made a new parameter during the step, which nothing would train. Run the model on one batch "
+            "before step.init, so that it has them all."
+        )
+    if type(tensor) not in (Tensor, nn.Parameter) or (tensor.requires_grad and is_weight(tensor)):
+        return Expired()
+    if tensor.is_sparse or tensor.untyped_storage().nbytes() > tensor.nbytes:
+        return tensor.detach().clone()
+    return copy_on_write(tensor.detach())
+
+
+class Expired:
+    """In the place of a view of a weight, which would show the old values and take no gradient."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.__torch_function__()
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ModelError(
+            "The model kept a view of a weight in an attribute, and used it in a later step. Each step has new "
+            "weights, so take the view in every forward."
+        )

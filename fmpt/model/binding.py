@@ -1,0 +1,138 @@
+"""One state's weights as the model sees them in one call: new parameters that no write can pass through."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fmpt._compat import copy_on_write, new_parameter, storage_address, use_count, version
+from fmpt.errors import LossError
+from fmpt.sharding.collectives import Collectives
+from fmpt.sharding.flat import Flat
+from fmpt.sharding.layout import Bucket, Weight
+from fmpt.sharding.zero.lazy import changed_in_place
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bind(binding: "Binding", values: Sequence[Tensor] | None) -> list[Tensor]:
+    """The plain `bind` stage: a parameter over each weight's `values`, which by default are the state's own."""
+    if values is None:
+        buckets = binding.params.buckets
+        values = [view for bucket in binding.layout.buckets for view in binding.views(bucket, buckets[bucket.index])]
+    return binding.parameters(values)
+
+
+class Binding:
+    """`number` is 0 for the state being stepped. States among the arguments follow, and are frozen."""
+
+    def __init__(self, params: Flat, number: int, collectives: Collectives) -> None:
+        self.params, self.layout, self.number, self.collectives = params, params.layout, number, collectives
+        self.take: Callable[[Weight, Tensor], None] | None = None  # set for the length of a backward
+        self._leaves: list[Tensor] = []
+        self._sources: dict[int, Tensor] = {}  # the whole buckets that leaves are copies of
+        self._copies: list[Tensor] = []
+        self._viewed: list[Weight] = []  # the weights that have memory, and their leaves and addresses
+        self._viewing: list[Tensor] = []
+        self._addresses: list[int] = []
+
+    def views(self, bucket: Bucket, whole: Tensor) -> list[Tensor]:
+        """The bucket's weights, in a copy of `whole` that costs nothing unless it is written."""
+        copy = copy_on_write(whole)
+        self._sources[bucket.index] = whole
+        self._copies.append(copy)
+        self._viewed += bucket.weights
+        start, view = copy.storage_offset(), copy.as_strided
+        return [view(weight.local_shape, weight.strides, start + weight.offset) for weight in bucket.weights]
+
+    def parameters(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """One leaf for each weight. A large one hands over its gradient as soon as autograd has made it."""
+        trained = len(self.layout.trained) if self.number == 0 else 0
+        for index, value in enumerate(values):
+            make = new_parameter if type(value) is Tensor else nn.Parameter
+            self._leaves.append(make(value, index < trained))
+        for weight in self.layout.hooked if trained else ():
+            self.watch(weight, self._leaves[weight.index])
+        self._viewing = [self._leaves[weight.index] for weight in self._viewed]
+        self._addresses = list(map(storage_address, self._viewing))
+        return list(self._leaves)
+
+    def watch(self, weight: Weight, leaf: Tensor, own_part: Callable[[Tensor], Tensor] | None = None) -> None:
+        """Pass on the gradients of `leaf` as those of `weight`, or this rank's part of them."""
+        leaf.register_post_accumulate_grad_hook(functools.partial(self._arrive, weight, own_part))
+
+    def hand_over(self, take: Callable[[Bucket, list[Weight], list[Tensor]], None]) -> None:
+        """After a backward: give `take` the gradients that no hook has taken, a bucket at a time."""
+        for bucket in self.layout.unhooked:
+            weights, grads = [], []
+            for weight in bucket.weights:
+                grad = _taken(self._leaves[weight.index])
+                if grad is not None:
+                    weights.append(weight)
+                    grads.append(grad)
+            if grads:
+                take(bucket, weights, grads)
+
+    def refuse_changes(self) -> None:
+        """Before a backward: refuse what the model or the loss has openly done to the weights."""
+        for weight, leaf in zip(self._viewed, self._viewing, strict=True):
+            if leaf.grad is not None:
+                raise _called_backward()
+            if version(leaf):
+                raise changed_in_place(weight.name)
+
+    def hidden_changes(self) -> Mapping[str, Any]:
+        """A flag for each weight that has left its copy-on-write memory: whether its values have changed too.
+
+        A write through `.data` or a `_foreach` operator shows only so. So does a kernel that just asks for an address.
+        """
+        addresses = list(map(storage_address, self._viewing))
+        if addresses == self._addresses:
+            return {}
+        flags = {}
+        for weight, leaf, old, new in zip(self._viewed, self._viewing, self._addresses, addresses, strict=True):
+            if old != new:
+                flags[weight.name] = _differ(leaf.detach(), weight.within(self._sources[weight.bucket]))
+        return flags
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is a view of one of the weights that have memory."""
+        return not tensor.is_sparse and any(tensor.untyped_storage() is copy.untyped_storage() for copy in self._copies)
+
+    def release(self) -> None:
+        """A loss that the user keeps would keep the leaves, whose memory a donating update would then have to copy."""
+        for leaf in self._viewing:
+            if use_count(leaf) > 1:
+                leaf.data = leaf.new_empty(0)
+        self.take = None
+        self._leaves, self._viewing, self._copies, self._sources = [], [], [], {}
+
+    def _arrive(self, weight: Weight, own_part: Callable[[Tensor], Tensor] | None, leaf: Tensor) -> None:
+        grad = _taken(leaf)
+        if self.take is None:
+            raise _called_backward()
+        if grad is not None:
+            self.take(weight, own_part(grad) if own_part else grad)
+
+
+def _taken(leaf: Tensor) -> Tensor | None:
+    grad = leaf.grad
+    if grad is None:
+        return None
+    leaf.grad = None
+    if grad.is_sparse:
+        grad = grad.to_dense()
+    return grad.contiguous()
+
+
+def _differ(now: Tensor, before: Tensor) -> Any:
+    if (now.shape, now.dtype, now.device) != (before.shape, before.dtype, before.device):
+        return True
+    bits = _BITS[now.itemsize]  # so that NaN equals itself
+    return (now.view(bits) != before.view(bits)).any()
+
+
+def _called_backward() -> LossError:
+    return LossError("loss_fn called backward(). Return the loss instead: the step differentiates it.")

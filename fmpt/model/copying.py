@@ -1,0 +1,165 @@
+"""Deep copies of a model, in which every reference to one of its parts leads to the copy's."""
+
+import copy
+import enum
+import functools
+import logging
+import types
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmpt.errors import ModelError
+from fmpt.model.index import ModelIndex
+
+Memo = dict[int, Any]  # as `copy.deepcopy` keeps it: by the id of an object, its copy
+
+_VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+_NEVER_COPIED = (type, types.ModuleType, enum.Enum, logging.Logger)
+
+
+def attributes_of(value: Any) -> dict[str, Any] | None:
+    """The `__dict__` of an ordinary object."""
+    if type(value) is OrderedDict or isinstance(value, (Tensor, types.FunctionType, types.MethodType, *_NEVER_COPIED)):
+        return None
+    return getattr(value, "__dict__", None)
+
+
+def members(value: Any) -> Iterator[tuple[object, Any]]:
+    """What `value` holds directly, each under a label."""
+    if isinstance(value, dict):
+        for at, (key, member) in enumerate(value.items()):
+            yield f"key {at}", key
+            yield key if isinstance(key, str | int) else at, member
+    elif isinstance(value, list | tuple | deque | set | frozenset):
+        yield from enumerate(value)
+    elif isinstance(value, functools.partial):
+        yield from enumerate([value.func, *value.args, *value.keywords.values()])
+    elif isinstance(value, types.MethodType):
+        yield "self", value.__self__
+    elif isinstance(value, types.FunctionType):
+        yield from enumerate(value.__closure__ or ())
+    elif isinstance(value, types.CellType) and value != types.CellType():  # an empty one cannot be read
+        yield "contents", value.cell_contents
+    yield from (attributes_of(value) or {}).items()
+
+
+def reachable(root: Any, enters: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+    """Each object that `root` leads to, once, with a shortest path to it. It looks only into those that it `enters`."""
+    seen, waiting = {id(root)}, deque([("", root)])
+    while waiting:
+        path, value = waiting.popleft()
+        yield path, value
+        if not enters(value):
+            continue
+        for label, member in members(value):
+            if not isinstance(member, _VALUES) and id(member) not in seen:
+                seen.add(id(member))
+                waiting.append((f"{path}/{label}", member))
+
+
+def is_not_function(value: Any) -> bool:
+    return not isinstance(value, types.FunctionType)
+
+
+def copy_model(index: ModelIndex, replacements: Mapping[int, Any], device: torch.device) -> tuple[ModelIndex, Memo]:
+    """A deep copy, with `replacements` by id. A tensor that is a plain attribute of a module goes to `device`."""
+    memo = dict(replacements)
+    for module in index.modules.values():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_meta and id(value) not in memo:
+                memo[id(value)] = value.detach().to(device, copy=True)
+    inside = {id(value): value for _, value in reachable(index.model, is_not_function)}
+    for value in inside.values():
+        if isinstance(value, Tensor) and id(value) not in memo:  # deepcopy refuses one that autograd has made
+            memo[id(value)] = value.detach().clone()
+    closures = _Closures(inside, memo)
+    try:
+        copied = copy.deepcopy(index.model, memo)
+        closures.fill()
+    except Exception as error:
+        raise ModelError(
+            f"fmpt works on a copy of the model, and copy.deepcopy failed: {error}. "
+            "Remove the attribute that cannot be copied, or give its owner a __deepcopy__ method."
+        ) from error
+    return ModelIndex(copied), memo
+
+
+class _Closures:
+    """`deepcopy` shares functions, so a hook that closes over its module would go on using the original.
+
+    Each such function gets a twin, whose cells are filled once the model has been copied.
+    """
+
+    def __init__(self, inside: Mapping[int, Any], memo: Memo) -> None:
+        self.inside, self.memo = inside, memo
+        self._functions: list[Any] = []
+        self._cells: list[types.CellType] = []
+        for value in inside.values():
+            if isinstance(value, types.FunctionType):
+                self._twin(value)
+
+    def fill(self) -> None:
+        for cell in self._cells:
+            self.memo[id(cell)].cell_contents = self._copied(cell.cell_contents)
+        for function in self._functions:
+            twin = self.memo[id(function)]
+            twin.__defaults__ = tuple(map(self._copied, function.__defaults__ or ()))
+            twin.__kwdefaults__ = {name: self._copied(value) for name, value in (function.__kwdefaults__ or {}).items()}
+            vars(twin).update({name: self._copied(value) for name, value in vars(function).items()})
+
+    def _copied(self, value: Any) -> Any:
+        return copy.deepcopy(value, self.memo) if self._leads_inside(value) else value
+
+    def _twin(self, function: Any) -> None:
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        cells = function.__closure__ or ()
+        if id(function) in self.memo or not any(map(self._leads_inside, [*cells, *defaults])):
+            return
+        moved = [cell for cell in cells if id(cell) not in self.memo and self._leads_inside(cell)]
+        self.memo.update({id(cell): types.CellType() for cell in moved})
+        closure = tuple(self.memo.get(id(cell), cell) for cell in cells)
+        self.memo[id(function)] = types.FunctionType(function.__code__, function.__globals__, closure=closure)
+        self._functions.append(function)
+        self._cells += moved
+        for cell in moved:
+            for _, value in reachable(cell, _is_wrapper):
+                if isinstance(value, types.FunctionType):
+                    self._twin(value)
+
+    def _leads_inside(self, root: Any) -> bool:
+        for _, value in reachable(root, _is_wrapper):
+            if id(value) in self.inside and not _is_wrapper(value) and not isinstance(value, _NEVER_COPIED):
+                return True
+        return False
+
+
+def _is_wrapper(value: Any) -> bool:
+    return isinstance(value, types.FunctionType | types.CellType | types.MethodType | functools.partial | tuple)
+
+
+def translated(value: Any, known: Mapping[int, Any], carry: Callable[[Tensor], Any]) -> Any:
+    """A deep copy of `value`, with the `known` objects replaced and each other tensor passed through `carry`."""
+    memo: Memo = {}
+    for _, member in reachable(value, lambda member: id(member) not in memo and is_not_function(member)):
+        if id(member) in known:
+            memo[id(member)] = known[id(member)]
+        elif isinstance(member, Tensor):
+            memo[id(member)] = carry(member)
+        elif isinstance(member, weakref.ref) and id(member()) in known:
+            memo[id(member)] = weakref.ref(known[id(member())])
+        elif not _can_be_copied(member):  # an open file or a lock is the same one for every state
+            memo[id(member)] = member
+    return copy.deepcopy(value, memo)
+
+
+def _can_be_copied(value: Any) -> bool:
+    try:
+        copy.copy(value)
+    except (TypeError, RuntimeError):
+        return False
+    return True

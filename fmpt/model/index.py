@@ -1,0 +1,65 @@
+"""Lists the modules, weights and buffers of a model, which is a module or a pytree, under their own names."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import optree
+from torch import Tensor, nn
+
+from fmpt._compat import own_buffers, own_parameters
+
+
+class Slot(NamedTuple):
+    """One place in a module that holds a weight or a buffer."""
+
+    name: str  # within the whole model
+    module: nn.Module
+    key: str  # within the module
+    tensor: Tensor
+
+
+def dotted(prefix: str, key: str) -> str:
+    return f"{prefix}.{key}" if prefix else key
+
+
+class ModelIndex:
+    """A tensor or a module that the model holds twice is listed under both names."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.roots: dict[str, nn.Module] = {}
+        self.loose: dict[str, Tensor] = {}  # the leaves of a pytree
+        self.modules: dict[str, nn.Module] = {}
+        paths, leaves, _ = optree.tree_flatten_with_path(model, namespace="fmpt")
+        for path, leaf in zip(paths, leaves, strict=True):
+            name = ".".join(map(str, path))
+            if isinstance(leaf, Tensor):
+                self.loose[name] = leaf
+            elif isinstance(leaf, nn.Module):
+                self.roots[name] = leaf
+                self.modules.update(leaf.named_modules(prefix=name, remove_duplicate=False))
+
+    def weight_slots(self) -> Iterator[Slot]:
+        return self._slots(own_parameters)
+
+    def buffer_slots(self) -> Iterator[Slot]:
+        return self._slots(own_buffers)
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        return self.loose | {slot.name: slot.tensor for slot in self.weight_slots()}
+
+    @cached_property
+    def buffers(self) -> dict[str, Tensor]:
+        return {slot.name: slot.tensor for slot in self.buffer_slots()}
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.weights | self.buffers
+
+    def _slots(self, members: Callable[[nn.Module], dict[str, Any]]) -> Iterator[Slot]:
+        for prefix, module in self.modules.items():
+            for key, tensor in members(module).items():
+                if tensor is not None:
+                    yield Slot(dotted(prefix, key), module, key, tensor)

@@ -1,0 +1,229 @@
+"""Notes what mutable Python objects hold, so that changes to them can be found, described, replayed and undone."""
+
+import itertools
+import operator
+import random
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fmpt._compat import copy_on_write, is_copy_on_write, version
+from fmpt.model.copying import attributes_of
+
+
+class Snapshot:
+    """One object's contents at one moment. An *edit* is what has changed since: a dict of the new values."""
+
+    kind = "contents"  # an object may have a second snapshot, of its attributes
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self.before = self.read()
+
+    def read(self) -> Any:
+        raise NotImplementedError
+
+    def write(self, contents: Any) -> None:
+        raise NotImplementedError
+
+    def changed(self) -> bool:
+        raise NotImplementedError
+
+    def edit(self) -> dict[Any, Any]:
+        return {"all": self.read()}
+
+    def apply(self, edit: dict[Any, Any]) -> None:
+        self.write(edit["all"])
+
+    def restore(self) -> None:
+        self.write(self.before)
+
+
+class Deleted:
+    """In an edit, the value of a key that is gone."""
+
+
+class _Entries(Snapshot):
+    """Edits are by key, so they leave alone what another layout has put in the same dict."""
+
+    def __init__(self, owner: Any, entries: dict, kind: str) -> None:
+        self.container, self.kind = entries, kind
+        super().__init__(owner)
+
+    def read(self) -> dict:
+        return dict(self.container)
+
+    def write(self, contents: dict) -> None:
+        self.container.clear()
+        self.container.update(contents)
+
+    def changed(self) -> bool:
+        return not _identical(self.container, self.before) or not _identical(
+            self.container.values(), self.before.values()
+        )
+
+    def edit(self) -> dict[Any, Any]:
+        edit = dict.fromkeys(self.before.keys() - self.container.keys(), Deleted)
+        for key, value in self.container.items():
+            if self.before.get(key, Deleted) is not value:
+                edit[key] = value
+        return edit
+
+    def apply(self, edit: dict[Any, Any]) -> None:
+        for key, value in edit.items():
+            if value is Deleted:
+                self.container.pop(key, None)
+            else:
+                self.container[key] = value
+
+
+class _Items(Snapshot):
+    """Of a list, a deque or a set."""
+
+    def __init__(self, owner: Any) -> None:
+        self.container = owner
+        super().__init__(owner)
+
+    def read(self) -> list:
+        return list(self.owner)
+
+    def write(self, contents: list) -> None:
+        self.owner.clear()
+        add_all = self.owner.update if isinstance(self.owner, set) else self.owner.extend
+        add_all(contents)
+
+    def changed(self) -> bool:
+        return not _identical(self.owner, self.before)
+
+
+class _Cell(Snapshot):
+    def read(self) -> Any:
+        return self.owner.cell_contents
+
+    def write(self, contents: Any) -> None:
+        self.owner.cell_contents = contents
+
+    def changed(self) -> bool:
+        return self.read() is not self.before
+
+
+class _TensorValues(Snapshot):
+    """Reading a tensor makes its memory copy-on-write, and any write ends that."""
+
+    def read(self) -> Tensor:
+        self.version = version(self.owner)
+        return copy_on_write(self.owner.detach())
+
+    def write(self, contents: Tensor) -> None:
+        if self.owner.grad_fn is not None:
+            self.owner.detach_()
+        self.owner.data = copy_on_write(contents.to(self.owner.device))
+
+    def changed(self) -> bool:
+        return version(self.owner) != self.version or not is_copy_on_write(self.owner)
+
+    def edit(self) -> dict[Any, Any]:
+        return {"all": self.owner.detach()}
+
+    def restore(self) -> None:
+        super().restore()
+        self.version = version(self.owner)
+
+
+class _ArrayValues(Snapshot):
+    def read(self) -> np.ndarray:
+        return self.owner.copy()
+
+    def write(self, contents: np.ndarray) -> None:
+        self.owner[...] = contents
+
+    def changed(self) -> bool:
+        return self.owner.tobytes() != self.before.tobytes()
+
+
+class _TorchGenerator(Snapshot):
+    def read(self) -> Tensor:
+        return self.owner.get_state()
+
+    def write(self, contents: Tensor) -> None:
+        self.owner.set_state(contents.cpu())
+
+    def changed(self) -> bool:
+        return not torch.equal(self.read(), self.before)
+
+
+class _PythonGenerator(Snapshot):
+    def read(self) -> tuple:
+        return self.owner.getstate()
+
+    def write(self, contents: tuple) -> None:
+        self.owner.setstate(contents)
+
+    def changed(self) -> bool:
+        return self.read() != self.before
+
+
+class _NumpyGenerator(_PythonGenerator):
+    def read(self) -> Any:
+        return self.owner.bit_generator.state
+
+    def write(self, contents: Any) -> None:
+        self.owner.bit_generator.state = contents
+
+    def changed(self) -> bool:
+        return repr(self.read()) != repr(self.before)
+
+
+_KINDS: dict[Any, type[Snapshot]] = {
+    (list, deque, set): _Items,
+    types.CellType: _Cell,
+    np.ndarray: _ArrayValues,
+    torch.Generator: _TorchGenerator,
+    random.Random: _PythonGenerator,
+    np.random.Generator: _NumpyGenerator,
+}
+
+
+def snapshots_of(value: Any) -> Iterator[Snapshot]:
+    """None for an object that cannot change, or whose insides cannot be read."""
+    if isinstance(value, dict):
+        yield _Entries(value, value, "contents")
+    if type(value) is Tensor and value.layout == torch.strided and not value.is_meta and value.numel():
+        yield _TensorValues(value)
+    for kinds, snapshot in _KINDS.items():
+        if isinstance(value, kinds):
+            yield snapshot(value)
+    if (attributes := attributes_of(value)) is not None:
+        yield _Entries(value, attributes, "attributes")
+
+
+def _identical(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+class Watch:
+    """Snapshots of many objects. That no container has changed is found without a line of Python for each."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self.snapshots = [snapshot for value in objects for snapshot in snapshots_of(value)]
+        self._containers = [each for each in self.snapshots if isinstance(each, _Entries | _Items)]
+        self._others = [each for each in self.snapshots if not isinstance(each, _Entries | _Items)]
+        self._empty = [each.container for each in self._containers if not each.container]
+        self._filled = [each.container for each in self._containers if each.container]
+        self._views = self._filled + [container.values() for container in self._filled if isinstance(container, dict)]
+        self._lengths = list(map(len, self._filled))
+        self._members = list(itertools.chain.from_iterable(self._views))
+
+    def changed(self) -> list[Snapshot]:
+        suspects = self._others if self._containers_are_as_before() else self.snapshots
+        return [snapshot for snapshot in suspects if snapshot.changed()]
+
+    def _containers_are_as_before(self) -> bool:
+        if any(self._empty) or list(map(len, self._filled)) != self._lengths:
+            return False
+        return all(map(operator.is_, itertools.chain.from_iterable(self._views), self._members))

@@ -1,0 +1,161 @@
+"""A copy of the model that holds no weights, and that `torch.func.functional_call` turns into a function of them.
+
+Copies are kept only because making one is slow. Each is put back as it was after every call, and serves one at a time.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from fmpt._compat import own_buffers, own_parameters
+from fmpt.errors import ModelError
+from fmpt.model.attributes import Attributes, Edits
+from fmpt.model.copying import copy_model
+from fmpt.model.index import ModelIndex, Slot
+from fmpt.model.template import Template
+from fmpt.sharding.layout import Layout
+from fmpt.sharding.zero.lazy import Lazy, changed_in_place
+
+Prepare = Callable[[Any, Layout], Any]
+
+
+def prepare(model: Any, layout: Layout) -> Any:
+    """The plain `prepare` stage."""
+    for module in ModelIndex(model).modules.values():
+        if isinstance(module, nn.RNNBase):  # on a GPU this method would move the weights out of their buckets
+            vars(module)["flatten_parameters"] = _do_nothing
+    return model
+
+
+def _do_nothing() -> None:
+    pass
+
+
+class _Root(nn.Module):
+    """Has each module with weights or buffers as a child, so that `functional_call` can run any function with them."""
+
+    def __call__(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+class WorkingCopy:
+    def __init__(self, template: Template, layout: Layout, prepare: Prepare) -> None:
+        self._weights = [template.index.weights[weight.name] for weight in layout.weights]
+        self._tagged = [(at, vars(blank)) for at, blank in enumerate(self._weights) if vars(blank)]
+        placeholders = _placeholders(template, layout)
+        self._unprepared, memo = copy_model(template.index, placeholders, layout.device)
+        self.index = ModelIndex(prepare(self._unprepared.model, layout))
+        self._placeholders = [placeholders[id(blank)] for blank in self._weights]
+        self._placeholders += [placeholders[id(template.index.buffers[name])] for name in template.buffer_names]
+        self._buffer_names = list(template.buffer_names)
+        self._root, self._paths, self._buffer_slots = _Root(), {}, {}  # type: ignore[var-annotated]
+        self._number_the_slots()
+        self._attributes = Attributes(template.index.model, memo, set(map(id, self._placeholders)))
+        self._modules = [vars(module) for module in self.index.modules.values()]
+        self._bound: list[Tensor] = []
+        self.checked: weakref.WeakSet[Any] = weakref.WeakSet()  # the losses that were seen to use this copy
+        self.suspicion: tuple[list[str], Any] | None = None  # weights that the last call may have changed, and if so
+
+    def call(
+        self, function: Callable[[Any], Any], weights: Sequence[Tensor], buffers: Mapping[str, Tensor], edits: Edits
+    ) -> Any:
+        """`function(model)`, with `weights`, copies of `buffers`, and the attributes that `edits` describe."""
+        for at, tags in self._tagged:
+            vars(weights[at]).update(tags)
+        self._bound = bound = [*weights, *[buffers[name].clone() for name in self._buffer_names]]
+        self._attributes.begin(edits, self._by_placeholder)
+        model = self.index.model
+        if self.index.loose:
+            tensors = self._by_placeholder()
+            model = optree.tree_map(lambda leaf: tensors.get(id(leaf), leaf), model, namespace="fmpt")
+        self._slots = {path: bound[at] for path, at in self._paths.items()}
+        run = functools.partial(function, model)
+        return torch.func.functional_call(self._root, self._slots, (run,), tie_weights=False)
+
+    def module(self, name: str) -> nn.Module:
+        """By its name in the user's model."""
+        modules = self.index.modules if name in self.index.modules else self._unprepared.modules
+        return modules[name]
+
+    @contextlib.contextmanager
+    def in_eval_mode(self) -> Iterator[None]:
+        modes = [attributes["training"] for attributes in self._modules]
+        for attributes in self._modules:
+            attributes["training"] = False
+        yield
+        for attributes, mode in zip(self._modules, modes, strict=True):
+            attributes["training"] = mode
+
+    def buffers(self) -> dict[str, Any]:
+        """During a call: the buffers as they are now. The model may have replaced some."""
+        found = dict(zip(self._buffer_names, self._bound[len(self._weights) :], strict=True))
+        for name, slot in self._buffer_slots.items():
+            found[name] = own_buffers(slot.module).get(slot.key)
+        return found
+
+    def edits(self, old: Edits, layout: Layout, is_weight: Callable[[Tensor], bool]) -> Edits:
+        """After a call: the attributes that the model has changed, for the new state."""
+        for path, at in self._paths.items():
+            if at < len(self._weights) and self._slots[path] is not self._bound[at]:
+                raise changed_in_place(layout.weights[at].name)
+        return self._attributes.edits(old, self._by_placeholder, is_weight)
+
+    def restore(self) -> bool:
+        """After a call. Gives whether this copy is fit for another."""
+        self._bound, self._slots = [], {}
+        return self._attributes.restore()
+
+    def _by_placeholder(self) -> dict[int, Tensor]:
+        return dict(zip(map(id, self._placeholders), self._bound, strict=True))
+
+    def _number_the_slots(self) -> None:
+        places = {id(placeholder): at for at, placeholder in enumerate(self._placeholders)}
+        children: dict[nn.Module, str] = {}
+        for slot in [*self.index.weight_slots(), *self.index.buffer_slots()]:
+            if id(slot.tensor) not in places:
+                _refuse_a_new_weight(slot)
+                continue
+            child = children.setdefault(slot.module, f"m{len(children)}")
+            at = self._paths[f"{child}.{slot.key}"] = places[id(slot.tensor)]
+            if at >= len(self._weights):
+                self._buffer_slots[self._buffer_names[at - len(self._weights)]] = slot
+        vars(self._root).update({child: module for module, child in children.items()})
+        for at, placeholder in enumerate(self._placeholders):
+            if any(placeholder is leaf for leaf in self.index.loose.values()):
+                own_parameters(self._root)[f"t{at}"], self._paths[f"t{at}"] = placeholder, at
+
+
+def _refuse_a_new_weight(slot: Slot) -> None:
+    if slot.tensor.requires_grad:
+        raise ModelError(
+            f"A prepare stage added the weight {slot.name}, which no state holds. Add it to the model before step.init."
+        )
+
+
+def _placeholders(template: Template, layout: Layout) -> dict[int, Tensor]:
+    """By the id of the template's own: a tensor of each weight's and buffer's form that cannot be read."""
+    placeholders: dict[int, Tensor] = {}
+    for weight in layout.weights:
+        blank, bucket = template.index.weights[weight.name], layout.buckets[weight.bucket]
+        unbound = _unbound(weight.name, blank.detach().to(bucket.dtype), layout.device)
+        placeholders[id(blank)] = nn.Parameter(unbound, bucket.trainable)
+    for name in template.buffer_names:
+        blank = template.index.buffers[name]
+        placeholders[id(blank)] = _unbound(name, blank, layout.device)
+    return placeholders
+
+
+def _unbound(name: str, like: Tensor, device: torch.device) -> Lazy:
+    def refuse() -> NoReturn:
+        raise ModelError(
+            f"{name} was read outside a call, or through a reference that fmpt cannot bind. Reach it through its "
+            "module, a list, a tuple or a dict, inside loss_fn or fmpt.apply."
+        )
+
+    return Lazy(like, device, refuse, name)

@@ -1,0 +1,1 @@
+"""Computing in 16 bits: the autocast policy, and the loss scale."""

@@ -1,0 +1,57 @@
+"""16-bit products on a CPU that lacks the units: multiply in fp32, then round, so that overflow still shows."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmpt._compat import (
+    CPU_ATTENTION,
+    CPU_ATTENTION_BACKWARD,
+    QuietDispatchMode,
+    has_avx512_without_bf16,
+    onednn_accepts,
+)
+from fmpt.runtime.pool import Pool
+
+_NAMES = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution", "convolution_backward")
+_PRODUCTS = {getattr(torch.ops.aten, name).default for name in _NAMES}
+_PRODUCTS |= {CPU_ATTENTION, CPU_ATTENTION_BACKWARD}
+_LARGE = 1 << 18
+
+
+@functools.cache
+def has_units(dtype: torch.dtype) -> bool:
+    """Whether torch has fast CPU products in this 16-bit dtype."""
+    if dtype == torch.bfloat16 and has_avx512_without_bf16():
+        return False  # oneDNN accepts bf16 there, and emulates it at a fifth of the speed of fp32
+    return onednn_accepts(dtype)
+
+
+class Widen(QuietDispatchMode):
+    """Works below autograd, so backward is covered too and saved activations stay in 16 bits."""
+
+    def __init__(self, dtype: torch.dtype, pool: Pool) -> None:
+        super().__init__()
+        self.dtype, self.pool = dtype, pool
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if op not in _PRODUCTS or args[0].dtype != self.dtype or not args[0].is_cpu:
+            return op(*args, **kwargs)
+        result = op(*map(self._wide, args), **{key: self._wide(value) for key, value in kwargs.items()})
+        if op is CPU_ATTENTION:  # its second result, the log-sum-exp, is fp32 in every precision
+            return result[0].to(self.dtype), result[1]
+        if isinstance(result, Tensor):
+            return result.to(self.dtype)
+        return tuple(None if part is None else part.to(self.dtype) for part in result)
+
+    def _wide(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.dtype != self.dtype:
+            return value
+        if value.numel() < _LARGE or value.dim() != 2 or not (value.is_contiguous() or value.t().is_contiguous()):
+            return value.float()
+        # Sizes are rounded up to a power of two, so that batches of changing shape share a few buffers.
+        memory = self.pool.empty(1 << (value.numel() - 1).bit_length(), torch.float32, value.device)
+        return memory.as_strided(value.shape, value.stride()).copy_(value)

@@ -1,0 +1,258 @@
+"""Batches: their rows, how they are cut, and what each piece weighs."""
+
+import contextvars
+import copy
+import dataclasses
+import functools
+import itertools
+import math
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, SupportsFloat, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from fmpt.errors import BatchError, listing, require_count
+from fmpt.runtime.scalars import HostCopy
+
+IGNORED = -100  # the label that cross-entropy leaves out
+_ARRAYS = (Tensor, np.ndarray)
+_weighing = contextvars.ContextVar("fmpt_weighing", default=False)
+
+
+class Microbatches(Sequence[Any]):
+    """A batch that is already in pieces, of any shapes. It overrides `accum`."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        if isinstance(items, Mapping | Tensor):
+            raise BatchError("Microbatches takes a list of batches, not one batch. Write Microbatches([batch]).")
+        self._items = tuple(items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[index]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return f"Microbatches({len(self)} pieces)"
+
+
+def group(loader: Iterable[Any], n: int, drop_last: bool = False) -> Iterable[Microbatches]:
+    """`n` of the loader's batches at a time, as one batch. The last may be short, unless `drop_last` is set.
+
+    >>> [list(batch) for batch in group(range(5), 2)]
+    [[0, 1], [2, 3], [4]]
+    """
+    require_count("n", n)
+    return _Grouped(loader, n, drop_last)
+
+
+@dataclasses.dataclass
+class _Grouped:
+    """Like a generator, but it has a length and serves more than one epoch if the loader does."""
+
+    loader: Any
+    n: int
+    drop_last: bool
+
+    def __iter__(self) -> Iterator[Microbatches]:
+        batches = iter(self.loader)
+        while len(items := list(itertools.islice(batches, self.n))) >= (self.n if self.drop_last else 1):
+            yield Microbatches(items)
+
+    @functools.cached_property
+    def _pass(self) -> Iterator[Microbatches]:
+        return iter(self)
+
+    def __next__(self) -> Microbatches:
+        return next(self._pass)
+
+    def __len__(self) -> int:
+        return len(self.loader) // self.n if self.drop_last else -(-len(self.loader) // self.n)
+
+
+def count_tokens(batch: Any, key: Any = "labels", shift: bool = True) -> int:
+    """The labels that a token-mean loss divides by: those that are not -100.
+
+    With `shift`, each row's first label is left out, as causal language models do. Use `shift=False` for
+    encoder-decoder and masked models.
+
+    >>> count_tokens({"labels": torch.tensor([[5, 6, 7], [8, 9, -100]])})
+    3
+    """
+    try:
+        labels = torch.as_tensor(batch[key])
+    except (KeyError, IndexError, TypeError):
+        found = listing(path for path, _ in leaves(batch))
+        raise BatchError(
+            f"count_tokens found no tensor {key!r} among {found}. Pass key= with the labels' name."
+        ) from None
+    count = ((labels[..., 1:] if shift else labels) != IGNORED).sum()
+    if count.is_cuda and _weighing.get():
+        return cast(int, count)  # the step reads all its counts at once
+    return int(count)
+
+
+def map_leaves(function: Callable[[str, Any], Any], node: Any, path: str = "batch") -> Any:
+    """A copy of a batch with `function(path, leaf)` for each leaf. A list of strings is one leaf.
+
+    optree would treat a tokenizer's output and a dataclass as leaves, and sort the keys of a dict.
+    """
+    if isinstance(node, Tensor):
+        return function(path, node)
+    if isinstance(node, (list, tuple)) and not _is_text(node) and not isinstance(node, PackedSequence):
+        values = [map_leaves(function, value, f"{path}[{at}]") for at, value in enumerate(node)]
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    if isinstance(node, Mapping):
+        items = {key: map_leaves(function, value, f"{path}[{key!r}]") for key, value in node.items()}
+        if type(node) is dict or not hasattr(node, "__setitem__"):
+            return items
+        changed: Any = copy.copy(node)
+        for key, value in items.items():
+            changed[key] = value
+        return changed
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        changed = copy.copy(node)
+        for name in (field.name for field in dataclasses.fields(node)):
+            object.__setattr__(changed, name, map_leaves(function, getattr(node, name), f"{path}.{name}"))
+        return changed
+    return function(path, node)
+
+
+def leaves(batch: Any) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+
+    def note(path: str, leaf: Any) -> Any:
+        found.append((path, leaf))
+        return leaf
+
+    map_leaves(note, batch)
+    return found
+
+
+def _is_text(node: Any) -> bool:
+    return type(node) in (list, tuple) and len(node) > 0 and all(isinstance(item, str) for item in node)
+
+
+def _rows(leaf: Any) -> int | None:
+    if isinstance(leaf, _ARRAYS):
+        return leaf.shape[0] if leaf.ndim else None
+    return len(leaf) if _is_text(leaf) else None
+
+
+def rows(batch: Any) -> int:
+    """The default weight: the count of rows that most leaves have, or 1 if none has rows."""
+    counts = [count for _, leaf in leaves(batch) if (count := _rows(leaf)) is not None]
+    return max(counts, key=counts.count, default=1)
+
+
+def cut(batch: Any, parts: int, wanted: Iterable[int]) -> list[Any]:
+    """The `wanted` ones of `parts` runs of rows. Earlier runs are the longer, and later ones may be empty."""
+    if parts == 1:
+        return [batch]
+    found = leaves(batch)
+    counts = {path: count for path, leaf in found if (count := _rows(leaf)) is not None}
+    if len(set(counts.values())) != 1 or any(isinstance(leaf, PackedSequence) for _, leaf in found):
+        examples = {count: f"{path} has {count}" for path, count in reversed(counts.items())}
+        cause = f"its leaves disagree on rows ({listing(examples.values())})" if len(examples) > 1 else "it has no rows"
+        raise BatchError(
+            f"The batch cannot be cut into {parts}: {cause}. Give every tensor one row an example in dimension 0, "
+            "or cut it yourself and pass each rank fmpt.Microbatches([...])."
+        )
+    share, extra = divmod(next(iter(counts.values())), parts)
+
+    def run(at: int) -> Any:
+        span = slice(at * share + min(at, extra), (at + 1) * share + min(at + 1, extra))
+        return map_leaves(lambda _, leaf: leaf if _rows(leaf) is None else leaf[span], batch)
+
+    return [run(at) for at in wanted]
+
+
+def weigh(weight: Callable[[Any], Any] | None, microbatches: Iterable[Any]) -> list[float]:
+    """What each microbatch weighs: its rows by default. Counts that are on a GPU are read together, in one wait."""
+    if weight is None:
+        return list(map(rows, microbatches))
+    token = _weighing.set(True)
+    try:
+        values = [weight(microbatch) if rows(microbatch) else 0 for microbatch in microbatches]
+    finally:
+        _weighing.reset(token)
+    for value in values:
+        if not isinstance(value, SupportsFloat) or math.prod(getattr(value, "shape", ())) != 1:
+            raise _bad_weight(value)
+    numbers = HostCopy(values).numbers()
+    for value, number in zip(values, numbers, strict=True):
+        if not 0 <= number < math.inf:
+            raise _bad_weight(value)
+    return numbers
+
+
+def _bad_weight(value: object) -> BatchError:
+    return BatchError(f"weight(microbatch) gave {value!r}. It must give one finite count that is not negative.")
+
+
+class LabelCheck:
+    """Warns once of labels that hold -100 where microbatches are averaged by rows."""
+
+    def __init__(self) -> None:
+        self._looked = self._warned = False
+
+    def look_at(self, microbatches: Iterable[Any]) -> None:
+        if self._warned:
+            return
+        # Reading a tensor that is on the GPU already would wait for it, so those are read in the first call only.
+        first, self._looked = not self._looked, True
+        for microbatch in microbatches:
+            for path, leaf in leaves(microbatch):
+                if isinstance(leaf, Tensor) and (leaf.is_cpu or first) and _holds_ignored(leaf):
+                    self._warned = True
+                    warnings.warn(
+                        f"{path} holds -100, so the loss is probably a mean over tokens, but microbatches and ranks "
+                        "are being averaged by rows. Pass weight=fmpt.count_tokens to build_step.",
+                        stacklevel=6,
+                    )
+                    return
+
+
+def _holds_ignored(leaf: Tensor) -> bool:
+    return leaf.dtype in (torch.int64, torch.int32) and bool((leaf == IGNORED).any())
+
+
+def for_loss(batch: Any, device: torch.device) -> Any:
+    """The batch as `loss_fn` gets it: on the device, and its own to change."""
+
+    def move(_: str, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            if leaf.device == device and not leaf.requires_grad:
+                return leaf.clone()
+            moved = leaf.detach().to(device, non_blocking=device.type != "cpu", copy=True)
+            return moved.requires_grad_() if leaf.requires_grad else moved
+        return leaf.to(device) if isinstance(leaf, PackedSequence) else leaf  # type: ignore[arg-type]
+
+    return map_leaves(move, batch)
+
+
+def checksum(pieces: Iterable[Any]) -> int:
+    """A number that differs, almost surely, between batches that differ. Leaves on a GPU are read in one wait."""
+    found = [leaf for _, leaf in leaves(list(pieces))]
+    tensors = [leaf.detach().to_dense() for leaf in found if isinstance(leaf, Tensor)]
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    if any(tensor.is_cuda for tensor in tensors):
+        torch.cuda.current_stream().synchronize()
+    total = 0
+    for values in copies:
+        values = values.reshape(-1).clone(memory_format=torch.contiguous_format)
+        total = zlib.crc32(values.view(torch.uint8).numpy().data, total)
+    for leaf in found:
+        if isinstance(leaf, np.ndarray | str | int | float) or _is_text(leaf):
+            total = zlib.crc32(repr(leaf.tolist() if isinstance(leaf, np.ndarray) else leaf).encode(), total)
+    return total
+
+
+def shapes(batch: Any) -> list[tuple[int, ...]]:
+    return [tuple(leaf.shape) for _, leaf in leaves(batch) if isinstance(leaf, _ARRAYS)]

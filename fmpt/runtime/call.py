@@ -1,0 +1,186 @@
+"""One trip of all ranks through the model: each state is bound to a working copy, and the ranks end or fail together."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fmpt.errors import ModelError, StateError
+from fmpt.model.attributes import Edits
+from fmpt.model.binding import Binding
+from fmpt.model.blocks import Block, blocks_through
+from fmpt.model.originals import OutOfReach
+from fmpt.model.working_copy import WorkingCopy
+from fmpt.precision.scopes import NOTHING, Scope, arithmetic, autocast
+from fmpt.runtime.placement import explain_devices, on_device
+from fmpt.runtime.pool import Pool
+from fmpt.runtime.scalars import HostCopy
+from fmpt.runtime.stages import Stage
+from fmpt.sharding.collectives import Collectives
+from fmpt.sharding.comm.connections import Disconnected
+from fmpt.sharding.comm.tally import Tally
+from fmpt.sharding.layout import Layout
+from fmpt.sharding.zero.lazy import changed_in_place
+from fmpt.state import State, edits_of, layout_of, ready, template_of
+
+# For `fmpt.gather`, which is called from inside a loss and so has no other way to find its ranks.
+current: contextvars.ContextVar["Call"] = contextvars.ContextVar("fmpt_call")
+
+
+class ModelStages(NamedTuple):
+    """The stages that make a model run on a layout."""
+
+    kind: tuple[Stage, ...]  # the wrappers of `prepare`; working copies of one kind are interchangeable
+    prepare: Stage
+    bind: Stage
+
+
+class Bound(NamedTuple):
+    """One state inside a call."""
+
+    model: Any
+    copy: WorkingCopy
+    binding: Binding
+
+
+def other_states(state: State, args: Iterable[Any]) -> list[State]:
+    """The states among a call's arguments."""
+    own, found = layout_of(state), []
+    for arg in args:
+        if isinstance(arg, State):
+            layout = layout_of(arg)
+            if layout.device != own.device or (layout.exchanges and layout.mesh != own.mesh):
+                raise StateError(
+                    f"A state among the arguments ({layout.settings}) is spread over the ranks differently from the "
+                    f"one being stepped ({own.settings}). Lay it out alike with step.init(state)."
+                )
+            found.append(ready(arg))
+    return found
+
+
+class Call:
+    """`states[0]` is the call's own, and runs through `stages`. The others arrive as frozen models."""
+
+    def __init__(
+        self, name: str, states: list[State], stages: ModelStages, collectives: Collectives, pool: Pool, training: bool
+    ) -> None:
+        self.name, self.states, self.collectives, self.training = name, states, collectives, training
+        self.layout, self._stages, self._pool = layout_of(states[0]), stages, pool
+        self.bound: list[Bound] = []
+        self.microbatch = 0  # the number of the one that is running
+        self.microbatch_counts = 1, 1  # the fewest and the most that any rank has
+        self.buffers: dict[str, torch.Tensor] = {}  # as training has left them
+        self.edits: Edits = ()
+
+    def run(self, body: Callable[[], None], numbers: Callable[[], Sequence[float]] = tuple) -> Tally:
+        """Run `body` while the states are `bound`, then vote. Gives the tally of all ranks' `numbers()`."""
+        token = current.set(self)
+        try:
+            self._bind_and_run(body)
+            return self.collectives.finish(numbers())
+        except Exception as error:
+            explain_devices(error)
+            self.bound.clear()
+            if self.collectives.world.size == 1 or isinstance(error, Disconnected):
+                raise
+            self.collectives.fail(self.name, error)
+        finally:
+            current.reset(token)
+
+    def arguments(self, args: Iterable[Any]) -> list[Any]:
+        """`args`, with each state replaced by its model, and each tensor on the device."""
+        others, found = iter(self.bound[1:]), []
+        for arg in args:
+            if isinstance(arg, State):
+                found.append(next(others).model)
+            else:
+                found.append(on_device(arg, self.layout.device))
+        return found
+
+    def _bind_and_run(self, body: Callable[[], None]) -> None:
+        """Bind the next state, around the binding of those after it and `body`."""
+        number = len(self.bound)
+        if number == len(self.states):
+            self._run_guarded(body)
+            return
+        state = self.states[number]
+        layout, template, edits = layout_of(state), template_of(state), edits_of(state)
+        stages = layout.policy.model_stages if number else self._stages
+        idle = template.idle_copies((layout, stages.kind))
+        try:
+            copy = idle.pop()
+        except IndexError:
+            copy = WorkingCopy(template, layout, stages.prepare)
+        binding = Binding(state.params, number, self.collectives)
+
+        def with_model(model: Any) -> None:
+            self.bound.append(Bound(model, copy, binding))
+            with NOTHING if self.training else copy.in_eval_mode(), self._own_precision(copy, layout):
+                self._bind_and_run(body)
+            if self.training and number == 0:
+                self.buffers = _checked_buffers(state, copy.buffers())
+
+        try:
+            copy.call(with_model, stages.bind(binding, None), state.buffers, edits)
+            if self.training:
+                _refuse_hidden_changes(copy, binding)
+            if self.training and number == 0:
+                self.edits = copy.edits(edits, layout, binding.holds)
+            # A copy whose call has raised is not used again, since it may be in any condition.
+            if copy.restore():
+                idle.append(copy)
+        finally:
+            binding.release()
+
+    def _run_guarded(self, body: Callable[[], None]) -> None:
+        originals = [template_of(state).originals for state in self.states]
+        dtypes = {bound.binding.layout.policy.dtype for bound in self.bound}
+        with OutOfReach(originals), _in_this_thread(self.layout), arithmetic(self.layout.device, dtypes, self._pool):
+            body()
+
+    def _own_precision(self, copy: WorkingCopy, layout: Layout) -> Scope:
+        """A state among the arguments is called under the autocast of the call's own, so each module sets its own."""
+        if layout.policy.dtype == self.layout.policy.dtype:
+            return NOTHING
+        return blocks_through(copy.index.modules, functools.partial(_in_precision_of, layout))
+
+
+def _in_precision_of(layout: Layout, block: Block, args: tuple, kwargs: dict) -> Any:
+    with autocast(layout.device, layout.policy.dtype):
+        return block.forward(*args, **kwargs)
+
+
+def _in_this_thread(layout: Layout) -> Scope:
+    """On a GPU, backward and recomputation would run in a thread that knows nothing of this call."""
+    if layout.device.type == "cpu":
+        return NOTHING
+    return torch.autograd.set_multithreading_enabled(False)
+
+
+def _checked_buffers(state: State, buffers: dict[str, Any]) -> dict[str, torch.Tensor]:
+    for name, old in state.buffers.items():
+        if getattr(buffers[name], "shape", None) != old.shape:
+            raise ModelError(
+                f"The buffer {name} changed its shape from {list(old.shape)} in forward, and a state's shapes are "
+                "fixed. Run the model once on the longest input before step.init, or keep it in a plain attribute."
+            )
+        buffers[name] = buffers[name].detach().to(old)
+    return buffers
+
+
+def _refuse_hidden_changes(copy: WorkingCopy, binding: Binding) -> None:
+    """Such a change has reached only this call's weights, but plain PyTorch would have kept it.
+
+    Some kernels raise the suspicion in every call. So on a GPU, only the first is waited for. Later ones are read a
+    call late.
+    """
+    flags = binding.hidden_changes()
+    if not flags and copy.suspicion is None:
+        return
+    earlier, copy.suspicion = copy.suspicion, (list(flags), HostCopy(list(flags.values())))
+    names, answers = copy.suspicion if earlier is None or binding.layout.device.type == "cpu" else earlier
+    for name, changed in zip(names, answers.numbers(), strict=True):
+        if changed:
+            raise changed_in_place(name)

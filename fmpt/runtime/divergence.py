@@ -1,0 +1,67 @@
+"""Notices a run that only skips, from counters that reach the host one call late so that no step waits for itself."""
+
+from typing import NamedTuple
+
+import torch
+
+from fmpt.errors import DivergedError, listing
+from fmpt.runtime.grads import Grads, raw_sums
+from fmpt.runtime.scalars import HostCopy, as_number_on_cpu, as_tensor, negated
+from fmpt.sharding.comm.agree import Agreement
+from fmpt.state import State, layout_of, notes_of, with_fields
+
+PATIENCE = 20
+
+
+class Counters(NamedTuple):
+    step: int
+    stuck: int
+
+
+def count_stuck(state: State, grads: Grads) -> State:
+    """The plain `finish` stage. A batch that weighs nothing neither ends nor lengthens a run of skips."""
+    before = as_number_on_cpu(state.scaler.stuck)
+    stuck = before * as_number_on_cpu(grads.skipped) + negated(as_number_on_cpu(grads.finite))
+    if type(stuck) is int and stuck == before:
+        return state
+    return with_fields(
+        state, scaler=state.scaler._replace(stuck=as_tensor(stuck, torch.int64, layout_of(state).device))
+    )
+
+
+def send_counters(state: State) -> None:
+    """Start to copy a new state's counters to the host."""
+    if state.step.is_cuda:
+        notes_of(state)["counters"] = HostCopy([state.step, state.scaler.stuck])
+
+
+def counters(state: State) -> Counters:
+    """The state's counters. This waits for the step that made the state, but for nothing queued since."""
+    if state.step.is_cpu:
+        return Counters(int(state.step.item()), int(state.scaler.stuck.item()))
+    if "counters" not in notes_of(state):
+        send_counters(state)
+    return Counters(*map(int, notes_of(state)["counters"].numbers()))
+
+
+def check(state: State, grads: Grads) -> None:
+    """Raise if `state` is stuck. Once that has been said, the same state may go on with a batch that is finite."""
+    stuck = counters(state).stuck
+    if stuck < PATIENCE or (notes_of(state).get("told") and grads.finite):
+        return
+    notes_of(state)["told"] = True
+    with Agreement(layout_of(state).mesh.world, "step"):
+        own = [name for name, part in raw_sums(grads).items() if not part.isfinite().all()]
+    found = layout_of(state).mesh.world.share(own)
+    names = list(dict.fromkeys(name for names in found for name in names))
+    if not grads.loss.isfinite():
+        where = f"On this batch the loss itself is {float(grads.loss)}, so the data or the forward pass is at fault."
+    elif names:
+        where = f"On this batch the loss is finite, but the gradients of {listing(names, 4)} are not."
+    else:
+        where = "This batch is finite, so earlier data was at fault."
+    raise DivergedError(
+        f"The last {stuck} steps were skipped for non-finite gradients, and no lower loss scale can help. {where} "
+        "fmpt.diagnose(step, state, batch) names the first place where a value stops being finite. The state is "
+        "unharmed: save it, or call the step again with a sound batch."
+    )

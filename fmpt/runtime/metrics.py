@@ -1,0 +1,155 @@
+"""What a step reports, and the weighted means that it is made from."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmpt.errors import LossError
+from fmpt.runtime.scalars import HostCopy
+
+Path = tuple[str | int, ...]
+
+
+class _Scalars:
+    aux: Any
+
+    def as_dict(self) -> dict[str, float]:
+        """Plain floats, with aux values under "aux/name". On a GPU this waits for the step."""
+        return on_host(self)()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value:.6g}' for name, value in self.as_dict().items())})"
+
+
+def on_host(scalars: Any) -> Callable[[], dict[str, float]]:
+    """Start to copy `Metrics` or an `Evaluation` to the host. The result waits for nothing that was queued later."""
+    named = {field.name: getattr(scalars, field.name) for field in fields(scalars) if field.name != "aux"}
+    for path, value in _flatten(scalars.aux):
+        named["/".join(map(str, ("aux", *path)))] = value
+    copy = HostCopy(list(named.values()))
+    return lambda: dict(zip(named, copy.numbers(), strict=True))
+
+
+@dataclass(frozen=True, repr=False)
+class Metrics(_Scalars):
+    """One step's figures as 0-d tensors, equal on all ranks."""
+
+    loss: Tensor
+    weight: Tensor
+    grad_norm: Tensor
+    loss_scale: Tensor
+    skipped: Tensor
+    lr: Tensor
+    aux: Any
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation(_Scalars):
+    """The result of `step.evaluate`. It also unpacks as `loss, aux`."""
+
+    loss: Tensor
+    weight: Tensor
+    aux: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.loss, self.aux))
+
+
+def loss_and_aux(result: Any) -> tuple[Tensor, Any]:
+    """Check what `loss_fn` returned."""
+    loss, aux = result, None
+    if type(result) in (tuple, list) and len(result) == 2:
+        loss, aux = result
+    if not isinstance(loss, Tensor):
+        hint = ""
+        if loss is None:
+            hint = " A Hugging Face model gives a loss only if the batch has labels."
+        elif hasattr(loss, "loss"):
+            hint = " Return its .loss."
+        raise LossError(
+            f"loss_fn returned a {type(loss).__name__}. It must return a scalar tensor or (loss, aux).{hint}"
+        )
+    if loss.numel() != 1 or not loss.is_floating_point():
+        raise LossError(
+            f"loss_fn returned a {loss.dtype} tensor of shape {list(loss.shape)}. The loss must be a floating-point "
+            "scalar: return its .mean()."
+        )
+    return loss.reshape(()) if loss.ndim else loss, aux
+
+
+class Means:
+    """This rank's share of the whole batch's mean loss and aux. An aux value is averaged where it was given."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.paths: list[Path] = []  # of the aux values that the ranks add up
+        self._loss: Tensor | None = None
+        self._aux: dict[Path, tuple[Tensor, float]] = {}  # a sum, and the share of the batch that is in it
+
+    def add(self, loss: Tensor, aux: Any, share: float) -> None:
+        part = loss.detach().float()
+        if share != 1:
+            part = part * share
+        self._loss = part if self._loss is None else self._loss + part
+        if aux is None:
+            return
+        for path, value in _flatten(aux):
+            part = _scalar(path, value).to(self.device, non_blocking=True) * share
+            total, shares = self._aux.get(path, (0, 0.0))
+            self._aux[path] = total + part, shares + share
+        self.paths = list(self._aux)
+
+    @property
+    def size(self) -> int:
+        return 1 + 2 * len(self.paths)
+
+    def values(self) -> list[Tensor]:
+        """The loss, then the sum and the share of each aux value: what the ranks add up."""
+        if self._loss is not None and not self.paths:
+            return [self._loss]
+        zero = torch.zeros((), device=self.device)
+        values = [zero if self._loss is None else self._loss]
+        for path in self.paths:
+            total, share = self._aux.get(path, (zero, 0.0))
+            values += [total, zero + share]
+        return values
+
+
+def means(values: list[Tensor], paths: list[Path]) -> tuple[Tensor, Any]:
+    """The loss and aux, from the sums over ranks of `Means.values`."""
+    if not paths:
+        return values[0], {}
+    found = {path: total / share for path, total, share in zip(paths, values[1::2], values[2::2], strict=True)}
+    return values[0], _unflatten(found)
+
+
+def _scalar(path: Path, value: Any) -> Tensor:
+    if isinstance(value, Tensor | int | float) and torch.as_tensor(value).numel() == 1:
+        return torch.as_tensor(value).detach().reshape(()).float()
+    form = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"type {type(value).__name__}"
+    raise LossError(
+        f"aux{''.join(f'[{key!r}]' for key in path)} has {form}. aux holds scalars, which are averaged like the loss. "
+        "Reduce it in loss_fn, or compute it with fmpt.apply."
+    )
+
+
+def _flatten(aux: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(aux, Mapping):
+        for key, value in aux.items():
+            yield from _flatten(value, (*path, str(key)))
+    elif isinstance(aux, tuple | list):
+        for key, value in zip(getattr(aux, "_fields", range(len(aux))), aux, strict=True):
+            yield from _flatten(value, (*path, key))
+    elif aux is not None:
+        yield path, aux
+
+
+def _unflatten(found: dict[Path, Tensor]) -> Any:
+    if () in found:
+        return found[()]
+    keys = list(dict.fromkeys(path[0] for path in found))
+    nested = {key: _unflatten({path[1:]: value for path, value in found.items() if path[0] == key}) for key in keys}
+    return tuple(nested.values()) if keys and keys == list(range(len(keys))) else nested

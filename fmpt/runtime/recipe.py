@@ -1,0 +1,126 @@
+"""What a step is made of: its settings, each stage inside its wrappers, and what it keeps between calls for speed."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fmpt.errors import ModelError, StateError
+from fmpt.model import binding, working_copy
+from fmpt.model.blocks import Block, find_blocks
+from fmpt.model.template import Template
+from fmpt.optim import Optimizer
+from fmpt.optim.schedules import describe
+from fmpt.runtime import divergence, fused
+from fmpt.runtime.batch import LabelCheck
+from fmpt.runtime.call import ModelStages
+from fmpt.runtime.frozen import Frozen
+from fmpt.runtime.metrics import loss_and_aux
+from fmpt.runtime.pool import Pool
+from fmpt.runtime.stages import Stage, Transform, nest, wrap, wrappers
+from fmpt.sharding.comm.orders import LearntOrders
+from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.layout import Layout, Policy
+from fmpt.sharding.mesh import Mesh, join
+from fmpt.sharding.packing import pack
+from fmpt.state import State, layout_of, moments_of, template_of, with_fields
+
+
+class Fitted(NamedTuple):
+    """A recipe's parts for the states of one model."""
+
+    update: fused.FusedUpdate
+    blocks: tuple[str, ...]  # the modules to send through the `block` stage
+
+
+class Recipe:
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        transforms: Iterable[Transform],
+        optimizer: Optimizer,
+        weight: Callable[[Any], Any] | None,
+        donate: bool,
+    ) -> None:
+        self.loss_fn, self.transforms, self.optimizer = loss_fn, nest(transforms), optimizer
+        self.weight, self.donate = weight, donate
+        self.text = "\n".join(map(repr, [*self.transforms, optimizer, f"weight={describe(weight)}"]))
+
+        of = functools.partial(wrappers, self.transforms)
+        self.policy = wrap(of("layout"), lambda index, policy: policy)
+        self.init = wrap(of("init"), _unchanged)
+        self.split = wrap(of("split"), lambda batch: [batch])
+        self.forward = wrap(of("forward"), lambda *args: loss_and_aux(loss_fn(*args)))
+        self.block = wrap(of("block"), _run_block)
+        self.reduce = wrap(of("reduce"), _unchanged) if of("reduce") else None
+        self.adjust = wrap(of("adjust"), lambda state, grads: grads)
+        self.write = wrap(of("write"), fused.write)
+        self.finish = wrap(of("finish"), divergence.count_stuck)
+        self.model_stages = ModelStages(
+            of("prepare"), wrap(of("prepare"), working_copy.prepare), wrap(of("bind"), binding.bind)
+        )
+        # The plain stages inside these two are made for each call.
+        self.around_gradients: tuple[Stage, ...] = of("gradients")
+        self.around_update: tuple[Stage, ...] = of("update")
+
+        self.pool, self.orders, self.labels = Pool(), LearntOrders(), LabelCheck()
+        self._fitted: dict[int, Fitted] = {}
+
+    def mesh(self) -> Mesh:
+        return self.policy(None, Policy(join(), compute_device())).mesh
+
+    def layout(self, template: Template, mesh: Mesh | None = None) -> Layout:
+        """The layout that this recipe gives a model. It carries the stages that the model needs to run on it."""
+        policy = self.policy(template.index, Policy(mesh or join(), compute_device()))
+        return pack(template.entries, replace(policy, model_stages=self.model_stages))
+
+    def blocks(self, template: Template, layout: Layout) -> tuple[str, ...]:
+        """None if nothing wraps the stage, since the plain one only calls the block."""
+        if self.block is _run_block:
+            return ()
+        return layout.policy.blocks or find_blocks(template.index)
+
+    def fitted(self, state: State) -> Fitted:
+        """The parts for `state`, which must be laid out as this recipe would lay it out."""
+        template, layout = template_of(state), layout_of(state)
+        known = self._fitted.get(id(template))
+        if known is not None and known.update.layout is layout:
+            return known
+        wanted = self.layout(template)
+        if wanted != layout:
+            raise _misfit(f"it is laid out for [{layout.settings}] and the step for [{wanted.settings}]")
+        lacking = set(self.init(with_fields(state, extras=Frozen())).extras) - set(state.extras)
+        if lacking:
+            raise _misfit(f"it lacks the extras {sorted(lacking)}")
+        update = fused.FusedUpdate(layout, self.optimizer, self.write, self.pool, self.donate)
+        known = self._fitted[id(template)] = Fitted(update, self.blocks(template, wanted))
+        weakref.finalize(template, _forget, weakref.ref(self), id(template))
+        return known
+
+    def require_trainable(self, state: State) -> None:
+        if not layout_of(state).trainable:
+            raise ModelError(
+                "The model has nothing to train: every weight is frozen. Set requires_grad on some, or choose them "
+                "with step.init(model, trainable=...). A frozen state can still be an argument of another step."
+            )
+        if state.opt_state.keys() != {"count", *self.optimizer.moments}:
+            raise _misfit(f"it holds the moments {sorted(moments_of(state))} of another optimizer")
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _run_block(block: Block, args: tuple, kwargs: dict) -> Any:
+    return block.forward(*args, **kwargs)
+
+
+def _misfit(cause: str) -> StateError:
+    return StateError(f"The state does not fit this step: {cause}. Carry it over with state = step.init(state).")
+
+
+def _forget(owner: "weakref.ref[Recipe]", key: int) -> None:
+    recipe = owner()
+    if recipe is not None:
+        recipe._fitted.pop(key, None)

@@ -1,0 +1,76 @@
+"""This rank's gradients before they are reduced: a flat buffer for each bucket, filled as autograd produces them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fmpt.ops import kernels
+from fmpt.runtime.pool import Pool
+from fmpt.sharding.layout import Bucket, Layout, Weight
+
+
+class LocalGradients:
+    """Buffers are fp32 sums. If `narrow`, each takes one microbatch only, and so can be in the compute dtype."""
+
+    def __init__(self, layout: Layout, pool: Pool, narrow: bool) -> None:
+        self.layout, self.pool, self.narrow = layout, pool, narrow
+        self.open: dict[int, Tensor] = {}  # by bucket, the oldest first
+        self.filled: set[int] = set()  # the weights that have a value in an open buffer
+        self.used = bytearray(len(layout.trained))
+        self._kernels = kernels(layout.device)
+        self._packed: set[int] = set()  # open buffers that were written whole
+
+    def dtype(self, bucket: Bucket) -> torch.dtype:
+        return bucket.dtype if self.narrow else torch.float32
+
+    def add(self, weight: Weight, grad: Tensor) -> None:
+        bucket, first = self.layout.buckets[weight.bucket], weight.index not in self.filled
+        self.used[weight.index] = True
+        self.filled.add(weight.index)
+        if bucket.index not in self.open:
+            if weight.numel == bucket.size and grad.dtype == self.dtype(bucket):
+                self.open[bucket.index] = grad.view(-1)
+                return
+            self.open[bucket.index] = self.new(bucket)
+        slot = self.open[bucket.index][weight.offset : weight.offset + weight.numel]
+        if first:
+            slot.copy_(grad.view(-1))
+        elif slot.dtype == torch.float32:
+            self._kernels.add(slot, (grad,), False)
+        else:
+            slot.add_(grad.view(-1))
+
+    def add_together(self, bucket: Bucket, weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:
+        """After a backward: all the gradients that it gave one bucket, in one pass."""
+        first = bucket.index not in self.open
+        if first:
+            self.open[bucket.index] = self.new(bucket)
+            self._packed.add(bucket.index)
+        starts = []
+        for weight in weights:
+            starts.append(weight.offset)
+            self.used[weight.index] = True
+        self._kernels.pack(self.open[bucket.index], starts, grads, first)
+
+    def used_flags(self) -> Tensor:
+        return torch.frombuffer(self.used, dtype=torch.bool).to(self.layout.device, non_blocking=True)
+
+    def new(self, bucket: Bucket) -> Tensor:
+        return self.pool.empty(bucket.size, self.dtype(bucket), self.layout.device)
+
+    def close(self, bucket: Bucket) -> Tensor:
+        """Take out a bucket's buffer, with zeros wherever no gradient came."""
+        if bucket.index not in self.open:
+            return self.new(bucket).zero_()
+        values = self.open.pop(bucket.index)
+        if bucket.index in self._packed:
+            self._packed.remove(bucket.index)
+            return values
+        for weight in bucket.weights:
+            if weight.index not in self.filled:
+                weight.within(values).zero_()
+            self.filled.discard(weight.index)
+        for gap in bucket.gaps:
+            values[gap].zero_()
+        return values
