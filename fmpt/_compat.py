@@ -84,7 +84,8 @@ NormWithStatistics = nn.modules.batchnorm._NormBase  # batch and instance norms 
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")  # how often it was changed in place
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
-use_count = Tensor._use_count  # above 1 while an autograd graph or a view holds the tensor
+# Above 1 while an autograd graph or a view holds the tensor.
+use_count = Tensor._use_count  # type: ignore[attr-defined]
 storage_address = torch._C._data_address  # type: ignore[attr-defined]
 is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 foreach_copy, foreach_add = torch._foreach_copy_, torch._foreach_add_  # one launch for many small tensors
@@ -106,10 +107,10 @@ def read_address(tensor: Tensor) -> int:
 
 
 def raw_alias(tensor: Tensor) -> Tensor:
-    """A tensor over the same memory that is never copied on write, and that does not keep the memory alive."""
+    """A contiguous tensor's twin over the same memory, that is never copied on write and does not keep it alive."""
     nbytes = tensor.numel() * tensor.itemsize
     storage = torch._C._construct_storage_from_data_pointer(read_address(tensor), tensor.device, nbytes)
-    return tensor.new_empty(0).set_(storage, 0, tensor.shape)
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
@@ -252,7 +253,7 @@ class TemporaryKernels:
             if not self._users:
                 self._library = torch._C._dispatch_library("IMPL", "aten", "")
                 for name, kernel in self._kernels.items():
-                    self._library.impl(name, self._key, kernel, True)
+                    self._library.impl(name, self._key, kernel, True)  # type: ignore[call-arg]
             self._users += 1
 
     def __exit__(self, *error: object) -> None:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fmpt.sharding import packing
 from tests import cuda, ranks
 from tests.programs import LONG
 
@@ -44,6 +45,13 @@ def pytest_runtest_setup(item):
     needs = getattr(item.get_closest_marker("gpu"), "kwargs", {})
     if needs.get("simulated", cuda.SIMULATED) != cuda.SIMULATED:
         pytest.skip("needs a real GPU" if cuda.SIMULATED else "needs the simulated device's counters")
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(request, monkeypatch):
+    """So that tiny models have several buckets too. `tests.ranks` passes the size on with each function."""
+    if not request.node.get_closest_marker("real_buckets"):
+        monkeypatch.setattr(packing, "SMALLEST", 256)
 
 
 def pytest_sessionfinish():

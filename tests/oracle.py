@@ -6,10 +6,8 @@ import optree
 import torch
 
 import fmpt
-from fmpt.sharding import packing
 
 TOLERANCE = {None: 1e-4, "fp16": 5e-3, "bf16": 3e-2}
-packing.SMALLEST = 256  # so that tiny models have several buckets too
 
 
 def plain(model, loss_fn, batches, optimizer, clip=None):

@@ -12,6 +12,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from fmpt.sharding import packing
 from fmpt.sharding.comm.startup import start_group
 from tests import cuda
 from tests.programs import LIMIT
@@ -27,7 +28,7 @@ def _serve(rank, size, store, pipe):
     start_group(dist.FileStore(store, size), rank, size, rank)
     while True:
         try:
-            function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())
+            function, args, kwargs, packing.SMALLEST = cloudpickle.loads(pipe.recv_bytes())
             pipe.send_bytes(cloudpickle.dumps((True, function(*args, **kwargs))))
         except EOFError:
             os._exit(0)
@@ -60,7 +61,7 @@ class Ranks:
         if not self.workers:
             self.start()
         for _, pipe in self.workers:
-            pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
+            pipe.send_bytes(cloudpickle.dumps((function, args, kwargs, packing.SMALLEST)))
 
     def answer(self, rank):
         """One rank's result of what was sent."""

@@ -1,4 +1,4 @@
-"""Imports point one way, and the public names and signatures stay as they were released."""
+"""The package keeps its shape, and the public names and signatures stay as they were released."""
 
 import ast
 import graphlib
@@ -7,19 +7,13 @@ import inspect
 import fmpt
 from tests.programs import ROOT
 
-LAYERS = [
-    "errors table shadow",
-    "ops",
-    "sharding",
-    "model",
-    "core",
-    "transforms",
-    "build",
-    "checkpoint",
-    "importers tools",
-    "__init__",
-    "cli",
-]
+USERS_OF_TRANSFORMS = (
+    "fmpt.__init__",
+    "fmpt.build",
+    "fmpt.transforms.__init__",
+    "fmpt.tools.laws",
+    "fmpt.integrations.configs",
+)
 FILES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "fmpt").rglob("*.py")}
 
 
@@ -32,19 +26,57 @@ def imports(path):
                 yield from [name for name in options if name in FILES][:1]
 
 
-def layer(module):
-    return next((at for at, names in enumerate(LAYERS) if module.split(".")[1] in names.split()), LAYERS.index("core"))
-
-
 def test_imports_point_one_way():
     graph = {module: set(imports(path)) for module, path in FILES.items()}
-    assert "fmpt.passes" in graph["fmpt.step"]
+    assert "fmpt.runtime.gradients" in graph["fmpt.step"]
     graphlib.TopologicalSorter(graph).prepare()
     for module, used in graph.items():
-        assert all(layer(other) <= layer(module) for other in used), module
-        if module.startswith("fmpt.transforms.") and not module.endswith("__init__"):
-            assert not any(other.startswith("fmpt.transforms") for other in used), module
         assert ast.get_docstring(ast.parse(FILES[module].read_text())), module
+        if module.startswith("fmpt.ops."):
+            assert all(other.startswith(("fmpt.ops.", "fmpt._compat")) for other in used), module
+        if any(other.startswith("fmpt.transforms.") for other in used):
+            assert module.startswith(USERS_OF_TRANSFORMS), module
+
+
+def test_the_top_of_the_package_is_short_and_the_tests_mirror_it():
+    assert {path.stem for path in (ROOT / "fmpt").glob("*.py")} == set(
+        ["__init__", "_compat", "build", "cli", "errors", "state", "step"]
+    )
+    for package in (ROOT / "fmpt").glob("*/__init__.py"):
+        assert list((ROOT / "tests" / package.parent.name).glob("test_*.py")), package
+
+
+def own_names(tree):
+    """The names that a module defines or assigns."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.id if isinstance(node, ast.Name) else node.attr
+
+
+def test_no_module_uses_a_private_name_of_another_or_of_torch():
+    of_named_tuples_and_python = {"_replace", "_asdict", "_make", "_exit"}
+    for module, path in FILES.items():
+        tree = ast.parse(path.read_text())
+        used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                used |= {*node.module.split("."), *(alias.name for alias in node.names)}
+        private = {name for name in used if name.startswith("_") and not name.endswith("__")}
+        private -= {*own_names(tree), *of_named_tuples_and_python, "_compat", "_fields"}
+        assert module == "fmpt._compat" or not private, (module, private)
+
+
+def test_the_plain_step_and_the_tools_name_no_transform_and_no_slot():
+    names = {"amp", "clip", "accumulate", "remat", "compile", "offload", "zero_shard", "tensor_parallel"}
+    for module, path in FILES.items():
+        if module.startswith(("fmpt.step", "fmpt.runtime", "fmpt.model", "fmpt.tools")):
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.Compare):
+                    assert getattr(node.comparators[0], "value", None) not in names, module
+                if isinstance(node, ast.Attribute) and not module.startswith("fmpt.tools"):
+                    assert node.attr not in ("sharded", "offload"), module
 
 
 def public(owner, prefix, names):
@@ -67,3 +99,11 @@ def public(owner, prefix, names):
 
 def test_public_names_and_signatures():
     assert list(public(fmpt, "fmpt.", fmpt.__all__)) == (ROOT / "tests/public_api.txt").read_text().splitlines()
+
+
+def test_public_modules_can_be_imported_from():
+    from fmpt.schedules import cosine
+
+    from fmpt.optim import adamw
+
+    assert (adamw, cosine) == (fmpt.optim.adamw, fmpt.schedules.cosine)

@@ -32,8 +32,14 @@ def test_learns(name, ranks):
         "whisper": "lr: 2.70e-05",
         "zero3": "zero=3",
         "everything": "tp=2x2",
+        "from_config": "reduce_bucket_size",
     }
-    assert expected.get(name, "reduce_bucket_size") in output
+    assert expected[name] in output
+
+
+def test_sam_learns():
+    first, *_, last = losses(python("examples/sam.py"))
+    assert last < first
 
 
 def test_torchrun_restarts_to_the_same_weights(tmp_path):

@@ -16,7 +16,7 @@ import fmpt
 from fmpt.checkpoint import folder
 from fmpt.integrations.configs.syntax import assignments
 from tests import models
-from tests.importers.test_colossalai import NEW, OLD
+from tests.integrations.test_colossalai import NEW, OLD
 from tests.oracle import same_bits
 from tests.programs import ROOT
 

@@ -16,8 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fmpt
 from fmpt.runtime import scalars
+from fmpt.runtime.grads import raw_sums
 from tests import models
-from tests.oracle import leaves, obeys_law, plain, same_bits, tree_map
+from tests.oracle import distance, leaves, obeys_law, plain, same_bits, tree_map
 from tests.ranks import on, rank, world
 
 SETTINGS = [
@@ -152,16 +153,18 @@ def test_one_microbatch_on_one_rank_keeps_its_gradient_in_16_bits_and_transforms
     seen = []
 
     def adjust(inner, state, grads):
-        seen.append(({total.dtype for total in grads._sums.buckets}, {part.dtype for part in grads.sums.values()}))
+        seen.append(({total.dtype for total in raw_sums(grads).buckets}, {part.dtype for part in grads.sums.values()}))
         return inner(state, grads)
 
-    step = fmpt.build_step(models.mse, fmpt.Transform("see", adjust=adjust), amp=amp)
+    step = fmpt.build_step(models.mse, fmpt.Transform("see", adjust=adjust), amp=amp, optimizer=fmpt.optim.sgd(1))
     state, (batch,) = step.init(models.mlp(width=width)), models.points(1)
     once = step(state, batch)[0]
     # Halving the seed is exact in bf16, so two equal microbatches add up in fp32 to the same bits.
     twice = step(state, fmpt.Microbatches([batch, batch]))[0]
     assert seen == [({state.params["0.weight"].dtype}, {torch.float32}), ({torch.float32}, {torch.float32})]
-    assert amp != "bf16" or same_bits(once, twice)
+    # In fp16 it is exact but for the few values that become subnormal.
+    start, tolerance = fmpt.state_dict(state), 0 if amp == "bf16" else 1e-3
+    assert distance(fmpt.state_dict(twice), fmpt.state_dict(once), start) <= tolerance
 
 
 def test_inputs_and_buffers_are_never_cast_and_masters_are_always_fp32():
@@ -271,13 +274,17 @@ class Reads(TorchDispatchMode):
         return self.made[-1]
 
 
+NAME = "as_number_on_cpu"
+
+
 @contextlib.contextmanager
 def scalars_as_on_a_gpu():
-    """`scalars.read` leaves tensors as they are, in every module that uses it."""
-    users = [m for name, m in sys.modules.items() if name.startswith("fmpt") and vars(m).get("read") is scalars.read]
+    """`as_number_on_cpu` leaves tensors as they are, in every module that uses it."""
+    real = scalars.as_number_on_cpu
+    users = [m for name, m in sys.modules.items() if name.startswith("fmpt") and vars(m).get(NAME) is real]
     with contextlib.ExitStack() as stack:
         for module in users:
-            stack.enter_context(mock.patch.object(module, "read", lambda value: value))
+            stack.enter_context(mock.patch.object(module, NAME, lambda value: value))
         yield
 
 

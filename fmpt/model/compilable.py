@@ -27,7 +27,7 @@ class _Dense(torch.autograd.Function):
 
 @contextlib.contextmanager
 def dense_weights(name: str, module: nn.Module, trusted: bool) -> Iterator[None]:
-    """Compiled code asks for each weight's address, which would copy it in every step. A `trusted` block is spared that.
+    """Compiled code asks for each weight's address, which would copy it each step. A `trusted` block is spared that.
 
     What autograd saves of a lazy weight is a note to fetch it again, so it is still freed after forward.
     """

@@ -107,10 +107,10 @@ class _Closures:
         for cell in self._cells:
             self.memo[id(cell)].cell_contents = self._copied(cell.cell_contents)
         for function in self._functions:
-            twin = self.memo[id(function)]
+            twin: Any = self.memo[id(function)]
             twin.__defaults__ = tuple(map(self._copied, function.__defaults__ or ()))
             twin.__kwdefaults__ = {name: self._copied(value) for name, value in (function.__kwdefaults__ or {}).items()}
-            vars(twin).update({name: self._copied(value) for name, value in vars(function).items()})
+            twin.__dict__.update({name: self._copied(value) for name, value in vars(function).items()})
 
     def _copied(self, value: Any) -> Any:
         return copy.deepcopy(value, self.memo) if self._leads_inside(value) else value

@@ -28,7 +28,7 @@ class Guarded(nn.Parameter):
     """The class that the caller's weights have while any call runs. Outside a call they behave as ever."""
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         asked = function.__self__ if function.__name__ == "__get__" else function
         if _forbidden.get() and getattr(asked, "__name__", "") not in _HARMLESS:
             for value in optree.tree_leaves((args, kwargs)):

@@ -94,7 +94,7 @@ class WorkingCopy:
 
     def buffers(self) -> dict[str, Any]:
         """During a call: the buffers as they are now. The model may have replaced some."""
-        found = dict(zip(self._buffer_names, self._bound[len(self._weights) :], strict=True))
+        found: dict[str, Any] = dict(zip(self._buffer_names, self._bound[len(self._weights) :], strict=True))
         for name, slot in self._buffer_slots.items():
             found[name] = own_buffers(slot.module).get(slot.key)
         return found

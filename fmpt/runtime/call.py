@@ -1,4 +1,4 @@
-"""One trip of all ranks through the model: each state is bound to a working copy, and the ranks end or fail together."""
+"""One trip of all ranks through the model: states are bound to working copies, and the ranks end or fail together."""
 
 import contextvars
 import functools

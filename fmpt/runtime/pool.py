@@ -68,7 +68,7 @@ def _allocate(nbytes: int) -> tuple[torch.UntypedStorage, int]:
 
 
 def _tensor(storage: torch.UntypedStorage, start: int, size: int, dtype: torch.dtype) -> Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, start // dtype.itemsize, (size,))
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, start // dtype.itemsize, (size,), (1,))
 
 
 @functools.cache

@@ -22,7 +22,7 @@ class StepTransaction(Transaction):
             self._expected = Commit(state.params, self.debts)
 
     def commit(self, state: State) -> Commit:
-        """For an update that starts now. If a transform has held a vote or made an update, the ranks must meet again."""
+        """For an update that starts now. If a transform has held a vote or made an update, the ranks meet again."""
         if self._expected is None or not self.debts:
             with Agreement(self.group, self.call):
                 pass

@@ -50,7 +50,7 @@ class Mesh:
     def members(self, *axes: str) -> list[list[int]]:
         """Each set of ranks that differ only along `axes`."""
         others = " ".join(axis for axis in AXES if axis not in axes)
-        ranks = np.arange(self.ranks).reshape(self.shape)
+        ranks: Any = np.arange(self.ranks).reshape(self.shape)
         return rearrange(ranks, f"{' '.join(AXES)} -> ({others}) ({' '.join(axes)})").tolist()
 
     def group(self, *axes: str) -> Group:

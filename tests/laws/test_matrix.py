@@ -28,6 +28,17 @@ def test_precision_zero_accumulation(ranks, amp, zero):
     on(ranks, run)
 
 
+@pytest.mark.real_buckets
+@pytest.mark.parametrize(("ranks", "zero"), [(1, 0), (2, 0), (2, 1), (2, 2), (3, 3)])
+def test_with_buckets_of_the_size_that_users_get(ranks, zero):
+    def run():
+        for width in (32, 256):  # one bucket, and several
+            _, state = language(lambda width=width: models.gpt2(n_embd=width), steps=2, amp="bf16", zero=zero, accum=2)
+        assert len(state.master.buckets) > 2
+
+    on(ranks, run)
+
+
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 @pytest.mark.parametrize("make", [models.gpt2, models.llama])
 @pytest.mark.parametrize(("tp", "mode"), [(2, "1d"), (4, "1d"), (4, "2d")])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import fmpt
+from fmpt.step import variant
 from tests.laws import drawn
 from tests.oracle import TOLERANCE, distance, plain, same_bits, trained
 from tests.ranks import on
@@ -80,7 +81,7 @@ def _step(batch):
 
 def _fork(batch):
     step = _live["step"]
-    step._variant(step._transforms)(_live["state"].replace(lr_factor=9), step.shard(batch))
+    variant(step)(_live["state"].replace(lr_factor=9), step.shard(batch))
 
 
 def _relayout(optimizer, composition):

@@ -9,6 +9,7 @@ import fmpt
 from fmpt.model.template import Template
 from fmpt.sharding.mesh import Mesh
 from fmpt.sharding.packing import PIECE
+from fmpt.step import recipe_of
 from tests import models
 from tests.laws.test_unusual_models import Stack
 from tests.oracle import obeys_law
@@ -68,7 +69,7 @@ def test_messages_stay_large_for_an_8b_llama(zero):
         template = Template.of(models.llama(**sizes, num_attention_heads=32, num_key_value_heads=8, head_dim=128))
     step, counts = fmpt.build_step(models.own_loss, amp="bf16", zero=zero), []
     for ranks in (8, 64, 256, 1024):
-        buckets = [bucket for bucket in step._layout(template, Mesh(0, ranks)).buckets if bucket.unit]
+        buckets = [bucket for bucket in recipe_of(step).layout(template, Mesh.of(ranks)).buckets if bucket.unit]
         pieces = sorted(bucket.size // ranks for bucket in buckets)
         assert pieces[len(pieces) // 10] >= PIECE / 2 and pieces[-1] * ranks < 8e9 / 8
         counts.append(len(buckets))

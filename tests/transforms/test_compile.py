@@ -1,12 +1,30 @@
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 
 import fmpt
 from tests import models
 from tests.laws.test_matrix import language
-from tests.ops.test_lookups import IDS, Table, loss_fn
 from tests.oracle import obeys_law
+from tests.precision.test_lookups import IDS, Table, loss_fn
 from tests.ranks import on
+
+
+@contextlib.contextmanager
+def compiling(operator):
+    """Requires that the compiler is given a graph that has `operator`."""
+    torch._dynamo.reset()
+    graphs, real = [], torch._TorchCompileInductorWrapper.__call__
+
+    def note(backend, graph, *args, **kwargs):
+        graphs.append(graph.code)
+        return real(backend, graph, *args, **kwargs)
+
+    with mock.patch.object(torch._TorchCompileInductorWrapper, "__call__", note):
+        yield
+    assert any(operator in code for code in graphs), graphs
 
 
 def blocks():
@@ -39,14 +57,26 @@ def test_repeated_lookups_are_summed_in_fp32():
     def lookup(weight, ids):
         return weight[ids] + torch.nn.functional.embedding(ids, weight, sparse=True)
 
-    torch._dynamo.reset()
-    obeys_law(lambda: Tables([Table(lookup), Table(lookup)]), loss_fn, [IDS], amp="bf16", compile=True)
+    with compiling("embedding"):
+        obeys_law(lambda: Tables([Table(lookup), Table(lookup)]), loss_fn, [IDS], amp="bf16", compile=True)
 
 
 @pytest.mark.parametrize("settings", [{"zero": 3, "amp": "bf16"}, {"tp": 2}])
 def test_gpt2(settings):
     def run():
-        torch._dynamo.reset()
-        language(lambda: models.gpt2(use_cache=False), compile=True, **settings)
+        with compiling("layer_norm"):
+            language(lambda: models.gpt2(use_cache=False), compile=True, **settings)
 
     on(2, run)
+
+
+def test_a_compiled_block_does_not_copy_its_weights_in_every_step():
+    def loss_fn(model, batch):
+        loss = models.mse(model, batch)
+        still_shared.append(torch._C._is_cow_tensor(model[1][0].weight))
+        return loss
+
+    still_shared, step = [], fmpt.build_step(loss_fn, compile=True)
+    with compiling("linear"):
+        fmpt.fit(step, step.init(blocks()), models.points(3), progress=False)
+    assert still_shared[1:] == [True, True]

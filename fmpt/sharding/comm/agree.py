@@ -8,7 +8,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import torch
 
@@ -49,7 +49,7 @@ class Agreement:
         self.same = ""
         self.numbers: Sequence[float] = ()
 
-    def __enter__(self) -> "Agreement":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -72,7 +72,7 @@ class Transaction(Agreement):
     are left run before any vote, so a rank that votes early meets the others there.
     """
 
-    def __enter__(self) -> "Transaction":
+    def __enter__(self) -> Self:
         self.debts: deque[StandIn] = deque()
         self._token = _debts.set(self.debts)
         return self

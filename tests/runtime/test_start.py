@@ -34,10 +34,18 @@ def test_own_initialisers_give_every_layout_the_same_weights(make):
     for ranks, settings in LAYOUTS[1:]:
         assert same_bits(on(ranks, started, make, settings, seed=3)[-1], (weights, buffers))
     assert not same_bits(started(make, {}, seed=4)[0], weights)
-    real = make()
+    torch.manual_seed(0)
+    real, others = make(), [make().state_dict() for _ in range(20)]
     torch.testing.assert_close(buffers, dict(real.named_buffers()))
     for name, want in real.state_dict().items():
-        assert float(weights[name].norm()) == pytest.approx(float(want.norm()), rel=0.1 if want.numel() > 999 else 3)
+        if want.eq(want.flatten()[0]).all():  # zeros or ones
+            assert torch.equal(weights[name], want), name
+        else:
+            # The spread of n draws, about its own mean, is known to about 1 / sqrt(2 n). Allow four times that.
+            draws = torch.stack([each[name] for each in others])
+            spread, allowed = float(draws.std()), 4 / (2 * want.numel()) ** 0.5
+            assert float(weights[name].std()) == pytest.approx(spread, rel=min(allowed, 0.9)), name
+            assert abs(float(weights[name].mean() - draws.mean())) < 4 * spread / want.numel() ** 0.5, name
     matrices = [
         values.flatten()[:4].tolist() for name, values in weights.items() if values.ndim == 2 and "embed" not in name
     ]

@@ -6,6 +6,7 @@ import torch
 
 import fmpt
 from fmpt import cli
+from fmpt.step import recipe_of
 from tests import models
 from tests.oracle import distance, plain
 from tests.programs import ROOT
@@ -97,7 +98,7 @@ def test_schedules_and_the_program_that_is_printed(read, kind, warm, total, shap
             want = 1e-4 + (0.02 - 1e-4) * rise
         else:
             want = 1e-4 + (1e-3 - 1e-4) * (rise if i < warm else max(0, (total - i) / rest))
-        assert config["optimizer"].lr(update) == pytest.approx(want) == names["step"]._optimizer.lr(update)
+        assert config["optimizer"].lr(update) == pytest.approx(want) == recipe_of(names["step"]).optimizer.lr(update)
 
 
 def test_auto_values(read):
@@ -158,6 +159,6 @@ def test_command(capsys):
     assert cli.main(["config", str(ROOT / "examples/ds_config.json"), "--auto", "optimizer.params.lr=0.5"]) == 0
     names = {"loss_fn": models.mse}
     exec(capsys.readouterr().out, names)
-    assert "level=2" in repr(names["step"]) and names["step"]._optimizer.lr(99) == 0.5
+    assert "level=2" in repr(names["step"]) and recipe_of(names["step"]).optimizer.lr(99) == 0.5
     assert cli.main(["config", str(ROOT / "examples/ds_config.json")]) == 2
     assert "optimizer.params.lr" in capsys.readouterr().err

@@ -1,0 +1,151 @@
+"""The protocol is enough: built-in transforms can be written again from public names, and each stage runs as it says."""
+
+import dataclasses
+import functools
+
+import optree
+import pytest
+import torch
+from torch import nn
+
+import fmpt
+from tests import models
+from tests.laws.test_unusual_models import Stack
+from tests.oracle import obeys_law, same_bits
+from tests.ranks import on, world
+from tests.traffic import counted
+
+tree_map = functools.partial(optree.tree_map, namespace="fmpt")
+
+
+def own_accumulation(n):
+    def gradients(inner, state, batch, *args):
+        pieces = [tree_map(lambda rows, at=at: rows.tensor_split(n)[at], batch) for at in range(n)]
+        parts = [inner(state, piece, *args) for piece in pieces]
+        weight = sum(part.weight for part in parts)
+
+        def mean(*values):
+            return sum(
+                value * (part.weight / weight).to(value.device) for value, part in zip(values, parts, strict=True)
+            )
+
+        grads = parts[0].with_values(tree_map(mean, *(part.values for part in parts)))
+        return dataclasses.replace(grads, weight=weight, loss=mean(*(part.loss for part in parts)))
+
+    return fmpt.Transform("own_accumulation", settings={"n": n}, gradients=gradients)
+
+
+def own_zero_1():
+    return fmpt.Transform(
+        "own_zero_1",
+        layout=lambda inner, index, policy: inner(index, policy.shard("master")),
+        reduce=lambda inner, bucket: inner(bucket.scattered()),
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_accumulation_and_zero_1_from_public_names_obey_the_laws(ranks):
+    def run():
+        for amp in (None, "fp16"):
+            obeys_law(Stack, models.mse, models.points(), own_accumulation(3), own_zero_1(), lr=0.02, clip=0.5, amp=amp)
+        report = fmpt.check_transform(own_accumulation(2), own_zero_1())
+        assert report.ok, report
+
+    on(ranks, run)
+
+
+def test_that_zero_1_holds_and_sends_what_the_built_in_one_does():
+    def run():
+        found = []
+        for transform in (own_zero_1(), fmpt.zero_shard(1), fmpt.zero_shard(0)):
+            torch.manual_seed(0)
+            step = fmpt.build_step(models.mse, transform)
+            state = step.init(Stack())
+            with counted() as calls:
+                state, _ = step(state, step.shard(models.points()[0]))
+            found.append((fmpt.memory(state).total, calls, fmpt.state_dict(state)))
+        own, built_in, none = found
+        assert own[:2] == built_in[:2] and same_bits(own[2], built_in[2]) and own[0] < 0.7 * none[0]
+
+    on(3, run)
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("half", ["layout", "reduce"])
+def test_either_half_of_it_alone_is_still_right(half, ranks):
+    def run():
+        transform = fmpt.Transform("half", **{half: getattr(own_zero_1(), half)})
+        for settings in ({"amp": "bf16"}, {"accum": 2}):
+            obeys_law(Stack, models.mse, models.points(2), transform, lr=0.02, **settings)
+
+    on(ranks, run)
+
+
+@pytest.mark.parametrize(("ranks", "settings"), [(1, {}), (2, {}), (3, {"zero": 3, "accum": 2})], ids=str)
+def test_a_reduce_stage_sees_every_weight_and_may_change_what_is_sent(ranks, settings):
+    def run():
+        seen = set()
+
+        def reduce(inner, bucket):
+            seen.update(bucket.names)
+            return inner(bucket.with_values(bucket.values * 2))
+
+        plain, doubling = (
+            fmpt.build_step(models.mse, *more, **settings) for more in ([], [fmpt.Transform("double", reduce=reduce)])
+        )
+        state, batch = plain.init(Stack()), models.points()[0]
+        want = tree_map(lambda grad: grad * 2, plain.gradients(state, batch).values)
+        assert same_bits(doubling.gradients(state, batch).values, want) and seen == set(state.master)
+
+    on(ranks, run)
+
+
+class Squashed(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x).tanh()
+
+
+def squash(model):
+    model.blocks[1] = Squashed(model.blocks[1])
+    return model
+
+
+@pytest.mark.parametrize("settings", [{}, {"zero": 3, "remat": True}, {"tp": 2}], ids=str)
+def test_a_prepare_stage_may_swap_layers_once_and_apply_sees_them(settings):
+    def run():
+        prepared, (batch,) = [], models.points(1)
+
+        def prepare(inner, model, layout):
+            prepared.append(layout.mesh.ranks)
+            return inner(squash(model), layout)
+
+        def whole_loss(model, batch):
+            with_it = squash(Stack())
+            weights = {name.replace("blocks.1.", "blocks.1.layer."): w for name, w in model.named_parameters()}
+            return models.mse(functools.partial(torch.func.functional_call, with_it, weights), batch)
+
+        transform = fmpt.Transform("squash", prepare=prepare)
+        step, state = obeys_law(
+            Stack, models.mse, models.points(), transform, lr=0.02, whole_loss=whole_loss, **settings
+        )
+        torch.testing.assert_close(fmpt.apply(state, models.mse, batch), step.evaluate(state, batch).loss)
+        assert prepared == [world()]
+
+    on(2, run)
+
+
+@pytest.mark.parametrize("settings", [{}, {"zero": 3}, {"tp": 2, "amp": "bf16"}], ids=str)
+def test_the_block_stage_always_runs(settings):
+    def run():
+        seen = []
+        spy = fmpt.Transform("spy", block=lambda inner, block, *rest: (seen.append(block.name), inner(block, *rest))[1])
+        step = fmpt.build_step(models.mse, spy, **settings)
+        step(step.init(Stack(count=2)), models.points()[0])
+        assert seen == ["blocks.0", "blocks.1"]
+
+    on(2, run)

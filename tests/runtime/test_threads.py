@@ -1,0 +1,64 @@
+"""Threads step at once, each with its own random stream, and a thread that does not use fmpt notices nothing."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fmpt
+from tests import models
+from tests.laws.test_unusual_models import Checkpointed
+from tests.oracle import same_bits
+from tests.programs import LIMIT
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("settings", [{}, {"amp": "bf16", "remat": True, "accum": 2}], ids=str)
+def test_steps_that_overlap_give_the_bits_that_they_give_alone(settings):
+    def loss_fn(model, batch, meet):
+        x = batch["x"]
+        for _ in range(3):
+            meet()
+            x = F.dropout(x, 0.1) + torch.randn_like(x) / 10
+        return models.mse(model, {**batch, "x": x})
+
+    def train(state, meet):
+        for batch in models.points():
+            state, _ = step(state, batch, meet)
+        return state
+
+    step = fmpt.build_step(loss_fn, **settings)
+    first = step.init(Checkpointed(lambda: nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.3))))
+    starts, outside = [first, first, first.replace(rng=7)], torch.get_rng_state()
+    barrier = threading.Barrier(len(starts), timeout=LIMIT)
+    with ThreadPoolExecutor(len(starts)) as threads:
+        together = list(threads.map(train, starts, [barrier.wait] * len(starts)))
+    assert same_bits(together, [train(state, int) for state in starts])
+    assert not same_bits(together[0].master, together[2].master)
+    assert torch.equal(torch.get_rng_state(), outside) and torch.random.default_generator is torch.default_generator
+
+
+def test_another_threads_autocast_and_model_are_as_ever_while_steps_come_and_go():
+    model, done = models.mlp(), threading.Event()
+    step = fmpt.build_step(models.mse, amp="bf16")
+    state, (batch,) = step.init(model), models.points(1)
+
+    def outsider():
+        seen = set()
+        while not done.is_set():
+            with torch.autocast("cpu"):
+                y = model(batch["x"])
+                seen.add((y.exp().dtype, y.sum().dtype, torch.einsum("ij,ij", y.float(), y.float()).dtype))
+        return seen
+
+    with ThreadPoolExecutor() as threads:
+        seen = threads.submit(outsider)
+        try:
+            for _ in range(40):
+                step(state, batch)
+        finally:
+            done.set()
+    assert seen.result() == {(torch.bfloat16,) * 3}
