@@ -237,30 +237,52 @@ def random_operators() -> list[str]:
     return found
 
 
+def pass_through(op: Any, key: Any, keys: Any, args: tuple, kwargs: dict) -> Any:
+    """From a kernel on `key`: what would have happened without it."""
+    if not torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PythonDispatcher):
+        return op.redispatch(keys.remove(key), *args, **kwargs)
+    # The compiler's dispatcher would come back to the same kernel for ever.
+    if _is_composite(op):
+        return op.decompose(*args, **kwargs)
+    with without_key(key):
+        return op(*args, **kwargs)
+
+
 class TemporaryKernels:
     """Python kernels for aten operators, registered while any thread is inside this scope.
 
-    `torch.library.Library` does the same at several times the cost, which a step would pay each time.
+    `torch.library.Library` does the same at several times the cost, which a step would pay each time. The dispatcher
+    is not safe against removing a kernel that another thread is calling. So kernels report each thread that reaches
+    them from outside, and stay registered for as long as such a thread lives.
     """
 
     def __init__(self, key: Any, kernels: Mapping[str, Callable[..., Any]]) -> None:
         self._key, self._kernels = key, kernels
         self._lock, self._users = threading.Lock(), 0
+        self._library: Any = None
+        self._outsiders: set[threading.Thread] = set()
         self._retired: deque[list[Any]] = deque(maxlen=64)
+
+    def note_outsider(self) -> None:
+        self._outsiders.add(threading.current_thread())
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._users:
+            self._users += 1
+            if self._library is None:
                 self._library = torch._C._dispatch_library("IMPL", "aten", "")
                 for name, kernel in self._kernels.items():
-                    self._library.impl(name, self._key, kernel, True)  # type: ignore[call-arg]
-            self._users += 1
+                    self._library.impl(name, self._key, kernel, True)
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
             self._users -= 1
-            if not self._users:
-                if threading.active_count() > 1:  # another thread may be inside a kernel, which must outlive that
-                    find = torch._C._dispatch_get_computed_kernel_for_dispatch_key
-                    self._retired.append([find(f"aten::{name}", self._key) for name in self._kernels])
-                self._library.reset()
+            others = self._outsiders - {threading.current_thread()}
+            if self._users or any(thread.is_alive() for thread in others):
+                return
+            if threading.active_count() > 1:  # one may have just entered a kernel, which must outlive that
+                find = torch._C._dispatch_get_computed_kernel_for_dispatch_key
+                self._retired.append([find(f"aten::{name}", self._key) for name in self._kernels])
+            self._outsiders -= others
+            self._library.reset()
+            self._library = None

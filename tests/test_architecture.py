@@ -39,9 +39,8 @@ def test_imports_point_one_way():
 
 
 def test_the_top_of_the_package_is_short_and_the_tests_mirror_it():
-    assert {path.stem for path in (ROOT / "fmpt").glob("*.py")} == set(
-        ["__init__", "_compat", "build", "cli", "errors", "state", "step"]
-    )
+    top = {"__init__", "_compat", "build", "cli", "errors", "state", "step"}
+    assert {path.stem for path in (ROOT / "fmpt").glob("*.py")} == top
     for package in (ROOT / "fmpt").glob("*/__init__.py"):
         assert list((ROOT / "tests" / package.parent.name).glob("test_*.py")), package
 

@@ -19,12 +19,13 @@ from fmpt.model.index import ModelIndex
 Memo = dict[int, Any]  # as `copy.deepcopy` keeps it: by the id of an object, its copy
 
 _VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+_CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 _NEVER_COPIED = (type, types.ModuleType, enum.Enum, logging.Logger)
 
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
     """The `__dict__` of an ordinary object."""
-    if type(value) is OrderedDict or isinstance(value, (Tensor, types.FunctionType, types.MethodType, *_NEVER_COPIED)):
+    if type(value) is OrderedDict or isinstance(value, (Tensor, *_CALLABLES, *_NEVER_COPIED)):
         return None
     return getattr(value, "__dict__", None)
 
@@ -139,7 +140,7 @@ class _Closures:
 
 
 def _is_wrapper(value: Any) -> bool:
-    return isinstance(value, types.FunctionType | types.CellType | types.MethodType | functools.partial | tuple)
+    return isinstance(value, (*_CALLABLES, types.CellType, tuple))
 
 
 def translated(value: Any, known: Mapping[int, Any], carry: Callable[[Tensor], Any]) -> Any:

@@ -4,7 +4,6 @@ Copies are kept only because making one is slow. Each is put back as it was afte
 """
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -40,8 +39,8 @@ def _do_nothing() -> None:
 class _Root(nn.Module):
     """Has each module with weights or buffers as a child, so that `functional_call` can run any function with them."""
 
-    def __call__(self, function: Callable[[], Any]) -> Any:
-        return function()
+    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args)
 
 
 class WorkingCopy:
@@ -54,8 +53,11 @@ class WorkingCopy:
         self._placeholders = [placeholders[id(blank)] for blank in self._weights]
         self._placeholders += [placeholders[id(template.index.buffers[name])] for name in template.buffer_names]
         self._buffer_names = list(template.buffer_names)
-        self._root, self._paths, self._buffer_slots = _Root(), {}, {}  # type: ignore[var-annotated]
-        self._number_the_slots()
+        self._root = _Root()
+        self._slots: dict[str, tuple[dict, str, int]] = {}  # by path from the root: a dict, a key, and which tensor
+        self._buffer_slots: dict[str, Slot] = {}
+        self._find_the_slots()
+        self._replaced: int | None = None  # a weight that the last call took out of its slot
         self._attributes = Attributes(template.index.model, memo, set(map(id, self._placeholders)))
         self._modules = [vars(module) for module in self.index.modules.values()]
         self._bound: list[Tensor] = []
@@ -74,9 +76,8 @@ class WorkingCopy:
         if self.index.loose:
             tensors = self._by_placeholder()
             model = optree.tree_map(lambda leaf: tensors.get(id(leaf), leaf), model, namespace="fmpt")
-        self._slots = {path: bound[at] for path, at in self._paths.items()}
-        run = functools.partial(function, model)
-        return torch.func.functional_call(self._root, self._slots, (run,), tie_weights=False)
+        by_path = {path: bound[at] for path, (_, _, at) in self._slots.items()}
+        return torch.func.functional_call(self._root, by_path, (self._run, function, model), tie_weights=False)
 
     def module(self, name: str) -> nn.Module:
         """By its name in the user's model."""
@@ -101,34 +102,45 @@ class WorkingCopy:
 
     def edits(self, old: Edits, layout: Layout, is_weight: Callable[[Tensor], bool]) -> Edits:
         """After a call: the attributes that the model has changed, for the new state."""
-        for path, at in self._paths.items():
-            if at < len(self._weights) and self._slots[path] is not self._bound[at]:
-                raise changed_in_place(layout.weights[at].name)
+        if self._replaced is not None:
+            raise changed_in_place(layout.weights[self._replaced].name)
         return self._attributes.edits(old, self._by_placeholder, is_weight)
 
     def restore(self) -> bool:
         """After a call. Gives whether this copy is fit for another."""
-        self._bound, self._slots = [], {}
+        self._bound = []
         return self._attributes.restore()
+
+    def _run(self, function: Callable[[Any], Any], model: Any) -> Any:
+        self._replaced = None
+        try:
+            return function(model)
+        finally:
+            for owner, key, at in self._slots.values():
+                if owner.get(key) is not self._bound[at]:
+                    owner[key] = self._bound[at]  # so that `functional_call` finds the slot, which may be gone
+                    self._replaced = at if at < len(self._weights) else self._replaced
 
     def _by_placeholder(self) -> dict[int, Tensor]:
         return dict(zip(map(id, self._placeholders), self._bound, strict=True))
 
-    def _number_the_slots(self) -> None:
+    def _find_the_slots(self) -> None:
         places = {id(placeholder): at for at, placeholder in enumerate(self._placeholders)}
         children: dict[nn.Module, str] = {}
         for slot in [*self.index.weight_slots(), *self.index.buffer_slots()]:
             if id(slot.tensor) not in places:
                 _refuse_a_new_weight(slot)
                 continue
-            child = children.setdefault(slot.module, f"m{len(children)}")
-            at = self._paths[f"{child}.{slot.key}"] = places[id(slot.tensor)]
+            at, owner = places[id(slot.tensor)], own_parameters(slot.module)
             if at >= len(self._weights):
+                owner = own_buffers(slot.module)
                 self._buffer_slots[self._buffer_names[at - len(self._weights)]] = slot
+            child = children.setdefault(slot.module, f"module{len(children)}")
+            self._slots[f"{child}.{slot.key}"] = owner, slot.key, at
         vars(self._root).update({child: module for module, child in children.items()})
-        for at, placeholder in enumerate(self._placeholders):
-            if any(placeholder is leaf for leaf in self.index.loose.values()):
-                own_parameters(self._root)[f"t{at}"], self._paths[f"t{at}"] = placeholder, at
+        for leaf in self.index.loose.values():
+            at, owner = places[id(leaf)], own_parameters(self._root)
+            owner[f"leaf{at}"], self._slots[f"leaf{at}"] = leaf, (owner, f"leaf{at}", at)
 
 
 def _refuse_a_new_weight(slot: Slot) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmpt._compat import BACKEND_SELECT, TemporaryKernels, aten_operator, has_kernel, random_operators
+from fmpt._compat import BACKEND_SELECT, TemporaryKernels, aten_operator, has_kernel, pass_through, random_operators
 from fmpt.model.shadow import shadowed
 
 States = dict[torch.Generator, Tensor]
@@ -125,7 +125,9 @@ def _intercept() -> contextlib.ExitStack:
 @functools.cache
 def _swapping_kernels() -> TemporaryKernels:
     def kernel(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return _in_own_stream(op.redispatch, keys.remove(BACKEND_SELECT), *args, **kwargs)
+        if threading.get_ident() not in _streams.borrowers:
+            _swapping_kernels().note_outsider()
+        return _in_own_stream(pass_through, op, BACKEND_SELECT, keys, args, kwargs)
 
     # A factory such as `rand` has a kernel there already, and draws through one of the others.
     names = [name for name in random_operators() if not has_kernel(name, BACKEND_SELECT)]

@@ -1,4 +1,4 @@
-"""The protocol is enough: built-in transforms can be written again from public names, and each stage runs as it says."""
+"""The protocol is enough: built-in transforms can be written from public names, and each stage runs as it says."""
 
 import dataclasses
 import functools

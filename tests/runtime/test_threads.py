@@ -62,3 +62,20 @@ def test_another_threads_autocast_and_model_are_as_ever_while_steps_come_and_go(
         finally:
             done.set()
     assert seen.result() == {(torch.bfloat16,) * 3}
+    step(state, batch)  # the rules have stayed for as long as that thread might have been calling them
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::exp", "AutocastCPU")
+
+
+def test_another_thread_can_compile_under_autocast_during_a_step():
+    def outsider(x):
+        with torch.autocast("cpu"):
+            return torch.einsum("ij,jk->ik", x, x).softmax(-1).sum()
+
+    def loss_fn(model, batch):
+        with ThreadPoolExecutor() as threads:
+            results.append(threads.submit(torch.compile(outsider, backend="aot_eager"), torch.eye(4)).result())
+        return models.mse(model, batch)
+
+    results, step = [], fmpt.build_step(loss_fn, amp="bf16")
+    step(step.init(models.mlp()), models.points()[0])
+    assert same_bits(results, [outsider(torch.eye(4))])

@@ -63,7 +63,17 @@ class Lazy(Tensor):
         return self.values().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.values().numpy(force=force)
+        array = self.values().numpy(force=force)
+        array.setflags(write=False)
+        return array
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        raise changed_in_place(self.label)
 
     def data_ptr(self) -> int:
         raise ModelError(
