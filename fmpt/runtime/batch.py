@@ -62,8 +62,9 @@ class _Grouped:
 
     def __iter__(self) -> Iterator[Microbatches]:
         batches = iter(self.loader)
-        while len(items := list(itertools.islice(batches, self.n))) >= (self.n if self.drop_last else 1):
-            yield Microbatches(items)
+        while items := list(itertools.islice(batches, self.n)):
+            if len(items) == self.n or not self.drop_last:
+                yield Microbatches(items)
 
     @functools.cached_property
     def _pass(self) -> Iterator[Microbatches]:
@@ -73,7 +74,9 @@ class _Grouped:
         return next(self._pass)
 
     def __len__(self) -> int:
-        return len(self.loader) // self.n if self.drop_last else -(-len(self.loader) // self.n)
+        if self.drop_last:
+            return len(self.loader) // self.n
+        return math.ceil(len(self.loader) / self.n)
 
 
 def count_tokens(batch: Any, key: Any = "labels", shift: bool = True) -> int:
@@ -92,7 +95,9 @@ def count_tokens(batch: Any, key: Any = "labels", shift: bool = True) -> int:
         raise BatchError(
             f"count_tokens found no tensor {key!r} among {found}. Pass key= with the labels' name."
         ) from None
-    count = ((labels[..., 1:] if shift else labels) != IGNORED).sum()
+    if shift:
+        labels = labels[..., 1:]
+    count = (labels != IGNORED).sum()
     if count.is_cuda and _weighing.get():
         return cast(int, count)  # the step reads all its counts at once
     return int(count)
@@ -140,9 +145,11 @@ def _is_text(node: Any) -> bool:
 
 
 def _rows(leaf: Any) -> int | None:
-    if isinstance(leaf, _ARRAYS):
-        return leaf.shape[0] if leaf.ndim else None
-    return len(leaf) if _is_text(leaf) else None
+    if isinstance(leaf, _ARRAYS) and leaf.ndim:
+        return leaf.shape[0]
+    if _is_text(leaf):
+        return len(leaf)
+    return None
 
 
 def rows(batch: Any) -> int:
@@ -159,7 +166,9 @@ def cut(batch: Any, parts: int, wanted: Iterable[int]) -> list[Any]:
     counts = {path: count for path, leaf in found if (count := _rows(leaf)) is not None}
     if len(set(counts.values())) != 1 or any(isinstance(leaf, PackedSequence) for _, leaf in found):
         examples = {count: f"{path} has {count}" for path, count in reversed(counts.items())}
-        cause = f"its leaves disagree on rows ({listing(examples.values())})" if len(examples) > 1 else "it has no rows"
+        cause = "it has no rows"
+        if len(examples) > 1:
+            cause = f"its leaves disagree on rows ({listing(examples.values())})"
         raise BatchError(
             f"The batch cannot be cut into {parts}: {cause}. Give every tensor one row an example in dimension 0, "
             "or cut it yourself and pass each rank fmpt.Microbatches([...])."
@@ -227,12 +236,14 @@ def for_loss(batch: Any, device: torch.device) -> Any:
     """The batch as `loss_fn` gets it: on the device, and its own to change."""
 
     def move(_: str, leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            if leaf.device == device and not leaf.requires_grad:
-                return leaf.clone()
-            moved = leaf.detach().to(device, non_blocking=device.type != "cpu", copy=True)
-            return moved.requires_grad_() if leaf.requires_grad else moved
-        return leaf.to(device) if isinstance(leaf, PackedSequence) else leaf  # type: ignore[arg-type]
+        if isinstance(leaf, PackedSequence):
+            return leaf.to(device)  # type: ignore[arg-type]
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if leaf.device == device and not leaf.requires_grad:
+            return leaf.clone()
+        moved = leaf.detach().to(device, non_blocking=device.type != "cpu", copy=True)
+        return moved.requires_grad_(leaf.requires_grad)
 
     return map_leaves(move, batch)
 

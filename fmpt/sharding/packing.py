@@ -27,29 +27,48 @@ class Entry(NamedTuple):
     lookup: bool  # an embedding table, which backward does not read
 
 
+class _Kind(NamedTuple):
+    """What the weights of one bucket have in common."""
+
+    frozen: bool
+    unit: int
+    dtype: torch.dtype
+    axes: frozenset[int]
+
+
 def pack(entries: Sequence[Entry], policy: Policy) -> Layout:
     """Lay out `entries`, which are in the model's own order."""
     weights = [entry for entry in entries if entry.name == entry.names[0]]
     units = _units(weights, policy)
-    kinds: dict[tuple, list[Entry]] = {}
+    kinds: dict[_Kind, list[Entry]] = {}
     for entry in weights:
         axes = frozenset(cut.axis for cut in policy.splits.get(entry.name, ()))
-        kinds.setdefault((entry.trainable, units[entry.name], entry.dtype or policy.dtype, axes), []).append(entry)
+        kind = _Kind(not entry.trainable, units[entry.name], entry.dtype or policy.dtype, axes)
+        kinds.setdefault(kind, []).append(entry)
 
     buckets: list[Bucket] = []
     count = itertools.count()
-    for (trainable, unit, dtype, axes), members in sorted(kinds.items(), key=lambda kind: (not kind[0][0], kind[0][1])):
+    for kind in sorted(kinds, key=lambda kind: (kind.frozen, kind.unit)):
         placed, offset = [], 0
-        for entry in members:
+        for entry in kinds[kind]:
             split = policy.splits.get(entry.name, ())
             placed.append(Weight(entry.names, entry.shape, split, next(count), len(buckets), offset))
             offset += aligned(placed[-1].numel)
         size = aligned(max(offset, 1), policy.mesh.data_ranks)
-        buckets.append(Bucket(len(buckets), tuple(placed), size, dtype, trainable, axes, unit))
+        buckets.append(Bucket(len(buckets), tuple(placed), size, kind.dtype, not kind.frozen, kind.axes, kind.unit))
+    return Layout(policy, tuple(buckets), _visits(entries, units))
 
-    met = [(units[entry.names[0]], entry.lookup) for entry in entries if units[entry.names[0]]]
-    visits = [(unit, not all(lookup for _, lookup in run)) for unit, run in itertools.groupby(met, lambda at: at[0])]
-    return Layout(policy, tuple(buckets), tuple(visits))
+
+def _visits(entries: Sequence[Entry], units: dict[str, int]) -> tuple[tuple[int, bool], ...]:
+    """Each unit as the model's order meets it, tied ones again, and whether backward reads it there."""
+
+    def unit_of(entry: Entry) -> int:
+        return units[entry.names[0]]
+
+    visits = []
+    for unit, run in itertools.groupby(filter(unit_of, entries), unit_of):
+        visits.append((unit, not all(entry.lookup for entry in run)))
+    return tuple(visits)
 
 
 def _units(weights: Sequence[Entry], policy: Policy) -> dict[str, int]:

@@ -80,31 +80,50 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
     spoilt = [name for name, part in {**state.params, **state.buffers}.items() if part.isnan().any()]
     spoilt += [name for name, part in state.master.items() if part.isinf().any()]
     spoilt = list(dict.fromkeys(name for names in layout.mesh.world.share(spoilt) for name in names))
-    fault, rank = (first if seen.finite else wide if wide and not wide.finite else seen).fault or (None, None)
-    where = fault.where if fault else "the sum of the gradients"
-    if first.finite:
-        cause, fault, rank, where = "none" if first.weight else "empty", None, None, ""
-    elif spoilt:
-        cause, fault, rank, where = "weights", None, None, listing(spoilt, 4)
-    elif fault and fault.phase == INPUT:
-        cause = "input"
-    elif seen.finite or (wide and wide.finite):
-        cause = "scale" if seen.finite else "overflow"
-    else:
-        cause = "gradient" if fault is None or fault.phase == BACKWARD else "forward"
+    cause, found = _cause(first, seen, wide, bool(spoilt))
+    fault, rank = found or (None, None)
+    where = None
+    if cause == "weights":
+        where = listing(spoilt, 4)
+    elif not first.finite:
+        where = fault.where if fault else "the sum of the gradients"
 
     finding, remedy = (text.format(scale=scale, usable=usable) for text in _ADVICE[cause])
-    rows = [("first non-finite", where)] if where else []
-    rows += [("rank, microbatch", f"{rank}, {fault.microbatch}")] if fault else []
+    rows = []
+    if where:
+        rows.append(("first non-finite", where))
+    if fault:
+        rows.append(("rank, microbatch", f"{rank}, {fault.microbatch}"))
     rows += [("computing in", layout.settings), ("loss scale", f"{scale:g}")]
-    rows += [("underflow", f"{underflow:.2%} of gradient values are lost at scale {usable:g}")] if wide else []
-    notes = [
-        remedy
-        if cause != "none" or underflow < 0.05
-        else 'Many gradients underflow. Raise the scale, or use amp="bf16".'
-    ]
-    fields = {"cause": cause, "where": where or None, "rank": rank, "microbatch": fault and fault.microbatch}
-    return Diagnosis(finding, (), rows, notes, ok=cause == "none", underflow=underflow, **fields)  # type: ignore[arg-type]
+    if wide:
+        rows.append(("underflow", f"{underflow:.2%} of gradient values are lost at scale {usable:g}"))
+    if cause == "none" and underflow >= 0.05:
+        remedy = 'Many gradients underflow. Raise the scale, or use amp="bf16".'
+    microbatch = fault.microbatch if fault else None
+    fields: dict[str, Any] = {"cause": cause, "where": where, "rank": rank, "microbatch": microbatch}
+    return Diagnosis(finding, (), rows, [remedy], ok=cause == "none", underflow=underflow, **fields)
+
+
+def _cause(first: _Replay, lowest: _Replay, wide: _Replay | None, spoilt: bool) -> tuple[str, tuple[Fault, int] | None]:
+    """From the step as it is, at the `lowest` scale that was tried, and in bf16. Also gives the fault to blame."""
+    if first.finite:
+        return "none" if first.weight else "empty", None
+    if spoilt:
+        return "weights", None
+    found = lowest.fault
+    if lowest.finite:
+        found = first.fault
+    elif wide and not wide.finite:
+        found = wide.fault
+    if found and found[0].phase == INPUT:
+        return "input", found
+    if lowest.finite:
+        return "scale", found
+    if wide and wide.finite:
+        return "overflow", found
+    if found is None or found[0].phase == BACKWARD:
+        return "gradient", found
+    return "forward", found
 
 
 def _replay(step: Step, state: State, batch: Any, args: tuple) -> _Replay:

@@ -66,16 +66,19 @@ class Matrix:
             x = x.to(self.weight.leaf.dtype)  # now, so that 16 bits travel
         if self.inputs is None:
             return self.grid.fan_out(x, summa.ACROSS)
-        x = self.grid.take(x, self.tokens(len(x))) if self.in_blocks else x
+        if self.in_blocks:
+            x = self.grid.take(x, self.tokens(len(x)))
         return self.grid.take(x, self.inputs._replace(dim=1, axis=summa.ACROSS))
 
     def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """This rank's part of the outputs, or its partial sum where only the inputs are split."""
-        local = self.weight.local()
+        by_outputs = self.weight.local().movedim(self.out_dim, 0)
         if not self.in_blocks:
-            return F.linear(x, local if self.out_dim == 0 else local.T, bias)
-        y = summa.matmul(self.grid, x.to(local.dtype), local.T if self.out_dim == 0 else local)
-        return y if bias is None else y + self.grid.fan_out(bias, summa.DOWN)
+            return F.linear(x, by_outputs, bias)
+        y = summa.matmul(self.grid, x.to(by_outputs.dtype), by_outputs.T)
+        if bias is None:
+            return y
+        return y + self.grid.fan_out(bias, summa.DOWN)
 
     def collect(self, y: Tensor, lead: tuple[int, ...], bias: Tensor | None) -> Tensor:
         """Whole outputs, from what `times` gave. The bias is added here, once."""
@@ -83,8 +86,11 @@ class Matrix:
             y = self.grid.sum(y, summa.ACROSS)
         else:
             y = self.grid.join(y, self.outputs._replace(dim=1))
-            y = self.grid.join(y, self.tokens(torch.Size(lead).numel())) if self.in_blocks else y
-        return (y if bias is None else y + bias.to(y.dtype)).view(*lead, y.shape[1])
+        if self.in_blocks:
+            y = self.grid.join(y, self.tokens(torch.Size(lead).numel()))
+        if bias is not None:
+            y = y + bias.to(y.dtype)
+        return y.view(*lead, y.shape[1])
 
 
 def rows_of(x: Tensor) -> Tensor:
@@ -118,10 +124,12 @@ def _embedding(input: Tensor, weight: SplitWeight, padding_idx: int | None = Non
         # An id that no rank holds must fail as it does on one rank, not read as zeros.
         F.embedding(input, torch.zeros(weight.shape[0], 1, device=input.device))
         first = words.length * grid.mesh.cell[words.axis]
-        padding = -1 if padding_idx is None else padding_idx % weight.shape[0] - first
+        own_padding = None
+        if padding_idx is not None and first <= padding_idx % weight.shape[0] < first + words.length:
+            own_padding = padding_idx % weight.shape[0] - first
         elsewhere = (input < first) | (input >= first + words.length)
         ids = (input - first).masked_fill(elsewhere, 0)
-        y = F.embedding(ids, weight.local(), padding if 0 <= padding < words.length else None)
+        y = F.embedding(ids, weight.local(), own_padding)
         y = grid.sum(y.masked_fill(elsewhere.unsqueeze(-1), 0), words.axis)
     return y if width is None else grid.join(y, width._replace(dim=input.ndim))
 
