@@ -101,6 +101,15 @@ def copy_on_write(tensor: Tensor) -> Tensor:
             return tensor.clone()
 
 
+def is_inside_a_transform(tensor: Tensor) -> bool:
+    """Whether it was made inside `torch.func.vmap`, `grad` or the like, and means nothing outside."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not is_inside_a_transform(tensor)
+
+
 def read_address(tensor: Tensor) -> int:
     """`data_ptr()` for a kernel that only reads, which therefore need not copy memory that is shared."""
     return storage_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize

@@ -199,6 +199,15 @@ def map_storage(function: Callable[..., Tensor], *states: State) -> State:
     return optree.tree_map(on_node, *states, is_leaf=is_flat, namespace="fmpt")
 
 
+def has_weights_of(state: State, origin: State | None) -> bool:
+    """For a `state` that shares the `Static` of `origin`. Only a `tree_map` can have parted their weights."""
+    if state is origin or state._trusted:
+        return True
+    if origin is None:
+        return False
+    return all(map(torch.equal, conformed(state).master.buckets, conformed(origin).master.buckets))
+
+
 def require_alive(state: State) -> None:
     for part in _donated_parts(state):
         part.lease.check()

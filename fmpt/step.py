@@ -9,7 +9,7 @@ from fmpt.optim import Optimizer
 from fmpt.optim.schedules import describe
 from fmpt.runtime import gradients, start, update
 from fmpt.runtime.batch import Microbatches, cut
-from fmpt.runtime.grads import Grads, belonging_to, require_grads_of
+from fmpt.runtime.grads import Grads, belonging_to, require_fitting, require_grads_of
 from fmpt.runtime.metrics import Evaluation, Metrics
 from fmpt.runtime.recipe import Recipe
 from fmpt.runtime.stages import Transform, wrap
@@ -35,14 +35,14 @@ class Step(Reported):
     def gradients(self, state: State, batch: Any, *args: Any) -> Grads:
         """The first half of a step: the gradient of the whole batch's loss. `state` is never donated. Collective."""
         with StepTransaction("step.gradients", state) as transaction:
-            return self._gradients(transaction, ready(state), batch, args)
+            return belonging_to(state, self._gradients(transaction, ready(state), batch, args))
 
     def update(self, state: State, grads: Grads) -> tuple[State, Metrics]:
         """The second half of a step, with `grads` that were taken at `state`. Collective."""
         with StepTransaction("step.update", state, self._recipe.donate, updates=True) as transaction:
-            state = ready(state)
+            given, state = state, ready(state)
             with Agreement(layout_of(state).mesh.world, "step.update") as agreement:
-                require_grads_of(state, grads)
+                require_grads_of(given, grads)
                 self._recipe.fitted(state)
                 self._recipe.require_trainable(state)
                 grads = update.at_own_rate(self._recipe, state, grads)
@@ -90,8 +90,11 @@ class Step(Reported):
         return cut(batch, mesh.data_ranks, [mesh.data_rank])[0]
 
     def _gradients(self, transaction: StepTransaction, state: State, batch: Any, args: tuple) -> Grads:
-        plain = functools.partial(gradients.gradients, self._recipe, transaction)
-        return belonging_to(state, wrap(self._recipe.around_gradients, plain)(state, batch, *args))
+        recipe = self._recipe
+        if not recipe.around_gradients:
+            return gradients.gradients(recipe, transaction, state, batch, *args)
+        stage = wrap(recipe.around_gradients, functools.partial(gradients.gradients, recipe, transaction))
+        return update.at_own_rate(recipe, state, require_fitting(state, stage(state, batch, *args)))
 
     def _report(self) -> Report:
         recipe, rows = self._recipe, []

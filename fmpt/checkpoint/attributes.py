@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fmpt._compat import has_storage
+from fmpt.integrations import huggingface
 from fmpt.model.attributes import Edit, Edits, Expired
 from fmpt.model.copying import is_not_function, reachable
 from fmpt.model.snapshots import Deleted, snapshots_of
@@ -22,7 +24,8 @@ class _Unsavable(Exception):
 
 def encode(state: State) -> tuple[list[Any], dict[str, Tensor]]:
     """All of the edits, or none: a flag that is kept without what it stands for would mislead the model."""
-    edits = edits_of(state)
+    edits = [edit._replace(values=huggingface.without_own_hooks(edit.values)) for edit in edits_of(state)]
+    edits = [edit for edit in edits if edit.values]
     if not edits:
         return [], {}
     paths = {id(value): path for path, value in _objects(state)}
@@ -44,9 +47,9 @@ def encode(state: State) -> tuple[list[Any], dict[str, Tensor]]:
             return ["object", paths[id(value)]]
         if type(value) is dict:
             return ["dict", *([encoded(key), encoded(member)] for key, member in value.items())]
-        if type(value) is Tensor and not value.is_sparse and not value.is_meta:
+        if type(value) is Tensor and has_storage(value) and not value.is_meta:
             return ["on device" if value.device == layout_of(state).device else "on host", stored(value)]
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "bif":
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             return ["array" if isinstance(value, np.ndarray) else "number", stored(torch.tensor(np.array(value)))]
         raise _Unsavable(type(value).__name__)
 

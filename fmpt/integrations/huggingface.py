@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -107,7 +108,17 @@ def blank_causal_model(name: str) -> nn.Module:
         raise ConfigError(f"No causal language model at {name}: {cause} For others, call fmpt.plan.") from None
 
 
-# Exporting
+# Saving and exporting
+
+
+def without_own_hooks(attributes: dict[Any, Any]) -> dict[Any, Any]:
+    """Leaves out the hooks with which transformers collects hidden states, and its note of them. It adds them again."""
+    kept = {}
+    for key, value in attributes.items():
+        is_hook = inspect.isfunction(value) and value.__module__.startswith("transformers.utils.")
+        if not is_hook and key != "_output_capturing_hooks_installed":
+            kept[key] = value
+    return kept
 
 
 def is_adapted(model: object) -> bool:

@@ -4,18 +4,20 @@ A state holds *edits*: how the attributes differ from the template's. They name 
 fit any working copy. A call applies them, finds what the model has changed, and puts the working copy back as it was.
 """
 
+import io
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from fmpt._compat import copy_on_write, own_buffers, own_parameters
+from fmpt._compat import copy_on_write, has_storage, is_inside_a_transform, own_buffers, own_parameters
 from fmpt.errors import ModelError
 from fmpt.model.copying import Memo, is_not_function, reachable, translated
 from fmpt.model.snapshots import Snapshot, Watch
 from fmpt.model.template import Template
+from fmpt.sharding.zero.lazy import Lazy
 
 Bound = Mapping[int, Tensor]  # by the id of a placeholder, the weight or buffer that stands for it in this call
 
@@ -47,8 +49,11 @@ class Attributes:
         modules = [twin for twin in own if isinstance(twin, nn.Module)]
         slots = {id(own_slots(module)) for module in modules for own_slots in (own_parameters, own_buffers)}
         elsewhere = [each for each in self._watch.snapshots if id(each.owner) not in slots]
-        self._aliases = [each for each in elsewhere if self._holds_any(each.before, placeholders)]
+        self._aliases = [each for each in elsewhere if self._needs_new_contents(each.before, placeholders)]
+        # An iterator cannot be inspected or put back, so each call gets a copy, and is taken to have moved it.
+        self._volatile = self._holds_an_iterator = any(map(_is_iterator, own))
         self._applied: Watch | None = None  # what `begin` has changed, as it left it
+        self._untouched = False  # `edits` has found nothing to undo
 
     def begin(self, edits: Edits, bound: Callable[[], Bound]) -> None:
         """Bind the weights and buffers that are also kept in lists and the like, and apply a state's edits."""
@@ -56,25 +61,28 @@ class Attributes:
             return
         tensors = bound()
         known = {**self._mutable, **tensors}
-        aliased = translated([each.before for each in self._aliases], known, copy_on_write)
+        aliased = translated([each.before for each in self._aliases], known, _lent)
         for snapshot, contents in zip(self._aliases, aliased, strict=True):
             snapshot.write(contents)
         touched = [each.owner for each in self._aliases]
 
         known = {original: tensors.get(id(twin), twin) for original, twin in self._inward.items()}
-        copies = translated([edit.values for edit in edits], known, copy_on_write)
+        copies = translated([edit.values for edit in edits], known, _lent)
         for edit, values in zip(edits, copies, strict=True):
             owner = self._inward[id(edit.owner)]
             self._snapshots[id(owner), edit.kind].apply(values)
             touched.append(owner)
         old = set(map(id, known.values()))
         new = reachable(copies, lambda value: id(value) not in old and is_not_function(value))
-        self._applied = Watch([*touched, *(value for _, value in new if id(value) not in old)])
+        touched += [value for _, value in new if id(value) not in old]
+        self._applied = Watch(touched)
+        self._volatile = self._holds_an_iterator or any(map(_is_iterator, touched))
 
     def edits(self, old: Edits, bound: Callable[[], Bound], is_weight: Callable[[Tensor], bool]) -> Edits:
         """The edits that lead to the attributes as they are now. They are `old` itself if the call changed nothing."""
         changed = self._watch.changed()
-        if self._applied is not None:
+        self._untouched = not changed
+        if self._applied is not None and not self._volatile:
             as_applied = _keys(self._applied.snapshots) - _keys(self._applied.changed())
             if len(as_applied) == len(_keys(self._applied.snapshots)) and _keys(changed) <= as_applied:
                 return old
@@ -90,16 +98,19 @@ class Attributes:
 
     def restore(self) -> bool:
         """Undo the call. Gives whether that has worked: a module whose class was swapped stays so."""
-        self._applied = None
+        untouched, self._untouched, self._applied = self._untouched, False, None
+        if untouched:
+            return True
         changed = self._watch.changed()
         for snapshot in changed:
             snapshot.restore()
         return not changed or all(type(twin) is kind for twin, kind in self._types)
 
-    def _holds_any(self, contents: Any, placeholders: Collection[int]) -> bool:
-        """Directly, or inside tuples and other objects that cannot be changed."""
+    def _needs_new_contents(self, contents: Any, placeholders: Collection[int]) -> bool:
+        """Whether they hold a weight, a buffer or an iterator, directly or inside what cannot be changed."""
         for _, value in reachable(contents, lambda value: id(value) not in self._mutable and is_not_function(value)):
-            if id(value() if isinstance(value, weakref.ref) else value) in placeholders:
+            target = value() if isinstance(value, weakref.ref) else value
+            if id(target) in placeholders or _is_iterator(target):
                 return True
         return False
 
@@ -112,22 +123,37 @@ def moved(edits: Edits, template: Template, old: torch.device, new: torch.device
     return translated(edits, known, lambda tensor: tensor.to(new) if tensor.device == old else tensor)
 
 
+def _is_iterator(value: Any) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase | Generator)
+
+
 def _keys(snapshots: list[Snapshot]) -> set[tuple[int, str]]:
     return {(id(each.owner), each.kind) for each in snapshots}
 
 
 def _kept(tensor: Tensor, is_weight: Callable[[Tensor], bool]) -> Any:
     """A tensor that a step has left in an attribute, as the new state holds it."""
-    if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
-        raise ModelError(
-            "The model made a new parameter during the step, which nothing would train. Run the model on one batch "
-            "before step.init, so that it has them all."
-        )
-    if type(tensor) not in (Tensor, nn.Parameter) or (tensor.requires_grad and is_weight(tensor)):
+    if isinstance(tensor, Lazy) or is_inside_a_transform(tensor) or (tensor.requires_grad and is_weight(tensor)):
         return Expired()
-    if tensor.is_sparse or tensor.untyped_storage().nbytes() > tensor.nbytes:
-        return tensor.detach().clone()
-    return copy_on_write(tensor.detach())
+    if isinstance(tensor, nn.Parameter):
+        if tensor.grad is not None:
+            raise ModelError(
+                "The model made a new parameter during the step, which nothing would train. Run the model on one "
+                "batch before step.init, so that it has them all."
+            )
+        return nn.Parameter(tensor.detach().clone(), tensor.requires_grad)
+    if type(tensor) is Tensor and has_storage(tensor) and tensor.untyped_storage().nbytes() == tensor.nbytes:
+        return copy_on_write(tensor.detach())
+    return tensor.detach().clone()
+
+
+def _lent(tensor: Tensor) -> Tensor:
+    """A tensor that a state holds in an attribute, as one call gets it."""
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(copy_on_write(tensor.detach()), tensor.requires_grad)
+    if type(tensor) is Tensor and has_storage(tensor):
+        return copy_on_write(tensor)
+    return tensor.clone()
 
 
 class Expired:

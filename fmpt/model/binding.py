@@ -1,14 +1,24 @@
 """One state's weights as the model sees them in one call: new parameters that no write can pass through."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fmpt._compat import copy_on_write, new_parameter, storage_address, use_count, version
+from fmpt._compat import (
+    copy_on_write,
+    has_gradient_hooks,
+    has_storage,
+    new_parameter,
+    storage_address,
+    use_count,
+    version,
+)
 from fmpt.errors import LossError
+from fmpt.model.stale import mark_stale
 from fmpt.sharding.collectives import Collectives
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import Bucket, Weight
@@ -31,6 +41,7 @@ class Binding:
     def __init__(self, params: Flat, number: int, collectives: Collectives) -> None:
         self.params, self.layout, self.number, self.collectives = params, params.layout, number, collectives
         self.take: Callable[[Weight, Tensor], None] | None = None  # set for the length of a backward
+        self.weights: Sequence[Tensor] = ()  # as the model sees them
         self._leaves: list[Tensor] = []
         self._sources: dict[int, Tensor] = {}  # the whole buckets that leaves are copies of
         self._copies: list[Tensor] = []
@@ -99,15 +110,23 @@ class Binding:
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether `tensor` is a view of one of the weights that have memory."""
-        return not tensor.is_sparse and any(tensor.untyped_storage() is copy.untyped_storage() for copy in self._copies)
+        return has_storage(tensor) and any(tensor.untyped_storage() is copy.untyped_storage() for copy in self._copies)
 
-    def release(self) -> None:
-        """A loss that the user keeps would keep the leaves, whose memory a donating update would then have to copy."""
-        for leaf in self._viewing:
-            if use_count(leaf) > 1:
-                leaf.data = leaf.new_empty(0)
+    def hooked_by_the_model(self) -> set[str]:
+        return {self._viewed[at].name for at, hooked in enumerate(map(has_gradient_hooks, self._viewing)) if hooked}
+
+    def release(self, model: Hashable) -> None:
+        """After the call, which others know as that of `model`: deal with the leaves that something still holds."""
+        outliving = list(map(weakref.ref, self._viewing))
         self.take = None
-        self._leaves, self._viewing, self._copies, self._sources = [], [], [], {}
+        self._leaves, self._viewing, self._copies, self._sources, self.weights = [], [], [], {}, []
+        for weight, reference in zip(self._viewed, outliving, strict=False):
+            leaf = reference()
+            if leaf is None:
+                continue
+            if use_count(leaf) > 1:  # by a loss's graph, for whose sake a donating update would copy the bucket
+                leaf.data = leaf.new_empty(0)
+            mark_stale(leaf, (model, self.number, weight.name))
 
     def _arrive(self, weight: Weight, own_part: Callable[[Tensor], Tensor] | None, leaf: Tensor) -> None:
         grad = _taken(leaf)

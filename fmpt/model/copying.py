@@ -7,7 +7,7 @@ import logging
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +30,21 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
     return getattr(value, "__dict__", None)
 
 
+def slots_of(value: Any) -> dict[str, Any]:
+    """The filled `__slots__` of an object."""
+    return {name: getattr(value, name) for name in _slot_names(type(value)) if hasattr(value, name)}
+
+
+def has_slots(value: Any) -> bool:
+    return bool(_slot_names(type(value)))
+
+
+@functools.lru_cache(1024)
+def _slot_names(kind: type) -> list[str]:
+    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [name for base in bases for name, member in vars(base).items() if type(member) is types.MemberDescriptorType]
+
+
 def members(value: Any) -> Iterator[tuple[object, Any]]:
     """What `value` holds directly, each under a label."""
     if isinstance(value, dict):
@@ -47,6 +62,7 @@ def members(value: Any) -> Iterator[tuple[object, Any]]:
     elif isinstance(value, types.CellType) and value != types.CellType():  # an empty one cannot be read
         yield "contents", value.cell_contents
     yield from (attributes_of(value) or {}).items()
+    yield from slots_of(value).items()
 
 
 def reachable(root: Any, enters: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
@@ -78,7 +94,7 @@ def copy_model(index: ModelIndex, replacements: Mapping[int, Any], device: torch
     for value in inside.values():
         if isinstance(value, Tensor) and id(value) not in memo:  # deepcopy refuses one that autograd has made
             memo[id(value)] = value.detach().clone()
-    closures = _Closures(inside, memo)
+    closures = _Closures(inside.values(), inside, memo)
     try:
         copied = copy.deepcopy(index.model, memo)
         closures.fill()
@@ -96,11 +112,11 @@ class _Closures:
     Each such function gets a twin, whose cells are filled once the model has been copied.
     """
 
-    def __init__(self, inside: Mapping[int, Any], memo: Memo) -> None:
+    def __init__(self, values: Iterable[Any], inside: Mapping[int, Any], memo: Memo) -> None:
         self.inside, self.memo = inside, memo
         self._functions: list[Any] = []
         self._cells: list[types.CellType] = []
-        for value in inside.values():
+        for value in values:
             if isinstance(value, types.FunctionType):
                 self._twin(value)
 
@@ -145,17 +161,21 @@ def _is_wrapper(value: Any) -> bool:
 
 def translated(value: Any, known: Mapping[int, Any], carry: Callable[[Tensor], Any]) -> Any:
     """A deep copy of `value`, with the `known` objects replaced and each other tensor passed through `carry`."""
-    memo: Memo = {}
+    memo, new = dict(known), []
     for _, member in reachable(value, lambda member: id(member) not in memo and is_not_function(member)):
         if id(member) in known:
-            memo[id(member)] = known[id(member)]
-        elif isinstance(member, Tensor):
+            continue
+        new.append(member)
+        if isinstance(member, Tensor):
             memo[id(member)] = carry(member)
         elif isinstance(member, weakref.ref) and id(member()) in known:
             memo[id(member)] = weakref.ref(known[id(member())])
         elif not _can_be_copied(member):  # an open file or a lock is the same one for every state
             memo[id(member)] = member
-    return copy.deepcopy(value, memo)
+    closures = _Closures(new, known, memo)
+    copied = copy.deepcopy(value, memo)
+    closures.fill()
+    return copied
 
 
 def _can_be_copied(value: Any) -> bool:

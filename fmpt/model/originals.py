@@ -67,6 +67,14 @@ class OutOfReach:
                 weight.__class__ = kind
 
 
+def unless_passed(originals: Originals, args: Sequence[Any]) -> Originals:
+    """A model that is passed as an argument is meant to be used, as a reference that stays as it was."""
+    passed = {id(weight) for arg in args if isinstance(arg, nn.Module) for weight in arg.parameters()}
+    if not passed:
+        return originals
+    return {name: reference for name, reference in originals.items() if id(reference()) not in passed}
+
+
 def refuse_in_graph(loss: Tensor, originals: Originals) -> None:
     """Finds the caller's weights behind tensors made before the call, such as a transpose, which no guard sees."""
     names = {id(reference()): name for name, reference in originals.items() if reference() is not None}
@@ -97,6 +105,6 @@ def _refuse(value: Any) -> None:
 def _used(name: str) -> LossError:
     return LossError(
         f"The call used {name} of the model that was given to step.init, which is not trained. Use the model that "
-        "your function receives as its first argument, not a global one or one held by a closure. For the first "
-        "weights as a reference, pass the first state as a further argument, or use copy.deepcopy(model)."
+        "your function receives as its first argument, not a global one or one held by a closure. To use the first "
+        "weights as a reference, pass the first state as a further argument."
     )

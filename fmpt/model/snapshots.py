@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import pickle
 import random
 import types
 from collections import deque
@@ -12,8 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fmpt._compat import copy_on_write, is_copy_on_write, version
-from fmpt.model.copying import attributes_of
+from fmpt._compat import copy_on_write, has_storage, is_copy_on_write, version
+from fmpt.model.copying import attributes_of, has_slots, slots_of
+
+_LARGEST_ARRAY = 1 << 20  # bytes. A larger one is taken for a constant, since comparing it would slow every call.
 
 
 class Snapshot:
@@ -101,6 +104,22 @@ class _Items(Snapshot):
         return not _identical(self.owner, self.before)
 
 
+class _Slots(Snapshot):
+    kind = "slots"
+
+    def read(self) -> dict[str, Any]:
+        return slots_of(self.owner)
+
+    def write(self, contents: dict[str, Any]) -> None:
+        for name in self.read().keys() - contents.keys():
+            object.__delattr__(self.owner, name)
+        for name, value in contents.items():
+            object.__setattr__(self.owner, name, value)
+
+    def changed(self) -> bool:
+        return not _identical(self.read().values(), self.before.values())
+
+
 class _Cell(Snapshot):
     def read(self) -> Any:
         return self.owner.cell_contents
@@ -176,13 +195,21 @@ class _NumpyGenerator(_PythonGenerator):
         self.owner.bit_generator.state = contents
 
     def changed(self) -> bool:
-        return repr(self.read()) != repr(self.before)
+        return pickle.dumps(self.read()) != pickle.dumps(self.before)  # the state may hold arrays
+
+
+class _OldNumpyGenerator(_NumpyGenerator):
+    def read(self) -> Any:
+        return self.owner.get_state(legacy=False)
+
+    def write(self, contents: Any) -> None:
+        self.owner.set_state(contents)
 
 
 _KINDS: dict[Any, type[Snapshot]] = {
     (list, deque, set): _Items,
     types.CellType: _Cell,
-    np.ndarray: _ArrayValues,
+    np.random.RandomState: _OldNumpyGenerator,
     torch.Generator: _TorchGenerator,
     random.Random: _PythonGenerator,
     np.random.Generator: _NumpyGenerator,
@@ -193,8 +220,12 @@ def snapshots_of(value: Any) -> Iterator[Snapshot]:
     """None for an object that cannot change, or whose insides cannot be read."""
     if isinstance(value, dict):
         yield _Entries(value, value, "contents")
-    if type(value) is Tensor and value.layout == torch.strided and not value.is_meta and value.numel():
+    if type(value) is Tensor and has_storage(value) and not value.is_meta and value.numel():
         yield _TensorValues(value)
+    if isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY:
+        yield _ArrayValues(value)
+    if has_slots(value):
+        yield _Slots(value)
     for kinds, snapshot in _KINDS.items():
         if isinstance(value, kinds):
             yield snapshot(value)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fmpt._compat import NormWithStatistics, is_persistent
-from fmpt.model.copying import copy_model
+from fmpt.model.copying import copy_model, translated
 from fmpt.model.index import ModelIndex
 from fmpt.model.refusals import check_model
 from fmpt.sharding.packing import Entry
@@ -25,7 +25,7 @@ class Template:
     def __init__(self, index: ModelIndex, entries: tuple[Entry, ...]) -> None:
         self.index, self.entries = index, entries
         self.buffer_names = _ties(index.buffers)  # each buffer's first name, and all its names
-        self.originals: dict[str, weakref.ref[Tensor]] = {}  # the caller's own weights that ask for gradients
+        self._callers: dict[str, weakref.ref[Tensor]] = {}  # the weights of the model that this was made from
         self._idle: dict[Hashable, list[Any]] = {}
 
     @classmethod
@@ -33,8 +33,13 @@ class Template:
         index = ModelIndex(model)
         check_model(index)
         entries = _entries(index)
-        template = cls(copy_model(index, _blanks(index, entries), torch.device("cpu"))[0], entries)
-        template.originals = {name: weakref.ref(w) for name, w in index.weights.items() if w.requires_grad}
+        copied, memo = copy_model(index, _blanks(index, entries), torch.device("cpu"))
+        template = cls(copied, entries)
+        for name, weight in index.weights.items():
+            if vars(weight):
+                vars(memo[id(weight)]).update(translated(vars(weight), memo, Tensor.detach))
+            if weight.requires_grad or isinstance(weight, nn.Parameter):  # a plain tensor may well be meant as data
+                template._callers[name] = weakref.ref(weight)
         return template
 
     def with_trainable(self, chosen: Callable[[str], bool]) -> "Template":
@@ -44,7 +49,7 @@ class Template:
             floating = self.index.weights[entry.name].is_floating_point()
             entries.append(entry._replace(trainable=floating and any(map(chosen, entry.names))))
         template = Template(self.index, tuple(entries))
-        template.originals = self.originals
+        template._callers = self._callers
         return template
 
     def idle_copies(self, kind: Hashable) -> list[Any]:
@@ -52,6 +57,12 @@ class Template:
         if kind not in self._idle and len(self._idle) >= _KINDS_OF_COPY:
             self._idle.pop(next(iter(self._idle)), None)
         return self._idle.setdefault(kind, [])
+
+    @cached_property
+    def originals(self) -> dict[str, "weakref.ref[Tensor]"]:
+        """The caller's own weights that are trained here, and which therefore are out of date there."""
+        trained = {entry.name for entry in self.entries if entry.trainable}
+        return {name: reference for name, reference in self._callers.items() if name in trained}
 
     @cached_property
     def transient(self) -> set[str]:
@@ -112,7 +123,6 @@ def _blanks(index: ModelIndex, entries: tuple[Entry, ...]) -> dict[int, Tensor]:
         weight = index.weights[entry.name]
         blank = torch.empty(entry.shape, dtype=entry.dtype or torch.float32, device="meta")
         blanks[id(weight)] = nn.Parameter(blank, entry.trainable)
-        vars(blanks[id(weight)]).update(vars(weight))
     for _, module, _, buffer in index.buffer_slots():
         is_statistic = isinstance(module, NORMS) and buffer.is_floating_point()
         dtype = torch.float32 if is_statistic else buffer.dtype

@@ -17,6 +17,7 @@ from fmpt.errors import ModelError
 from fmpt.model.attributes import Attributes, Edits
 from fmpt.model.copying import copy_model
 from fmpt.model.index import ModelIndex, Slot
+from fmpt.model.snapshots import Watch
 from fmpt.model.template import Template
 from fmpt.sharding.layout import Layout
 from fmpt.sharding.zero.lazy import Lazy, changed_in_place
@@ -59,9 +60,12 @@ class WorkingCopy:
         self._find_the_slots()
         self._replaced: int | None = None  # a weight that the last call took out of its slot
         self._attributes = Attributes(template.index.model, memo, set(map(id, self._placeholders)))
+        added = list(_added_by_prepare(self.index, self._unprepared))
+        self._added = Watch(added) if added else None
         self._modules = [vars(module) for module in self.index.modules.values()]
         self._bound: list[Tensor] = []
         self.checked: weakref.WeakSet[Any] = weakref.WeakSet()  # the losses that were seen to use this copy
+        self.hooked: tuple[object, set[str]] = None, set()  # the last step, and the weights that it put hooks on
         self.suspicion: tuple[list[str], Any] | None = None  # weights that the last call may have changed, and if so
 
     def call(
@@ -104,12 +108,17 @@ class WorkingCopy:
         """After a call: the attributes that the model has changed, for the new state."""
         if self._replaced is not None:
             raise changed_in_place(layout.weights[self._replaced].name)
+        if self._added is not None and self._added.changed():
+            raise ModelError(
+                "A module that a prepare stage added has changed an attribute or a buffer of its own, which no "
+                "state holds. Add the module to the model before step.init, or keep such values in state.extras."
+            )
         return self._attributes.edits(old, self._by_placeholder, is_weight)
 
     def restore(self) -> bool:
         """After a call. Gives whether this copy is fit for another."""
         self._bound = []
-        return self._attributes.restore()
+        return self._attributes.restore() and not (self._added and self._added.changed())
 
     def _run(self, function: Callable[[Any], Any], model: Any) -> Any:
         self._replaced = None
@@ -141,6 +150,11 @@ class WorkingCopy:
         for leaf in self.index.loose.values():
             at, owner = places[id(leaf)], own_parameters(self._root)
             owner[f"leaf{at}"], self._slots[f"leaf{at}"] = leaf, (owner, f"leaf{at}", at)
+
+
+def _added_by_prepare(prepared: ModelIndex, before: ModelIndex) -> Iterator[Any]:
+    for module in set(prepared.modules.values()) - set(before.modules.values()):
+        yield from (module, own_buffers(module), *own_buffers(module).values())
 
 
 def _refuse_a_new_weight(slot: Slot) -> None:

@@ -49,7 +49,7 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         seed = layout.mesh.group(*GRID).share(int(torch.randint(1 << 50, (), device=HOST)))[0]
     pool, results = Pool(), []
     collectives = Collectives(world, [each.params for each in states], pool, spare, predict.vectors(layouts), False)
-    call = Call("fmpt.apply", states, layout.policy.model_stages, collectives, pool, training=False)
+    call = Call("fmpt.apply", states, args, layout.policy.model_stages, collectives, pool, training=False)
 
     def body() -> None:
         with contextlib.ExitStack() as stack:

@@ -140,6 +140,14 @@ def leaves(batch: Any) -> list[tuple[str, Any]]:
     return found
 
 
+def _plain_tensors(batch: Any) -> list[Tensor]:
+    """The leaves of the usual batch, a flat dict, tuple or list of tensors, which need no walk. Else nothing."""
+    members = batch.values() if type(batch) is dict else batch
+    if type(batch) in (dict, tuple, list) and set(map(type, members)) == {Tensor}:
+        return list(members)
+    return []
+
+
 def _is_text(node: Any) -> bool:
     return type(node) in (list, tuple) and len(node) > 0 and all(isinstance(item, str) for item in node)
 
@@ -154,7 +162,8 @@ def _rows(leaf: Any) -> int | None:
 
 def rows(batch: Any) -> int:
     """The default weight: the count of rows that most leaves have, or 1 if none has rows."""
-    counts = [count for _, leaf in leaves(batch) if (count := _rows(leaf)) is not None]
+    found = _plain_tensors(batch) or [leaf for _, leaf in leaves(batch)]
+    counts = [count for count in map(_rows, found) if count is not None]
     return max(counts, key=counts.count, default=1)
 
 
@@ -234,18 +243,22 @@ def _holds_ignored(leaf: Tensor) -> bool:
 
 def for_loss(batch: Any, device: torch.device) -> Any:
     """The batch as `loss_fn` gets it: on the device, and its own to change."""
+    tensors = _plain_tensors(batch)
+    if not tensors:
+        return map_leaves(lambda _, leaf: _own_copy(leaf, device), batch)
+    copies = [_own_copy(tensor, device) for tensor in tensors]
+    if type(batch) is dict:
+        return dict(zip(batch, copies, strict=True))
+    return type(batch)(copies)
 
-    def move(_: str, leaf: Any) -> Any:
-        if isinstance(leaf, PackedSequence):
-            return leaf.to(device)  # type: ignore[arg-type]
-        if not isinstance(leaf, Tensor):
-            return leaf
-        if leaf.device == device and not leaf.requires_grad:
-            return leaf.clone()
-        moved = leaf.detach().to(device, non_blocking=device.type != "cpu", copy=True)
-        return moved.requires_grad_(leaf.requires_grad)
 
-    return map_leaves(move, batch)
+def _own_copy(leaf: Any, device: torch.device) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf.to(device) if isinstance(leaf, PackedSequence) else leaf  # type: ignore[arg-type]
+    if leaf.device == device and not leaf.requires_grad:
+        return leaf.clone()
+    moved = leaf.detach().to(device, non_blocking=device.type != "cpu", copy=True)
+    return moved.requires_grad_(leaf.requires_grad)
 
 
 def checksum(pieces: Iterable[Any]) -> int:

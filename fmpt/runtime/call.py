@@ -11,7 +11,8 @@ from fmpt.errors import ModelError, StateError
 from fmpt.model.attributes import Edits
 from fmpt.model.binding import Binding
 from fmpt.model.blocks import Block, blocks_through
-from fmpt.model.originals import OutOfReach
+from fmpt.model.originals import OutOfReach, unless_passed
+from fmpt.model.stale import current_weight
 from fmpt.model.working_copy import WorkingCopy
 from fmpt.precision.scopes import NOTHING, Scope, arithmetic, autocast
 from fmpt.runtime.placement import explain_devices, on_device
@@ -64,10 +65,18 @@ class Call:
     """`states[0]` is the call's own, and runs through `stages`. The others arrive as frozen models."""
 
     def __init__(
-        self, name: str, states: list[State], stages: ModelStages, collectives: Collectives, pool: Pool, training: bool
+        self,
+        name: str,
+        states: list[State],
+        args: tuple,
+        stages: ModelStages,
+        collectives: Collectives,
+        pool: Pool,
+        training: bool,
     ) -> None:
         self.name, self.states, self.collectives, self.training = name, states, collectives, training
         self.layout, self._stages, self._pool = layout_of(states[0]), stages, pool
+        self.args = args
         self.bound: list[Bound] = []
         self.microbatch = 0  # the number of the one that is running
         self.microbatch_counts = 1, 1  # the fewest and the most that any rank has
@@ -76,7 +85,7 @@ class Call:
 
     def run(self, body: Callable[[], None], numbers: Callable[[], Sequence[float]] = tuple) -> Tally:
         """Run `body` while the states are `bound`, then vote. Gives the tally of all ranks' `numbers()`."""
-        token = current.set(self)
+        token, weights_token = current.set(self), current_weight.set(self._current_weight)
         try:
             self._bind_and_run(body)
             return self.collectives.finish(numbers())
@@ -88,6 +97,7 @@ class Call:
             self.collectives.fail(self.name, error)
         finally:
             current.reset(token)
+            current_weight.reset(weights_token)
 
     def arguments(self, args: Iterable[Any]) -> list[Any]:
         """`args`, with each state replaced by its model, and each tensor on the device."""
@@ -123,19 +133,28 @@ class Call:
                 self.buffers = _checked_buffers(state, copy.buffers())
 
         try:
-            copy.call(with_model, stages.bind(binding, None), state.buffers, edits)
+            binding.weights = stages.bind(binding, None)
+            copy.call(with_model, binding.weights, state.buffers, edits)
             if self.training:
                 _refuse_hidden_changes(copy, binding)
             if self.training and number == 0:
+                _refuse_lost_hooks(copy, binding, stages)
                 self.edits = copy.edits(edits, layout, binding.holds)
             # A copy whose call has raised is not used again, since it may be in any condition.
             if copy.restore():
                 idle.append(copy)
         finally:
-            binding.release()
+            binding.release(id(template.index))
+
+    def _current_weight(self, key: tuple[int, int, str]) -> torch.Tensor | None:
+        model, number, name = key
+        if number >= len(self.bound) or model != id(template_of(self.states[number]).index):
+            return None
+        binding = self.bound[number].binding
+        return binding.weights[binding.layout.named[name].index]
 
     def _run_guarded(self, body: Callable[[], None]) -> None:
-        originals = [template_of(state).originals for state in self.states]
+        originals = [unless_passed(template_of(state).originals, self.args) for state in self.states]
         dtypes = {bound.binding.layout.policy.dtype for bound in self.bound}
         with OutOfReach(originals), _in_this_thread(self.layout), arithmetic(self.layout.device, dtypes, self._pool):
             body()
@@ -168,6 +187,17 @@ def _checked_buffers(state: State, buffers: dict[str, Any]) -> dict[str, torch.T
             )
         buffers[name] = buffers[name].detach().to(old)
     return buffers
+
+
+def _refuse_lost_hooks(copy: WorkingCopy, binding: Binding, stages: ModelStages) -> None:
+    """A hook on a weight ends with the call, which is right only if every call registers it."""
+    hooked, (step, before) = binding.hooked_by_the_model(), copy.hooked
+    copy.hooked = stages, hooked
+    if step is stages and before - hooked:
+        raise ModelError(
+            f"An earlier step put a gradient hook on {min(before - hooked)}, and this one has not. Each step has new "
+            "parameters, so register the hook in every forward, or use the adjust stage of a transform."
+        )
 
 
 def _refuse_hidden_changes(copy: WorkingCopy, binding: Binding) -> None:

@@ -32,7 +32,7 @@ from fmpt.sharding.comm.orders import path_digest
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.zero import predict
 from fmpt.sharding.zero.reduce import Reducer
-from fmpt.state import State, layout_of, static_of, template_of
+from fmpt.state import State, layout_of, template_of
 
 _REACHED, _AUX, _PATH = range(3)  # the places of the numbers in the vote after the passes
 
@@ -75,7 +75,6 @@ def gradients(recipe: Recipe, transaction: StepTransaction, state: State, batch:
         as_tensor(float(workload.weight), torch.float32, layout.device),
         aux,
         Effects(passes.buffers.by_name, passes.call.edits),
-        static_of(state),
     )
 
 
@@ -105,7 +104,9 @@ class _Passes:
         self.collectives = Collectives(
             self.layout.mesh.world, params, recipe.pool, workload.spare, needs, self._learnt is not None
         )
-        self.call = Call(name, workload.states, recipe.model_stages, self.collectives, recipe.pool, self.training)
+        self.call = Call(
+            name, workload.states, workload.args, recipe.model_stages, self.collectives, recipe.pool, self.training
+        )
         self.call.microbatch_counts = workload.fewest, workload.most
 
     def run(self) -> bool:

@@ -1,6 +1,7 @@
 """`Grads`: the result of the first half of a step, and what the second half takes."""
 
 import functools
+import weakref
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from fmpt.runtime.conform import conform_weights
 from fmpt.sharding import totals
 from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.flat import Flat
-from fmpt.state import State, Static, layout_of, static_of
+from fmpt.state import State, Static, has_weights_of, layout_of, static_of
 
 
 class Effects(NamedTuple):
@@ -38,7 +39,8 @@ class Grads:
     weight: Tensor
     aux: Any
     _effects: Effects
-    _origin: Static  # of the state that they were taken at
+    _origin: "weakref.ref[State] | None" = None  # the state that they belong to, if a user may hold them
+    _static: Static | None = None  # of that state, which its copies share
 
     @functools.cached_property
     def sums(self) -> Flat:
@@ -98,13 +100,15 @@ def effects_of(grads: Grads) -> Effects:
     return grads._effects
 
 
-def belonging_to(state: State, grads: object) -> Grads:
+def require_fitting(state: State, grads: object) -> Grads:
     """What a `gradients` stage gave for `state`. It may have been taken at other weights, as in two-pass methods."""
     if not isinstance(grads, Grads) or grads._sums.layout != layout_of(state):
         raise StateError("A gradients stage must return the Grads that its inner stage gave, or some made from them.")
-    if grads._origin is static_of(state):
-        return grads
-    return replace(grads, _origin=static_of(state))
+    return grads
+
+
+def belonging_to(state: State, grads: Grads) -> Grads:
+    return replace(grads, _origin=weakref.ref(state), _static=static_of(state))
 
 
 def require_grads_of(state: State, grads: object) -> None:
@@ -113,7 +117,8 @@ def require_grads_of(state: State, grads: object) -> None:
             f"step.update takes Grads, not a {type(grads).__name__}. Get them from step.gradients(state, batch), and "
             "change them with grads.with_values(values)."
         )
-    if grads._origin is not static_of(state):
+    origin = grads._origin() if grads._origin else None
+    if grads._static is not static_of(state) or not has_weights_of(state, origin):
         raise StateError(
             "These Grads were taken at another state. Update the state that step.gradients was given. To apply them "
             "elsewhere on purpose, write own.with_values(grads.values), where own are the Grads of this state."

@@ -46,7 +46,7 @@ def learning_rate(recipe: Recipe, state: State) -> Tensor:
 
 
 def at_own_rate(recipe: Recipe, state: State, grads: Grads) -> Grads:
-    """For gradients that another step has taken, or that were taken before `lr_factor` was changed."""
+    """For gradients that another step has taken, or that were taken at another `lr_factor`."""
     return dataclasses.replace(grads, lr=learning_rate(recipe, state))
 
 

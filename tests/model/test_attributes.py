@@ -1,6 +1,8 @@
 """What a step changes in a plain attribute belongs to the new state, as a buffer does."""
 
 import copy
+import dataclasses
+import itertools
 import random
 import threading
 import types
@@ -19,6 +21,11 @@ from tests.ranks import on
 BATCH = models.points(1)[0]
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    n: int = 0
+
+
 class Counts(Stack):
     """Each forward moves a counter of every kind, and the output depends on them all."""
 
@@ -30,6 +37,7 @@ class Counts(Stack):
         self.tensor, self.hidden, self.array = torch.zeros(()), torch.zeros(2), np.zeros(2)
         self.torch_rng, self.python_rng = torch.Generator().manual_seed(0), random.Random(0)
         self.numpy_rng = np.random.default_rng(0)
+        self.old_numpy_rng, self.slotted = np.random.RandomState(0), Slotted()
 
     def middle(self, h, x):
         self.calls += 1
@@ -39,10 +47,12 @@ class Counts(Stack):
         self.tensor += 1
         self.hidden.data.add_(1)
         self.array += 1
+        self.slotted.n += 1
         self.made_later = [*getattr(self, "made_later", []), torch.ones((), device=h.device)]
         counts = [self.calls, len(self.history), self.table["n"], self.config.n, self.tensor, self.hidden[0]]
-        counts += [float(self.array[0]), sum(self.made_later)]
+        counts += [float(self.array[0]), sum(self.made_later), self.slotted.n]
         noise = float(torch.rand((), generator=self.torch_rng)) + self.python_rng.random() + self.numpy_rng.random()
+        noise += self.old_numpy_rng.rand()
         return super().middle(h, x) * (8 / sum(counts)) + noise
 
 
@@ -127,3 +137,63 @@ def test_a_view_of_a_weight_from_an_earlier_step_and_a_new_parameter_are_refused
         step(state, BATCH)
     with pytest.raises(fmpt.ModelError, match="made a new parameter"):
         fmpt.build_step(grows)(state, BATCH)
+
+
+def iterates(model, batch):
+    if not hasattr(model, "later"):
+        model.later = itertools.count(1)
+    return models.mse(model, batch) / (next(model.later) + next(model.from_the_start))
+
+
+def hooks_once(model, batch):
+    if not hasattr(model, "hidden"):
+        model.hidden = None
+        model[0].register_forward_hook(lambda module, args, output: setattr(model, "hidden", output))
+    return models.mse(model, batch) + model.hidden.square().mean()
+
+
+def keeps_odd_tensors(model, batch):
+    if not hasattr(model, "mixing"):
+        model.mixing = torch.eye(10).roll(1, 0).to_sparse_csr()
+        model.first_layer = copy.deepcopy(model[0])
+    torch.func.vmap(lambda row: setattr(model, "row", row) or row)(batch["x"])
+    with torch.no_grad():
+        target = model.mixing @ model.first_layer(batch["x"])
+    return models.mse(model, batch) + (model[0](batch["x"]) - target).square().mean()
+
+
+@pytest.mark.parametrize("loss_fn", [iterates, hooks_once, keeps_odd_tensors])
+def test_what_a_loss_leaves_on_the_model_serves_any_working_copy(loss_fn):
+    def make():
+        model = models.mlp()
+        model.from_the_start = itertools.count(1)
+        return model
+
+    step, state = obeys_law(make, loss_fn, models.points())
+    want, _ = step(state, BATCH)
+    with pytest.raises(KeyError):  # which discards the working copy
+        step(state, {})
+    assert same_bits(step(state, BATCH)[0], want)
+
+
+def test_the_hooks_of_transformers_do_not_keep_a_counter_out_of_a_checkpoint(tmp_path):
+    def loss_fn(model, batch):
+        model.calls = getattr(model, "calls", 0) + 1
+        return model(**batch, output_hidden_states=True).hidden_states[1].square().mean() / model.calls
+
+    step, (batch,) = fmpt.build_step(loss_fn), models.text(1)
+    state, _ = step(step.init(models.llama()), batch)
+    loaded = fmpt.load(fmpt.save(state, tmp_path), like=step.init(models.llama()))
+    assert same_bits(step(loaded, batch)[0], step(state, batch)[0])
+
+
+def test_a_module_added_by_prepare_has_no_state_to_count_in():
+    class Counting(nn.Sequential):
+        def forward(self, x):
+            self.calls = getattr(self, "calls", 0) + 1
+            return super().forward(x)
+
+    wrap = fmpt.Transform("wrap", prepare=lambda inner, model, layout: inner(Counting(model), layout))
+    step = fmpt.build_step(models.mse, wrap)
+    with pytest.raises(fmpt.ModelError, match="that a prepare stage added"):
+        step(step.init(models.mlp()), BATCH)

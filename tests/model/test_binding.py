@@ -216,3 +216,33 @@ def test_no_kernel_stays_registered_with_torch():
     with pytest.raises(ZeroDivisionError):
         step(state, BATCH, True)
     assert registered() == before != during[0] and "aten::exp" not in before[0]
+
+
+@pytest.mark.parametrize("settings", [{}, {"donate": True, "accum": 2}], ids=str)
+def test_parameters_that_a_loss_has_cached_stand_for_the_present_ones(settings):
+    cached = functools.cache(lambda model: list(model.parameters()))
+
+    def loss_fn(model, batch):
+        return models.mse(model, batch) + sum(weight.square().sum() for weight in cached(model))
+
+    obeys_law(models.mlp, loss_fn, models.points(), **settings)
+
+
+def test_a_gradient_hook_must_be_registered_in_every_step():
+    def loss_fn(model, batch, once):
+        if not (once and hasattr(model, "hooked")):
+            model.hooked = bool(model[2].weight.register_hook(torch.triu))
+        return models.mse(model, batch)
+
+    obeys_law(models.mlp, functools.partial(loss_fn, once=False), models.points())
+    with pytest.raises(fmpt.ModelError, match=r"gradient hook on 2\.weight.*every forward"):
+        obeys_law(models.mlp, functools.partial(loss_fn, once=True), models.points())
+
+
+def test_the_callers_model_may_be_passed_as_a_reference_and_is_guarded_where_trainable_unfreezes_it():
+    model = models.mlp().requires_grad_(False)
+    step = fmpt.build_step(lambda own, batch, first: (own(batch["x"]) - first(batch["x"])).square().mean())
+    state = step.init(model, trainable="4")
+    assert step(state, BATCH, model)[1].loss == 0
+    with pytest.raises(fmpt.LossError, match=r"4\.weight of the model"):
+        step(state, BATCH, lambda x: model(x))

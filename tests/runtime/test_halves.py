@@ -124,7 +124,8 @@ def test_grads_of_another_state_are_refused(ranks):
         grads = step.gradients(state, batch)
         later, _ = step.update(state, grads)
         moved = state.replace(master=later.master)
-        for other in (later, moved, step.init(model), step.init(models.mlp(width=8))):
+        doubled = tree_map(lambda leaf: leaf * 2, state)
+        for other in (later, moved, doubled, step.init(model), step.init(models.mlp(width=8))):
             with pytest.raises(fmpt.StateError, match=r"another state.*with_values"):
                 step.update(other, grads)
         with pytest.raises(fmpt.StateError, match="takes Grads, not a Flat"):
