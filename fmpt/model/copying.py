@@ -32,11 +32,11 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
 
 def slots_of(value: Any) -> dict[str, Any]:
     """The filled `__slots__` of an object."""
-    return {name: getattr(value, name) for name in _slot_names(type(value)) if hasattr(value, name)}
+    return {name: getattr(value, name) for name in _slot_names(value.__class__) if hasattr(value, name)}
 
 
 def has_slots(value: Any) -> bool:
-    return bool(_slot_names(type(value)))
+    return bool(_slot_names(value.__class__))
 
 
 @functools.lru_cache(1024)

@@ -37,7 +37,7 @@ class Template:
         template = cls(copied, entries)
         for name, weight in index.weights.items():
             if vars(weight):
-                vars(memo[id(weight)]).update(translated(vars(weight), memo, Tensor.detach))
+                memo[id(weight)].__dict__.update(translated(vars(weight), memo, Tensor.detach))
             if weight.requires_grad or isinstance(weight, nn.Parameter):  # a plain tensor may well be meant as data
                 template._callers[name] = weakref.ref(weight)
         return template

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from fmpt.ops import kernels
 from fmpt.runtime import batch as batches
 from fmpt.runtime.call import other_states
 from fmpt.runtime.profiling import profiled
@@ -41,6 +42,7 @@ def agree(recipe: Recipe, call: str, state: State, batch: Any, args: tuple, trai
         recipe.fitted(states[0])
         if training:
             recipe.require_trainable(states[0])
+            kernels(layouts[0].device)  # loading them can fail on one rank
         pieces = batch if isinstance(batch, batches.Microbatches) else recipe.split(batch)
         weights = batches.weigh(recipe.weight, pieces)
         microbatches = [Microbatch(at, pieces[at], weight) for at, weight in enumerate(weights) if weight]

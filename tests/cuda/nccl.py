@@ -7,6 +7,7 @@ collectives stop, where NCCL would hang or give garbage.
 import contextlib
 import functools
 import os
+import sys
 import zlib
 from typing import NamedTuple
 
@@ -80,6 +81,11 @@ def _on_gloo(real, *args, **kwargs):
     return real(*map(swapped, args), **{key: swapped(value) for key, value in kwargs.items()})
 
 
+def _gpus(real):
+    """Enough for every rank when fmpt picks one. torch itself visits each GPU that it counts."""
+    return 1024 if sys._getframe(1).f_code.co_name == "start_group" else real()
+
+
 @functools.cache
 def install():
     for name in ("init_process_group", "new_group", "new_subgroups_by_enumeration"):
@@ -88,4 +94,4 @@ def install():
         setattr(dist, name, functools.partial(_collective, name, getattr(dist, name)))
     dist.get_backend_config = lambda *args: "cuda:nccl"
     torch.cuda.set_device = lambda device: None
-    torch.cuda.device_count = lambda: 1024
+    torch.cuda.device_count = functools.partial(_gpus, torch.cuda.device_count)

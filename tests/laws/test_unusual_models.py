@@ -145,6 +145,17 @@ class OwnFunction(Stack):
         return functools.reduce(lambda h, block: h + OldStyle.apply(h, block.weight).tanh(), self.blocks, h)
 
 
+class OneGradientForTwo(Stack):
+    """Autograd gives both weights views of one tensor, and each fills a bucket."""
+
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Parameter(torch.randn(96, 16) / 8), nn.Parameter(torch.randn(96, 16) / 8)
+
+    def middle(self, h, x):
+        return super().middle(h + (h @ (self.left.view(16, 96) + self.right.view(16, 96))).view(-1, 6, 16).mean(1), x)
+
+
 class TorchLayers(Stack):
     def __init__(self):
         super().__init__(
@@ -194,6 +205,17 @@ def test_every_zero_level(make, loss_fn, ranks):
         law(zero=3, amp="bf16", remat=True)
 
     on(ranks, run)
+
+
+@pytest.mark.any_device
+def test_gradients_that_share_memory():
+    """Without clipping, where plain PyTorch would scale that memory twice."""
+
+    def run():
+        for zero, accum in [(0, 1), (1, 2), (2, 1), (3, 2)]:
+            obeys_law(OneGradientForTwo, models.mse, models.points(2), lr=0.02, zero=zero, accum=accum)
+
+    on(2, run)
 
 
 @pytest.mark.parametrize(("tp", "mode", "zero"), [(2, "1d", 3), (4, "2d", 0)])

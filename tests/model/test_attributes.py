@@ -155,10 +155,10 @@ def hooks_once(model, batch):
 def keeps_odd_tensors(model, batch):
     if not hasattr(model, "mixing"):
         model.mixing = torch.eye(10).roll(1, 0).to_sparse_csr()
-        model.first_layer = copy.deepcopy(model[0])
+        model.copies = [copy.deepcopy(model[0])]
     torch.func.vmap(lambda row: setattr(model, "row", row) or row)(batch["x"])
     with torch.no_grad():
-        target = model.mixing @ model.first_layer(batch["x"])
+        target = model.mixing @ model.copies[0](batch["x"])
     return models.mse(model, batch) + (model[0](batch["x"]) - target).square().mean()
 
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fmpt
+from fmpt.ops import kernels
 from fmpt.runtime.pool import Pool
 from tests import cuda, models
 from tests.laws.test_experiments import contrastive
@@ -195,6 +196,43 @@ def test_an_update_with_collectives_of_its_own(calls_inner):
         torch.testing.assert_close(*results)
 
     on(3, run)
+
+
+def test_a_stage_that_calls_another_step():
+    def run():
+        armed, probe, batch = [], fmpt.build_step(models.mse), models.points()[0]
+
+        def gradients(inner, state, batch):
+            grads = inner(state, batch)
+            if armed and is_last():
+                raise OSError("planted")
+            probe.evaluate(state, batch)
+            return grads
+
+        step = fmpt.build_step(models.mse, fmpt.Transform("probe", gradients=gradients))
+        state = step.init(models.mlp())
+        want, _ = probe(state, batch)
+        armed.append(True)
+        with pytest.raises(FAILURES, match="planted"):
+            step(state, batch)
+        armed.clear()
+        assert same_bits(step(state, batch)[0], want)
+
+    on(2, run)
+
+
+def test_kernels_that_do_not_load_on_one_rank():
+    def run():
+        step, batch = fmpt.build_step(models.mse), models.points()[0]
+        state = step.init(models.mlp())
+        want, _ = step(state, batch)
+        kernels.cache_clear()
+        exhausted = mock.patch("fmpt.ops._load", side_effect=torch.OutOfMemoryError("planted"))
+        with pytest.raises(FAILURES, match="planted"), exhausted if is_last() else contextlib.nullcontext():
+            step(state, batch)
+        assert same_bits(step(state, batch)[0], want)
+
+    on(2, run)
 
 
 def test_the_users_timeout_is_kept_and_named(tmp_path):

@@ -73,6 +73,8 @@ class Transaction(Agreement):
     """
 
     def __enter__(self) -> Self:
+        if self.group.size > 1:
+            _pay_debts(self.group, None)  # those of a call in which this one is nested
         self.debts: deque[StandIn] = deque()
         self._token = _debts.set(self.debts)
         return self
@@ -91,10 +93,15 @@ def _pay_debts(group: Group, error: Exception | None) -> None:
 
 
 def stand_in(group: Group, action: StandIn, error: Exception | None) -> None:
-    """Run what the other ranks are waiting for. If even that fails, hang up, so that they do not wait for ever."""
+    """After `error`, if any, run what the other ranks are waiting for."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         traceback.clear_frames(error.__traceback__)  # they hold the activations and the gradients
         gc.collect()
+    or_hang_up(group, action, error)
+
+
+def or_hang_up(group: Group, action: StandIn, error: Exception | None = None) -> None:
+    """Run collectives that have no stand-in. If that fails, hang up, so that the others do not wait for ever."""
     try:
         action()
     except Exception as second:

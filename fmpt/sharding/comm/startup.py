@@ -93,5 +93,9 @@ def _leave() -> None:
         return
     crashed = hasattr(sys, "last_value")
     ending = threading.Thread(target=abort_process_groups if crashed else dist.destroy_process_group, daemon=True)
-    ending.start()
-    ending.join(_SECONDS_TO_LEAVE)
+    try:
+        ending.start()
+    except RuntimeError:  # Python 3.12 before 3.12.3 starts no thread at exit
+        abort_process_groups()
+    else:
+        ending.join(_SECONDS_TO_LEAVE)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fmpt._compat import storage_users
 from fmpt.ops import kernels
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.layout import Bucket, Layout, Weight
@@ -29,7 +30,7 @@ class LocalGradients:
         self.used[weight.index] = True
         self.filled.add(weight.index)
         if bucket.index not in self.open:
-            if weight.numel == bucket.size and grad.dtype == self.dtype(bucket):
+            if weight.numel == bucket.size and grad.dtype == self.dtype(bucket) and _is_unshared(grad):
                 self.open[bucket.index] = grad.view(-1)
                 return
             self.open[bucket.index] = self.new(bucket)
@@ -74,3 +75,8 @@ class LocalGradients:
         for gap in bucket.gaps:
             values[gap].zero_()
         return values
+
+
+def _is_unshared(grad: Tensor) -> bool:
+    """Through a view, autograd may give a weight the very memory of another gradient."""
+    return storage_users(grad.untyped_storage()) <= 2

@@ -10,6 +10,7 @@ from torch import Tensor
 from fmpt.errors import ConfigError
 from fmpt.ops import kernels
 from fmpt.runtime.pool import Pool
+from fmpt.sharding.comm.agree import or_hang_up
 from fmpt.sharding.comm.group import FEW, Allocate, Wait
 from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
 from fmpt.sharding.comm.spare import Spare
@@ -111,9 +112,11 @@ class Reducer:
         return sums
 
     def complete(self, sums: Flat) -> None:
-        """Once no rank has more to send. It allocates nothing, so that it cannot fail on one rank alone."""
-        if self.layout.mesh.ranks == 1:
-            return
+        """Once no rank has more to send. It allocates nothing. A rank that fails even so disconnects."""
+        if self.layout.mesh.ranks > 1:
+            or_hang_up(self.layout.mesh.world, lambda: self._complete(sums))
+
+    def _complete(self, sums: Flat) -> None:
         self._settle(0)
         if "master" not in self.layout.sharded:
             for wait in [self.group.gather(self._sums[index]) for index in sorted(self._in_shares)]:
