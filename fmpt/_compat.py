@@ -97,6 +97,8 @@ def copy_on_write(tensor: Tensor) -> Tensor:
     with _cloning:  # the first clone of a storage changes it, without the GIL
         try:
             return torch._lazy_clone(tensor)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError:  # memory that torch did not allocate, such as NumPy's
             return tensor.clone()
 

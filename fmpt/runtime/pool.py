@@ -16,6 +16,7 @@ from fmpt._compat import storage_users
 
 _SMALL = 1 << 16  # bytes; below this, malloc recycles well enough
 KEPT = 1 << 25
+_PAGE = 4096
 # Buffers that all start on a page compete for the same cache sets, which slows a kernel that walks five at once.
 _STAGGERS = itertools.cycle([64 * (13 * turn % 61) for turn in range(61)])
 
@@ -59,12 +60,11 @@ def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def _allocate(nbytes: int) -> tuple[torch.UntypedStorage, int]:
     """Memory, and where in it to start. It is torch's own, since no other can be copied on write."""
-    start = next(_STAGGERS)
-    storage = torch.empty(start + nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
+    storage = torch.empty(nbytes + _PAGE, dtype=torch.uint8, device="cpu").untyped_storage()
     if sys.platform == "linux":  # only it has huge pages on request
         ahead = storage.data_ptr() % mmap.PAGESIZE
         _madvise()(storage.data_ptr() - ahead, ahead + storage.nbytes(), mmap.MADV_HUGEPAGE)
-    return storage, start
+    return storage, (next(_STAGGERS) - storage.data_ptr()) % _PAGE
 
 
 def _tensor(storage: torch.UntypedStorage, start: int, size: int, dtype: torch.dtype) -> Tensor:

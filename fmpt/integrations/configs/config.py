@@ -24,7 +24,7 @@ class Made:
 
 def made(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Made:
     words = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
-    prefix = "fmpt.optim" if function.__module__ == optim.__name__ else "fmpt"
+    prefix = "fmpt.optim" if function.__module__.startswith(optim.__name__) else "fmpt"
     return Made(function(*args, **kwargs), f"{prefix}.{function.__name__}({', '.join(words)})")
 
 
