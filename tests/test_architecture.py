@@ -8,7 +8,7 @@ import fmpt
 from tests.programs import ROOT
 
 LAYERS = [
-    "errors table shadow",
+    "_compat errors table shadow",
     "ops",
     "sharding",
     "model",

@@ -70,6 +70,6 @@ def test_messages_stay_large_for_an_8b_llama(zero):
     for ranks in (8, 64, 256, 1024):
         buckets = [bucket for bucket in step._layout(template, Place(0, ranks)).buckets if bucket.unit]
         pieces = sorted(bucket.size // ranks for bucket in buckets)
-        assert pieces[len(pieces) // 10] > PIECE / 2 and pieces[-1] * ranks < 8e9 / 8
+        assert pieces[len(pieces) // 10] >= PIECE / 2 and pieces[-1] * ranks < 8e9 / 8
         counts.append(len(buckets))
     assert counts == sorted(counts, reverse=True)

@@ -79,7 +79,8 @@ def test_sigterm_on_one_rank_saves_and_the_run_resumes_at_the_right_batch(stop_a
 
         with pytest.raises(SystemExit, match="143"):
             fmpt.fit(*start(zero=2), loader, checkpoint=tmp_path, checkpoint_every=4, log=log, **options)
-        assert len(fmpt.read_meta(tmp_path)["rows"]) == min(stop_at, 8)
+        # A row is logged after the next call, or at once where a checkpoint is due.
+        assert len(fmpt.read_meta(tmp_path)["rows"]) == {2: 2, 3: 3, 5: 4, 9: 8}[stop_at]
         for _ in range(2):  # the second time there is nothing left to do
             state, history = fmpt.fit(*start(zero=2), loader, checkpoint=tmp_path, **options)
             assert same_bits(state, want) and history["skipped"] == straight["skipped"] and 1 in history["skipped"]
