@@ -13,6 +13,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import types
 import warnings
 from pathlib import Path
@@ -157,9 +158,12 @@ torch.compile = functools.partial(torch.compile, backend="aot_eager")
 torch.cuda.amp.common.amp_definitely_not_available = lambda: False
 
 
+_interpreting = threading.Lock()  # the interpreter keeps its grid in a global
+
+
 def _launch(executor, *args, real=interpreter.GridExecutor.__call__, **kwargs):
     counters.operators += 1
-    with unobserved():  # the interpreter copies its arguments to the host and back
+    with _interpreting, unobserved():  # it copies its arguments to the host and back
         return real(executor, *args, **kwargs)
 
 

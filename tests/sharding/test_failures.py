@@ -114,7 +114,7 @@ def test_a_gpu_that_is_too_full(zero):
         step, batch = fmpt.build_step(models.mse, zero=zero, amp="bf16"), models.points()[0]
         state = step.init(Stack())
         want, _ = step(state, batch)
-        for free in itertools.count(0, 512):
+        for free in itertools.count(0, 512 * STRIDE):
             try:
                 with cuda.simulated.free_memory(free if is_last() else 1 << 40):
                     new, _ = step(state, batch)
