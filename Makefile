@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 # Two ranks on the CPU; on a machine with GPUs, one rank a GPU and at most two.
 RANKS = $$($(BIN)/python -c 'import torch; print(min(torch.cuda.device_count(), 2) or 2)')
 
@@ -11,8 +12,8 @@ demo: $(VENV)/.has-examples
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc_per_node $(RANKS) examples/finetune_gpt2.py $(if $(TEXT),--text "$(TEXT)")
 
 test: lint
-	$(BIN)/pytest -q
-	FMPT_TEST_GPU=1 $(BIN)/pytest -q
+	$(PYTEST)
+	FMPT_TEST_GPU=1 $(PYTEST)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
