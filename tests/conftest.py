@@ -17,7 +17,7 @@ else:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # this pass runs on the CPU, also on a machine with GPUs
 
 settings.register_profile(
-    "quick", max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "quick", max_examples=100, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=5000)
 settings.load_profile("long" if LONG else "quick")

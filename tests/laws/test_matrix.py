@@ -1,12 +1,11 @@
 """The law on a GPT-2, for every precision, ZeRO level and accumulation."""
 
-import itertools
-
 import pytest
 
 import fmpt
 from tests import models
 from tests.oracle import obeys_law
+from tests.programs import thinned
 from tests.ranks import on
 
 AMPS = [None, "fp16", "bf16"]
@@ -22,7 +21,7 @@ def language(make=models.gpt2, *transforms, steps=3, **keywords):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_precision_zero_accumulation(ranks, amp, zero):
     def run():
-        for accum, saving in itertools.product([1, 5], [False, True]):
+        for accum, saving in thinned([(1, False), (1, True), (5, True), (5, False)], 2, ranks + zero):
             language(amp=amp, zero=zero, accum=accum, remat=saving, offload=saving, donate=saving != (accum == 1))
 
     on(ranks, run)
@@ -44,8 +43,8 @@ def test_with_buckets_of_the_size_that_users_get(ranks, zero):
 @pytest.mark.parametrize(("tp", "mode"), [(2, "1d"), (4, "1d"), (4, "2d")])
 def test_tensor_parallel(tp, mode, make, zero):
     def run():
-        for at, amp in enumerate(AMPS):
-            # Over the four levels, each precision meets every combination of accumulation and recomputation.
+        for at, amp in thinned(enumerate(AMPS), 3, zero + tp + (make is models.llama)):
+            # In the whole sweep, each precision meets every combination of accumulation and recomputation.
             accum, remat = divmod((at + zero) % 4, 2)
             language(make, steps=2, tp=tp, tp_mode=mode, amp=amp, zero=zero, accum=1 + 2 * accum, remat=bool(remat))
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import fmpt
 from tests import models
 from tests.oracle import obeys_law
+from tests.programs import LONG
 from tests.ranks import on
 
 
@@ -193,7 +194,7 @@ CASES = [(make, models.mse) for make in MODELS] + [
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4] if LONG else [1, 2, 3])
 @pytest.mark.parametrize(("make", "loss_fn"), CASES)
 def test_every_zero_level(make, loss_fn, ranks):
     def run():

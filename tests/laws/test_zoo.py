@@ -7,6 +7,7 @@ import transformers
 import fmpt
 from tests import models
 from tests.oracle import obeys_law
+from tests.programs import thinned
 from tests.ranks import on
 
 WORDS = {"vocab_size": models.VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -116,7 +117,7 @@ def test_tensor_parallel(name):
     on(4, law, name, tp=2, zero=3, remat=True)
 
 
-@pytest.mark.parametrize("name", ["whisper", "t5", "bert", "opt", "gpt_neox", "vit"])
+@pytest.mark.parametrize("name", thinned(["whisper", "t5", "opt", "bert", "vit", "gpt_neox"], 2))
 def test_tensor_parallel_with_no_plan_of_ours(name):
     on(4, law, name, tp=4, amp="bf16", zero=1, accum=2)
     on(4, law, name, tp=4, tp_mode="2d", amp="fp16", zero=2, remat=True)
