@@ -22,6 +22,7 @@ lint: $(VENV)/.has-dev
 
 test-long: $(VENV)/.has-dev
 	FMPT_LONG=1 $(BIN)/pytest -q --timeout 7200 tests/laws tests/test_fuzz.py tests/checkpoint/test_kills.py tests/sharding
+	FMPT_LONG=1 FMPT_TEST_GPU=1 $(BIN)/pytest -q --timeout 7200 tests/test_benchmarks.py tests/sharding
 
 # These two install and download nothing. They run in .venv if it exists, and else in PYTHON's own environment.
 GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from benchmarks import common, speed, trainers
-from tests.programs import python
+from tests.programs import LONG, python
 from tests.ranks import on
 
 
@@ -38,8 +38,11 @@ def test_a_peer_with_another_rate_is_refused():
 @pytest.mark.gpu(simulated=True)
 def test_make_gpu_goes_on_past_a_failure_and_writes_one_report(tmp_path):
     (tmp_path / "broken-1-py3-none-any.whl").write_text("no wheel")
-    parts = ["machine", "demo", "kernels", "levels", "gpt2"]  # the law is this very pass
+    signs = {"machine": "torch", "kernels": "update kernel"}
+    if LONG:  # the part that is left, the law, is this very pass
+        signs |= {"demo": "through fmpt.ops.gpu", "levels": "gathered", "gpt2": "compiled loop"}
+    parts = list(signs)
     python("-m", "benchmarks.gpu", "--small", "--wheels", tmp_path, "--out", tmp_path, "--parts", *parts, check=False)
     report = (tmp_path / "report.md").read_text()
     assert "| wheels | FAILED" in report and all(f"| {part} | passed" in report for part in parts), report
-    assert all(words in report for words in ["through fmpt.ops.gpu", "update kernel", "compiled loop", "gathered"])
+    assert all(words in report for words in signs.values())
