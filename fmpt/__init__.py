@@ -3,6 +3,7 @@
 import sys
 
 from fmpt import optim
+from fmpt.attached.attached import Attached, attach
 from fmpt.build import build_step
 from fmpt.checkpoint.export import export
 from fmpt.checkpoint.folder import latest
@@ -26,27 +27,45 @@ from fmpt.runtime.apply import apply
 from fmpt.runtime.batch import Microbatches, count_tokens, group
 from fmpt.runtime.coupling import gather
 from fmpt.runtime.grads import Grads
-from fmpt.runtime.metrics import Metrics
+from fmpt.runtime.heirs import recover
+from fmpt.runtime.metrics import Metrics, Sum
 from fmpt.runtime.stages import Transform
 from fmpt.sharding.mesh import mesh
 from fmpt.state import State
 from fmpt.step import Step
 from fmpt.tools.check import check
 from fmpt.tools.diagnose import diagnose
-from fmpt.tools.fit import fit
 from fmpt.tools.launch import launch
 from fmpt.tools.laws import check_transform
+from fmpt.tools.loop import callbacks
+from fmpt.tools.loop.fit import fit
+from fmpt.tools.loop.predict import predict
 from fmpt.tools.plan import plan
 from fmpt.tools.reports import memory, splits
-from fmpt.transforms import accumulate, amp, clip, offload, remat, tensor_parallel, zero_shard
+from fmpt.transforms import (
+    accumulate,
+    amp,
+    clip,
+    compact,
+    fuse,
+    offload,
+    pipeline,
+    quantize,
+    remat,
+    tensor_parallel,
+    unpad,
+    zero_shard,
+)
 
 sys.modules["fmpt.schedules"] = schedules  # so that `from fmpt.schedules import cosine` works
+sys.modules["fmpt.callbacks"] = callbacks
 
 __version__ = "0.1.0"
 __all__ = [
-    "BatchError", "CheckpointError", "ConfigError", "DivergedError", "Error", "Grads", "LossError", "Metrics",
-    "Microbatches", "ModelError", "RankError", "State", "StateError", "Step", "Transform", "accumulate", "amp", "apply",
-    "build_step", "check", "check_transform", "clip", "count_tokens", "diagnose", "export", "fit", "gather", "group",
-    "latest", "launch", "load", "memory", "mesh", "offload", "optim", "plan", "read_config", "read_meta", "remat",
-    "save", "schedules", "splits", "state_dict", "tensor_parallel", "zero_shard",
+    "Attached", "BatchError", "CheckpointError", "ConfigError", "DivergedError", "Error", "Grads", "LossError",
+    "Metrics", "Microbatches", "ModelError", "RankError", "State", "StateError", "Step", "Sum", "Transform",
+    "accumulate", "amp", "apply", "attach", "build_step", "callbacks", "check", "check_transform", "clip", "compact",
+    "count_tokens", "diagnose", "export", "fit", "fuse", "gather", "group", "latest", "launch", "load", "memory",
+    "mesh", "offload", "optim", "pipeline", "plan", "predict", "quantize", "read_config", "read_meta", "recover",
+    "remat", "save", "schedules", "splits", "state_dict", "tensor_parallel", "unpad", "zero_shard",
 ]  # fmt: skip

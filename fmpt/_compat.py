@@ -12,9 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode  # `plan` traces with it
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor  # what the compiler traces with
 from torch.autograd.graph import _engine_run_backward
+from torch.utils import _pytree as pytree  # libraries register their output classes with it  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # Collectives
@@ -44,6 +46,24 @@ def abort_process_groups() -> None:
 # Modules. The public iterators drop duplicates and empty slots, and cannot be written through.
 
 
+def forget_workers(loader: object) -> None:
+    """Have a `DataLoader` with persistent workers start new ones for its next pass."""
+    if getattr(loader, "persistent_workers", False) and getattr(loader, "_initial_iter_for_state_dict", False) is False:
+        stop_workers(vars(loader).get("_iterator"))
+        vars(loader)["_iterator"] = None
+
+
+def stop_workers(batches: object) -> None:
+    """End the processes behind a `DataLoader`'s iterator now, and not when the last traceback lets go of it."""
+    if hasattr(batches, "_shutdown_workers"):
+        batches._shutdown_workers()
+
+
+def watch_loader_workers() -> None:
+    """torch installs its handler for SIGCHLD once, with the first loader that has workers. Have it do so now."""
+    torch.utils.data._utils.signal_handling._set_SIGCHLD_handler()
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
@@ -60,16 +80,26 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def has_forward_pre_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks)
+def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks)
+def forward_hooks(module: nn.Module) -> list[tuple[Any, bool]]:
+    """Each with whether it takes the keyword arguments too."""
+    return [(hook, key in module._forward_hooks_with_kwargs) for key, hook in module._forward_hooks.items()]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
 
 
 def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks)
+
+
+def accumulation_hooks(weight: Tensor) -> int:
+    """How many `register_post_accumulate_grad_hook` has added."""
+    return len(weight._post_accumulate_grad_hooks or ())
 
 
 def own_initialisers(module: nn.Module) -> list[Callable[[], object]]:
@@ -87,7 +117,7 @@ view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 # Above 1 while an autograd graph or a view holds the tensor.
 use_count = Tensor._use_count  # type: ignore[attr-defined]
 storage_address = torch._C._data_address  # type: ignore[attr-defined]
-is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+is_zero_tensor = Tensor._is_zerotensor  # zeros with no memory, which autograd gives for a constant's derivative
 foreach_copy, foreach_add = torch._foreach_copy_, torch._foreach_add_  # one launch for many small tensors
 _cloning = threading.Lock()
 
@@ -106,6 +136,9 @@ def copy_on_write(tensor: Tensor) -> Tensor:
 def is_inside_a_transform(tensor: Tensor) -> bool:
     """Whether it was made inside `torch.func.vmap`, `grad` or the like, and means nothing outside."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+any_transform_is_on = torch._C._are_functorch_transforms_active
 
 
 def has_storage(tensor: Tensor) -> bool:
@@ -139,6 +172,14 @@ def new_parameter(values: Tensor, requires_grad: bool) -> Tensor:
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+
+
+def innermost_function_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 def mark_as_parameter(tensor: Tensor) -> None:
@@ -187,12 +228,26 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def backward(loss: Tensor, seed: Tensor) -> None:
-    """`loss.backward(seed)` without its checks of shapes, which import sympy and cost as much as a small layer."""
-    if type(loss) is Tensor:
-        _engine_run_backward((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+def strided_offset(node: Any) -> int | None:
+    """The `storage_offset` that was given to `as_strided`, if that is what made the node."""
+    return node._saved_storage_offset if node.name() == "AsStridedBackward0" else None
+
+
+def is_the_compilers_autocast(autocast: object) -> bool:
+    return type(autocast).__name__ == "_UnmanagedAutocast"
+
+
+def backward(roots: tuple[Tensor, ...], seeds: tuple[Tensor, ...]) -> None:
+    """`torch.autograd.backward` without its checks of shapes, which import sympy and cost as much as a small layer."""
+    if set(map(type, roots)) == {Tensor}:
+        _engine_run_backward(roots, seeds, False, False, (), allow_unreachable=True, accumulate_grad=True)
     else:
-        loss.backward(seed)
+        torch.autograd.backward(roots, seeds)
+
+
+def is_inside_an_autograd_function() -> bool:
+    """In the `forward` of one, as under a reentrant checkpoint. `no_grad` leaves this flag on."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def saved_tensors_are_hooked() -> bool:
@@ -201,6 +256,13 @@ def saved_tensors_are_hooked() -> bool:
 
 def recompile_limit(at_least: int) -> AbstractContextManager:
     return torch._dynamo.config.patch(recompile_limit=max(torch._dynamo.config.recompile_limit, at_least))
+
+
+def compiler_keeps_random_order() -> bool:
+    """Whether random operators run in the program's order under `fallback_random`, as in torch 2.13."""
+    from torch._inductor.fx_passes import post_grad
+
+    return hasattr(post_grad, "_chain_random_ops_for_ordering")
 
 
 # The CPU's units

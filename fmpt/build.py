@@ -7,7 +7,8 @@ from torch import nn
 
 from fmpt import optim
 from fmpt import transforms as builtin
-from fmpt.errors import ConfigError, require_count, suggestion
+from fmpt.errors import ConfigError, require_function, require_kind, shown, suggestion
+from fmpt.optim.protocol import require_optimizer
 from fmpt.runtime.stages import Transform
 from fmpt.step import Step
 
@@ -29,6 +30,11 @@ def build_step(
     weight: Callable[[Any], Any] | None = None,
     donate: bool = False,
     compile: bool = False,
+    fuse: bool | Transform = False,
+    unpad: bool | Transform = False,
+    compact: bool | Transform = False,
+    quantize: str | Transform | None = None,
+    pp: int | Transform = 1,
     **unknown: Any,
 ) -> Step:
     """A pure training step for `loss_fn(model, batch)`, which returns a mean loss or `(loss, aux)`.
@@ -45,11 +51,11 @@ def build_step(
     for name in unknown:
         raise ConfigError(f"build_step has no keyword {name!r}.{suggestion(name, build_step.__kwdefaults__ or {})}")
     _check_kinds(loss_fn, transforms, optimizer, weight)
-    for name, flag in {"remat": remat, "offload": offload, "donate": donate, "compile": compile}.items():
-        if not isinstance(flag, bool) and not (name in ("remat", "offload") and isinstance(flag, Transform)):
-            raise ConfigError(f"{name}={flag!r} is not valid. Use True or False.")
+    for name, flag in {"donate": donate, "compile": compile}.items():
+        require_kind(name, flag, bool, "True or False")
+    for name, switch in {"remat": remat, "offload": offload, "fuse": fuse, "unpad": unpad, "compact": compact}.items():
+        require_kind(name, switch, bool | Transform, "True or False")
     if not isinstance(tp, Transform):
-        require_count("tp", tp)
         builtin.tensor_parallel(tp, tp_mode)  # checks the mode even where tp=1 leaves it out
     elif tp_mode != "1d":
         raise ConfigError("tp_mode goes with a number for tp. Pass mode= to fmpt.tensor_parallel instead.")
@@ -60,8 +66,13 @@ def build_step(
         "accum": (accum, 1, "accumulate", builtin.accumulate),
         "clip": (clip, None, "clip", builtin.clip),
         "tp": (tp, 1, "tensor_parallel", lambda size: builtin.tensor_parallel(size, tp_mode)),
+        "pp": (pp, 1, "pipeline", builtin.pipeline),
         "remat": (remat, False, "remat", lambda _: builtin.remat()),
         "offload": (offload, False, "offload", lambda _: builtin.offload()),
+        "fuse": (fuse, False, "fuse", lambda _: builtin.fuse()),
+        "unpad": (unpad, False, "unpad", lambda _: builtin.unpad()),
+        "compact": (compact, False, "compact", lambda _: builtin.compact()),
+        "quantize": (quantize, None, "quantize", builtin.quantize),
         "compile": (compile, False, "compile", lambda _: builtin.compile_blocks()),
     }
     chosen = list(transforms)
@@ -81,15 +92,12 @@ def _check_kinds(loss_fn: object, transforms: tuple, optimizer: object, weight: 
             f"build_step takes a function loss_fn(model, batch) first, not a {type(loss_fn).__name__}. "
             "The model goes to step.init(model)."
         )
-    if not isinstance(optimizer, optim.Optimizer):
-        raise ConfigError(
-            f"optimizer is a {type(optimizer).__name__}. Use fmpt.optim.sgd(lr), .adam(lr) or .adamw(lr)."
-        )
-    if weight is not None and not callable(weight):
-        raise ConfigError(f"weight={weight!r} is not valid. Use a function of a microbatch, such as fmpt.count_tokens.")
+    require_optimizer(optimizer)
+    if weight is not None:
+        require_function("weight", weight, "a microbatch, such as fmpt.count_tokens")
     for transform in transforms:
         if not isinstance(transform, Transform):
             raise ConfigError(
-                f"{transform!r} is not a transform. After loss_fn, pass calls such as fmpt.clip(1.0), and everything "
-                "else, the optimizer too, by keyword."
+                f"{shown(transform)} is not a transform. After loss_fn, pass transforms such as fmpt.clip(1.0), and "
+                "everything else, the optimizer too, by keyword."
             )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import fmpt
-from fmpt.integrations import huggingface
+from fmpt.integrations.huggingface import folders
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,6 +25,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan.add_argument("--rows", type=int, default=1, help="in one rank's microbatch (default: 1)")
     plan.add_argument("--tokens", type=int, default=1024, help="in a row (default: 1024)")
     plan.add_argument("--amp", choices=["bf16", "fp16", "none"], default="bf16")
+    plan.add_argument("--fuse", action="store_true", help="count the output layer as fuse=True runs it")
+    plan.add_argument("--compact", action="store_true", help="count the state as compact=True stores it")
+    plan.add_argument("--accum", type=int, default=1, help="microbatches for each rank in a step (default: 1)")
+    plan.add_argument("--per-machine", type=int, help="ranks; with --bandwidths, it ranks pipelines and groups too")
+    plan.add_argument("--bandwidths", nargs=2, metavar=("INSIDE", "ACROSS"), help="such as 300GB/s 200Gbit/s")
+    plan.add_argument("--flops", type=float, default=4e14, help="that a rank achieves a second (default: 4e14)")
     plan.set_defaults(run=_plan)
 
     config = commands.add_parser("config", help="print a DeepSpeed or ColossalAI config as a build_step call")
@@ -45,10 +51,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _plan(options: argparse.Namespace) -> Any:
     for name in ("rows", "tokens"):
         fmpt.errors.require_count(f"--{name}", getattr(options, name))
-    model = huggingface.blank_causal_model(options.model)
+    model = folders.blank_causal_model(options.model)
     ids = torch.empty(options.rows, options.tokens, dtype=torch.int64, device="meta")
     amp = None if options.amp == "none" else options.amp
-    return fmpt.plan(model, options.ranks, options.memory, {"input_ids": ids, "labels": ids}, amp=amp)
+    batch = {"input_ids": ids, "labels": ids}
+    more = {name: getattr(options, name) for name in ("fuse", "compact", "accum", "per_machine", "bandwidths", "flops")}
+    return fmpt.plan(model, options.ranks, options.memory, batch, amp=amp, **more)
 
 
 def _config(options: argparse.Namespace) -> str:

@@ -2,8 +2,18 @@
 
 import difflib
 import math
+import os
+import reprlib
+import sys
 from collections.abc import Iterable
 from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+MOST_RANKS = 1 << 20
+_FP32_MAX = 3.4e38  # the kernels take their settings in fp32
 
 
 class Error(Exception):
@@ -49,24 +59,62 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     return ", ".join(names[:most]) + rest
 
 
-def suggestion(word: str, known: Iterable[str], cutoff: float = 0.7) -> str:
+def suggestion(word: object, known: Iterable[str], cutoff: float = 0.7) -> str:
     """A sentence that offers the nearest known word, or nothing."""
-    close = difflib.get_close_matches(word[:200], list(known), n=1, cutoff=cutoff)
+    close = difflib.get_close_matches(str(word)[:200], list(known), n=1, cutoff=cutoff)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def require_count(name: str, value: object, least: int = 1) -> None:
-    """Refuse a setting that is not a whole number of at least `least`."""
+def shown(value: object) -> str:
+    """A value for a message, however large it is."""
+    if isinstance(value, int) and abs(value) >= 10**30:
+        return f"about {'-' * (value < 0)}10**{int(math.log10(abs(value)))}"
+    return reprlib.repr(value)
+
+
+def invalid(name: str, value: object, wanted: str) -> ConfigError:
+    return ConfigError(f"{name}={shown(value)} is not valid. Use {wanted}.")
+
+
+def require_kind(name: str, value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise invalid(name, value, wanted)
+
+
+def require_flag(name: str, value: object) -> None:
+    """0 and 1 will do. A word such as "no" would count as true."""
+    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
+        raise invalid(name, value, "True or False")
+
+
+def require_path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not 0 < len(os.fspath(value)) < 4096 or "\0" in str(value):
+        raise invalid(name, value, "a path, as a str or a Path")
+    return Path(value)
+
+
+def require_function(name: str, value: object, takes: str) -> None:
+    if not callable(value):
+        raise invalid(name, value, f"a function of {takes}")
+
+
+def require_count(name: str, value: object, least: int = 1, most: float = sys.maxsize) -> None:
+    """Refuse a setting that is not a whole number in its range."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ConfigError(f"{name}={value!r} is not valid. Use a whole number of at least {least}.")
+        raise invalid(name, value, f"a whole number of at least {least}")
+    if int(value) > most:
+        raise invalid(name, value, f"a whole number of at most {most:,}")
 
 
 def require_number(
     name: str, value: object, least: float = 0, *, above: float = -math.inf, below: float = math.inf
 ) -> None:
     """Refuse a setting that is not a finite number in its range."""
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and -_FP32_MAX < value < _FP32_MAX  # type: ignore[operator]
+    number = float(value) if is_number else math.nan  # type: ignore[arg-type]
     if not (number >= least and above < number < below):
-        low = f"above {above:g}" if above >= least else f"of at least {least:g}"
+        low = f" above {above:g}" if above >= least else f" of at least {least:g}"
+        if max(least, above) == -math.inf:
+            low = ""
         high = f" and below {below:g}" if below < math.inf else ""
-        raise ConfigError(f"{name}={value!r} is not valid. Use a finite number {low}{high}.")
+        raise invalid(name, value, f"a finite number{low}{high}")

@@ -10,14 +10,17 @@ from torch import Tensor
 from fmpt.errors import StateError, listing, suggestion
 from fmpt.model.attributes import Edits
 from fmpt.model.template import Template
+from fmpt.ops.stored import Stored, decoded, store
 from fmpt.precision.scaler import Scaler
+from fmpt.runtime import pool
 from fmpt.runtime.conform import conform, masters_following
 from fmpt.runtime.frozen import Frozen, refuse_change
-from fmpt.sharding import flat
+from fmpt.runtime.interrupts import uninterrupted
+from fmpt.sharding import masters
 from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.comm.group import ALONE
 from fmpt.sharding.flat import Flat, is_flat
-from fmpt.sharding.layout import HOST, Layout
+from fmpt.sharding.layout import HOST, Bucket, Layout
 from fmpt.tools.table import Report, Reported
 
 T = TypeVar("T")
@@ -28,13 +31,14 @@ _UNSEEN_BY_THE_LOSS = {"lr_factor", "extras", "opt_state"}
 class Static:
     """What a state holds besides tensors. Its identity tells states apart, and a pytree compares only the template.
 
-    `edits` are the model's plain attributes, or a function that gives them.
+    `edits` are the model's plain attributes, or a function that gives them. `bookmark` is where in its data `fit`
+    left off.
     """
 
-    __slots__ = ("edits", "template")
+    __slots__ = ("bookmark", "edits", "template")
 
-    def __init__(self, template: Template, edits: Edits | Callable[[], Edits] = ()) -> None:
-        self.template, self.edits = template, edits
+    def __init__(self, template: Template, edits: Edits | Callable[[], Edits] = (), bookmark: Any = None) -> None:
+        self.template, self.edits, self.bookmark = template, edits, bookmark
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self.template == other.template
@@ -96,26 +100,27 @@ class State(Reported):
             changes["master"] = masters_following(self.master, changes["params"])
         static = self._static
         if not changes.keys() <= _UNSEEN_BY_THE_LOSS:
-            static = Static(static.template, static.edits)
+            static = Static(static.template, static.edits, static.bookmark)
         state = State(static, self._fields | changes, self._trusted)
         if "master" in changes:
             return _republished(state)
         return state
 
     def _report(self) -> Report:
-        try:
-            require_alive(self)
-        except StateError:
+        if not is_alive(self):
             return Report("State (donated)")
         scalars = {"step": self.step, "calls": self.calls, "loss scale": self.scaler.scale, "lr_factor": self.lr_factor}
         if not all(isinstance(value, Tensor) and value.numel() == 1 for value in scalars.values()):
             return Report(f"State of {type(self.step).__name__} leaves")
         layout = layout_of(self)
-        trainable = sum(torch.Size(weight.shape).numel() for weight in layout.trained)
-        everything = sum(torch.Size(weight.shape).numel() for weight in layout.weights)
+        trainable = sum(weight.size.numel() for weight in layout.trained)
+        everything = sum(weight.size.numel() for weight in layout.weights)
         rows = [
             ("layout", layout.settings),
-            ("trainable", f"{trainable:,} values in {len(layout.trained)} weights, fp32 masters"),
+            (
+                "trainable",
+                f"{trainable:,} values in {len(layout.trained)} weights",
+            ),
             ("frozen", f"{everything - trainable:,} values"),
             ("sharded", ", ".join(sorted(layout.sharded)) or "nothing"),
             ("moments", ", ".join(moments_of(self)) or "none"),
@@ -170,7 +175,7 @@ def notes_of(state: State) -> dict[str, Any]:
 
 
 def moments_of(state: State) -> list[str]:
-    return [name for name in state.opt_state if name != "count"]
+    return [name for name, moment in state.opt_state.items() if is_flat(moment)]
 
 
 def edits_of(state: State) -> Edits:
@@ -185,18 +190,31 @@ def with_fields(state: State, /, **changes: Any) -> State:
 
 def successor(state: State, edits: Edits | Callable[[], Edits], /, **changes: Any) -> State:
     """`with_fields`, for a state that the gradients of this one do not belong to."""
-    return State(Static(state._static.template, edits), state._fields | changes, state._trusted)
+    return State(Static(state._static.template, edits, bookmark_of(state)), state._fields | changes, state._trusted)
+
+
+def bookmark_of(state: State) -> Any:
+    return state._static.bookmark
+
+
+def with_bookmark(state: State, bookmark: Any) -> State:
+    return State(Static(state._static.template, state._static.edits, bookmark), state._fields, state._trusted)
 
 
 def map_storage(function: Callable[..., Tensor], *states: State) -> State:
-    """`tree_map` for an elementwise function, over whole buckets."""
+    """`tree_map` over whole buckets as they are stored, for a function that only copies or chooses."""
 
     def on_node(first: Any, *others: Any) -> Any:
         if is_flat(first):
-            return first.map_buckets(function, *others)
+            return first.map_stored(function, *others)
         return function(first, *others)
 
-    return optree.tree_map(on_node, *states, is_leaf=is_flat, namespace="fmpt")
+    mapped = optree.tree_map(on_node, *states, is_leaf=is_flat, namespace="fmpt")
+    own = mapped.master.stored
+    if all(state._trusted for state in states):
+        master = masters.over(mapped.params, lambda bucket: own[bucket.index])
+        return State(mapped._static, mapped._fields | {"master": master})
+    return mapped
 
 
 def has_weights_of(state: State, origin: State | None) -> bool:
@@ -211,6 +229,19 @@ def has_weights_of(state: State, origin: State | None) -> bool:
 def require_alive(state: State) -> None:
     for part in _donated_parts(state):
         part.lease.check()
+
+
+def is_alive(state: State) -> bool:
+    try:
+        require_alive(state)
+    except StateError:
+        return False
+    return True
+
+
+def take_over(donated: State, heir: State) -> None:
+    """The one change that a state ever undergoes, and only when it could no longer be read."""
+    vars(donated).update(vars(heir))
 
 
 def donate(state: State) -> None:
@@ -268,13 +299,21 @@ def _donated_parts(state: State) -> list[Flat]:
     return [fields["master"], fields["params"], *filter(is_flat, fields["opt_state"].values())]
 
 
+@uninterrupted
 def _republished(state: State) -> State:
     """`state` with trainable compute weights made afresh from the masters."""
-    layout, master, old = layout_of(state), state.master, state.params.buckets
-    trained = len(layout.trainable)
+    layout, given = layout_of(state), state.master.stored
+    forms = layout.forms("master")
+
+    def separate(bucket: Bucket) -> Stored:
+        form = forms[bucket.index]
+        return form.make(pool.zeros) if form.codec else given[bucket.index]
+
     with Agreement(layout.mesh.world if layout.gathers_new_weights else ALONE, "state.replace"):
-        params = Flat(layout, "params", [*map(torch.empty_like, old[:trained]), *old[trained:]])
-    flat.publish(master, params)
-    return with_fields(
-        state, master=flat.masters_for(params, lambda bucket: master.buckets[bucket.index]), params=params
-    )
+        params = masters.blank_params(layout, frozen=state.params)
+        master = masters.over(params, separate)
+        for target, values in zip(master.stored, given, strict=True):
+            if target is not values:
+                store(target, decoded(values))
+    masters.publish(master, params)
+    return with_fields(state, master=master, params=params)

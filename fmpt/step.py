@@ -5,14 +5,15 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from fmpt.errors import require_kind
 from fmpt.optim import Optimizer
 from fmpt.optim.schedules import describe
-from fmpt.runtime import gradients, start, update
+from fmpt.runtime import gradients, heirs, interrupts, start, update
 from fmpt.runtime.batch import Microbatches, cut
 from fmpt.runtime.grads import Grads, belonging_to, require_fitting, require_grads_of
 from fmpt.runtime.metrics import Evaluation, Metrics
 from fmpt.runtime.recipe import Recipe
-from fmpt.runtime.stages import Transform, wrap
+from fmpt.runtime.stages import Transform, notes_of, wrap
 from fmpt.runtime.transaction import StepTransaction
 from fmpt.sharding.comm.agree import Agreement
 from fmpt.state import State, layout_of, ready
@@ -26,12 +27,17 @@ class Step(Reported):
         self._recipe = Recipe(*settings)
 
     def __call__(self, state: State, batch: Any, *args: Any) -> tuple[State, Metrics]:
+        with heirs.surviving_an_interrupt(state), interrupts.held():
+            return self._step(state, batch, args)
+
+    def _step(self, state: State, batch: Any, args: tuple) -> tuple[State, Metrics]:
         with StepTransaction("step", state, self._recipe.donate, updates=True) as transaction:
             state = ready(state)
             grads = self._gradients(transaction, state, batch, args)
             new, metrics = update.update(self._recipe, transaction, state, grads)
         return transaction.result(new), metrics
 
+    @interrupts.uninterrupted
     def gradients(self, state: State, batch: Any, *args: Any) -> Grads:
         """The first half of a step: the gradient of the whole batch's loss. `state` is never donated. Collective."""
         with StepTransaction("step.gradients", state) as transaction:
@@ -39,6 +45,10 @@ class Step(Reported):
 
     def update(self, state: State, grads: Grads) -> tuple[State, Metrics]:
         """The second half of a step, with `grads` that were taken at `state`. Collective."""
+        with heirs.surviving_an_interrupt(state), interrupts.held():
+            return self._update(state, grads)
+
+    def _update(self, state: State, grads: Grads) -> tuple[State, Metrics]:
         with StepTransaction("step.update", state, self._recipe.donate, updates=True) as transaction:
             given, state = state, ready(state)
             with Agreement(layout_of(state).mesh.world, "step.update") as agreement:
@@ -51,11 +61,13 @@ class Step(Reported):
             new, metrics = update.update(self._recipe, transaction, state, grads)
         return transaction.result(new), metrics
 
+    @interrupts.uninterrupted
     def evaluate(self, state: State, batch: Any, *args: Any) -> Evaluation:
         """The weighted loss and aux over all ranks' rows, in eval mode and without gradients. Collective."""
         with StepTransaction("step.evaluate", state) as transaction:
             return gradients.evaluate(self._recipe, transaction, state, batch, *args)
 
+    @interrupts.uninterrupted
     def init(
         self,
         model: Any,
@@ -74,7 +86,7 @@ class Step(Reported):
 
     @property
     def data_rank(self) -> int:
-        """Which part of the data this rank reads. Ranks of one tensor-parallel group read the same."""
+        """Which part of the data this rank reads. Ranks of one tensor-parallel group or pipeline read the same."""
         return self._recipe.mesh().data_rank
 
     @property
@@ -104,7 +116,7 @@ class Step(Reported):
         rows.append(("optimizer", repr(recipe.optimizer)))
         rows.append(("weight", describe(recipe.weight) if recipe.weight else "rows"))
         rows.append(("donate", str(recipe.donate)))
-        return Report(f"Step of {describe(recipe.loss_fn)}", rows=rows)
+        return Report(f"Step of {describe(recipe.loss_fn)}", rows=rows, notes=notes_of(recipe.transforms))
 
     def __reduce__(self) -> tuple:
         recipe = self._recipe
@@ -112,10 +124,11 @@ class Step(Reported):
 
 
 def recipe_of(step: Step) -> Recipe:
+    require_kind("step", step, Step, "what fmpt.build_step returns")
     return step._recipe
 
 
 def variant(step: Step, more: Iterable[Transform] = (), optimizer: Optimizer | None = None) -> Step:
     """The same step with `more` transforms, and without donating."""
-    recipe = step._recipe
+    recipe = recipe_of(step)
     return Step(recipe.loss_fn, [*recipe.transforms, *more], optimizer or recipe.optimizer, recipe.weight, False)

@@ -1,9 +1,11 @@
+import collections
+import itertools
 import os
 import re
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from fmpt.sharding import packing
 from tests import cuda, ranks
@@ -17,9 +19,15 @@ else:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # this pass runs on the CPU, also on a machine with GPUs
 
 settings.register_profile(
-    "quick", max_examples=100, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "quick",
+    max_examples=60,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate],  # shrinking a failure on several ranks takes minutes
 )
-settings.register_profile("long", settings.get_profile("quick"), max_examples=5000)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=5000, phases=list(Phase))
 settings.load_profile("long" if LONG else "quick")
 
 
@@ -30,13 +38,21 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The suite has two passes. FMPT_TEST_GPU=1 chooses the one on CUDA."""
+    """The suite has two passes. FMPT_TEST_GPU=1 chooses the one on CUDA, and FMPT_LONG=1 the long profile."""
+
+    cases = collections.defaultdict(itertools.count)
 
     def belongs(item):
+        number = next(cases[item.nodeid.partition("[")[0]])
+        every = getattr(item.get_closest_marker("sweep"), "kwargs", {}).get("every", 1)
+        turn = int(cuda.WANTED and bool(item.get_closest_marker("any_device")))  # each pass takes other cases
+        if not LONG and (item.get_closest_marker("long") or (number - turn) % every):
+            return False
         return item.get_closest_marker("any_device") or bool(item.get_closest_marker("gpu")) == cuda.WANTED
 
-    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-    items[:] = filter(belongs, items)
+    kept = list(filter(belongs, items))
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 def pytest_runtest_setup(item):

@@ -6,6 +6,7 @@ import optree
 import torch
 
 import fmpt
+from tests.ranks import on
 
 TOLERANCE = {None: 1e-4, "fp16": 5e-3, "bf16": 3e-2}
 
@@ -19,13 +20,18 @@ def plain(model, loss_fn, batches, optimizer, clip=None):
         optimizer.zero_grad()
         loss = loss_fn(model, batch)
         loss.backward()
-        for weight in model.parameters():
-            if weight.grad is not None:
-                weight.grad = weight.grad.to_dense()
+        densify(model)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf"))
         optimizer.step()
         history.append((loss.item(), norm.item()))
     return model, history
+
+
+def densify(model):
+    """torch's optimizers and clipping take neither a sparse gradient nor one of zeros that has no memory."""
+    for weight in model.parameters():
+        if weight.grad is not None:
+            weight.grad = weight.grad.to_dense().clone()
 
 
 def trained(model):
@@ -68,6 +74,15 @@ def obeys_law(make, loss_fn, batches, *transforms, lr=0.1, decay=0.01, whole_los
     assert error < TOLERANCE[amp], f"off by {error:.2g} with {keywords}"
     torch.testing.assert_close(torch.tensor(seen), torch.tensor(history), rtol=3 * TOLERANCE[amp], atol=1e-6)
     return step, state
+
+
+def law_on(ranks, *args, **keywords):
+    """`obeys_law` on so many ranks."""
+
+    def run():
+        obeys_law(*args, **keywords)
+
+    on(ranks, run)
 
 
 def leaves(tree):

@@ -1,12 +1,14 @@
 """The comparison with peers runs, and refuses a trainer that computes something else. No time is asserted."""
 
+from argparse import Namespace
 from unittest import mock
 
 import pytest
+import torch
 
-from benchmarks import common, speed, trainers
+from benchmarks import common, finetune, pipeline, speed, trainers
 from tests.programs import LONG, python
-from tests.ranks import on
+from tests.ranks import on, own_ranks
 
 
 def compared(zero):
@@ -21,6 +23,29 @@ def compared(zero):
 def test_peers_reach_the_same_losses(zero, peer):
     result = on(2, compared, zero)[0]
     assert result["peer"] == peer and set(result["seconds"]) == {"fmpt", peer, "floor"}
+
+
+@pytest.mark.parametrize(("ranks", "zero", "peers"), [(1, 0, {"stock loop", "tuned loop"}), (2, 3, {"FSDP2"})])
+def test_peers_reach_the_same_losses_on_ragged_rows(ranks, zero, peers):
+    def run():
+        without = ["compiled loop", "Trainer", "TRL", "TRL, not recomputing"]
+        with (
+            mock.patch.dict(common.MODELS, tiny=lambda: common.gpt2(64, 1)),
+            mock.patch.object(trainers, "has_deepspeed", lambda: False),
+            mock.patch.object(finetune, "ROWS", 8),
+        ):
+            return finetune.measure("tiny", "ragged", zero, Namespace(rounds=2, dtype="fp32", without=without))
+
+    with own_ranks(ranks) as group:
+        assert {row[4] for row in group.run(run)[0]} == {"fmpt", *peers}
+
+
+def test_torchs_pipeline_reaches_the_same_losses():
+    def model():
+        torch.manual_seed(0)
+        return common.llama(64, 2)
+
+    assert on(2, pipeline.speed, model, 1, 8, 2)[0][-1].endswith("x")
 
 
 def test_a_peer_with_another_rate_is_refused():

@@ -33,6 +33,7 @@ def test_page(page):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.sweep(every=2)
 def test_readme_runs_when_installed_elsewhere(source, tmp_path):
     project = tmp_path / "project"
     shutil.copytree(ROOT / "fmpt", project / "fmpt", ignore=shutil.ignore_patterns("__pycache__"))
@@ -41,7 +42,7 @@ def test_readme_runs_when_installed_elsewhere(source, tmp_path):
     if source == "wheel":
         python("-m", "build", "--no-isolation", "--outdir", tmp_path, project)
         (target,) = tmp_path.glob("*.whl")
-        assert {"fmpt/py.typed", "fmpt/ops/kernels.c"} <= set(zipfile.ZipFile(target).namelist())
+        assert {"fmpt/py.typed", "fmpt/ops/update.c", "fmpt/ops/numbers.h"} <= set(zipfile.ZipFile(target).namelist())
     else:
         for command in (
             ["init"],

@@ -1,5 +1,6 @@
 """The examples run as a user would run them. Those on pretrained models download them."""
 
+import filecmp
 import re
 
 import nbclient
@@ -7,6 +8,22 @@ import nbformat
 import pytest
 
 from tests.programs import LIMIT, ROOT, python
+
+KILLING = """
+import os, pathlib, runpy, signal, sys
+import data
+
+def loss_fn(model, batch, calls=[]):
+    calls.append(1)
+    mark = pathlib.Path(sys.argv[1], "once")
+    if len(calls) == 7 and os.environ["RANK"] == "1" and not mark.exists():
+        mark.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return model(**batch).loss
+
+data.loss_fn = loss_fn
+runpy.run_path("examples/classify.py")
+"""
 
 
 def losses(output):
@@ -21,8 +38,9 @@ def test_demo_on_a_users_text(tmp_path):
     assert after < before and "sample: " in output and "5/5" in output
 
 
+@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize(
-    ("name", "ranks"), [("zero3", 2), ("everything", 4), ("whisper", 1), ("lora", 1), ("from_config", 1)]
+    ("name", "ranks"), [("from_config", 1), ("whisper", 1), ("lora", 1), ("zero3", 2), ("everything", 4)]
 )
 def test_learns(name, ranks):
     output = python(f"examples/{name}.py", ranks=ranks)
@@ -37,11 +55,26 @@ def test_learns(name, ranks):
     assert expected[name] in output
 
 
+@pytest.mark.parametrize(("name", "torchrun"), [("whisper_lightning", False), ("llama_trainer", True)])
+def test_front_ends_on_two_ranks(name, torchrun, tmp_path):
+    output = python(f"examples/{name}.py", "--tiny", f"--out={tmp_path}", ranks=2 if torchrun else 1)
+    first, *_, last = losses(output)
+    assert last < first and list(tmp_path.rglob("*.safetensors" if torchrun else "*.ckpt"))
+
+
+@pytest.mark.long
 def test_sam_learns():
     first, *_, last = losses(python("examples/sam.py"))
     assert last < first
 
 
+@pytest.mark.long
+def test_qlora_learns_and_peft_reloads_it(tmp_path):
+    first, *_, last, reloaded = losses(python("examples/qlora.py", tmp_path, ranks=2))
+    assert last < first - 0.5 and reloaded == pytest.approx(last, rel=0.01)
+
+
+@pytest.mark.long
 def test_torchrun_restarts_to_the_same_weights(tmp_path):
     straight = python("examples/resume.py", tmp_path / "straight", ranks=2)
     crashed = python("examples/resume.py", tmp_path / "crashed", "--crash-at=8", ranks=2, options=["--max-restarts=2"])
@@ -49,6 +82,21 @@ def test_torchrun_restarts_to_the_same_weights(tmp_path):
     assert re.search(r"weights: \w+", straight)[0] in crashed
 
 
+@pytest.mark.long
+def test_the_classifier_stops_early_and_a_kill_changes_no_bit(tmp_path):
+    straight = python("examples/classify.py", tmp_path / "straight", ranks=2)
+    calls, best, f1 = map(float, re.search(r"after (\d+) calls.*call (\d+);.*: ([\d.]+)", straight).groups())
+    assert calls == best + 8 < 80 and f1 > 0.8
+
+    killed = tmp_path / "killed"
+    (tmp_path / "killing.py").write_text(KILLING)
+    arguments = tmp_path / "killing.py", killed
+    python(*arguments, ranks=2, env={"PYTHONPATH": str(ROOT / "examples")}, options=["--max-restarts=1"])
+    assert (killed / "once").exists()
+    assert filecmp.cmp(*(folder / "model/model.safetensors" for folder in (tmp_path / "straight", killed)), False)
+
+
+@pytest.mark.long
 def test_notebook_runs_in_a_real_kernel():
     notebook = nbformat.read(ROOT / "examples/experiments.ipynb", 4)
     nbclient.execute(notebook, cwd=ROOT / "examples", timeout=LIMIT)

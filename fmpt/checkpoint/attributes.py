@@ -1,5 +1,6 @@
 """Stores what steps have changed in a model's plain attributes, as JSON and tensors. Nothing is pickled."""
 
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 
 from fmpt._compat import has_storage
-from fmpt.integrations import huggingface
+from fmpt.integrations.huggingface import layers
 from fmpt.model.attributes import Edit, Edits, Expired
 from fmpt.model.copying import is_not_function, reachable
 from fmpt.model.snapshots import Deleted, snapshots_of
+from fmpt.sharding.mesh import PIPE
 from fmpt.state import State, edits_of, layout_of, template_of
 
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
@@ -22,17 +24,19 @@ class _Unsavable(Exception):
     pass
 
 
-def encode(state: State) -> tuple[list[Any], dict[str, Tensor]]:
-    """All of the edits, or none: a flag that is kept without what it stands for would mislead the model."""
-    edits = [edit._replace(values=huggingface.without_own_hooks(edit.values)) for edit in edits_of(state)]
+def encode(state: State) -> tuple[list[Any] | None, dict[str, Tensor]]:
+    """This rank's part: the edits that it speaks for, or None if one of them cannot be stored."""
+    mesh = layout_of(state).mesh
+    edits = [edit._replace(values=layers.without_own_hooks(edit.values)) for edit in edits_of(state)]
     edits = [edit for edit in edits if edit.values]
-    if not edits:
+    if not edits or mesh.data_rank or not mesh.leads_grid:
         return [], {}
     paths = {id(value): path for path, value in _objects(state)}
+    edits = [edit for edit in edits if _stage_of(state, paths, edit.owner) == mesh.stage]
     tensors: dict[str, Tensor] = {}
 
     def stored(tensor: Tensor) -> str:
-        key = f"attributes/{len(tensors)}"
+        key = f"attributes/{mesh.stage}.{len(tensors)}"
         tensors[key] = tensor
         return key
 
@@ -61,7 +65,22 @@ def encode(state: State) -> tuple[list[Any], dict[str, Tensor]]:
             "all its plain attributes are as at step.init. Keep what must last in a buffer.",
             stacklevel=4,
         )
-        return [], {}
+        return None, {}
+
+
+def of_all_stages(state: State, own: list[Any] | None) -> list[Any]:
+    """All of the edits, or none: a flag that is kept without what it stands for would mislead the model. Collective."""
+    parts = layout_of(state).mesh.group(PIPE).share(own)
+    return [] if None in parts else list(itertools.chain(*parts))
+
+
+def _stage_of(state: State, paths: dict[int, str], owner: Any) -> int:
+    """What is in no block is the last stage's, which alone runs the loss to its end."""
+    layout, modules, path = layout_of(state), template_of(state).index.modules, paths.get(id(owner))
+    for name, stage in layout.policy.staged.items():
+        if f"{path}/".startswith(f"{paths[id(modules[name])]}/"):
+            return stage
+    return layout.mesh.stages - 1
 
 
 def decode(saved: list[Any], like: State, read: Callable[[str], Tensor]) -> Edits:

@@ -1,57 +1,168 @@
-"""`fmpt.export`: a folder that `from_pretrained` reads, written one bucket at a time."""
+"""`fmpt.export`: a folder that `from_pretrained` reads, written one block at a time."""
 
 import collections
+import contextlib
+import functools
 import os
 import secrets
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from fmpt.checkpoint import files, folder
-from fmpt.checkpoint.whole import check_dtype, state_dict, wholes
-from fmpt.integrations import huggingface
+from fmpt.checkpoint.whole import Wholes, check_dtype, warn_if_rounded
+from fmpt.errors import ConfigError, listing, require_flag, require_path
+from fmpt.integrations.huggingface import adapters, conversions, folders, is_from, layers
+from fmpt.model.adapted import Adapted
+from fmpt.model.index import ModelIndex
+from fmpt.model.partial import by_block, filled
+from fmpt.model.template import Template
+from fmpt.runtime.interrupts import uninterrupted
 from fmpt.sharding.comm.agree import Agreement
 from fmpt.state import State, conformed, layout_of, require_state, template_of
 
+Tensors = dict[str, Tensor]
+_KEEP_EXACT = "To keep them exact, train without amp= and quantize=. Under amp alone, their own dtype= accepts that."
 
-def export(state: State, path: str | os.PathLike, dtype: torch.dtype = torch.float32) -> Path:
-    """Write model.safetensors into the folder `path`, and a Hugging Face model's configs beside it. Collective.
 
-    No rank holds more than one whole bucket. For a PEFT model this writes the adapter, as its `save_pretrained` does.
+@uninterrupted
+def export(state: State, path: str | os.PathLike, dtype: torch.dtype = torch.float32, *, merge: bool = False) -> Path:
+    """Write into the folder `path` what the model's `save_pretrained` would, or else model.safetensors. Collective.
+
+    For a PEFT model that is the adapter. With `merge`, it is the base model with the active adapters merged in. No
+    rank holds more than one whole block, or the weights outside the blocks.
     """
-    layout = layout_of(require_state(state, "fmpt.export"))
-    world, model = layout.mesh.world, template_of(state).index.model
-    with Agreement(world, "fmpt.export"), folder.explained("export to", path):
+    world = layout_of(require_state(state, "fmpt.export")).mesh.world
+    model = template_of(state).index.model
+    with Agreement(world, "fmpt.export") as agreement, folder.explained("export to", path):
         check_dtype(dtype)
-        state, target = conformed(state), Path(path)
+        _check_merge(model, merge)
+        state, target = conformed(state), require_path("path", path)
+        agreement.same = f"merge={merge}"
         if world.rank == 0:
             target.mkdir(parents=True, exist_ok=True)
-    if huggingface.is_adapted(model):
-        trained = state_dict(state, frozen=False, dtype=dtype)
-        with Agreement(world, "fmpt.export"), folder.explained("export to", path):
-            if world.rank == 0:
-                huggingface.write_adapter(model, trained, target)
-        return target
-
-    tensors, draft = (values for _, values in wholes(state, True, dtype)), target / f"fmpt-{secrets.token_hex(8)}.tmp"
-    with Agreement(world, "fmpt.export"), folder.explained("export to", path):
-        try:
-            if world.rank == 0:
-                files.write(draft, _forms(state, dtype), tensors)
-                huggingface.write_configs(model, target, dtype)
-                os.replace(draft, target / "model.safetensors")
-        finally:
-            collections.deque(tensors, 0)  # every rank takes part in every gather, even if writing has failed
-            draft.unlink(missing_ok=True)
+    if merge:
+        _write_model(state, _merged(state), target, dtype)
+    elif adapters.is_adapted(model):
+        _write_adapter(state, target, dtype)
+    else:
+        _write_model(state, _as_it_is(state), target, dtype)
     return target
 
 
-def _forms(state: State, dtype: torch.dtype) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
-    """The name, dtype and shape of each tensor in the file, in the order in which `wholes` gives them."""
-    layout, template, forms = layout_of(state), template_of(state), {}
-    for weight in layout.weights:
-        held = layout.buckets[weight.bucket].dtype
-        forms[weight.names] = dtype if held.is_floating_point else held, weight.shape
-    for first, names in template.saved_buffers.items():
-        forms[names] = state.buffers[first].dtype, tuple(state.buffers[first].shape)
-    return {huggingface.stored_name(template.index.model, names): form for names, form in forms.items()}
+def _check_merge(model: object, merge: bool) -> None:
+    require_flag("merge", merge)
+    if merge and not adapters.is_adapted(model):
+        raise ConfigError("merge=True merges a PEFT adapter into its base, and this model has none. Leave it out.")
+    if merge and (cause := adapters.why_not_merged(model)):
+        raise ConfigError(f"merge=True is not possible: {cause}. Leave it out to export the adapter.")
+
+
+class _Piece(NamedTuple):
+    """Tensors that are written together."""
+
+    names: list[str]  # in the model that is written
+    read: list[str]  # in the state
+    make: Callable[[Tensors], Tensors] = dict  # the first from the second
+
+
+class _Contents(NamedTuple):
+    template: Template  # of the model that is written
+    pieces: list[_Piece]
+    untied: bool = False
+
+
+def _as_it_is(state: State) -> _Contents:
+    template, layout = template_of(state), layout_of(state)
+    if is_from(template.index.model, "transformers"):
+        groups = list(by_block(template.index).values())
+    else:
+        groups = [[name] for name in [*layout.named, *template.index.buffers]]
+    return _Contents(template, [_Piece(names, names) for names in groups])
+
+
+def _merged(state: State) -> _Contents:
+    adapted, pieces = Adapted(template_of(state)), []
+    for block, names in adapted.groups.items():
+        pieces.append(_Piece(names, adapted.needed_to_merge(block), functools.partial(adapted.merged, block)))
+    return _Contents(adapted.base, pieces, adapted.adapts_a_tied_weight())
+
+
+def _write_model(state: State, contents: _Contents, target: Path, dtype: torch.dtype) -> None:
+    (template, pieces, untied), wholes = contents, Wholes(state, torch.float32)
+    model, blanks = template.index.model, template.index.tensors
+    ties = [] if untied else [*(entry.names for entry in template.entries), *template.buffer_names.values()]
+    trained = {entry.name for entry in template.entries if entry.trainable}
+    left_out = template.transient | conversions.unsaved(model, ties, trained)
+    dtypes = {name: dtype for name, blank in template.index.weights.items() if blank.is_floating_point()}
+    if dtype.itemsize < 4:
+        dtypes |= dict.fromkeys(layers.kept_in_fp32(template.index.modules, list(dtypes), dtype), torch.float32)
+
+    def as_stored(names: list[str], values: Tensors) -> Tensors:
+        kept = {name: values[name].detach() for name in names if name not in left_out}
+        for name in kept.keys() & dtypes.keys():
+            kept[name] = kept[name].to(dtypes[name])
+        return conversions.as_stored(model, kept)
+
+    def tensors(gathered: Iterable[Tensors]) -> Iterator[Tensor]:
+        for piece, values in zip(pieces, gathered, strict=True):
+            yield from as_stored(piece.names, piece.make(values)).values()
+
+    warn_if_rounded(state, layout_of(state).named, dtype, _KEEP_EXACT)
+    gathered = (wholes.read(piece.read) for piece in pieces)
+    draft, final = target / f"fmpt-{secrets.token_hex(8)}.tmp", target / folders.weights_file(model)
+    with _on_rank_zero(state, target) as is_rank_zero:
+        try:
+            if is_rank_zero:
+                stored = [as_stored(piece.names, blanks) for piece in pieces]
+                forms = {key: (blank.dtype, tuple(blank.shape)) for some in stored for key, blank in some.items()}
+                files.write(draft, forms, tensors(gathered))
+                folders.write_configs(model, target, dtype, untied)
+                os.replace(draft, final)
+                Path(f"{final}.index.json").unlink(missing_ok=True)  # it would lead a reader to older weights
+        finally:
+            collections.deque(gathered, 0)  # every rank takes part in every gather, even if writing has failed
+            draft.unlink(missing_ok=True)
+
+
+def _write_adapter(state: State, target: Path, dtype: torch.dtype) -> None:
+    """PEFT saves a copy in which the adapter is real. Of the base's weights, only those that it asks for are."""
+    template, wholes = template_of(state), Wholes(state, dtype)
+    base = set(Adapted(template).names.values()) & template.index.weights.keys()
+    values = wholes.read(name for name in template.index.tensors if name not in base)
+    asked: list[str] = []
+    with _on_rank_zero(state, target) as is_rank_zero:
+        if is_rank_zero:
+            copy = _without_dropout(filled(template.index.model, values))
+            asked = sorted(adapters.saved_names(copy.model, copy.tensors) & base)
+    asked = layout_of(state).mesh.world.share(asked)[0]
+    values |= wholes.read(asked)
+    warn_if_rounded(state, asked, dtype, _KEEP_EXACT)
+    if lost := [entry.name for entry in template.entries if entry.trainable and entry.name in base - set(asked)]:
+        warnings.warn(
+            f"{listing(lost, 4)} were trained, but PEFT does not save them with an adapter. Export with merge=True, "
+            "or name their modules in the adapter's modules_to_save.",
+            stacklevel=3,
+        )
+    with _on_rank_zero(state, target) as is_rank_zero:
+        if is_rank_zero:
+            adapters.save(_without_dropout(filled(template.index.model, values)).model, target)
+
+
+def _without_dropout(index: ModelIndex) -> ModelIndex:
+    """PEFT runs a prompt's encoder to save its result. transformers' own `eval` refuses weights on the meta device."""
+    for module in index.modules.values():
+        module.training = False
+    return index
+
+
+@contextlib.contextmanager
+def _on_rank_zero(state: State, target: Path) -> Iterator[bool]:
+    """If rank 0 fails inside this, all ranks raise."""
+    world = layout_of(state).mesh.world
+    with Agreement(world, "fmpt.export"), folder.explained("export to", target):
+        yield world.rank == 0

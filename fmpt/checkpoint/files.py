@@ -26,7 +26,7 @@ _CODES = {
     **{torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16"},
     **{torch.complex64: "C64", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
 }
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
 def write(
@@ -88,7 +88,7 @@ class Reader:
         self.entries, self.base = json.loads(text), len(length + text)
 
     def form(self, key: str) -> tuple[torch.dtype, tuple[int, ...]]:
-        return _DTYPES[self.entries[key]["dtype"]], tuple(self.entries[key]["shape"])
+        return DTYPES[self.entries[key]["dtype"]], tuple(self.entries[key]["shape"])
 
     def read(self, key: str, start: int, target: Tensor) -> None:
         """Fill the flat `target` with the tensor's elements from `start` on."""

@@ -1,15 +1,17 @@
 """A checkpoint's folder. Renaming its manifest into place is what commits a save; only our own names are deleted."""
 
 import contextlib
+import fcntl
 import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from fmpt.checkpoint.files import checksum, damaged
-from fmpt.errors import CheckpointError
+from fmpt.errors import CheckpointError, require_path
 
 FORMAT = 1
 MANIFEST = "fmpt-checkpoint.json"
@@ -87,14 +89,40 @@ def numbered(root: Path) -> list[tuple[int, Path]]:
     return sorted((int(found[1]), root / name) for name in names if (found := _NUMBERED.fullmatch(name)))
 
 
-def prepare(path: Path, keep: int | None) -> Path:
-    """Make the folder that a save to `path` writes in."""
+@contextlib.contextmanager
+def locked(root: Path, writes: bool) -> Iterator[None]:
+    """Keeps other jobs from saving in `root` meanwhile. The system releases the lock if this process dies."""
+    descriptor = os.open(root, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # a file system without locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX if writes else fcntl.LOCK_SH)
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a loader has forked since
+        os.close(descriptor)
+
+
+def require_writable(root: Path, keep: int | None) -> None:
+    with explained("save to", root):
+        root.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=root, buffering=0) as file:
+            file.write(b"\0")
+        _require_one_kind(root, keep)
+
+
+def _require_one_kind(path: Path, keep: int | None) -> None:
     series = [folder for _, folder in numbered(path) if (folder / MANIFEST).exists()]
     if (path / MANIFEST).exists() if keep else series:
         raise CheckpointError(
             f"{path} holds {'one checkpoint' if keep else 'a series of checkpoints'} already, and a save "
             f"{'with' if keep else 'without'} keep= would make it unclear which is the latest. Use another folder."
         )
+
+
+def prepare(path: Path, keep: int | None) -> Path:
+    """Make the folder that a save to `path` writes in."""
+    _require_one_kind(path, keep)
     if keep:
         path /= f"checkpoint-{max((number for number, _ in numbered(path)), default=0) + 1:06d}"
     path.mkdir(parents=True, exist_ok=True)
@@ -114,6 +142,7 @@ def prune(root: Path, keep: int) -> None:
 
 def latest(path: str | os.PathLike) -> Path | None:
     """The newest complete checkpoint at `path`: that folder, or the last of a series in it. None if there is none."""
+    root = require_path("path", path)
     with explained("read", path):
-        folders = [Path(path), *(folder for _, folder in reversed(numbered(Path(path))))]
+        folders = [root, *(folder for _, folder in reversed(numbered(root)))]
         return next((folder for folder in folders if (folder / MANIFEST).is_file()), None)

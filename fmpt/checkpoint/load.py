@@ -1,19 +1,23 @@
 """`fmpt.load`: each rank reads the parts that its own layout gives it, whatever layout wrote them."""
 
+import contextlib
 import functools
 import math
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmpt.checkpoint import attributes, files, folder
+from fmpt.checkpoint import attributes, base, files, folder
 from fmpt.checkpoint.background import finish
-from fmpt.errors import CheckpointError, listing
+from fmpt.errors import CheckpointError, listing, require_path
+from fmpt.ops.stored import form_of
 from fmpt.runtime import inventory
-from fmpt.sharding import flat
+from fmpt.runtime.interrupts import uninterrupted
+from fmpt.sharding import flat, masters
 from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import HOST, Weight
@@ -29,9 +33,32 @@ def load(path: str | os.PathLike, like: State) -> State:
 
     `like` is any state of the same model and optimizer, such as `step.init(model)`. It is left as it was.
     """
-    layout = layout_of(require_state(like, "fmpt.load(like=...)"))
-    with Agreement(layout.mesh.world, "fmpt.load") as agreement:
-        finish()
+    state, _, other_base = load_checked(path, like)
+    if other_base:
+        warnings.warn(
+            f"{path} was trained on another base: the frozen weights {listing(other_base, 3)} differ from those of "
+            "like, which the state now has.",
+            stacklevel=2,
+        )
+    return state
+
+
+@uninterrupted
+def load_checked(path: str | os.PathLike, like: State) -> tuple[State, Any, list[str]]:
+    """Also gives the `meta`, and the frozen weights that were left out and are not the same in `like`."""
+    world = layout_of(require_state(like, "fmpt.load(like=...)")).mesh.world
+    with contextlib.ExitStack() as lock:
+        with Agreement(world, "fmpt.load"), folder.explained("read", path):
+            finish()
+            if require_path("path", path).is_dir() and world.rank == 0:
+                lock.enter_context(folder.locked(Path(path), writes=False))
+        state, body = _load(path, like)
+    other_base = base.differing(body["base"], base.sketch(state)) if body.get("base") else []
+    return state, body.get("meta"), other_base
+
+
+def _load(path: str | os.PathLike, like: State) -> tuple[State, dict[str, Any]]:
+    with Agreement(layout_of(like).mesh.world, "fmpt.load") as agreement:
         like, found = conformed(like), _find(path)
         body = folder.manifest(found)
         agreement.same = f"the checkpoint {next(iter(body['files']), '')}"
@@ -43,8 +70,8 @@ def load(path: str | os.PathLike, like: State) -> State:
                 edits = attributes.decode(body.get("attributes", []), like, stored.as_saved)
         except _MALFORMED as error:
             raise files.damaged(found / folder.MANIFEST, f"it does not describe its files ({error!r})") from error
-    flat.publish(loaded["master"], loaded["params"])
-    return inventory.with_contents(like, loaded, edits)
+    masters.publish(loaded["master"], loaded["params"])
+    return inventory.with_contents(like, loaded, edits), body
 
 
 def read_meta(path: str | os.PathLike) -> Any:
@@ -77,22 +104,20 @@ def _check_match(found: Path, body: dict[str, Any], like: State) -> None:
     carry = "Load it with the settings that saved it, then change them with step.init(state)."
     refuse("other trainable weights", dict.fromkeys(body["trained"]), dict.fromkeys(like.master), carry)
     refuse("another optimizer, transforms or buffers", body["contents"], inventory.contents(like), carry)
+    refuse("another optimizer", inventory.absent(like), body.get("absent", []), carry)
 
 
 def _read(stored: "_Stored", like: State) -> dict[str, Any]:
     layout, body = layout_of(like), stored.body
-    trained = len(layout.trainable)
-    master, params = flat.blank(layout)
-    if not body["frozen"]:
-        params = Flat(layout, "params", [*params.buckets[:trained], *like.params.buckets[trained:]])
+    master, params = masters.blank(layout, frozen=None if body["frozen"] else like.params)
     loaded: dict[str, Any] = {"master": master, "params": params}
     for path, item in inventory.contents(like).items():
         if path == "params":
             for weight in layout.weights[len(master) :] if body["frozen"] else ():
                 stored.fill(path, params, weight)
         elif isinstance(item, Flat):
-            loaded[path] = master if path == "master" else flat.zeros_like(item)
-            for weight in layout.trained:
+            loaded[path] = master if path == "master" else flat.zeros(layout, item.kind, map(form_of, item.stored))
+            for weight in item.held_weights():
                 stored.fill(path, loaded[path], weight)
         else:
             values = stored.whole(path, item)
@@ -139,12 +164,13 @@ class _Stored:
         for cut in cuts:
             if not 0 < cut.parts <= len(self.body["files"]) or sum(cut.sections) != weight.shape[cut.dim]:
                 raise files.damaged(self.found / folder.MANIFEST, f"its split of {weight.name} is impossible")
-        values, start = target.locate(weight)
-        if cuts == weight.split:
+        if cuts == weight.split and not target.layout.buckets[weight.bucket].codec:
             axes = {cut.axis for cut in cuts}
-            self._span(key, [at * (axis in axes) for axis, at in enumerate(target.layout.mesh.cell)], start, values)
+            with target.writing(weight) as (values, start):
+                self._span(key, [at * (axis in axes) for axis, at in enumerate(target.layout.mesh.cell)], start, values)
         else:
-            target.fill(weight, functools.partial(self._box, key, weight.shape, cuts, values.dtype))
+            dtype = form_of(target.stored[weight.bucket]).dtype
+            target.fill(weight, functools.partial(self._box, key, weight.shape, cuts, dtype))
 
     def _box(self, key: str, shape: split.Shape, cuts: split.Split, dtype: torch.dtype, box: split.Box) -> Tensor:
         """A box of a whole weight that was saved under another split."""

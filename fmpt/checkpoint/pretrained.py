@@ -1,95 +1,130 @@
-"""Reads parts of a model's weights from a safetensors file or a Hugging Face folder."""
+"""Matches a file's tensors to a model's, as `from_pretrained` does, and reads parts of them."""
 
-import json
-import os
+import functools
+import re
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import torch
 from torch import Tensor
 
+from fmpt._compat import own_children, own_parameters
+from fmpt.checkpoint.stored import Stored
 from fmpt.errors import CheckpointError, listing
-from fmpt.integrations import huggingface
+from fmpt.integrations.huggingface import conversions, is_from
+from fmpt.integrations.huggingface.conversions import Conversion
 from fmpt.model.template import Template
 from fmpt.sharding.tensor.split import Box
 
+Read = Callable[[Box], Tensor]
+
 
 class Pretrained:
-    """The tensors that a path holds, matched to a model's names. Any mismatch is refused before anything is read."""
+    """A mismatch is refused before any weight is read."""
 
-    def __init__(self, path: str | os.PathLike, template: Template) -> None:
-        stored: dict[str, tuple[Path, tuple[int, ...]]] = {}
-        for file in _files(Path(path)):
-            with _open(file) as tensors:
-                stored |= {key: (file, tuple(tensors.get_slice(key).get_shape())) for key in tensors.keys()}  # noqa: SIM118
-        index = template.index
-        shapes = {name: tuple(tensor.shape) for name, tensor in index.tensors.items()}
-        keys = {}  # in the file, by the model's name
-        for key in stored:
-            names = [name for name in huggingface.possible_names(index.model, key) if name in shapes]
-            keys[names[0] if names else key] = key
-        ties = {entry.names[0]: entry.names for entry in template.entries} | template.buffer_names
-        self.sources: dict[str, tuple[Path, str]] = {}
-        for first, tied in ties.items():
-            if found := [keys[name] for name in tied if name in keys]:
-                self.sources[first] = stored[found[0]][0], found[0]
+    def __init__(self, stored: Stored, template: Template) -> None:
+        self.stored, self.index = stored, template.index
+        keys, converting = conversions.match(self.index.model, stored.blanks, self.index.tensors)
+        self._sources: dict[str, str | Conversion] = dict(keys)
+        self._blanks = {name: stored.blanks[key] for name, key in keys.items()}
+        for conversion in converting:
+            made = self._dry_run(conversion)
+            self._sources |= dict.fromkeys(made, conversion)
+            self._blanks |= made
+        held = [entry.names for entry in template.entries if entry.name == entry.names[0]]
+        held += template.buffer_names.values()
+        absent = [names[0] for names in held if not any(name in self._sources for name in names)]
+        self.new = [name for name in absent if name not in template.transient and not self._is_not_expected(name)]
+        self.unused = [name for name in self._sources if name not in self.index.tensors and self._is_of_use(name)]
+        self._refuse_a_mismatch()
+        # The names of a tie that the file gives other values than the first, in groups that are alike.
+        self.untied: list[list[str]] = []
+        self._named: dict[str, str] = {}  # by each name that has values, the one that they are stored under
+        for names in held:
+            self._settle(names)
 
-        unknown = [name for name in keys if name not in shapes]
-        problems = {
-            "missing": [name for name in ties if name not in self.sources and name not in template.transient],
-            "extra": [name for name in unknown if not huggingface.may_be_extra(index.modules.values(), name)],
-            "misshapen": [
-                f"{name} ({list(stored[key][1])} in the file, {list(shapes[name])} in the model)"
-                for name, key in keys.items()
-                if shapes.get(name, stored[key][1]) != stored[key][1]
-            ],
-        }
-        if any(problems.values()):
-            found_text = " ".join(f"{kind.title()}: {listing(names, 20)}." for kind, names in problems.items() if names)
-            raise CheckpointError(
-                f"The weights in {path} do not match the model. {found_text} Build the model from the config that "
-                "belongs to these weights."
-            )
+    def __contains__(self, name: str) -> bool:
+        return name in self._named
 
-    def readers(self, names: Iterable[str]) -> Iterator[tuple[str, Callable[[Box], Tensor]]]:
-        """A reader of boxes for each name that is stored. Files are closed afterwards, which frees their pages."""
-        names = [name for name in names if name in self.sources]
-        for file in dict.fromkeys(self.sources[name][0] for name in names):
-            with _open(file) as tensors:
-                for name in (name for name in names if self.sources[name][0] == file):
-                    key = self.sources[name][1]
-                    yield name, lambda box, t=tensors, key=key: t.get_slice(key)[box] if box else t.get_tensor(key)  # type: ignore[misc]
+    def dtypes(self) -> dict[str, torch.dtype]:
+        return {name: self._blanks[source].dtype for name, source in self._named.items()}
 
+    def readers(self, names: Iterable[str]) -> Iterator[tuple[str, Read]]:
+        """A reader of boxes for each of `names` that is stored. A converted weight is made whole first."""
+        with self.stored.opened() as read:
+            converted = functools.lru_cache(1)(lambda conversion: conversion.run(read))
+            for name in filter(self.__contains__, names):
+                source = self._sources[self._named[name]]
+                if isinstance(source, Conversion):
+                    yield name, converted(source)[self._named[name]].__getitem__
+                else:
+                    yield name, functools.partial(read, source)
 
-def _open(file: Path) -> Any:
-    try:
-        return safe_open(file, framework="pt")
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(
-            f"{file} cannot be read as safetensors ({error}). If it was cut short, fetch it again. fmpt never "
-            "unpickles a file: convert a .bin or .pt file that you trust with safetensors.torch.save_file."
-        ) from None
+    def report(self) -> str:
+        """What the user should know of a file that fits only in part."""
+        notes = []
+        if self.new:
+            notes.append(f"It does not hold {listing(self.new, 20)}, which start(s) afresh and must be trained.")
+        if self.unused:
+            notes.append(f"The model has no place for its {listing(self.unused, 20)}.")
+        return f"{self.stored.path} fits the model in part. {' '.join(notes)}" if notes else ""
 
-
-def _files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise CheckpointError(
-            f"weights={str(path)!r} does not exist. For a model on the Hugging Face Hub, pass the folder that "
-            "huggingface_hub.snapshot_download(name) returns."
-        )
-    if not path.is_dir():
-        return [path]
-    single, index = path / "model.safetensors", path / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
+    def _dry_run(self, conversion: Conversion) -> dict[str, Tensor]:
         try:
-            return [
-                path / Path(name).name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            ]
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise CheckpointError(f"{index} is not an index of weights ({error!r}). Fetch it again.") from None
-    if files := sorted(path.glob("*.safetensors")):
-        return files
-    raise CheckpointError(f"{path} holds no .safetensors file. Save the model with save_pretrained, which writes them.")
+            return conversion.run(self.stored.blanks.__getitem__)
+        except (RuntimeError, ValueError, KeyError, IndexError) as error:
+            raise self._mismatch(f"{listing(conversion.patterns, 4)} do not make {conversion.name}: {error}.") from None
+
+    def _is_not_expected(self, name: str) -> bool:
+        return conversions.does_not_expect(self.index.model, name)
+
+    def _is_of_use(self, name: str) -> bool:
+        return not conversions.has_no_use_for(self.index.model, name)
+
+    def _refuse_a_mismatch(self) -> None:
+        """A Hugging Face model may have another head than its file, but not another body."""
+        tensors, missing, extra = self.index.tensors, self.new, self.unused
+        found = {_without_numbers(name) for name in self._sources if name in tensors}
+        has_a_body = any("#" in name for name in found)
+        if has_a_body and is_from(self.index.model, "transformers"):
+            missing = [name for name in missing if _without_numbers(name) in found]
+            extra = [name for name in extra if _without_numbers(name) in found or self._is_in_a_layer(name)]
+        misshapen = [
+            f"{name} ({list(blank.shape)} in the file, {list(tensors[name].shape)} in the model)"
+            for name, blank in self._blanks.items()
+            if name in tensors and blank.shape != tensors[name].shape
+        ]
+        problems = {"Missing": missing, "Extra": extra, "Misshapen": misshapen}
+        if any(problems.values()):
+            raise self._mismatch(" ".join(f"{kind}: {listing(some, 20)}." for kind, some in problems.items() if some))
+
+    def _is_in_a_layer(self, name: str) -> bool:
+        """Such as a bias that the config has switched off, or the scale of a quantised weight."""
+        owner = self.index.modules.get(name.rpartition(".")[0])
+        return owner is not None and bool(own_parameters(owner)) and not own_children(owner)
+
+    def _mismatch(self, cause: str) -> CheckpointError:
+        return CheckpointError(
+            f"The weights in {self.stored.path} do not match the model. {cause} Build the model from the config that "
+            "belongs to these weights. To change its sizes, use from_pretrained, and pass no weights=."
+        )
+
+    def _settle(self, tied: tuple[str, ...]) -> None:
+        groups: list[list[str]] = []
+        for name in filter(self._sources.__contains__, tied):
+            self._named[name] = name
+            alike = next((group for group in groups if self._are_equal(group[0], name)), None)
+            if alike is None:
+                groups.append([name])
+            else:
+                alike.append(name)
+        if groups:
+            self._named |= {name: groups[0][0] for name in tied if name not in self._sources}
+            self.untied += groups[1:]
+
+    def _are_equal(self, first: str, second: str) -> bool:
+        one, other = (read(()) for _, read in self.readers([first, second]))
+        return torch.equal(one, other.to(one.dtype))
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\d+", "#", name)

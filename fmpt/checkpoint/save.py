@@ -8,12 +8,15 @@ import secrets
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
 
+import torch
 from torch import Tensor
 
-from fmpt.checkpoint import attributes, files, folder
+from fmpt.checkpoint import attributes, base, files, folder
 from fmpt.checkpoint.background import Saving, finish
-from fmpt.errors import CheckpointError, require_count
-from fmpt.runtime.inventory import contents
+from fmpt.errors import CheckpointError, require_count, require_flag, require_path
+from fmpt.ops.stored import NOTHING, Stored, codec_of, copied, decoded
+from fmpt.runtime.interrupts import uninterrupted
+from fmpt.runtime.inventory import absent, contents
 from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.group import Group
@@ -25,10 +28,31 @@ from fmpt.state import State, conformed, layout_of, require_state
 AnyPath = str | os.PathLike
 
 
+class _Values(NamedTuple):
+    """A tensor to write. One that is encoded is decoded only when its turn comes."""
+
+    stored: Stored
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Values":
+        return cls(tensor, tuple(tensor.shape))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.stored.dtype if isinstance(self.stored, Tensor) else torch.float32
+
+    def on_host(self) -> "_Values":
+        return self._replace(stored=copied(self.stored, HOST))
+
+    def read(self) -> Tensor:
+        return self.stored if isinstance(self.stored, Tensor) else decoded(self.stored)[: self.shape[0]]
+
+
 class Part(NamedTuple):
     """What one rank writes."""
 
-    tensors: dict[str, Tensor]
+    tensors: dict[str, _Values]
     starts: dict[str, int]  # for each piece of a weight, where it begins in the flattened part of `cell`
     cell: tuple[int, int]
 
@@ -45,6 +69,7 @@ def save(
     keep: int | None = ...,
     background: Literal[True],
 ) -> Saving: ...
+@uninterrupted
 def save(
     state: State,
     path: AnyPath,
@@ -66,13 +91,19 @@ def save(
         finish()
         if keep is not None:
             require_count("keep", keep)
-        root, state = Path(path), conformed(state)
-        edits, their_tensors = attributes.encode(state) if world.rank == 0 else ([], {})
-        body = _description(state, meta, frozen) | {"attributes": edits}
+        require_flag("frozen", frozen)
+        require_flag("background", background)
+        root, state = require_path("path", path), conformed(state)
+        edits, their_tensors = attributes.encode(state)
+        body = _description(state, meta, frozen)
         part = _part(state, frozen, their_tensors)
         agreement.same = f"path={root}\nfrozen={frozen}\nkeep={keep}\nbackground={background}\n{layout.text}"
+        agreement.same += f"\na state after {int(state.calls)} calls"
         if background:  # the next step may be a donating one
-            part = part._replace(tensors={key: values.to(HOST, copy=True) for key, values in part.tensors.items()})
+            part = part._replace(tensors={key: values.on_host() for key, values in part.tensors.items()})
+    body["attributes"] = attributes.of_all_stages(state, edits)
+    if not frozen:
+        body["base"] = base.sketch(state)
     write = functools.partial(_write, background_group(layout.mesh) if background else world, root, keep, body, part)
     return Saving(write) if background else write()
 
@@ -81,7 +112,7 @@ def _description(state: State, meta: Any, frozen: bool) -> dict[str, Any]:
     layout = layout_of(state)
     try:
         meta = json.loads(json.dumps(meta))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise CheckpointError(f"meta must be JSON: {error}. Turn tensors into numbers or lists first.") from None
     return {
         "meta": meta,
@@ -90,16 +121,17 @@ def _description(state: State, meta: Any, frozen: bool) -> dict[str, Any]:
         "frozen": bool(frozen),
         "loss_scale": layout.policy.loss_scale,
         "contents": list(contents(state)),
+        "absent": absent(state),
     }
 
 
 def _part(state: State, frozen: bool, others: dict[str, Tensor]) -> Part:
     """Each value is written once. Ranks that hold the same values share out the work."""
-    layout, tensors, starts = layout_of(state), dict(others), {}
+    layout, tensors, starts = layout_of(state), {key: _Values.of(tensor) for key, tensor in others.items()}, {}
     for path, item in contents(state).items():
         if not isinstance(item, Flat):
             if layout.mesh.rank == 0:
-                tensors[path] = item
+                tensors[path] = _Values.of(item)
             continue
         buckets = layout.trainable
         if path == "params":  # the trainable ones follow from the masters
@@ -107,23 +139,39 @@ def _part(state: State, frozen: bool, others: dict[str, Tensor]) -> Part:
         for bucket in filter(layout.owns, buckets):
             share = layout.share(bucket)
             for weight in bucket.weights:
-                values, start = item.locate(weight, share)
-                if len(values):
-                    tensors[f"{path}/{weight.name}"], starts[f"{path}/{weight.name}"] = values, start
+                (stored, span), key = item.held(weight, share), f"{path}/{weight.name}"
+                if len(stored) and codec_of(stored) != NOTHING:
+                    tensors[key], starts[key] = _Values(stored, (span.stop - span.start,)), span.start
     by_width = sorted(tensors.items(), key=lambda entry: -entry[1].dtype.itemsize)  # which keeps each one aligned
     return Part(dict(by_width), starts, layout.mesh.cell)
 
 
 def _write(world: Group, root: Path, keep: int | None, body: dict[str, Any], part: Part) -> Path:
-    with Agreement(world, "fmpt.save"), folder.explained("save to", root):
-        chosen = [str(folder.prepare(root, keep)), secrets.token_hex(8)] if world.rank == 0 else None
-    where, token = world.share(chosen)[0]
-    target = Path(where)
+    with contextlib.ExitStack() as lock:
+        with Agreement(world, "fmpt.save"), folder.explained("save to", root):
+            chosen = None
+            if world.rank == 0:
+                root.mkdir(parents=True, exist_ok=True)
+                lock.enter_context(folder.locked(root, writes=True))
+                chosen = [str(folder.prepare(root, keep)), secrets.token_hex(8)]
+        where, token = world.share(chosen)[0]
+        _write_into(world, Path(where), token, body, part)
+        with Agreement(world, "fmpt.save"), folder.explained("save to", root):
+            if keep and world.rank == 0:
+                folder.prune(root, keep)
+    return Path(where)
+
+
+def _write_into(world: Group, target: Path, token: str, body: dict[str, Any], part: Part) -> None:
     file = target / f"fmpt-{token}-rank{world.rank:05d}.safetensors"
     try:
         with Agreement(world, "fmpt.save"), folder.explained("save to", target):
-            forms = {key: (values.dtype, tuple(values.shape)) for key, values in part.tensors.items()}
-            record = files.write(file, forms, part.tensors.values()) | {"starts": part.starts, "cell": part.cell}
+            forms = {key: (values.dtype, values.shape) for key, values in part.tensors.items()}
+            record = files.write(file, forms, map(_Values.read, part.tensors.values()))
+            record |= {
+                "starts": part.starts,
+                "cell": part.cell,
+            }
     except Disconnected:
         raise  # rank 0 may yet commit, so this rank's file must stay
     except Exception:
@@ -139,6 +187,3 @@ def _write(world: Group, root: Path, keep: int | None, body: dict[str, Any], par
                 folder.commit(target, token, body | {"files": records})
             finally:
                 folder.sweep(target)
-            if keep:
-                folder.prune(root, keep)
-    return target

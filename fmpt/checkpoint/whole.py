@@ -1,17 +1,20 @@
 """`fmpt.state_dict`: a state's whole weights, whatever its layout."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from fmpt.errors import ConfigError
+from fmpt.errors import invalid, listing, require_flag
+from fmpt.runtime.interrupts import uninterrupted
 from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.comm.group import ALONE
-from fmpt.sharding.layout import HOST
+from fmpt.sharding.layout import HOST, dtype_name
 from fmpt.state import State, conformed, layout_of, require_state, template_of
 
 
+@uninterrupted
 def state_dict(state: State, frozen: bool = True, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
     """Whole weights and buffers on the CPU, under the model's own names, each owning its memory.
 
@@ -21,27 +24,71 @@ def state_dict(state: State, frozen: bool = True, dtype: torch.dtype = torch.flo
     layout = layout_of(require_state(state, "fmpt.state_dict"))
     with Agreement(layout.mesh.world if layout.is_spread else ALONE, "fmpt.state_dict") as agreement:
         state = conformed(state)
+        require_flag("frozen", frozen)
         check_dtype(dtype)
         agreement.same = f"frozen={frozen}"
-    found = {}
-    for (first, *ties), values in wholes(state, frozen, dtype):
-        found[first] = values
-        found.update({name: values.clone() for name in ties})
-    return {name: found[name] for name in template_of(state).index.tensors if name in found}
+    template = template_of(state)
+    names = [entry.name for entry in template.entries if entry.trainable]
+    if frozen:
+        names = [name for name in template.index.tensors if name not in template.transient]
+        remedy = "To leave them alone, write model.load_state_dict(fmpt.state_dict(state, frozen=False), strict=False)."
+        warn_if_rounded(state, names, dtype, remedy)
+    found = Wholes(state, dtype).read(names)
+    return {name: found[name] if template.first_names[name] == name else found[name].clone() for name in names}
 
 
 def check_dtype(dtype: object) -> None:
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        raise ConfigError(f"dtype={dtype!r} is not valid. Use a floating-point torch dtype, such as torch.bfloat16.")
+        raise invalid("dtype", dtype, "a floating-point torch dtype, such as torch.bfloat16")
 
 
-def wholes(state: State, frozen: bool, dtype: torch.dtype) -> Iterator[tuple[tuple[str, ...], Tensor]]:
-    """Each weight and saved buffer with all its names, gathering one bucket at a time."""
-    layout = layout_of(state)
-    for bucket in layout.buckets if frozen else layout.trainable:
-        source = state.master if bucket.trainable else state.params
-        for weight, whole in source.wholes(bucket):
-            yield weight.names, whole.to(HOST, dtype if whole.is_floating_point() else whole.dtype, copy=True)
-    if frozen:
-        for first, names in template_of(state).saved_buffers.items():
-            yield names, state.buffers[first].to(HOST, copy=True)
+def warn_if_rounded(state: State, names: Iterable[str], dtype: torch.dtype, remedy: str) -> None:
+    """A frozen weight is held once, in its compute dtype. Asking for that dtype is asking for the rounding."""
+    layout, template, rounded = layout_of(state), template_of(state), {}
+    came_quantized = {entry.name for entry in template.entries if entry.quantized}
+    for name in filter(layout.named.__contains__, names):
+        bucket = layout.buckets[layout.named[name].bucket]
+        if bucket.trainable or name in came_quantized:
+            continue
+        if bucket.codec:
+            rounded[name] = bucket.codec.name
+        elif bucket.dtype not in (torch.float32, dtype, template.dtypes[name]):
+            rounded[name] = dtype_name(bucket.dtype)
+    if rounded:
+        held = " and ".join(sorted(set(rounded.values())))
+        warnings.warn(
+            f"The frozen weights {listing(rounded, 3)} are held in {held}, so they come back rounded. {remedy}",
+            stacklevel=4,
+        )
+
+
+class Wholes:
+    """Reads whole tensors into host memory. Collective: all ranks read the same names in the same order."""
+
+    def __init__(self, state: State, dtype: torch.dtype) -> None:
+        self.state, self.dtype, self.layout = state, dtype, layout_of(state)
+        self._first_names = template_of(state).first_names
+        self._last: dict[str, Tensor] = {}  # the bucket that was gathered last, in which the next read may go on
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Tied names share one tensor."""
+        first_names = {name: self._first_names[name] for name in names}
+        found = {}
+        for name in sorted(dict.fromkeys(first_names.values()), key=self._place):
+            if name in self.state.buffers:
+                found[name] = self.state.buffers[name].to(HOST, copy=True)
+                continue
+            whole = self._weight(name)
+            found[name] = whole.to(HOST, self.dtype if whole.is_floating_point() else whole.dtype, copy=True)
+        return {name: found[first] for name, first in first_names.items()}
+
+    def _place(self, name: str) -> int:
+        return self.layout.named[name].index if name in self.layout.named else 0
+
+    def _weight(self, name: str) -> Tensor:
+        if name not in self._last:
+            bucket = self.layout.buckets[self.layout.named[name].bucket]
+            source = self.state.master if bucket.trainable else self.state.params
+            self._last = {}  # first, so that two are never held
+            self._last = {weight.name: whole for weight, whole in source.wholes(bucket)}
+        return self._last[name]

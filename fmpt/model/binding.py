@@ -1,14 +1,16 @@
 """One state's weights as the model sees them in one call: new parameters that no write can pass through."""
 
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fmpt._compat import (
+    accumulation_hooks,
     copy_on_write,
     has_gradient_hooks,
     has_storage,
@@ -17,12 +19,14 @@ from fmpt._compat import (
     use_count,
     version,
 )
-from fmpt.errors import LossError
+from fmpt.errors import LossError, ModelError
 from fmpt.model.stale import mark_stale
+from fmpt.ops.operands import plain_memory
+from fmpt.ops.stored import Encoded, Stored
 from fmpt.sharding.collectives import Collectives
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import Bucket, Weight
-from fmpt.sharding.zero.lazy import changed_in_place
+from fmpt.sharding.zero.lazy import Lazy, changed_in_place
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -30,7 +34,7 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def bind(binding: "Binding", values: Sequence[Tensor] | None) -> list[Tensor]:
     """The plain `bind` stage: a parameter over each weight's `values`, which by default are the state's own."""
     if values is None:
-        buckets = binding.params.buckets
+        buckets = binding.params.stored
         values = [view for bucket in binding.layout.buckets for view in binding.views(bucket, buckets[bucket.index])]
     return binding.parameters(values)
 
@@ -49,14 +53,35 @@ class Binding:
         self._viewing: list[Tensor] = []
         self._addresses: list[int] = []
 
-    def views(self, bucket: Bucket, whole: Tensor) -> list[Tensor]:
+    def views(self, bucket: Bucket, whole: Stored) -> list[Tensor]:
         """The bucket's weights, in a copy of `whole` that costs nothing unless it is written."""
+        if isinstance(whole, Encoded):
+            return self.lazy(bucket, functools.partial(bucket.read, whole))
         copy = copy_on_write(whole)
         self._sources[bucket.index] = whole
         self._copies.append(copy)
         self._viewed += bucket.weights
         start, view = copy.storage_offset(), copy.as_strided
         return [view(weight.local_shape, weight.strides, start + weight.offset) for weight in bucket.weights]
+
+    def lazy(self, bucket: Bucket, fetch: Callable[[Weight], Tensor]) -> list[Tensor]:
+        """The bucket's weights without memory, each fetched whenever it is read."""
+        found: list[Tensor] = []
+        for weight in bucket.weights:
+            form = torch.empty(weight.local_shape, dtype=bucket.dtype, device="meta")
+            found.append(Lazy(form, self.layout.device, functools.partial(fetch, weight), weight.name))
+        return found
+
+    def gathered(self, buckets: Iterable[Bucket]) -> dict[int, list[Tensor]]:
+        """By bucket, weights that come from other ranks: vectors for the whole call, and others on each read."""
+        gatherer, found = self.collectives.gatherer, {}
+        vectors = gatherer.vectors(self.number)
+        for bucket in buckets:
+            if bucket.index in vectors:
+                found[bucket.index] = self.views(bucket, vectors[bucket.index])
+            else:
+                found[bucket.index] = self.lazy(bucket, functools.partial(gatherer.fetch, self.number))
+        return found
 
     def parameters(self, values: Sequence[Tensor]) -> list[Tensor]:
         """One leaf for each weight. A large one hands over its gradient as soon as autograd has made it."""
@@ -94,6 +119,17 @@ class Binding:
             if version(leaf):
                 raise changed_in_place(weight.name)
 
+    def refuse_accumulation_hooks(self) -> None:
+        """They would see one rank's gradient of one microbatch, times the loss scale, or none at all."""
+        ours = {weight.index for weight in self.layout.hooked}
+        for weight in self.layout.trained:
+            for tensor in {self._leaves[weight.index], self.weights[weight.index]}:
+                if accumulation_hooks(tensor) > (weight.index in ours):
+                    raise ModelError(
+                        f"The call put a post-accumulate hook on {weight.name}, but a step keeps no .grad for it to "
+                        "read. Use register_hook, or the adjust stage of a transform."
+                    )
+
     def hidden_changes(self) -> Mapping[str, Any]:
         """A flag for each weight that has left its copy-on-write memory: whether its values have changed too.
 
@@ -113,7 +149,9 @@ class Binding:
         return has_storage(tensor) and any(tensor.untyped_storage() is copy.untyped_storage() for copy in self._copies)
 
     def hooked_by_the_model(self) -> set[str]:
-        return {self._viewed[at].name for at, hooked in enumerate(map(has_gradient_hooks, self._viewing)) if hooked}
+        return {
+            weight.name for weight in itertools.compress(self.layout.weights, map(has_gradient_hooks, self._leaves))
+        }
 
     def release(self, model: Hashable) -> None:
         """After the call, which others know as that of `model`: deal with the leaves that something still holds."""
@@ -141,9 +179,7 @@ def _taken(leaf: Tensor) -> Tensor | None:
     if grad is None:
         return None
     leaf.grad = None
-    if grad.is_sparse:
-        grad = grad.to_dense()
-    return grad.contiguous()
+    return plain_memory(grad)
 
 
 def _differ(now: Tensor, before: Tensor) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fmpt._compat import own_children
-from fmpt.errors import ConfigError, listing, suggestion
+from fmpt.errors import ConfigError, invalid, listing, suggestion
 from fmpt.model.index import ModelIndex, dotted
 from fmpt.model.shadow import shadowed
 from fmpt.precision.scopes import NOTHING, Scope
@@ -53,10 +53,24 @@ def matches(name: str, pattern: str) -> bool:
     return len(parts) >= len(wanted) and all(map(fnmatch.fnmatchcase, parts[-len(wanted) :], wanted))
 
 
-def no_match(setting: str, pattern: object, names: Iterable[str]) -> ConfigError:
+def is_at_or_below(name: str, pattern: str) -> bool:
+    """A pattern may name a weight, or any module above it."""
+    return any(matches(name.rsplit(".", up)[0], pattern) for up in range(name.count(".") + 1))
+
+
+def no_match(setting: str, pattern: object, names: Iterable[str], where: str = "in the model") -> ConfigError:
     known = list(dict.fromkeys(".".join("*" if p.isdigit() else p for p in name.split(".")) for name in names if name))
     hint = suggestion(str(pattern), [name.split(".", cut)[-1] for name in known for cut in range(name.count(".") + 1)])
-    return ConfigError(f"{setting}: {pattern!r} matches nothing in the model.{hint} It has {listing(known, 24)}.")
+    return ConfigError(f"{setting}: {pattern!r} matches nothing {where}.{hint} It has {listing(known, 24)}.")
+
+
+def require_blocks(blocks: object) -> None:
+    wanted = [blocks] if isinstance(blocks, str | type) else blocks
+    is_listed = isinstance(wanted, list | tuple | set | frozenset) and all(
+        isinstance(each, str | type) and each for each in wanted
+    )
+    if blocks is not None and not is_listed:
+        raise invalid("blocks", blocks, 'a pattern such as "h.*", a class of modules, or a list of those')
 
 
 def find_blocks(index: ModelIndex, blocks: Blocks = None) -> tuple[str, ...]:

@@ -1,15 +1,26 @@
 """Makes a block fit for `torch.compile`, which cannot take lazy, split or copy-on-write weights as they are."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fmpt._compat import own_parameters, raw_alias, saved_tensors_are_hooked, version
+from fmpt._compat import (
+    any_autocast_is_on,
+    compiler_keeps_random_order,
+    own_parameters,
+    raw_alias,
+    saved_tensors_are_hooked,
+    version,
+)
 from fmpt.model.shadow import shadowed
 from fmpt.sharding.tensor.layers import SplitWeight
+from fmpt.sharding.tensor.pairs import is_in_a_pair
+from fmpt.sharding.tensor.plans import only_multiplies
+from fmpt.sharding.tensor.traced import TracedPart, whole_in_and_out
 from fmpt.sharding.zero.lazy import Lazy, changed_in_place
 
 
@@ -26,52 +37,139 @@ class _Dense(torch.autograd.Function):
 
 
 @contextlib.contextmanager
-def dense_weights(name: str, module: nn.Module, trusted: bool) -> Iterator[None]:
-    """Compiled code asks for each weight's address, which would copy it each step. A `trusted` block is spared that.
+def compilable(name: str, block: nn.Module, trusted: bool, reseeds: bool) -> Iterator[None]:
+    """Compiled code asks for each weight's address, which would copy it each step. A `trusted` block is spared that."""
+    dense = _DenseWeights(trusted)
+    traced = _traced_layers(block, with_pairs=not reseeds or compiler_keeps_random_order())
+    with contextlib.ExitStack() as stack:
+        for prefix, layer in block.named_modules(prefix=name):
+            slots, attributes = _stand_ins(prefix, layer, dense, layer in traced, reseeds)
+            stack.enter_context(shadowed(own_parameters(layer), slots))
+            stack.enter_context(shadowed(vars(layer), attributes))
+            if "forward" in vars(layer) and layer is not block:
+                stack.enter_context(_with_forward_in_its_class(layer))
+        # Under recomputation nothing is kept anyway, and our hooks would hide the recomputation's.
+        if dense.lazy and not saved_tensors_are_hooked():
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(dense.pack, dense.unpack))
+        yield
+    dense.refuse_changes()
 
-    What autograd saves of a lazy weight is a note to fetch it again, so it is still freed after forward.
-    """
-    sources: dict[int, Lazy] = {}  # by the id of the storage of the bucket that a weight was found in
 
-    def pack(tensor: Tensor) -> Any:
-        weight = sources.get(id(tensor.untyped_storage())) if type(tensor) is Tensor else None
+class _DenseWeights:
+    """What autograd saves of a lazy weight is a note to fetch it again, so it is still freed after forward."""
+
+    def __init__(self, trusted: bool) -> None:
+        self.trusted = trusted
+        self.lazy: dict[int, Lazy] = {}  # by the id of the storage of the bucket that a weight was found in
+        self._made: list[tuple[str, Tensor, int]] = []
+
+    def of(self, name: str, weight: Tensor) -> Tensor:
+        values = _Dense.apply(weight, self.trusted)
+        if type(weight) is Lazy:
+            self.lazy[id(values.untyped_storage())] = weight
+        self._made.append((name, values, version(values)))
+        return values
+
+    def pack(self, tensor: Tensor) -> Any:
+        weight = self.lazy.get(id(tensor.untyped_storage())) if type(tensor) is Tensor else None
         if weight is None or weight.dtype != tensor.dtype:
             return tensor.detach()
         return weight, (tensor.shape, tensor.stride(), tensor.storage_offset())
 
+    @staticmethod
     def unpack(saved: Any) -> Tensor:
         if isinstance(saved, Tensor):
             return saved
         weight, geometry = saved
         return weight.fetch().as_strided(*geometry)
 
-    dense: dict[str, Tensor] = {}
-    with contextlib.ExitStack() as stack:
-        for prefix, layer in module.named_modules(prefix=name):
-            for key, weight in own_parameters(layer).items():
-                if type(weight) in (nn.Parameter, Lazy):
-                    values = dense[f"{prefix}.{key}"] = _Dense.apply(weight, trusted)
-                    stack.enter_context(shadowed(own_parameters(layer), {key: values}))
-                if type(weight) is Lazy:
-                    sources[id(values.untyped_storage())] = weight
-        # Under recomputation nothing is kept anyway, and our hooks would hide the recomputation's.
-        if sources and not saved_tensors_are_hooked():
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
-        versions = list(map(version, dense.values()))
-        yield
-    for (weight_name, values), before in zip(dense.items(), versions, strict=True):
-        if version(values) != before:
-            raise changed_in_place(weight_name)
+    def refuse_changes(self) -> None:
+        """Also lets go of the weights, since autograd keeps this object for as long as it keeps `pack`."""
+        made, self._made = self._made, []
+        for name, values, before in made:
+            if version(values) != before:
+                raise changed_in_place(name)
+
+
+def _stand_ins(
+    prefix: str, layer: nn.Module, dense: _DenseWeights, is_traced: bool, reseeds: bool
+) -> tuple[dict, dict]:
+    """What takes the place of a layer's parameters, and of its attributes."""
+    slots: dict[str, Any] = {}
+    attributes: dict[str, Any] = {}
+    parts: dict[str, Any] = dict.fromkeys(own_parameters(layer))
+    for key, weight in own_parameters(layer).items():
+        if type(weight) in (nn.Parameter, Lazy):
+            slots[key] = dense.of(f"{prefix}.{key}", weight)
+        elif isinstance(weight, SplitWeight):
+            slots[key], attributes[key] = None, weight  # the compiler's scan of parameters would break on it
+            if is_traced:
+                own = dense.of(f"{prefix}.{key}", weight.local())
+                parts[key] = TracedPart(own, weight.cuts, weight.grid.mesh, reseeds)
+    if is_traced:
+        attributes["traced_parts"] = parts
+        attributes["forward"] = vars(layer).get("forward") or functools.partial(whole_in_and_out, layer)
+    elif attributes or switches_autocast(layer):
+        attributes["forward"] = functools.partial(_outside_the_graph(), layer.forward)
+    return slots, attributes
+
+
+def _traced_layers(block: nn.Module, with_pairs: bool) -> set[nn.Module]:
+    """The split layers that the compiler can take. It runs the others between its graphs."""
+    found = set()
+    for layer in block.modules():
+        if layer is block or not isinstance(own_parameters(layer).get("weight"), SplitWeight):
+            continue
+        if only_multiplies(layer) and ("forward" not in vars(layer) or (with_pairs and is_in_a_pair(layer))):
+            found.add(layer)
+    return found
+
+
+def drops_out_in_a_pair(block: nn.Module) -> bool:
+    """Such a block changes its random stream on the way, so that each rank's heads get their own masks."""
+    return any(is_in_a_pair(module) and _drops_out(module) for module in block.modules())
+
+
+def _drops_out(module: nn.Module) -> bool:
+    rates = [rate for key, rate in vars(module).items() if "drop" in key and isinstance(rate, float)]
+    rates += [child.p for child in module.children() if isinstance(child, nn.Dropout)]
+    return module.training and any(rates)
+
+
+def switches_autocast(module: nn.Module) -> bool:
+    """Such a module stays outside the graph, where its 16-bit weights are widened."""
+    return any_autocast_is_on() and _names_autocast(type(module).forward)
+
+
+@functools.lru_cache(1024)
+def _names_autocast(forward: Any) -> bool:
+    code = getattr(forward, "__code__", None)
+    names = (*code.co_names, *code.co_freevars) if code else ()
+    return any(name in ("autocast", "maybe_autocast", "autocast_instance") for name in names)
+
+
+@functools.cache
+def _outside_the_graph() -> Any:
+    return torch.compiler.disable(lambda forward, /, *args, **kwargs: forward(*args, **kwargs))
 
 
 @contextlib.contextmanager
-def opaque_split_layers(module: nn.Module) -> Iterator[None]:
-    """Keeps the compiler out of split layers, whose collectives wait for their turn. It compiles what is between."""
-    with contextlib.ExitStack() as stack:
-        for layer in module.modules():
-            split = {key: weight for key, weight in own_parameters(layer).items() if isinstance(weight, SplitWeight)}
-            if split:
-                # As plain attributes they escape the compiler's scan of a module's parameters, which they would break.
-                stack.enter_context(shadowed(own_parameters(layer), dict.fromkeys(split)))
-                stack.enter_context(shadowed(vars(layer), {**split, "forward": torch.compiler.disable(layer.forward)}))
+def _with_forward_in_its_class(layer: Any) -> Iterator[None]:
+    """The compiler knows a module's own `forward` by its identity, and so would compile each block apart."""
+    kind: Any = type(layer)
+    attributes = vars(layer)
+    attributes["own_forward"] = attributes.pop("forward")
+    layer.__class__ = _calling_own_forward(kind)
+    try:
         yield
+    finally:
+        layer.__class__ = kind
+        attributes["forward"] = attributes.pop("own_forward")
+
+
+@functools.lru_cache(1024)
+def _calling_own_forward(kind: Any) -> type:
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.own_forward(*args, **kwargs)
+
+    return type(kind.__name__, (kind,), {"forward": forward})

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmpt._compat import own_buffers, own_children, own_parameters
 from fmpt.errors import ModelError
 from fmpt.model.index import ModelIndex
 
 Memo = dict[int, Any]  # as `copy.deepcopy` keeps it: by the id of an object, its copy
 
-_VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 _NEVER_COPIED = (type, types.ModuleType, enum.Enum, logging.Logger)
 
@@ -74,7 +75,7 @@ def reachable(root: Any, enters: Callable[[Any], bool]) -> Iterator[tuple[str, A
         if not enters(value):
             continue
         for label, member in members(value):
-            if not isinstance(member, _VALUES) and id(member) not in seen:
+            if not isinstance(member, VALUES) and id(member) not in seen:
                 seen.add(id(member))
                 waiting.append((f"{path}/{label}", member))
 
@@ -104,6 +105,19 @@ def copy_model(index: ModelIndex, replacements: Mapping[int, Any], device: torch
             "Remove the attribute that cannot be copied, or give its owner a __deepcopy__ method."
         ) from error
     return ModelIndex(copied), memo
+
+
+def skeleton(module: Any, memo: Memo) -> Any:
+    """A copy of the tree of modules alone, with the weights and buffers that `memo` has for theirs."""
+    if module is not None and id(module) not in memo:
+        copied = memo[id(module)] = object.__new__(type(module))
+        own = {id(slots(module)) for slots in (own_parameters, own_buffers, own_children)}
+        for key, value in vars(module).items():
+            if id(value) in own:
+                value = {name: skeleton(member, memo) for name, member in value.items()}
+            if key != "forward":  # it would be bound to the original
+                vars(copied)[key] = value
+    return memo.get(id(module))
 
 
 class _Closures:

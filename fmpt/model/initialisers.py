@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fmpt._compat import own_buffers, own_initialisers, own_parameters, version
 from fmpt.errors import ModelError, listing
-from fmpt.integrations import huggingface
+from fmpt.integrations.huggingface import layers
 from fmpt.model.blocks import find_blocks
 from fmpt.model.copying import copy_model
 from fmpt.model.index import ModelIndex
@@ -76,7 +76,7 @@ def _initialisers(index: ModelIndex, paths: list[str]) -> Iterator[Callable[[], 
         yield from own_initialisers(index.modules[path])
     for path in paths:
         for above in reversed(_lineage(path)):
-            if method := huggingface.initialiser(index.modules.get(above)):
+            if method := layers.initialiser(index.modules.get(above)):
                 yield functools.partial(method, index.modules[path])
                 break
 

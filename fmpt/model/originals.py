@@ -6,7 +6,7 @@ They are never trained, so reading them would give a wrong result in silence.
 import contextvars
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import optree
@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from fmpt._compat import as_plain_tensors
 from fmpt.errors import LossError
+from fmpt.model.graph import nodes_behind
 
 Originals = Mapping[str, "weakref.ref[Tensor]"]
 
 # What may be asked of such a weight, as `model.device` and `model.dtype` do.
-_HARMLESS = {"device", "dtype", "layout", "shape", "ndim", "requires_grad", "is_cuda", "is_cpu", "is_meta", "is_leaf"}
-_HARMLESS |= {"size", "dim", "numel", "element_size", "is_floating_point", "is_complex", "__len__"}
+HARMLESS = {"device", "dtype", "layout", "shape", "ndim", "requires_grad", "is_cuda", "is_cpu", "is_meta", "is_leaf"}
+HARMLESS |= {"size", "dim", "numel", "element_size", "is_floating_point", "is_complex", "__len__"}
 
 _forbidden: contextvars.ContextVar[Sequence[Originals]] = contextvars.ContextVar("fmpt_originals", default=())
 
@@ -30,7 +31,7 @@ class Guarded(nn.Parameter):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         asked = function.__self__ if function.__name__ == "__get__" else function
-        if _forbidden.get() and getattr(asked, "__name__", "") not in _HARMLESS:
+        if _forbidden.get() and getattr(asked, "__name__", "") not in HARMLESS:
             for value in optree.tree_leaves((args, kwargs)):
                 _refuse(value)
         with as_plain_tensors():
@@ -81,17 +82,6 @@ def refuse_in_graph(loss: Tensor, originals: Originals) -> None:
     for node in nodes_behind(loss):
         if name := names.get(id(getattr(node, "variable", None))):
             raise _used(name)
-
-
-def nodes_behind(loss: Tensor) -> Iterator[Any]:
-    """Each node of the loss's autograd graph."""
-    seen, nodes = set(), [loss.grad_fn]
-    while nodes:
-        node = nodes.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            nodes += [before for before, _ in node.next_functions]
-            yield node
 
 
 def _refuse(value: Any) -> None:

@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from fmpt._compat import has_forward_pre_hooks, has_gradient_hooks, view_base
+from fmpt._compat import accumulation_hooks, forward_pre_hooks, has_gradient_hooks, view_base
 from fmpt.errors import ModelError
+from fmpt.integrations.bitsandbytes import Quantized
 from fmpt.model.index import ModelIndex, dotted
 from fmpt.model.originals import Guarded
+
+_PLAIN = Tensor, nn.Parameter, Guarded, Quantized
 
 
 def check_model(index: ModelIndex) -> None:
@@ -19,7 +22,9 @@ def check_model(index: ModelIndex) -> None:
         _check_module(name or "The model", module)
     for name, weight in index.weights.items():
         _check_weight(name, weight)
-    _check_sharing(index)
+    for name, buffer in index.buffers.items():
+        _check_buffer(name, buffer)
+    check_sharing(index)
 
 
 def _check_module(name: str, module: nn.Module) -> None:
@@ -34,19 +39,28 @@ def _check_module(name: str, module: nn.Module) -> None:
 def _check_weight(name: str, weight: Tensor) -> None:
     if isinstance(weight, nn.UninitializedParameter):
         raise ModelError(f"The weight {name} has no shape yet. Run the model on one batch before step.init.")
-    if has_gradient_hooks(weight):
+    if has_gradient_hooks(weight) or accumulation_hooks(weight):
         raise ModelError(
             f"The weight {name} has a gradient hook, which a copy of the model would lose. Get its effect in "
             "forward, as with a parametrization, or in the adjust stage of a transform."
         )
-    if type(weight) not in (Tensor, nn.Parameter, Guarded) or weight.is_complex() or weight.layout != torch.strided:
+    if type(weight) not in _PLAIN or weight.is_complex() or weight.layout != torch.strided:
         raise ModelError(
             f"The weight {name} is a {type(weight).__name__} of {weight.dtype}, {weight.layout}. fmpt holds plain, "
-            "dense, real weights: load the model without quantisation or sharding, and keep complex ones as pairs."
+            "dense, real weights: load the model unsharded, with no quantisation but bitsandbytes' 4 bits, and keep "
+            "complex weights as pairs."
         )
 
 
-def _check_sharing(index: ModelIndex) -> None:
+def _check_buffer(name: str, buffer: Tensor) -> None:
+    if buffer.layout != torch.strided:
+        raise ModelError(
+            f"The buffer {name} is {buffer.layout}, and a state's buffers are dense. Keep it in a plain attribute, "
+            "which fmpt moves to the device too."
+        )
+
+
+def check_sharing(index: ModelIndex) -> None:
     """A copy keeps ties between names, but not between different tensors over one memory."""
     names = {weight: name for name, weight in index.weights.items() if weight.requires_grad and weight.data_ptr()}
     starts = {weight.data_ptr(): name for weight, name in names.items()}
@@ -64,9 +78,9 @@ def _check_sharing(index: ModelIndex) -> None:
 def _plain_tensors(index: ModelIndex) -> list[tuple[str, Tensor]]:
     found = []
     for prefix, module in index.modules.items():
-        if has_forward_pre_hooks(module):  # which is where weight_norm and spectral_norm remake their attribute
+        if forward_pre_hooks(module):  # which is where weight_norm and spectral_norm remake their attribute
             continue
         for key, value in vars(module).items():
-            if type(value) is Tensor and not value.is_sparse:
+            if type(value) is Tensor and value.layout == torch.strided:
                 found.append((dotted(prefix, key), value))
     return found

@@ -1,5 +1,6 @@
 """Notes what mutable Python objects hold, so that changes to them can be found, described, replayed and undone."""
 
+import copy
 import itertools
 import operator
 import pickle
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fmpt._compat import copy_on_write, has_storage, is_copy_on_write, version
+from fmpt._compat import copy_on_write, has_storage, storage_address, version
 from fmpt.model.copying import attributes_of, has_slots, slots_of
 
 _LARGEST_ARRAY = 1 << 20  # bytes. A larger one is taken for a constant, since comparing it would slow every call.
@@ -45,6 +46,12 @@ class Snapshot:
 
     def restore(self) -> None:
         self.write(self.before)
+
+    def again(self) -> "Snapshot":
+        """Of the same object, now."""
+        later = copy.copy(self)
+        later.before = later.read()
+        return later
 
 
 class Deleted:
@@ -132,7 +139,7 @@ class _Cell(Snapshot):
 
 
 class _TensorValues(Snapshot):
-    """Reading a tensor makes its memory copy-on-write, and any write ends that."""
+    """Reading a tensor makes its memory copy-on-write, and any write moves it."""
 
     def read(self) -> Tensor:
         self.version = version(self.owner)
@@ -144,7 +151,7 @@ class _TensorValues(Snapshot):
         self.owner.data = copy_on_write(contents.to(self.owner.device))
 
     def changed(self) -> bool:
-        return version(self.owner) != self.version or not is_copy_on_write(self.owner)
+        return version(self.owner) != self.version or storage_address(self.owner) != storage_address(self.before)
 
     def edit(self) -> dict[Any, Any]:
         return {"all": self.owner.detach()}

@@ -1,7 +1,7 @@
 """A weightless copy of the user's model, and the list of what it is made of."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fmpt._compat import NormWithStatistics, is_persistent
-from fmpt.model.copying import copy_model, translated
+from fmpt.integrations.bitsandbytes import Quantized
+from fmpt.model.copying import copy_model, skeleton, translated
 from fmpt.model.index import ModelIndex
+from fmpt.model.partial import filled
 from fmpt.model.refusals import check_model
 from fmpt.sharding.packing import Entry
 
@@ -22,11 +24,13 @@ _KINDS_OF_COPY = 8
 class Template:
     """Static data of a state. Two templates are equal when their weights have the same names and shapes."""
 
-    def __init__(self, index: ModelIndex, entries: tuple[Entry, ...]) -> None:
+    def __init__(self, index: ModelIndex, entries: tuple[Entry, ...], dtypes: Mapping[str, torch.dtype]) -> None:
         self.index, self.entries = index, entries
+        self.dtypes = dtypes  # that the weights had in the model or the file that they came from
         self.buffer_names = _ties(index.buffers)  # each buffer's first name, and all its names
         self._callers: dict[str, weakref.ref[Tensor]] = {}  # the weights of the model that this was made from
         self._idle: dict[Hashable, list[Any]] = {}
+        self.home: Any = None  # if calls run on the user's own model, and not on copies of this one
 
     @classmethod
     def of(cls, model: Any) -> "Template":
@@ -34,13 +38,47 @@ class Template:
         check_model(index)
         entries = _entries(index)
         copied, memo = copy_model(index, _blanks(index, entries), torch.device("cpu"))
-        template = cls(copied, entries)
+        template = cls(copied, entries, {name: weight.dtype for name, weight in index.weights.items()})
         for name, weight in index.weights.items():
+            if isinstance(weight, Quantized):
+                continue
             if vars(weight):
                 memo[id(weight)].__dict__.update(translated(vars(weight), memo, Tensor.detach))
             if weight.requires_grad or isinstance(weight, nn.Parameter):  # a plain tensor may well be meant as data
                 template._callers[name] = weakref.ref(weight)
         return template
+
+    @classmethod
+    def at_home(cls, home: Any, model: nn.Module) -> "Template":
+        """It shares the model's attributes, which need not be ones that can be copied."""
+        index = ModelIndex(model)
+        check_model(index)
+        entries = _entries(index)
+        copied = ModelIndex(skeleton(model, _blanks(index, entries)))
+        template = cls(copied, entries, {name: weight.dtype for name, weight in index.weights.items()})
+        template.home = home
+        return template
+
+    @classmethod
+    def of_blanks(cls, model: Any) -> "Template":
+        """For a model that is made of another template's parts."""
+        index = ModelIndex(model)
+        return cls(index, _entries(index), {name: weight.dtype for name, weight in index.weights.items()})
+
+    def untied(self, groups: Sequence[Sequence[str]]) -> "Template":
+        """The same model, in which the names of each group have a tensor to themselves."""
+        if not groups:
+            return self
+        values: dict[str, Tensor] = {}
+        for names in groups:
+            values |= dict.fromkeys(names, torch.empty_like(self.index.tensors[names[0]], requires_grad=False))
+        index = filled(self.index.model, values)
+        came_in = {entry.name: entry.quantized for entry in self.entries}
+        entries = tuple(entry._replace(quantized=came_in[entry.name]) for entry in _entries(index))
+        return self._changed(index, entries, self.dtypes)
+
+    def with_dtypes(self, dtypes: Mapping[str, torch.dtype]) -> "Template":
+        return self._changed(self.index, self.entries, {**self.dtypes, **dtypes})
 
     def with_trainable(self, chosen: Callable[[str], bool]) -> "Template":
         """The same model, training the floating-point weights for which any name is `chosen`."""
@@ -48,8 +86,11 @@ class Template:
         for entry in self.entries:
             floating = self.index.weights[entry.name].is_floating_point()
             entries.append(entry._replace(trainable=floating and any(map(chosen, entry.names))))
-        template = Template(self.index, tuple(entries))
-        template._callers = self._callers
+        return self._changed(self.index, tuple(entries), self.dtypes)
+
+    def _changed(self, index: ModelIndex, entries: tuple[Entry, ...], dtypes: Mapping[str, torch.dtype]) -> "Template":
+        template = Template(index, entries, dtypes)
+        template._callers, template.home = self._callers, self.home
         return template
 
     def idle_copies(self, kind: Hashable) -> list[Any]:
@@ -65,18 +106,19 @@ class Template:
         return {name: reference for name, reference in self._callers.items() if name in trained}
 
     @cached_property
+    def doubles(self) -> list[str]:
+        return [name for name in self.index.weights if self.dtypes[name] == torch.float64]
+
+    @cached_property
     def transient(self) -> set[str]:
         """The buffers that a `state_dict` leaves out."""
         return {slot.name for slot in self.index.buffer_slots() if not is_persistent(slot.module, slot.key)}
 
     @cached_property
-    def saved_buffers(self) -> dict[str, tuple[str, ...]]:
-        """Like `buffer_names`, with only the names that a `state_dict` has."""
-        saved = {}
-        for first, names in self.buffer_names.items():
-            if kept := tuple(name for name in names if name not in self.transient):
-                saved[first] = kept
-        return saved
+    def first_names(self) -> dict[str, str]:
+        """By each name of a weight or a buffer, the one that a state holds it under."""
+        ties = [*(entry.names for entry in self.entries), *self.buffer_names.values()]
+        return {name: names[0] for names in ties for name in names}
 
     @cached_property
     def text(self) -> str:
@@ -91,11 +133,11 @@ class Template:
         return len(self.entries)
 
     def __reduce__(self) -> tuple:
-        return _restore, (self.index.model, self.entries)
+        return _restore, (self.index.model, self.entries, self.dtypes)
 
 
-def _restore(model: Any, entries: tuple[Entry, ...]) -> Template:
-    return Template(ModelIndex(model), entries)
+def _restore(model: Any, entries: tuple[Entry, ...], dtypes: Mapping[str, torch.dtype]) -> Template:
+    return Template(ModelIndex(model), entries, dtypes)
 
 
 def _entries(index: ModelIndex) -> tuple[Entry, ...]:
@@ -112,7 +154,8 @@ def _entries(index: ModelIndex) -> tuple[Entry, ...]:
             dtype = torch.float32
         trainable = weight.is_floating_point() and (weight.requires_grad or train_all)
         lookup = isinstance(owners.get(name), nn.Embedding)
-        entries.append(Entry(name, ties[name], tuple(weight.shape), trainable, dtype, lookup))
+        quantized = weight.kind if isinstance(weight, Quantized) else None
+        entries.append(Entry(name, ties[name], tuple(weight.shape), trainable, dtype, lookup, quantized))
     return tuple(entries)
 
 

@@ -14,11 +14,13 @@ from torch import Tensor, nn
 
 from fmpt._compat import own_buffers, own_parameters
 from fmpt.errors import ModelError
+from fmpt.integrations.huggingface import adapters
 from fmpt.model.attributes import Attributes, Edits
 from fmpt.model.copying import copy_model
 from fmpt.model.index import ModelIndex, Slot
 from fmpt.model.snapshots import Watch
 from fmpt.model.template import Template
+from fmpt.runtime import rng
 from fmpt.sharding.layout import Layout
 from fmpt.sharding.zero.lazy import Lazy, changed_in_place
 
@@ -27,7 +29,9 @@ Prepare = Callable[[Any, Layout], Any]
 
 def prepare(model: Any, layout: Layout) -> Any:
     """The plain `prepare` stage."""
-    for module in ModelIndex(model).modules.values():
+    modules = ModelIndex(model).modules.values()
+    adapters.adapt_weights_without_writing(modules)
+    for module in modules:
         if isinstance(module, nn.RNNBase):  # on a GPU this method would move the weights out of their buckets
             vars(module)["flatten_parameters"] = _do_nothing
     return model
@@ -53,7 +57,7 @@ class WorkingCopy:
         self.index = ModelIndex(prepare(self._unprepared.model, layout))
         self._placeholders = [placeholders[id(blank)] for blank in self._weights]
         self._placeholders += [placeholders[id(template.index.buffers[name])] for name in template.buffer_names]
-        self._buffer_names = list(template.buffer_names)
+        self._buffer_names, self._device = list(template.buffer_names), layout.device
         self._root = _Root()
         self._slots: dict[str, tuple[dict, str, int]] = {}  # by path from the root: a dict, a key, and which tensor
         self._buffer_slots: dict[str, Slot] = {}
@@ -96,6 +100,9 @@ class WorkingCopy:
         yield
         for attributes, mode in zip(self._modules, modes, strict=True):
             attributes["training"] = mode
+
+    def random_numbers(self) -> rng.borrowed:
+        return rng.borrowed(self._device)
 
     def buffers(self) -> dict[str, Any]:
         """During a call: the buffers as they are now. The model may have replaced some."""

@@ -1,4 +1,4 @@
-"""Fused kernels on flat buffers. `kernels(device)` gives `add`, `pack`, `squares` and `update`, as in `reference`."""
+"""Fused kernels on flat buffers. `kernels(device)` gives a module with the functions of `reference`."""
 
 import functools
 import importlib

@@ -1,5 +1,6 @@
-"""Compiles kernels.c for this processor on first use, and caches the result."""
+"""Compiles the C kernels for this processor on first use, and caches the result."""
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -10,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-_SOURCE = Path(__file__).with_name("kernels.c")
+_HEADERS, _SOURCES = (sorted(Path(__file__).parent.glob(pattern)) for pattern in ("*.h", "*.c"))
 # No fused multiply-add: ranks on different processors must round a replicated update alike.
 _FLAGS = ["-O3", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"]
 # On Linux the library shares torch's OpenMP threads. Elsewhere a second runtime would clash with torch's.
@@ -30,31 +31,38 @@ def library() -> ctypes.CDLL:
     """The loaded kernels. Raises `OSError` if they cannot be built.
 
     The file's name is a hash of the source, the command and the processor's features, so machines that share a
-    home folder never load each other's builds. Without known features the build is a portable one.
+    home folder never load each other's builds. Without known features the build is a portable one. The name
+    ends in a hash of the file itself.
     """
     units = vector_units()
     command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *(["-march=native"] if units else [])]
-    key = hashlib.sha256(repr((_SOURCE.read_bytes(), command, platform.machine(), units)).encode()).hexdigest()
+    text = [file.read_bytes() for file in (*_HEADERS, *_SOURCES)]
+    key = hashlib.sha256(repr((text, command, platform.machine(), units)).encode()).hexdigest()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fmpt")
-    cached = cache / f"kernels-{key[:24]}.so"
-    try:
-        return ctypes.CDLL(str(cached))
-    except OSError:
-        pass  # not built yet, or damaged
+    stem = f"kernels-{key[:24]}"
+    for file in cache.glob(f"{stem}-*.so"):
+        with contextlib.suppress(OSError):
+            if file.name == _name(stem, file):  # loading a file that is cut short would kill the process
+                return ctypes.CDLL(str(file))
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as folder:
-            os.replace(_compile(command, folder), cached)
+            built = Path(_compile(command, folder))
+            cached = built.replace(cache / _name(stem, built))
         return ctypes.CDLL(str(cached))
     except OSError:  # a cache that is read-only or full
         with tempfile.TemporaryDirectory() as folder:
             return ctypes.CDLL(_compile(command, folder))
 
 
+def _name(stem: str, file: Path) -> str:
+    return f"{stem}-{hashlib.sha256(file.read_bytes()).hexdigest()[:16]}.so"
+
+
 def _compile(command: list[str], folder: str) -> str:
     target = os.path.join(folder, "kernels.so")
     for threads in _THREADS:
-        done = subprocess.run([*command, *threads, str(_SOURCE), "-o", target, "-lm"], capture_output=True, text=True)
+        done = subprocess.run([*command, *threads, *_SOURCES, "-o", target, "-lm"], capture_output=True, text=True)
         if done.returncode == 0:
             return target
     raise OSError(f"{command[0]} failed: {done.stderr.strip()[-300:]}")

@@ -1,6 +1,5 @@
 """The fused kernels in Triton: the path taken on CUDA. Offsets are 64-bit throughout."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -9,47 +8,31 @@ import triton.language as tl
 from torch import Tensor
 
 from fmpt.ops import reference
-from fmpt.ops.operands import TILE, Coefficients, Rule, Update
+from fmpt.ops.gpu_codecs import keep, load_master, load_moment, rounded, store_master, store_moment, widened
+from fmpt.ops.operands import TILE, Coefficients, Rule, Softmax, Update
+from fmpt.ops.stored import BLOCK, Encoded, Stored, arrays_of
 
 WARPS = 8
-
-
-@triton.jit
-def _widened(x):
-    if x.dtype == tl.bfloat16:  # by hand, since the interpreter's cast gets subnormals wrong
-        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    else:
-        return x.to(tl.float32)
+_SGD, _MOMENTUM, _ADAM, _ADAMW, _LION = (tl.constexpr(int(rule)) for rule in Rule)
 
 
 @triton.jit
 def add_kernel(total, values, n, TERMS: tl.constexpr, FIRST: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    x = _widened(tl.load(values + at, at < n))
+    x = widened(tl.load(values + at, at < n))
     if not FIRST:
         x += tl.load(total + at, at < n)
     for _ in tl.static_range(TERMS - 1):
         values += n
-        x += _widened(tl.load(values + at, at < n))
+        x += widened(tl.load(values + at, at < n))
     tl.store(total + at, x, at < n)
 
 
 @triton.jit
 def squares_kernel(sums, values, n, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.where(at < n, _widened(tl.load(values + at, at < n)), 0.0).to(tl.float64)
+    x = tl.where(at < n, widened(tl.load(values + at, at < n)), 0.0).to(tl.float64)
     tl.store(sums + tl.program_id(0), tl.sum(x * x))
-
-
-@triton.jit
-def _rounded(x, dtype: tl.constexpr):
-    if dtype == tl.bfloat16:
-        # To nearest even, by hand: the interpreter's cast truncates, and sm_70 has no such instruction.
-        bits = x.to(tl.uint32, bitcast=True)
-        high = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
-        return high.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        return x.to(dtype)
 
 
 @triton.jit
@@ -60,43 +43,113 @@ def _debias(log_beta, count):
 
 @triton.jit
 def update_kernel(
-    tiles, grad, master, mean, square, new_master, new_mean, new_square, params,
-    factor, lr, live, count, lr_scale, decay,
-    beta1, beta2, rest1, rest2, log_beta1, log_beta2, eps,
-    MOMENTS: tl.constexpr, NESTEROV: tl.constexpr, DECOUPLED: tl.constexpr, CAST: tl.constexpr, BLOCK: tl.constexpr,
+    tiles, grad,
+    master, master_blocks, mean, mean_blocks, square, square_blocks,
+    new_master, new_master_blocks, new_mean, new_mean_blocks, new_square, new_square_blocks,
+    old_params, params, factor, lr, live, count, settings,
+    RULE: tl.constexpr, MASTER: tl.constexpr, MEAN: tl.constexpr, SQUARE: tl.constexpr, CAST: tl.constexpr,
+    IN_PLACE: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     row = tiles + 3 * tl.program_id(0).to(tl.int64)
-    # Tiles are aligned to 64 elements. Dividing and multiplying lets the compiler see it, and use wide loads.
-    at = tl.load(row) // 64 * 64 + tl.arange(0, BLOCK)
-    inside = tl.arange(0, BLOCK) < tl.load(row + 1).to(tl.int32) // 64 * 64
-    weight = tl.load(row + 2)
-    on = tl.load(live + weight) != 0
-    rate = tl.load(lr) * tl.load(lr_scale + weight)
+    # Counting in blocks of 64 lets the compiler see that tiles are aligned, and use wide loads.
+    block = tl.load(row) // 64 + tl.arange(0, BLOCKS)[:, None]
+    inside = tl.arange(0, BLOCKS)[:, None] < tl.load(row + 1).to(tl.int32) // 64
+    at, weight = block * 64 + tl.arange(0, 64)[None, :], tl.load(row + 2)
+    if tl.load(live + weight) != 0:
+        own, n = settings + 8 * weight, tl.load(count + weight)
+        rate, decay = tl.load(lr) * tl.load(own).to(tl.float32), tl.load(own + 1).to(tl.float32)
+        beta1, rest1 = tl.load(own + 2).to(tl.float32), (1 - tl.load(own + 2)).to(tl.float32)
+        beta2, rest2 = tl.load(own + 3).to(tl.float32), (1 - tl.load(own + 3)).to(tl.float32)
 
-    old = tl.load(master + at, inside)
-    g = _widened(tl.load(grad + at, inside)) * tl.load(factor)
-    w = old
-    if DECOUPLED:
-        w = old * (1 - rate * tl.load(decay + weight))
+        w = load_master(master, master_blocks, old_params, block, inside, MASTER)
+        g = widened(tl.load(grad + at, inside)) * tl.load(factor)
+        if RULE == _ADAMW or RULE == _LION:
+            w *= 1 - rate * decay
+        else:
+            g += w * decay
+        if RULE != _SGD:
+            m = load_moment(mean, mean_blocks, block, inside, MEAN)
+        if RULE == _MOMENTUM:
+            m = beta1 * m + g
+            g = tl.where(tl.load(own + 5) != 0, g + beta1 * m, m)
+        if RULE == _LION:
+            mixed = beta1 * m + rest1 * g
+            m = beta2 * m + rest2 * g
+            g = (mixed > 0).to(tl.float32) - (mixed < 0).to(tl.float32)
+        if RULE == _ADAM or RULE == _ADAMW:
+            m += rest1 * (g - m)
+            v = beta2 * load_moment(square, square_blocks, block, inside, SQUARE) + rest2 * g * g
+            rate /= _debias(tl.load(own + 6), n)
+            g = m / (tl.sqrt_rn(v) * (1 / tl.sqrt_rn(_debias(tl.load(own + 7), n))) + tl.load(own + 4).to(tl.float32))
+        if MASTER or MEAN:
+            tl.debug_barrier()  # no thread may overwrite a block's scale that another has yet to read
+        store_master(new_master, new_master_blocks, params, block, inside, w - rate * g, n, MASTER, CAST)
+        if RULE != _SGD:
+            store_moment(new_mean, new_mean_blocks, block, inside, m, n, MEAN)
+        if RULE == _ADAM or RULE == _ADAMW:
+            store_moment(new_square, new_square_blocks, block, inside, v, n, SQUARE)
     else:
-        g += old * tl.load(decay + weight)
-    if MOMENTS == 1:
-        old_m = tl.load(mean + at, inside)
-        m = beta1 * old_m + g
-        tl.store(new_mean + at, tl.where(on, m, old_m), inside)
-        g = g + beta1 * m if NESTEROV else m
-    if MOMENTS == 2:
-        old_m, old_v = tl.load(mean + at, inside), tl.load(square + at, inside)
-        m, v = old_m + rest1 * (g - old_m), beta2 * old_v + rest2 * g * g
-        tl.store(new_mean + at, tl.where(on, m, old_m), inside)
-        tl.store(new_square + at, tl.where(on, v, old_v), inside)
-        n = tl.load(count + weight)
-        rate = rate / _debias(log_beta1, n)
-        g = m / (tl.sqrt_rn(v) * (1 / tl.sqrt_rn(_debias(log_beta2, n))) + eps)
-    w = tl.where(on, w - rate * g, old)
-    tl.store(new_master + at, w, inside)
-    if CAST:
-        tl.store(params + at, _rounded(w, params.dtype.element_ty), inside)
+        if MASTER:
+            tl.store(params + at, tl.load(old_params + at, inside), inside)
+        elif CAST:
+            tl.store(params + at, rounded(tl.load(master + at, inside), params.dtype.element_ty), inside)
+        if not IN_PLACE:
+            keep(master, master_blocks, new_master, new_master_blocks, block, inside, MASTER)
+            if RULE != _SGD:
+                keep(mean, mean_blocks, new_mean, new_mean_blocks, block, inside, MEAN)
+            if RULE == _ADAM or RULE == _ADAMW:
+                keep(square, square_blocks, new_square, new_square_blocks, block, inside, SQUARE)
+
+
+@triton.jit
+def _values(row, at, inside, scale, cap, CAPPED: tl.constexpr):
+    """z, and its derivative by the logit."""
+    z = widened(tl.load(row + at, inside, other=0.0)) * scale
+    if CAPPED:
+        tanh = 1 - 2 / (tl.exp(2 * tl.minimum(z, 20.0, propagate_nan=tl.PropagateNan.ALL)) + 1)
+        return cap * tanh, scale * cap * (1 - tanh * tanh)
+    else:
+        return z, tl.full(z.shape, 1, tl.float32) * scale
+
+
+@triton.jit
+def softmax_kernel(
+    logits, labels, summary, class_weights, pull, scale, cap,
+    CLASSES: tl.constexpr, CAPPED: tl.constexpr, WEIGHTED: tl.constexpr, SUMMARISE: tl.constexpr, PULL: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    number = tl.program_id(0).to(tl.int64)
+    row, label, own = logits + number * CLASSES, tl.load(labels + number), summary + 3 * number
+    if SUMMARISE:
+        top = tl.full((), -3e38, tl.float32)  # finite, so that a block of -inf adds nothing
+        total, picked, weighted = tl.zeros((), tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+        for start in range(0, CLASSES, BLOCK):
+            at = start + tl.arange(0, BLOCK)
+            inside = at < CLASSES
+            z, _ = _values(row, at, inside, scale, cap, CAPPED)
+            higher = tl.maximum(top, tl.max(tl.where(inside, z, -3e38)))
+            total = total * tl.exp(top - higher) + tl.sum(tl.exp(tl.where(inside, z - higher, -3e38)))
+            top = higher
+            picked += tl.sum(tl.where(inside & (at == label), z, 0.0))
+            if WEIGHTED:
+                weighted += tl.sum(z * tl.load(class_weights + at, inside, other=0.0))
+        normaliser = top + tl.log(total)
+        tl.store(own, normaliser)
+        tl.store(own + 1, picked)
+        tl.store(own + 2, weighted)
+    else:
+        normaliser = tl.load(own)
+    if PULL:
+        tl.debug_barrier()  # no thread may overwrite a logit that another has yet to read
+        of_normaliser, of_label = tl.load(pull + 3 * number), tl.load(pull + 3 * number + 1)
+        for start in range(0, CLASSES, BLOCK):
+            at = start + tl.arange(0, BLOCK)
+            inside = at < CLASSES
+            z, slope = _values(row, at, inside, scale, cap, CAPPED)
+            grad = of_normaliser * tl.exp(tl.where(inside, z - normaliser, 0.0)) + tl.where(at == label, of_label, 0.0)
+            if WEIGHTED:
+                grad += tl.load(pull + 3 * number + 2) * tl.load(class_weights + at, inside, other=0.0)
+            tl.store(row + at, rounded(grad * slope, logits.dtype.element_ty), inside)
 
 
 def try_out() -> None:
@@ -124,13 +177,34 @@ def squares(buffers: Sequence[Tensor]) -> Tensor:
 
 
 def update(shard: Update, rule: Rule, coefficients: Coefficients) -> None:
-    unread = (shard.grad,) * (2 - rule.moments)
-    logs = [math.log(beta) if beta else -1e30 for beta in (rule.beta1, rule.beta2)]
-    update_kernel[(len(shard.tiles),)](
-        *(shard.tiles, shard.grad, *shard.old, *unread, *shard.new, *unread),
-        shard.grad if shard.params is None else shard.params,
+    tiles, grad, old, new, params, _ = shard
+    base = getattr(old[0], "base", None)
+    codecs = [slot.codec.number if isinstance(slot, Encoded) else 0 for slot in old]
+    update_kernel[(len(tiles),)](
+        *(tiles, grad, *_slots(old, grad), *_slots(new, grad)),
+        *(grad if tensor is None else tensor for tensor in (base, params)),
         *coefficients,
-        *(rule.beta1, rule.beta2, 1 - rule.beta1, 1 - rule.beta2, *logs, rule.eps),
-        *(rule.moments, rule.nesterov, rule.decoupled, shard.params is not None, TILE),
+        *(int(rule), *(*codecs, 0, 0)[:3], params is not None, old[0] is new[0], TILE // BLOCK),
+        num_warps=WARPS,
+    )
+
+
+def _slots(slots: Sequence[Stored], unread: Tensor) -> list[Tensor]:
+    """Codes and blocks for a master and two moments. Triton wants an address also for what a kernel does not read."""
+    arrays = [unread] * 6
+    for at, slot in enumerate(slots):
+        for which, array in enumerate(arrays_of(slot)):
+            if array.numel():
+                arrays[2 * at + which] = array
+    return arrays
+
+
+def softmax(job: Softmax) -> None:
+    rows, classes = job.logits.shape
+    given = [job.summary if tensor is None else tensor for tensor in (job.class_weights, job.pull)]
+    flags = job.cap is not None, job.class_weights is not None, job.summarise, job.pull is not None
+    softmax_kernel[(rows,)](
+        *(job.logits, job.labels, job.summary, *given, float(job.scale), float(job.cap or 1)),
+        *(classes, *flags, min(triton.next_power_of_2(classes), TILE)),
         num_warps=WARPS,
     )

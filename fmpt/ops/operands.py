@@ -1,22 +1,54 @@
 """What the fused kernels take. The Triton, C and reference kernels share these records."""
 
+import math
+from enum import IntEnum
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-ALIGN = 64  # every weight and shard starts at a multiple of this many elements
+from fmpt._compat import is_zero_tensor
+from fmpt.ops.stored import BLOCK, Stored
+
+ALIGN = BLOCK  # every weight and shard starts at a multiple of this many elements
 TILE = 4096  # the most elements in a tile; a tile never crosses from one weight into the next
 
 
-class Rule(NamedTuple):
-    """An optimizer's arithmetic. `moments` is 0 for SGD, 1 with momentum `beta1`, and 2 for Adam."""
+def plain_memory(tensor: Tensor) -> Tensor:
+    """The same values as a kernel can read them, one after another from `data_ptr()`. It copies only if it must.
 
-    moments: int
+    Whatever autograd or a user has made passes through here on its way to a kernel.
+    """
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if type(tensor) is Tensor and tensor.is_contiguous() and not tensor.is_neg() and not is_zero_tensor(tensor):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
+
+
+class Rule(IntEnum):
+    """An optimizer's arithmetic."""
+
+    SGD = 0
+    MOMENTUM = 1
+    ADAM = 2
+    ADAMW = 3
+    LION = 4
+
+
+class Settings(NamedTuple):
+    """One weight's, for a `Rule`. Momentum is `beta1`."""
+
+    lr_scale: float = 1.0
+    decay: float = 0.0
     beta1: float = 0.0
     beta2: float = 0.0
     eps: float = 0.0
     nesterov: bool = False
-    decoupled: bool = False
+
+    def row(self) -> list[float]:
+        """With the betas' logarithms, which are slow to take in fp64 on a GPU."""
+        return [*map(float, self), *(math.log(beta) if beta else -1e30 for beta in (self.beta1, self.beta2))]
 
 
 class Coefficients(NamedTuple):
@@ -26,16 +58,31 @@ class Coefficients(NamedTuple):
     lr: Tensor
     live: Tensor  # bool; false for an unused weight, and for all of them on a skip
     updates: Tensor  # int64; updates so far, this one included
-    lr_scale: Tensor
-    decay: Tensor
+    settings: Tensor  # fp64 rows of `Settings`
 
 
 class Update(NamedTuple):
-    """One shard's flat buffers. To update in place, give the same tensor as old and new."""
+    """One shard's flat buffers. To update in place, give the same ones as old and new."""
 
     tiles: Tensor  # int64 rows of (start, length, weight)
     grad: Tensor  # fp32 or 16-bit
-    old: tuple[Tensor, ...]  # master, then the moments
-    new: tuple[Tensor, ...]
-    params: Tensor | None  # receives the new master, rounded to its own dtype
+    old: tuple[Stored, ...]  # master, then the moments
+    new: tuple[Stored, ...]
+    params: Tensor | None  # receives the new master, rounded to its own dtype. A correction's base is not written.
     threads: int = 0  # for the C kernel; by default, as many as torch uses
+
+
+class Softmax(NamedTuple):
+    """Some rows of logits. A row's values are z = cap * tanh(scale * logits), or without a cap scale * logits.
+
+    Three fp32 numbers summarise a row: the log-sum-exp of z, z at the label, and the sum of z * class_weights.
+    """
+
+    logits: Tensor  # rows x classes, fp32 or 16-bit
+    labels: Tensor  # int64; one that is out of range picks 0
+    summary: Tensor  # rows x 3
+    class_weights: Tensor | None  # fp32; without them, the third number is 0
+    scale: float
+    cap: float | None
+    summarise: bool = True  # whether to write `summary`. Otherwise it is given, and may be over more classes.
+    pull: Tensor | None = None  # the gradient of `summary`. If there is one, the logits are overwritten by theirs.

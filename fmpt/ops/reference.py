@@ -1,12 +1,14 @@
 """The kernels in plain PyTorch: their definition, and the path taken where no other loads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fmpt._compat import foreach_add, foreach_copy
-from fmpt.ops.operands import Coefficients, Rule, Update
+from fmpt.ops.operands import Coefficients, Rule, Softmax, Update
+from fmpt.ops.stored import Encoded, decoded, map_arrays, store
 
 _BLOCK = 1 << 20
 
@@ -41,38 +43,62 @@ def squares(buffers: Sequence[Tensor]) -> Tensor:
 
 def update(shard: Update, rule: Rule, coefficients: Coefficients) -> None:
     """Apply the factor and the optimizer, and write master, moments and compute weights."""
+    old_master, master, *moments = shard.old[0], *shard.new
     for old, new in zip(shard.old, shard.new, strict=True):
-        new.copy_(old)
+        map_arrays(Tensor.copy_, new, old)
+    if isinstance(master, Encoded):
+        master = replace(master, base=shard.params.copy_(old_master.base))  # type: ignore[union-attr, arg-type]
     coefficients = Coefficients(*(column.cpu() for column in coefficients))
     spans: dict[int, slice] = {}
     for start, length, weight in shard.tiles.tolist():
         spans[weight] = slice(spans[weight].start if weight in spans else start, start + length)
     for weight, span in spans.items():
         if coefficients.live[weight]:
-            master, *moments = (new[span] for new in shard.new)
-            _update_weight(master, moments, shard.grad[span].float() * coefficients.factor, rule, coefficients, weight)
-    if shard.params is not None:
-        shard.params.copy_(shard.new[0])
+            slots = [slot[span] for slot in (master, *moments)]
+            values = list(map(decoded, slots))
+            _update_weight(values, shard.grad[span].float() * coefficients.factor, rule, coefficients, weight)
+            for slot, changed in zip(slots, values, strict=True):
+                store(slot, changed, coefficients.updates[weight])
+    if isinstance(master, Tensor) and shard.params is not None:
+        shard.params.copy_(master)
 
 
-def _update_weight(
-    master: Tensor, moments: list[Tensor], grad: Tensor, rule: Rule, coefficients: Coefficients, at: int
-) -> None:
-    lr, decay, count = (
-        float(coefficients.lr * coefficients.lr_scale[at]),
-        float(coefficients.decay[at]),
-        int(coefficients.updates[at]),
-    )
-    if rule.decoupled:
+def _update_weight(values: list[Tensor], grad: Tensor, rule: Rule, coefficients: Coefficients, at: int) -> None:
+    master, *moments = values
+    lr_scale, decay, beta1, beta2, eps, nesterov, _, _ = coefficients.settings[at].tolist()
+    lr, count = float(coefficients.lr) * lr_scale, int(coefficients.updates[at])
+    if rule in (Rule.ADAMW, Rule.LION):
         master.mul_(1 - lr * decay)
     else:
         grad.add_(master, alpha=decay)
-    if rule.moments == 1:
-        velocity = moments[0].mul_(rule.beta1).add_(grad)
-        grad = grad.add_(velocity, alpha=rule.beta1) if rule.nesterov else velocity
-    elif rule.moments == 2:
-        mean = moments[0].lerp_(grad, 1 - rule.beta1)
-        square = moments[1].mul_(rule.beta2).addcmul_(grad, grad, value=1 - rule.beta2)
-        grad = mean / (square.sqrt() / (1 - rule.beta2**count) ** 0.5 + rule.eps)
-        lr /= 1 - rule.beta1**count
+    if rule == Rule.MOMENTUM:
+        velocity = moments[0].mul_(beta1).add_(grad)
+        grad = grad.add_(velocity, alpha=beta1) if nesterov else velocity
+    elif rule == Rule.LION:
+        mixed = moments[0] * beta1 + grad * (1 - beta1)
+        moments[0].mul_(beta2).add_(grad * (1 - beta2))
+        grad = mixed.sign()
+    elif rule != Rule.SGD:
+        mean = moments[0].lerp_(grad, 1 - beta1)
+        square = moments[1].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        grad = mean / (square.sqrt() / (1 - beta2**count) ** 0.5 + eps)
+        lr /= 1 - beta1**count
     master.sub_(grad, alpha=lr)
+
+
+def softmax(job: Softmax) -> None:
+    """Summarise each row of logits, or turn them into their gradient, or both."""
+    z, slope = job.logits.float() * job.scale, torch.full((), job.scale, device=job.logits.device)
+    if job.cap is not None:
+        slope = slope * job.cap * (1 - z.tanh().square())
+        z = job.cap * z.tanh()
+    is_label = torch.arange(z.shape[1], device=z.device) == job.labels[:, None]
+    if job.summarise:
+        job.summary[:, 0] = z.logsumexp(1)
+        job.summary[:, 1] = z.where(is_label, 0).sum(1)
+        job.summary[:, 2] = 0 if job.class_weights is None else (z * job.class_weights).sum(1)
+    if job.pull is not None:
+        grad = job.pull[:, :1] * (z - job.summary[:, :1]).exp() + job.pull[:, 1:2] * is_label
+        if job.class_weights is not None:
+            grad += job.pull[:, 2:] * job.class_weights
+        job.logits.copy_(grad * slope)

@@ -1,6 +1,9 @@
-"""Optimizers, with the arithmetic, argument names and defaults of `torch.optim`, and their schedules."""
+"""Optimizers and their schedules. Any setting may be a function of the step, or of a weight's name and shape."""
 
-from fmpt.optim.optimizers import Optimizer as Optimizer
-from fmpt.optim.optimizers import adam, adamw, sgd
+from fmpt.optim.fused import adam, adamw, lion, sgd
+from fmpt.optim.layerwise import adafactor, lamb, muon
+from fmpt.optim.parts import partition
+from fmpt.optim.protocol import Optimizer, Slot
+from fmpt.optim.torchs import from_torch
 
-__all__ = ["adam", "adamw", "sgd"]
+__all__ = ["Optimizer", "Slot", "adafactor", "adam", "adamw", "from_torch", "lamb", "lion", "muon", "partition", "sgd"]

@@ -2,10 +2,11 @@
 
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from fmpt.errors import ConfigError, require_count, require_number
+from fmpt.errors import ConfigError, invalid, require_count, require_number
 
 __all__ = ["cosine", "exponential", "join", "linear", "warmup"]
 
@@ -30,8 +31,10 @@ def value_at(rate: Rate, step: int) -> float:
     return float(rate(step) if callable(rate) else rate)
 
 
-def describe(value: object) -> str:
+def describe(value: Any) -> str:
     """A setting as text that is the same in every process."""
+    if type(value) in (tuple, list) and any(map(callable, value)):
+        return f"({', '.join(map(describe, value))})"
     if isinstance(value, Schedule) or not callable(value):
         return repr(value)
     return str(getattr(value, "__name__", type(value).__name__))
@@ -77,6 +80,7 @@ def warmup(then: Rate, steps: int, start: float = 0.0) -> Schedule:
     [0.0, 0.5, 1.0, 0.5, 0.0]
     """
     require_count("steps", steps, least=0)
+    _require_rate("then", then)
     joined = join([linear(start, value_at(then, 0), max(steps, 1)), then], [steps])
     return Schedule(f"warmup({describe(then)}, {steps}, start={start})", joined)
 
@@ -87,7 +91,14 @@ def join(schedules: Sequence[Rate], boundaries: Sequence[int]) -> Schedule:
     >>> [join([0.1, 0.01], [2])(step) for step in (1, 2)]
     [0.1, 0.01]
     """
+    for name, given in (("schedules", schedules), ("boundaries", boundaries)):
+        if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+            raise invalid(name, given, "a list")
     starts, rates = [0, *boundaries], list(schedules)
+    for rate in rates:
+        _require_rate("schedules", rate)
+    for boundary in starts:
+        require_number("boundaries", boundary)
     if len(starts) != len(rates) or starts != sorted(starts):
         raise ConfigError(f"join of {len(rates)} schedules needs {len(rates) - 1} rising boundaries, not {starts[1:]}.")
 
@@ -96,6 +107,11 @@ def join(schedules: Sequence[Rate], boundaries: Sequence[int]) -> Schedule:
         return value_at(rates[at], step - starts[at])
 
     return Schedule(f"join([{', '.join(map(describe, rates))}], {starts[1:]})", function)
+
+
+def _require_rate(name: str, rate: object) -> None:
+    if not callable(rate):
+        require_number(name, rate)
 
 
 def _require(steps: int, **numbers: float) -> None:

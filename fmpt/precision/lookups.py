@@ -8,10 +8,11 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fmpt._compat import FunctionalTensor, view_base
+from fmpt._compat import FunctionalTensor, any_transform_is_on, view_base
 from fmpt.precision.policy import Rule
+from fmpt.runtime.pool import KEPT, recycled
 
 
 def wide_sums() -> dict[str, Rule]:
@@ -35,10 +36,30 @@ def _rows(op: Any, table: Tensor, ids: Tensor, padding: int = -1, by_count: bool
     if not _learns(table) or ids.is_nested:
         return op(table, ids, padding, by_count, sparse)
     flat = ids.reshape(-1)
-    rows = op(table, flat, padding)  # dense, as the step needs it
+    if isinstance(table, nn.Parameter) and table.is_cpu and table.nbytes > KEPT and not any_transform_is_on():
+        rows = _LargeLookup.apply(table, flat, padding)
+    else:
+        rows = op(table, flat, padding)  # dense, as the step needs it
     flat = flat.long()
     speakers = flat.new_empty(table.shape[0]).scatter(0, flat, torch.arange(flat.shape[0], device=flat.device))
     return op(rows.float(), speakers[flat].view(ids.shape), -1, by_count).to(table.dtype)
+
+
+class _LargeLookup(torch.autograd.Function):
+    """Its gradient is in recycled memory. Touching so many fresh pages can take a tenth of a step."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor, padding: int) -> Tensor:
+        ctx.shape, ctx.padding = table.shape, padding
+        ctx.save_for_backward(ids)
+        return torch.embedding(table, ids)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        total = recycled(ctx.shape, grad).zero_().index_add_(0, ctx.saved_tensors[0], grad)
+        if ctx.padding >= 0:
+            total[ctx.padding] = 0
+        return total, None, None
 
 
 def _bags(

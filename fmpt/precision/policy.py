@@ -31,12 +31,16 @@ _CPU_HAS_IN_FP32 = """
     adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d max_pool3d fractional_max_pool2d fractional_max_pool3d
     max_unpool2d max_unpool3d reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d
     grid_sampler_2d grid_sampler_3d ctc_loss.IntList ctc_loss.Tensor cross_entropy_loss multilabel_margin_loss_forward
-    fake_quantize_per_tensor_affine
+    fake_quantize_per_tensor_affine complex _sparse_mm _sparse_addmm
 """
 # The CPU has no fp16 kernels for these, and CUDA's autocast would run them in fp16 even under bf16.
 _RECURRENT = "lstm.input lstm.data gru.input gru.data rnn_tanh.input rnn_tanh.data rnn_relu.input rnn_relu.data"
 _IN_16_BITS = "mv addmv addr einsum linalg_multi_dot"
-_IN_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot index_copy index_put scatter_add tensordot"
+_IN_WIDEST = """
+    addcdiv addcmul atan2 bilinear cross dot vdot index_copy index_put scatter_add tensordot
+    index_add masked_scatter scatter.src lerp.Scalar lerp.Tensor
+"""
+_IN_THE_TARGETS = "index_put_ index_add_ index_copy_ scatter_.src scatter_add_ masked_scatter_"
 
 
 def one_policy(kind: str) -> dict[str, Rule]:
@@ -45,6 +49,7 @@ def one_policy(kind: str) -> dict[str, Rule]:
         f"{_CUDA_HAS_IN_FP32} {_CPU_HAS_IN_FP32} {_RECURRENT}": lambda args: torch.float32,
         _IN_16_BITS: lambda args: torch.get_autocast_dtype(kind),
         _IN_WIDEST: functools.partial(_widest, kind),
+        _IN_THE_TARGETS: lambda args: args[0].dtype,
     }
     return {name: functools.partial(_run_in, choose) for names, choose in choices.items() for name in names.split()}
 

@@ -7,6 +7,7 @@ import torch
 
 from fmpt._compat import any_autocast_is_on
 from fmpt.precision import widen
+from fmpt.precision.regions import WithoutAutocast, fp32_where_autocast_is_off
 from fmpt.precision.rules import autocast_rules
 from fmpt.runtime.pool import Pool
 
@@ -20,7 +21,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> Scope:
         # A cast that is cached during a no_grad call would carry no gradient in the real one.
         return torch.autocast(device.type, dtype, cache_enabled=False)
     if any_autocast_is_on():
-        return torch.autocast(device.type, enabled=False)
+        return WithoutAutocast(device)
     return NOTHING
 
 
@@ -35,6 +36,7 @@ def arithmetic(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Sc
 @contextlib.contextmanager
 def _in_16_bits(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Iterator[None]:
     with autocast(device, torch.float32), autocast_rules(device), contextlib.ExitStack() as stack:
+        stack.enter_context(fp32_where_autocast_is_off(device))
         for dtype in dtypes:
             if device.type == "cpu" and not widen.has_units(dtype):
                 stack.enter_context(widen.Widen(dtype, pool))

@@ -18,6 +18,7 @@ from fmpt.runtime.pool import Pool
 _NAMES = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution", "convolution_backward")
 _PRODUCTS = {getattr(torch.ops.aten, name).default for name in _NAMES}
 _PRODUCTS |= {CPU_ATTENTION, CPU_ATTENTION_BACKWARD}
+_INTO = {product.out: product.default for product in (torch.ops.aten.mm, torch.ops.aten.addmm)}
 _LARGE = 1 << 18
 
 
@@ -38,6 +39,9 @@ class Widen(QuietDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
+        if op in _INTO and args[0].dtype == self.dtype and args[0].is_cpu:
+            others = {key: value for key, value in kwargs.items() if key != "out"}
+            return kwargs["out"].copy_(_INTO[op](*map(self._wide, args), **others))
         if op not in _PRODUCTS or args[0].dtype != self.dtype or not args[0].is_cpu:
             return op(*args, **kwargs)
         result = op(*map(self._wide, args), **{key: self._wide(value) for key, value in kwargs.items()})

@@ -7,35 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fmpt.errors import require_function
 from fmpt.model.copying import copy_model
 from fmpt.model.index import ModelIndex
 from fmpt.precision.scopes import autocast, grad_mode
 from fmpt.runtime import rng
 from fmpt.runtime.batch import for_loss, map_leaves
 from fmpt.runtime.call import Call, other_states
+from fmpt.runtime.interrupts import let_through, uninterrupted
 from fmpt.runtime.placement import criteria_on
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.collectives import Collectives
 from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.comm.group import ALONE
 from fmpt.sharding.layout import HOST
-from fmpt.sharding.mesh import GRID
+from fmpt.sharding.mesh import READERS
 from fmpt.sharding.tensor.rows import RowCheck
 from fmpt.sharding.zero import predict
 from fmpt.sharding.zero.lazy import Lazy
 from fmpt.state import State, conformed, layout_of, ready, require_state
 
 
+@uninterrupted
 def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`fn(model, *args, **kwargs)` in eval mode without gradients, on the state's device and in its precision.
 
     Whatever `fn` does to the model ends with the call. Collective at ZeRO level 3, where ranks may do different things,
-    and under tensor parallelism, where a group's ranks must do the same. Otherwise any one rank may call it.
+    and under `tp` or `pp`, where a group's ranks must do the same. Otherwise any one rank may call it.
     """
     layout = layout_of(require_state(state, "fmpt.apply"))
     collective = any(layout_of(each).exchanges for each in (state, *args) if isinstance(each, State))
     world = layout.mesh.world if collective else ALONE
     with Agreement(world, "fmpt.apply") as agreement:
+        require_function("fn", fn, "the model")
         # Where new weights are gathered, remaking them would need the other ranks.
         own = conformed(state) if layout.gathers_new_weights else ready(state)
         states = [own, *other_states(state, args)]
@@ -45,8 +49,8 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     rows.require_alike(agreement.tally.total[0])
 
     seed = None
-    if layout.mesh.tp > 1:  # a grid must sample alike
-        seed = layout.mesh.group(*GRID).share(int(torch.randint(1 << 50, (), device=HOST)))[0]
+    if layout.mesh.ranks > layout.mesh.data_ranks:  # ranks with the same rows must sample alike
+        seed = layout.mesh.group(*READERS).share(int(torch.randint(1 << 50, (), device=HOST)))[0]
     pool, results = Pool(), []
     collectives = Collectives(world, [each.params for each in states], pool, spare, predict.vectors(layouts), False)
     call = Call("fmpt.apply", states, args, layout.policy.model_stages, collectives, pool, training=False)
@@ -58,7 +62,8 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
             stack.enter_context(autocast(layout.device, layout.policy.dtype))
             stack.enter_context(criteria_on(layout.device, [fn, *args, *kwargs.values()]))
             moved, named = for_loss((args, kwargs), layout.device)
-            result = fn(call.bound[0].model, *call.arguments(moved), **named)
+            with let_through():
+                result = fn(call.bound[0].model, *call.arguments(moved), **named)
         results.append(map_leaves(lambda _, leaf: _owned(call, leaf), result))
 
     with grad_mode(False):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fmpt.errors import BatchError, listing, require_count
+from fmpt.errors import BatchError, listing, require_count, require_flag, shown
 from fmpt.runtime.scalars import HostCopy
 
 IGNORED = -100  # the label that cross-entropy leaves out
@@ -28,8 +28,7 @@ class Microbatches(Sequence[Any]):
     """A batch that is already in pieces, of any shapes. It overrides `accum`."""
 
     def __init__(self, items: Iterable[Any]) -> None:
-        if isinstance(items, Mapping | Tensor):
-            raise BatchError("Microbatches takes a list of batches, not one batch. Write Microbatches([batch]).")
+        require_batches("items", items)
         self._items = tuple(items)
 
     def __getitem__(self, index: Any) -> Any:
@@ -42,29 +41,39 @@ class Microbatches(Sequence[Any]):
         return f"Microbatches({len(self)} pieces)"
 
 
+def require_batches(name: str, value: object) -> None:
+    if isinstance(value, Mapping | Tensor):
+        raise BatchError(f"{name} takes a loader or a list of batches, not one batch. Write [batch].")
+    if isinstance(value, str | bytes) or not (isinstance(value, Iterable) or hasattr(value, "__getitem__")):
+        raise BatchError(f"{name}={shown(value)} is not valid. Use a loader or a list of batches.")
+
+
 def group(loader: Iterable[Any], n: int, drop_last: bool = False) -> Iterable[Microbatches]:
     """`n` of the loader's batches at a time, as one batch. The last may be short, unless `drop_last` is set.
 
     >>> [list(batch) for batch in group(range(5), 2)]
     [[0, 1], [2, 3], [4]]
     """
+    require_batches("loader", loader)
     require_count("n", n)
-    return _Grouped(loader, n, drop_last)
+    require_flag("drop_last", drop_last)
+    return Grouped(loader, n, drop_last)
 
 
 @dataclasses.dataclass
-class _Grouped:
+class Grouped:
     """Like a generator, but it has a length and serves more than one epoch if the loader does."""
 
     loader: Any
     n: int
     drop_last: bool
+    pieces: int = 1  # that each of the loader's batches is cut into
 
     def __iter__(self) -> Iterator[Microbatches]:
         batches = iter(self.loader)
         while items := list(itertools.islice(batches, self.n)):
             if len(items) == self.n or not self.drop_last:
-                yield Microbatches(items)
+                yield Microbatches(piece for item in items for piece in cut(item, self.pieces, range(self.pieces)))
 
     @functools.cached_property
     def _pass(self) -> Iterator[Microbatches]:
@@ -88,13 +97,16 @@ def count_tokens(batch: Any, key: Any = "labels", shift: bool = True) -> int:
     >>> count_tokens({"labels": torch.tensor([[5, 6, 7], [8, 9, -100]])})
     3
     """
+    require_flag("shift", shift)
     try:
         labels = torch.as_tensor(batch[key])
-    except (KeyError, IndexError, TypeError):
+    except (LookupError, TypeError, ValueError, RuntimeError):
         found = listing(path for path, _ in leaves(batch))
         raise BatchError(
-            f"count_tokens found no tensor {key!r} among {found}. Pass key= with the labels' name."
+            f"count_tokens found no tensor {shown(key)} in the batch, among {found}. Pass key= with the labels' name."
         ) from None
+    if shift and not labels.ndim:
+        raise BatchError(f"batch[{key!r}] is one number, which cannot be shifted. Pass shift=False, or another key.")
     if shift:
         labels = labels[..., 1:]
     count = (labels != IGNORED).sum()
@@ -152,7 +164,7 @@ def _is_text(node: Any) -> bool:
     return type(node) in (list, tuple) and len(node) > 0 and all(isinstance(item, str) for item in node)
 
 
-def _rows(leaf: Any) -> int | None:
+def row_count(leaf: Any) -> int | None:
     if isinstance(leaf, _ARRAYS) and leaf.ndim:
         return leaf.shape[0]
     if _is_text(leaf):
@@ -163,7 +175,7 @@ def _rows(leaf: Any) -> int | None:
 def rows(batch: Any) -> int:
     """The default weight: the count of rows that most leaves have, or 1 if none has rows."""
     found = _plain_tensors(batch) or [leaf for _, leaf in leaves(batch)]
-    counts = [count for count in map(_rows, found) if count is not None]
+    counts = [count for count in map(row_count, found) if count is not None]
     return max(counts, key=counts.count, default=1)
 
 
@@ -172,7 +184,7 @@ def cut(batch: Any, parts: int, wanted: Iterable[int]) -> list[Any]:
     if parts == 1:
         return [batch]
     found = leaves(batch)
-    counts = {path: count for path, leaf in found if (count := _rows(leaf)) is not None}
+    counts = {path: count for path, leaf in found if (count := row_count(leaf)) is not None}
     if len(set(counts.values())) != 1 or any(isinstance(leaf, PackedSequence) for _, leaf in found):
         examples = {count: f"{path} has {count}" for path, count in reversed(counts.items())}
         cause = "it has no rows"
@@ -186,7 +198,7 @@ def cut(batch: Any, parts: int, wanted: Iterable[int]) -> list[Any]:
 
     def run(at: int) -> Any:
         span = slice(at * share + min(at, extra), (at + 1) * share + min(at + 1, extra))
-        return map_leaves(lambda _, leaf: leaf if _rows(leaf) is None else leaf[span], batch)
+        return map_leaves(lambda _, leaf: leaf if row_count(leaf) is None else leaf[span], batch)
 
     return [run(at) for at in wanted]
 

@@ -15,8 +15,10 @@ from fmpt.model.originals import OutOfReach, unless_passed
 from fmpt.model.stale import current_weight
 from fmpt.model.working_copy import WorkingCopy
 from fmpt.precision.scopes import NOTHING, Scope, arithmetic, autocast
-from fmpt.runtime.placement import explain_devices, on_device
-from fmpt.runtime.pool import Pool
+from fmpt.runtime.explain import explained
+from fmpt.runtime.interrupts import Forced
+from fmpt.runtime.placement import on_device
+from fmpt.runtime.pool import Pool, of_this_call
 from fmpt.runtime.scalars import HostCopy
 from fmpt.runtime.stages import Stage
 from fmpt.sharding.collectives import Collectives
@@ -75,10 +77,11 @@ class Call:
         training: bool,
     ) -> None:
         self.name, self.states, self.collectives, self.training = name, states, collectives, training
-        self.layout, self._stages, self._pool = layout_of(states[0]), stages, pool
+        self.layout, self._stages, self.pool = layout_of(states[0]), stages, pool
         self.args = args
         self.bound: list[Bound] = []
         self.microbatch = 0  # the number of the one that is running
+        self.seed: Any = 1.0  # what its backward will start from
         self.microbatch_counts = 1, 1  # the fewest and the most that any rank has
         self.buffers: dict[str, torch.Tensor] = {}  # as training has left them
         self.edits: Edits = ()
@@ -86,17 +89,18 @@ class Call:
     def run(self, body: Callable[[], None], numbers: Callable[[], Sequence[float]] = tuple) -> Tally:
         """Run `body` while the states are `bound`, then vote. Gives the tally of all ranks' `numbers()`."""
         token, weights_token = current.set(self), current_weight.set(self._current_weight)
+        pool_token = of_this_call.set(self.pool)
         try:
-            self._bind_and_run(body)
+            self._run_explained(body)
             return self.collectives.finish(numbers())
-        except Exception as error:
-            explain_devices(error)
+        except (Exception, KeyboardInterrupt) as error:
             self.bound.clear()
-            if self.collectives.world.size == 1 or isinstance(error, Disconnected):
+            if self.collectives.world.size == 1 or isinstance(error, Disconnected | Forced):
                 raise
             self.collectives.fail(self.name, error)
         finally:
             current.reset(token)
+            of_this_call.reset(pool_token)
             current_weight.reset(weights_token)
 
     def arguments(self, args: Iterable[Any]) -> list[Any]:
@@ -108,6 +112,15 @@ class Call:
             else:
                 found.append(on_device(arg, self.layout.device))
         return found
+
+    def _run_explained(self, body: Callable[[], None]) -> None:
+        try:
+            self._bind_and_run(body)
+        except RuntimeError as error:
+            better = explained(error, self.states[0])
+            if better is error:
+                raise
+            raise better from error
 
     def _bind_and_run(self, body: Callable[[], None]) -> None:
         """Bind the next state, around the binding of those after it and `body`."""
@@ -122,7 +135,8 @@ class Call:
         try:
             copy = idle.pop()
         except IndexError:
-            copy = WorkingCopy(template, layout, stages.prepare)
+            make = template.home.working_copy if template.home else functools.partial(WorkingCopy, template)
+            copy = make(layout, stages.prepare)
         binding = Binding(state.params, number, self.collectives)
 
         def with_model(model: Any) -> None:
@@ -156,7 +170,7 @@ class Call:
     def _run_guarded(self, body: Callable[[], None]) -> None:
         originals = [unless_passed(template_of(state).originals, self.args) for state in self.states]
         dtypes = {bound.binding.layout.policy.dtype for bound in self.bound}
-        with OutOfReach(originals), _in_this_thread(self.layout), arithmetic(self.layout.device, dtypes, self._pool):
+        with OutOfReach(originals), _in_this_thread(self.layout), arithmetic(self.layout.device, dtypes, self.pool):
             body()
 
     def _own_precision(self, copy: WorkingCopy, layout: Layout) -> Scope:
@@ -186,7 +200,7 @@ def _checked_buffers(state: State, buffers: dict[str, Any]) -> dict[str, torch.T
                 "fixed. Run the model once on the longest input before step.init, or keep it in a plain attribute."
             )
         buffers[name] = buffers[name].detach().to(old)
-    return buffers
+    return {name: buffers[name] for name in state.buffers}
 
 
 def _refuse_lost_hooks(copy: WorkingCopy, binding: Binding, stages: ModelStages) -> None:

@@ -16,11 +16,11 @@ def gather(x: Tensor) -> Tensor:
 
     With it a contrastive loss sees the whole batch, as on one process. It needs one microbatch on every rank.
     """
+    if not isinstance(x, Tensor) or not x.ndim:
+        raise LossError("fmpt.gather takes a tensor x with rows in dimension 0. Give a scalar one with x[None].")
     call = current.get(None)
     if call is None:
         return x  # plain PyTorch, where the batch is whole already
-    if not isinstance(x, Tensor) or not x.ndim:
-        raise LossError("fmpt.gather takes a tensor with rows in dimension 0. Give a scalar one with x[None].")
     for count in call.microbatch_counts:
         if count != 1:
             raise BatchError(
@@ -37,7 +37,7 @@ class _Rows:
     """The two directions of one gather."""
 
     def __init__(self, call: Call) -> None:
-        self.sequencer, self.group = call.collectives.sequencer, call.layout.mesh.group(DATA)
+        self.sequencer, self.group = call.collectives.sequencer, call.layout.mesh.group(*DATA)
         self.counts: list[int] = []  # of rows, by data rank
 
     def collect(self, mine: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ PATIENCE = 20
 class Counters(NamedTuple):
     step: int
     stuck: int
+    lr_factor: float
+    may_have_unreached: bool  # false spares a look at each weight's count, for which a GPU would be waited for
 
 
 def count_stuck(state: State, grads: Grads) -> State:
@@ -32,28 +34,28 @@ def count_stuck(state: State, grads: Grads) -> State:
 def send_counters(state: State) -> None:
     """Start to copy a new state's counters to the host."""
     if state.step.is_cuda:
-        notes_of(state)["counters"] = HostCopy([state.step, state.scaler.stuck])
+        unreached = state.opt_state["count"].min() == 0
+        notes_of(state)["counters"] = HostCopy([state.step, state.scaler.stuck, state.lr_factor, unreached])
 
 
 def counters(state: State) -> Counters:
     """The state's counters. This waits for the step that made the state, but for nothing queued since."""
     if state.step.is_cpu:
-        return Counters(int(state.step.item()), int(state.scaler.stuck.item()))
+        return Counters(int(state.step.item()), int(state.scaler.stuck.item()), state.lr_factor.item(), True)
     if "counters" not in notes_of(state):
         send_counters(state)
-    return Counters(*map(int, notes_of(state)["counters"].numbers()))
+    step, stuck, lr_factor, unreached = notes_of(state)["counters"].numbers()
+    return Counters(int(step), int(stuck), lr_factor, bool(unreached))
 
 
-def check(state: State, grads: Grads) -> None:
+def check(state: State, grads: Grads, stuck: int) -> None:
     """Raise if `state` is stuck. Once that has been said, the same state may go on with a batch that is finite."""
-    stuck = counters(state).stuck
     if stuck < PATIENCE or (notes_of(state).get("told") and grads.finite):
         return
     notes_of(state)["told"] = True
     with Agreement(layout_of(state).mesh.world, "step"):
         own = [name for name, part in raw_sums(grads).items() if not part.isfinite().all()]
-    found = layout_of(state).mesh.world.share(own)
-    names = list(dict.fromkeys(name for names in found for name in names))
+    names = layout_of(state).mesh.world.union(own)
     if not grads.loss.isfinite():
         where = f"On this batch the loss itself is {float(grads.loss)}, so the data or the forward pass is at fault."
     elif names:

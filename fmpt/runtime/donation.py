@@ -23,7 +23,8 @@ class Lease:
             if donations[0] != stamp:
                 raise StateError(
                     "This state was donated: a step built with donate=True has reused its memory. Use the state that "
-                    "the step returned, or build the step with donate=False to keep old states."
+                    "the step returned, which fmpt.recover(state) finds too, or build the step with donate=False to "
+                    "keep old states."
                 )
 
     def check_first(self) -> None:

@@ -1,6 +1,7 @@
 """`Grads`: the result of the first half of a step, and what the second half takes."""
 
 import functools
+import math
 import weakref
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fmpt.errors import StateError
+from fmpt.errors import StateError, invalid, require_number
 from fmpt.model.attributes import Edits
 from fmpt.runtime.conform import conform_weights
+from fmpt.runtime.interrupts import uninterrupted
 from fmpt.sharding import totals
 from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.flat import Flat
@@ -81,10 +83,18 @@ class Grads:
 
     def times(self, factor: Any) -> "Grads":
         """This gradient multiplied by a scalar, which touches no large buffer."""
+        if not isinstance(factor, Tensor):
+            require_number("factor", factor, least=-math.inf)
+        elif factor.numel() != 1 or factor.is_complex():
+            raise invalid("factor", factor, "one real number")
+        elif factor.ndim:
+            factor = factor.reshape(())
         return replace(self, factor=self.factor * factor, norm=self.norm * abs(factor))
 
     def plus(self, values: Flat) -> "Grads":
         """This gradient with `values`, laid out like the masters, added. `norm` stays as it was."""
+        if not isinstance(values, Flat) or (values.layout, values.kind) != (self._sums.layout, "master"):
+            raise StateError("grads.plus takes values that are laid out like state.master, such as a tree_map over it.")
         sums = self.sums.map_buckets(lambda total, more: total * self.factor + more.to(total), values)
         return replace(self, _sums=sums, factor=torch.ones_like(self.factor))
 
@@ -114,7 +124,7 @@ def belonging_to(state: State, grads: Grads) -> Grads:
 def require_grads_of(state: State, grads: object) -> None:
     if not isinstance(grads, Grads):
         raise StateError(
-            f"step.update takes Grads, not a {type(grads).__name__}. Get them from step.gradients(state, batch), and "
+            f"step.update takes Grads, not a {type(grads).__name__}. Get grads from step.gradients(state, batch), and "
             "change them with grads.with_values(values)."
         )
     origin = grads._origin() if grads._origin else None
@@ -125,6 +135,7 @@ def require_grads_of(state: State, grads: object) -> None:
         )
 
 
+@uninterrupted
 def _squares(sums: Flat, call: str) -> Tensor:
     world = sums.layout.mesh.world
     with Agreement(world, call):

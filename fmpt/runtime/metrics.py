@@ -10,7 +10,18 @@ from torch import Tensor
 from fmpt.errors import LossError
 from fmpt.runtime.scalars import HostCopy
 
-Path = tuple[str | int, ...]
+Path = tuple[str | int | None, ...]  # to a value in aux. That of a `Sum` ends in None.
+
+
+@dataclass(frozen=True)
+class Sum:
+    """In `aux`, a count that is added up over microbatches and ranks, and not averaged. It arrives in float64."""
+
+    value: Tensor | float
+
+
+def is_summed(value: Tensor) -> bool:
+    return value.dtype == torch.float64
 
 
 class _Scalars:
@@ -24,11 +35,16 @@ class _Scalars:
         return f"{type(self).__name__}({', '.join(f'{name}={value:.6g}' for name, value in self.as_dict().items())})"
 
 
-def on_host(scalars: Any) -> Callable[[], dict[str, float]]:
-    """Start to copy `Metrics` or an `Evaluation` to the host. The result waits for nothing that was queued later."""
+def by_name(scalars: Any) -> dict[str, Tensor]:
     named = {field.name: getattr(scalars, field.name) for field in fields(scalars) if field.name != "aux"}
     for path, value in _flatten(scalars.aux):
         named["/".join(map(str, ("aux", *path)))] = value
+    return named
+
+
+def on_host(scalars: Any) -> Callable[[], dict[str, float]]:
+    """Start to copy `Metrics` or an `Evaluation` to the host. The result waits for nothing that was queued later."""
+    named = by_name(scalars)
     copy = HostCopy(list(named.values()))
     return lambda: dict(zip(named, copy.numbers(), strict=True))
 
@@ -97,7 +113,9 @@ class Means:
         if aux is None:
             return
         for path, value in _flatten(aux):
-            part = _scalar(path, value).to(self.device, non_blocking=True) * share
+            part = _scalar(path, value).to(self.device, non_blocking=True)
+            if not _is_of_a_sum(path):
+                part = part * share
             total, shares = self._aux.get(path, (0, 0.0))
             self._aux[path] = total + part, shares + share
         self.paths = list(self._aux)
@@ -121,18 +139,29 @@ class Means:
 def means(values: list[Tensor], paths: list[Path]) -> tuple[Tensor, Any]:
     """The loss and aux, from the sums over ranks of `Means.values`."""
     if not paths:
-        return values[0], {}
-    found = {path: total / share for path, total, share in zip(paths, values[1::2], values[2::2], strict=True)}
-    return values[0], _unflatten(found)
+        return values[0].float(), {}
+    found = {}
+    for path, total, share in zip(paths, values[1::2], values[2::2], strict=True):
+        if _is_of_a_sum(path):
+            found[path[:-1]] = total.double()
+        else:
+            found[path] = total.float() / share.float()
+    return values[0].float(), _unflatten(found)
+
+
+def _is_of_a_sum(path: Path) -> bool:
+    return path[-1:] == (None,)
 
 
 def _scalar(path: Path, value: Any) -> Tensor:
     if isinstance(value, Tensor | int | float) and torch.as_tensor(value).numel() == 1:
-        return torch.as_tensor(value).detach().reshape(()).float()
+        dtype = torch.float64 if _is_of_a_sum(path) else torch.float32
+        return torch.as_tensor(value, dtype=dtype).detach().reshape(())
     form = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"type {type(value).__name__}"
+    place = "".join(f"[{key!r}]" for key in path if key is not None)
     raise LossError(
-        f"aux{''.join(f'[{key!r}]' for key in path)} has {form}. aux holds scalars, which are averaged like the loss. "
-        "Reduce it in loss_fn, or compute it with fmpt.apply."
+        f"aux{place} has {form}. aux holds scalars, which are averaged like the loss. Reduce it in loss_fn, or compute "
+        "it with fmpt.predict."
     )
 
 
@@ -143,6 +172,8 @@ def _flatten(aux: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     elif isinstance(aux, tuple | list):
         for key, value in zip(getattr(aux, "_fields", range(len(aux))), aux, strict=True):
             yield from _flatten(value, (*path, key))
+    elif isinstance(aux, Sum):
+        yield (*path, None), aux.value
     elif aux is not None:
         yield path, aux
 

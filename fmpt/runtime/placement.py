@@ -41,14 +41,6 @@ def criteria_on(device: torch.device, roots: Iterable[Any]) -> Scope:
     return _lent(device, dict.fromkeys(module for root in roots for module in _criteria(root, _DEPTH)))
 
 
-def explain_devices(error: Exception) -> None:
-    if isinstance(error, RuntimeError) and "on the same device" in str(error):
-        error.add_note(
-            "fmpt moves the model, the batch and a step's further arguments to the GPU. Pass any other tensor as such "
-            "an argument, and another model as a state: step(state, batch, tensor, step.init(teacher))."
-        )
-
-
 def _criteria(value: Any, depth: int) -> Iterator[nn.Module]:
     if isinstance(value, nn.Module):
         if next(value.parameters(), None) is None:

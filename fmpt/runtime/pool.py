@@ -1,13 +1,15 @@
 """Recycles large host buffers, because touching fresh pages costs several times more than the work done on them."""
 
+import contextvars
 import ctypes
 import functools
 import itertools
+import math
 import mmap
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,8 +19,10 @@ from fmpt._compat import storage_users
 _SMALL = 1 << 16  # bytes; below this, malloc recycles well enough
 KEPT = 1 << 25
 _PAGE = 4096
+_AGES = 3  # a step that does not donate writes where the state of two steps ago was
 # Buffers that all start on a page compete for the same cache sets, which slows a kernel that walks five at once.
 _STAGGERS = itertools.cycle([64 * (13 * turn % 61) for turn in range(61)])
+_Memory = tuple[torch.UntypedStorage, int]  # and where in it to start
 
 
 class Pool:
@@ -28,7 +32,8 @@ class Pool:
     """
 
     def __init__(self) -> None:
-        self._buffers: defaultdict[int, deque[tuple[torch.UntypedStorage, int]]] = defaultdict(deque)
+        # By size, the buffers that were last taken in this step, in the one before, and in the one before that.
+        self._by_age: deque[defaultdict[int, deque[_Memory]]] = deque([defaultdict(deque)], maxlen=_AGES)
         self._lock = threading.Lock()
 
     def empty(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -36,19 +41,42 @@ class Pool:
         if nbytes < _SMALL or device.type != "cpu":
             return torch.empty(size, dtype=dtype, device=device)
         with self._lock:
-            buffers = self._buffers[nbytes]
-            for _ in range(len(buffers)):
-                buffers.rotate(-1)  # buffers come back in about the order in which they were taken
-                if storage_users(buffers[-1][0]) == 1:
-                    return _tensor(*buffers[-1], size, dtype)
-            buffers.append(_allocate(nbytes))
-            return _tensor(*buffers[-1], size, dtype)
+            memory = self._unused(nbytes) or _allocate(nbytes)
+            self._by_age[0][nbytes].append(memory)
+            return _tensor(*memory, size, dtype)
+
+    def end_step(self) -> None:
+        """Let go of what recent steps have not taken. A state that still holds such a buffer keeps it."""
+        with self._lock:
+            self._by_age.appendleft(defaultdict(deque))
+
+    def _unused(self, nbytes: int) -> _Memory | None:
+        """The youngest first, so that those which are not needed grow old."""
+        for by_size in self._by_age:
+            buffers = by_size[nbytes]
+            for at, memory in enumerate(buffers):
+                if storage_users(memory[0]) == 1:
+                    del buffers[at]
+                    return memory
+        return None
 
     def brief(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Like `empty`, for a buffer in flight. A huge one is not kept, or it would add to every later peak."""
         if device.type == "cpu" and size * dtype.itemsize > KEPT:
             return _tensor(*_allocate(size * dtype.itemsize), size, dtype)
         return self.empty(size, dtype, device)
+
+
+of_this_call: contextvars.ContextVar[Pool] = contextvars.ContextVar("fmpt_pool")
+
+
+def recycled(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Uninitialised, from the pool of the call in progress. It seems to own its storage, so autograd adds in place."""
+    size, pool = math.prod(shape), of_this_call.get(None)
+    if pool is None or type(like) is not Tensor or not like.is_cpu or size * like.itemsize < _SMALL:
+        return like.new_empty(shape)
+    memory = pool.empty(size * like.itemsize, torch.uint8, like.device).numpy()
+    return torch.frombuffer(memory, dtype=like.dtype).resize_(shape)
 
 
 def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -58,8 +86,8 @@ def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return _tensor(*_allocate(size * dtype.itemsize), size, dtype).zero_()
 
 
-def _allocate(nbytes: int) -> tuple[torch.UntypedStorage, int]:
-    """Memory, and where in it to start. It is torch's own, since no other can be copied on write."""
+def _allocate(nbytes: int) -> _Memory:
+    """It is torch's own, since no other can be copied on write."""
     storage = torch.empty(nbytes + _PAGE, dtype=torch.uint8, device="cpu").untyped_storage()
     if sys.platform == "linux":  # only it has huge pages on request
         ahead = storage.data_ptr() % mmap.PAGESIZE

@@ -2,36 +2,42 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fmpt.errors import ModelError, StateError
 from fmpt.model import binding, working_copy
 from fmpt.model.blocks import Block, find_blocks
+from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
 from fmpt.optim import Optimizer
 from fmpt.optim.schedules import describe
+from fmpt.optim.slots import assign
 from fmpt.runtime import divergence, fused
-from fmpt.runtime.batch import LabelCheck
+from fmpt.runtime.batch import LabelCheck, Microbatches
 from fmpt.runtime.call import ModelStages
 from fmpt.runtime.frozen import Frozen
 from fmpt.runtime.metrics import loss_and_aux
 from fmpt.runtime.pool import Pool
 from fmpt.runtime.stages import Stage, Transform, nest, wrap, wrappers
+from fmpt.runtime.updater import Updater
 from fmpt.sharding.comm.orders import LearntOrders
 from fmpt.sharding.comm.startup import compute_device
 from fmpt.sharding.layout import Layout, Policy
 from fmpt.sharding.mesh import Mesh, join
 from fmpt.sharding.packing import pack
-from fmpt.state import State, layout_of, moments_of, template_of, with_fields
+from fmpt.sharding.pipeline.route import Route
+from fmpt.state import State, layout_of, template_of, with_fields
 
 
 class Fitted(NamedTuple):
     """A recipe's parts for the states of one model."""
 
-    update: fused.FusedUpdate
+    layout: Layout
     blocks: tuple[str, ...]  # the modules to send through the `block` stage
+    routes: dict[bool, Route]  # of a pipeline, by whether the call trains
+    updater: Updater | None = None  # made when it is first needed: a step can evaluate a state of any optimizer
 
 
 class Recipe:
@@ -51,6 +57,7 @@ class Recipe:
         self.policy = wrap(of("layout"), lambda index, policy: policy)
         self.init = wrap(of("init"), _unchanged)
         self.split = wrap(of("split"), lambda batch: [batch])
+        self.regroup = wrap(of("regroup"), lambda index, microbatches: microbatches)
         self.forward = wrap(of("forward"), lambda *args: loss_and_aux(loss_fn(*args)))
         self.block = wrap(of("block"), _run_block)
         self.reduce = wrap(of("reduce"), _unchanged) if of("reduce") else None
@@ -67,13 +74,18 @@ class Recipe:
         self.pool, self.orders, self.labels = Pool(), LearntOrders(), LabelCheck()
         self._fitted: dict[int, Fitted] = {}
 
+    def microbatches(self, index: ModelIndex, batch: Any) -> Sequence[Any]:
+        return self.regroup(index, list(batch) if isinstance(batch, Microbatches) else self.split(batch))
+
     def mesh(self) -> Mesh:
         return self.policy(None, Policy(join(), compute_device())).mesh
 
-    def layout(self, template: Template, mesh: Mesh | None = None) -> Layout:
+    def layout(self, template: Template, mesh: Mesh | None = None, groups: Mapping[str, int] | None = None) -> Layout:
         """The layout that this recipe gives a model. It carries the stages that the model needs to run on it."""
         policy = self.policy(template.index, Policy(mesh or join(), compute_device()))
-        return pack(template.entries, replace(policy, model_stages=self.model_stages))
+        if groups is None:
+            groups = assign(self.optimizer, template).groups
+        return pack(template.entries, replace(policy, groups=groups, model_stages=self.model_stages))
 
     def blocks(self, template: Template, layout: Layout) -> tuple[str, ...]:
         """None if nothing wraps the stage, since the plain one only calls the block."""
@@ -85,18 +97,29 @@ class Recipe:
         """The parts for `state`, which must be laid out as this recipe would lay it out."""
         template, layout = template_of(state), layout_of(state)
         known = self._fitted.get(id(template))
-        if known is not None and known.update.layout is layout:
+        if known is not None and known.layout is layout:
             return known
-        wanted = self.layout(template)
+        wanted = self.layout(template, groups=layout.policy.groups)
         if wanted != layout:
             raise _misfit(f"it is laid out for [{layout.settings}] and the step for [{wanted.settings}]")
         lacking = set(self.init(with_fields(state, extras=Frozen())).extras) - set(state.extras)
         if lacking:
             raise _misfit(f"it lacks the extras {sorted(lacking)}")
-        update = fused.FusedUpdate(layout, self.optimizer, self.write, self.pool, self.donate)
-        known = self._fitted[id(template)] = Fitted(update, self.blocks(template, wanted))
+        routes = known.routes if known and known.layout == layout else {False: Route(), True: Route()}
+        known = self._fitted[id(template)] = Fitted(layout, self.blocks(template, wanted), routes)
         weakref.finalize(template, _forget, weakref.ref(self), id(template))
         return known
+
+    def updater(self, state: State) -> Updater:
+        fitted, template = self.fitted(state), template_of(state)
+        if fitted.updater is not None:
+            return fitted.updater
+        assignment = assign(self.optimizer, template)
+        if assignment.groups != fitted.layout.policy.groups:
+            raise _misfit("it is of another optimizer, which sorts the weights in another way")
+        updater = Updater(fitted.layout, assignment, self.write, self.pool, self.donate)
+        self._fitted[id(template)] = fitted._replace(updater=updater)
+        return updater
 
     def require_trainable(self, state: State) -> None:
         if not layout_of(state).trainable:
@@ -104,8 +127,8 @@ class Recipe:
                 "The model has nothing to train: every weight is frozen. Set requires_grad on some, or choose them "
                 "with step.init(model, trainable=...). A frozen state can still be an argument of another step."
             )
-        if state.opt_state.keys() != {"count", *self.optimizer.moments}:
-            raise _misfit(f"it holds the moments {sorted(moments_of(state))} of another optimizer")
+        if cause := self.updater(state).misfit(state):
+            raise _misfit(cause)
 
 
 def _unchanged(value: Any) -> Any:

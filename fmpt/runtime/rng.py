@@ -77,7 +77,7 @@ class borrowed:
     """A scope that gives a function to seed the host's and the device's generators, and puts both back afterwards."""
 
     def __init__(self, device: torch.device) -> None:
-        self._generators = _default_generators(device)
+        self._device, self._generators = device, _default_generators(device)
         self._outer: States | None = None  # of a scope of this thread that this one is inside
 
     def __enter__(self) -> Callable[[int], None]:
@@ -88,13 +88,7 @@ class borrowed:
                 self._outer = {generator: generator.get_state() for generator in self._generators}
             else:
                 _streams.join(self._generators)
-        return self._seed
-
-    def _seed(self, key: int) -> None:
-        with _streams.lock:
-            _streams.swap_in()
-            for generator in self._generators:
-                generator.manual_seed(key)
+        return functools.partial(seed, self._device)
 
     def __exit__(self, *error: object) -> None:
         with _streams.lock:
@@ -103,6 +97,14 @@ class borrowed:
             else:
                 _streams.swap_in()
                 _set(self._outer)
+
+
+def seed(device: torch.device, key: int) -> None:
+    """Seed the calling thread's stream, on the host and on `device`."""
+    with _streams.lock:
+        _streams.swap_in()
+        for generator in _default_generators(device):
+            generator.manual_seed(key)
 
 
 def _set(states: States) -> None:

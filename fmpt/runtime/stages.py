@@ -1,11 +1,13 @@
 """The protocol between a step and its transforms: the stages, and how wrappers nest around them."""
 
 import functools
+import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
-from fmpt.errors import ConfigError
+from fmpt.errors import ConfigError, invalid, require_function, require_kind, require_number
 from fmpt.optim.schedules import describe
 
 Stage = Callable[..., Any]
@@ -37,10 +39,32 @@ class Transform:
     bind: Stage | None = None  # (Binding, each weight's values or None) -> the tensors that the model sees
     gradients: Stage | None = None  # (State, batch, *args) -> Grads
     reduce: Stage | None = None  # (GradientBucket) -> the GradientBucket to send
+    regroup: Stage | None = None  # (index of the model, list of microbatches) -> list; sees `Microbatches` too
+    _notes: list[str] = field(default_factory=list, init=False, compare=False)  # no result depends on them
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise invalid("name", self.name, "a word")
+        require_kind("settings", self.settings, Mapping, "a dict")
+        require_number("depth", self.depth, least=-math.inf)
+        for stage in fields(self):
+            if stage.default is None and getattr(self, stage.name) is not None:
+                require_function(stage.name, getattr(self, stage.name), "the inner stage and its arguments")
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{key}={describe(value)}" for key, value in self.settings.items())
         return f"{self.name}({settings})"
+
+
+def tell(transform: Transform, note: str) -> None:
+    """Warn once that a transform could not do all its work, and keep that for the reports."""
+    if note not in transform._notes:
+        transform._notes.append(note)
+        warnings.warn(note, stacklevel=2)
+
+
+def notes_of(transforms: Iterable[Transform]) -> list[str]:
+    return [note for transform in transforms for note in transform._notes]
 
 
 def nest(transforms: Iterable[Transform]) -> tuple[Transform, ...]:

@@ -2,21 +2,23 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fmpt.checkpoint.pretrained import Pretrained
-from fmpt.errors import ConfigError, require_count
-from fmpt.model.blocks import matches, no_match
+from fmpt.errors import ConfigError, listing, require_count, require_kind, require_path
+from fmpt.integrations.bitsandbytes import as_ordinary
+from fmpt.model.blocks import is_at_or_below, no_match
 from fmpt.model.index import ModelIndex
-from fmpt.model.initialisers import initialise
 from fmpt.model.template import Template
+from fmpt.optim.slots import assign
+from fmpt.precision import four_bits
 from fmpt.runtime import inventory, rng
 from fmpt.runtime.recipe import Recipe
-from fmpt.sharding import flat
+from fmpt.runtime.sources import Sources, sources
+from fmpt.sharding import masters
 from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.layout import Layout
 from fmpt.sharding.mesh import join
@@ -27,12 +29,17 @@ Trainable = Callable[[str], bool] | str | Iterable[str] | None
 
 
 def init(
-    recipe: Recipe, model: Any, seed: int | None, weights: str | os.PathLike | None, trainable: Trainable
+    recipe: Recipe,
+    model: Any,
+    seed: int | None,
+    weights: str | os.PathLike | None,
+    trainable: Trainable,
+    template: Template | None = None,
 ) -> State:
     world = join().world
     with Agreement(world, "step.init") as agreement:
         if seed is not None:
-            require_count("seed", seed, least=0)
+            require_count("seed", seed, least=0, most=1 << 256)
         if isinstance(model, State):
             if weights is not None:
                 raise ConfigError(
@@ -41,50 +48,56 @@ def init(
             model = conformed(model)
             template, source = template_of(model), layout_of(model).settings
         else:
-            template, source = Template.of(model), "a model" if weights is None else "a file"
+            model = as_ordinary(model)
+            origin = sources(
+                template or Template.of(model), None if weights is None else require_path("weights", weights)
+            )
+            template, source = origin.template, "a model" if weights is None else "a file"
         if trainable is not None:
             template = template.with_trainable(_chooser(trainable, template.index))
         layout = recipe.layout(template)
-        file = None if weights is None else Pretrained(weights, template)
+        if any(bucket.codec for bucket in layout.buckets):
+            four_bits.operators()
         agreement.same = "\n".join([recipe.text, layout.text, template.text, f"weights from {source}"])
 
     key = world.share(torch.initial_seed() if seed is None else int(seed))[0]
-    moments = recipe.optimizer.moments
+    slots = assign(recipe.optimizer, template).slots
     if isinstance(model, State):
-        state = inventory.carry(model, template, layout, moments, recipe.init)
+        state = inventory.carry(model, template, layout, slots, recipe.init)
         return state if seed is None else state.replace(rng=rng.derive(key))
-    if layout.trainable and not all(root.training for root in template.index.roots.values()):
-        warnings.warn(
-            "The model is in eval mode, so dropout is off and BatchNorm keeps its statistics. from_pretrained leaves "
-            "it so. Pass model.train() unless you mean that.",
-            stacklevel=3,
-        )
+    given = ModelIndex(model)
+    for note in filter(None, [*_notes(template, layout), *origin.notes(given.tensors)]):
+        warnings.warn(note, stacklevel=4)
     values = _Values(template, layout)
-    values.fill(ModelIndex(model), file, key)
-    state = inventory.first_state(template, values.master, values.params, values.buffers, moments)
+    values.fill(given, origin, key)
+    state = inventory.first_state(template, values.master, values.params, values.buffers, slots)
     return recipe.init(state.replace(rng=rng.derive(key)))
 
 
+def _notes(template: Template, layout: Layout) -> Iterator[str]:
+    if layout.trainable and not all(root.training for root in template.index.roots.values()):
+        yield (
+            "The model is in eval mode, so dropout is off and BatchNorm keeps its statistics. from_pretrained leaves "
+            "it so. Pass model.train() unless you mean that."
+        )
+    if template.doubles:
+        yield f"{listing(template.doubles, 4)} are float64, and are held and trained in float32."
+
+
 def _chooser(trainable: Trainable, index: ModelIndex) -> Callable[[str], bool]:
-    if callable(trainable):
+    if callable(trainable) and not isinstance(trainable, nn.Module):
         return trainable
     patterns: list[Any] = [trainable]
     if isinstance(trainable, Iterable) and not isinstance(trainable, str):
         patterns = list(trainable)
     chosen: set[str] = set()
     for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise ConfigError('trainable takes a function of a weight\'s name, or patterns such as ["h.5", "*.bias"].')
-        found = {name for name in index.weights if _is_at_or_below(name, pattern)}
+        require_kind("trainable", pattern, str, 'a function of a weight\'s name, or patterns such as ["h.5", "*.bias"]')
+        found = {name for name in index.weights if is_at_or_below(name, pattern)}
         if not found:
             raise no_match("trainable", pattern, index.weights)
         chosen |= found
     return chosen.__contains__
-
-
-def _is_at_or_below(name: str, pattern: str) -> bool:
-    """A pattern may name a weight, or any module above it."""
-    return any(matches(name.rsplit(".", up)[0], pattern) for up in range(name.count(".") + 1))
 
 
 class _Values:
@@ -92,28 +105,20 @@ class _Values:
 
     def __init__(self, template: Template, layout: Layout) -> None:
         self.template, self.layout, self.world = template, layout, layout.mesh.world
-        self.master, self.params = flat.blank(layout)
+        self.master, self.params = masters.blank(layout)
         blanks = template.index.buffers
         self.buffers = {name: torch.empty_like(blanks[name], device=layout.device) for name in template.buffer_names}
 
-    def fill(self, model: ModelIndex, file: Pretrained | None, seed: int) -> None:
+    def fill(self, model: ModelIndex, origin: Sources, seed: int) -> None:
         """Each tensor from the file if it is there, else from rank 0's model, else from the model's initialisers."""
-        given = model.tensors
-        rest = [name for name in [*self.params, *self.buffers] if not (file and name in file.sources)]
-        on_meta = set(self.world.share([name for name in rest if given[name].is_meta])[0])
-        for name in rest:
-            if name not in on_meta:
+        given, names = model.tensors, [*self.params, *self.buffers]
+        replaced = set(self.world.share([name for name in names if origin.replaces(name, given)])[0])
+        for name in names:
+            if name not in replaced:
                 self._put(name, self._of_rank_zero(name, given[name].detach()).__getitem__)
+        groups = [*(bucket.names for bucket in self.layout.buckets), self.buffers]
         with Agreement(self.world, "step.init"):
-            if file:
-                self._read(file)
-            if on_meta:
-                for name, whole in initialise(self.template, on_meta, seed):
-                    self._put(name, whole.__getitem__)
-
-    def _read(self, file: Pretrained) -> None:
-        for names in [*(bucket.names for bucket in self.layout.buckets), self.buffers]:
-            for name, read in file.readers(names):
+            for name, read in origin.readers([list(filter(replaced.__contains__, group)) for group in groups], seed):
                 self._put(name, read)
 
     def _of_rank_zero(self, name: str, own: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from types import TracebackType
 
+from fmpt.runtime import heirs
 from fmpt.sharding.comm.agree import Agreement, Transaction
 from fmpt.sharding.zero.commit import Commit
 from fmpt.state import State, donate, layout_of, require_state, revived
@@ -13,6 +14,7 @@ class StepTransaction(Transaction):
     def __init__(self, call: str, state: State, donates: bool = False, updates: bool = False) -> None:
         super().__init__(layout_of(require_state(state, call)).mesh.world, call)
         self.state, self.donates, self.updates = state, donates, updates
+        self.has_written = False  # outside a commit
         self._expected: Commit | None = None
         self._commits: list[Commit] = []
 
@@ -36,7 +38,9 @@ class StepTransaction(Transaction):
         if not self.donates:
             return new
         donate(self.state)
-        return revived(new)
+        new = revived(new)
+        heirs.bequeath(self.state, new)
+        return new
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         failed = True
@@ -44,5 +48,5 @@ class StepTransaction(Transaction):
             super().__exit__(kind, error, trace)
             failed = error is not None
         finally:
-            if failed and self.donates and any(commit.wrote() for commit in self._commits):
+            if failed and self.donates and (self.has_written or any(commit.wrote() for commit in self._commits)):
                 donate(self.state)

@@ -1,48 +1,47 @@
 """The second half of a step: the `adjust`, `update` and `finish` stages, and all that a skip must leave alone."""
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any
 
-import optree
 import torch
 from torch import Tensor
 
-from fmpt.errors import require_number
+from fmpt.errors import StateError
 from fmpt.model.attributes import Edits
-from fmpt.optim.schedules import value_at
-from fmpt.runtime import divergence, rng
+from fmpt.runtime import divergence, rng, unreached
 from fmpt.runtime.frozen import Frozen
 from fmpt.runtime.grads import Grads, effects_of
 from fmpt.runtime.metrics import Metrics
 from fmpt.runtime.profiling import profiled
 from fmpt.runtime.recipe import Recipe
-from fmpt.runtime.scalars import HostCopy, as_number_on_cpu, as_tensor
+from fmpt.runtime.scalars import HostCopy, as_number_on_cpu, as_tensor, negated
 from fmpt.runtime.stages import wrap
 from fmpt.runtime.transaction import StepTransaction
-from fmpt.sharding.flat import is_flat
+from fmpt.sharding.flat import storage
 from fmpt.sharding.layout import HOST
 from fmpt.state import State, edits_of, fields_of, layout_of, map_storage, ready, successor, with_fields
 
 
 def update(recipe: Recipe, transaction: StepTransaction, state: State, grads: Grads) -> tuple[State, Metrics]:
     with profiled("update"):
-        divergence.check(state, grads)
-        metrics = Metrics(grads.loss, grads.weight, grads.norm, state.scaler.scale, grads.skipped, grads.lr, grads.aux)
-        grads = recipe.adjust(state, grads)
+        counters = divergence.counters(state)
+        if not 0 <= counters.lr_factor < math.inf:
+            raise StateError(f"state.lr_factor is {counters.lr_factor}. Use a finite number of at least 0.")
+        divergence.check(state, grads, counters.stuck)
+        if counters.step == unreached.PATIENCE and counters.may_have_unreached:
+            unreached.warn(state)
+        given, grads = grads, _skipped_unless_finite(recipe.adjust(state, grads))
+        metrics = Metrics(given.loss, given.weight, given.norm, state.scaler.scale, grads.skipped, given.lr, given.aux)
         new = _update_stage(recipe, transaction, state, grads)
         new = recipe.finish(_after_the_call(state, new, grads), grads)
         divergence.send_counters(new)
+        recipe.pool.end_step()
     return new, metrics
 
 
 def learning_rate(recipe: Recipe, state: State) -> Tensor:
-    rate = recipe.optimizer.lr
-    if callable(rate):
-        count = divergence.counters(state).step
-        rate = value_at(rate, count)
-        require_number(f"lr({count})", rate)
-    return as_tensor(as_number_on_cpu(state.lr_factor) * rate, torch.float32, layout_of(state).device)
+    return recipe.updater(state).learning_rate(state)
 
 
 def at_own_rate(recipe: Recipe, state: State, grads: Grads) -> Grads:
@@ -50,15 +49,23 @@ def at_own_rate(recipe: Recipe, state: State, grads: Grads) -> Grads:
     return dataclasses.replace(grads, lr=learning_rate(recipe, state))
 
 
+def _skipped_unless_finite(grads: Grads) -> Grads:
+    """A transform may have made the factor or the rate NaN. That is a gradient which is not finite."""
+    sound = abs(as_number_on_cpu(grads.factor) * as_number_on_cpu(grads.lr)) < math.inf
+    if sound is True:
+        return grads
+    return dataclasses.replace(grads, finite=grads.finite & sound, skipped=grads.skipped | negated(sound))
+
+
 def _update_stage(recipe: Recipe, transaction: StepTransaction, state: State, grads: Grads) -> State:
-    fused = recipe.fitted(state).update
+    updater = recipe.updater(state)
     if not recipe.around_update:
-        return fused(state, grads, transaction.commit(state))
+        return updater(state, grads, transaction)
     results: list[State] = []
 
     def plain(state: State, grads: Grads) -> State:
         state = ready(state)
-        results.append(fused(state, grads, transaction.commit(state)))
+        results.append(updater(state, grads, transaction))
         return results[-1]
 
     new = wrap(recipe.around_update, plain)(state, grads)
@@ -66,10 +73,10 @@ def _update_stage(recipe: Recipe, transaction: StepTransaction, state: State, gr
 
 
 def _undone_on_a_skip(skipped: Tensor, old: State, results: list[State], new: State) -> State:
-    """Undo what transforms did around the fused update. Its own first result is as it was on a skip already."""
+    """Undo what transforms did around the plain update. Its own first result is as it was on a skip already."""
     void: set[int] = set()
     if results:
-        void = set(map(id, _storage(results[0]))) - set(map(id, _storage(results[0].extras)))
+        void = set(map(id, storage(results[0]))) - set(map(id, storage(results[0].extras)))
 
     def choose(before: Tensor, after: Tensor) -> Tensor:
         if after is before or id(after) in void:
@@ -77,13 +84,6 @@ def _undone_on_a_skip(skipped: Tensor, old: State, results: list[State], new: St
         return torch.where(skipped.to(after.device), before, after)
 
     return with_fields(new, **fields_of(map_storage(choose, old, new)))
-
-
-def _storage(tree: Any) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    for node in optree.tree_leaves(tree, is_leaf=is_flat, namespace="fmpt"):
-        tensors += node.buckets if is_flat(node) else [node]
-    return tensors
 
 
 def _after_the_call(old: State, new: State, grads: Grads) -> State:

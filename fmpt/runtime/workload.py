@@ -1,8 +1,10 @@
 """The first vote of a call: each rank checks and cuts its batch, and learns what all the others have."""
 
+import re
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from fmpt.errors import StateError
 from fmpt.ops import kernels
 from fmpt.runtime import batch as batches
 from fmpt.runtime.call import other_states
@@ -10,11 +12,12 @@ from fmpt.runtime.profiling import profiled
 from fmpt.runtime.recipe import Recipe
 from fmpt.sharding.comm.agree import Agreement, digest
 from fmpt.sharding.comm.spare import Spare
+from fmpt.sharding.mesh import STAGE
 from fmpt.sharding.tensor.rows import RowCheck
 from fmpt.sharding.zero import predict
-from fmpt.state import State, layout_of, ready
+from fmpt.state import State, layout_of, ready, template_of
 
-_WEIGHT, _COUNT, _ORDERS, _ROWS, _SHAPES = range(5)  # the places of the vote's numbers
+_WEIGHT, _COUNT, _ORDERS, _ROWS, _SHAPES, _NEW = range(6)  # the places of the vote's numbers
 
 
 class Microbatch(NamedTuple):
@@ -32,6 +35,7 @@ class Workload(NamedTuple):
     most: int
     key: Hashable  # equal for calls that should make the same collectives
     spare: Spare
+    is_new: bool = False  # whether a pipeline has yet to be rehearsed on some rank's kind of batch
 
 
 def agree(recipe: Recipe, call: str, state: State, batch: Any, args: tuple, training: bool) -> Workload:
@@ -39,11 +43,16 @@ def agree(recipe: Recipe, call: str, state: State, batch: Any, args: tuple, trai
     layouts = list(map(layout_of, states))
     mesh = layouts[0].mesh
     with profiled("agree"), Agreement(mesh.world, call) as agreement:
-        recipe.fitted(states[0])
+        fitted = recipe.fitted(states[0])
+        if any(layout.mesh.stages > 1 for layout in layouts[1:]):
+            raise StateError(
+                "A state among the arguments is laid out as a pipeline, and only the one being stepped can be. Make it "
+                "with a step that has neither pp, tp nor zero=3."
+            )
         if training:
             recipe.require_trainable(states[0])
             kernels(layouts[0].device)  # loading them can fail on one rank
-        pieces = batch if isinstance(batch, batches.Microbatches) else recipe.split(batch)
+        pieces = recipe.microbatches(template_of(state).index, batch)
         weights = batches.weigh(recipe.weight, pieces)
         microbatches = [Microbatch(at, pieces[at], weight) for at, weight in enumerate(weights) if weight]
         if recipe.weight is None and len(pieces) * mesh.data_ranks > 1:
@@ -53,14 +62,25 @@ def agree(recipe: Recipe, call: str, state: State, batch: Any, args: tuple, trai
             return Workload(states, args, microbatches, sum(weights), len(microbatches), len(microbatches), 0, spare)
 
         rows = RowCheck(mesh, [list(pieces), weights], args)
-        own_weight = sum(weights) if mesh.leads_grid else 0
+        own_weight = sum(weights) if mesh.speaks_for_its_rows else 0
         agreement.same = "\n".join([recipe.text, *(layout.text for layout in layouts)])
-        agreement.numbers = [own_weight, len(microbatches), recipe.orders.version, rows.balance, rows.shapes]
+        orders = mesh.balance(recipe.orders.version, *STAGE)
+        is_new = mesh.stages > 1 and kind_of(microbatches, args) not in {None, *fitted.routes[training].rehearsed}
+        agreement.numbers = [own_weight, len(microbatches), orders, rows.balance, rows.shapes, is_new]
 
     tally = agreement.tally
     rows.require_alike(tally.total[_ROWS])
-    if not tally.agreed(_ORDERS):
+    if tally.total[_ORDERS]:
         recipe.orders.forget()
     fewest, most = int(tally.least[_COUNT]), int(tally.most[_COUNT])
     key = training, digest(agreement.same), fewest, most, tally.total[_SHAPES]
-    return Workload(states, args, microbatches, tally.total[_WEIGHT], fewest, most, key, spare)
+    return Workload(states, args, microbatches, tally.total[_WEIGHT], fewest, most, key, spare, bool(tally.most[_NEW]))
+
+
+def kind_of(microbatches: list[Microbatch], args: tuple) -> Hashable:
+    """Equal for calls that should take one path. It has the batch's keys and flags, and which arguments are zero."""
+    if not microbatches:
+        return None
+    leaves = batches.leaves(microbatches[0].batch)
+    keys = frozenset((re.sub(r"\[\d+\]", "", path), leaf is True, leaf is None) for path, leaf in leaves)
+    return keys, *(bool(arg) if isinstance(arg, int | float | None) else True for arg in args)

@@ -1,5 +1,6 @@
 """`Flat`: a mapping from names to weights, stored as a few flat buckets. As a pytree, its leaves are the weights."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor
 
 from fmpt.errors import StateError, suggestion
+from fmpt.ops.stored import NOTHING, Encoded, Form, Stored, arrays_of, codec_of, decoded, form_of, map_arrays, store
+from fmpt.precision.four_bits import FourBits
 from fmpt.runtime import pool, rng
 from fmpt.runtime.donation import Lease
 from fmpt.sharding.layout import Bucket, Layout, Weight
-from fmpt.sharding.mesh import DATA, GRID
+from fmpt.sharding.mesh import GRID, PIPE, SHARD
 from fmpt.sharding.tensor import split
 
 
@@ -19,75 +22,131 @@ from fmpt.sharding.tensor import split
 class Flat(Mapping[str, Tensor]):
     """This rank's part of each weight, by name: in its own shape, or flat where it is sharded.
 
-    `kind` is "params", or "master" for anything laid out like the masters. What `tree_map` makes holds its leaves as
-    they are, whatever they are, until something asks for its buckets.
+    That of a weight which only other stages of a pipeline hold is empty.
+
+    `kind` is "params", or "master" for anything laid out like the masters. A bucket may be encoded, and then reads as
+    a decoded copy. What `tree_map` makes holds its leaves as they are, until something asks for its buckets.
     """
 
-    __slots__ = ("_buckets", "_leaves", "kind", "layout", "lease")
+    __slots__ = ("_leaves", "_stored", "kind", "layout", "lease")
 
-    def __init__(self, layout: Layout, kind: str, buckets: Iterable[Tensor]) -> None:
+    def __init__(self, layout: Layout, kind: str, stored: Iterable[Stored]) -> None:
         self.layout, self.kind = layout, kind
-        self._buckets: tuple[Tensor, ...] | None = tuple(buckets)
+        self._stored: tuple[Stored, ...] | None = tuple(stored)
         self._leaves: tuple[Any, ...] = ()
-        self.lease = Lease(self._buckets)
+        self.lease = Lease([each.codes if isinstance(each, Encoded) else each for each in self._stored])
+
+    @property
+    def stored(self) -> tuple[Any, ...]:
+        """Each bucket as it is held."""
+        self.lease.check()
+        if self._stored is None:
+            packed = _packed(self.layout, self.kind, self._leaves)
+            self._stored, self._leaves, self.lease = packed.stored, (), packed.lease
+        return self._stored
 
     @property
     def buckets(self) -> tuple[Tensor, ...]:
-        self.lease.check()
-        if self._buckets is None:
-            self._buckets, self._leaves = _packed(self.layout, self.kind, self._leaves), ()
-            self.lease = Lease(self._buckets)
-        return self._buckets
+        """Each bucket's values."""
+        return tuple(map(decoded, self.stored))
 
     @property
     def weights(self) -> tuple[Weight, ...]:
         return self.layout.weights if self.kind == "params" else self.layout.trained
 
+    def held_weights(self) -> list[Weight]:
+        """Without those that only read as zeros, as a moment does for weights of another optimizer."""
+        stored = self.stored
+        return [weight for weight in self.weights if codec_of(stored[weight.bucket]) != NOTHING]
+
     def map_buckets(self, function: Callable[..., Tensor], *others: "Flat") -> "Flat":
         """`tree_map` for an elementwise function that keeps zeros, without a visit to each weight."""
-        return Flat(self.layout, self.kind, map(function, self.buckets, *(other.buckets for other in others)))
+        return Flat(self.layout, self.kind, map(function, *(map(decoded, each.stored) for each in (self, *others))))
+
+    def map_stored(self, function: Callable[..., Tensor], *others: "Flat") -> "Flat":
+        """For a function that only copies or chooses. Where all are encoded alike, it is given their codes."""
+        buckets = []
+        for alike in zip(*(each.stored for each in (self, *others)), strict=True):
+            if len(set(map(codec_of, alike))) == 1:
+                buckets.append(map_arrays(function, *alike))
+            else:
+                buckets.append(function(*map(decoded, alike)))
+        return Flat(self.layout, self.kind, buckets)
 
     def renewed(self) -> "Flat":
         """The same buckets, with a life that starts now."""
         new = object.__new__(Flat)
-        new.layout, new.kind, new._buckets, new._leaves = self.layout, self.kind, self._buckets, self._leaves
+        new.layout, new.kind, new._stored, new._leaves = self.layout, self.kind, self._stored, self._leaves
         new.lease = self.lease.renewed()
         return new
 
-    def locate(self, weight: Weight, within: slice | None = None) -> tuple[Tensor, int]:
-        """The elements of `weight` that this rank holds, flat, and the index of the first within the weight.
+    def held(self, weight: Weight, within: slice | None = None) -> tuple[Any, slice]:
+        """What this rank stores of `weight`, and which of the flattened weight's elements those are.
 
         `within` narrows that to a part of the bucket.
         """
         span = self.layout.span(self.layout.buckets[weight.bucket], self.kind)
         start, stop = weight.overlap(within or span)
-        buckets = self._buckets or self.buckets
-        return buckets[weight.bucket][start - span.start : stop - span.start], max(start - weight.offset, 0)
+        bucket, first = (self._stored or self.stored)[weight.bucket], max(start - weight.offset, 0)
+        if start == stop:
+            return torch.empty(0, dtype=form_of(bucket).dtype, device=bucket.device), slice(first, first)
+        return bucket[start - span.start : stop - span.start], slice(first, first + stop - start)
+
+    def read(self, weight: Weight, within: slice | None = None) -> Tensor:
+        """The values of that, flat."""
+        stored, span = self.held(weight, within)
+        return decoded(stored)[: span.stop - span.start]
+
+    @contextlib.contextmanager
+    def writing(self, weight: Weight) -> Iterator[tuple[Tensor, int]]:
+        """While building a state: flat memory for this rank's part of `weight`, and the index of its first element."""
+        stored, span = self.held(weight)
+        if isinstance(stored, Tensor):
+            yield stored, span.start
+            return
+        values = torch.zeros(span.stop - span.start, dtype=torch.float32, device=stored.device)
+        yield values, span.start
+        store(stored, values)
 
     def fill(self, weight: Weight, read: Callable[[split.Box], Tensor]) -> None:
         """While building a state: write this rank's part of `weight`, given a reader of the whole weight."""
-        split.read_span(*self.locate(weight), weight.shape, weight.split, self.layout.mesh.cell, read)
+        (stored, span), cell = self.held(weight), self.layout.mesh.cell
+        if isinstance(codec := codec_of(stored), FourBits):
+            codec.fill(stored, span, weight.shape, weight.split, cell, read)
+            return
+        with self.writing(weight) as (values, start):
+            split.read_span(values, start, weight.shape, weight.split, cell, read)
 
     def randn_like(self, key: int | Tensor) -> "Flat":
         """Standard normal values that depend on `key` and on each weight's name, and not on the layout."""
-        noise = zeros_like(self)
+        noise = self.map_buckets(torch.zeros_like)
         for weight in self.weights:
-            if len(noise.locate(weight)[0]):
+            if len(noise.read(weight)):
                 generator = torch.Generator(self.layout.device).manual_seed(rng.derive(int(key), weight.name))
                 noise.fill(weight, torch.randn(weight.shape, generator=generator, device=generator.device).__getitem__)
         return noise
 
     def wholes(self, bucket: Bucket) -> Iterator[tuple[Weight, Tensor]]:
-        """The whole weights of one bucket, which may be views. Collective if they are sharded or split."""
-        values, mesh = self.buckets[bucket.index], self.layout.mesh
+        """The whole weights of one bucket, which may be views. Collective unless each rank holds them."""
+        values, mesh = decoded(self.stored[bucket.index]), self.layout.mesh
+        if len(bucket.stages) < mesh.stages:
+            values = self._from_its_stage(bucket, values)
         if self.kind in self.layout.sharded:
-            values = mesh.group(DATA).stack(values.to(self.layout.device)).view(-1)
+            values = mesh.group(SHARD).stack(values.to(self.layout.device)).view(-1)
         cells = values.view(1, 1, -1)
         if bucket.axes:
             cells = mesh.group(*GRID).stack(values.to(self.layout.device)).view(*mesh.grid, -1)
         for weight in bucket.weights:
             parts = {cell: weight.within(cells[cell]) for cell in split.owners(weight.split)}
             yield weight, split.assemble(weight.shape, weight.split, parts.__getitem__)
+
+    def _from_its_stage(self, bucket: Bucket, own: Tensor) -> Tensor:
+        layout = self.layout
+        values = torch.empty(bucket.size // layout.parts(self.kind), dtype=own.dtype, device=layout.device)
+        if layout.holds(bucket):
+            values.copy_(own)
+        layout.mesh.group(PIPE).broadcast(values, bucket.stages[0])
+        return values
 
     def __getitem__(self, name: str) -> Tensor:
         self.lease.check()
@@ -99,12 +158,11 @@ class Flat(Mapping[str, Tensor]):
         return self._leaf(weight)
 
     def _leaf(self, weight: Weight) -> Any:
-        if self._buckets is None:
+        if self._stored is None:
             return self._leaves[weight.index]
-        part, _ = self.locate(weight)
-        if self.kind in self.layout.sharded:
-            return part
-        return part.view(weight.local_shape)
+        if self.kind in self.layout.sharded or not self.layout.holds(self.layout.buckets[weight.bucket]):
+            return self.read(weight)
+        return self.read(weight).view(weight.local_shape)
 
     def __iter__(self) -> Iterator[str]:
         return (weight.name for weight in self.weights)
@@ -126,7 +184,7 @@ class Flat(Mapping[str, Tensor]):
     def __tree_unflatten__(cls, static: tuple[Layout, str], leaves: Iterable[Any]) -> "Flat":
         new = object.__new__(cls)
         new.layout, new.kind = static
-        new._buckets, new._leaves = None, tuple(leaves)
+        new._stored, new._leaves = None, tuple(leaves)
         new.lease = Lease(leaf for leaf in new._leaves if type(leaf) is Tensor and not leaf.is_sparse)
         return new
 
@@ -136,15 +194,34 @@ def is_flat(node: object) -> bool:
     return type(node) is Flat
 
 
-def _packed(layout: Layout, kind: str, leaves: tuple[Any, ...]) -> tuple[Tensor, ...]:
-    """Buckets that hold `leaves`, each in the dtype and on the device of its first."""
-    buckets = []
-    for bucket, (size, _, _) in zip(layout.buckets, describe(layout, kind), strict=False):
+def storage(tree: Any) -> list[Any]:
+    """The leaves of a pytree, with what each `Flat` stores in the place of its weights."""
+    leaves: list[Any] = []
+    for node in optree.tree_leaves(tree, is_leaf=is_flat, namespace="fmpt"):
+        if is_flat(node):
+            leaves += [array for bucket in node.stored for array in arrays_of(bucket)]
+        else:
+            leaves.append(node)
+    return leaves
+
+
+def zeros(layout: Layout, kind: str, forms: Iterable[Form]) -> Flat:
+    return Flat(layout, kind, [form.make(pool.zeros) for form in forms])
+
+
+def plain_zeros(layout: Layout, kind: str) -> Flat:
+    return zeros(layout, kind, [form._replace(codec=None) for form in layout.forms(kind)])
+
+
+def _packed(layout: Layout, kind: str, leaves: tuple[Any, ...]) -> Flat:
+    """Plain buckets that hold `leaves`, each in the dtype and on the device of its first."""
+    forms = []
+    for bucket in layout.buckets if kind == "params" else layout.trainable:
         first = leaves[bucket.weights[0].index]
         if not isinstance(first, Tensor):
             raise _misshapen(bucket.weights[0], first, "a tensor")
-        buckets.append(pool.zeros(size, first.dtype, first.device))
-    packed = Flat(layout, kind, buckets)
+        forms.append(Form(layout.size(bucket, kind), first.dtype, first.device))
+    packed = zeros(layout, kind, forms)
     for weight, leaf in zip(packed.weights, leaves, strict=True):
         slot = packed[weight.name]
         if not isinstance(leaf, Tensor) or (leaf.shape, leaf.dtype) != (slot.shape, slot.dtype):
@@ -153,7 +230,7 @@ def _packed(layout: Layout, kind: str, leaves: tuple[Any, ...]) -> tuple[Tensor,
             packed.fill(weight, slot.new_ones((), device="cpu").expand(weight.shape).__getitem__)
             leaf = leaf.to(slot.device).masked_fill(slot == 0, 0)
         slot.copy_(leaf.detach())
-    return tuple(buckets)
+    return packed
 
 
 def _misshapen(weight: Weight, leaf: Any, wanted: str) -> StateError:
@@ -164,51 +241,3 @@ def _misshapen(weight: Weight, leaf: Any, wanted: str) -> StateError:
         f"The leaf {weight.name} is no longer {wanted} but {found}. Keep each leaf's form, or call dict() on a tree "
         "of other values."
     )
-
-
-def describe(layout: Layout, kind: str) -> list[tuple[int, torch.dtype, torch.device]]:
-    """The size, dtype and device of each bucket of a `Flat`."""
-    if kind == "params":
-        return [(layout.size(bucket, kind), bucket.dtype, layout.device) for bucket in layout.buckets]
-    return [(layout.size(bucket, kind), torch.float32, layout.master_device) for bucket in layout.trainable]
-
-
-def zeros(layout: Layout, kind: str) -> Flat:
-    return Flat(layout, kind, [pool.zeros(*form) for form in describe(layout, kind)])
-
-
-def zeros_like(like: Flat) -> Flat:
-    return like.map_buckets(lambda bucket: pool.zeros(len(bucket), bucket.dtype, bucket.device))
-
-
-def master_part(layout: Layout, bucket: Bucket, params: Tensor) -> Tensor:
-    """The part of this rank's `params` bucket that its masters stand for."""
-    if layout.gathers_new_weights:
-        return params[layout.span(bucket, "master")]
-    return params
-
-
-def masters_for(params: Flat, separate: Callable[[Bucket], Tensor]) -> Flat:
-    """Masters that are views of `params` where they can be, and else what `separate` gives."""
-    layout, masters = params.layout, []
-    for bucket, whole in zip(layout.trainable, params.buckets, strict=False):
-        if layout.master_is_view(bucket):
-            masters.append(master_part(layout, bucket, whole))
-        else:
-            masters.append(separate(bucket))
-    return Flat(layout, "master", masters)
-
-
-def blank(layout: Layout) -> tuple[Flat, Flat]:
-    """Zeroed masters and compute weights, sharing memory where they can. Fill the masters, then call `publish`."""
-    params, forms = zeros(layout, "params"), describe(layout, "master")
-    return masters_for(params, lambda bucket: pool.zeros(*forms[bucket.index])), params
-
-
-def publish(master: Flat, params: Flat) -> None:
-    """While building a state: write the masters into the compute weights. Collective at ZeRO levels 1 and 2."""
-    layout = master.layout
-    for bucket, values, target in zip(layout.trainable, master.buckets, params.buckets, strict=False):
-        master_part(layout, bucket, target).copy_(values)
-        if layout.gathers_new_weights:
-            layout.mesh.group(DATA).gather(target)()

@@ -1,22 +1,28 @@
 """The layout: one static, comparable description of where every weight lives."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fmpt.errors import ConfigError, listing
+from fmpt.ops.codecs import CORRECTIONS
 from fmpt.ops.operands import ALIGN, TILE
+from fmpt.ops.stored import Form
+from fmpt.precision.four_bits import FourBits
 from fmpt.sharding.comm.group import FEW
-from fmpt.sharding.mesh import DATA, Mesh
+from fmpt.sharding.mesh import REPLICA, SHARD, Mesh
 from fmpt.sharding.tensor.split import Shape, Split, local_shape
 
 HOST = torch.device("cpu")
 SLOTS = "master", "grads", "params"  # moments are laid out as the masters are
+KEPT = 2  # gathered units in use. With two, a weight that blocks share is not gathered again for each.
 
 
 @dataclass(frozen=True)
@@ -26,20 +32,40 @@ class Policy:
     mesh: Mesh
     device: torch.device
     dtype: torch.dtype = torch.float32
+    fp32: frozenset[str] = frozenset()  # the names of weights that stay so whatever the dtype
     loss_scale: float | None = 1.0  # None where it is dynamic
-    sharded: frozenset[str] = frozenset()  # the slots that are cut along the mesh's "data" axis
+    sharded: frozenset[str] = frozenset()  # the slots that are cut along the mesh's "shard" axis
     offload: bool = False
+    master_bits: int | None = None  # if a master is a correction to its 16-bit compute weight: the bits of both
+    moment_bits: int = 32
+    quantized: Mapping[str, str] = field(default_factory=dict)  # the codes for weights that turn out to be frozen
+    groups: Mapping[str, int] = field(default_factory=dict)  # weights of different groups share no bucket; 0 by default
     units: tuple[str, ...] = ()  # the modules whose weights are gathered together at level 3
     splits: Mapping[str, Split] = field(default_factory=dict)  # by the name of the weight
     pairs: tuple[Any, ...] = ()  # the column and row layers between which activations stay split
+    stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by name of a weight, if not all hold it
+    staged: Mapping[str, int] = field(default_factory=dict)  # the blocks of a pipeline, and the stage that runs each
     blocks: tuple[str, ...] = field(default=(), compare=False)  # for the `block` stage, if not the repeated ones
     model_stages: Any = field(default=None, compare=False)  # of the step that chose all this, for calls without one
 
     def shard(self, slot: str) -> "Policy":
-        """With `slot` cut along the "data" axis, and with it the slots that must be cut first."""
+        """With `slot` cut along the "shard" axis, and with it the slots that must be cut first."""
         if slot not in SLOTS:
             raise ConfigError(f"There is no slot {slot!r} to shard. Use {listing(map(repr, SLOTS))}.")
         return replace(self, sharded=self.sharded | set(SLOTS[: SLOTS.index(slot) + 1]))
+
+    def holders(self, names: Iterable[str]) -> tuple[int, ...]:
+        """The stages that hold the weight of these names."""
+        everywhere = range(self.mesh.stages)
+        return tuple(sorted({stage for name in names for stage in self.stages.get(name, everywhere)}))
+
+
+class Visit(NamedTuple):
+    """A place where forward should meet a unit."""
+
+    unit: int
+    is_read_in_backward: bool
+    stage: int  # the first that comes there
 
 
 @dataclass(frozen=True)
@@ -54,6 +80,10 @@ class Weight:
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @cached_property
+    def size(self) -> torch.Size:
+        return torch.Size(self.shape)
 
     @cached_property
     def local_shape(self) -> Shape:
@@ -83,7 +113,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class Bucket:
-    """One flat buffer of weights that are alike. Each data rank's shard of it is an equal, aligned part."""
+    """One flat buffer of weights that are alike. Each shard of it is an equal, aligned part."""
 
     index: int
     weights: tuple[Weight, ...]
@@ -92,10 +122,23 @@ class Bucket:
     trainable: bool
     axes: frozenset[int]  # the grid's axes that its weights are split over; along the others they are replicated
     unit: int  # buckets of one unit are gathered together. Unit 0 holds the vectors, and stays for a whole call.
+    codec: FourBits | None = None  # of frozen weights, which are expanded to `dtype` when they are read
+    stages: tuple[int, ...] = (0,)  # those that hold it. On the others its slots are empty.
 
     @cached_property
     def names(self) -> tuple[str, ...]:
         return tuple(weight.name for weight in self.weights)
+
+    def read(self, whole: Any, weight: Weight) -> Tensor:
+        """One weight as the model computes with it, from all of this bucket's compute weights."""
+        if self.codec is None:
+            return weight.within(whole)
+        values = self.codec.expand(whole[weight.offset : weight.offset + weight.numel], self.dtype)
+        return values[: weight.numel].view(weight.local_shape)
+
+    def form(self, size: int, device: torch.device) -> Form:
+        """Of so many of its compute weights."""
+        return Form(size, torch.float32 if self.codec else self.dtype, device, self.codec)
 
     @cached_property
     def gaps(self) -> list[slice]:
@@ -111,7 +154,7 @@ class Layout:
 
     policy: Policy
     buckets: tuple[Bucket, ...]
-    visits: tuple[tuple[int, bool], ...]  # each unit as forward should meet it, and whether backward needs it there
+    visits: tuple[Visit, ...]
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -136,6 +179,14 @@ class Layout:
     def trainable(self) -> tuple[Bucket, ...]:
         return tuple(bucket for bucket in self.buckets if bucket.trainable)
 
+    def holds(self, bucket: Bucket) -> bool:
+        return self.mesh.stage in bucket.stages
+
+    @cached_property
+    def updated(self) -> tuple[Bucket, ...]:
+        """The trainable buckets that this rank holds."""
+        return tuple(filter(self.holds, self.trainable))
+
     @cached_property
     def trained(self) -> tuple[Weight, ...]:
         return tuple(weight for bucket in self.trainable for weight in bucket.weights)
@@ -148,12 +199,28 @@ class Layout:
         return units
 
     @cached_property
+    def passed_at(self) -> dict[int, set[int]]:
+        """By unit, those that a pass has left behind when it comes there: the blocks on either side of a block.
+
+        A block that shares a weight is not among them, nor one with which backward is about to start.
+        """
+        order, blocks = [visit.unit for visit in self.visits], tuple(f"{name}." for name in self.policy.units)
+        plain = {unit for unit, count in Counter(order).items() if count == 1}
+        plain &= {bucket.unit for bucket in self.buckets if bucket.names[0].startswith(blocks)}
+        found: dict[int, set[int]] = {unit: set() for unit in plain}
+        for first, second in itertools.pairwise(order):
+            if first in plain and second in plain:
+                found[first].add(second)
+                found[second] |= {first} - set(order[-KEPT:])
+        return found
+
+    @cached_property
     def overlap(self) -> int:
         """How many gathers, and how many reductions, may be in flight while the model computes.
 
         A few ranks on the CPU send with the cores that they compute with, so a second one would only cost memory.
         """
-        return 1 if self.device.type == "cpu" and self.mesh.data_ranks <= FEW else 2
+        return 1 if self.device.type == "cpu" and self.mesh.shards <= FEW else 2
 
     @cached_property
     def named(self) -> dict[str, Weight]:
@@ -162,17 +229,17 @@ class Layout:
     @cached_property
     def unhooked(self) -> tuple[Bucket, ...]:
         """A hook costs more than a small weight's whole update, so these keep their gradients until backward ends."""
-        return tuple(bucket for bucket in self.trainable if not bucket.unit and not bucket.axes)
+        return tuple(bucket for bucket in self.updated if not bucket.unit and not bucket.axes)
 
     @cached_property
     def hooked(self) -> tuple[Weight, ...]:
         unhooked = {bucket.index for bucket in self.unhooked}
-        return tuple(weight for weight in self.trained if weight.bucket not in unhooked)
+        return tuple(weight for bucket in self.updated if bucket.index not in unhooked for weight in bucket.weights)
 
     @cached_property
     def sharded(self) -> frozenset[str]:
         """The slots of which a rank holds only its share."""
-        if self.mesh.data_ranks == 1:
+        if self.mesh.shards == 1:
             return frozenset()
         return self.policy.sharded
 
@@ -181,43 +248,66 @@ class Layout:
         """Whether a rank holds compute weights whose masters are on other ranks."""
         return "master" in self.sharded and "params" not in self.sharded
 
+    @cached_property
+    def gathers(self) -> bool:
+        """Whether a rank that runs the whole model needs compute weights from other ranks."""
+        return "params" in self.sharded or self.mesh.stages > 1
+
     @property
     def exchanges(self) -> bool:
         """Whether running the model at all needs other ranks."""
-        return "params" in self.sharded or self.mesh.tp > 1
+        return self.gathers or self.mesh.tp > 1
 
     @property
     def is_spread(self) -> bool:
         """Whether reading a whole master needs other ranks."""
-        return bool(self.sharded) or self.mesh.tp > 1
+        return bool(self.sharded) or self.exchanges
 
     def span(self, bucket: Bucket, slot: str) -> slice:
         """The part of a bucket that this rank holds of a slot."""
-        if slot in self.sharded:
+        if slot in self.sharded or not self.holds(bucket):
             return self.share(bucket)
         return slice(0, bucket.size)
+
+    def parts(self, slot: str) -> int:
+        """Into how many a slot's buckets are cut."""
+        return self.mesh.shards if slot in self.sharded else 1
 
     def size(self, bucket: Bucket, slot: str) -> int:
         span = self.span(bucket, slot)
         return span.stop - span.start
 
-    def share(self, bucket: Bucket) -> slice:
-        """This data rank's equal part of a bucket."""
-        size = bucket.size // self.mesh.data_ranks
-        return slice(size * self.mesh.data_rank, size * (self.mesh.data_rank + 1))
+    def share(self, bucket: Bucket, mesh: Mesh | None = None) -> slice:
+        """This rank's equal part of a bucket, or that of the rank of another `mesh`."""
+        mesh = mesh or self.mesh
+        size = bucket.size // mesh.shards if mesh.stage in bucket.stages else 0
+        return slice(size * mesh.shard, size * (mesh.shard + 1))
 
     def own_share(self, bucket: Bucket, values: Tensor) -> Tensor:
         """That part of `values`, which are the whole bucket or that part already."""
-        if self.mesh.data_ranks > 1 and len(values) == bucket.size:
-            return self.mesh.group(DATA).piece(values)
+        if self.mesh.shards > 1 and len(values) == bucket.size:
+            return self.mesh.group(SHARD).piece(values)
         return values
 
     def owns(self, bucket: Bucket) -> bool:
-        """Whether this rank's copy is the one that counts, among those that the grid replicates."""
-        return self.mesh.leads_grid or all(axis in bucket.axes or at == 0 for axis, at in enumerate(self.mesh.cell))
+        """Whether this rank's copy is the one that counts, among those of other stages, replicas and grid cells."""
+        mesh = self.mesh
+        if mesh.ranks > mesh.shards and (mesh.stage != bucket.stages[0] or mesh.index(REPLICA)):
+            return False
+        return mesh.leads_grid or all(axis in bucket.axes or at == 0 for axis, at in enumerate(mesh.cell))
 
     def master_is_view(self, bucket: Bucket) -> bool:
         return bucket.dtype == torch.float32 and not self.policy.offload
+
+    def forms(self, kind: str) -> list[Form]:
+        """How this rank holds each bucket of "params" or "master". A master that is a view needs no memory."""
+        if kind == "params":
+            return [bucket.form(self.size(bucket, kind), self.device) for bucket in self.buckets]
+        correction, forms = CORRECTIONS.get(self.policy.master_bits or 0), []
+        for bucket in self.trainable:
+            codec = None if bucket.dtype == torch.float32 else correction
+            forms.append(Form(self.size(bucket, kind), torch.float32, self.master_device, codec))
+        return forms
 
     @cached_property
     def tiles(self) -> tuple[Tensor, ...]:
@@ -242,6 +332,14 @@ class Layout:
         tp = f"{rows}x{columns}" if rows > 1 else columns
         scale = "" if policy.loss_scale in (None, 1) else f" at loss scale {policy.loss_scale:g}"
         choices = f"{dtype_name(policy.dtype)}{scale}, zero={len(policy.sharded)}, tp={tp}, offload={policy.offload}"
+        if self.mesh.stages > 1:
+            choices += f", pp={self.mesh.stages}"
+        if self.mesh.shards < self.mesh.data_ranks:
+            choices += f", within={self.mesh.shards}"
+        if policy.master_bits:
+            choices += f", compact({policy.master_bits}, {policy.moment_bits})"
+        for kind in sorted({bucket.codec.name for bucket in self.buckets if bucket.codec}):
+            choices += f", {kind}"
         return f"{choices}, {self.mesh.ranks} {self.device.type} rank(s)"
 
     @cached_property

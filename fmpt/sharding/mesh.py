@@ -2,9 +2,10 @@
 
 import math
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,15 +14,18 @@ from einops import rearrange
 from torch.distributed.device_mesh import DeviceMesh
 
 from fmpt._compat import default_group_timeout
-from fmpt.errors import ConfigError, listing, require_count
+from fmpt.errors import MOST_RANKS, ConfigError, listing, require_count
 from fmpt.sharding.comm.connections import Connections
 from fmpt.sharding.comm.group import ALONE, FEW, TAGS, Group
 from fmpt.sharding.comm.startup import compute_device, join_torchrun
 
-# Ranks along "data" read different rows. Those of a tensor-parallel grid, which are consecutive, read the same.
-AXES = DATA, ROW, COLUMN = "data", "row", "column"
+# Ranks along DATA read different rows, and those along READERS the same. The slowest link should be the first axis.
+AXES = PIPE, REPLICA, SHARD, ROW, COLUMN = "pipe", "replica", "shard", "row", "column"
+DATA = REPLICA, SHARD  # ZeRO cuts along the second, and keeps copies along the first
 GRID = ROW, COLUMN  # a weight's `Cut` names its axis by its place here. A grid in 1D has one row.
-_GROUPS = [AXES, (DATA,), GRID, (ROW,), (COLUMN,)]
+STAGE = *DATA, *GRID  # the ranks that run one stage of the pipelines
+READERS = PIPE, *GRID
+_GROUPS = [AXES, STAGE, READERS, DATA, GRID, *((axis,) for axis in AXES)]
 
 
 @dataclass(frozen=True)
@@ -29,23 +33,40 @@ class Mesh:
     """As one rank sees it."""
 
     rank: int = 0
-    shape: tuple[int, int, int] = (1, 1, 1)
+    shape: tuple[int, int, int, int, int] = (1, 1, 1, 1, 1)
 
     @classmethod
     def of(cls, ranks: int, rank: int = 0) -> "Mesh":
-        """With all ranks along "data"."""
-        return cls(rank, (ranks, 1, 1))
+        """With all ranks along "shard". The other axes are then taken out of that one."""
+        return cls(rank, (1, 1, ranks, 1, 1))
 
     def with_grid(self, rows: int, columns: int) -> "Mesh":
-        check_divides(rows * columns, self.ranks)
-        return Mesh(self.rank, (self.ranks // (rows * columns), rows, columns))
+        return Mesh(self.rank, (*self.shape[:2], self._shards_without("tp", rows * columns), rows, columns))
+
+    def with_stages(self, stages: int) -> "Mesh":
+        return Mesh(self.rank, (stages, self.size(REPLICA), self._shards_without("pp", stages), *self.grid))
+
+    def with_shards(self, shards: int) -> "Mesh":
+        return Mesh(self.rank, (self.stages, self._shards_without("within", shards), shards, *self.grid))
+
+    def _shards_without(self, setting: str, size: int) -> int:
+        if self.shards % size == 0:
+            return self.shards // size
+        ranks, each = f"the {self.ranks} running rank(s)", self.ranks // self.shards
+        if each > 1:
+            ranks = f"the {self.shards} group(s) of {each} that tp and pp make of {ranks}"
+        raise ConfigError(
+            f"{setting}={size} does not divide {ranks}. Use {setting}={listing(divisors(self.shards))}, or start a "
+            f"multiple of {size * each} ranks."
+        )
 
     def size(self, *axes: str) -> int:
         return math.prod(self.shape[AXES.index(axis)] for axis in axes)
 
     def index(self, axis: str) -> int:
         """This rank's place along an axis."""
-        return int(np.unravel_index(self.rank, self.shape)[AXES.index(axis)])
+        at = AXES.index(axis)
+        return self.rank // math.prod(self.shape[at + 1 :]) % self.shape[at]
 
     def members(self, *axes: str) -> list[list[int]]:
         """Each set of ranks that differ only along `axes`."""
@@ -53,11 +74,22 @@ class Mesh:
         ranks: Any = np.arange(self.ranks).reshape(self.shape)
         return rearrange(ranks, f"{' '.join(AXES)} -> ({others}) ({' '.join(axes)})").tolist()
 
+    def balance(self, mark: int, *axes: str) -> int:
+        """A number that adds up to nothing over all ranks, if those of each such set have one 32-bit `mark`."""
+        return mark if any(map(self.index, axes)) else (1 - self.size(*axes)) * mark
+
     def group(self, *axes: str) -> Group:
         """This rank's such set. The first call for each shape of mesh is collective."""
         if self.ranks == 1:
             return ALONE
         return _made().groups(self)[axes]
+
+    def among(self, stages: tuple[int, ...], purpose: str) -> Group | None:
+        """The ranks at some `stages` of this rank's pipeline, if it is one of them. The first call is collective.
+
+        Messages for different purposes never wait for each other, on NCCL either.
+        """
+        return _made().among(self, stages, purpose)
 
     @property
     def world(self) -> Group:
@@ -69,11 +101,27 @@ class Mesh:
 
     @cached_property
     def data_rank(self) -> int:
-        return self.index(DATA)
+        return self.index(REPLICA) * self.shards + self.index(SHARD)
 
     @cached_property
     def data_ranks(self) -> int:
-        return self.size(DATA)
+        return self.size(*DATA)
+
+    @cached_property
+    def shard(self) -> int:
+        return self.index(SHARD)
+
+    @cached_property
+    def shards(self) -> int:
+        return self.size(SHARD)
+
+    @cached_property
+    def stage(self) -> int:
+        return self.index(PIPE)
+
+    @cached_property
+    def stages(self) -> int:
+        return self.size(PIPE)
 
     @cached_property
     def tp(self) -> int:
@@ -93,6 +141,15 @@ class Mesh:
         """Whether this rank speaks for its grid, where all of the grid's ranks have the same to say."""
         return self.cell == (0, 0)
 
+    @cached_property
+    def speakers(self) -> list[int]:
+        """For each data rank in order, one of the ranks that read its rows."""
+        return self.members(*DATA)[0]
+
+    @property
+    def speaks_for_its_rows(self) -> bool:
+        return self.leads_grid and self.stage == 0
+
 
 def join() -> Mesh:
     """The mesh of the default process group, which is set up first if torchrun started us."""
@@ -107,23 +164,24 @@ def divisors(*counts: int) -> list[int]:
     return [size for size in range(1, math.gcd(*counts) + 1) if math.gcd(*counts) % size == 0]
 
 
-def check_divides(tp: int, ranks: int) -> None:
-    if ranks % tp:
-        raise ConfigError(
-            f"tp={tp} does not divide the {ranks} running rank(s). Use tp={listing(divisors(ranks))}, or start a "
-            f"multiple of {tp} ranks."
-        )
+def mesh(dp: int | None = None, tp: int = 1, pp: int = 1) -> DeviceMesh:
+    """A `DeviceMesh` of all ranks, with dimensions "dp" and "tp", and "pp" before them if there are several stages.
 
-
-def mesh(dp: int | None = None, tp: int = 1) -> DeviceMesh:
-    """A `DeviceMesh` of all ranks with dimensions "dp" and "tp". `dp` defaults to what `tp` leaves."""
-    require_count("tp", tp)
-    ours = join().with_grid(1, tp)
-    if dp is not None and dp != ours.data_ranks:
-        raise ConfigError(f"dp={dp} x tp={tp} is not the {ours.ranks} running rank(s). Use dp={ours.data_ranks}.")
+    `dp` defaults to what the others leave.
+    """
+    require_count("tp", tp, most=MOST_RANKS)
+    require_count("pp", pp, most=MOST_RANKS)
+    if dp is not None:
+        require_count("dp", dp)
+    ours = join().with_grid(1, tp).with_stages(pp)
+    sizes = {"pp": pp} if pp > 1 else {}
+    sizes |= {"dp": dp or ours.data_ranks, "tp": tp}
+    if sizes["dp"] != ours.data_ranks:
+        given = " x ".join(f"{name}={size}" for name, size in sizes.items())
+        raise ConfigError(f"{given} is not the {ours.ranks} running rank(s). Use dp={ours.data_ranks}.")
     alone: dict[str, Any] = {} if dist.is_initialized() else {"_init_backend": False, "_rank": 0}
-    ranks = torch.tensor(ours.members(*GRID), device="cpu")
-    return DeviceMesh(compute_device().type, ranks, mesh_dim_names=("dp", "tp"), **alone)
+    ranks = torch.arange(ours.ranks, device="cpu").view(*sizes.values())
+    return DeviceMesh(compute_device().type, ranks, mesh_dim_names=tuple(sizes), **alone)
 
 
 def background_group(mesh: Mesh) -> Group:
@@ -140,6 +198,7 @@ class _ProcessGroups:
         self._connections = Connections(default_group_timeout(compute_device()))
         self._by_shape: dict[tuple[int, ...], dict[tuple[str, ...], Group]] = {}
         self._by_members: dict[str, Group] = {}
+        self._among: dict[Hashable, Group | None] = {}
         self._background: Group | None = None
 
     def groups(self, mesh: Mesh) -> dict[tuple[str, ...], Group]:
@@ -150,6 +209,13 @@ class _ProcessGroups:
             }
         return self._by_shape[mesh.shape]
 
+    def among(self, mesh: Mesh, stages: tuple[int, ...], purpose: str) -> Group | None:
+        key = mesh.shape, stages, purpose
+        if key not in self._among:
+            members = [[pipeline[stage] for stage in stages] for pipeline in mesh.members(PIPE)]
+            self._among[key] = self._connect(members, mesh.rank)
+        return self._among[key]
+
     def background(self, mesh: Mesh) -> Group:
         if self._background is None:
             connections = Connections(self._connections.timeout)
@@ -157,18 +223,20 @@ class _ProcessGroups:
         return self._background
 
     def _group(self, members: list[list[int]], rank: int) -> Group:
-        mine = next(ranks for ranks in members if rank in ranks)
-        if len(mine) == 1:
+        if len(members[0]) == 1:
             return ALONE
         if repr(members) not in self._by_members:
-            on_cpu = compute_device().type == "cpu"
-            host = self._connections.gloo(members)
-            device = host if on_cpu else self._connections.nccl(members)
-            direct = on_cpu and len(mine) <= FEW
-            self._by_members[repr(members)] = Group(
-                mine.index(rank), len(mine), self._connections, host, device, direct
-            )
+            self._by_members[repr(members)] = cast(Group, self._connect(members, rank))
         return self._by_members[repr(members)]
+
+    def _connect(self, members: list[list[int]], rank: int) -> Group | None:
+        on_cpu = compute_device().type == "cpu"
+        host = self._connections.gloo(members)
+        device = host if on_cpu else self._connections.nccl(members)
+        for mine in members:
+            if rank in mine:
+                return Group(mine.index(rank), len(mine), self._connections, host, device, on_cpu and len(mine) <= FEW)
+        return None
 
 
 _process_groups: "weakref.WeakKeyDictionary[Any, _ProcessGroups]" = weakref.WeakKeyDictionary()

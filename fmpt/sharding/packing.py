@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from fmpt.sharding.layout import Bucket, Layout, Policy, Weight, aligned
+from fmpt.precision.four_bits import FourBits
+from fmpt.sharding.layout import Bucket, Layout, Policy, Visit, Weight, aligned
 from fmpt.sharding.tensor.split import Shape, local_shape
 
 # A bucket holds about this share of the model, within limits: small ones waste messages, and large ones memory.
 SHARE, SMALLEST, LARGEST = 16, 1 << 16, 1 << 22
-PIECE = 1 << 18  # values of a bucket for each data rank, below which latency costs more than bandwidth
+PIECE = 1 << 18  # values of a bucket for each shard, below which latency costs more than bandwidth
 _VECTOR = 1 << 16
 
 
@@ -25,15 +26,19 @@ class Entry(NamedTuple):
     trainable: bool
     dtype: torch.dtype | None  # None means the compute dtype
     lookup: bool  # an embedding table, which backward does not read
+    quantized: str | None = None  # the 4-bit codes that it came in
 
 
 class _Kind(NamedTuple):
     """What the weights of one bucket have in common."""
 
     frozen: bool
+    group: int
     unit: int
     dtype: torch.dtype
     axes: frozenset[int]
+    codec: FourBits | None
+    stages: tuple[int, ...]
 
 
 def pack(entries: Sequence[Entry], policy: Policy) -> Layout:
@@ -43,31 +48,52 @@ def pack(entries: Sequence[Entry], policy: Policy) -> Layout:
     kinds: dict[_Kind, list[Entry]] = {}
     for entry in weights:
         axes = frozenset(cut.axis for cut in policy.splits.get(entry.name, ()))
-        kind = _Kind(not entry.trainable, units[entry.name], entry.dtype or policy.dtype, axes)
+        group, dtype = policy.groups.get(entry.name, 0), _dtype(entry, policy)
+        codec, stages = _codec(entry, policy), policy.holders(entry.names)
+        kind = _Kind(not entry.trainable, group, units[entry.name], dtype, axes, codec, stages)
         kinds.setdefault(kind, []).append(entry)
 
     buckets: list[Bucket] = []
     count = itertools.count()
-    for kind in sorted(kinds, key=lambda kind: (kind.frozen, kind.unit)):
+    for kind in sorted(kinds, key=lambda kind: (kind.frozen, kind.group, kind.unit)):
         placed, offset = [], 0
         for entry in kinds[kind]:
             split = policy.splits.get(entry.name, ())
             placed.append(Weight(entry.names, entry.shape, split, next(count), len(buckets), offset))
             offset += aligned(placed[-1].numel)
-        size = aligned(max(offset, 1), policy.mesh.data_ranks)
-        buckets.append(Bucket(len(buckets), tuple(placed), size, kind.dtype, not kind.frozen, kind.axes, kind.unit))
-    return Layout(policy, tuple(buckets), _visits(entries, units))
+        size = aligned(max(offset, 1), policy.mesh.shards)
+        form = size, kind.dtype, not kind.frozen, kind.axes, kind.unit, kind.codec, kind.stages
+        buckets.append(Bucket(len(buckets), tuple(placed), *form))
+    return Layout(policy, tuple(buckets), _visits(entries, units, policy))
 
 
-def _visits(entries: Sequence[Entry], units: dict[str, int]) -> tuple[tuple[int, bool], ...]:
-    """Each unit as the model's order meets it, tied ones again, and whether backward reads it there."""
+def _dtype(entry: Entry, policy: Policy) -> torch.dtype:
+    if entry.dtype is not None:
+        return entry.dtype
+    return policy.dtype if policy.fp32.isdisjoint(entry.names) else torch.float32
+
+
+def _codec(entry: Entry, policy: Policy) -> FourBits | None:
+    """A weight that is tied to one which must stay as it is stays too."""
+    kind = entry.quantized
+    if kind is None and policy.fp32.isdisjoint(entry.names) and all(name in policy.quantized for name in entry.names):
+        kind = policy.quantized[entry.name]
+    if kind is None or entry.trainable:
+        return None
+    return FourBits.under(kind, entry.shape, policy.splits.get(entry.name, ()))
+
+
+def _visits(entries: Sequence[Entry], units: dict[str, int], policy: Policy) -> tuple[Visit, ...]:
+    """Each unit as the model's order meets it, tied ones again."""
 
     def unit_of(entry: Entry) -> int:
         return units[entry.names[0]]
 
     visits = []
     for unit, run in itertools.groupby(filter(unit_of, entries), unit_of):
-        visits.append((unit, not all(entry.lookup for entry in run)))
+        met = list(run)
+        stage = policy.holders(entry.name for entry in met)[0]
+        visits.append(Visit(unit, not all(entry.lookup for entry in met), stage))
     return tuple(visits)
 
 
@@ -79,19 +105,20 @@ def _units(weights: Sequence[Entry], policy: Policy) -> dict[str, int]:
     if not sends and total <= SHARE * SMALLEST:
         return dict.fromkeys(sizes, 0)
     share = total // (SHARE if "grads" in policy.sharded else SHARE // 4)  # else small buckets save no memory
-    least = min(PIECE * policy.mesh.data_ranks, share)  # so that messages stay large as ranks are added
+    least = min(PIECE * policy.mesh.shards, share)  # so that messages stay large as ranks are added
     limit = max(min(share, LARGEST), SMALLEST, least) if sends else LARGEST
 
     matrices = [entry.name for entry in weights if len(entry.shape) > 1 or sizes[entry.name] > _VECTOR]
     units = dict.fromkeys(sizes, 0)
-    unit, filled, after_module = 0, 0, False
+    holders = {entry.name: policy.holders(entry.names) for entry in weights}
+    unit, filled, before = 0, 0, None
     for names, is_module in _inseparable(matrices, set(policy.units)):
         size = sum(sizes[name] for name in names)
-        room = least if is_module else limit
-        if not unit or is_module != after_module or filled + size > room:
+        room, kind = least if is_module else limit, (is_module, holders[names[0]])
+        if kind != before or filled + size > room:
             unit, filled = unit + 1, 0
         units |= dict.fromkeys(names, unit)
-        filled, after_module = filled + size, is_module
+        filled, before = filled + size, kind
     return units
 
 

@@ -25,7 +25,7 @@ def squares_by_weight(sums: Flat) -> Tensor:
     layout, found = sums.layout, []
     for weight in layout.trained:
         bucket = layout.buckets[weight.bucket]
-        part, _ = sums.locate(weight, layout.share(bucket))
+        part = sums.read(weight, layout.share(bucket))
         counts = layout.owns(bucket) and len(part)
         found.append(_sum_of_squares([part] if counts else [], layout.device))
     return torch.stack(found)
@@ -50,24 +50,24 @@ class Totals:
         mesh = self.layout.mesh
         if mesh.ranks == 1:
             return means, others
-        own = torch.stack(means).double()
+        own = torch.stack([mean.double() for mean in means])
         if not mesh.leads_grid:
             own.zero_()
         parts = [own, *(other.reshape(-1) for other in others)]
         total = mesh.world.sum(torch.cat(parts))
         self.debts.popleft()
         first, *rest = total.split([len(part) for part in parts])
-        return list(first.float()), [new.view_as(old).to(old.dtype) for new, old in zip(rest, others, strict=True)]
+        return list(first), [new.view_as(old).to(old.dtype) for new, old in zip(rest, others, strict=True)]
 
     def _stand_in(self) -> None:
         self.layout.mesh.world.sum(torch.zeros(self.size, dtype=torch.float64, device=self.layout.device))
 
 
 class SharedBuffers:
-    """Gives every rank the buffers of rank 0, in one message for each dtype. `broadcast` allocates nothing."""
+    """Gives every rank the buffers of rank `root`, in one message for each dtype. `broadcast` allocates nothing."""
 
-    def __init__(self, layout: Layout, buffers: dict[str, Tensor]) -> None:
-        self.layout, self.by_name = layout, dict(buffers)
+    def __init__(self, layout: Layout, buffers: dict[str, Tensor], root: int = 0) -> None:
+        self.layout, self.by_name, self._root = layout, dict(buffers), root
         self._messages: list[Tensor] = []
         if layout.mesh.ranks == 1:
             return
@@ -81,4 +81,4 @@ class SharedBuffers:
 
     def broadcast(self) -> None:
         for message in self._messages:
-            self.layout.mesh.world.broadcast(message)
+            self.layout.mesh.world.broadcast(message, self._root)

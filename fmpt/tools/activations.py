@@ -1,30 +1,69 @@
-"""The peak memory of one forward and backward pass, traced with tensors that have shapes and no values."""
+"""The memory and arithmetic of one forward and backward pass, traced with tensors that have shapes and no values."""
 
+import itertools
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import optree
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import flop_registry
 
 from fmpt._compat import FakeTensorMode, TorchDispatchMode
 from fmpt.errors import Error, ModelError
-from fmpt.model.blocks import blocks_through
+from fmpt.model.blocks import Block, blocks_through
 from fmpt.model.copying import copy_model
 from fmpt.model.template import Template
+from fmpt.precision.regions import fp32_where_autocast_is_off
 from fmpt.precision.rules import autocast_rules
 from fmpt.precision.scopes import autocast
 from fmpt.runtime.batch import map_leaves
 from fmpt.runtime.recipe import Recipe
 from fmpt.sharding.layout import Layout
+from fmpt.sharding.pipeline.placement import blocks_to_stage
 
 
-class _Peak(TorchDispatchMode):
+class Mark(NamedTuple):
+    """How far forward has come."""
+
+    kept: int = 0  # bytes, for backward
+    flops: float = 0
+    carried: int = 0  # bytes that go into a block, and have a gradient
+
+
+class Part(NamedTuple):
+    """One stage's share of a pass."""
+
+    kept: int
+    flops: float
+    passed_on: int  # bytes to its neighbours
+
+
+class Pass(NamedTuple):
+    peak: int = 0  # bytes of activations, and of gradients that autograd has not yet handed over
+    flops: float = 0
+    blocks: Mapping[str, Mark] = {}  # as each is entered
+    end: Mark = Mark()  # of forward
+
+    def in_stages(self, staged: Mapping[str, int]) -> list[Part]:
+        """Backward is taken to divide as forward does."""
+        stages = range(1, max(staged.values(), default=0) + 1)
+        later = ((mark for name, mark in self.blocks.items() if staged[name] >= stage) for stage in stages)
+        marks = [Mark(), *(next(each, self.end) for each in later), self.end]
+        times = self.flops / (self.end.flops or 1)
+        return [
+            Part(last.kept - first.kept, (last.flops - first.flops) * times, first.carried + last.carried)
+            for first, last in itertools.pairwise(marks)
+        ]
+
+
+class _Meter(TorchDispatchMode):
     def __init__(self, known: list[Tensor]) -> None:
         super().__init__()
         self.sizes = {id(tensor.untyped_storage()): 0 for tensor in known}
-        self.now = self.most = 0
+        self.now = self.most = self.flops = 0
+        self.blocks: dict[str, Mark] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -38,14 +77,21 @@ class _Peak(TorchDispatchMode):
                 self.now += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage))
         self.most = max(self.most, self.now)
+        if count := flop_registry.get(getattr(op, "overloadpacket", op)):
+            self.flops += count(*args, **(kwargs or {}), out_val=result)
         return result
+
+    def block(self, block: Block, args: tuple, kwargs: dict) -> Any:
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        carried = [tensor for tensor in tensors if tensor.requires_grad] or tensors[:1]
+        self.blocks.setdefault(block.name, Mark(self.now, self.flops, sum(tensor.nbytes for tensor in carried)))
+        return block.forward(*args, **kwargs)
 
     def _free(self, key: int) -> None:
         self.now -= self.sizes.pop(key)
 
 
-def peak(recipe: Recipe, template: Template, layout: Layout, microbatch: Any) -> int:
-    """Bytes of activations and of gradients that autograd has not yet handed over."""
+def trace(recipe: Recipe, template: Template, layout: Layout, microbatch: Any) -> Pass:
     device = layout.device
 
     def fake(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -65,12 +111,15 @@ def peak(recipe: Recipe, template: Template, layout: Layout, microbatch: Any) ->
     try:
         with (
             mode,
-            _Peak(list(blanks.values())) as found,
+            _Meter(list(blanks.values())) as meter,
             autocast_rules(device),
+            fp32_where_autocast_is_off(device),
             blocks_through(blocks, recipe.block),
+            blocks_through({name: index.modules[name] for name in blocks_to_stage(index, None)}, meter.block),
         ):
             with autocast(device, layout.policy.dtype):
                 loss, _ = recipe.forward(model, batch)
+            end = Mark(meter.now, meter.flops)
             loss.backward()
     except Error:
         raise
@@ -79,7 +128,7 @@ def peak(recipe: Recipe, template: Template, layout: Layout, microbatch: Any) ->
             f"The model could not be traced without values ({type(error).__name__}: {str(error)[:200]}). If the batch "
             "is right, pass loss_fn=. A model that branches on its data cannot be traced: leave out batch=."
         ) from error
-    return found.most
+    return Pass(meter.most, meter.flops, meter.blocks, end)
 
 
 def _drop_grad(weight: Tensor) -> None:

@@ -11,22 +11,27 @@ from torch import Tensor, nn
 
 from fmpt import optim
 from fmpt._compat import BatchNorm
-from fmpt.checkpoint.whole import state_dict
+from fmpt.checkpoint.whole import Wholes
 from fmpt.errors import ConfigError
+from fmpt.integrations.bitsandbytes import as_ordinary
 from fmpt.model.copying import copy_model
 from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
+from fmpt.ops.stored import Form, decoded, store
+from fmpt.precision.four_bits import FourBits
 from fmpt.runtime import batch as batches
 from fmpt.runtime import rng
 from fmpt.runtime.metrics import loss_and_aux
 from fmpt.runtime.placement import criteria_on, on_device
-from fmpt.runtime.stages import wrap, wrappers
+from fmpt.runtime.pool import zeros
+from fmpt.runtime.stages import notes_of, wrap, wrappers
 from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.layout import aligned
 from fmpt.sharding.mesh import join
-from fmpt.state import State, layout_of, template_of
+from fmpt.state import State, conformed, layout_of, template_of
 from fmpt.step import Step, recipe_of, variant
-from fmpt.tools.precision import in_precision
+from fmpt.tools.precision import in_precision, with_exact_moments
 from fmpt.tools.table import Report
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -39,6 +44,8 @@ _CAUSES = {
     "those layers in eval mode, use GroupNorm, or accept the difference.",
     "coupled": "The cause is in the loss: it is not a mean over independent rows. It may be a sum, be random, "
     "or compare rows, as in-batch negatives and router losses do. Use a mean, or accum=1 with fmpt.gather.",
+    "padding": "The cause is in the model or the loss: its result depends on how long the padding is, as when a "
+    "convolution, a pooling or a mean runs over it. Mask the padding there, or leave out unpad.",
     "precision": "The same step in fp32 gives the plain result, so this is rounding, which the model magnifies. "
     "fp16 has three more bits than bf16.",
     "skipped": "The step was skipped at every loss scale, so there is nothing to compare. Run fmpt.diagnose.",
@@ -82,9 +89,14 @@ def _check(step: Step, model: Any, batch: Any, args: tuple) -> Check:
     with Agreement(join().world, "fmpt.check") as agreement:
         agreement.same = f"a batch with checksum {batches.checksum([batch])} (pass the whole batch, not a shard)"
         index = _plain_copy(model, device)
+        _round_quantized(step, index)
         plain = _Plain(step, index, [_plain_argument(arg, device) for arg in args])
         want = plain.gradient(_joined(batch) if isinstance(batch, batches.Microbatches) else batch)
-        cause, split_error = plain.why_cutting_matters(_pieces(step, batch), want)
+        pieces = _pieces(step, batch)
+        cause, split_error = plain.why_cutting_matters(pieces, want) if len(pieces) > 1 else ("none", 0.0)
+        if cause == "none" and wrappers(recipe_of(step).transforms, "regroup"):
+            cause, split_error = plain.why_cutting_matters(_pieces(step, batch, index), want)
+            cause = "none" if cause == "none" else "padding"
     got, dtype, factor = _applied(step, index.model, batch, args, _norm(want))
     plain_norm, want = _norm(want), {name: grad * factor for name, grad in want.items()}
     errors = {name: float((got[name] - grad).norm()) for name, grad in want.items()} if got else {}
@@ -106,6 +118,7 @@ def _check(step: Step, model: Any, batch: Any, args: tuple) -> Check:
     title = f"The law {verdict}: the gradient is off by {error:.1e} of its norm (tolerance {tolerance:g})."
     notes = [_CAUSES[cause]]
     notes += [f"Cutting the batch alone changes the fp32 gradient by {split_error:.1e}."] if split_error >= 1e-4 else []
+    notes += notes_of(recipe_of(step).transforms)
     header = ("worst weights", "of the whole norm", "of their own")
     return Check(title, header, rows, notes, ok=cause == "none", error=error, tolerance=tolerance, cause=cause)
 
@@ -116,8 +129,12 @@ def _plain_argument(arg: Any, device: torch.device) -> Any:
 
 def _plain_copy(model: Any, device: torch.device) -> ModelIndex:
     """The model in fp32, with all randomness off but BatchNorm as it was. A state gives its model, frozen."""
+    model = model if isinstance(model, State) else as_ordinary(model)
     template = template_of(model) if isinstance(model, State) else Template.of(model)
-    source = {**model.buffers, **state_dict(model)} if isinstance(model, State) else ModelIndex(model).tensors
+    if isinstance(model, State):
+        source = Wholes(conformed(model), torch.float32).read(template.index.tensors)
+    else:
+        source = ModelIndex(model).tensors
     if any(values.is_meta for values in source.values()):
         raise ConfigError("fmpt.check needs real weights for the plain result. Build a small version of the model.")
     real = {}
@@ -135,15 +152,30 @@ def _plain_copy(model: Any, device: torch.device) -> ModelIndex:
     return index
 
 
-def _pieces(step: Step, batch: Any) -> list[tuple[Any, float]]:
+def _round_quantized(step: Step, index: ModelIndex) -> None:
+    """The law is about the model that a step computes with."""
+    for bucket in recipe_of(step).layout(Template.of_blanks(index.model), groups={}).buckets:
+        if bucket.codec is None:
+            continue
+        codec = FourBits(bucket.codec.name)
+        for weight in bucket.weights:
+            values = index.weights[weight.name].data
+            stored = Form(aligned(values.numel()), values.dtype, values.device, codec).make(zeros)
+            store(stored, values.flatten())
+            values.copy_(decoded(stored)[: values.numel()].view_as(values))
+
+
+def _pieces(step: Step, batch: Any, regrouped_for: ModelIndex | None = None) -> list[tuple[Any, float]]:
     """All data ranks' microbatches, with their weights."""
-    given = isinstance(batch, batches.Microbatches)
-    items = batch if given else [batch]
-    shards = [shard for item in items for shard in batches.cut(item, step.data_ranks, range(step.data_ranks))]
-    cut = shards if given else [piece for shard in shards for piece in recipe_of(step).split(shard)]
-    return [
-        (piece, weight) for piece, weight in zip(cut, batches.weigh(recipe_of(step).weight, cut), strict=True) if weight
-    ]
+    recipe = recipe_of(step)
+    cut: list[Any] = []
+    for rank in range(step.data_ranks):
+        if isinstance(batch, batches.Microbatches):
+            own = [batches.cut(item, step.data_ranks, [rank])[0] for item in batch]
+        else:
+            own = recipe.split(batches.cut(batch, step.data_ranks, [rank])[0])
+        cut += recipe.regroup(regrouped_for, own) if regrouped_for else own
+    return [(piece, weight) for piece, weight in zip(cut, batches.weigh(recipe.weight, cut), strict=True) if weight]
 
 
 def _joined(pieces: batches.Microbatches) -> Any:
@@ -190,7 +222,7 @@ class _Plain:
             {n: torch.zeros_like(g) for n, g in want.items()},
             [],
         )
-        if len(pieces) < 2:
+        if not pieces:
             return "none", 0.0
         for piece, weight in pieces:
             gradient = self.gradient(piece)
@@ -212,7 +244,7 @@ def _applied(step: Step, model: Any, batch: Any, args: tuple, norm: float) -> tu
 
     Also gives the compute dtype, and the factor by which built-in transforms would adjust a gradient of that `norm`.
     """
-    step = variant(step, optimizer=optim.sgd(0, momentum=0.5))
+    step = variant(step, [with_exact_moments()], optim.sgd(0, momentum=0.5))
     with warnings.catch_warnings(action="ignore"):  # of eval mode, and of what the report explains
         state = step.init(model)
         grads = step.gradients(state, step.shard(batch), *args)

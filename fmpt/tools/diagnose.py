@@ -1,5 +1,6 @@
 """`fmpt.diagnose`: replays a step to find why it is skipped."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,10 +8,12 @@ import torch
 
 from fmpt import optim
 from fmpt.errors import listing
+from fmpt.fusion.deferred import not_deferring
 from fmpt.runtime.grads import raw_sums
+from fmpt.runtime.stages import notes_of
 from fmpt.sharding.flat import Flat
 from fmpt.state import State, layout_of, require_state
-from fmpt.step import Step, variant
+from fmpt.step import Step, recipe_of, variant
 from fmpt.tools.precision import in_precision
 from fmpt.tools.probe import BACKWARD, INPUT, Fault, Probe
 from fmpt.tools.table import Report
@@ -77,9 +80,9 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
         wide = _replay(other, other.init(state), batch, args)
         underflow = _lost(seen.sums, wide.sums)
 
-    spoilt = [name for name, part in {**state.params, **state.buffers}.items() if part.isnan().any()]
+    spoilt = [name for name, part in itertools.chain(state.params.items(), state.buffers.items()) if part.isnan().any()]
     spoilt += [name for name, part in state.master.items() if part.isinf().any()]
-    spoilt = list(dict.fromkeys(name for names in layout.mesh.world.share(spoilt) for name in names))
+    spoilt = layout.mesh.world.union(spoilt)
     cause, found = _cause(first, seen, wide, bool(spoilt))
     fault, rank = found or (None, None)
     where = None
@@ -101,7 +104,15 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
         remedy = 'Many gradients underflow. Raise the scale, or use amp="bf16".'
     microbatch = fault.microbatch if fault else None
     fields: dict[str, Any] = {"cause": cause, "where": where, "rank": rank, "microbatch": microbatch}
-    return Diagnosis(finding, (), rows, [remedy], ok=cause == "none", underflow=underflow, **fields)
+    return Diagnosis(
+        finding,
+        (),
+        rows,
+        [remedy, *notes_of(recipe_of(step).transforms)],
+        ok=cause == "none",
+        underflow=underflow,
+        **fields,
+    )
 
 
 def _cause(first: _Replay, lowest: _Replay, wide: _Replay | None, spoilt: bool) -> tuple[str, tuple[Fault, int] | None]:
@@ -128,7 +139,7 @@ def _cause(first: _Replay, lowest: _Replay, wide: _Replay | None, spoilt: bool) 
 
 def _replay(step: Step, state: State, batch: Any, args: tuple) -> _Replay:
     probe = Probe()
-    with torch.compiler.set_stance("force_eager"):  # the probe must see each module run
+    with torch.compiler.set_stance("force_eager"), not_deferring():  # the probe must see each module's values
         grads = variant(step, [probe.transform]).gradients(state, batch, *args)
     found = layout_of(state).mesh.world.share(min(probe.faults, default=None))
     faults = [(Fault(*fault), rank) for rank, fault in enumerate(found) if fault]

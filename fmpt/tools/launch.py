@@ -16,10 +16,11 @@ from typing import Any
 
 import torch
 
-from fmpt.errors import ConfigError, Error, RankError, require_count
+from fmpt.errors import ConfigError, Error, RankError, require_count, require_function, require_kind
 from fmpt.sharding.comm.startup import running_ranks
 from fmpt.tools.transfer import Pickler, Unpickler
 
+_MOST_WORKERS = 256  # each takes a few hundred megabytes
 _GRACE = 2.0  # seconds for the other ranks to report, after the first has failed
 
 
@@ -28,10 +29,11 @@ def launch(fn: Callable[..., Any], nprocs: int, args: Iterable[Any] = ()) -> Any
 
     The workers are fresh interpreters, so this process may have used CUDA or threads. Rank 0's output shows as it
     comes. If a rank fails, or this call is interrupted, all are stopped. A `State` that is returned arrives whole.
+    All ranks seed torch alike, with a number that is drawn here.
     """
-    require_count("nprocs", nprocs)
-    if not callable(fn) or not isinstance(args, tuple | list):
-        raise ConfigError("launch takes a function and a tuple of its arguments: fmpt.launch(train, 2, args=(state,)).")
+    require_count("nprocs", nprocs, most=_MOST_WORKERS)
+    require_function("fn", fn, "args")
+    require_kind("args", args, tuple | list, "a tuple of the function's arguments, such as (state,)")
     if running_ranks() > 1:
         raise ConfigError(
             "fmpt.launch was called on a rank that torchrun or launch has started. Call the function itself."
@@ -54,7 +56,7 @@ def _write_job(path: Path, fn: Callable[..., Any], args: tuple) -> tuple[type, .
     with open(path, "wb") as file:
         pickler = Pickler(file)
         try:
-            pickler.dump((fn, args))
+            pickler.dump((fn, args, int(torch.randint(1 << 62, (), device="cpu"))))
         except Error:
             raise
         except Exception as error:

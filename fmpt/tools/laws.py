@@ -14,6 +14,7 @@ from fmpt import optim
 from fmpt.build import build_step
 from fmpt.checkpoint.load import load
 from fmpt.checkpoint.save import save
+from fmpt.errors import require_kind
 from fmpt.runtime import rng
 from fmpt.runtime.inventory import contents
 from fmpt.runtime.stages import Transform
@@ -39,6 +40,8 @@ def check_transform(*transforms: Transform) -> Laws:
 
     Run it on several ranks of one machine, as with `fmpt.launch`: on one rank nothing is sharded.
     """
+    for transform in transforms:
+        require_kind("transforms", transform, Transform, "a fmpt.Transform")
     trial, world = _Trial(transforms), join().world
     laws: dict[str, Callable[[], str | None]] = {
         "the order of transforms does not matter": trial.order,

@@ -1,38 +1,38 @@
-"""`fmpt.plan`: the memory that a rank needs at each setting, worked out without any weights."""
+"""`fmpt.plan`: the settings that could train a model, and which of them fit, worked out without any weights."""
 
 import dataclasses
 import itertools
 import re
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fmpt import optim
 from fmpt.build import ADAMW, build_step
-from fmpt.errors import ConfigError, require_count, require_number
+from fmpt.errors import (
+    MOST_RANKS,
+    ConfigError,
+    invalid,
+    listing,
+    require_count,
+    require_function,
+    require_number,
+    shown,
+)
+from fmpt.integrations.bitsandbytes import as_ordinary
 from fmpt.model.blocks import find_blocks
 from fmpt.model.template import Template
-from fmpt.runtime.pool import KEPT
-from fmpt.sharding import flat
-from fmpt.sharding.comm.group import FEW
-from fmpt.sharding.layout import Layout
-from fmpt.sharding.mesh import Mesh
+from fmpt.optim import slots
+from fmpt.optim.protocol import require_optimizer
+from fmpt.runtime.stages import Transform, notes_of
+from fmpt.sharding.mesh import Mesh, divisors
+from fmpt.sharding.pipeline.placement import blocks_to_stage
 from fmpt.step import recipe_of
-from fmpt.tools import activations
+from fmpt.tools import activations, footprint
+from fmpt.tools.settings import Cluster, Setting, estimate
 from fmpt.tools.table import Report, size_text
+from fmpt.transforms.zero_shard import zero_shard
 
-
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    keywords: dict[str, Any]  # for `build_step`
-    state: int  # weights, masters, moments and gradients on the device
-    in_flight: int
-    activations: int
-    host: int  # what offload moves off the device
-
-    @property
-    def total(self) -> int:
-        return self.state + self.in_flight + self.activations
+_SHOWN = 12  # rows, of the many layouts of a cluster
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -50,81 +50,134 @@ def plan(
     loss_fn: Callable[..., Any] | None = None,
     amp: str | None = "bf16",
     optimizer: optim.Optimizer = ADAMW,
+    fuse: bool = False,
+    unpad: bool | Transform = False,
+    compact: bool | Transform = False,
+    quantize: str | Transform | None = None,
+    accum: int = 1,
+    per_machine: int | None = None,
+    bandwidths: Sequence[float | str] | None = None,
+    flops: float = 4e14,
 ) -> Plan:
     """A rank's peak bytes at each ZeRO level, with and without `remat` and `offload`, and the cheapest that fits.
 
     `model` may be on the meta device. `memory` is a rank's, in bytes or as "80GiB". `batch` is one microbatch of one
-    rank, of which only shapes are read; without it activations are left out. All settings donate.
+    rank, of which only shapes are read; without it activations are left out. All settings donate, and have the
+    keywords from `fuse` to `accum` as given. For `unpad` the mask is read too. For `fuse`, all positions have labels.
+
+    With the ranks `per_machine` and two `bandwidths`, it adds pipelines and sharding within groups, and ranks all by
+    a model of a step's time. Those are the bytes a second from a rank to its own machine, and from a machine to the
+    others. `flops` is what a rank achieves a second. A pipeline takes the microbatches of all of its ranks.
     """
-    require_count("ranks", ranks)
-    limit, template = _bytes(memory), Template.of(model)
+    require_count("ranks", ranks, most=MOST_RANKS)
+    require_count("accum", accum)
+    require_optimizer(optimizer)
+    if loss_fn is not None:
+        require_function("loss_fn", loss_fn, "a model and a batch")
+    limit = None if memory is None else _bytes("memory", memory)
+    cluster, template = _cluster(ranks, per_machine, bandwidths, flops), Template.of(as_ordinary(model))
     loss_fn, mesh = loss_fn or activations.any_loss, Mesh.of(ranks)
     remats = [False, True] if batch is not None and find_blocks(template.index) else [False]
-    peaks = dict.fromkeys(remats, 0)
+    passes, remarks = dict.fromkeys(remats, activations.Pass()), []
+    given: dict[str, Any] = {"fuse": fuse, "unpad": unpad, "compact": compact}
+    given = {name: value for name, value in given.items() if value is not False}
+    if quantize is not None:
+        given["quantize"] = quantize
+    assignment = slots.assign(optimizer, template)
+    kept = footprint.Slots(assignment.slots)
     for remat in remats if batch is not None else ():
-        recipe = recipe_of(build_step(loss_fn, amp=amp, remat=remat))
-        peaks[remat] = activations.peak(recipe, template, recipe.layout(template, mesh), batch)
+        recipe = recipe_of(build_step(loss_fn, amp=amp, remat=remat, **given))
+        (microbatch,) = recipe.regroup(template.index, [batch])
+        passes[remat] = activations.trace(recipe, template, recipe.layout(template, mesh), microbatch)
+        remarks = notes_of(recipe.transforms)
 
-    settings = []
-    for offload, remat, zero in itertools.product([False, True], remats, range(4 if ranks > 1 else 1)):
-        keywords: dict[str, Any] = {"amp": amp, "zero": zero, "remat": remat, "offload": offload, "donate": True}
-        layout = recipe_of(build_step(loss_fn, **keywords)).layout(template, mesh)
-        device, host = _held(layout, len(optimizer.moments))
-        settings.append(Setting(keywords, device, _in_flight(layout), peaks[remat], host))
+    settings, spreads = [], list(_spreads(ranks, cluster, len(blocks_to_stage(template.index, None)), accum))
+    for offload, spread in itertools.product([False, True], spreads):
+        step = build_step(loss_fn, amp=amp, offload=offload, **spread, **given)
+        layout = recipe_of(step).layout(template, mesh, assignment.groups)
+        for remat in remats:
+            keywords = {"amp": amp, **spread, "remat": remat, "offload": offload, "donate": True, **given}
+            settings.append(estimate(keywords, layout, kept, passes[remat], cluster))
+    settings.sort(key=lambda each: (each.keywords["offload"], each.seconds or 0, each.keywords["remat"]))
+    if batch is None:
+        remarks.append("Activations and arithmetic are not counted: pass batch=.")
+    count = sum(weight.numel for weight in layout.weights)
+    return _report(f"{count:,} parameters on {ranks} rank(s)", settings, limit, remarks)
+
+
+def _spreads(ranks: int, cluster: Cluster | None, blocks: int, accum: int) -> Iterator[dict[str, Any]]:
+    """Stages and groups are whole machines, unless there is only one."""
+    machine = cluster.per_machine if cluster else ranks
+    depths = divisors(ranks // machine if ranks > machine else ranks) if cluster else [1]
+    for pp in (depth for depth in depths if depth <= max(blocks, 1)):
+        data_ranks = ranks // pp
+        groups = [size for size in divisors(data_ranks)[:-1] if size % machine == 0 and size > 1]
+        levels: list[Any] = list(range(4 if data_ranks > 1 else 1))
+        levels += [zero_shard(level, within=size) for level in (1, 2, 3) for size in groups]
+        more = {name: count for name, count in {"pp": pp, "accum": accum * pp}.items() if count > 1}
+        yield from ({"zero": level, **more} for level in levels)
+
+
+def _report(title: str, settings: list[Setting], limit: float | None, remarks: list[str]) -> Plan:
     fitting = [setting for setting in settings if limit is None or setting.total <= limit]
-    rows = [
-        (
-            *(str(setting.keywords[key]) for key in ("zero", "remat", "offload")),
-            *map(size_text, (setting.state, setting.in_flight, setting.activations, setting.total, setting.host)),
-            "" if limit is None else "yes" if setting in fitting else "no",
-        )
-        for setting in settings
-    ]
-    best = fitting[0].keywords if fitting else None
+    best, is_timed = fitting[0].keywords if fitting else None, settings[0].seconds is not None
+    listed = (fitting or sorted(settings, key=lambda setting: setting.total))[:_SHOWN] if is_timed else settings
+    rows = [_row(setting, limit) for setting in listed]
     notes = [
         f"The cheapest that fits: {', '.join(f'{key}={value!r}' for key, value in best.items())}."
         if best
-        else "Nothing fits. Use more ranks or tp=, a smaller microbatch with accum=, or freeze weights as LoRA does.",
-        "Activations are not counted: pass batch=." if batch is None else "The device's own runtime comes on top.",
+        else "Nothing fits. Use more ranks or tp=, smaller microbatches, compact=True, or LoRA with quantize=.",
+        "The device's own runtime comes on top.",
+        *remarks,
     ]
-    count = sum(weight.numel for weight in layout.weights)
-    title = f"{count:,} parameters on {ranks} rank(s)" + (f" of {size_text(limit)}" if limit else "")
-    header = ("zero", "remat", "offload", "state", "in flight", "activations", "total", "host", "fits" if limit else "")
-    return Plan(title, header, rows, notes, settings=settings, best=best)
+    if is_timed:
+        notes.append(f"{len(fitting)} of {len(settings)} settings fit. Times are a model, without latency or overlap.")
+    title += f" of {size_text(limit)}" if limit else ""
+    return Plan(title, list(rows[0]), [list(row.values()) for row in rows], notes, settings=settings, best=best)
 
 
-def _held(layout: Layout, moments: int) -> tuple[int, int]:
-    """Bytes on the device, and on the host. Gradient sums are whole below level 2, as with several microbatches."""
-    params = sum(size * dtype.itemsize for size, dtype, _ in flat.describe(layout, "params"))
-    shards = [4 * size for size, _, _ in flat.describe(layout, "master")]
-    masters = sum(
-        size for size, bucket in zip(shards, layout.trainable, strict=True) if not layout.master_is_view(bucket)
-    )
-    grads = sum(shards) if "grads" in layout.sharded else sum(4 * bucket.size for bucket in layout.trainable)
-    movable = masters + moments * sum(shards)
-    return (params + grads, movable) if layout.policy.offload else (params + grads + movable, 0)
+def _row(setting: Setting, limit: float | None) -> dict[str, str]:
+    keywords, zero = setting.keywords, setting.keywords["zero"]
+    sharding = zero.settings if isinstance(zero, Transform) else {"level": zero}
+    row = {"zero": str(sharding["level"]), "remat": str(keywords["remat"]), "offload": str(keywords["offload"])}
+    sizes = {"state": setting.state, "in flight": setting.in_flight, "activations": setting.activations}
+    row |= {name: size_text(size) for name, size in {**sizes, "total": setting.total, "host": setting.host}.items()}
+    if setting.seconds is not None and setting.across is not None:
+        row = {"pp": str(keywords.get("pp", 1)), "within": str(sharding.get("within", "")), **row}
+        row |= {"leaves a machine": size_text(setting.across), "seconds": f"{setting.seconds:.3g}"}
+    if limit is not None:
+        row["fits"] = "yes" if setting.total <= limit else "no"
+    return row
 
 
-def _in_flight(layout: Layout) -> int:
-    """Scratch buffers. For each size of bucket a few are kept; of the huge ones, one is in use at a time."""
-    ranks, eager, depth = layout.mesh.data_ranks, "grads" in layout.sharded, layout.overlap
-    narrow = eager and ranks <= FEW
-    bins = Counter(b.size * (b.dtype.itemsize if narrow else 4) for b in layout.trainable)
-    gathered = Counter(b.size * b.dtype.itemsize for b in layout.buckets if "params" in layout.sharded)
-    has_inboxes = ranks <= FEW and (narrow or layout.device.type == "cpu")
-    buffers = [(size // ranks, (ranks - 1) * min(count, depth)) for size, count in bins.items() if has_inboxes]
-    buffers += [(size, min(count - 1, 1 + depth)) for size, count in bins.items() if eager]
-    buffers += [(size, min(count, 2 + depth)) for size, count in gathered.items()]
-    huge = [size * count for size, count in buffers if size > KEPT and count == 1]
-    return sum(size * count for size, count in buffers) - sum(huge) + max(huge, default=0) * (len(huge) > 1)
+def _cluster(ranks: int, per_machine: int | None, bandwidths: Any, flops: float) -> Cluster | None:
+    require_number("flops", flops, above=0)
+    if per_machine is None and bandwidths is None:
+        return None
+    if per_machine is None or bandwidths is None:
+        raise ConfigError('per_machine and bandwidths go together, as in per_machine=8, bandwidths=("300GB", "25GB").')
+    require_count("per_machine", per_machine)
+    if ranks > per_machine and ranks % per_machine:
+        raise invalid("per_machine", per_machine, f"one that divides the {ranks} ranks: {listing(divisors(ranks))}")
+    if not isinstance(bandwidths, list | tuple) or len(bandwidths) != 2:
+        raise invalid("bandwidths", bandwidths, 'bytes a second within a machine and out of it, as ("300GB", "25GB")')
+    return Cluster(min(per_machine, ranks), _rate(bandwidths[0]), _rate(bandwidths[1]), flops)
 
 
-def _bytes(memory: float | str | None) -> float | None:
-    if isinstance(memory, str):
-        found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(I?)B?\s*", memory.upper())
+def _rate(rate: float | str) -> float:
+    """Networks are sold in bits, which a small b stands for."""
+    if not isinstance(rate, str):
+        return _bytes("bandwidths", rate)
+    size = re.sub(r"(/s|ps)\s*$", "", rate)
+    bits, in_bits = re.subn(r"(?<=[KMGT])b(it)?$", "", size)
+    return _bytes("bandwidths", bits) / (8 if in_bits else 1)
+
+
+def _bytes(name: str, size: float | str) -> float:
+    if isinstance(size, str):
+        found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(I?)B?\s*", size.upper())
         if not found:
-            raise ConfigError(f'memory={memory!r} is not a size. Write bytes as a number, or "24GB" or "80GiB".')
-        memory = float(found[1]) * (1024 if found[3] else 1000) ** ("KMGT".index(found[2]) + 1)
-    if memory is not None:
-        require_number("memory", memory, least=1024)
-    return memory
+            raise ConfigError(f'{name}={shown(size)} is not a size. Write bytes as a number, or "24GB" or "80GiB".')
+        size = float(found[1]) * (1024 if found[3] else 1000) ** ("KMGT".index(found[2]) + 1)
+    require_number(name, size, least=1024)
+    return size

@@ -1,4 +1,4 @@
-"""A transform with which the tools replay a step in another precision, whichever transform chose its own."""
+"""Transforms with which the tools replay a step in another precision, whichever transform chose its own."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,11 +13,18 @@ from fmpt.state import State
 INNERMOST = 1000
 
 
+def with_exact_moments() -> Transform:
+    def layout(inner: Stage, index: Any, policy: Policy) -> Policy:
+        return inner(index, replace(policy, moment_bits=32))
+
+    return Transform("fmpt.with_exact_moments", depth=INNERMOST, layout=layout)
+
+
 def in_precision(dtype: torch.dtype) -> Transform:
     """Compute in `dtype`, which needs no loss scale."""
 
     def layout(inner: Stage, index: Any, policy: Policy) -> Policy:
-        return inner(index, replace(policy, dtype=dtype, loss_scale=1.0))
+        return inner(index, replace(policy, dtype=dtype, loss_scale=1.0, master_bits=None))
 
     def init(inner: Stage, state: State) -> State:
         return inner(state.replace(scaler=Scaler.start(1, state.step.device)))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fmpt._compat import next_node_number, node_number, own_children
-from fmpt.model.originals import nodes_behind
+from fmpt.model.graph import nodes_behind
 from fmpt.runtime.batch import leaves
 from fmpt.runtime.call import current
 from fmpt.runtime.stages import Stage, Transform

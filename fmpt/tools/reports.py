@@ -3,6 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from torch import Tensor
+
+from fmpt.ops.stored import Encoded, arrays_of
 from fmpt.runtime.inventory import contents
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import dtype_name
@@ -23,18 +26,24 @@ def memory(state: State) -> Memory:
     layout, seen = layout_of(require_state(state, "fmpt.memory")), set()
     held: Counter[tuple[str, str, str]] = Counter()
     for path, item in sorted(contents(state).items(), key=lambda entry: entry[0] != "params"):
-        for at, leaf in enumerate(item.buckets if isinstance(item, Flat) else [item]):
-            field = path if isinstance(item, Flat) else "buffers" if path.startswith("buffers/") else "other"
-            field += " (frozen)" if at >= len(layout.trainable) and path == "params" else ""
-            storage = leaf.untyped_storage()
-            if storage.data_ptr() not in seen:
-                seen.add(storage.data_ptr())
-                held[field, dtype_name(leaf.dtype), str(leaf.device)] += storage.nbytes()
+        for at, stored in enumerate(item.stored if isinstance(item, Flat) else [item]):
+            field = _field(path, item) + " (frozen)" * (at >= len(layout.trainable) and path == "params")
+            kind = stored.codec.name if isinstance(stored, Encoded) else dtype_name(stored.dtype)
+            for storage in map(Tensor.untyped_storage, arrays_of(stored)):
+                if storage.nbytes() and storage.data_ptr() not in seen:
+                    seen.add(storage.data_ptr())
+                    held[field, kind, str(stored.device)] += storage.nbytes()
     total = sum(held.values())
     rows = [*((*key, size_text(nbytes)) for key, nbytes in held.items()), ("total", "", "", size_text(total))]
     notes = ["A step adds gradients and activations, and a second state unless it donates."]
     title = f"Memory on rank {layout.mesh.rank} ({layout.settings})"
     return Memory(title, ("field", "dtype", "device", "size"), rows, notes, total=total, bytes=dict(held))
+
+
+def _field(path: str, item: object) -> str:
+    if isinstance(item, Flat):
+        return path
+    return next((field for field in ("buffers", "opt_state/whole") if path.startswith(f"{field}/")), "other")
 
 
 def splits(state: State) -> Report:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fmpt.model.attributes import Edits
 from fmpt.model.template import Template
+from fmpt.optim.slots import slots_in
 from fmpt.runtime import inventory
 from fmpt.sharding import flat
 from fmpt.sharding.comm.agree import Agreement
@@ -19,7 +20,7 @@ from fmpt.sharding.flat import Flat, is_flat
 from fmpt.sharding.layout import HOST
 from fmpt.sharding.mesh import Mesh
 from fmpt.sharding.packing import pack
-from fmpt.state import State, Static, edits_of, fields_of, layout_of, moments_of, ready, template_of, with_fields
+from fmpt.state import State, Static, edits_of, fields_of, layout_of, ready, template_of, with_fields
 
 
 class Pickler(cloudpickle.Pickler):
@@ -37,7 +38,7 @@ class Pickler(cloudpickle.Pickler):
             state = _whole(ready(thing))
             return _state, (template_of(state), edits_of(state), fields_of(state))
         if isinstance(thing, Flat):
-            return Flat, (thing.layout, thing.kind, thing.buckets)
+            return Flat, (thing.layout, thing.kind, thing.stored)
         if type(thing) is Tensor and thing.is_cuda:  # torch would put it back on the GPU that it came from
             return _on_own_gpu, (thing.detach().cpu(), thing.requires_grad)
         if isinstance(thing, torch.device) and thing.type == "cuda" and thing.index is not None:
@@ -72,14 +73,12 @@ def _whole(state: State) -> State:
     if old.is_spread:
         with Agreement(old.mesh.world, "fmpt.launch to return a sharded state"):
             pass
-    layout = pack(
-        template_of(state).entries, dataclasses.replace(old.policy, mesh=Mesh(), device=HOST, splits={}, pairs=())
-    )
+    alone = dataclasses.replace(old.policy, mesh=Mesh(), device=HOST, splits={}, pairs=(), stages={}, staged={})
+    layout = pack(template_of(state).entries, alone)
 
     def blank(item: Any) -> Any:
-        return flat.zeros(layout, item.kind) if isinstance(item, Flat) else item.to(HOST)
+        return flat.plain_zeros(layout, item.kind) if isinstance(item, Flat) else item.to(HOST)
 
     extras = optree.tree_map(blank, state.extras, is_leaf=is_flat, namespace="fmpt")
-    return inventory.carry(
-        state, template_of(state), layout, moments_of(state), lambda fresh: with_fields(fresh, extras=extras)
-    )
+    slots = slots_in(old, state.opt_state)
+    return inventory.carry(state, template_of(state), layout, slots, lambda fresh: with_fields(fresh, extras=extras))

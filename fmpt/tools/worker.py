@@ -10,6 +10,7 @@ import time
 import traceback
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from fmpt.checkpoint.background import finish
@@ -29,7 +30,8 @@ def _run(folder: Path, rank: int, ranks: int) -> None:
     world = join().world
     with open(folder / "job", "rb") as file:
         job = pickle.Unpickler(file)
-        (function, args), classes = job.load(), job.load()
+        (function, args, seed), classes = job.load(), job.load()
+    torch.manual_seed(seed)
     result = function(*args)
     finish()
     # Every rank pickles its result, because gathering a sharded state takes them all.

@@ -6,10 +6,12 @@ from fmpt.errors import require_count
 from fmpt.runtime.batch import cut
 from fmpt.runtime.stages import Stage, Transform
 
+_MOST = 1 << 16
+
 
 def accumulate(n: int) -> Transform:
     """Split each batch's rows into `n` microbatches, unevenly if need be. One call is still one update."""
-    require_count("accum", n)
+    require_count("accum", n, most=_MOST)
 
     def split(inner: Stage, batch: Any) -> list[Any]:
         return [piece for part in cut(batch, n, range(n)) for piece in inner(part)]

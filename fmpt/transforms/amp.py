@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from fmpt.errors import ConfigError, require_count, require_number
-from fmpt.integrations import huggingface
+from fmpt.errors import ConfigError, require_count, require_number, shown
+from fmpt.integrations.huggingface import layers
 from fmpt.model.index import ModelIndex
+from fmpt.precision import kept
 from fmpt.precision.scaler import Scaler
 from fmpt.runtime.grads import Grads
 from fmpt.runtime.stages import Stage, Transform
@@ -33,10 +34,10 @@ def amp(
     fp16 scales the loss. The scale grows after `growth_interval` clean steps in a row. It backs off at each overflow
     but the first `hysteresis - 1` since it last grew, down to `min_scale`. `loss_scale` fixes it, in either dtype.
     """
-    dtype = next((name for name, value in _DTYPES.items() if value == dtype), dtype)
+    dtype = next((name for name, value in _DTYPES.items() if value is dtype), dtype)
     if not isinstance(dtype, str) or dtype not in _DTYPES:
-        raise ConfigError(f'amp={dtype!r} is not supported. Use "fp16", "bf16", or None for fp32.')
-    require_number("min_scale", min_scale, above=0)
+        raise ConfigError(f'amp={shown(dtype)} is not a dtype to compute in. Use "fp16", "bf16", or None for fp32.')
+    require_number("min_scale", min_scale, above=0, below=2 * _LARGEST)
     require_number("init_scale", init_scale, least=min_scale, below=2 * _LARGEST)
     require_number("growth_factor", growth_factor, least=1)
     require_number("backoff_factor", backoff_factor, above=0, below=1)
@@ -48,6 +49,8 @@ def amp(
     first = float(init_scale if dynamic else loss_scale or 1)
 
     def layout(inner: Stage, index: Any, policy: Policy) -> Policy:
+        if index:
+            policy = replace(policy, fp32=kept.fp32_weights(index, _DTYPES[dtype]))
         return inner(index, replace(policy, dtype=_DTYPES[dtype], loss_scale=None if dynamic else first))
 
     def init(inner: Stage, state: State) -> State:
@@ -78,6 +81,10 @@ def amp(
 
 
 def _prepare(inner: Stage, model: Any, layout: Layout) -> Any:
-    if layout.policy.dtype != torch.float32:
-        huggingface.fuse_gelu(ModelIndex(model).modules.values())
-    return inner(model, layout)
+    if layout.policy.dtype == torch.float32:
+        return inner(model, layout)
+    index = ModelIndex(model)
+    layers.fuse_gelu(index.modules.values())
+    model = inner(model, layout)  # first, since it may give a layer another forward
+    kept.run_in_fp32(index, layout.policy.dtype, layout.device)
+    return model

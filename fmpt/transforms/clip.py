@@ -8,7 +8,7 @@ from fmpt.state import State
 
 def clip(max_norm: float) -> Transform:
     """Scale the gradient down so that its global norm is at most `max_norm`."""
-    require_number("clip", max_norm, above=0)
+    require_number("clip's max_norm", max_norm, above=0)
 
     def adjust(inner: Stage, state: State, grads: Grads) -> Grads:
         factor = (max_norm / (grads.norm + 1e-6)).clamp(max=1)

@@ -9,7 +9,7 @@ import torch
 
 from fmpt._compat import recompile_limit
 from fmpt.model.blocks import Block, find_blocks
-from fmpt.model.compilable import dense_weights, opaque_split_layers
+from fmpt.model.compilable import compilable, drops_out_in_a_pair, switches_autocast
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.stages import Stage, Transform
 from fmpt.sharding.layout import Policy
@@ -32,12 +32,11 @@ def _layout(inner: Stage, index: ModelIndex | None, policy: Policy) -> Policy:
 
 def _block(inner: Stage, block: Block, args: tuple, kwargs: dict) -> Any:
     trusted = block.module in _have_run
-    compiled = block._replace(forward=functools.partial(_compiled(), block.forward))
-    with (
-        dense_weights(block.name, block.module, trusted),
-        opaque_split_layers(block.module),
-        recompile_limit(_VARIANTS),
-    ):
+    reseeds = drops_out_in_a_pair(block.module)
+    compiled = block
+    if not switches_autocast(block.module):
+        compiled = block._replace(forward=functools.partial(_compiled(reseeds), block.forward))
+    with compilable(block.name, block.module, trusted, reseeds), recompile_limit(_VARIANTS):
         output = inner(compiled, args, kwargs)
     if torch.is_grad_enabled():
         _have_run.add(block.module)
@@ -45,5 +44,7 @@ def _block(inner: Stage, block: Block, args: tuple, kwargs: dict) -> Any:
 
 
 @functools.cache
-def _compiled() -> Any:
-    return torch.compile(lambda forward, /, *args, **kwargs: forward(*args, **kwargs))
+def _compiled(reseeds: bool) -> Any:
+    """The compiler's own random numbers are seeded once a graph, so a block that reseeds draws with torch's kernels."""
+    options: dict[str, Any] = {"fallback_random": True} if reseeds else {}
+    return torch.compile(lambda forward, /, *args, **kwargs: forward(*args, **kwargs), options=options)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fmpt.ops.operands import Coefficients, Rule, Update
+from fmpt.ops.stored import Encoded
 from fmpt.runtime.stages import Stage, Transform
 from fmpt.sharding.layout import HOST, Policy
 
@@ -25,21 +26,30 @@ def offload() -> Transform:
         staged: dict[int, Tensor] = {}
 
         def on_host() -> Iterator[Update]:
-            arriving = down.fetch(shards[0].grad)
-            for index, shard in enumerate(shards):
-                grad, arrived = arriving
+            arriving = _fetched(down, shards[0])
+            for index in range(len(shards)):
+                shard, arrived = arriving
                 if index + 1 < len(shards):  # the next gradient travels while this shard is updated
-                    arriving = down.fetch(shards[index + 1].grad)
+                    arriving = _fetched(down, shards[index + 1])
                 arrived.synchronize()
                 assert shard.params is not None
                 staged[index] = down.host_like(shard.params)
-                yield shard._replace(grad=grad, params=staged[index], threads=_threads(coefficients.factor.device))
+                yield shard._replace(params=staged[index], threads=_threads(coefficients.factor.device))
 
         for index in inner(on_host(), rule, Coefficients(*(column.to(HOST) for column in coefficients))):
             up.copy(shards[index].params, staged.pop(index)).wait()
             yield index
 
     return Transform("offload", depth=-40, layout=layout, write=write)
+
+
+def _fetched(lane: "_Lane", shard: Update) -> tuple[Update, Any]:
+    """Start to bring a shard's gradient to the host, and its compute weights too if its master is a correction."""
+    master, *moments = shard.old
+    if isinstance(master, Encoded) and master.base is not None:
+        shard = shard._replace(old=(replace(master, base=lane.fetch(master.base)[0]), *moments))
+    grad, arrived = lane.fetch(shard.grad)
+    return shard._replace(grad=grad), arrived
 
 
 def _threads(device: torch.device) -> int:

@@ -1,18 +1,17 @@
 """Recomputation: a block keeps only its inputs, and runs again in backward."""
 
-import contextlib
 import copy
 import warnings
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fmpt._compat import own_buffers
-from fmpt.model.blocks import Block, Blocks, find_blocks
+from fmpt.model.blocks import Block, Blocks, find_blocks, require_blocks
 from fmpt.model.index import ModelIndex
-from fmpt.model.shadow import shadowed
+from fmpt.model.moment import Moment
 from fmpt.runtime.stages import Stage, Transform
 from fmpt.sharding.layout import Policy
 
@@ -20,8 +19,9 @@ from fmpt.sharding.layout import Policy
 def remat(blocks: Blocks = None) -> Transform:
     """Recompute each repeated block in backward. `blocks` names other modules, by patterns or classes.
 
-    The second run sees the random numbers, buffers and arguments that the first saw, and leaves no trace in them.
+    The second run sees the random numbers, arguments, buffers and attributes that the first saw, and leaves no trace.
     """
+    require_blocks(blocks)
 
     def layout(inner: Stage, index: ModelIndex | None, policy: Policy) -> Policy:
         found = find_blocks(index, blocks) if index else ()
@@ -32,15 +32,14 @@ def remat(blocks: Blocks = None) -> Transform:
         return inner(index, replace(policy, blocks=found))
 
     def block(inner: Stage, block: Block, args: tuple, kwargs: dict) -> Any:
-        buffers = [(module, _cloned(own_buffers(module))) for module in block.module.modules() if own_buffers(module)]
-        first, before = [(args, kwargs)], _snapshot((args, kwargs), {})
+        if not torch.is_grad_enabled():
+            return inner(block, args, kwargs)
+        first, before, moment = [(args, kwargs)], _snapshot((args, kwargs), {}), Moment(block.module)
 
         def run(*tensors: Tensor) -> Any:
             if first:
                 return inner(block, *first.pop())
-            with contextlib.ExitStack() as stack:
-                for module, as_first_seen in buffers:
-                    stack.enter_context(shadowed(own_buffers(module), _cloned(as_first_seen)))
+            with moment.revisited():
                 return inner(block, *_snapshot(before, {}))
 
         # Passing the tensors tells checkpoint which device's random numbers to replay.
@@ -48,10 +47,6 @@ def remat(blocks: Blocks = None) -> Transform:
 
     settings = {} if blocks is None else {"blocks": blocks}
     return Transform("remat", settings=settings, depth=-30, layout=layout, block=block)
-
-
-def _cloned(buffers: dict[str, Any]) -> dict[str, Tensor]:
-    return {key: buffer.clone() for key, buffer in buffers.items() if buffer is not None}
 
 
 def _snapshot(value: Any, memo: dict[int, Any]) -> Any:

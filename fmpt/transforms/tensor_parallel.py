@@ -10,11 +10,12 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from fmpt.errors import ConfigError, require_count
+from fmpt.errors import MOST_RANKS, ConfigError, require_count, shown
 from fmpt.model.binding import Binding
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.stages import Stage, Transform
 from fmpt.sharding.layout import Layout, Policy
+from fmpt.sharding.pipeline.absent import Absent
 from fmpt.sharding.tensor import plans, split
 from fmpt.sharding.tensor.grid import Grid
 from fmpt.sharding.tensor.layers import SplitWeight
@@ -28,9 +29,9 @@ def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str,
     patterns of layer names to "column", "column:N", "row", "whole" or "replicate". `loss_fn` sees whole outputs.
     """
     size = _size(mesh) if isinstance(mesh, DeviceMesh) else mesh
-    require_count("tp", size)
-    if mode not in ("1d", "2d"):
-        raise ConfigError(f'tp_mode={mode!r} is not supported. Use "1d" or "2d".')
+    require_count("tp (or mesh)", size, most=MOST_RANKS)
+    if not isinstance(mode, str) or mode not in ("1d", "2d"):
+        raise ConfigError(f'tp_mode={shown(mode)} is not supported. Use "1d" or "2d".')
     side = math.isqrt(size)
     if mode == "2d" and side * side != size:
         raise ConfigError(
@@ -70,7 +71,7 @@ def _bind(inner: Stage, binding: Binding, values: Sequence[Tensor] | None) -> li
     weights = inner(binding, values)
     grid = Grid(binding.layout.mesh, binding.collectives.sequencer)
     for weight in binding.layout.weights:
-        if weight.split:
+        if weight.split and not isinstance(weights[weight.index], Absent):
             whole = weights[weight.index] = SplitWeight.over(weights[weight.index], weight, grid)
             if whole.requires_grad:
                 binding.watch(weight, whole, functools.partial(split.take, split=weight.split, cell=grid.mesh.cell))
@@ -84,4 +85,4 @@ def _size(mesh: DeviceMesh) -> int:
             'The mesh must hold all ranks in order with "tp" last, since consecutive ranks form a tensor-parallel '
             "group. Make it with fmpt.mesh(dp=, tp=)."
         )
-    return 1 if names == ("dp",) else mesh.shape[-1]
+    return 1 if names and set(names) <= {"dp", "pp"} else mesh.shape[-1]

@@ -1,5 +1,6 @@
 """Ranks are killed at random moments of saving: 6 times, or 100 in the long profile."""
 
+import concurrent.futures
 import contextlib
 import itertools
 import random
@@ -57,3 +58,16 @@ def test_the_old_or_the_new_checkpoint_loads_whole(keep, tmp_path):
         )
     fmpt.save(like, tmp_path, keep=keep)
     assert sum(path.is_file() for path in tmp_path.rglob("*")) == 2  # what the kills left behind is gone
+
+
+@pytest.mark.parametrize("keep", [None, 1])
+def test_two_jobs_that_save_to_one_folder_take_turns(keep, tmp_path):
+    def job(number):
+        state = numbered(number, 0)
+        for _ in range(100 if LONG else 20):
+            fmpt.save(state, tmp_path, keep=keep)
+            loaded = fmpt.load(tmp_path, state)
+            assert all(part.eq(loaded.calls).all() for part in loaded.master.values())
+
+    with concurrent.futures.ThreadPoolExecutor(2) as jobs:  # the lock belongs to an open file, not to a process
+        list(jobs.map(job, [1, 2]))

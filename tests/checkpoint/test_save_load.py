@@ -196,6 +196,7 @@ def test_saving_in_the_background_while_donating(tmp_path):
 
 @pytest.mark.parametrize("make", [models.gpt2, models.llama, lora])
 @pytest.mark.any_device
+@pytest.mark.sweep(every=2)
 def test_export_is_read_by_from_pretrained(make, tmp_path):
     def run():
         torch.manual_seed(0)

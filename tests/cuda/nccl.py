@@ -55,12 +55,28 @@ def _collective(name, real, *args, async_op=False, **kwargs):
     name = name.removesuffix("_single").removesuffix("_tensor").removesuffix("_into")
     in_flight = 1 + sum(work.name == name for work in _pending)
     log.append(Collective(name, max(tensor.numel() for tensor in tensors), args[0].dtype, in_flight))
-    _require_alike(groups[0], log[-1][:3])
+    is_uneven = any(isinstance(arg, list) for arg in args)  # gloo itself checks that such sizes match
+    _require_alike(groups[0], (name, is_uneven or log[-1].size, args[0].dtype))
     with _unobserved():
         copies = [arg.cpu() if isinstance(arg, torch.Tensor) else arg for arg in args]
     real(*copies, **kwargs)
     work = _Work(name, args[0], copies[0])
     return work if async_op else work.wait()
+
+
+def _send(real, values, **kwargs):
+    if values.is_cuda:
+        log.append(Collective("send", values.numel(), values.dtype, 1))
+    with _unobserved():
+        return real(values.cpu(), **kwargs)
+
+
+def _receive(real, values, **kwargs):
+    if not values.is_cuda:
+        return real(values, **kwargs)
+    inbox = torch.empty(values.shape, dtype=values.dtype)
+    real(inbox, **kwargs).wait()
+    return _Work("receive", values, inbox)
 
 
 def _require_alike(group, collective):
@@ -92,6 +108,7 @@ def install():
         setattr(dist, name, functools.partial(_on_gloo, getattr(dist, name)))
     for name in filter(functools.partial(hasattr, dist), _COLLECTIVES):
         setattr(dist, name, functools.partial(_collective, name, getattr(dist, name)))
+    dist.isend, dist.irecv = functools.partial(_send, dist.isend), functools.partial(_receive, dist.irecv)
     dist.get_backend_config = lambda *args: "cuda:nccl"
     torch.cuda.set_device = lambda device: None
     torch.cuda.device_count = functools.partial(_gpus, torch.cuda.device_count)

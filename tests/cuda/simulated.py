@@ -156,6 +156,8 @@ vars(torch.cuda).update(
 warnings.filterwarnings("ignore", "An output with one or more elements was resized")  # by the fallback to the CPU
 torch.compile = functools.partial(torch.compile, backend="aot_eager")
 torch.cuda.amp.common.amp_definitely_not_available = lambda: False
+# Its CUDA kernels need a real GPU. Without them it runs those that are written in PyTorch.
+sys.modules["bitsandbytes.backends.cuda.ops"] = types.ModuleType("ops")
 
 
 _interpreting = threading.Lock()  # the interpreter keeps its grid in a global

@@ -2,6 +2,7 @@ import pytest
 
 import fmpt
 from tests import models
+from tests.oracle import law_on
 from tests.ranks import on
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -63,6 +64,17 @@ def test_both_dialects_import_and_train(read, text, expected, interval):
     on(4, run)
 
 
+@pytest.mark.parametrize("stages", ["2", "dict(size=2)"])
+def test_a_pipeline_cuts_each_of_the_loaders_batches(read, stages):
+    config = read(f"NUM_MICRO_BATCHES = 3\ngradient_accumulation = 2\nparallel = dict(pipeline={stages})")
+    batch = models.text(1, 6)[0]
+    (grouped,) = config.group([batch] * 3)
+    assert (config["pp"], config["accum"]) == (2, 6) and [len(piece["labels"]) for piece in grouped] == [2] * 6
+    keywords = {"weight": fmpt.count_tokens, **config}
+    law_on(2, models.gpt2, models.own_loss, [batch], **keywords)
+    assert "too few to keep 2 stages busy" in read(f"parallel = dict(pipeline={stages})").notes[0]
+
+
 def test_details(read):
     assert repr(read(OLD)["optimizer"]) == "sgd(lr=0.00015, momentum=0.0, nesterov=False, weight_decay=0.01)"
     assert read("zero = dict(level=3)")["amp"].settings["loss_scale"] == 1
@@ -75,9 +87,11 @@ def test_details(read):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("parallel = dict(pipeline=dict(size=2))", "pipeline: 2 stages"),
+        ("parallel = dict(pipeline=dict(size=0))", "parallel.pipeline=0"),
+        ("parallel = dict(pipeline=dict(sise=2))", "Did you mean 'size'"),
+        ("NUM_MICRO_BATCHES = 0\nparallel = dict(pipeline=2)", "NUM_MICRO_BATCHES=0"),
         ("parallel = dict(tensor=dict(size=8, mode='2.5d', depth=2))", "'2.5d'"),
-        ("optimizer = dict(type=Lamb)", "optimizer 'Lamb'"),
+        ("optimizer = dict(type=Lars)", "optimizer 'Lars'"),
         ("gradient_accumulaton = 2", "Did you mean 'gradient_accumulation'"),
         ("zero = dict(levle=2)", "Did you mean 'level'"),
         ("gradient_accumulation = int(input())", r"`int\(input\(\)\)` \(line 1\), which is not a constant"),

@@ -119,7 +119,10 @@ def test_auto_values(read):
 @pytest.mark.parametrize(
     ("values", "words"),
     [
-        ({"optimizer": {"type": "Lamb"}, "sparse_attention": {"mode": "fixed"}}, "optimizer 'Lamb'.*sparse_attention"),
+        (
+            {"optimizer": {"type": "Adagrad"}, "sparse_attention": {"mode": "fixed"}},
+            "'Adagrad'.*from_torch.*sparse_attention",
+        ),
         ({"optimizer": {"type": "Adam", "params": {"amsgrad": True}}}, "amsgrad"),
         ({"scheduler": {"type": "OneCycle"}}, "OneCycle"),
         ({"pipeline": {"stages": 2}}, "pipeline"),
@@ -128,9 +131,11 @@ def test_auto_values(read):
         ({"zero_optimization": {"stag": 2}}, "Did you mean 'stage'"),
         ({"gradient_cliping": 1}, "Did you mean 'gradient_clipping'"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both enabled"),
-        ({"fp16": {"enabled": "false"}}, "fp16.enabled is 'false'. It must be true or false"),
+        ({"fp16": {"enabled": "maybe"}}, "fp16.enabled is 'maybe'. It must be true or false"),
+        ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": "false"}}}, "true or false, without quotes"),
         ({"gradient_accumulation_steps": 1.5}, "whole number"),
-        ({"zero_optimization": {"stage": "2"}}, "whole number, without quotes"),
+        ({"zero_optimization": {"stage": "two"}}, "whole number"),
+        ({"gradient_clipping": "nan"}, "gradient_clipping is nan. It must be a number"),
         (b'```json\n{"train_batch_size": 1}\n```', "Markdown fence"),
         (b"{}", "no settings"),
         (b'{"fp16": {}}', "neither train_batch_size"),
@@ -155,6 +160,19 @@ def test_files_as_people_save_them(read, encoding):
     assert (config["zero"], config.micro_batch) == (2, 8)
 
 
+def test_values_in_quotes(read):
+    def config(written):
+        zero = {"stage": written(2), "allgather_sequential": written(True), "zero_quantized_weights": written(False)}
+        fp16 = {"enabled": written(True), "initial_scale_power": written(12), "loss_scale": written(0.0)}
+        adam = {"type": "AdamW", "params": {"lr": written(3e-5), "betas": [written(0.8), written(0.9)]}}
+        blocks = {"zero_optimization": zero, "fp16": fp16, "bf16": {"enabled": written(False)}, "optimizer": adam}
+        return read({**blocks, "gradient_clipping": written(0.5)})
+
+    quoted, plain = config(json.dumps), config(lambda value: value)
+    assert repr(dict(quoted)) == repr(dict(plain)) and (quoted["zero"], quoted["clip"]) == (2, 0.5)
+    assert "zero_optimization.allgather_sequential" in quoted.ignored
+
+
 def test_command(capsys):
     assert cli.main(["config", str(ROOT / "examples/ds_config.json"), "--auto", "optimizer.params.lr=0.5"]) == 0
     names = {"loss_fn": models.mse}
@@ -162,3 +180,34 @@ def test_command(capsys):
     assert "level=2" in repr(names["step"]) and recipe_of(names["step"]).optimizer.lr(99) == 0.5
     assert cli.main(["config", str(ROOT / "examples/ds_config.json")]) == 2
     assert "optimizer.params.lr" in capsys.readouterr().err
+
+
+def deepspeeds_lamb(w, g):
+    """Its first update, from its CUDA kernel: the bias correction is in the rate, and the ratio has bounds."""
+    step = 0.1 * g / ((0.001 * g**2).sqrt() + 1e-8) + 0.1 * w
+    return w - 0.01 * 0.001**0.5 / 0.1 * (w.norm() / step.norm()).clamp(0.01, 0.05) * step
+
+
+def deepspeeds_muon(w, g):
+    w = torch.nn.Parameter(w.clone())
+    w.grad = g
+    (torch.optim.Muon([w], 0.02, 0.1) if w.ndim == 2 else torch.optim.AdamW([w], 0.01, weight_decay=0.1)).step()
+    return w
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "update"),
+    [
+        ("Lamb", {"max_coeff": 0.05}, deepspeeds_lamb),
+        ("Lion", {}, lambda w, g: w * 0.999 - 0.01 * g.sign()),
+        ("Muon", {"muon_lr": 0.02}, deepspeeds_muon),
+    ],
+)
+def test_other_optimizers_and_the_program_that_is_printed_for_them(read, name, params, update):
+    block = {"type": name, "params": {"lr": 0.01, "weight_decay": 0.1, **params}}
+    config, model, batch = read({"optimizer": block, "gradient_clipping": 0}), models.mlp(), models.points(1)[0]
+    exec(config.source(), printed := {"loss_fn": models.mse})
+    models.mse(model, batch).backward()
+    want = {key: update(weight.detach(), weight.grad) for key, weight in model.named_parameters()}
+    for step in (fmpt.build_step(models.mse, **config), printed["step"]):
+        assert distance(fmpt.state_dict(step(step.init(model), batch)[0]), want, model.state_dict()) < 1e-4

@@ -8,6 +8,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fmpt
+from fmpt.sharding.mesh import divisors
+from tests.laws.uses import USES, Use
+from tests.optim.papers import Lamb
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Shape:
     tied: bool
     frozen: frozenset
     seed: int
+    uses: tuple = ()  # keys of USES
 
 
 class Net(nn.Module):
@@ -33,6 +37,7 @@ class Net(nn.Module):
         self.register_buffer("shift", torch.linspace(-2, 2, width))
         if shape.tied:
             self.blocks[-1].weight = self.blocks[0].weight
+        self.uses = nn.ModuleList(Use(name, width) for name in shape.uses)
         for name in shape.frozen:
             self.get_parameter(name).requires_grad_(False)
 
@@ -40,6 +45,8 @@ class Net(nn.Module):
         h = self.norm(self.first(x) + self.shift)
         for block in self.blocks:
             h = h + block(h).tanh() * self.scalar
+        for use in self.uses:
+            h = h + use(h).tanh() / 2
         if (chosen := (x[:, 0] > 0.5) & live).any():
             h = h + chosen[:, None] * self.expert(h)
         return self.last(h)
@@ -67,40 +74,72 @@ shapes = st.builds(
     st.booleans(),
     st.frozensets(st.sampled_from(FREEZABLE), max_size=3),
     st.integers(0, 9),
+    st.lists(st.sampled_from(list(USES)), max_size=3).map(tuple),
 )
 batches = st.tuples(st.lists(st.integers(0, 3), max_size=9), st.integers(0, 99))
-# Adam with a small eps divides rounding errors by themselves, so no tolerance would hold. test_optim.py covers it.
+# Adam with a small eps divides rounding errors by themselves, so no tolerance would hold. tests/optim covers it.
 OPTIMIZERS = {
     "sgd": (torch.optim.SGD, {"lr": 0.02, "weight_decay": 0.1}),
     "momentum": (torch.optim.SGD, {"lr": 0.02, "momentum": 0.9, "nesterov": True}),
     "adam": (torch.optim.Adam, {"lr": 0.02, "eps": 0.1, "weight_decay": 0.1}),
     "adamw": (torch.optim.AdamW, {"lr": 0.02, "eps": 0.1, "weight_decay": 0.1}),
 }
-optimizers = st.sampled_from(list(OPTIMIZERS))
+# Lion takes a sign, and Muon rounds to bf16, so only gradients that are equal to the bit can test them on any model.
+OTHERS = {
+    "lamb": (Lamb, fmpt.optim.lamb, {"lr": 0.02, "eps": 0.1}),
+    "adafactor": (torch.optim.Adafactor, fmpt.optim.adafactor, {"lr": 0.02, "eps": (0.3, 1e-3)}),
+    "elementwise class": (torch.optim.NAdam, None, {"lr": 0.02, "eps": 0.1}),
+    "unknown class": (Lamb, None, {"lr": 0.02, "eps": 0.1}),
+}
+optimizers = st.sampled_from([*OPTIMIZERS, *OTHERS])
 
 
 def optimizer_pair(name):
-    kind, settings = OPTIMIZERS[name]
-    return getattr(fmpt.optim, kind.__name__.lower())(**settings), functools.partial(kind, **settings)
+    if name in OTHERS:
+        kind, ours, settings = OTHERS[name]
+        ours = ours or functools.partial(fmpt.optim.from_torch, kind)
+    else:
+        kind, settings = OPTIMIZERS[name]
+        ours = getattr(fmpt.optim, kind.__name__.lower())
+    return ours(**settings), functools.partial(kind, **settings)
+
+
+def pipeline(stages):
+    """The last layer counts as a block, so that the smallest `Net` can have two stages."""
+    return fmpt.pipeline(stages, blocks=["blocks.*", "last"])
+
+
+def zero_shard(level, within):
+    return fmpt.zero_shard(level, within=within)
 
 
 @st.composite
-def compositions(draw, ranks, precisions=(None, "fp16", "bf16")):
+def compositions(draw, ranks, precisions=(None, "fp16", "bf16"), most_stages=1):
     """Any subset of the transforms in any order, as (name, arguments)."""
-    grids = [(tp, "1d") for tp in range(1, ranks + 1) if ranks % tp == 0] + [(4, "2d")] * (ranks == 4)
-    precision = draw(st.sampled_from(precisions))
+    stages = draw(st.sampled_from([size for size in divisors(ranks) if size <= most_stages]))
+    ranks //= stages
+    grid = draw(st.sampled_from([(tp, "1d") for tp in divisors(ranks)] + [(4, "2d")] * (ranks == 4)))
+    is_split, precision = draw(st.booleans()), draw(st.sampled_from(precisions))
+    data_ranks = ranks // grid[0] if is_split else ranks
     options = {
-        "zero_shard": st.tuples(st.integers(0, 3)),
+        "zero_shard": st.tuples(st.integers(0, 3), st.sampled_from([None, *divisors(data_ranks)])),
         "accumulate": st.tuples(st.integers(1, 5)),
         "clip": st.tuples(st.sampled_from([0.5, 50.0])),
-        "tensor_parallel": st.sampled_from(grids),
         "remat": st.just(()),
         "offload": st.just(()),
     }
     chosen = [(name, draw(arguments)) for name, arguments in options.items() if draw(st.booleans())]
+    chosen += [("tensor_parallel", grid)] * is_split + [("pipeline", (stages,))] * (stages > 1)
+    if precision == "bf16" and draw(st.booleans()):
+        chosen.append(("compact", (32, 32)))
     return draw(st.permutations(chosen + [("amp", (precision, 256))] * bool(precision)))
 
 
+def transforms(composition, without=(), pipeline=pipeline):
+    own = {"pipeline": pipeline, "zero_shard": zero_shard}
+    return [own.get(name, getattr(fmpt, name))(*arguments) for name, arguments in composition if name not in without]
+
+
 def build(composition, optimizer, **keywords):
-    transforms = [getattr(fmpt, name)(*arguments) for name, arguments in composition]
-    return fmpt.build_step(loss_fn, *transforms, optimizer=optimizer_pair(optimizer)[0], weight=weight, **keywords)
+    optimizer = optimizer_pair(optimizer)[0]
+    return fmpt.build_step(loss_fn, *transforms(composition), optimizer=optimizer, weight=weight, **keywords)

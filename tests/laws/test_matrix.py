@@ -19,6 +19,7 @@ def language(make=models.gpt2, *transforms, steps=3, **keywords):
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 @pytest.mark.parametrize("amp", AMPS)
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.sweep(every=5)
 def test_precision_zero_accumulation(ranks, amp, zero):
     def run():
         for accum, saving in thinned([(1, False), (1, True), (5, True), (5, False)], 2, ranks + zero):
@@ -29,6 +30,7 @@ def test_precision_zero_accumulation(ranks, amp, zero):
 
 @pytest.mark.real_buckets
 @pytest.mark.parametrize(("ranks", "zero"), [(1, 0), (2, 0), (2, 1), (2, 2), (3, 3)])
+@pytest.mark.sweep(every=2)
 def test_with_buckets_of_the_size_that_users_get(ranks, zero):
     def run():
         for width in (32, 256):  # one bucket, and several
@@ -41,6 +43,7 @@ def test_with_buckets_of_the_size_that_users_get(ranks, zero):
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 @pytest.mark.parametrize("make", [models.gpt2, models.llama])
 @pytest.mark.parametrize(("tp", "mode"), [(2, "1d"), (4, "1d"), (4, "2d")])
+@pytest.mark.sweep(every=5)
 def test_tensor_parallel(tp, mode, make, zero):
     def run():
         for at, amp in thinned(enumerate(AMPS), 3, zero + tp + (make is models.llama)):

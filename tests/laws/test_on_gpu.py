@@ -53,6 +53,7 @@ def test_the_cards_line_lowers_the_loss_on_real_text_as_plain_pytorch_does():
 
 @pytest.mark.parametrize("zero", range(4))
 @pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.sweep(every=5)
 def test_the_law(ranks, zero):
     def run():
         for at, amp in enumerate(AMPS):
@@ -84,6 +85,7 @@ def test_unusual_models(make):
 
 
 @pytest.mark.parametrize(("ranks", "settings"), [(1, {"amp": "bf16"}), (2, {"zero": 3, "amp": "fp16"})], ids=str)
+@pytest.mark.sweep(every=2)
 def test_compile(ranks, settings):
     def run():
         before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
@@ -120,6 +122,7 @@ def waits_a_step(train):
 
 @pytest.mark.gpu(simulated=True)
 @pytest.mark.parametrize(("ranks", "settings"), [(1, {}), (2, {"zero": 2, "donate": True}), (2, {"tp": 2})], ids=str)
+@pytest.mark.sweep(every=2)
 def test_fit_never_waits_and_counting_on_the_device_waits_once(ranks, settings):
     def loss_fn(model, batch):
         return models.mse(model, batch), {"mean": batch["x"].mean()}

@@ -1,20 +1,28 @@
 """The laws, on drawn compositions. `make test-long` draws 5,000."""
 
 import copy
+import functools
 import tempfile
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from torch import nn
 
 import fmpt
 from fmpt.step import variant
+from tests import models
+from tests.fusion.test_fuse import HEADS, LOSSES, Words, on_words
 from tests.laws import drawn
-from tests.oracle import TOLERANCE, distance, plain, same_bits, trained
+from tests.laws.uses import USES, Use
+from tests.optim import test_layouts as optimizers
+from tests.oracle import TOLERANCE, densify, distance, law_on, obeys_law, plain, same_bits, trained
 from tests.ranks import on
+from tests.transforms.test_unpad import padded
 
-IDENTITIES = {"accumulate": (1,), "zero_shard": (0,), "tensor_parallel": (1, "1d")}
+IDENTITIES = {"accumulate": (1,), "zero_shard": (0, None), "tensor_parallel": (1, "1d"), "pipeline": (1,)}
 
 
 def train(step, state, batches):
@@ -61,10 +69,11 @@ def laws(shape, rows, optimizer, composition, variation):
 @given(st.data(), st.integers(1, 4), drawn.shapes, st.lists(drawn.batches, min_size=1, max_size=2), drawn.optimizers)
 def test_laws(data, ranks, shape, rows, optimizer):
     variation = data.draw(st.sampled_from(["order, identities and donation", "skip", "loss scale"]))
-    on(ranks, laws, shape, rows, optimizer, data.draw(drawn.compositions(ranks)), variation)
+    composition = data.draw(drawn.compositions(ranks, most_stages=shape.blocks + 1))
+    on(ranks, laws, shape, rows, optimizer, composition, variation)
 
 
-layouts = st.integers(1, 4).flatmap(lambda ranks: st.tuples(st.just(ranks), drawn.compositions(ranks, [None])))
+layouts = st.integers(1, 4).flatmap(lambda ranks: st.tuples(st.just(ranks), drawn.compositions(ranks, [None], 2)))
 _live = {}  # in each rank: the run that the machine below is driving
 
 
@@ -115,6 +124,7 @@ class Run(RuleBasedStateMachine):
         if any(rows[0]):
             self.optimizer.zero_grad()
             drawn.loss_fn(self.model, batch).backward()
+            densify(self.model)
             self.optimizer.step()
 
     @rule(row=st.integers(0, 4))
@@ -130,7 +140,7 @@ class Run(RuleBasedStateMachine):
 
     @rule(data=st.data())
     def relayout(self, data):
-        on(self.ranks, _relayout, self.name, data.draw(drawn.compositions(self.ranks, [None])))
+        on(self.ranks, _relayout, self.name, data.draw(drawn.compositions(self.ranks, [None], 2)))
 
     @rule(layout=layouts)
     def save_and_load(self, layout):
@@ -152,3 +162,46 @@ class Run(RuleBasedStateMachine):
 
 Run.TestCase.settings = settings(max_examples=max(settings.default.max_examples // 25, 12), stateful_step_count=12)
 TestRun = Run.TestCase
+
+
+@pytest.mark.parametrize("use", USES)
+def test_each_use_of_a_weight_alone(use):
+    """Among many weights, a wrong gradient of a small one could hide."""
+
+    def make():
+        return nn.Sequential(Use(use, 6), Use(use, 6))
+
+    def loss_fn(model, batch):
+        return (model(batch["x"]) - 1).square().mean() / 8
+
+    for ranks, keywords in [(1, {}), (2, {"zero": 3, "accum": 2, "remat": True}), (2, {"zero": 3, "amp": "bf16"})]:
+        law_on(ranks, make, loss_fn, models.points(1), decay=0, **keywords)
+
+
+def fused_and_unpadded(head, loss, lengths, composition):
+    chosen = dict(composition)
+    pipeline = functools.partial(fmpt.pipeline, blocks=["embed", "body"])
+    transforms = drawn.transforms(composition, ("amp", "clip"), pipeline)
+    keywords = {"amp": chosen.get("amp", [None])[0], "clip": chosen.get("clip", [None])[0], "weight": fmpt.count_tokens}
+    loss_fn, batches = on_words(LOSSES[loss]), [padded(lengths, 12)]
+    obeys_law(lambda: Words(head), loss_fn, batches, *transforms, fuse=True, unpad=True, decay=0, **keywords)
+
+
+@pytest.mark.any_device
+@settings(max_examples=settings.default.max_examples // (10 if torch.cuda.is_available() else 3))
+@given(st.data(), st.integers(1, 4), st.sampled_from(list(HEADS)), st.lists(st.integers(2, 12), min_size=1, max_size=9))
+def test_the_law_with_fuse_and_unpad(data, ranks, head, lengths):
+    loss = data.draw(st.sampled_from(["shifted", "smoothed"]))
+    on(ranks, fused_and_unpadded, head, loss, lengths, data.draw(drawn.compositions(ranks, most_stages=2)))
+
+
+def on_equal_gradients(name, composition):
+    transforms = drawn.transforms(composition, ["clip"])
+    step = fmpt.build_step(optimizers.linear_loss, *transforms, optimizer=optimizers.OPTIMIZERS[name][0]())
+    optimizers.assert_plain(optimizers.run(step, step.init(optimizers.Net()), range(3)), name, 3)
+
+
+@settings(max_examples=settings.default.max_examples // 3)
+@given(st.data(), st.integers(1, 4), st.sampled_from(list(optimizers.OPTIMIZERS)))
+def test_every_optimizer_on_gradients_that_no_precision_rounds(data, ranks, name):
+    on(ranks, on_equal_gradients, name, data.draw(drawn.compositions(ranks)))

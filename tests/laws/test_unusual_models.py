@@ -194,7 +194,7 @@ CASES = [(make, models.mse) for make in MODELS] + [
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4] if LONG else [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4] if LONG else [1, 2])
 @pytest.mark.parametrize(("make", "loss_fn"), CASES)
 def test_every_zero_level(make, loss_fn, ranks):
     def run():
@@ -221,6 +221,7 @@ def test_gradients_that_share_memory():
 
 @pytest.mark.parametrize(("tp", "mode", "zero"), [(2, "1d", 3), (4, "2d", 0)])
 @pytest.mark.parametrize(("make", "loss_fn"), CASES)
+@pytest.mark.sweep(every=3)
 def test_tensor_parallel(make, loss_fn, tp, mode, zero):
     on(
         4,
@@ -230,6 +231,7 @@ def test_tensor_parallel(make, loss_fn, tp, mode, zero):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("zero", [0, 2, 3])
+@pytest.mark.sweep(every=5)
 def test_transformers_own_checkpointing(zero, reentrant):
     def make():
         model = models.gpt2()

@@ -104,7 +104,7 @@ def law(name, **settings):
     obeys_law(make, models.own_loss, list(inputs(task)), lr=0.01, decay=0, weight=weight, **settings)
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", thinned(ZOO, 3))
 def test_fp16_zero3_accumulation_and_recomputation(name):
     # Rounding flips some of ResNet's ReLU and max-pool choices, which moves plain autocast's gradient by percents too.
     # So that is its reference here. The test below holds it to the fp32 one.
@@ -112,12 +112,13 @@ def test_fp16_zero3_accumulation_and_recomputation(name):
     on(2, law, name, amp="fp16", zero=3, accum=2, remat=True, whole_loss=reference)
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", thinned(ZOO, 3, turn=1))
 def test_tensor_parallel(name):
     on(4, law, name, tp=2, zero=3, remat=True)
 
 
-@pytest.mark.parametrize("name", thinned(["whisper", "t5", "opt", "bert", "vit", "gpt_neox"], 2))
+@pytest.mark.parametrize("name", ["whisper", "t5", "opt", "bert", "vit", "gpt_neox"])
+@pytest.mark.long
 def test_tensor_parallel_with_no_plan_of_ours(name):
     on(4, law, name, tp=4, amp="bf16", zero=1, accum=2)
     on(4, law, name, tp=4, tp_mode="2d", amp="fp16", zero=2, remat=True)

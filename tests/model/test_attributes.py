@@ -58,6 +58,7 @@ class Counts(Stack):
 
 @pytest.mark.any_device
 @pytest.mark.parametrize(("ranks", "settings"), [(1, {}), (2, {"zero": 3, "donate": True}), (2, {"tp": 2})], ids=str)
+@pytest.mark.sweep(every=2)
 def test_counters_go_on_from_step_to_step_as_in_plain_pytorch(ranks, settings):
     on(ranks, lambda: obeys_law(Counts, models.mse, models.points(4), lr=0.02, **settings) and None)
 

@@ -1,13 +1,14 @@
 import platform
 import subprocess
+import weakref
 
 import pytest
 import torch
 
-from fmpt.ops import build, kernels
-from fmpt.ops.operands import Coefficients, Rule, Update
+from fmpt.ops import build, kernels, reference
+from fmpt.ops.operands import Rule, Settings, Update
 from fmpt.runtime.pool import Pool
-from tests.ops.cases import CHECKS
+from tests.ops.cases import CHECKS, check_softmax, coefficients
 from tests.programs import python
 
 CPU = torch.device("cpu")
@@ -17,6 +18,10 @@ CPU = torch.device("cpu")
 def test_matches_reference(check):
     assert kernels(CPU).__name__ == "fmpt.ops.cpu"
     check(kernels(CPU), CPU)
+
+
+def test_the_reference_softmax_is_autograds():
+    check_softmax(reference, CPU)
 
 
 def test_norm_of_32m_values_is_exact_and_independent_of_threads():
@@ -37,8 +42,8 @@ def test_offsets_beyond_32_bits():
     params = pool.empty(size, torch.bfloat16, CPU)
     master[-64:], grad[-64:] = 5, 2
     assert kernels(CPU).squares([grad]) == 64 * 4
-    table = Coefficients(*map(torch.tensor, [0.5, 1.0, [True], [1], [1.0], [0.0]]))
-    kernels(CPU).update(Update(torch.tensor([[size - 64, 64, 0]]), grad, (master,), (master,), params), Rule(0), table)
+    table = coefficients([0.5, 1.0, [True], [1]], [Settings()], CPU)
+    kernels(CPU).update(Update(torch.tensor([[size - 64, 64, 0]]), grad, (master,), (master,), params), Rule.SGD, table)
     assert params[-65:].tolist() == [0] + [4] * 64
 
 
@@ -49,8 +54,8 @@ def test_each_processor_gets_its_own_build_and_a_damaged_one_is_rebuilt(tmp_path
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "second"))
     damaged = tmp_path / "second/fmpt" / first.name
     damaged.parent.mkdir(parents=True)
-    damaged.write_bytes(b"not a library")
-    assert build.library().update and damaged.stat().st_size > 1000
+    damaged.write_bytes(first.read_bytes()[:8192])  # loading this would end in SIGBUS
+    assert build.library().update and damaged.read_bytes() == first.read_bytes()
     monkeypatch.setattr(build, "vector_units", lambda: "")
     build.library()
     (portable,) = set(damaged.parent.iterdir()) - {damaged}
@@ -81,3 +86,15 @@ def test_pool_recycles_a_buffer_only_after_its_last_view():
 def test_large_buffers_start_on_different_cache_lines_of_a_page():
     starts = {Pool().empty(2**16, torch.float32, CPU).data_ptr() % 4096 for _ in range(32)}
     assert len(starts) == 32 and all(start % 64 == 0 for start in starts)
+
+
+def test_pool_gives_back_what_later_steps_do_not_use():
+    pool = Pool()
+    storages = [
+        weakref.ref(each.untyped_storage()) for each in [pool.empty(2**16, torch.float32, CPU) for _ in range(3)]
+    ]
+    for _ in range(4):
+        pool.end_step()
+        pool.empty(2**16, torch.float32, CPU)
+        pool.empty(2**16, torch.float32, CPU)
+    assert sum(storage() is not None for storage in storages) == 1

@@ -7,10 +7,17 @@ import pytest
 import torch
 
 from fmpt.ops import kernels
-from fmpt.ops.operands import TILE, Coefficients, Rule, Update
-from tests.ops.cases import CHECKS
+from fmpt.ops.operands import TILE, Rule, Settings, Update
+from tests.ops.cases import CHECKS, coefficients
 
 triton = pytest.importorskip("triton")
+UPDATES = [  # a rule, the compute dtype, the number of the master's codec, and whether moments have 8 bits
+    (Rule.SGD, "*fp32", 0, False),
+    (Rule.MOMENTUM, "*fp16", 2, False),
+    (Rule.ADAM, "*bf16", 0, False),
+    (Rule.ADAMW, "*bf16", 1, True),
+    (Rule.LION, "*fp16", 1, True),
+]
 
 
 def compiled(kernel, arch, types, constants):
@@ -26,21 +33,28 @@ def compiled(kernel, arch, types, constants):
 
 
 @pytest.mark.parametrize("arch", [70, 80, 90])
+@pytest.mark.sweep(every=2)
 def test_compiles_with_wide_loads_and_64_bit_offsets(arch):
     from fmpt.ops import gpu
 
     types = {"n": "i64", "sums": "*fp64", "tiles": "*i64", "live": "*i1", "count": "*i64"}
-    types |= dict.fromkeys(["beta1", "beta2", "rest1", "rest2", "log_beta1", "log_beta2", "eps"], "fp32")
     programs = []
+    for rule, dtype, master, moments in UPDATES:
+        constants = {"RULE": int(rule), "MASTER": master, "MEAN": 3 * moments, "SQUARE": 4 * moments, "CAST": True}
+        constants |= {"IN_PLACE": moments, "BLOCKS": TILE // 64}
+        slots = {"master": ["*fp32", "*i8", "*i16"][master], "master_blocks": "*i64"}
+        slots |= {"mean": "*i8", "square": "*u8"} if moments else {}
+        pointers = {"params": dtype, "old_params": dtype, "grad": dtype, "settings": "*fp64"}
+        pointers |= slots | {f"new_{name}": kind for name, kind in slots.items()}
+        programs.append(compiled(gpu.update_kernel, arch, types | pointers, constants))
     for moments, dtype in enumerate(["*fp32", "*fp16", "*bf16"]):
         programs.append(
             compiled(gpu.add_kernel, arch, types | {"values": dtype}, {"TERMS": 3, "FIRST": not moments, "BLOCK": TILE})
         )
         programs.append(compiled(gpu.squares_kernel, arch, types | {"values": dtype}, {"BLOCK": TILE}))
-        for flag in (False, True):
-            constants = {"MOMENTS": moments, "NESTEROV": flag, "DECOUPLED": flag, "CAST": True, "BLOCK": TILE}
-            pointers = {"params": dtype, "grad": dtype if flag else "*fp32"}
-            programs.append(compiled(gpu.update_kernel, arch, types | pointers, constants))
+        flags = {"CAPPED": moments == 1, "WEIGHTED": moments == 2, "SUMMARISE": moments != 1, "PULL": True}
+        pointers = {"logits": dtype, "labels": "*i64", "scale": "fp32", "cap": "fp32"}
+        programs.append(compiled(gpu.softmax_kernel, arch, pointers, {"CLASSES": 65536, **flags, "BLOCK": TILE}))
     for ptx in programs:
         assert f".target sm_{arch}" in ptx
         assert re.search(r"ld\.global\S*\.v4\.b32", ptx)
@@ -65,7 +79,7 @@ def test_gpu_offsets_beyond_32_bits():
     master[-64:], params[-64:] = 5, 2
     kernels(device).add(grad, [params], False)
     assert kernels(device).squares([grad]) == 64 * 4
-    table = Coefficients(*(torch.tensor(column, device=device) for column in [0.5, 1.0, [True], [1], [1.0], [0.0]]))
+    table = coefficients([0.5, 1.0, [True], [1]], [Settings()], device)
     tiles = torch.tensor([[size - 64, 64, 0]], device=device)
-    kernels(device).update(Update(tiles, grad, (master,), (master,), params), Rule(0), table)
+    kernels(device).update(Update(tiles, grad, (master,), (master,), params), Rule.SGD, table)
     assert params[-65:].tolist() == [0] + [4] * 64

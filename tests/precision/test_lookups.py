@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fmpt
+from fmpt.precision import lookups
 from fmpt.precision.scopes import autocast_rules
+from tests import models
 from tests.oracle import obeys_law
 from tests.ranks import on
 
@@ -85,3 +87,13 @@ def test_odd_ids_behave_as_in_torch_and_nothing_changes_outside_a_step():
             with pytest.raises(RuntimeError, match="indices"):
                 F.embedding(torch.tensor([1.5]), table)
         assert F.embedding(IDS, table).grad_fn.name() == "EmbeddingBackward0"
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_a_large_table_whose_gradient_is_in_recycled_memory(fuse, monkeypatch):
+    def make():
+        return models.llama(vocab_size=2048, tie_word_embeddings=True)
+
+    monkeypatch.setattr(lookups, "KEPT", 0)
+    batches = [batch | {"input_ids": batch["input_ids"] % 5} for batch in models.text(2)]  # 0 is the padding's row
+    obeys_law(make, models.own_loss, batches, amp="bf16", accum=3, fuse=fuse, weight=fmpt.count_tokens)

@@ -38,6 +38,7 @@ def started(settings, make=OddWeights):
 
 @pytest.mark.any_device
 @everywhere
+@pytest.mark.sweep(every=2)
 def test_the_halves_give_the_bits_of_a_step(ranks, settings):
     def run():
         _, step, state = started(settings, lambda: models.mlp(nn.BatchNorm1d(16), nn.Dropout()))

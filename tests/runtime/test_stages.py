@@ -73,6 +73,7 @@ def test_that_zero_1_holds_and_sends_what_the_built_in_one_does():
 @pytest.mark.any_device
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("half", ["layout", "reduce"])
+@pytest.mark.sweep(every=2)
 def test_either_half_of_it_alone_is_still_right(half, ranks):
     def run():
         transform = fmpt.Transform("half", **{half: getattr(own_zero_1(), half)})

@@ -107,6 +107,7 @@ def test_refusals(tmp_path):
 
 
 @pytest.mark.any_device
+@pytest.mark.sweep(every=2)
 def test_a_run_goes_on_through_every_change_of_layout():
     def run():
         changes = [{"zero": 2}, {"tp": 2, "zero": 3}, {"offload": True, "zero": 1}, {"tp": 4, "tp_mode": "2d"}, {}]

@@ -77,11 +77,13 @@ def survives_each_allocation(make, loss_fn, **settings):
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
+@pytest.mark.sweep(every=2)
 def test_no_memory_at_any_moment(ranks, make, loss_fn, settings):
     on(ranks, survives_each_allocation, make, loss_fn, **settings)
 
 
 @pytest.mark.parametrize("settings", [{"zero": 3}, {"tp": 2, "zero": 3}, {"tp": 4, "tp_mode": "2d"}], ids=str)
+@pytest.mark.sweep(every=2)
 def test_no_memory_while_the_order_is_still_unknown(settings):
     def run():
         state, batch = fmpt.build_step(models.mse, **settings).init(ReversedAndRepeated()), models.points(1, rows=24)[0]
@@ -109,6 +111,7 @@ def test_memory_that_stays_exhausted(zero):
 
 @pytest.mark.gpu(simulated=True)
 @pytest.mark.parametrize("zero", [0, 2, 3])
+@pytest.mark.sweep(every=2)
 def test_a_gpu_that_is_too_full(zero):
     def run():
         step, batch = fmpt.build_step(models.mse, zero=zero, amp="bf16"), models.points()[0]
@@ -138,6 +141,7 @@ def failing(stage, after_inner, armed):
 
 @pytest.mark.any_device
 @pytest.mark.parametrize("zero", [0, 1, 3])
+@pytest.mark.sweep(every=3)
 def test_a_stage_or_a_schedule_that_raises_on_one_rank(zero):
     def run():
         armed, batch = [], models.points()[0]

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.programs import LIMIT, ROOT, python
+from tests.programs import LIMIT, ROOT, python, thinned
 
 TRAIN = """
 import os, pathlib, signal, sys
@@ -41,6 +41,7 @@ print("finished after", os.environ["TORCHELASTIC_RESTART_COUNT"], "counted resta
 """
 
 
+@pytest.mark.long
 def test_two_agents_recover_twice_in_a_row_from_a_killed_rank_of_either(tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -77,7 +78,7 @@ print("restarted")
 """
 
 
-@pytest.mark.parametrize("crash", ["raise KeyError", "sys.exit(3)"])
+@pytest.mark.parametrize("crash", thinned(["raise KeyError", "sys.exit(3)"], 2))
 def test_a_rank_that_crashes_exits_though_the_others_are_stuck(crash, tmp_path):
     (tmp_path / "train.py").write_text(CRASH.format(crash=crash))
     assert python(tmp_path / "train.py", ranks=2, options=["--max-restarts=1"]).count("restarted") == 2

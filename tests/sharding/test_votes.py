@@ -44,6 +44,7 @@ def test_a_vote_among_any_number_of_ranks_takes_logarithmically_many_rounds():
     ],
     ids=["fp32", "fp16", "tp"],
 )
+@pytest.mark.sweep(every=3)
 def test_the_law_on_twelve_ranks(settings):
     def run():
         for each in settings:  # 29 rows give the ranks different numbers of microbatches
@@ -85,6 +86,7 @@ def host_messages(step, state, *args):
     ],
     ids=str,
 )
+@pytest.mark.sweep(every=2)
 def test_ranks_on_one_path_vote_three_times_whatever_that_path_is(settings):
     def run():
         for make, loss_fn in [(ReversedAndRepeated, models.mse), (Reentrant, models.mse), (Stack, after_no_grad)]:
@@ -110,6 +112,7 @@ def test_each_fmpt_gather_adds_a_vote_each_way():
 @pytest.mark.parametrize(
     "settings", [{"zero": 3, "accum": 2}, {"tp": 2, "zero": 3}, {"tp": 4, "tp_mode": "2d"}], ids=str
 )
+@pytest.mark.sweep(every=2)
 def test_a_path_that_changes_after_it_was_learnt(settings):
     def loss_fn(model, batch):
         orders = [(3, 2, 1, 0), (0, 3), (3, 2, 1, 0, 1, 2)]
@@ -129,6 +132,7 @@ def test_a_path_that_changes_after_it_was_learnt(settings):
 
 @pytest.mark.parametrize("passes", [(1, 2), (2, 1), (2, 3)])
 @pytest.mark.parametrize("zero", [0, 3])
+@pytest.mark.sweep(every=5)
 def test_a_grid_that_parts_ways_after_learning_is_told_so(zero, passes):
     def loss_fn(model, batch, usual, odd):
         return sum(models.mse(model, batch) for _ in range(odd if rank() == 1 else usual))

@@ -34,6 +34,7 @@ def diagnosed(between, batch, scale=256, loss_fn=models.mse, **settings):
 
 @pytest.mark.parametrize("settings", [{}, {"zero": 3, "remat": True}])
 @pytest.mark.any_device
+@pytest.mark.sweep(every=2)
 def test_diagnose_names_the_planted_fault(settings):
     def run():
         find, (batch,) = functools.partial(diagnosed, **settings), models.points(1)
@@ -70,6 +71,7 @@ def test_diagnose_names_the_planted_fault(settings):
     ("ranks", "settings"), [(1, {}), (2, {"amp": "bf16", "zero": 3, "clip": 0.1}), (2, {"amp": "fp16"})]
 )
 @pytest.mark.any_device
+@pytest.mark.sweep(every=2)
 def test_check_passes_what_is_right_and_blames_what_is_wrong(ranks, settings):
     def run():
         def cause(loss_fn, model, batch, *transforms, **more):

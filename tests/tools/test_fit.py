@@ -1,10 +1,11 @@
 import os
 import re
 import signal
+import warnings
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import fmpt
 from fmpt.tools.table import Report
@@ -80,10 +81,49 @@ def test_sigterm_on_one_rank_saves_and_the_run_resumes_at_the_right_batch(stop_a
         with pytest.raises(SystemExit, match="143"):
             fmpt.fit(*start(zero=2), loader, checkpoint=tmp_path, checkpoint_every=4, log=log, **options)
         # A row is logged after the next call, or at once where a checkpoint is due.
-        assert len(fmpt.read_meta(tmp_path)["rows"]) == {2: 2, 3: 3, 5: 4, 9: 8}[stop_at]
+        assert fmpt.read_meta(tmp_path)["progress"]["calls"] == {2: 2, 3: 3, 5: 4, 9: 8}[stop_at]
         for _ in range(2):  # the second time there is nothing left to do
             state, history = fmpt.fit(*start(zero=2), loader, checkpoint=tmp_path, **options)
             assert same_bits(state, want) and history["skipped"] == straight["skipped"] and 1 in history["skipped"]
+
+    on(2, run)
+
+
+def test_ranks_that_read_the_same_rows_are_told():
+    def drawn():
+        while True:
+            yield {"x": torch.randn(2, 6), "y": torch.randn(2, 3)}
+
+    def warns(batches, seed=0, **options):
+        step, state = start()
+        torch.manual_seed(seed)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            fmpt.fit(step, state, batches, steps=3, progress=False, **options)
+        return sum("shard=True" in str(warning.message) for warning in caught)
+
+    def run():
+        rows = [{"x": torch.full((6,), at / 8), "y": torch.zeros(3)} for at in range(8)]
+        assert warns(DataLoader(rows, 2, shuffle=True), seed=rank()) == warns(models.points()) == warns(drawn()) == 1
+        assert not warns(DataLoader(rows, 2, sampler=DistributedSampler(rows)))
+        assert not warns(models.points(), shard=True) and not warns(drawn(), seed=rank())
+
+    on(2, run)
+
+
+@pytest.mark.any_device
+def test_counts_are_summed_over_microbatches_ranks_and_held_out_batches():
+    def counting(model, batch):
+        positive = (batch["x"][:, 0] > 0).sum()
+        return models.mse(model, batch), {"mean": positive, "sum": fmpt.Sum(positive), "large": fmpt.Sum(2**30 + 1)}
+
+    def run():
+        step, batches = fmpt.build_step(counting, accum=2), models.points(2, rows=8)
+        counts = [int((batch["x"][:, 0] > 0).sum()) for batch in batches]
+        options = {"shard": True, "validation": batches, "progress": False}
+        history = fmpt.fit(step, step.init(models.mlp()), batches, **options)[1]
+        assert history["aux/sum"] == counts and history["aux/mean"] == [count / 4 for count in counts]
+        assert history["aux/large"] == [4 * (2**30 + 1)] * 2 and history["validation/aux/sum"] == [sum(counts)]
 
     on(2, run)
 

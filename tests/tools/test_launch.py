@@ -64,3 +64,15 @@ def test_what_cannot_be_sent_is_refused():
         fmpt.launch(print, 2, (threading.Lock(),))
     with pytest.raises(fmpt.ConfigError, match="nprocs=0"):
         fmpt.launch(print, 0)
+
+
+def test_ranks_draw_alike_from_the_callers_seed():
+    def draw():
+        drawn = [torch.zeros(3), torch.zeros(3)]
+        torch.distributed.all_gather(drawn, torch.randn(3))
+        return drawn
+
+    torch.manual_seed(0)
+    want = torch.randn(3, generator=torch.Generator().manual_seed(int(torch.randint(1 << 62, ()))))
+    torch.manual_seed(0)
+    torch.testing.assert_close(fmpt.launch(draw, 2), [want, want])

@@ -1,6 +1,7 @@
 import contextlib
 from unittest import mock
 
+import peft
 import pytest
 import torch
 
@@ -9,7 +10,10 @@ from tests import models
 from tests.laws.test_matrix import language
 from tests.oracle import obeys_law
 from tests.precision.test_lookups import IDS, Table, loss_fn
+from tests.precision.test_regions import Routed
+from tests.programs import thinned
 from tests.ranks import on
+from tests.transforms.test_unpad import padded
 
 
 @contextlib.contextmanager
@@ -32,6 +36,7 @@ def blocks():
 
 
 @pytest.mark.parametrize("amp", [None, "fp16"])
+@pytest.mark.sweep(every=2)
 def test_obeys_the_law_at_every_level_without_recompiling(amp):
     def run():
         graphs = torch._dynamo.utils.counters["stats"]
@@ -61,7 +66,8 @@ def test_repeated_lookups_are_summed_in_fp32():
         obeys_law(lambda: Tables([Table(lookup), Table(lookup)]), loss_fn, [IDS], amp="bf16", compile=True)
 
 
-@pytest.mark.parametrize("settings", [{"zero": 3, "amp": "bf16"}, {"tp": 2}])
+@pytest.mark.parametrize("settings", [{"tp": 2}, {"zero": 3, "amp": "bf16"}])
+@pytest.mark.long
 def test_gpt2(settings):
     def run():
         with compiling("layer_norm"):
@@ -80,3 +86,92 @@ def test_a_compiled_block_does_not_copy_its_weights_in_every_step():
     with compiling("linear"):
         fmpt.fit(step, step.init(blocks()), models.points(3), progress=False)
     assert still_shared[1:] == [True, True]
+
+
+def adapted():
+    settings = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    return peft.get_peft_model(models.llama(use_cache=False), settings)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "make", "settings"),
+    thinned(
+        [
+            (2, lambda: models.llama("Qwen3", use_cache=False), {"tp": 2}),
+            (2, lambda: models.gpt2(use_cache=False), {"zero": 3}),
+            (2, adapted, {"tp": 2, "amp": "bf16"}),
+            (4, lambda: models.gpt2(use_cache=False), {"tp": 2, "zero": 3, "remat": True}),
+            (4, lambda: models.llama(use_cache=False), {"tp": 4, "tp_mode": "2d"}),
+        ],
+        5,
+    ),
+)
+def test_a_block_is_one_graph_and_new_lengths_need_no_other(ranks, make, settings):
+    def run():
+        torch._dynamo.reset()
+        counters = torch._dynamo.utils.counters
+        counters.clear()
+        batches = [padded([width, 3, width - 1, 2 + width // 4] * 2, seed=width) for width in (9, 12, 15, 7, 11)]
+        keywords = {"compile": True, "unpad": True, "fuse": True, "weight": fmpt.count_tokens, **settings}
+        # The graphs run as they were traced, which is quicker than generating code for them.
+        with torch.compiler.set_stance(force_backend="aot_eager"):
+            step, state = obeys_law(make, models.own_loss, batches[:2], **keywords)
+            graphs = counters["stats"]["unique_graphs"]
+            for batch in batches[2:]:
+                state, _ = step(state, step.shard(batch))
+        assert not counters["graph_break"], list(counters["graph_break"])
+        kinds = 2 if make is adapted else 1  # under an adapter, the first block's input needs no gradient
+        assert counters["stats"]["unique_graphs"] == graphs == 2 * kinds
+
+    on(ranks, run)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "backend", "keeps_order", "settings"),
+    thinned(
+        [
+            (2, "aot_eager", True, {"tp": 2}),
+            (2, "aot_eager", False, {"tp": 2}),
+            (2, None, True, {"tp": 2}),
+            (2, None, True, {"tp": 2, "remat": True}),
+            (4, None, True, {"tp": 4, "tp_mode": "2d"}),
+        ],
+        5,
+    ),
+)
+def test_dropout_between_split_layers_draws_the_same_masks_in_one_graph(ranks, backend, keeps_order, settings):
+    def run():
+        def gradient(**keywords):
+            torch.manual_seed(0)
+            step = fmpt.build_step(models.own_loss, **settings, **keywords)
+            return dict(step.gradients(step.init(models.gpt2(0.3, use_cache=False)), models.text(1)[0]).values)
+
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+        older_torch = mock.patch("fmpt.model.compilable.compiler_keeps_random_order", lambda: False)
+        with torch.compiler.set_stance(force_backend=backend), contextlib.nullcontext() if keeps_order else older_torch:
+            torch.testing.assert_close(gradient(compile=True), gradient())
+        assert bool(torch._dynamo.utils.counters["graph_break"]) != keeps_order
+
+    on(ranks, run)
+
+
+def test_regions_without_autocast_run_between_graphs():
+    def routed():
+        return torch.nn.Sequential(*(torch.nn.Sequential(Routed()) for _ in range(2)), models.mlp())
+
+    def run():
+        with torch.compiler.set_stance(force_backend="aot_eager"):
+            obeys_law(routed, models.mse, models.points(1), amp="bf16", compile=True)
+
+    on(2, run)
+
+
+def test_stages_of_a_pipeline_are_compiled():
+    def run():
+        with compiling("gelu"):
+            obeys_law(
+                blocks, models.mse, models.points(2), compile=True, pp=fmpt.pipeline(2, blocks=["2", "3"]), accum=2
+            )
+
+    on(2, run)

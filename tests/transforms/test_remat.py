@@ -4,7 +4,7 @@ from torch import nn
 
 import fmpt
 from tests import models
-from tests.oracle import same_bits
+from tests.oracle import law_on, same_bits
 from tests.ranks import on
 
 
@@ -55,3 +55,39 @@ def test_blocks_that_cannot_be_found():
         fmpt.build_step(models.mse, remat=True).init(nn.Linear(2, 2))
     with pytest.raises(fmpt.ConfigError, match=r"'mpl' matches nothing.*transformer\.h\.\*\.mlp"):
         fmpt.build_step(models.mse, fmpt.zero_shard(3, blocks="mpl")).init(models.gpt2())
+
+
+class Switched(nn.Linear):
+    """Reads an attribute, a dict, a generator, and a buffer that it also changes through a list."""
+
+    def __init__(self):
+        super().__init__(6, 6)
+        self.register_buffer("seen", torch.ones(()))
+        self.aliases, self.flip, self.options, self.calls = [self.seen], False, {"gain": 1.0}, 0
+        self.noise = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        self.calls += 1
+        self.aliases[0].add_(0.5)
+        y = super().forward(x * self.options["gain"] + torch.rand(6, generator=self.noise).to(x.device))
+        return (y.flip(-1) if self.flip else y).mul(self.seen.clone() / self.calls).tanh()
+
+
+@pytest.mark.parametrize(("ranks", "settings"), [(1, {}), (2, {"zero": 3})])
+def test_recomputation_sees_the_model_as_the_first_pass_did(ranks, settings):
+    def loss_fn(model, batch):
+        hook = model[0][0].register_forward_hook(lambda *args: args[-1] * 2)
+        first = models.mse(model, batch)
+        hook.remove()
+        for block in (model[0][0], model[1][0]):
+            block.flip = not block.flip
+            block.options["gain"] *= 1.5
+        model[1].requires_grad_(False)
+        second = models.mse(model, batch)
+        model[1].requires_grad_(True)
+        return first + second
+
+    def make():
+        return nn.Sequential(nn.Sequential(Switched()), nn.Sequential(Switched()), nn.Linear(6, 3))
+
+    law_on(ranks, make, loss_fn, models.points(2), remat=True, **settings)

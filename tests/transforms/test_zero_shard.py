@@ -9,7 +9,7 @@ from benchmarks.scale import sent
 from fmpt.runtime.pool import Pool
 from fmpt.state import layout_of
 from tests import models
-from tests.oracle import leaves
+from tests.oracle import law_on, leaves, same_bits
 from tests.ranks import on, rank
 from tests.traffic import counted
 
@@ -66,6 +66,7 @@ def test_a_rank_never_holds_the_whole_gradient_or_all_gathered_weights(zero, unu
 @pytest.mark.parametrize("accum", [1, 3])
 @pytest.mark.parametrize("zero", range(4))
 @pytest.mark.parametrize(("ranks", "remat"), [(2, False), (3, True)])
+@pytest.mark.sweep(every=3)
 def test_ranks_on_one_path_vote_three_times_and_send_what_the_model_of_traffic_says(zero, accum, ranks, remat):
     def run():
         for model in (deep(), models.llama(num_hidden_layers=16)):
@@ -101,3 +102,42 @@ def test_frozen_weights_are_sharded_in_16_bits():
         assert fmpt.memory(state).total / size_of(model) == pytest.approx(1, rel=0.08)
 
     on(2, run)
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize(
+    ("ranks", "level", "within", "keywords"),
+    [
+        (4, 3, 2, {"amp": "fp16", "accum": 3, "clip": 0.5}),
+        (4, 2, 2, {"amp": "bf16", "offload": True, "donate": True}),
+        (4, 1, 2, {"accum": 2}),
+        (2, 3, 1, {"amp": "bf16"}),
+        (8, 3, 2, {"tp": 2, "accum": 2}),
+        pytest.param(8, 2, 2, {"pp": 2, "accum": 3, "amp": "bf16"}, marks=pytest.mark.long),
+    ],
+)
+@pytest.mark.sweep(every=2)
+def test_the_law_within_groups(ranks, level, within, keywords):
+    zero = fmpt.zero_shard(level, within=within)
+    law_on(ranks, models.gpt2, models.own_loss, models.text(2), zero=zero, weight=fmpt.count_tokens, **keywords)
+
+
+def test_groups_hold_equal_copies_and_meet_once_a_step(tmp_path):
+    def run():
+        torch.manual_seed(0)
+        step = fmpt.build_step(models.own_loss, fmpt.zero_shard(3, within=2), accum=2, weight=fmpt.count_tokens)
+        state = step.init(deep())
+        with counted() as calls:
+            state, _ = step(state, step.shard(models.text()[0]))
+        assert sum(nbytes for name, nbytes in calls if name == "all_reduce") == pytest.approx(2 * size_of(deep()), 0.05)
+        fmpt.save(state, tmp_path)
+        loaded = fmpt.load(tmp_path, fmpt.build_step(len, zero=3).init(deep()))
+        assert same_bits(fmpt.state_dict(loaded), fmpt.state_dict(state))
+        assert same_bits(fmpt.load(tmp_path, step.init(deep())), state)
+        with pytest.raises(fmpt.ConfigError, match=r"within=3 does not divide the 4 running.*within=1, 2, 4"):
+            fmpt.build_step(len, fmpt.zero_shard(3, within=3)).init(deep())
+        return dict(state.master)
+
+    masters = on(4, run)
+    assert same_bits(masters[0], masters[2]) and same_bits(masters[1], masters[3])
+    assert not same_bits(masters[0], masters[1])

@@ -37,6 +37,8 @@ def read(top: Section, config: Config) -> None:
     keywords |= _parallel(top.section("parallel"))
     keywords["accum"] = top.get("gradient_accumulation", int, 1)
     require_count("gradient_accumulation", keywords["accum"])
+    if "pp" in keywords:
+        _pipeline(top, config)
     config.drops_remainder = True
     config.micro_batch = size if type(size := top.values.get("BATCH_SIZE")) is int else None
     _optimizer(top, config)
@@ -137,15 +139,25 @@ def _parallel(parallel: Section) -> dict[str, Any]:
 
     tensor = block("tensor")
     size, mode = tensor.get("size", int, 1), tensor.get("mode", str, "1d").lower()
-    if (stages := block("pipeline").get("size", int, 1)) > 1:
-        parallel.refuse(
-            "pipeline", f"{stages} stages, and there is no pipeline parallelism; use zero or tensor instead"
-        )
+    pipeline = block("pipeline")
+    stages = pipeline.get("size", int, 1)
+    require_count("parallel.pipeline", stages)
     if mode not in ("1d", "2d") and size > 1:
         tensor.refuse("mode", f'{mode!r} is not supported, so use "1d" or "2d"')
     tensor.close("depth")
+    pipeline.close()
     parallel.close("data")
-    return {"tp": size, "tp_mode": mode if size > 1 else "1d"}
+    return {"tp": size, "tp_mode": mode if size > 1 else "1d"} | ({"pp": stages} if stages > 1 else {})
+
+
+def _pipeline(top: Section, config: Config) -> None:
+    """ColossalAI cuts each of the loader's batches into microbatches, and accumulates over whole batches."""
+    pieces = top.get("NUM_MICRO_BATCHES", int, 1)
+    require_count("NUM_MICRO_BATCHES", pieces)
+    config.pieces = pieces
+    config.keywords["accum"] *= pieces
+    if config["accum"] < config["pp"]:
+        config.notes.append(f"NUM_MICRO_BATCHES is {pieces}, too few to keep {config['pp']} stages busy. Raise it.")
 
 
 def _optimizer(top: Section, config: Config) -> None:
@@ -159,5 +171,7 @@ def _optimizer(top: Section, config: Config) -> None:
     elif name in _DECOUPLED:
         decoupled = block.get("adamw_mode", bool, _DECOUPLED[name])
         config.keywords["optimizer"] = optimizers.adam(block, lr, decoupled, 0.01 if name == "AdamW" else 0.0)
+    elif name == "Lamb":
+        config.keywords["optimizer"] = optimizers.colossalais_lamb(block, lr)
     else:
-        optimizers.unknown(block, name)
+        optimizers.unknown(block, name, ["SGD", *_DECOUPLED, "Lamb"])

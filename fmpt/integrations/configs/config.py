@@ -7,7 +7,7 @@ from typing import Any
 
 from fmpt import optim
 from fmpt.optim.schedules import Rate
-from fmpt.runtime.batch import Microbatches, group
+from fmpt.runtime.batch import Grouped, Microbatches, require_batches
 from fmpt.tools.table import Report, Reported
 
 
@@ -39,6 +39,7 @@ class Config(Reported, Mapping[str, Any]):
     micro_batch: int | None = None  # the rows that the loader should give each rank
     schedule: Rate | None = None  # the file's rate, for an optimizer that the script supplies
     drops_remainder: bool = False
+    pieces: int = 1  # the microbatches that a pipeline makes of each of the loader's batches
 
     def __getitem__(self, key: str) -> Any:
         value = self.keywords[key]
@@ -52,7 +53,8 @@ class Config(Reported, Mapping[str, Any]):
 
     def group(self, loader: Iterable[Any]) -> Iterable[Microbatches]:
         """The loader's batches, as many to an update as the file's own trainer would take."""
-        return group(loader, self["accum"], drop_last=self.drops_remainder)
+        require_batches("loader", loader)
+        return Grouped(loader, self["accum"] // self.pieces, self.drops_remainder, self.pieces)
 
     def source(self) -> str:
         """A program that builds the same step."""

@@ -6,6 +6,7 @@ from fmpt.errors import ConfigError, require_count
 from fmpt.integrations.configs import optimizers, warmups
 from fmpt.integrations.configs.config import Config, made
 from fmpt.integrations.configs.section import Section
+from fmpt.optim.schedules import Rate
 from fmpt.transforms.amp import amp
 
 _IGNORED = """
@@ -23,6 +24,7 @@ _ZERO_IGNORED = """
     cpu_offload_param* cpu_offload_use_pin_memory elastic_checkpoint ignore_unused_parameters legacy_stage1 mics_*
     memory_efficient_linear use_multi_rank_bucket_allreduce use_all_reduce_for_fetch_params override_module_apply
     pipeline_loading_checkpoint log_trace_cache_warnings leaf_module enable_sanity_checks save_muon_* pin_memory
+    allgather_sequential compute_grad_norm retain_gpu_grad_partition_until_step parameter_alignment reflow
 """
 _OFFLOAD_IGNORED = "pin_memory nvme_path buffer_* max_in_cpu pipeline* fast_init ratio super_offload cpuadam_cores_perc"
 _NARROW_STATE = "*_master_weights_and_grads bf16_optimizer_states"
@@ -42,7 +44,7 @@ def read(top: Section, config: Config, ranks: int) -> None:
     parallel.close(strict=False)
     pipeline = top.section("pipeline")
     if pipeline.values and pipeline.values.get("stages") != 1:
-        top.refuse("pipeline", "there is no pipeline parallelism; zero=3 and tp= are the ways to fit a large model")
+        top.refuse("pipeline", "it is for a model rewritten as a PipelineModule; remove it, and pass pp= to build_step")
     if top.get("sequence_parallel_size", int, 1) > 1:
         top.refuse("sequence_parallel_size", "there is no sequence parallelism")
     if top.get("gradient_allreduce_op", str, "mean").lower() not in ("mean", "avg"):
@@ -56,8 +58,8 @@ def read(top: Section, config: Config, ranks: int) -> None:
 
 
 def _precision(top: Section) -> object:
-    fp16, autocast = top.section("fp16"), top.section("torch_autocast")
-    bf16 = top.section("bfloat16" if "bfloat16" in top.values else "bf16")
+    fp16, autocast = top.section("fp16", quoted_flags=True), top.section("torch_autocast")
+    bf16 = top.section("bfloat16" if "bfloat16" in top.values else "bf16", quoted_flags=True)
     on = [name for name, block in (("fp16", fp16), ("bf16", bf16)) if block.get("enabled", bool, False)]
     if autocast.get("enabled", bool, False):
         dtype = autocast.get("dtype", str, "").removeprefix("torch.")
@@ -83,7 +85,7 @@ def _precision(top: Section) -> object:
 def _zero(top: Section) -> tuple[int, bool]:
     if isinstance(top.values.get("zero_optimization"), bool):
         return int(top.get("zero_optimization", bool)), False
-    zero = top.section("zero_optimization")
+    zero = top.section("zero_optimization", quoted_flags=True)
     stage, offload = zero.get("stage", int, 0), zero.get("cpu_offload", bool, False)
     if stage not in range(4):
         raise ConfigError(f"zero_optimization.stage is {stage}. Use 0, 1, 2 or 3.")
@@ -107,6 +109,11 @@ def _optimizer(top: Section, config: Config) -> None:
     lr: Any = params.get("lr", float, 1e-3) if block.values else top.findings.auto.get("optimizer.params.lr")
     config.schedule = warmups.schedule(scheduler, lr) if scheduler.values else None
     rate = config.schedule or lr
+
+    def rate_of(own: float) -> Rate:
+        schedule = warmups.schedule(scheduler, own) if scheduler.values else None
+        return schedule or own
+
     if not block.values:
         with_schedule = ", with lr=config.schedule" if scheduler.values else ""
         config.notes.append(f"The file names no optimizer. Pass your own to build_step{with_schedule}.")
@@ -116,8 +123,14 @@ def _optimizer(top: Section, config: Config) -> None:
         config.keywords["optimizer"] = optimizers.adam(params, rate, decoupled, 0.01 if decoupled and torchs else 0.0)
     elif name == "SGD":
         config.keywords["optimizer"] = optimizers.sgd(params, rate)
+    elif str(name).lower() == "lamb":
+        config.keywords["optimizer"] = optimizers.deepspeeds_lamb(params, rate)
+    elif str(name).lower() == "lion":
+        config.keywords["optimizer"] = optimizers.lion(params, rate)
+    elif str(name).lower() == "muon":
+        config.keywords["optimizer"] = optimizers.deepspeeds_muon(params, rate_of)
     else:
-        optimizers.unknown(block, name)
+        optimizers.unknown(block, name, ["SGD", "Adam", "AdamW", "Lamb", "Lion", "Muon"])
 
 
 def _sizes(top: Section) -> list[int | None]:

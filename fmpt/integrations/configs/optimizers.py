@@ -1,7 +1,10 @@
 """The optimizers that config files name."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from fmpt import optim
-from fmpt.errors import suggestion
+from fmpt.errors import listing, suggestion
 from fmpt.integrations.configs.config import Made, made
 from fmpt.integrations.configs.section import Section
 from fmpt.optim.schedules import Rate
@@ -17,15 +20,63 @@ def sgd(params: Section, lr: Rate) -> Made:
 
 
 def adam(params: Section, lr: Rate, decoupled: bool, decay: float) -> Made:
-    betas, eps = tuple(params.get("betas", list, (0.9, 0.999))), params.get("eps", float, 1e-8)
-    decay = params.get("weight_decay", float, decay)
+    settings = _moments(params, 1e-8, decay)
     if not params.get("bias_correction", bool, True):
         params.refuse("bias_correction", "Adam here always corrects its bias")
     params.close(_SPEED, "amsgrad maximize max_grad_norm")
-    return made(optim.adamw if decoupled else optim.adam, lr, betas=betas, eps=eps, weight_decay=decay)
+    return made(optim.adamw if decoupled else optim.adam, lr, **settings)
 
 
-def unknown(block: Section, name: object) -> None:
-    hint = suggestion(str(name), ["SGD", "Adam", "AdamW"], 0.75).rstrip("?")
+def lion(params: Section, lr: Rate) -> Made:
+    """With the defaults of DeepSpeed's, which are not the paper's."""
+    betas, decay = tuple(params.get("betas", list, (0.9, 0.999))), params.get("weight_decay", float, 0.0)
+    params.close(_SPEED)
+    return made(optim.lion, lr, betas=betas, weight_decay=decay)
+
+
+def deepspeeds_lamb(params: Section, lr: Rate) -> Made:
+    correction = "rate" if params.get("bias_correction", bool, True) else False
+    trust = params.get("min_coeff", float, 0.01), params.get("max_coeff", float, 10.0)
+    settings = _moments(params, 1e-8, 0.0)
+    params.close(_SPEED, "amsgrad max_grad_norm eps_inside_sqrt")
+    return made(optim.lamb, lr, **settings, bias_correction=correction, trust=trust)
+
+
+def colossalais_lamb(params: Section, lr: Rate) -> Made:
+    settings = _moments(params, 1e-6, 0.0)
+    params.close(_SPEED, "adam")
+    return made(optim.lamb, lr, **settings, bias_correction=False)
+
+
+def deepspeeds_muon(params: Section, rate_of: Callable[[float], Rate]) -> Made:
+    """Muon for the matrices that are not named as embeddings are, and Adam for the rest."""
+    shared = params.get("lr", float)
+    of_muon = params.get("muon_lr", float, 0.02 if shared is None else shared)
+    of_adam = params.get("adam_lr", float, 3e-4 if shared is None else shared)
+    momentum, decoupled = params.get("momentum", float, 0.95), params.get("adam_w_mode", bool, True)
+    adams = _moments(params, 1e-8, 0.0)
+    params.close(f"{_SPEED} ns_method torch_adam", "per_head_muon max_grad_norm")
+    muon = made(optim.muon, rate_of(of_muon), weight_decay=adams["weight_decay"], momentum=momentum)
+    rest = made(optim.adamw if decoupled else optim.adam, rate_of(of_adam), **adams)
+    hidden = 'lambda name, shape: len(shape) > 1 and "embed" not in name.lower() and "lm_head" not in name.lower()'
+    text = f"fmpt.optim.partition({{{hidden}: {muon}}}, {rest})"
+    return Made(optim.partition({_is_hidden: muon.value}, rest.value), text)
+
+
+def _is_hidden(name: str, shape: Sequence[int]) -> bool:
+    return len(shape) > 1 and "embed" not in name.lower() and "lm_head" not in name.lower()
+
+
+def _moments(params: Section, eps: float, decay: float) -> dict[str, Any]:
+    return {
+        "betas": tuple(params.get("betas", list, (0.9, 0.999))),
+        "eps": params.get("eps", float, eps),
+        "weight_decay": params.get("weight_decay", float, decay),
+    }
+
+
+def unknown(block: Section, name: object, known: Sequence[str]) -> None:
+    hint = suggestion(str(name), known, 0.75).rstrip("?")
     named = "it is missing, and so" if name is None else f"the optimizer {name!r}"
-    block.refuse("type", f"{named} is none of SGD, Adam and AdamW{'.' * bool(hint)}{hint}")
+    remedy = hint or " Leave it out of the file, and pass optimizer=fmpt.optim.from_torch(its class)"
+    block.refuse("type", f"{named} is none of {listing(known)}.{remedy}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fmpt.build import build_step
-from fmpt.errors import ConfigError, require_count
+from fmpt.errors import MOST_RANKS, ConfigError, require_count, require_path
 from fmpt.integrations.configs import colossalai, deepspeed, syntax
 from fmpt.integrations.configs.config import Config
 from fmpt.integrations.configs.section import Findings, Section
@@ -26,7 +26,8 @@ def read_config(path: str | os.PathLike, auto: Mapping[str, Any] | None = None, 
     number of ranks that will train; by default, the number running now.
     """
     ranks = running_ranks() if ranks is None else ranks
-    require_count("ranks", ranks)
+    require_count("ranks", ranks, most=MOST_RANKS)
+    require_path("path", path)
     if not isinstance(auto, Mapping | None):
         raise ConfigError('auto maps dotted keys to values, such as {"optimizer.params.lr": 1e-4}.')
     config, findings = Config(str(path)), Findings(auto or {})

@@ -1,5 +1,6 @@
 """One mapping of a config file. It accounts for every key: each is read, ignored, refused, or an error."""
 
+import contextlib
 import fnmatch
 import math
 from collections.abc import Iterable, Mapping
@@ -16,6 +17,8 @@ _KINDS = {
     list: "a list",
     dict: "a mapping",
 }
+_FLAGS = dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True)
+_FLAGS |= dict.fromkeys(["false", "f", "no", "n", "off", "0"], False)
 
 
 @dataclass
@@ -38,8 +41,11 @@ class Findings:
 
 
 class Section:
-    def __init__(self, values: Mapping[str, Any], findings: Findings, path: str = "") -> None:
+    def __init__(
+        self, values: Mapping[str, Any], findings: Findings, path: str = "", quoted_flags: bool = False
+    ) -> None:
         self.values, self.findings, self.path = values, findings, path
+        self.quoted_flags = quoted_flags  # DeepSpeed reads "false" as false in some blocks, and as true in the others
         self.known: set[str] = set()
 
     def is_auto(self, key: str) -> bool:
@@ -56,16 +62,28 @@ class Section:
         value = self.findings.auto[self.path + key] if value == "auto" else value
         if value is None:
             return default
+        value = self._unquoted(value, kind)
         number = type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value)
         if number and (kind is float or (kind is int and value == int(value))):
             return kind(value)
         if kind not in (int, float) and isinstance(value, (list, tuple) if kind is list else kind):
             return value
-        quoted = ", without quotes" if isinstance(value, str) and kind in (bool, int, float) else ""
+        quoted = ", without quotes" if kind is bool and str(value).lower() in _FLAGS else ""
         raise ConfigError(f"{self.path}{key} is {repr(value)[:80]}. It must be {_KINDS[kind]}{quoted}.")
 
-    def section(self, key: str) -> "Section":
-        return Section(self.get(key, dict, {}), self.findings, f"{self.path}{key}.")
+    def section(self, key: str, quoted_flags: bool = False) -> "Section":
+        values = self.get(key, dict, {})
+        return Section(values, self.findings, f"{self.path}{key}.", quoted_flags or self.quoted_flags)
+
+    def _unquoted(self, value: Any, kind: type) -> Any:
+        if kind is bool and self.quoted_flags and type(value) in (str, int):
+            return _FLAGS.get(str(value).lower(), value)
+        if kind in (int, float) and isinstance(value, str):
+            with contextlib.suppress(ValueError):
+                return float(value)
+        if kind is list and isinstance(value, list):
+            return [self._unquoted(item, float) for item in value]
+        return value
 
     def refuse(self, key: str, why: str) -> None:
         self.known.add(key)
@@ -80,7 +98,7 @@ class Section:
         names = [*self.known, *(pattern for pattern in patterns if "*" not in pattern)]
         for key in [key for key in self.values if key not in self.known]:
             if _among(key, refuse.split()):
-                if _is_on(self.values[key]):
+                if _is_on(self._unquoted(self.values[key], bool)):
                     self.refuse(key, "it changes the mathematics or has no counterpart here, so remove it")
                     continue
             elif not _among(key, ignore.split()):

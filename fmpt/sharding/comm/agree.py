@@ -3,6 +3,7 @@
 import contextvars
 import gc
 import itertools
+import time
 import traceback
 import zlib
 from collections import deque
@@ -14,11 +15,13 @@ import torch
 
 from fmpt import errors
 from fmpt.errors import ConfigError, RankError
+from fmpt.runtime import interrupts
 from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.group import Group
 from fmpt.sharding.comm.tally import Tally
 
-_FAILED, _CALL, _SAME, _OWN = range(4)  # the places of a vote's numbers
+_FAILED, _CALL, _SAME, _SIGNAL, _OWN = range(5)  # the places of a vote's numbers
+_VOTES_WHILE_A_SIGNAL_SPREADS = 20
 StandIn = Callable[[], object]  # takes this rank's part in some collectives, without the values that they were for
 
 _debts: contextvars.ContextVar[deque[StandIn]] = contextvars.ContextVar("fmpt_debts")
@@ -40,7 +43,7 @@ def digest(text: str) -> int:
 class Agreement:
     """A scope that all ranks leave together, by one vote, and with an error if any of them raised one.
 
-    Ranks must be in the same `call`, and leave equal lines in `same`. Up to seven `numbers` travel with the vote, and
+    Ranks must be in the same `call`, and leave equal lines in `same`. Up to six `numbers` travel with the vote, and
     give `tally`. With `only_errors`, a rank that succeeds does not vote, and one that fails joins the others' next.
     """
 
@@ -56,13 +59,32 @@ class Agreement:
         self.tally = Tally.of(self.numbers)
         if self.group.size == 1 or (self.only_errors and error is None):
             return
-        if not isinstance(error, Exception | None) or is_known_to_all(error, self.group):
+        if isinstance(error, interrupts.Forced):
+            self.group.connections.hang_up()  # it may have broken into a collective
+        if not isinstance(error, Exception | KeyboardInterrupt | None) or is_known_to_all(error, self.group):
             return
         _pay_debts(self.group, error)
-        tally = self.group.poll([error is not None, digest(self.call), digest(self.same), *self.numbers])
+        tally = self._vote(error)
+        interrupts.note_vote(tally.most[_SIGNAL])
         if tally.most[_FAILED] or not tally.agreed(_CALL) or not tally.agreed(_SAME):
             raise_together(self.group, self.call, error, self.same)
         self.tally = tally.after(_OWN)
+
+    def _vote(self, error: BaseException | None) -> Tally:
+        """Ctrl-C may find one rank between two calls, and another in the second. That one leaves it, to catch up."""
+        votes_left = _VOTES_WHILE_A_SIGNAL_SPREADS
+        while True:
+            own = interrupts.own()
+            tally = self.group.poll([error is not None, digest(self.call), digest(self.same), own, *self.numbers])
+            if tally.most[_FAILED] or tally.agreed(_CALL) or not votes_left:
+                return tally
+            if own:
+                raise interrupts.stop_for(own)
+            if tally.most[_SIGNAL]:  # the rank that leaves will count from the start, in its next call
+                votes_left = _VOTES_WHILE_A_SIGNAL_SPREADS
+                continue
+            votes_left -= 1
+            time.sleep(interrupts.SPREAD / _VOTES_WHILE_A_SIGNAL_SPREADS)
 
 
 class Transaction(Agreement):
@@ -86,13 +108,13 @@ class Transaction(Agreement):
             _debts.reset(self._token)
 
 
-def _pay_debts(group: Group, error: Exception | None) -> None:
+def _pay_debts(group: Group, error: BaseException | None) -> None:
     debts = _debts.get(None)
     while debts:
         stand_in(group, debts.popleft(), error)
 
 
-def stand_in(group: Group, action: StandIn, error: Exception | None) -> None:
+def stand_in(group: Group, action: StandIn, error: BaseException | None) -> None:
     """After `error`, if any, run what the other ranks are waiting for."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         traceback.clear_frames(error.__traceback__)  # they hold the activations and the gradients
@@ -100,7 +122,7 @@ def stand_in(group: Group, action: StandIn, error: Exception | None) -> None:
     or_hang_up(group, action, error)
 
 
-def or_hang_up(group: Group, action: StandIn, error: Exception | None = None) -> None:
+def or_hang_up(group: Group, action: StandIn, error: BaseException | None = None) -> None:
     """Run collectives that have no stand-in. If that fails, hang up, so that the others do not wait for ever."""
     try:
         action()
@@ -112,21 +134,23 @@ def or_hang_up(group: Group, action: StandIn, error: Exception | None = None) ->
         raise failure from None
 
 
-def is_known_to_all(error: Exception | None, group: Group) -> bool:
+def is_known_to_all(error: BaseException | None, group: Group) -> bool:
     """Whether every rank is raising already. An error that is raised again after a later vote is news again."""
-    return isinstance(error, Disconnected) or getattr(error, "known_after", None) == group.connections.moment
+    if isinstance(error, Disconnected | interrupts.Forced) or hasattr(error, "is_a_held_signal"):
+        return True
+    return getattr(error, "known_after", None) == group.connections.moment
 
 
-def raise_together(group: Group, call: str, error: Exception | None, same: str = "") -> NoReturn:
+def raise_together(group: Group, call: str, error: BaseException | None, same: str = "") -> NoReturn:
     """Raise on every rank what went wrong on any. A rank that failed raises its own error."""
     own = None if isinstance(error, PeerFailed) else error
     reports = group.share([call, own and [type(own).__name__, str(own)], same])
-    failure = own or _explained(call, *zip(*reports, strict=True))
+    failure: BaseException = own or _explained(call, *zip(*reports, strict=True))
     vars(failure)["known_after"] = group.connections.moment
     raise failure
 
 
-def _explained(call: str, calls: Sequence[str], failures: Sequence[list[str]], sames: Sequence[str]) -> Exception:
+def _explained(call: str, calls: Sequence[str], failures: Sequence[list[str]], sames: Sequence[str]) -> BaseException:
     for rank, failure in enumerate(failures):
         if failure:
             return _echo(rank, calls[rank], *failure)
@@ -150,10 +174,12 @@ def _explained(call: str, calls: Sequence[str], failures: Sequence[list[str]], s
     )
 
 
-def _echo(rank: int, call: str, kind: str, message: str) -> Exception:
+def _echo(rank: int, call: str, kind: str, message: str) -> BaseException:
     ours = getattr(errors, kind, None)
-    echo: Exception
-    if isinstance(ours, type) and issubclass(ours, errors.Error):
+    echo: BaseException
+    if kind == "KeyboardInterrupt":
+        echo = KeyboardInterrupt(f"on rank {rank}")
+    elif isinstance(ours, type) and issubclass(ours, errors.Error):
         echo = ours(f"On rank {rank}: {message}")
     else:
         echo = RankError(f"Rank {rank} raised {kind} in {call}: {message}")

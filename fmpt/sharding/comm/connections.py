@@ -37,7 +37,7 @@ class Connections:
         return id(self), self.votes
 
     def gloo(self, members: list[list[int]]) -> Any:
-        """This rank's group, of those that `members` lists. Collective."""
+        """This rank's group, of those that `members` lists, or None if it is in none. Collective."""
         before = set(glob.glob("/proc/self/task/*"))
         try:
             group = dist.new_subgroups_by_enumeration(members, self.timeout, backend="gloo")[0]
@@ -48,13 +48,13 @@ class Connections:
                 f"must reach this call within the process group's timeout. ({_quoted(error)})"
             ) from error
         _never_preempt(set(glob.glob("/proc/self/task/*")) - before)
-        self._gloo.append(group)
+        self._gloo += filter(None, [group])
         return group
 
     def nccl(self, members: list[list[int]]) -> Any:
         """As `gloo`, for tensors on a GPU."""
         group = dist.new_subgroups_by_enumeration(members, self.timeout, backend="nccl")[0]
-        self._nccl.append(group)
+        self._nccl += filter(None, [group])
         return group
 
     def start(self, post: Callable[[], list[Any]]) -> list[Any]:

@@ -3,8 +3,9 @@
 Each method allocates all that it needs before it sends. So one that runs out of memory has sent nothing.
 """
 
+import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ Allocate = Callable[[int], Tensor]  # gives that many uninitialised values
 # Up to about one machine's ranks, a message between each pair is fastest. Beyond, rings and trees send fewer.
 FEW = 8
 _SMALL = 1 << 16
+NOTE = 1 << 12  # bytes
 _TENSORS, _VOTES, _ANNOUNCEMENTS = range(3)
 TAGS = 3
 
@@ -76,14 +78,22 @@ class Group:
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's `value`, which travels as JSON. Its cost grows with the ranks, so a step does without."""
-        data = json.dumps(value).encode()
+        return list(map(json.loads, self.share_bytes(json.dumps(value).encode())))
+
+    def share_bytes(self, data: bytes) -> list[bytes]:
         if self.size == 1:
-            return [json.loads(data)]
-        longest = int(self.poll([len(data)]).most[0])
-        mine = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)
+            return [data]
+        message = len(data).to_bytes(8) + data
+        longest = int(self.poll([len(message)]).most[0])
+        mine = torch.frombuffer(bytearray(message.ljust(longest)), dtype=torch.uint8)
         everyones = mine.new_empty(self.size, longest)
         self._start(lambda: [all_gather(everyones.view(-1), mine, self.host)])()
-        return [json.loads(row.tobytes()) for row in everyones.numpy()]
+        return [row[8:][: int.from_bytes(row[:8].tobytes())].tobytes() for row in everyones.numpy()]
+
+    def union(self, values: Iterable[Any]) -> list[Any]:
+        """All ranks' `values`, each once, in the order of the ranks. A list among them arrives as a tuple."""
+        everyones = itertools.chain(*self.share(list(values)))
+        return list(dict.fromkeys(tuple(value) if isinstance(value, list) else value for value in everyones))
 
     def piece(self, whole: Tensor) -> Tensor:
         """This rank's equal part of a flat tensor."""
@@ -123,6 +133,20 @@ class Group:
         inbox = empty(self.size * len(mine))
         return self.gather(inbox, mine), [inbox]
 
+    def deal(self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[Tensor]], device: Any) -> Wait:
+        """Get ready to send each rank its contiguous tensors, and fill those from it. Only the result sends."""
+        sent, expected = ([sum(tensor.nbytes for tensor in each) for each in side] for side in (outgoing, incoming))
+        parts = [_bytes(tensor) for each in outgoing for tensor in each]
+        outbox = torch.cat([torch.empty(0, dtype=torch.uint8, device=device), *parts])
+        inbox, targets = outbox.new_empty(sum(expected)), [_bytes(tensor) for each in incoming for tensor in each]
+
+        def send() -> None:
+            self._start(lambda: [dist.all_to_all_single(inbox, outbox, expected, sent, self.device, async_op=True)])()
+            for target, arrived in zip(targets, inbox.split([len(target) for target in targets]), strict=True):
+                target.copy_(arrived)
+
+        return send
+
     def reduce_scatter(self, whole: Tensor) -> Wait:
         """Start to sum the flat `whole` over the ranks, into this rank's piece of it."""
         own = self.piece(whole)
@@ -161,13 +185,41 @@ class Group:
         """Overwrite the contiguous `values` with those of rank `root`."""
         if self.size == 1 or not values.numel():
             return
-        data = values.view(-1).view(torch.uint8)
+        data = _bytes(values)
         if not self.direct:
             self._start(lambda: [dist.broadcast(data, group=self.device, group_src=root, async_op=True)])()
         elif self.rank == root:
             self._start(lambda: [self.device.send([data], peer, self.tag) for peer in self._peers()])()
         else:
             self._start(lambda: [self.device.recv([data], root, self.tag)])()
+
+    def send(self, values: Tensor) -> Wait:
+        """In a group of two: start to send the contiguous `values` to the other rank."""
+        data = _bytes(values)
+        return self._start(lambda: [dist.isend(data, group=self.device, group_dst=1 - self.rank)], data)
+
+    def receive(self, values: Tensor) -> Wait:
+        data = _bytes(values)
+        return self._start(lambda: [dist.irecv(data, group=self.device, group_src=1 - self.rank)], data)
+
+    def tell(self, value: Any) -> Wait:
+        """In a group of two: start to send JSON to the other rank's host. A short text takes one message."""
+        text = json.dumps(value).encode()
+        data = torch.frombuffer(bytearray((len(text).to_bytes(8) + text).ljust(NOTE)), dtype=torch.uint8)
+        parts = [part for part in data.tensor_split([NOTE]) if len(part)]
+        return self._start(lambda: [self.host.send([part], 1 - self.rank, _ANNOUNCEMENTS) for part in parts], data)
+
+    def listen(self) -> Any:
+        """What the other rank has told."""
+        first = self._heard(NOTE)
+        size = 8 + int.from_bytes(first[:8])
+        rest = self._heard(size - NOTE) if size > NOTE else b""
+        return json.loads((first + rest)[8:])
+
+    def _heard(self, size: int) -> bytes:
+        data = torch.empty(size, dtype=torch.uint8, device="cpu")
+        self._start(lambda: [self.host.recv([data], 1 - self.rank, _ANNOUNCEMENTS)])()
+        return data.numpy().tobytes()
 
     def _peers(self) -> list[int]:
         return [(self.rank + step) % self.size for step in range(1, self.size)]
@@ -201,6 +253,10 @@ class Group:
             alive.clear()
 
         return wait
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)
 
 
 ALONE = Group()

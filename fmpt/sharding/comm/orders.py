@@ -3,13 +3,16 @@
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
 
-from fmpt.sharding.comm.sequencer import Kind, Op
+from fmpt.sharding.comm.sequencer import DONE, Kind, Op
 
 _MOST = 256  # orders kept. Under tensor parallelism each shape of batch has its own.
 
 
 def prefetched(needs: Sequence[Op], depth: int) -> list[Op]:
     """`needs`, with each gather moved forward by `depth` gathers, so that it travels while earlier ones are used."""
+    if DONE in needs:
+        parts = itertools.groupby(needs, DONE.__eq__)
+        return [op for are_votes, ops in parts for op in (ops if are_votes else prefetched(list(ops), depth))]
     gathers = (op for op in needs if op.kind == Kind.GATHER)
     order = list(itertools.islice(gathers, depth))
     for op in needs:
@@ -22,7 +25,7 @@ def prefetched(needs: Sequence[Op], depth: int) -> list[Op]:
 
 def path_digest(used: Iterable[Op]) -> int:
     """Equal on ranks that took one path. Tensor-parallel collectives may differ between grids, and are left out."""
-    return hash(tuple(op[:3] for op in used if op.kind != Kind.SPLIT)) % (1 << 48)
+    return _short_hash(tuple(op[:3] for op in used if op.kind != Kind.SPLIT))
 
 
 class LearntOrders:
@@ -44,12 +47,17 @@ class LearntOrders:
         if len(self._needs) == _MOST:
             del self._needs[next(iter(self._needs))]
         self._needs[key] = used
-        self.version = hash((self.version, key, path_digest(used))) % (1 << 48)
+        self.version = _short_hash((self.version, key, path_digest(used)))
 
     def distrust(self, key: Hashable) -> None:
         self._needs[key] = None
-        self.version = hash((self.version, key)) % (1 << 48)
+        self.version = _short_hash((self.version, key))
 
     def forget(self) -> None:
         self._needs.clear()
         self.version = 0
+
+
+def _short_hash(value: Hashable) -> int:
+    """Few enough bits for a vote to add them up exactly."""
+    return hash(value) % (1 << 32)

@@ -20,6 +20,8 @@ from fmpt.sharding.comm.agree import PeerFailed, StandIn, digest
 from fmpt.sharding.comm.group import Group
 from fmpt.sharding.comm.tally import Tally
 
+_PARTED = "another rank failed or took another path"
+
 
 class Kind(IntEnum):
     """In a vote, the least wins."""
@@ -68,10 +70,11 @@ class Sequencer:
     def __init__(self, world: Group, grid: Group, order: Iterable[Op], knows_splits: bool) -> None:
         self.world, self.grid = world, grid
         self.handlers: dict[int, Handler] = {}  # by kind
-        self.ahead = deque(order)
+        self._later = deque(order)  # each DONE in it ends a part of the call, with a vote
+        self.ahead = self._next_part()
         self.used: list[Op] = []  # what this rank had a use for, from which a later call's order can be made
         self.mispredicted = False  # the order was not enough. All ranks agree on this.
-        self._announcing = grid.size > 1 and not knows_splits
+        self._announcing = self._starts_announcing = grid.size > 1 and not knows_splits
         self._splits = 0  # tensor-parallel collectives made with real values
         self._skipped_a_split = False
         self._farewell: Callable[[], object] | None = None  # waits for the answers to this rank's last announcement
@@ -120,7 +123,7 @@ class Sequencer:
             if tally.agreed(0):  # else a rank was only passing through, and will come again
                 break
         if not tally.agreed(1):
-            raise PeerFailed("another rank took another path")
+            raise PeerFailed(_PARTED)
         self.used.append(MEET)
         return tally.after(2)
 
@@ -144,6 +147,13 @@ class Sequencer:
             tally = self._vote_for(DONE, numbers)
         return tally.after(1)
 
+    def go_on(self) -> None:
+        """End one part of the call as `finish` would, and start the next."""
+        self.finish(())
+        self.used.append(DONE)
+        self.ahead, self._announcing = self._next_part(), self._starts_announcing
+        self._skipped_a_split, self._farewell = False, None
+
     def give_up(self) -> None:
         """After an error: follow the other ranks to their next vote, and tell them there."""
         self._failed = True
@@ -166,6 +176,12 @@ class Sequencer:
         self.handlers.clear()
         self._closed = True
 
+    def _next_part(self) -> deque[Op]:
+        part: deque[Op] = deque()
+        while self._later and (op := self._later.popleft()) != DONE:
+            part.append(op)
+        return part
+
     def _require_in_step(self) -> None:
         """The model may have caught an error of ours and gone on, as code that retries on a lack of memory does."""
         if self._closed:
@@ -173,7 +189,7 @@ class Sequencer:
         if self._owed:
             raise RankError("The model caught an error from inside a collective. Let it pass, and catch it outside.")
         if self._ended or self._farewell:
-            raise PeerFailed("another rank failed or took another path")
+            raise PeerFailed(_PARTED)
 
     def _wait_for_turn(self, op: Op) -> bool:
         """Whether `op` may start now. If not, the order has run out and it must win a vote."""
@@ -222,7 +238,7 @@ class Sequencer:
             self._announcing |= winner == ANNOUNCE
             self._ended = winner == FAILED or (winner == MEET and not tally.agreed(0))
             if self._ended:
-                raise PeerFailed("another rank failed or took another path")
+                raise PeerFailed(_PARTED)
             if winner in (wanted, ANNOUNCE):
                 return tally
             self._play(winner)
@@ -240,6 +256,6 @@ class Sequencer:
 
         def check() -> None:
             if len(set(answers())) > 1:
-                raise PeerFailed("another rank failed or took another path")
+                raise PeerFailed(_PARTED)
 
         return check

@@ -1,14 +1,15 @@
 """The collectives of a tensor-parallel grid as differentiable functions. Each one's gradient is its transpose."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fmpt.runtime import rng
 from fmpt.sharding.comm.sequencer import Op, Sequencer
 from fmpt.sharding.mesh import GRID, Mesh
-from fmpt.sharding.tensor import split
+from fmpt.sharding.tensor import split, summa
 from fmpt.sharding.tensor.split import Cut
 
 Map = Callable[[Tensor], Tensor]
@@ -57,8 +58,11 @@ class GridStandIn:
 class Grid:
     """A whole tensor is equal on all ranks of an axis, and so is its gradient."""
 
+    reseeds = True  # whether pairs call `reseed`
+
     def __init__(self, mesh: Mesh, sequencer: Sequencer) -> None:
         self.mesh, self.sequencer = mesh, sequencer
+        self.shape, self.cell = mesh.grid, mesh.cell
 
     def collective(self, method: str, axis: int, x: Tensor, *root: int) -> Any:
         """A method of the group along `axis`, in its turn and below autograd."""
@@ -80,6 +84,15 @@ class Grid:
     def join(self, x: Tensor, cut: Cut) -> Tensor:
         """The whole tensor of which `x` is this rank's part."""
         return LinearMap.apply(x, lambda part: self.joined(part, cut), lambda whole: self._take(whole, cut))
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return summa.matmul(self, a, b)
+
+    @staticmethod
+    def reseed(x: Tensor, key: Tensor, cell: Sequence[int]) -> Tensor:
+        """Give `x` back. What is drawn from here on is alike on the ranks that name the same `cell`."""
+        rng.seed(x.device, rng.derive(int(key), *cell))
+        return x
 
     def _take(self, whole: Tensor, cut: Cut) -> Tensor:
         return split.take(whole, (cut,), self.mesh.cell)

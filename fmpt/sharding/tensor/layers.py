@@ -4,18 +4,21 @@ A linear layer or a lookup on such a weight runs in parallel, with whole tensors
 gathers the weight first. So no model can get a wrong result from a weight being split, whatever it does with it.
 """
 
+import contextlib
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from fmpt._compat import as_plain_tensors, mark_as_parameter
 from fmpt.sharding.layout import Weight
-from fmpt.sharding.mesh import ROW
 from fmpt.sharding.tensor import summa
 from fmpt.sharding.tensor.grid import Grid
-from fmpt.sharding.tensor.split import Cut
+from fmpt.sharding.tensor.split import Cut, take
 from fmpt.sharding.zero.lazy import Lazy, fetched
 
 
@@ -41,12 +44,37 @@ class SplitWeight(Lazy):
         """This rank's part, frozen if the model has frozen the weight that it sees."""
         return self.leaf if self.requires_grad else self.leaf.detach()
 
+    def hook_each_use(self, hook: Callable[[Tensor], Tensor | None]) -> "_Handles":
+        """`register_hook`. A parallel layer's gradient goes to this rank's part, so that is joined for the hook."""
+        grid, cuts = self.grid, tuple(self.cuts.values())
+
+        def on_own_part(grad: Tensor) -> Tensor:
+            for cut in cuts:
+                grad = grid.joined(grad, cut)
+            changed = hook(grad)
+            return take(grad if changed is None else changed, cuts, grid.mesh.cell)
+
+        return _Handles(self.register_hook(hook), self.leaf.register_hook(on_own_part))
+
     @classmethod
     def __torch_function__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         with as_plain_tensors():
+            if op is Tensor.register_hook:
+                return args[0].hook_each_use(*args[1:], **(kwargs or {}))
             if op in _PARALLEL and (result := _PARALLEL[op](*args, **(kwargs or {}))) is not None:
                 return result
             return op(*args, **(kwargs or {}))
+
+
+class _Handles(contextlib.ExitStack):
+    """The handles of several hooks, as one."""
+
+    def __init__(self, *handles: RemovableHandle) -> None:
+        super().__init__()
+        for handle in handles:
+            self.callback(handle.remove)
+
+    remove = contextlib.ExitStack.close
 
 
 class Matrix:
@@ -58,7 +86,7 @@ class Matrix:
         self.in_blocks = len(weight.cuts) == 2
 
     def tokens(self, count: int) -> Cut:
-        return Cut(0, summa.DOWN, self.grid.mesh.size(ROW), (count,))
+        return Cut(0, summa.DOWN, self.grid.shape[summa.DOWN], (count,))
 
     def spread(self, x: Tensor) -> Tensor:
         """What `times` takes, from whole rows of inputs."""
@@ -67,7 +95,7 @@ class Matrix:
         if self.inputs is None:
             return self.grid.fan_out(x, summa.ACROSS)
         if self.in_blocks:
-            x = self.grid.take(x, self.tokens(len(x)))
+            x = self.grid.take(x, self.tokens(x.shape[0]))
         return self.grid.take(x, self.inputs._replace(dim=1, axis=summa.ACROSS))
 
     def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -75,7 +103,7 @@ class Matrix:
         by_outputs = self.weight.local().movedim(self.out_dim, 0)
         if not self.in_blocks:
             return F.linear(x, by_outputs, bias)
-        y = summa.matmul(self.grid, x.to(by_outputs.dtype), by_outputs.T)
+        y = self.grid.matmul(x.to(by_outputs.dtype), by_outputs.T)
         if bias is None:
             return y
         return y + self.grid.fan_out(bias, summa.DOWN)
@@ -87,14 +115,19 @@ class Matrix:
         else:
             y = self.grid.join(y, self.outputs._replace(dim=1))
         if self.in_blocks:
-            y = self.grid.join(y, self.tokens(torch.Size(lead).numel()))
+            y = self.grid.join(y, self.tokens(math.prod(lead)))
         if bias is not None:
             y = y + bias.to(y.dtype)
         return y.view(*lead, y.shape[1])
 
 
+def part_of(layer: Any, key: str) -> Any:
+    """A layer's split weight or bias, or what stands for it while its block is compiled."""
+    return layer.traced_parts[key] if hasattr(layer, "traced_parts") else getattr(layer, key)
+
+
 def rows_of(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, out_dim: int) -> Tensor | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fmpt._compat import own_children
 from fmpt.errors import ConfigError, listing
+from fmpt.integrations.huggingface import adapters
 from fmpt.model.index import ModelIndex, dotted
 from fmpt.sharding.mesh import Mesh, divisors
 from fmpt.sharding.tensor.pairs import Pair, out_dim
@@ -24,9 +25,12 @@ def splits_and_pairs(
 ) -> tuple[dict[str, Split], tuple[Pair, ...]]:
     uses = Counter(map(id, index.weights.values()))
     pairs = []
+    needs_all_heads = any(map(adapters.reaches_into_attention, index.roots.values()))
     for parent, columns, row in _candidates(roles):
         members = [*columns, row]
         obstacle = _obstacle(index, roles, parent, members, uses)
+        if needs_all_heads and not roles[row].by_token:
+            obstacle = "the adapter brings keys and values for all heads"
         found = obstacle or _pair(index, roles, parent, columns, row, mesh)
         if isinstance(found, Pair):
             pairs.append(found)

@@ -1,7 +1,7 @@
 """Column and row layers between which activations stay split, as in Megatron: one all-reduce each way."""
 
-import contextlib
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,17 +11,20 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from fmpt._compat import own_parameters
-from fmpt.model.shadow import shadowed
-from fmpt.runtime import rng
 from fmpt.sharding.mesh import ROW, Mesh
 from fmpt.sharding.tensor.grid import Grid
-from fmpt.sharding.tensor.layers import Matrix, rows_of
+from fmpt.sharding.tensor.layers import Matrix, part_of, rows_of
 from fmpt.sharding.tensor.summa import ACROSS
 
 
 def out_dim(layer: nn.Module) -> int:
     """The dimension of a layer's weight that indexes its outputs, or an embedding's words."""
     return 0 if isinstance(layer, nn.Linear | nn.Embedding) else 1
+
+
+def is_in_a_pair(layer: nn.Module) -> bool:
+    function = getattr(vars(layer).get("forward"), "func", None)
+    return isinstance(getattr(function, "__self__", None), _Region)
 
 
 @dataclass(frozen=True)
@@ -54,32 +57,31 @@ class _Region:
         self.row_layer = row_layer
         self.tokens_split = pair.by_token and mesh.size(ROW) > 1
         self.entered: tuple[Tensor, Tensor] | None = None  # an input, whole and spread
-        self.stack = contextlib.ExitStack()
+        self.key: Tensor | None = None  # of random numbers, while this rank draws its own
 
     @property
     def grid(self) -> Grid:
         """That of the call in progress."""
-        return self.row_layer.weight.grid
+        return part_of(self.row_layer, "weight").grid
 
     def parent(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
             return forward(*args, **kwargs)
         finally:
-            self._leave()  # recomputation may stop halfway
+            if self.entered is not None:  # recomputation may stop halfway
+                self._leave(self.entered[0])
 
     def column(self, layer: Any, few_heads: list[int] | None, x: Tensor) -> Tensor:
-        matrix = Matrix(layer.weight, out_dim(layer))
-        if self.entered is None and layer.training:
-            # Dropout must differ between the heads of different ranks, and be alike again afterwards.
-            key, (row, column) = int(torch.randint(1 << 62, (), device="cpu")), self.grid.mesh.cell
-            self.stack.enter_context(rng.borrowed(x.device))(rng.derive(key, column, row * self.tokens_split))
+        matrix = Matrix(part_of(layer, "weight"), out_dim(layer))
         if self.entered is None or self.entered[0] is not x:
-            self.entered = x, matrix.spread(rows_of(x))  # once for Q, K and V, so their gradients are summed once
-        y = matrix.times(self.entered[1], None if layer.bias is None else layer.bias.local())
+            spread = matrix.spread(rows_of(x))  # once for Q, K and V, so their gradients are summed once
+            self.entered = x, self._with_own_stream(spread) if layer.training else spread
+        bias = part_of(layer, "bias")
+        y = matrix.times(self.entered[1], None if bias is None else bias.local())
         if self.tokens_split:
             return y
         if matrix.in_blocks:
-            y = self.grid.join(y, matrix.tokens(x.shape[:-1].numel()))
+            y = self.grid.join(y, matrix.tokens(math.prod(x.shape[:-1])))
         if few_heads:
             y = self._one_for_each_query_head(y, matrix, *few_heads)
         return y.view(*x.shape[:-1], y.shape[1])
@@ -87,27 +89,38 @@ class _Region:
     def _one_for_each_query_head(self, y: Tensor, matrix: Matrix, heads: int, query_heads: int) -> Tensor:
         assert matrix.outputs is not None
         whole = self.grid.fan_out(self.grid.join(y, matrix.outputs._replace(dim=1)), ACROSS)
-        share, at = query_heads // matrix.outputs.parts, self.grid.mesh.cell[ACROSS]
+        share, at = query_heads // matrix.outputs.parts, self.grid.cell[ACROSS]
         wanted = torch.arange(at * share, (at + 1) * share, device=y.device) // (query_heads // heads)
         by_head = rearrange(whole, "token (head width) -> token head width", head=heads)
         return rearrange(by_head[:, wanted], "token head width -> token (head width)")
 
     def row(self, layer: Any, x: Tensor) -> Tensor:
-        matrix, lead = Matrix(layer.weight, out_dim(layer)), x.shape[:-1]
+        matrix, lead = Matrix(part_of(layer, "weight"), out_dim(layer)), x.shape[:-1]
         x = rows_of(x)
         if self.tokens_split:
             assert self.entered is not None
             lead = self.entered[0].shape[:-1]
         elif matrix.in_blocks:
-            x = self.grid.take(x, matrix.tokens(len(x)))
-        self._leave()
-        return matrix.collect(matrix.times(x), lead, layer.bias)
+            x = self.grid.take(x, matrix.tokens(x.shape[0]))
+        return matrix.collect(matrix.times(self._leave(x)), lead, layer.bias)
 
     def shared(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        own = {key: weight for key, weight in own_parameters(module).items() if weight is not None}
-        with shadowed(own_parameters(module), {key: self.grid.fan_out(weight, ACROSS) for key, weight in own.items()}):
+        slots = own_parameters(module)
+        own = {key: weight for key, weight in slots.items() if weight is not None}
+        slots.update({key: self.grid.fan_out(weight, ACROSS) for key, weight in own.items()})
+        try:
             return forward(*args, **kwargs)
+        finally:
+            slots.update(own)
 
-    def _leave(self) -> None:
-        self.entered = None
-        self.stack.close()
+    def _with_own_stream(self, x: Tensor) -> Tensor:
+        """Dropout must differ between the heads of different ranks, and be alike again afterwards."""
+        if self.key is not None or not self.grid.reseeds:
+            return x
+        self.key = torch.randint(1 << 62, (), device="cpu")
+        row, column = self.grid.cell
+        return self.grid.reseed(x, self.key, [column, row * self.tokens_split])
+
+    def _leave(self, x: Tensor) -> Tensor:
+        key, self.key, self.entered = self.key, None, None
+        return x if key is None else self.grid.reseed(x, key, [])

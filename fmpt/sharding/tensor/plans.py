@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import nn
 
-from fmpt._compat import has_forward_hooks, has_forward_pre_hooks, own_parameters
+from fmpt._compat import has_hooks, own_parameters
 from fmpt.errors import ConfigError
-from fmpt.integrations import huggingface
+from fmpt.integrations.huggingface import layers as their_layers
 from fmpt.model.blocks import matches, no_match
 from fmpt.model.index import ModelIndex
 
@@ -22,7 +22,7 @@ class Role(NamedTuple):
 
 def is_layer(module: nn.Module) -> bool:
     """Whether the module has a matrix that can be split."""
-    if not isinstance(module, nn.Linear | nn.Embedding) and not huggingface.is_conv1d(module):
+    if not isinstance(module, nn.Linear | nn.Embedding) and not their_layers.is_conv1d(module):
         return False
     weight = own_parameters(module).get("weight")
     return weight is not None and weight.ndim == 2 and weight.is_floating_point()
@@ -30,13 +30,17 @@ def is_layer(module: nn.Module) -> bool:
 
 def is_plain(module: nn.Module) -> bool:
     """Whether the module does nothing but its product, so that a pair may replace its forward."""
-    if "forward" in vars(module) or has_forward_hooks(module) or has_forward_pre_hooks(module):
+    if "forward" in vars(module) or has_hooks(module):
         return False
-    return type(module).forward is nn.Linear.forward or huggingface.is_conv1d(module)
+    return only_multiplies(module)
+
+
+def only_multiplies(module: nn.Module) -> bool:
+    return type(module).forward is nn.Linear.forward or their_layers.is_conv1d(module)
 
 
 def parse(plan: Mapping[str, str] | None) -> dict[str, Role]:
-    if not isinstance(plan, Mapping | None):
+    if not isinstance(plan, Mapping | None) or not all(isinstance(pattern, str) for pattern in plan or ()):
         raise ConfigError(
             'plan maps patterns of layer names to roles, such as {"mlp.up": "column", "mlp.down": "row"}.'
         )
@@ -44,7 +48,7 @@ def parse(plan: Mapping[str, str] | None) -> dict[str, Role]:
 
 
 def _role(pattern: str, word: object) -> Role:
-    ours = huggingface.THEIR_ROLES.get(str(word), str(word))
+    ours = their_layers.THEIR_ROLES.get(str(word), str(word))
     found = re.fullmatch(r"(row|whole|replicate)|column(?::([1-9]\d*))?", ours)
     if not found:
         raise ConfigError(
@@ -56,15 +60,15 @@ def _role(pattern: str, word: object) -> Role:
 def roles(index: ModelIndex, plan: Mapping[str, Role]) -> dict[str, Role]:
     """The role of every layer."""
     layers = {name: Role("whole") for name, module in index.modules.items() if is_layer(module)}
-    theirs = huggingface.own_plan(index.modules.values())
+    theirs = their_layers.own_plan(index.modules.values())
     for name in layers:
         prefix, _, key = name.rpartition(".")
         parent = index.modules.get(prefix)
-        by_token = huggingface.treats_tokens_alone(parent)
+        by_token = their_layers.treats_tokens_alone(parent)
         own_word = next((word for pattern, word in theirs.items() if matches(name, pattern)), None)
-        if known := huggingface.known_role(parent, key):
+        if known := their_layers.known_role(parent, key):
             layers[name] = _role(name, known)._replace(by_token=by_token)
-        elif isinstance(own_word, str) and own_word in huggingface.THEIR_ROLES:
+        elif isinstance(own_word, str) and own_word in their_layers.THEIR_ROLES:
             layers[name] = _role(name, own_word)._replace(sections=1, by_token=by_token)
     for pattern, role in plan.items():
         named = [name for name in layers if matches(name, pattern)]

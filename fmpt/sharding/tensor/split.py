@@ -53,6 +53,18 @@ def boxes(shape: Shape, split: Split, cell: tuple[int, int]) -> Iterator[tuple[B
         yield tuple(pair[0] for pair in choice), tuple(pair[1] for pair in choice)
 
 
+def boxes_in_rows(shape: Shape, split: Split, cell: tuple[int, int], rows: slice) -> Iterator[tuple[Box, Box]]:
+    """Matching boxes of the whole weight and of some `rows` of that part."""
+    for there, here in boxes(shape, split, cell):
+        low, high = max(rows.start, here[0].start), min(rows.stop, here[0].stop)
+        if low < high:
+            shift = there[0].start - here[0].start
+            yield (
+                (slice(low + shift, high + shift), *there[1:]),
+                (slice(low - rows.start, high - rows.start), *here[1:]),
+            )
+
+
 def owners(split: Split) -> list[tuple[int, int]]:
     """The cells that between them hold each element once."""
     parts = {cut.axis: cut.parts for cut in split}
@@ -92,14 +104,10 @@ def read_span(
     width = math.prod(local[1:])
     first, last = start // width, -(-(start + len(target)) // width)
     rows = torch.zeros((last - first, *local[1:]), dtype=target.dtype, device="cpu") if split else None
-    for there, here in boxes(shape, split, cell):
-        low, high = max(first, here[0].start), min(last, here[0].stop)
-        if low < high:
-            shift = there[0].start - here[0].start
-            values = read((slice(low + shift, high + shift), *there[1:]))
-            if rows is None:
-                rows = values
-            else:
-                rows[slice(low - first, high - first), *here[1:]] = values
+    for there, here in boxes_in_rows(shape, split, cell, slice(first, last)):
+        if rows is None:
+            rows = read(there)
+        else:
+            rows[here] = read(there)
     assert rows is not None
     target.copy_(rows.reshape(-1)[start - first * width :][: len(target)])

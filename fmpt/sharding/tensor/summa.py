@@ -9,46 +9,47 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmpt.sharding.tensor.grid import Grid
-
 DOWN, ACROSS = 0, 1  # the grid's axes: within a column, and within a row
 
 
-def _block_of(grid: Grid, mine: Tensor, axis: int, root: int) -> Tensor:
+def _block_of(grid: Any, mine: Tensor, axis: int, root: int) -> Tensor:
     block = mine.new_empty(mine.shape)
-    if grid.mesh.cell[axis] == root:
+    if grid.cell[axis] == root:
         block.copy_(mine)  # sending a weight itself would end its copy on write
     grid.collective("broadcast", axis, block, root)
     return block
 
 
-def _ab(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
+def _ab(grid: Any, a: Tensor, b: Tensor) -> Tensor:
     """One product of whole panels, which rounds once as an unsplit layer does. A sum of q products would not."""
-    sources = range(grid.mesh.grid[0])
+    sources = range(grid.shape[0])
     across = torch.cat([_block_of(grid, a, ACROSS, k) for k in sources], 1)
     down = torch.cat([_block_of(grid, b, DOWN, k) for k in sources], 0)
     return across @ down
 
 
-def _ab_t(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
+def _ab_t(grid: Any, a: Tensor, b: Tensor) -> Tensor:
     return _reduced(grid, ACROSS, lambda k: a @ _block_of(grid, b, DOWN, k).T)
 
 
-def _a_tb(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
+def _a_tb(grid: Any, a: Tensor, b: Tensor) -> Tensor:
     return _reduced(grid, DOWN, lambda k: _block_of(grid, a, ACROSS, k).T @ b)
 
 
-def _reduced(grid: Grid, axis: int, partial: Any) -> Tensor:
-    for k in range(grid.mesh.grid[0]):
+def _reduced(grid: Any, axis: int, partial: Any) -> Tensor:
+    for k in range(grid.shape[0]):
         total = grid.collective("sum", axis, partial(k), k)
-        if k == grid.mesh.cell[axis]:
+        if k == grid.cell[axis]:
             mine = total
     return mine
 
 
+PRODUCTS = {"ab": _ab, "ab_t": _ab_t, "a_tb": _a_tb}
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, grid: Grid, kind: Any, a: Tensor, b: Tensor) -> Tensor:
+    def forward(ctx: Any, grid: Any, kind: Any, a: Tensor, b: Tensor) -> Tensor:
         ctx.grid, ctx.kind = grid, kind
         ctx.save_for_backward(a, b)
         return kind(grid, a, b)
@@ -65,6 +66,6 @@ class _Product(torch.autograd.Function):
         return None, None, *(_Product.apply(ctx.grid, *p) if n else None for p, n in zip(products, needed, strict=True))
 
 
-def matmul(grid: Grid, a: Tensor, b: Tensor) -> Tensor:
+def matmul(grid: Any, a: Tensor, b: Tensor) -> Tensor:
     """This rank's block of A B, from its blocks of A and B."""
     return _Product.apply(grid, _ab, a, b)

@@ -14,7 +14,7 @@ from fmpt.runtime.scalars import as_number_on_cpu, as_tensor
 from fmpt.sharding.comm.agree import StandIn
 from fmpt.sharding.comm.group import Wait
 from fmpt.sharding.flat import Flat
-from fmpt.sharding.mesh import DATA
+from fmpt.sharding.mesh import SHARD
 
 
 class Commit:
@@ -24,7 +24,7 @@ class Commit:
         self.layout, self._params, self._debts = params.layout, params, debts
         self._failures: Tensor | None = None
         self._begun = False
-        self._unpublished = deque(self.layout.trainable if self.layout.gathers_new_weights else ())
+        self._unpublished = deque(self.layout.updated if self.layout.gathers_new_weights else ())
         self._waits: list[Wait] = []
         debts.append(self._stand_in)
 
@@ -40,8 +40,8 @@ class Commit:
     def publish_next(self) -> None:
         """Start to all-gather the next bucket, of which this rank has written its part."""
         if self._unpublished:
-            whole = self._params.buckets[self._unpublished[0].index]
-            self._waits.append(self.layout.mesh.group(DATA).gather(whole))
+            whole = self._params.stored[self._unpublished[0].index]
+            self._waits.append(self.layout.mesh.group(SHARD).gather(whole))
             self._unpublished.popleft()
 
     def end(self) -> None:

@@ -49,9 +49,10 @@ class Lazy(Tensor):
         first = args[0]
         if isinstance(first, Lazy) and is_pure_view(op):
             like = op(first.like, *args[1:], **kwargs)
-            if isinstance(like, Tensor):
+            if isinstance(like, list | tuple):
+                return [Lazy(part, first.device, first.fetch, first.label) for part in like]
+            if _is_geometry_alone(like, first.like):
                 return Lazy(like, first.device, first.fetch, first.label)
-            return [Lazy(part, first.device, first.fetch, first.label) for part in like]
         for at, name in written_arguments(op):
             written = args[at] if at < len(args) else kwargs.get(name)
             for tensor in written if isinstance(written, list) else [written]:
@@ -83,6 +84,11 @@ class Lazy(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Lazy({self.label}, shape={list(self.shape)}, dtype={self.dtype})"
+
+
+def _is_geometry_alone(view: Tensor, base: Tensor) -> bool:
+    """A complex or a negated view reads the memory in another way, which sizes and strides do not tell."""
+    return view.dtype == base.dtype and not view.is_neg() and not view.is_conj()
 
 
 def fetched(value: Any) -> Any:

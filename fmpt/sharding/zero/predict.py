@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from fmpt.sharding.comm.group import FEW
 from fmpt.sharding.comm.sequencer import Kind, Op
 from fmpt.sharding.comm.spare import Spare
-from fmpt.sharding.layout import Layout
-from fmpt.sharding.zero.gather import KEPT
+from fmpt.sharding.layout import KEPT, Layout, Visit
 
 
 def needs(layouts: Sequence[Layout], microbatches: int, training: bool) -> list[Op]:
@@ -13,10 +13,11 @@ def needs(layouts: Sequence[Layout], microbatches: int, training: bool) -> list[
     layout = layouts[0]
     if layout.mesh.ranks == 1:
         return []
+    there = forward(layouts, layout.visits) if layout.gathers else []
     if not training:
-        return vectors(layouts) + _forward(layouts) * microbatches
+        return vectors(layouts) + there * microbatches
     rounds = microbatches if reduces_each_microbatch(layout, microbatches) else 1
-    return vectors(layouts) + (_forward(layouts) + _backward(layout)) * rounds
+    return vectors(layouts) + (there + backward(layout, layout.visits, KEPT)) * rounds
 
 
 def reduces_each_microbatch(layout: Layout, microbatches: int) -> bool:
@@ -24,44 +25,53 @@ def reduces_each_microbatch(layout: Layout, microbatches: int) -> bool:
     return microbatches == 1 or "grads" in layout.sharded
 
 
+def travels_narrow(layout: Layout, microbatches: int) -> bool:
+    """Whether gradients are sent in the compute dtype, and added in fp32 by the rank that receives them."""
+    mesh = layout.mesh
+    has_no_receiver = mesh.shards == 1 and mesh.ranks > mesh.tp  # and yet is added to those of replicas or stages
+    return reduces_each_microbatch(layout, microbatches) and mesh.shards <= FEW and not has_no_receiver
+
+
 def vectors(layouts: Sequence[Layout]) -> list[Op]:
     """The gathers with which a call starts."""
-    return [Op(Kind.GATHER, model, 0) for model, layout in enumerate(layouts) if "params" in layout.sharded]
+    return [Op(Kind.GATHER, model, 0) for model, layout in enumerate(layouts) if layout.gathers]
 
 
-def _forward(layouts: Sequence[Layout]) -> list[Op]:
+def forward(layouts: Sequence[Layout], visits: Sequence[Visit]) -> list[Op]:
     """Nothing is predicted when other models are sharded too, since they may be called in any order."""
-    own, *others = layouts
-    if "params" not in own.sharded or any("params" in other.sharded for other in others):
+    if any(other.gathers for other in layouts[1:]):
         return []
-    return [Op(Kind.GATHER, 0, unit) for unit, _ in own.visits]
+    return [Op(Kind.GATHER, 0, visit.unit) for visit in visits]
 
 
-def _backward(layout: Layout) -> list[Op]:
-    """A unit's gradients are complete when backward leaves the place where forward first met it."""
-    if layout.mesh.data_ranks == 1:
+def backward(layout: Layout, visits: Sequence[Visit], kept: int) -> list[Op]:
+    """A unit's gradients are complete when backward leaves the place where forward first met it.
+
+    The last `kept` units are still there from forward.
+    """
+    if layout.mesh.shards == 1:
         return []
     ops = []
-    first_visits = {unit: at for at, (unit, _) in reversed(list(enumerate(layout.visits)))}
-    for at, (unit, read) in reversed(list(enumerate(layout.visits))):
-        still_here = at >= len(layout.visits) - KEPT
-        if read and "params" in layout.sharded and not still_here:
-            ops.append(Op(Kind.GATHER, 0, unit))
-        if first_visits[unit] == at:
-            ops += _reductions(layout, unit)
+    first_visits = {visit.unit: at for at, visit in reversed(list(enumerate(visits)))}
+    for at, visit in reversed(list(enumerate(visits))):
+        if visit.is_read_in_backward and "params" in layout.sharded and at < len(visits) - kept:
+            ops.append(Op(Kind.GATHER, 0, visit.unit))
+        if first_visits[visit.unit] == at:
+            ops += _reductions(layout, visit.unit)
     return ops + _reductions(layout, 0)
 
 
 def _reductions(layout: Layout, unit: int) -> list[Op]:
-    return [Op(Kind.REDUCE, 0, bucket.index) for bucket in reversed(layout.units.get(unit, ())) if bucket.trainable]
+    buckets = filter(layout.holds, reversed(layout.units.get(unit, ())))
+    return [Op(Kind.REDUCE, 0, bucket.index) for bucket in buckets if bucket.trainable]
 
 
 def spare(layouts: Sequence[Layout]) -> Spare:
     """Room for the largest gather or reduction. Make it before the vote that starts the call."""
     sizes = [0]
     for layout in layouts:
-        if "params" in layout.sharded:
-            sizes += [bucket.size * bucket.dtype.itemsize for bucket in layout.buckets]
-    if layouts[0].mesh.data_ranks > 1:
+        if layout.gathers:
+            sizes += [bucket.form(bucket.size, layout.device).nbytes for bucket in layout.buckets]
+    if layouts[0].mesh.shards > 1:
         sizes += [bucket.size * 4 for bucket in layouts[0].trainable]
     return Spare(max(sizes), layouts[0].device)

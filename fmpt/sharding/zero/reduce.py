@@ -9,16 +9,17 @@ from torch import Tensor
 
 from fmpt.errors import ConfigError
 from fmpt.ops import kernels
+from fmpt.ops.operands import plain_memory
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.comm.agree import or_hang_up
-from fmpt.sharding.comm.group import FEW, Allocate, Wait
+from fmpt.sharding.comm.group import Allocate, Wait
 from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
 from fmpt.sharding.comm.spare import Spare
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import Bucket, Layout, Weight
-from fmpt.sharding.mesh import DATA, GRID
+from fmpt.sharding.mesh import GRID, REPLICA, SHARD
 from fmpt.sharding.zero.local import LocalGradients
-from fmpt.sharding.zero.predict import reduces_each_microbatch
+from fmpt.sharding.zero.predict import reduces_each_microbatch, travels_narrow
 
 _OPEN_UNITS = 3  # unfinished units that may wait for a gradient before the oldest is sent anyway
 
@@ -37,7 +38,7 @@ class GradientBucket(NamedTuple):
     def with_values(self, values: Tensor) -> "GradientBucket":
         if (values.shape, values.dtype, values.device) != (self.values.shape, self.values.dtype, self.values.device):
             raise ConfigError("A reduce stage must keep the shape, dtype and device of a bucket's values.")
-        return self._replace(values=values.detach().contiguous())
+        return self._replace(values=plain_memory(values.detach()))
 
 
 class _InFlight(NamedTuple):
@@ -52,6 +53,7 @@ class Reducer:
     """Where each microbatch is sent by itself and there are few ranks, gradients travel in the compute dtype.
 
     That is half the bytes, and the receiver adds them in fp32. Otherwise they are fp32, and the backend sums them.
+    All that is among the shards. Replicas, and stages that share a weight, add up their sums once, at the end.
     """
 
     def __init__(
@@ -64,8 +66,8 @@ class Reducer:
         microbatches: int,
     ) -> None:
         self.layout, self.stage, self.sequencer, self.pool, self.spare = layout, stage, sequencer, pool, spare
-        self.group, self.each_microbatch = layout.mesh.group(DATA), reduces_each_microbatch(layout, microbatches)
-        self.local = LocalGradients(layout, pool, narrow=self.each_microbatch and self.group.size <= FEW)
+        self.group, self.each_microbatch = layout.mesh.group(SHARD), reduces_each_microbatch(layout, microbatches)
+        self.local = LocalGradients(layout, pool, narrow=travels_narrow(layout, microbatches))
         self._sending = False
         self._scatter = "master" in layout.sharded  # what the stage last chose, for a rank that can no longer ask it
         self._awaited: dict[int, set[int]] = {}  # by open bucket, the weights that this backward has not reached
@@ -74,6 +76,15 @@ class Reducer:
         self._in_shares: set[int] = set()  # the buckets of which this rank has summed only its share
         if self.group.size > 1:
             sequencer.handlers[Kind.REDUCE] = self
+
+    def pause(self) -> None:
+        """At the end of a call that another will go on from."""
+        if self.group.size > 1:
+            or_hang_up(self.layout.mesh.world, lambda: self._settle(0))
+
+    def go_on_from(self, paused: "Reducer") -> None:
+        self.local, self._sums, self._in_shares = paused.local, paused._sums, paused._in_shares
+        self._scatter = paused._scatter
 
     def begin(self, last: bool) -> None:
         """Get ready for one microbatch's backward."""
@@ -102,14 +113,14 @@ class Reducer:
 
     def sums(self) -> list[Tensor]:
         """After the last backward: the sums, laid out like the masters. They are right once `complete` has run."""
-        if self.group.size == 1:
-            return [self._staged(bucket, self.local.close(bucket)).values for bucket in self.layout.trainable]
-        sums = []
-        for bucket in self.layout.trainable:
-            if bucket.index not in self._sums:
-                self._sums[bucket.index] = self._new_sum(bucket).zero_()
-            sums.append(self._held(bucket, self._sums[bucket.index]))
-        return sums
+        return list(map(self._sum, self.layout.trainable))
+
+    def _sum(self, bucket: Bucket) -> Tensor:
+        if self.group.size == 1 and self.layout.holds(bucket):
+            return self._staged(bucket, self.local.close(bucket)).values
+        if bucket.index not in self._sums:
+            self._sums[bucket.index] = self._new_sum(bucket).zero_()
+        return self._held(bucket, self._sums[bucket.index])
 
     def complete(self, sums: Flat) -> None:
         """Once no rank has more to send. It allocates nothing. A rank that fails even so disconnects."""
@@ -121,11 +132,17 @@ class Reducer:
         if "master" not in self.layout.sharded:
             for wait in [self.group.gather(self._sums[index]) for index in sorted(self._in_shares)]:
                 wait()
+        mesh, totals = self.layout.mesh, sums.buckets
+        for wait in [mesh.group(REPLICA).all_reduce(totals[bucket.index]) for bucket in self.layout.updated]:
+            wait()
+        for bucket in self.layout.trainable:
+            if len(bucket.stages) > 1 and (holders := mesh.among(bucket.stages, "gradients")):
+                holders.all_reduce(totals[bucket.index])()
         # A grid's copies of a weight get one gradient, so that kernels which are not deterministic cannot part them.
-        for bucket, total in zip(self.layout.trainable, sums.buckets, strict=True):
+        for bucket in self.layout.updated:
             for at, axis in enumerate(GRID):
                 if at not in bucket.axes:
-                    self.layout.mesh.group(axis).broadcast(total)
+                    mesh.group(axis).broadcast(totals[bucket.index])
 
     def start(self, op: Op) -> None:
         bucket = self.layout.buckets[op.target]

@@ -31,13 +31,12 @@ class History(Reported):
         except ImportError:
             raise ConfigError("history.plot needs matplotlib. Install it with: pip install matplotlib") from None
         figure, axes = pyplot.subplots(2, 2, figsize=(9, 5.5), sharex=True, layout="constrained")
-        applied, skips = (
-            [row for row in self.rows if not row["skipped"]],
-            [r["call"] for r in self.rows if r["skipped"]],
-        )
+        trained = [row for row in self.rows if "skipped" in row]
+        applied = [row for row in trained if not row["skipped"]]
+        skips = [row["call"] for row in trained if row["skipped"]]
         titles = {"loss": "loss", "grad_norm": "gradient norm", "loss_scale": "loss scale", "lr": "learning rate"}
         for plot, (key, title) in zip(axes.flat, titles.items(), strict=True):
-            rows, style = (self.rows, "steps-mid") if key == "loss_scale" else (applied, "default")
+            rows, style = (trained, "steps-mid") if key == "loss_scale" else (applied, "default")
             plot.plot([row["call"] for row in rows], [row[key] for row in rows], drawstyle=style, label="training")
             if skips:
                 marks = {"color": "tab:red", "label": "skipped", "transform": plot.get_xaxis_transform()}

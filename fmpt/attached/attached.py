@@ -1,0 +1,308 @@
+"""`Attached`: backward and the optimizer's step as a front end calls them, on a state that holds a model's weights."""
+
+import collections
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fmpt import optim
+from fmpt.attached import groups, torch_state
+from fmpt.attached.loan import Loan
+from fmpt.build import build_step
+from fmpt.errors import ConfigError, RankError, StateError, require_flag, require_function, require_kind, require_number
+from fmpt.integrations.huggingface import adapters
+from fmpt.model.adapted import Adapted
+from fmpt.model.index import ModelIndex
+from fmpt.model.own import Home
+from fmpt.model.partial import OUTSIDE, by_block
+from fmpt.model.template import Template
+from fmpt.runtime import gradients, start
+from fmpt.runtime.apply import apply
+from fmpt.runtime.batch import Microbatches, require_batches
+from fmpt.runtime.grads import Grads, belonging_to
+from fmpt.runtime.interrupts import uninterrupted
+from fmpt.runtime.metrics import Metrics
+from fmpt.runtime.stages import Transform
+from fmpt.runtime.transaction import StepTransaction
+from fmpt.runtime.window import Window
+from fmpt.sharding.comm.agree import Agreement
+from fmpt.sharding.layout import dtype_name
+from fmpt.state import State, layout_of, template_of, with_fields
+from fmpt.step import Step, recipe_of
+
+_PATIENCE = 20.0  # seconds for which a rank that has failed waits for the others, who may be in the front end's calls
+_CARRIED = "opt_state", "scaler", "step", "calls", "rng"
+
+
+def attach(
+    model: nn.Module, optimizer: torch.optim.Optimizer | None = None, /, *transforms: Transform, **keywords: Any
+) -> "Attached":
+    """Move the weights of `model` into a state, to be trained as `optimizer` would train them. Collective.
+
+    The rest are `build_step`'s. The model stays the object that runs, so a front end's hooks and logging work on it.
+    """
+    return Attached(model, optimizer, transforms, keywords)
+
+
+class Attached:
+    """Made by `fmpt.attach`. Every method is collective. docs/front-ends.md has the rules."""
+
+    state: State
+    optimizer: torch.optim.Optimizer | None  # may be replaced, and its groups changed, between steps
+
+    def __init__(self, model: Any, optimizer: Any, transforms: Sequence[Transform], keywords: dict[str, Any]) -> None:
+        require_kind("model", model, nn.Module, "a torch.nn.Module")
+        require_kind("optimizer", optimizer, torch.optim.Optimizer | None, "a torch optimizer, or None to evaluate")
+        self.optimizer, self._model, self._transforms = optimizer, model, tuple(transforms)
+        self._keywords: dict[str, Any] = {"donate": True, "weight": _as_under_ddp, "amp": _own_precision(model)}
+        self._keywords |= keywords
+        recipe = recipe_of(build_step(_run, *transforms, **self._keywords))
+        if recipe.around_gradients:
+            raise ConfigError("attach takes one batch at a time, so none of its transforms may wrap `gradients`.")
+        if recipe.mesh().stages > 1:
+            raise ConfigError("attach takes one batch at a time, so a pipeline could not fill. Use zero=3 or tp=.")
+        self._loan: Loan | None = None
+        self._kept: dict[str, Any] = {}
+        self._window: Window | None = None
+        self._grads: Grads | None = None
+        self.reattach()
+
+    @property
+    def is_attached(self) -> bool:
+        return self._loan is not None
+
+    @uninterrupted
+    def reattach(self) -> None:
+        """After `detach`: take the model's weights as they are now. The optimizer's moments go on."""
+        if self.is_attached:
+            return
+        home, weights = Home(self._model), ModelIndex(self._model).weights
+        self._names = {id(weight): name for name, weight in reversed(weights.items())}
+        self._step, trained = self._built([name for name, weight in weights.items() if weight.requires_grad])
+        with home.as_ordinary(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The model is in eval mode")  # the front end sets the mode
+            template = Template.at_home(home, self._model)
+            self.state = start.init(recipe_of(self._step), self._model, None, None, trained.__contains__, template)
+        self._loan = Loan(home, lambda: self.state)
+        self._form = self._present_form()
+        kept, self._kept = self._kept, {}
+        if kept.pop("layout", None) == layout_of(self.state):
+            self.state = with_fields(self.state, **kept)
+        elif self.optimizer is not None and self.optimizer.state:
+            self.load_optimizer_state_dict(self.optimizer.state_dict())
+
+    @uninterrupted
+    def detach(self) -> None:
+        """Give the model its weights back, whole and in host memory."""
+        if self._loan is None:
+            return
+        with self._agreement("attached.detach"):
+            pass
+        self._loan.give_back()
+        self._kept = {"layout": layout_of(self.state), **{name: getattr(self.state, name) for name in _CARRIED}}
+        self._loan = self._window = self._grads = None
+        del self.state, self._step
+
+    @uninterrupted
+    def backward(self, loss_fn: Callable[[Any], Tensor], batch: Any, *, divisor: float = 1, last: bool = True) -> None:
+        """As `(loss_fn(batch) / divisor).backward()`, with the mean over the ranks. `last` says that `step` follows.
+
+        With `weight=`, the batches of one step count by their weights, over all ranks.
+        """
+        require_function("loss_fn", loss_fn, "a batch")
+        require_number("divisor", divisor, above=0)
+        require_flag("last", last)
+        if self._grads is not None:
+            raise StateError("backward was called again after last=True. Call step() first.")
+        if self._window is None:
+            self._follow_the_optimizer()
+        window = self._window = self._window or Window(divisor)
+        window.is_open, calls, weight = not last, window.calls, window.weight
+        with self._watched(loss_fn) as watched, StepTransaction("attached.backward", self.state) as transaction:
+            try:
+                grads = gradients.in_window(recipe_of(self._step), transaction, window, self.state, batch, watched)
+            except BaseException:
+                window.calls, window.weight = calls, weight
+                raise
+        if grads is not None:
+            self._grads = belonging_to(self.state, grads)
+
+    @uninterrupted
+    def step(self) -> Metrics | None:
+        """Clip and apply what `backward` has added up, at the optimizer's present settings. None if it has not run."""
+        loan = self._require_loan()
+        if self._grads is None and self._window is not None and self._window.calls:
+            self.backward(torch.as_tensor, Microbatches([]))  # closes the window, and calls nothing
+        grads, window, self._grads, self._window = self._grads, self._window, None, None
+        if grads is None or window is None:
+            return None
+        if window.calls != window.divisor:
+            grads = grads.times(window.calls / window.divisor)
+        self.state, metrics = self._step.update(self.state, grads)
+        loan.put_buffers(self.state)
+        return metrics
+
+    def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`fn(*args, **kwargs)`, in which the model can be run, without gradients and in the state's precision."""
+        require_function("fn", fn, "the arguments that follow")
+        if self._require_loan().is_in_a_call:
+            return fn(*args, **kwargs)
+        with self._watched(fn) as watched:
+            return apply(self.state, lambda model: watched(*args, **kwargs))
+
+    def regrouped(self, batches: Sequence[Any]) -> list[Any]:
+        """One step's batches as `unpad` would regroup them, and as many. It needs no other rank."""
+        self._require_loan()
+        require_batches("batches", batches)
+        return list(recipe_of(self._step).microbatches(template_of(self.state).index, Microbatches(batches)))
+
+    def whole_weights(self, *, base: bool = True) -> contextlib.AbstractContextManager:
+        """Inside, the model's weights and its `state_dict()` can be read on any one rank, whatever the layout.
+
+        With `base=False`, the frozen blocks under a PEFT adapter are not gathered.
+        """
+        loan = self._require_loan()
+        with self._agreement("attached.whole_weights"):
+            require_flag("base", base)
+            left_out = set() if base else self._under_the_adapter()
+        wanted = [name for name in loan.parameters if name not in left_out and layout_of(self.state).is_spread]
+        return loan.gathering(wanted)
+
+    @uninterrupted
+    def optimizer_state_dict(self, *, keep: bool = True) -> dict[str, Any]:
+        """What `optimizer.state_dict()` would be without fmpt. A rank that will not save it need not `keep` it."""
+        loan, optimizer = self._require_loan(), self._require_optimizer()
+        self._follow_the_optimizer()
+        with self._agreement("attached.optimizer_state_dict"):
+            require_flag("keep", keep)
+            narrow = {name for name, parameter in loan.parameters.items() if parameter.itemsize < 4}
+        return optimizer.state_dict() | torch_state.as_torchs(self.state, self._numbers(), narrow, keep)
+
+    @uninterrupted
+    def load_optimizer_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """As `optimizer.load_state_dict`, for a dict that was made with fmpt or without."""
+        self._require_loan()
+        if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
+            raise ConfigError('saved must be an optimizer\'s state_dict, with the keys "state" and "param_groups".')
+        self._require_optimizer().load_state_dict({"state": {}, "param_groups": saved["param_groups"]})
+        self._follow_the_optimizer()
+        self.state = torch_state.with_torchs(self.state, self._numbers(), saved)
+
+    def _require_loan(self) -> Loan:
+        if self._loan is None:
+            raise StateError("The model has been detached. Call reattach() first.")
+        return self._loan
+
+    def _require_optimizer(self) -> torch.optim.Optimizer:
+        if self.optimizer is None:
+            raise ConfigError("The model was attached without an optimizer, so it can only be evaluated. Pass one.")
+        return self.optimizer
+
+    def _numbers(self) -> dict[str, int]:
+        parameters = [each for group in self._require_optimizer().param_groups for each in group["params"]]
+        return {self._names[id(each)]: at for at, each in enumerate(parameters) if id(each) in self._names}
+
+    def _built(self, asking: Sequence[str]) -> tuple[Step, set[str]]:
+        """The step, and the weights that it trains, of those `asking` for gradients."""
+        chosen, trained = optim.sgd(), set(asking)
+        if self.optimizer is not None:
+            numbers = groups.group_numbers(self.optimizer, self._names)
+            chosen = self._keywords.get("optimizer") or groups.following(self.optimizer, numbers)
+            trained &= numbers.keys()
+        keywords: dict[str, Any] = {**self._keywords, "optimizer": chosen}
+        return build_step(_run, *self._transforms, **keywords), trained
+
+    def _present_form(self) -> tuple:
+        return self._require_loan().asking_for_gradients(), self.optimizer and groups.form_of(self.optimizer)
+
+    def _follow_the_optimizer(self) -> None:
+        """Callbacks freeze and thaw weights, and add groups."""
+        loan, form = self._require_loan(), self._present_form()
+        self._require_optimizer()
+        if form == self._form:
+            return
+        step, trained = self._built(form[0])
+        changing = trained.symmetric_difference(self.state.master)
+        values = loan.wholes(name for name in loan.parameters if name in changing)
+        state = step.init(self.state, trainable=trained.__contains__)
+        self.state = torch_state.with_masters(state, {name: values[name] for name in values if name in trained})
+        self._step, self._form = step, form
+        loan.exact = {name: exact for name, exact in loan.exact.items() if name not in trained}
+        loan.keep_exact(values)
+
+    def _under_the_adapter(self) -> set[str]:
+        template = template_of(self.state)
+        if not adapters.is_adapted(template.index.model):
+            return set()
+        outside = by_block(template.index)[OUTSIDE]
+        return set(Adapted(template).names.values()) - set(outside) - set(self.state.master)
+
+    @contextlib.contextmanager
+    def _agreement(self, call: str) -> Iterator[None]:
+        layout = layout_of(self.state)
+        with Agreement(layout.mesh.world, call) if layout.is_spread else contextlib.nullcontext():
+            yield
+
+    @contextlib.contextmanager
+    def _watched(self, function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+        """If `function` raises, the other ranks may be waiting for this one in a collective that is not fmpt's."""
+        with self._hanging_up() as timer:
+
+            @functools.wraps(function, assigned=(), updated=())
+            def watched(*args: Any, **kwargs: Any) -> Any:
+                try:
+                    return function(*args, **kwargs)
+                except Exception:
+                    timer()
+                    raise
+
+            yield watched
+
+    @contextlib.contextmanager
+    def _hanging_up(self) -> Iterator[Callable[[], None]]:
+        """Gives a function after which the scope must end soon, or this rank disconnects."""
+        world = layout_of(self.state).mesh.world
+        timers: list[threading.Timer] = []
+
+        def start_timer() -> None:
+            if world.size > 1 and not timers:
+                timers.append(threading.Timer(_PATIENCE, world.connections.hang_up))
+                timers[0].start()
+
+        try:
+            yield start_timer
+        finally:
+            for timer in timers:
+                timer.cancel()
+
+    def detach_after_an_error(self) -> None:
+        """`detach`, if the other ranks come to it too. Else the model's weights stay in `state`."""
+        if self._loan is None:
+            return
+        with contextlib.suppress(RankError, StateError):
+            with self._hanging_up() as timer, self._agreement("attached.detach_after_an_error"):
+                timer()
+            self.detach()
+
+
+def _run(model: nn.Module, batch: Any, loss_fn: Callable[[Any], Tensor]) -> Tensor:
+    return loss_fn(batch)
+
+
+def _as_under_ddp(batch: Any) -> int:
+    return 1
+
+
+def _own_precision(model: nn.Module) -> str | None:
+    """A model that was loaded in 16 bits computes in them, as it does without fmpt."""
+    counts: collections.Counter[torch.dtype] = collections.Counter()
+    for weight in model.parameters():
+        counts[weight.dtype] += weight.numel() * weight.is_floating_point()
+    commonest = max(counts, key=counts.__getitem__, default=torch.float32)
+    return dtype_name(commonest) if commonest in (torch.float16, torch.bfloat16) else None

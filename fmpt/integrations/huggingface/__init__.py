@@ -1,0 +1,6 @@
+"""All that knows of transformers, PEFT and diffusers. None of them is imported for a model that is not theirs."""
+
+
+def is_from(value: object, library: str) -> bool:
+    """Whether its class, or one of the bases, is that library's."""
+    return any(base.__module__.startswith(f"{library}.") for base in type(value).__mro__)

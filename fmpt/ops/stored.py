@@ -1,0 +1,162 @@
+"""How a flat buffer is held: as a plain tensor, or encoded by a codec. The functions here take either."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+BLOCK = 64  # values that share a scale. Weights and shards start at multiples of it, so no block is ever cut.
+_AT_ONCE = 1 << 20  # values that plain operators code together, which bounds their scratch memory
+
+Allocate = Callable[[int, torch.dtype, torch.device], Tensor]
+Array = tuple[int, torch.dtype]  # a length and a dtype
+
+
+class Codec(ABC):
+    """Holds fp32 values in two arrays: their codes, and something for each block.
+
+    Encoding what was decoded must give the same values again, because checkpoints hold decoded values.
+    """
+
+    name: str
+    number: int  # by which the kernels know it, if they do
+
+    @abstractmethod
+    def arrays(self, size: int) -> tuple[Array, Array]: ...
+
+    @abstractmethod
+    def decode(self, stored: "Encoded") -> Tensor: ...
+
+    @abstractmethod
+    def encode(self, stored: "Encoded", values: Tensor, count: Tensor | None) -> None:
+        """Round to the nearest code. Given a weight's `count` of updates, round so that errors cancel over time."""
+
+
+@dataclass(frozen=True)
+class _Nothing(Codec):
+    """For a slot in the buckets of an optimizer that has no such slot."""
+
+    name = "nothing"
+
+    def arrays(self, size: int) -> tuple[Array, Array]:
+        return (0, torch.uint8), (0, torch.uint8)
+
+    def decode(self, stored: "Encoded") -> Tensor:
+        return torch.zeros(stored.size, device=stored.device)
+
+    def encode(self, stored: "Encoded", values: Tensor, count: Tensor | None) -> None:
+        pass
+
+
+NOTHING = _Nothing()
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    codec: Codec
+    size: int
+    codes: Tensor
+    blocks: Tensor
+    base: Tensor | None = None  # the compute weights that the codes correct. They belong to `state.params`.
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, span: slice) -> "Encoded":
+        """A view of the blocks that `span` touches. It starts at the start of one."""
+        start, stop = span.start, -(-span.stop // BLOCK) * BLOCK
+
+        def part(array: Tensor) -> Tensor:
+            return array[start * len(array) // self.size : stop * len(array) // self.size]
+
+        base = None if self.base is None else part(self.base)
+        return Encoded(self.codec, stop - start, part(self.codes), part(self.blocks), base)
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+
+Stored = Tensor | Encoded
+
+
+class Form(NamedTuple):
+    """Of a flat buffer. `dtype` is that of its values when they are read."""
+
+    size: int
+    dtype: torch.dtype
+    device: torch.device
+    codec: Codec | None = None
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return ((self.size, self.dtype),) if self.codec is None else self.codec.arrays(self.size)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(length * dtype.itemsize for length, dtype in self.arrays)
+
+    def make(self, allocate: Allocate) -> Any:
+        if self.codec is None:
+            return allocate(self.size, self.dtype, self.device)
+        codes, blocks = (allocate(*array, self.device) for array in self.arrays)
+        return Encoded(self.codec, self.size, codes, blocks)
+
+
+def form_of(stored: Stored) -> Form:
+    if isinstance(stored, Tensor):
+        return Form(len(stored), stored.dtype, stored.device)
+    return Form(stored.size, torch.float32, stored.device, stored.codec)
+
+
+def codec_of(stored: Stored) -> Codec | None:
+    return stored.codec if type(stored) is Encoded else None
+
+
+def arrays_of(stored: Stored) -> tuple[Tensor, ...]:
+    """The memory that is its own."""
+    return (stored,) if isinstance(stored, Tensor) else (stored.codes, stored.blocks)
+
+
+def map_arrays(function: Callable[..., Tensor], first: Stored, *others: Stored) -> Stored:
+    """For a function that only copies or chooses. All are stored alike."""
+    arrays = list(map(function, *map(arrays_of, (first, *others))))
+    if isinstance(first, Tensor):
+        return arrays[0]
+    return replace(first, codes=arrays[0], blocks=arrays[1])
+
+
+def copied(stored: Stored, device: torch.device) -> Stored:
+    """A copy that depends on no other memory."""
+    copy = map_arrays(lambda array: array.to(device, copy=True), stored)
+    if isinstance(copy, Encoded) and copy.base is not None:
+        return replace(copy, base=copy.base.to(device, copy=True))
+    return copy
+
+
+def decoded(stored: Stored) -> Tensor:
+    """A plain tensor is its own result."""
+    if isinstance(stored, Tensor):
+        return stored
+    values = torch.empty(stored.size, dtype=torch.float32, device=stored.device)
+    for span in _spans(stored.size):
+        values[span] = stored.codec.decode(stored[span])
+    return values
+
+
+def store(stored: Stored, values: Tensor, count: Tensor | None = None) -> None:
+    """Write the flat `values` from the start on. The rest of their last block is padding."""
+    if isinstance(stored, Tensor):
+        stored[: len(values)] = values
+        return
+    for span in _spans(len(values)):
+        part = stored[span]
+        some = values[span].to(stored.device, torch.float32)
+        stored.codec.encode(part, torch.nn.functional.pad(some, (0, part.size - len(some))), count)
+
+
+def _spans(size: int) -> Iterator[slice]:
+    return (slice(start, min(start + _AT_ONCE, size)) for start in range(0, size, _AT_ONCE))

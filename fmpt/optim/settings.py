@@ -1,0 +1,76 @@
+"""An optimizer's settings for each of its weights, at any step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fmpt.optim.protocol import Optimizer, Setting, has_one_by_weight, is_by_weight, varies
+from fmpt.sharding.layout import Weight
+
+Row = dict[str, Any]
+
+
+class Settings:
+    """Weights with the same settings share a row, so that a schedule is called once for them all."""
+
+    def __init__(self, optimizer: Optimizer, weights: Sequence[Weight]) -> None:
+        self.optimizer = optimizer
+        self.row_of: dict[int, int] = {}  # by the weight's index
+        self._rows: list[Row] = []
+        places: dict[tuple, int] = {}
+        by_weight = {key: value for key, value in optimizer.all_settings.items() if has_one_by_weight(key, value)}
+        for weight in weights:
+            own = {key: self._for_weight(key, value, weight) for key, value in by_weight.items()}
+            self.row_of[weight.index] = places.setdefault(tuple(map(_identity, own.values())), len(places))
+            if len(places) > len(self._rows):
+                self._rows.append(optimizer.all_settings | own)
+        self._rates = list({_identity(row["lr"]): row["lr"] for row in self._rows}.values())
+        others = [value for row in self._rows for key, value in row.items() if key != "lr" or len(self._rates) > 1]
+        self.are_fixed = not any(map(varies, others))  # but for one rate that all weights share
+
+    def rate(self, step: int) -> float:
+        """The largest "lr"."""
+        return max(float(self._at("lr", rate, step)) for rate in self._rates)
+
+    def rows(self, step: int) -> list[Row]:
+        """Without "lr". Each "lr_scale" is what `rate` must be multiplied by."""
+        rows, largest = [], self.rate(step) if len(self._rates) > 1 else None
+        for given in self._rows:
+            row = {key: self._at(key, value, step) for key, value in given.items() if key != "lr"}
+            if largest:
+                row["lr_scale"] *= self._at("lr", given["lr"], step) / largest
+            rows.append(row)
+        return rows
+
+    def _for_weight(self, key: str, setting: Setting, weight: Weight) -> Setting:
+        value = _by_weight(key, setting, weight)
+        if not varies(value):
+            self.optimizer.check(key, f"{key}({weight.name!r}, ...)", value)
+        return value
+
+    def _at(self, key: str, setting: Setting, step: int) -> Any:
+        if not varies(setting):
+            return setting
+        value = _at_step(setting, step)
+        if key == "lr" and type(value) is int:
+            value = float(value)
+        self.optimizer.check(key, f"{key}({step})", value)
+        return value
+
+
+def _by_weight(key: str, setting: Setting, weight: Weight) -> Setting:
+    if type(setting) in (tuple, list):
+        return tuple(_by_weight(key, member, weight) for member in setting)
+    return setting(weight.name, weight.size) if is_by_weight(key, setting) else setting
+
+
+def _at_step(setting: Setting, step: int) -> Any:
+    if type(setting) in (tuple, list):
+        return tuple(_at_step(member, step) for member in setting)
+    value = setting(step) if callable(setting) else setting
+    return value.item() if getattr(value, "size", None) == 1 or getattr(value, "ndim", None) == 0 else value
+
+
+def _identity(setting: Setting) -> Any:
+    if type(setting) in (tuple, list):
+        return tuple(map(_identity, setting))
+    return setting if isinstance(setting, int | float | str) else ("object", id(setting))

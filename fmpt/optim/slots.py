@@ -1,0 +1,97 @@
+"""Which optimizer each weight has, and the `opt_state` that follows from their slots."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from fmpt.model.template import Template
+from fmpt.ops.codecs import MOMENTS
+from fmpt.ops.stored import NOTHING, Codec, Form, codec_of
+from fmpt.optim.protocol import COUNT, WHOLE, Named, Optimizer, Slot, Slots
+from fmpt.runtime.frozen import Frozen
+from fmpt.sharding import flat
+from fmpt.sharding.flat import is_flat
+from fmpt.sharding.layout import Layout
+
+SlotsByWeight = Mapping[str, Slots]
+_HOLDING: dict[Codec | None, str] = {codec: holds for holds, codec in MOMENTS.items()}
+
+
+class Assignment(NamedTuple):
+    parts: list[tuple[Optimizer, list[str]]]  # each optimizer, and its weights
+    slots: SlotsByWeight
+    groups: dict[str, int]  # for a layout, in which a bucket has one optimizer and one set of sharded slots
+
+
+def assign(optimizer: Optimizer, template: Template) -> Assignment:
+    entries = [entry for entry in template.entries if entry.trainable and entry.name == entry.names[0]]
+    weights = [Named(entry.names, torch.Size(entry.shape)) for entry in entries]
+    found, kinds = Assignment([], slots := {}, {}), {}  # type: ignore[var-annotated]
+    for part, own in optimizer.share_out(weights) if weights else ():
+        found.parts.append((part, [weight.names[0] for weight in own]))
+        for weight in own:
+            slots[weight.names[0]] = part.slots_of(weight)
+            kind = len(found.parts), frozenset(_sharded(slots[weight.names[0]]).items())
+            if group := kinds.setdefault(kind, len(kinds)):
+                found.groups[weight.names[0]] = group
+    return found
+
+
+def forms(layout: Layout, slots: SlotsByWeight) -> dict[str, list[Form]]:
+    """For each slot that is laid out like the masters, its buckets. Where an optimizer lacks it, it holds nothing."""
+    by_bucket = [_sharded(slots[bucket.weights[0].name]) for bucket in layout.trainable]
+    found: dict[str, list[Form]] = {}
+    for key in dict.fromkeys(key for own in by_bucket for key in own):
+        found[key] = []
+        for bucket, own in zip(layout.trainable, by_bucket, strict=True):
+            codec = _codec(layout, own[key]) if key in own else NOTHING
+            found[key].append(Form(layout.size(bucket, "master"), torch.float32, layout.master_device, codec))
+    return found
+
+
+def wholes(slots: SlotsByWeight) -> dict[str, dict[str, Slot]]:
+    """By weight, the slots that have a shape of their own."""
+    found = {name: {key: s for key, s in own.items() if s.shape is not None} for name, own in slots.items()}
+    return {name: own for name, own in found.items() if own}
+
+
+def first_opt_state(layout: Layout, slots: SlotsByWeight) -> Frozen:
+    opt_state: dict[str, Any] = {key: flat.zeros(layout, "master", each) for key, each in forms(layout, slots).items()}
+    opt_state[COUNT] = torch.zeros(len(layout.trained), dtype=torch.int64, device=layout.device)
+
+    def zeros(own: Slots) -> Frozen:
+        device = layout.master_device
+        return Frozen({key: torch.zeros(s.shape or (), dtype=s.dtype, device=device) for key, s in own.items()})
+
+    if whole := wholes(slots):
+        opt_state[WHOLE] = Frozen({name: zeros(own) for name, own in whole.items()})
+    return Frozen(opt_state)
+
+
+def slots_in(layout: Layout, opt_state: Mapping[str, Any]) -> SlotsByWeight:
+    """The slots that a state holds."""
+    found: dict[str, dict[str, Slot]] = {weight.name: {} for weight in layout.trained}
+    for key, moment in opt_state.items():
+        for weight in layout.trained if is_flat(moment) else ():
+            codec = codec_of(moment.stored[weight.bucket])
+            if codec != NOTHING:
+                found[weight.name][key] = Slot(_HOLDING.get(codec))
+    for name, own in opt_state.get(WHOLE, {}).items():
+        found[name] |= {key: Slot(shape=tuple(value.shape), dtype=value.dtype) for key, value in own.items()}
+    return found
+
+
+def lacking(held: Slots, wanted: Slots) -> list[str]:
+    """Those of one weight's `wanted` slots that are not `held`."""
+    return [key for key, slot in wanted.items() if key not in held or held[key].shape != slot.shape]
+
+
+def _sharded(slots: Slots) -> dict[str, Slot]:
+    return {key: slot for key, slot in slots.items() if slot.shape is None}
+
+
+def _codec(layout: Layout, slot: Slot) -> Codec | None:
+    if slot.holds is None or layout.policy.moment_bits == 32:
+        return None
+    return MOMENTS[slot.holds]

@@ -1,0 +1,231 @@
+"""`from_torch`: any `torch.optim.Optimizer` class, made anew for each weight in each step, with its state held here."""
+
+import functools
+import inspect
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from fmpt.errors import ConfigError, invalid, require_number
+from fmpt.optim import fused
+from fmpt.optim.protocol import RESERVED, Optimizer, Setting, Slot, Slots, has_one_by_weight, is_by_weight
+from fmpt.optim.weight import Weight
+from fmpt.runtime import rng
+from fmpt.sharding.comm.startup import compute_device
+
+_FUSED: dict[type, Callable[..., Optimizer]] = {
+    torch.optim.SGD: fused.sgd,
+    torch.optim.Adam: fused.adam,
+    torch.optim.AdamW: fused.adamw,
+}
+_OF_SPEED = {"foreach", "fused", "capturable"}
+_ELEMENTWISE = {"Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
+# What `compact` may round. Other state stays in fp32, since rounding it to zero could make a step without bound.
+_HOLDS = dict.fromkeys(["exp_avg", "momentum_buffer"], "mean") | dict.fromkeys(["exp_avg_sq", "square_avg"], "squares")
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_TRIAL_STEPS = 12
+
+
+def from_torch(cls: type, /, *, lr_scale: Setting = 1, **arguments: Setting) -> Optimizer:
+    """`cls(weights, **arguments)`, where any argument may also be a schedule or differ by weight.
+
+    torch's elementwise classes run on each rank's piece of a weight. Any other class is given whole weights, and the
+    ranks share those out. It is first tried on small ones, and refused if it couples weights or hides its state.
+    """
+    if not isinstance(cls, type) or not issubclass(cls, torch.optim.Optimizer):
+        raise invalid("cls", cls, "a class such as torch.optim.RAdam, and not an instance of one")
+    closure = inspect.signature(cls.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise ConfigError(
+            f"{cls.__name__} needs a closure, to take more gradients within its step. Write that with step.gradients "
+            "and step.update, or choose another optimizer."
+        )
+    of_arithmetic = {key: value for key, value in arguments.items() if key not in _OF_SPEED}
+    if cls in _FUSED and of_arithmetic.keys() <= inspect.signature(_FUSED[cls]).parameters.keys():
+        return _FUSED[cls](**of_arithmetic, lr_scale=lr_scale)
+
+    defaults = {key: parameter.default for key, parameter in inspect.signature(cls).parameters.items()}
+    functions = {key: arguments.pop(key) for key in list(arguments) if _is_a_function(defaults.get(key))}
+    lr = arguments.pop("lr", defaults.get("lr"))
+    has_rate = lr is not None and lr is not inspect.Parameter.empty
+    settings = {"lr": lr if has_rate else 1.0, **arguments}
+    stepper = _Stepper(functools.partial(cls, **functions), settings, has_rate)
+    optimizer = Optimizer(cls.__name__, stepper.update, settings=settings, slots=stepper.slots, lr_scale=lr_scale)
+    if not any(has_one_by_weight(key, value) for key, value in settings.items()):  # those need a weight's name
+        stepper.require_independent_weights(2)
+    return optimizer
+
+
+def _is_a_function(default: object) -> bool:
+    return callable(default) and default is not inspect.Parameter.empty
+
+
+class _Memory(NamedTuple):
+    """What a class keeps for a weight of one shape: in its `state`, and in the entries of its group that it changes."""
+
+    structure: Any
+    examples: list[Any]  # for each leaf a number, or an empty tensor of its dtype on its device
+    slots: dict[str, Slot]  # in the order of the leaves
+    of_group: list[str]
+
+
+class _Stepper:
+    def __init__(self, make: functools.partial, settings: dict[str, Setting], has_rate: bool) -> None:
+        self.make, self.has_rate, self.name = make, has_rate, make.func.__name__
+        self.is_elementwise = self.name in _ELEMENTWISE and make.func is getattr(torch.optim, self.name)
+        self._settings = settings
+        self._memories: dict[tuple, _Memory] = {}
+        self._tried: set[int] = set()
+
+    def slots(self, name: str, shape: torch.Size) -> Slots:
+        self.require_independent_weights(len(shape), name)
+        return self._memory(shape, name).slots
+
+    def update(self, weight: Weight, lr: Tensor, **settings: Any) -> Generator[Any, Any, None]:
+        memory = self._memory(weight.shape, weight.name)
+        step = functools.partial(self._step, memory, settings | {"lr": float(lr)}, int(weight.count) == 1)
+        tensors = [weight.master, weight.grad, *(weight.slots[key] for key in memory.slots)]
+        if self.is_elementwise:
+            step(*tensors)
+        else:
+            yield weight.whole(step, *tensors)
+
+    def require_independent_weights(self, dimensions: int, name: str = "") -> None:
+        """Two weights that one instance steps together must end as they do here, apart."""
+        if dimensions in self._tried:
+            return
+        shape = torch.Size(range(3, 3 + min(dimensions, 4))) + (1,) * (dimensions - 4)
+        memory, settings = self._memory(shape, name), self._first_settings(name, shape)
+        if self.is_elementwise:
+            return
+        starts, grads = _random(2, *shape), _random(_TRIAL_STEPS, 2, *shape)
+        starts[1], grads[:, 1] = starts[1] * 3, grads[:, 1] * 5
+        together, apart = [nn.Parameter(start.clone()) for start in starts], list(starts.clone())
+        kept = [[_zeros(slot, shape) for slot in memory.slots.values()] for _ in apart]
+        with rng.borrowed(compute_device()) as seed:
+            seed(0)
+            instance = self._instance(together, settings)
+            for pair in grads:
+                together[0].grad, together[1].grad = pair.clone()
+                instance.step()
+            seed(0)
+            for at, pair in enumerate(grads):
+                for master, grad, slots in zip(apart, pair, kept, strict=True):
+                    self._step(memory, settings, at == 0, master, grad, *slots)
+        wanted = torch.stack([weight.detach() for weight in together])
+        if not (torch.stack(apart) - wanted).norm() <= 1e-3 * (wanted - starts).norm():
+            raise ConfigError(
+                f"{self.name} gives another result when it steps weights one at a time: it shares a statistic between "
+                "them, or keeps state outside optimizer.state. Write that part with step.gradients, or as a transform."
+            )
+        self._tried.add(dimensions)
+
+    @torch.no_grad()
+    def _step(
+        self, memory: _Memory, settings: dict[str, Any], is_first: bool, master: Tensor, grad: Tensor, *slots: Tensor
+    ) -> None:
+        """The class makes its own first state, which need not be zeros."""
+        weight = nn.Parameter(master)
+        weight.grad = grad
+        instance = self._instance([weight], settings)
+        if not is_first:
+            leaves = map(_as_it_was, slots, memory.examples)
+            instance.state[weight], of_group = memory.structure.unflatten(leaves)
+            instance.param_groups[0].update(of_group)
+        instance.step()
+        leaves, structure = optree.tree_flatten(_kept(instance, memory.of_group))
+        if structure != memory.structure:
+            raise ConfigError(f"{self.name} changes the form of its state as it goes, and a state's form is fixed.")
+        for slot, leaf in zip([master, *slots], [weight, *leaves], strict=True):
+            slot.copy_(torch.as_tensor(leaf, dtype=slot.dtype).reshape(slot.shape))
+
+    def _instance(self, weights: list[nn.Parameter], settings: dict[str, Any]) -> torch.optim.Optimizer:
+        """A rate of 0 is set as a scheduler would set it, since some classes refuse to start with one."""
+        settings = dict(settings)
+        lr = settings.pop("lr")
+        if not self.has_rate:
+            if lr != 1:
+                raise ConfigError(f"{self.name} has no rate for lr_factor or lr_scale to multiply. Give it an lr.")
+            return self.make(weights, **settings)
+        instance = self.make(weights, lr=lr or 1e-3, **settings)
+        instance.param_groups[0]["lr"] = lr
+        return instance
+
+    def _memory(self, shape: torch.Size, name: str) -> _Memory:
+        settings = self._first_settings(name, shape)
+        key = shape, *(value if isinstance(value, bool | str) else value == 0 for value in optree.tree_leaves(settings))
+        if key not in self._memories:
+            try:
+                with rng.borrowed(compute_device()), torch.no_grad():
+                    self._memories[key] = self._found_by_a_step(shape, settings)
+            except (ValueError, TypeError, RuntimeError, AssertionError, IndexError) as error:
+                whose = f", the shape of {name}," if name else ""
+                raise ConfigError(
+                    f"{self.name} with these arguments cannot step a weight of shape {list(shape)}{whose} from a "
+                    f"dense gradient and without a closure: {str(error)[:300]}"
+                ) from error
+        return self._memories[key]
+
+    def _found_by_a_step(self, shape: torch.Size, settings: dict[str, Any]) -> _Memory:
+        is_stand_in = self.is_elementwise  # so that no memory is needed for a large weight
+        weight = nn.Parameter(_random(2) if is_stand_in else _random(*shape))
+        weight.grad = weight.detach().neg()
+        instance = self._instance([weight], settings)
+        before = dict(instance.param_groups[0])
+        instance.step()
+        of_group = [key for key, value in instance.param_groups[0].items() if before.get(key) is not value]
+        paths, leaves, structure = optree.tree_flatten_with_path(_kept(instance, of_group))
+        slots = dict(zip(map(_slot_name, paths), self._slots(paths, leaves, weight), strict=True))
+        examples = [leaf.new_empty(0) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return _Memory(structure, examples, slots, of_group)
+
+    def _slots(self, paths: list[tuple], leaves: list[Any], weight: Tensor) -> Iterator[Slot]:
+        for path, leaf in zip(paths, leaves, strict=True):
+            if type(leaf) in _NUMBERS:
+                yield Slot(shape=(), dtype=_NUMBERS[type(leaf)])
+            elif not isinstance(leaf, Tensor):
+                raise TypeError(f"its state[{path[1]!r}] has a {type(leaf).__name__}, and not tensors and numbers")
+            elif (leaf.shape, leaf.dtype) == (weight.shape, torch.float32) and weight.ndim:
+                yield Slot(_HOLDS.get(path[1]))
+            else:
+                yield Slot(shape=tuple(leaf.shape), dtype=leaf.dtype)
+
+    def _first_settings(self, name: str, shape: torch.Size) -> dict[str, Any]:
+        """What the weight has in its first step, but with a rate that is not 0."""
+
+        def first(key: str, value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return tuple(first(key, member) for member in value)
+            if is_by_weight(key, value):
+                return first(key, value(name, shape))
+            return value(0) if callable(value) else value
+
+        settings = {key: first(key, value) for key, value in self._settings.items()}
+        require_number("lr", settings["lr"])
+        return settings | {"lr": settings["lr"] or 1e-3}
+
+
+def _kept(instance: torch.optim.Optimizer, of_group: list[str]) -> tuple[dict, dict]:
+    group = instance.param_groups[0]
+    return dict(instance.state[group["params"][0]]), {key: group[key] for key in of_group}
+
+
+def _slot_name(path: tuple) -> str:
+    name = ".".join(map(str, path[1:]))
+    return f"own.{name}" if path[0] or name in RESERVED else name
+
+
+def _as_it_was(slot: Tensor, example: Any) -> Any:
+    """torch keeps its count of steps on the CPU, and other classes keep it as a number."""
+    return slot.to(example.device) if isinstance(example, Tensor) else slot.item()
+
+
+def _random(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)), device="cpu").to(compute_device())
+
+
+def _zeros(slot: Slot, shape: torch.Size) -> Tensor:
+    return torch.zeros(shape if slot.shape is None else slot.shape, dtype=slot.dtype, device=compute_device())

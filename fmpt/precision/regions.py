@@ -1,0 +1,174 @@
+"""Where a model turns autocast off it expects fp32 weights, as it has under plain autocast. This widens ours there.
+
+torch has no hook for that moment, so `torch.autocast` is wrapped while any thread is in a call. For other threads the
+wrapper only passes on.
+"""
+
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fmpt._compat import is_the_compilers_autocast, view_base
+
+_NARROW = (torch.float16, torch.bfloat16)
+# A view of a weight stays one, so that a write to it shows. It is widened where it is read.
+_VIEWS = {"view", "reshape", "flatten", "t", "transpose", "permute", "detach", "narrow", "select", "diagonal"}
+_VIEWS |= {"squeeze", "unsqueeze", "expand", "chunk", "split", "unbind"}
+_ABOUT_THE_TENSOR_ITSELF = {
+    *("size", "dim", "numel", "stride", "element_size", "is_contiguous", "is_floating_point", "is_complex", "__len__"),
+    *("storage_offset", "untyped_storage", "data_ptr", "__hash__", "__set__", "grad", "backward"),
+    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
+}
+_CASTS = {"to", "type_as"}
+
+
+class _Call(NamedTuple):
+    device_type: str
+    entered: list[contextlib.AbstractContextManager]  # one for each `torch.autocast` that is open
+
+
+_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("fmpt_regions", default=None)
+
+
+@contextlib.contextmanager
+def fp32_where_autocast_is_off(device: torch.device) -> Iterator[None]:
+    token = _call.set(_Call(device.type, []))
+    try:
+        with _wrapped_autocast:
+            yield
+    finally:
+        _call.reset(token)
+
+
+class WithoutAutocast(torch.autocast):
+    """For fmpt's own code, which chooses its dtypes: nothing is widened."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device.type, enabled=False)
+
+
+def in_fp32(device_type: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a module whose weights are fp32."""
+    with torch.autocast(device_type, enabled=False):
+        return forward(*map(_widened, args), **{name: _widened(value) for name, value in kwargs.items()})
+
+
+class _Widening(TorchFunctionMode):
+    """An operator runs in fp32 if it reads a weight, or has fp32 and 16-bit operands.
+
+    The second covers an activation that is narrow only because a weight was.
+    """
+
+    def __init__(self, device_type: str) -> None:
+        super().__init__()
+        self.device_type = device_type
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
+        if torch.is_autocast_enabled(self.device_type) or name in _ABOUT_THE_TENSOR_ITSELF or _is_a_view(name, args):
+            return function(*args, **kwargs)
+        if name == "__get__":
+            is_dtype = getattr(function.__self__, "__name__", "") == "dtype"
+            return torch.float32 if is_dtype and _is_narrow_weight(args[0]) else function(*args)
+        if name in _CASTS:
+            return function(*map(_widened_if_weight, args), **kwargs)
+        if _runs_in_fp32(name, args, kwargs):
+            kwargs = kwargs | dict.fromkeys(kwargs.keys() & {"sparse", "sparse_grad"}, False)  # a cast needs dense ones
+            return function(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
+        return function(*args, **kwargs)
+
+
+def _is_a_view(name: str, args: tuple) -> bool:
+    if name == "__getitem__":
+        key = args[1] if isinstance(args[1], tuple) else args[1:]
+        return not any(isinstance(part, Tensor | list) for part in key)
+    return name in _VIEWS
+
+
+def _runs_in_fp32(name: str, args: tuple, kwargs: dict) -> bool:
+    written = kwargs.get("out")
+    if args and (name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))):
+        written = args[0]
+    if written is not None:
+        return getattr(written, "dtype", None) == torch.float32
+    operands = list(_tensors([*args, *kwargs.values()]))
+    return any(operand.dtype == torch.float32 or _is_narrow_weight(operand) for operand in operands)
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif type(value) in (list, tuple):
+            yield from _tensors(value)
+
+
+def _is_narrow_weight(value: Any) -> bool:
+    if not isinstance(value, Tensor) or value.dtype not in _NARROW:
+        return False
+    return isinstance(value, nn.Parameter) or isinstance(view_base(value), nn.Parameter)
+
+
+def _widened_if_weight(value: Any) -> Any:
+    return value.float() if _is_narrow_weight(value) else value
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dtype in _NARROW:
+        return value.float()
+    if type(value) in (list, tuple):
+        return type(value)(map(_widened, value))
+    return value
+
+
+def _enter(plain: Callable[..., Any], autocast: Any) -> Any:
+    result, call = plain(autocast), _call.get()
+    if call is not None and not is_the_compilers_autocast(autocast):
+        scope: contextlib.AbstractContextManager = contextlib.nullcontext()
+        is_off = autocast.device == call.device_type and not torch.is_autocast_enabled(call.device_type)
+        if is_off and not isinstance(autocast, WithoutAutocast):
+            scope = _Widening(call.device_type)
+        call.entered.append(scope)
+        scope.__enter__()
+    return result
+
+
+def _exit(plain: Callable[..., Any], autocast: Any, *error: Any) -> Any:
+    call = _call.get()
+    if call is not None and call.entered and not is_the_compilers_autocast(autocast):
+        call.entered.pop().__exit__(None, None, None)
+    return plain(autocast, *error)
+
+
+class _WrappedAutocast:
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._plain: dict[str, Any] = {}
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                for name, wrapper in (("__enter__", _enter), ("__exit__", _exit)):
+                    self._plain[name] = getattr(torch.autocast, name)
+                    setattr(
+                        torch.autocast, name, functools.partialmethod(functools.partial(wrapper, self._plain[name]))
+                    )
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for name, method in self._plain.items():
+                    setattr(torch.autocast, name, method)
+
+
+_wrapped_autocast = _WrappedAutocast()

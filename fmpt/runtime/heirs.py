@@ -1,0 +1,39 @@
+"""Keeps the newest state within reach of a caller who has been interrupted, and holds only an older one."""
+
+import contextlib
+from collections.abc import Iterator
+
+from fmpt.errors import StateError
+from fmpt.state import State, fields_of, is_alive, notes_of, require_state, static_of, take_over
+
+
+def bequeath(old: State, new: State) -> None:
+    """Let `recover` find `new` from `old`. Donated states share one record, so that they form no chain."""
+    record = notes_of(old).setdefault("heir", [])
+    record[:] = static_of(new), fields_of(new)  # not `new` itself, which is about to refer to the record
+    if not is_alive(old):
+        notes_of(new)["heir"] = record
+
+
+def recover(state: State) -> State:
+    """The newest state that came of `state`, by steps that donated or by a `fit` that raised. Else `state` itself."""
+    record = notes_of(require_state(state, "fmpt.recover")).get("heir")
+    newest = State(*record) if record else state
+    if not is_alive(newest):
+        raise StateError(
+            "This state was donated, and the state that it became is not known: an update failed part of the way, or "
+            "a changed copy was stepped. Recover from the state that the last step was given, or load a checkpoint."
+        )
+    return newest
+
+
+@contextlib.contextmanager
+def surviving_an_interrupt(state: State) -> Iterator[None]:
+    """An interrupt keeps the caller from receiving the result. So if `state` was donated, it becomes that result."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if isinstance(state, State) and not is_alive(state):
+            with contextlib.suppress(StateError):
+                take_over(state, recover(state))
+        raise

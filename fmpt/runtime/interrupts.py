@@ -1,0 +1,164 @@
+"""Holds Ctrl-C back until a call has ended, so that no state is half written and no rank is left in a collective.
+
+Every vote tells the ranks whether one of them has had a signal. So all of them stop after the same call.
+"""
+
+import contextlib
+import functools
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+SPREAD = 1.0  # seconds within which a signal that was sent to all ranks has reached each
+_INSISTING = 1.0  # a second Ctrl-C that comes sooner is the same one, from a held key or from a launcher
+_SOON = 0.01
+
+
+class Forced(KeyboardInterrupt):
+    """A second Ctrl-C. It is raised wherever the program is."""
+
+
+class _Hold:
+    """What the outermost `held` scope of the main thread knows."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.own = 0  # the signal that this process has had
+        self.agreed = 0  # the signal that a vote has told of
+        self.has_voted = False
+        self.is_open = False
+        self._since = 0.0
+
+    def receive(self, number: int, frame: FrameType | None) -> None:
+        if self.own:
+            if number == signal.SIGINT and time.monotonic() - self._since > _INSISTING:
+                raise Forced
+            return
+        self.own, self._since = number, time.monotonic()
+        if self.is_open:
+            raise stop_for(number)
+        if number == signal.SIGINT:
+            with contextlib.suppress(OSError):
+                os.write(2, b"\nfmpt stops when this call has ended. Another Ctrl-C stops it at once.\n")
+
+
+_hold = _Hold()
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _is_holding() -> bool:
+    return _hold.depth > 0 and _in_main_thread()
+
+
+class held:
+    """A scope that raises at its end for a Ctrl-C, unless the program has a handler of its own for that.
+
+    With `termination`, SIGTERM is held too, and becomes `SystemExit`.
+    """
+
+    def __init__(self, termination: bool = False) -> None:
+        self._termination = termination
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> None:
+        global _hold
+        if not _in_main_thread():
+            return
+        if not _hold.depth:
+            _hold = _Hold()
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                self._before[signal.SIGINT] = signal.signal(signal.SIGINT, _hold.receive)
+        if self._termination:
+            self._before[signal.SIGTERM] = signal.signal(signal.SIGTERM, _hold.receive) or signal.SIG_DFL
+        _hold.depth += 1
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> None:
+        if not _in_main_thread():
+            return
+        _hold.depth -= 1
+        try:
+            if _hold.agreed and not _hold.depth:
+                _wait_for_own()
+        finally:
+            for number, handler in self._before.items():
+                signal.signal(number, handler)
+        if _hold.depth or isinstance(error, KeyboardInterrupt | SystemExit):
+            return
+        if number := _known_to_all() or (error is not None and _hold.own):
+            raise stop_for(number)
+        if _hold.own:
+            # The other ranks have not heard of it, and return their results. This one must first return its own.
+            threading.Timer(_SOON, signal.pthread_kill, (threading.get_ident(), _hold.own)).start()
+
+
+def _wait_for_own() -> None:
+    """A signal that is still on its way here would break into whatever all ranks do next, such as saving."""
+    deadline = time.monotonic() + SPREAD
+    while not _hold.own and time.monotonic() < deadline:
+        time.sleep(_SOON)
+
+
+def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def inside_a_hold(*args: P.args, **kwargs: P.kwargs) -> T:
+        with held():
+            return function(*args, **kwargs)
+
+    return inside_a_hold
+
+
+@contextlib.contextmanager
+def let_through() -> Iterator[None]:
+    """Around the user's code, which may take long. Only a rank that is alone can leave it at any point."""
+    if not _is_holding() or _hold.has_voted or _hold.depth > 1:
+        yield
+        return
+    try:
+        _hold.is_open = True
+        stop_if_told()
+        yield
+    finally:
+        _hold.is_open = False
+
+
+def own() -> int:
+    """The signal that this rank is holding back, or 0."""
+    return _hold.own if _is_holding() else 0
+
+
+def note_vote(number: float) -> None:
+    """`number` is the greatest `own()` of the ranks."""
+    if _is_holding():
+        _hold.has_voted = True
+        _hold.agreed = max(_hold.agreed, int(number))
+
+
+def _known_to_all() -> int:
+    return _hold.agreed if _hold.has_voted else _hold.own
+
+
+def told_to_stop() -> bool:
+    """After a vote, all ranks give the same answer."""
+    return _is_holding() and bool(_known_to_all())
+
+
+def stop_if_told() -> None:
+    if told_to_stop():
+        raise stop_for(_known_to_all())
+
+
+def stop_for(number: int) -> BaseException:
+    """What a signal is raised as. The ranks need no vote on it."""
+    error = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+    vars(error)["is_a_held_signal"] = True
+    return error

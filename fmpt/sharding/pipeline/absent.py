@@ -1,0 +1,139 @@
+"""`Absent`: a tensor that another stage has. It has the form of the real one, so the model can pass over it.
+
+Its values are NaN, and what is computed from it is absent too. So it can never be mistaken for a result.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fmpt._compat import as_plain_tensors, pytree, version
+from fmpt.errors import ModelError
+
+_OF_THE_FORM = {"size", "dim", "numel", "stride", "element_size", "is_floating_point", "is_complex", "is_contiguous"}
+_OF_THE_FORM |= {"__len__", "__hash__", "__repr__", "__set__", "requires_grad_", "get_device"}
+_OF_THE_GRADIENT = {"register_hook", "retain_grad"}
+_VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}  # the properties that give values
+_FORM_OF_ANOTHER = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+
+
+class Missing(ModelError):
+    """A stage needs something that it was not sent. Another rehearsal may show what."""
+
+    microbatch = 0
+
+    @classmethod
+    def of(cls, what: str) -> "Missing":
+        return cls(
+            f"A stage of the pipeline needs {what}, which it did not get. Every stage must take the same path through "
+            "the model, so branch only on the batch and on torch's random numbers. Or use zero=3 in the place of pp."
+        )
+
+
+class Absent(Tensor):
+    label: str
+
+    @classmethod
+    def like(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str, label: str) -> Tensor:
+        value = math.nan if dtype.is_floating_point or dtype.is_complex else 0
+        return _made_absent(torch.full((), value, dtype=dtype, device=device).expand(shape).detach(), label)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if function.__name__ in _OF_THE_GRADIENT:
+            return function(torch.zeros((), requires_grad=True), *args[1:], **kwargs)
+        if function is Tensor.detach:  # as when a weight is made a parameter, which must not give it memory
+            return _made_absent(plain(args[0]), args[0].label)
+        read = operands(function, args, kwargs)
+        absent = [tensor for tensor in read if isinstance(tensor, Absent)]
+        if not read:
+            with as_plain_tensors():
+                return function(*args, **kwargs)
+        if not all(map(is_continuous, absent)):
+            raise Missing.of(absent[0].label)
+        return _computed(function, args, kwargs, read, absent[0].label if absent else None)
+
+
+def _computed(function: Any, args: tuple, kwargs: dict, read: list[Tensor], label: str | None) -> Any:
+    """The function really runs, so that shapes, dtypes and the random stream come out as on the stage that has all."""
+    twins = {id(leaf): _twin(leaf) for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Absent)}
+    args, kwargs = pytree.tree_map_only(Absent, lambda leaf: twins[id(leaf)], (args, kwargs))
+    if label is None:
+        return function(*args, **kwargs)
+    given = [(twins.get(id(tensor), tensor), tensor) for tensor in read]
+    versions = [version(used) for used, _ in given]
+    with torch.no_grad():
+        result = function(*args, **kwargs)
+    if decides(result):
+        raise Missing.of(label)
+    for (used, tensor), before in zip(given, versions, strict=True):
+        if version(used) != before:
+            _made_absent(tensor, label).data = used
+    originals = {id(used): tensor for used, tensor in given}
+    return pytree.tree_map_only(
+        Tensor, lambda new: originals[id(new)] if id(new) in originals else _made_absent(new.detach(), label), result
+    )
+
+
+def _twin(absent: Tensor) -> Tensor:
+    values = plain(absent)
+    return values if isinstance(absent, nn.Parameter) else values.contiguous()
+
+
+def _made_absent(tensor: Any, label: str) -> Tensor:
+    tensor.__class__, tensor.label = Absent, label
+    return tensor
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Its values, which are NaN if it is absent."""
+    with as_plain_tensors():
+        return tensor.detach()
+
+
+def arrive(absent: Tensor, real: Tensor) -> None:
+    """Make this very object a copy of `real`, for all code that holds it."""
+    absent.__class__ = Tensor
+    absent.detach_().data = torch.empty_like(real)
+    with torch.enable_grad():
+        absent.copy_(real)
+
+
+def arrive_as_a_weight(absent: Tensor, real: Tensor) -> None:
+    absent.__class__ = nn.Parameter
+    absent.data = real.detach()
+
+
+def require_present(tree: Any) -> None:
+    for leaf in pytree.tree_leaves(tree):
+        if isinstance(leaf, Absent):
+            raise Missing.of(leaf.label)
+
+
+def operands(function: Any, args: tuple, kwargs: dict) -> list[Tensor]:
+    """The tensors whose values a function of torch reads."""
+    name = function.__name__
+    if name in _OF_THE_FORM | _OF_THE_GRADIENT or (name == "__get__" and _property(function) not in _VIEWS):
+        return []
+    if name in _FORM_OF_ANOTHER:
+        args, kwargs = args[:1], {}
+    elif name.endswith("_like") or name.startswith("new"):
+        args = args[1:]
+    return [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+
+
+def _property(getter: Any) -> str:
+    return getattr(getter.__self__, "__name__", "")
+
+
+def is_continuous(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def decides(result: Any) -> bool:
+    """Whether it may steer the model, as a number, a mask or an index may. Such a result is never absent."""
+    return not all(leaf is None or is_continuous(leaf) for leaf in pytree.tree_leaves(result))

@@ -1,0 +1,222 @@
+"""`fmpt.attach` against the plain loop that it stands in for."""
+
+import copy
+import io
+import pickle
+import threading
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import fmpt
+from fmpt.attached import attached as module
+from tests import models
+from tests.oracle import distance
+from tests.ranks import on, own_ranks, rank, world
+
+
+def groups(model):
+    return [{"params": model[0].parameters(), "lr": 0.03, "weight_decay": 0}, {"params": model[2:].parameters()}]
+
+
+OPTIMIZERS = {
+    "adamw": lambda model: torch.optim.AdamW(groups(model), 0.01, fused=True),
+    "sgd": lambda model: torch.optim.SGD(groups(model), 0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
+    "amsgrad": lambda model: torch.optim.Adam(groups(model), 0.01, amsgrad=True),
+    "rmsprop": lambda model: torch.optim.RMSprop(groups(model), 0.01, momentum=0.5, centered=True),
+    "adafactor": lambda model: transformers.Adafactor(model[2:].parameters(), 0.01, relative_step=False),
+}
+
+
+def made(name):
+    torch.manual_seed(0)
+    model = models.mlp()
+    optimizer = OPTIMIZERS[name](model)
+    cycles = name != "adafactor"
+    return model, optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, 8, cycle_momentum=cycles)
+
+
+def own_rows(batch):
+    return {key: values.chunk(world())[rank()] for key, values in batch.items()}
+
+
+def train(model, optimizer, schedule, attached=None, windows=(3, 3, 2), tp=1):
+    for seed, count in enumerate(windows):
+        for at, batch in enumerate(models.points(count, 12, seed), 1):
+            if attached is None:
+                (models.mse(model, batch) / 3).backward()
+            else:
+                mine = own_rows(batch) if tp == 1 else batch
+                attached.backward(lambda batch: models.mse(model, batch), mine, divisor=3, last=at == 3)
+        if attached is None:
+            nn.utils.clip_grad_norm_([each for group in optimizer.param_groups for each in group["params"]], 0.2)
+        else:
+            attached.step()
+        optimizer.step()
+        model.zero_grad()
+        schedule.step()
+
+
+def assert_trained_alike(model, want, tolerance=1e-4):
+    got = {name: values.cpu() for name, values in model.state_dict().items()}
+    assert distance(got, want.state_dict(), made("sgd")[0].state_dict()) < tolerance
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(("ranks", "zeros"), [(1, [0]), (2, [0, 1, 2, 3])])
+@pytest.mark.sweep(every=2)
+def test_windows_groups_and_schedules(name, ranks, zeros):
+    def run():
+        train(*(want := made(name)))
+        for zero in zeros:
+            model, optimizer, schedule = made(name)
+            parameters, attached = list(model.parameters()), fmpt.attach(model, optimizer, zero=zero, clip=0.2)
+            train(model, optimizer, schedule, attached)
+            attached.detach()
+            assert_trained_alike(model, want[0])
+            assert all(a is b and type(a) is nn.Parameter for a, b in zip(parameters, model.parameters(), strict=True))
+
+    on(ranks, run)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_optimizers_state_passes_to_plain_pytorch_and_back(name):
+    def run():
+        train(*(want := made(name)), windows=[3])
+        train(*want, windows=[3]), train(*want, windows=[3])
+        model, optimizer, schedule = made(name)
+        train(model, optimizer, schedule, windows=[3])
+        attached = fmpt.attach(model, optimizer, zero=3, clip=0.2)
+        train(model, optimizer, schedule, attached, windows=[3])
+        torch.save(attached.optimizer_state_dict(), file := io.BytesIO())
+        attached.detach()
+        optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        train(model, optimizer, schedule, windows=[3])
+        assert_trained_alike(model, want[0])
+
+    on(2, run)
+
+
+def test_weights_count_over_a_whole_window_in_which_a_rank_runs_out():
+    def run():
+        for zero in (0, 3):
+            (want, plain, _), (model, optimizer, _), (whole,) = made("sgd"), made("sgd"), models.points(1, 12)
+            models.mse(want, whole).backward()
+            plain.step()
+            attached = fmpt.attach(model, optimizer, zero=zero, weight=lambda batch: len(batch["x"]))
+            for at, span in enumerate([[slice(0, 1), slice(1, 9)], [slice(9, 12), slice(0, 0)]][rank()]):
+                piece = {key: values[span] for key, values in whole.items()}
+                attached.backward(lambda batch: models.mse(model, batch), piece, divisor=2, last=at == 1)  # noqa: B023
+            attached.step()
+            attached.detach()
+            assert_trained_alike(model, want)
+
+    on(2, run)
+
+
+def test_the_model_holds_no_memory_and_can_be_read_copied_and_saved_but_not_written():
+    model, optimizer, _ = made("adamw")
+    model.listed, model.lock = [model[0].weight], threading.Lock()
+    attached = fmpt.attach(model, optimizer, amp="bf16", clip=0.2)
+    del model.lock
+    with torch._C.DisableTorchFunctionSubclass():
+        assert all(weight.untyped_storage().nbytes() == 4 for weight in model.parameters())
+    attached.backward(lambda x: model.listed[0].float().square().sum() + model(x).sum(), torch.ones(2, 6))
+    assert attached.step().grad_norm > 0
+    want, x = fmpt.state_dict(attached.state), torch.ones(1, 6)
+    for found in (
+        model.state_dict(),
+        copy.deepcopy(model).state_dict(),
+        pickle.loads(pickle.dumps(model)).state_dict(),
+    ):
+        torch.testing.assert_close(dict(found), want, rtol=0, atol=0)
+    assert model.to("cpu") is model and torch.equal(model(x), copy.deepcopy(model)(x))
+    for write in (
+        lambda: model.load_state_dict(want),
+        lambda: model[0].bias.data.zero_(),
+        lambda: nn.init.zeros_(model[0].weight),
+        lambda: model.half(),
+        lambda: model[0].weight.register_hook(print),
+    ):
+        with pytest.raises((fmpt.ModelError, RuntimeError), match=r"0\.(weight|bias)"):
+            write()
+
+
+def test_a_part_of_a_weight_is_not_passed_off_as_the_whole():
+    def run():
+        model, optimizer, _ = made("sgd")
+        want, x = model(torch.ones(1, 6)), torch.ones(1, 6)
+        attached = fmpt.attach(model, optimizer, zero=3)
+        with pytest.raises(fmpt.ModelError, match="only a part"):
+            model(x)
+        assert torch.equal(attached.apply(model, x), want)
+        with attached.whole_weights():
+            assert rank() or torch.equal(model(x), want)
+
+    on(2, run)
+
+
+def test_frozen_weights_come_back_exact_and_thaw_from_their_exact_values():
+    def run():
+        model, optimizer, schedule = made("sgd")
+        first = copy.deepcopy(model.state_dict())
+        model[:3].requires_grad_(False)
+        attached = fmpt.attach(model, optimizer, amp="bf16", zero=3)
+        train(model, optimizer, schedule, attached, [3])
+        model[0].requires_grad_(True), model[4].requires_grad_(False)
+        last = fmpt.state_dict(attached.state, frozen=False)
+        attached.optimizer_state_dict()
+        assert torch.equal(fmpt.state_dict(attached.state, frozen=False)["0.weight"], first["0.weight"])
+        train(model, optimizer, schedule, attached, [3])
+        attached.detach()
+        assert torch.equal(model[2].weight, first["2.weight"]) and torch.equal(model[4].weight, last["4.weight"])
+        assert not torch.equal(model[0].weight, first["0.weight"])
+
+    on(2, run)
+
+
+def test_dropout_and_batch_norm_give_the_bits_of_the_plain_loop():
+    def fitted(attaches):
+        torch.manual_seed(0)
+        model = models.mlp(nn.Dropout(0.3), nn.BatchNorm1d(16))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        attached = fmpt.attach(model, optimizer, clip=0.2) if attaches else None
+        train(model, optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer), attached)
+        return dict(model.state_dict()), torch.rand(1)
+
+    torch.testing.assert_close(fitted(True), fitted(False))
+
+
+def test_optimizers_that_cannot_be_followed_are_named():
+    class Hidden(torch.optim.SGD):
+        def __init__(self, params, lr, doubles=False):
+            super().__init__(params, lr)
+            self.factor = 1 + doubles
+
+    model = models.mlp()
+    for optimizer, message in [
+        (Hidden(model.parameters(), 0.1, doubles=True), "factor cannot be set"),
+        (torch.optim.LBFGS(model.parameters()), "closure"),
+        (torch.optim.SGD([nn.Parameter(torch.ones(7))]), r"shape \[7\]"),
+    ]:
+        with pytest.raises(fmpt.ConfigError, match=message):
+            fmpt.attach(model, optimizer)
+
+
+def test_a_rank_that_fails_does_not_wait_for_one_in_the_front_ends_collective():
+    def run():
+        def loss(batch):
+            if rank() == 0:
+                raise ValueError("bad row")
+            threading.Event().wait(2)  # as if in a collective, which ends when rank 0 has gone
+            return models.mse(model, batch)
+
+        module._PATIENCE, (model, optimizer, _) = 0.1, made("sgd")
+        with pytest.raises(fmpt.RankError if rank() else ValueError):
+            fmpt.attach(model, optimizer, zero=3).backward(loss, models.points()[0])
+
+    with own_ranks(2) as ranks:
+        ranks.run(run)

@@ -1,0 +1,304 @@
+"""One Lightning script with and without fmpt."""
+
+import logging
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from lightning.pytorch import callbacks
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.tuner import Tuner
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset
+
+import fmpt
+from fmpt.integrations.lightning import FmptStrategy
+from tests import models
+from tests.ranks import on, rank, world
+
+X = torch.randn(28, 6, generator=torch.Generator().manual_seed(0))
+ROWS = TensorDataset(X, X[:, :3].argmax(1))
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Rows(Logger):
+    name, version = "rows", 0
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def log_hyperparams(self, *args, **kwargs):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append({"step": step, **metrics})
+
+
+class Started(LightningEnvironment):
+    """The test's ranks, which have a process group already."""
+
+    creates_processes_externally = True
+
+    def local_rank(self):
+        return rank()
+
+
+def adamw_by_step(module):
+    named = dict(module.named_parameters())
+    biases = [named.pop(name) for name in list(named) if "bias" in name]
+    optimizer = torch.optim.AdamW([{"params": named.values()}, {"params": biases, "weight_decay": 0}], 0.01)
+    schedule = lr_scheduler.OneCycleLR(optimizer, [0.02, 0.04], total_steps=20)
+    return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def radam_on_a_plateau(module):
+    optimizer = torch.optim.RAdam(module.parameters(), 0.05)
+    schedule = lr_scheduler.ReduceLROnPlateau(optimizer, "max", factor=0.5, patience=0)
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "monitor": "val_loss"}}
+
+
+def deepspeeds_by_epoch(module):
+    class DeepSpeedCPUAdam(torch.optim.AdamW):
+        """With the attributes of DeepSpeed's, whose arithmetic is this."""
+
+        def __init__(self, model_params, lr, adamw_mode=True):
+            super().__init__(model_params, lr, weight_decay=0.1)
+            self.adam_w_mode = adamw_mode
+
+    optimizer = DeepSpeedCPUAdam(module.parameters(), 0.01)
+    return [optimizer], [lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+class Classifier(pl.LightningModule):
+    def __init__(self, optimizers=adamw_by_step, dropout=0.0):
+        super().__init__()
+        self.optimizers_of, self.dropout, self.net, self.seen = optimizers, dropout, None, []
+        self.accuracy, self.f1 = (
+            kind("multiclass", num_classes=3) for kind in (torchmetrics.Accuracy, torchmetrics.F1Score)
+        )
+
+    def configure_model(self):
+        self.net = self.net or models.mlp(nn.Dropout(self.dropout))
+
+    def configure_optimizers(self):
+        return self.optimizers_of(self)
+
+    def on_train_epoch_start(self):
+        self.smoothing = self.current_epoch / 10
+
+    def training_step(self, batch, batch_idx):
+        logits = self.net(batch[0])
+        loss = F.cross_entropy(logits, batch[1], label_smoothing=self.smoothing)
+        self.accuracy(logits, batch[1])
+        self.log("loss", loss, on_epoch=True, sync_dist=True)
+        self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
+        return {"loss": loss, "number": batch_idx}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.seen.append((outputs["number"], float(outputs["loss"])))
+
+    def validation_step(self, batch, batch_idx):
+        logits = self.net(batch[0])
+        self.f1.update(logits, batch[1])
+        self.log_dict({"val_loss": F.cross_entropy(logits, batch[1]), "f1": self.f1}, sync_dist=True)
+        self.log("rows", float(len(logits)), reduce_fx="sum", sync_dist=True)
+
+    test_step = validation_step
+
+    def predict_step(self, batch):
+        return self.net(batch[0])
+
+
+def trainer_of(keywords, folder, ranks=None, **options):
+    """Without fmpt if `keywords` is None."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    ranks = ranks or world()
+    strategy = ("ddp" if ranks > 1 else "auto") if keywords is None else FmptStrategy(**keywords)
+    quiet = dict.fromkeys(["enable_progress_bar", "enable_model_summary"], False)
+    usual = {"max_epochs": 3, "accumulate_grad_batches": 3, "gradient_clip_val": 0.3, "log_every_n_steps": 1}
+    usual |= {"callbacks": [callbacks.LearningRateMonitor("step", log_momentum=True)], "logger": Rows()}
+    plugins = [Started()] if ranks > 1 else []
+    pl.seed_everything(0, verbose=False)
+    return pl.Trainer(
+        strategy=strategy, devices=ranks, plugins=plugins, default_root_dir=folder, **quiet, **usual | options
+    )
+
+
+def script(keywords, folder, module=Classifier, resume=None, rows=2, **options):
+    trainer, module = trainer_of(keywords, folder, **options), module()
+    held_out = DataLoader(ROWS, 7)
+    trainer.fit(module, DataLoader(ROWS, rows, shuffle=True), held_out, ckpt_path=resume)
+    found = {"weights": dict(module.state_dict()), "steps": trainer.global_step, "seen": module.seen}
+    found["validate"] = trainer.validate(module, held_out, verbose=False)
+    found["test"] = trainer.test(module, held_out, verbose=False)
+    found["predict"] = trainer.predict(module, held_out)
+    return found | {"log": trainer.logger.rows}
+
+
+def assert_alike(got, want, tolerance=2e-5):
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, check_device=False)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "optimizers", "layouts", "options"),
+    [
+        (1, adamw_by_step, [{}], {}),
+        (1, deepspeeds_by_epoch, [{"remat": True}], {"gradient_clip_algorithm": "value", "gradient_clip_val": 0.02}),
+        (2, adamw_by_step, [{}, {"zero": 3, "offload": True}], {}),
+        (2, radam_on_a_plateau, [{"zero": 2}], {"accumulate_grad_batches": 1}),
+    ],
+)
+def test_the_same_weights_logs_rates_and_steps(ranks, optimizers, layouts, options, tmp_path):
+    def run():
+        module = lambda: Classifier(optimizers, dropout=0.1)  # noqa: E731
+        want = script(None, tmp_path, module, **options)
+        assert want["steps"] == {1: 15, 2: 9 if optimizers is adamw_by_step else 21}[ranks]
+        for keywords in layouts:
+            assert_alike(script(keywords, tmp_path, module, **options), want)
+
+    on(ranks, run)
+
+
+def test_ranks_that_split_the_model_are_one_device(tmp_path):
+    class InOrder(Classifier):
+        def train_dataloader(self):
+            return DataLoader(ROWS, 4, sampler=torch.utils.data.DistributedSampler(ROWS, 1, 0))
+
+    def fitted(keywords):
+        trainer, module = trainer_of(keywords, tmp_path), InOrder()
+        trainer.fit(module, module.train_dataloader(), DataLoader(ROWS, 7))
+        return dict(module.state_dict()), dict(trainer.callback_metrics)
+
+    assert_alike(on(2, fitted, {"tp": 2})[1], fitted(None))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_checkpoints_resume_with_fmpt_and_without_and_stop_early(ranks, tmp_path):
+    def saving(name):
+        best = callbacks.ModelCheckpoint(tmp_path / name, "{epoch}", monitor="val_loss", save_top_k=-1)
+        return {"callbacks": [best, callbacks.EarlyStopping("val_loss", patience=2, min_delta=9)], "max_epochs": 4}
+
+    def run():
+        ours, theirs = {"zero": 3}, None
+        script(ours, tmp_path, **saving("ours")), script(theirs, tmp_path, **saving("theirs"))
+        want = script(theirs, tmp_path, resume=tmp_path / "theirs/epoch=0.ckpt", **saving("theirs"))
+        assert want["steps"] == {1: 15, 2: 9}[ranks]
+        for keywords, name in [(ours, "ours"), (ours, "theirs"), (theirs, "ours")]:
+            assert_alike(script(keywords, tmp_path, resume=tmp_path / name / "epoch=0.ckpt", **saving(name)), want)
+        loaded = Classifier.load_from_checkpoint(tmp_path / "ours/epoch=2.ckpt")
+        assert_alike(dict(loaded.state_dict()), dict(torch.load(tmp_path / "theirs/epoch=2.ckpt")["state_dict"]))
+
+    on(ranks, run)
+
+
+class Language(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = models.llama()
+
+    def training_step(self, batch):
+        return self.model(**batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.3, momentum=0.9)
+
+
+def test_fuse_unpad_and_compact_under_mixed_precision(tmp_path):
+    def fitted(keywords, **options):
+        trainer, module = trainer_of(keywords, tmp_path, max_epochs=1, **options), Language()
+        first = nn.utils.parameters_to_vector(module.parameters()).detach()
+        trainer.fit(module, DataLoader(models.text(8, 3), None))
+        return nn.utils.parameters_to_vector(module.parameters()).detach() - first
+
+    def run():
+        want = fitted(None)
+        assert (fitted({"fuse": True, "unpad": True, "zero": 3}) - want).norm() < 1e-4 * want.norm()
+        assert (fitted({"compact": True, "zero": 3}, precision="bf16-mixed") - want).norm() < 3e-2 * want.norm()
+
+    on(2, run)
+
+
+def test_thawing_skipping_tuning_and_saving_after_fit(tmp_path):
+    class Thaws(callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net[0])
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.net[0], optimizer)
+
+    class Skips(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.lr = 0.01
+            self.configure_model()
+
+        def training_step(self, batch, batch_idx):
+            return None if batch_idx in (2, 3) else super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, *args):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.Adam([each for each in self.parameters() if each.requires_grad], self.lr)
+
+    def fitted(keywords):
+        trainer, module = trainer_of(keywords, tmp_path, callbacks=[Thaws()]), Skips()
+        trainer.fit(module, DataLoader(ROWS, 2))
+        trainer.save_checkpoint(tmp_path / "after.ckpt")
+        (saved,) = torch.load(tmp_path / "after.ckpt")["optimizer_states"]
+        trainer, tuned = trainer_of(keywords, tmp_path, accumulate_grad_batches=1), Skips()
+        tuned.training_step = lambda batch, batch_idx: Classifier.training_step(tuned, batch, batch_idx)
+        curve = Tuner(trainer).lr_find(tuned, DataLoader(ROWS, 2), num_training=5, max_lr=0.01).results
+        return dict(module.state_dict()), saved["state"], curve, dict(tuned.state_dict())
+
+    assert_alike(fitted({}), fitted(None))
+
+
+def test_what_cannot_be_honoured_is_refused_by_name_before_the_first_step(tmp_path):
+    class Reads(pl.Callback):
+        def on_before_optimizer_step(self, *args):
+            pass
+
+    def manual(self):
+        self.automatic_optimization = False
+
+    def subclass(**members):
+        return type("Mine", (Classifier,), members | {"training_step": lambda self, batch: 1 / 0})
+
+    for keywords, members, options, message in [
+        ({}, {"prepare_data": manual}, {}, "automatic_optimization"),
+        ({}, {"on_after_backward": lambda self: None}, {}, "Mine.on_after_backward"),
+        ({}, {"configure_gradient_clipping": lambda *args, **kwargs: None}, {}, "configure_gradient_clipping"),
+        ({}, {}, {"callbacks": [Reads()]}, "Reads.on_before_optimizer_step"),
+        ({}, {}, {"callbacks": [callbacks.StochasticWeightAveraging(0.1)]}, "StochasticWeightAveraging"),
+        ({}, {}, {"precision": "64"}, "DoublePrecision"),
+        ({"amp": "fp16"}, {}, {"precision": "bf16-mixed"}, "amp='fp16' disagrees with precision"),
+        ({"accum": 2}, {}, {}, "accumulate_grad_batches=3"),
+        ({"clip": 1.0}, {}, {}, "gradient_clip_val=0.3"),
+        ({"optimizer": fmpt.optim.sgd()}, {}, {}, "optimizer="),
+        ({"zerro": 3}, {}, {}, "Did you mean 'zero'"),
+    ]:
+        with pytest.raises(fmpt.ConfigError, match=message):
+            script(keywords, tmp_path, subclass(**members), **options)
+
+
+def test_after_an_error_the_module_has_its_weights(tmp_path):
+    class Fails(Classifier):
+        def training_step(self, batch, batch_idx):
+            self.log = lambda *args, **kwargs: None
+            assert (batch_idx, rank()) != (4, 1)
+            return super().training_step(batch, batch_idx)
+
+    def run():
+        trainer, module = trainer_of({"zero": 3}, tmp_path), Fails()
+        with pytest.raises((AssertionError, fmpt.RankError)):
+            trainer.fit(module, DataLoader(ROWS, 2))
+        assert trainer.global_step == 1 and module.net(X).isfinite().all()
+
+    on(2, run)

@@ -1,0 +1,315 @@
+"""One script for the Hugging Face Trainer, or for TRL's, with and without fmpt."""
+
+import json
+import os
+
+import datasets
+import peft
+import pytest
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+import trl
+from transformers import Seq2SeqTrainer, Trainer
+
+import fmpt
+from fmpt.integrations.transformers import with_fmpt
+from tests import models
+from tests.ranks import own_ranks, rank, world
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+_TIMES = ("runtime", "per_second", "preparation_time", "flos")
+
+
+@pytest.fixture(scope="module")
+def on():
+    """Ranks of their own, since accelerate keeps its state in the process and reads the environment."""
+
+    def as_torchrun(function, args):
+        os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank())), MASTER_ADDR="127.0.0.1")
+        os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "2"), OMP_NUM_THREADS="1")
+        return function(*args)
+
+    with own_ranks(2) as two:
+        yield lambda ranks, function, *args: two.run(as_torchrun, function, args)[0] if ranks > 1 else function(*args)
+
+
+def tokenizer():
+    words = {"<pad>": 0, "<s>": 1, "</s>": 2} | {str(at): at for at in range(3, models.VOCABULARY)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<pad>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="</s>", bos_token="<s>"
+    )
+
+
+def rows(count):
+    (batch,) = models.text(1, count)
+    ids = [row[mask == 1].tolist() for row, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
+    return [{"input_ids": row, "labels": row} for row in ids]
+
+
+def arguments(folder, kind=transformers.TrainingArguments, **changes):
+    transformers.logging.set_verbosity_error(), transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    usual = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "gradient_accumulation_steps": 3}
+    usual |= {
+        "learning_rate": 3e-3,
+        "adam_epsilon": 1e-4,
+        "weight_decay": 0.1,
+        "warmup_steps": 1,
+        "num_train_epochs": 2,
+    }
+    usual |= {"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": True}
+    return kind(str(folder), **usual | {"bf16": False} | changes)
+
+
+def accuracy(prediction):
+    return {"hits": float((prediction.predictions.argmax(-1)[:, :-1] == prediction.label_ids[:, 1:]).sum())}
+
+
+def made(keywords, folder, kind=Trainer, model=models.llama, **changes):
+    """Without fmpt if `keywords` is None."""
+    torch.manual_seed(0)
+    kind = kind if keywords is None else with_fmpt(kind, **keywords)
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer())
+    return kind(model(), arguments(folder, **changes), collator, rows(16), rows(5), compute_metrics=accuracy)
+
+
+def outcome(trainer, **options):
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train(**options)
+    if trainer.eval_dataset is not None:
+        trainer.evaluate()
+    log = [{key: row[key] for key in row if not key.endswith(_TIMES)} for row in trainer.state.log_history]
+    return {"weights": dict(trainer.model.state_dict()), "steps": trainer.state.global_step, "log": log}
+
+
+def assert_alike(got, want, tolerance=5e-5):
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+
+
+class OwnLoss(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = outputs.loss + 1e-3 * self.model.lm_head.weight.square().sum()
+        return (loss, outputs) if return_outputs else loss
+
+
+def lora(base=models.llama):
+    return peft.get_peft_model(base(), peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], lora_dropout=0.1))
+
+
+CASES = {
+    "dropout": (1, [{}], {"model": lambda: models.gpt2(0.1), "eval_strategy": "epoch"}),
+    "own loss": (1, [{"unpad": True}], {"kind": OwnLoss, "optim": "adafactor", "max_grad_norm": 0}),
+    "levels": (2, [{}, {"zero": 3, "fuse": True, "unpad": True}], {"eval_strategy": "steps", "eval_steps": 3}),
+    "lora": (2, [{"zero": 3}], {"model": lora, "gradient_checkpointing": True}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_same_weights_logs_rates_and_steps(name, on, tmp_path):
+    ranks, layouts, options = CASES[name]
+
+    def run():
+        want = outcome(made(None, tmp_path, **options))
+        assert want["steps"] == {1: 6, 2: 4}[world()]
+        for keywords in layouts:
+            assert_alike(outcome(made(keywords, tmp_path, **options)), want)
+
+    on(ranks, run)
+
+
+def test_ranks_that_split_the_model_are_one_device(on, tmp_path):
+    def run(keywords):
+        trainer = made(keywords, tmp_path, train_sampling_strategy="sequential")
+        return outcome(trainer), torch.tensor(trainer.predict(rows(5)).predictions)
+
+    assert_alike(on(2, run, {"tp": 2}), run(None))
+
+
+@pytest.mark.parametrize(("ranks", "model"), [(1, models.llama), (2, models.gpt2), (2, lora)])
+@pytest.mark.sweep(every=2)
+def test_checkpoints_pass_both_ways_and_the_best_is_loaded(ranks, model, on, tmp_path):
+    options = dict.fromkeys(["save_strategy", "eval_strategy"], "steps") | {"save_steps": 1, "eval_steps": 1}
+    options |= {
+        "load_best_model_at_end": True,
+        "greater_is_better": True,
+        "metric_for_best_model": "loss",
+        "model": model,
+    }
+
+    def run():
+        want = outcome(made(None, tmp_path / "theirs", **options))
+        assert_alike(outcome(made({"zero": 3}, tmp_path / "ours", **options)), want)
+        (file,) = (tmp_path / "theirs/checkpoint-3").glob("*.safetensors")
+        assert_alike(
+            *(safetensors.torch.load_file(each) for each in (tmp_path / "ours/checkpoint-3" / file.name, file))
+        )
+        options.update(load_best_model_at_end=False, save_strategy="no", eval_strategy="no")
+        resumed = [
+            outcome(made(keywords, tmp_path, **options), resume_from_checkpoint=str(tmp_path / name / "checkpoint-1"))
+            for keywords, name in [(None, "theirs"), ({"zero": 3}, "ours"), ({"zero": 2}, "theirs"), (None, "ours")]
+        ]
+        for each in resumed[1:]:
+            assert_alike(each, resumed[0])
+
+    on(ranks, run)
+
+
+def test_a_second_train_keeps_the_moments(tmp_path):
+    def twice(keywords):
+        trainer = made(keywords, tmp_path, num_train_epochs=1)
+        outcome(trainer)
+        return outcome(trainer)
+
+    assert_alike(twice({}), twice(None))
+
+
+def test_fp16_skips_leave_the_schedule_and_a_resume_keeps_masters_and_scale(tmp_path):
+    options = {"model": lambda: models.llama().half(), "fp16": True, "save_strategy": "steps", "save_steps": 4}
+    keywords = {"amp": fmpt.amp("fp16", init_scale=2**19), "compact": fmpt.compact(32, 32)}
+    want = outcome(made(keywords, tmp_path, **options))
+    rates = [row["learning_rate"] for row in want["log"][:6]]
+    assert rates[:2] == [0, 0] and max(rates) == 3e-3 and want["weights"]["lm_head.weight"].dtype == torch.float16
+    got = outcome(made(keywords, tmp_path, **options), resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    assert_alike(got["weights"], want["weights"], 0)
+
+
+def test_generation_at_level_3(on, tmp_path):
+    def run():
+        def predicted(keywords):
+            torch.manual_seed(0)
+            sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}
+            model = transformers.T5ForConditionalGeneration(
+                transformers.T5Config(vocab_size=models.VOCABULARY, **sizes)
+            )
+            args = arguments(tmp_path, transformers.Seq2SeqTrainingArguments, predict_with_generate=True)
+            kind = Seq2SeqTrainer if keywords is None else with_fmpt(Seq2SeqTrainer, **keywords)
+            trainer = kind(model, args, transformers.DataCollatorForSeq2Seq(tokenizer()), rows(8), None, tokenizer())
+            return outcome(trainer), torch.tensor(trainer.predict(rows(5), max_length=6).predictions)
+
+        assert_alike(predicted({"zero": 3}), predicted(None))
+
+    on(2, run)
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords", "adapted"),
+    [
+        ("SFT", {"zero": 3, "unpad": True, "fuse": True}, False),
+        ("DPO", {"zero": 3, "unpad": True}, False),
+        ("DPO", {"zero": 3}, True),
+    ],
+)
+def test_trl(name, keywords, adapted, on, tmp_path):
+    def run():
+        def trained(keywords):
+            torch.manual_seed(0)
+            texts = [" ".join(map(str, row["input_ids"])) for row in rows(16)]
+            pairs = [
+                {"prompt": "5 6", "chosen": f" {a}", "rejected": f" {b}"}
+                for a, b in zip(texts, texts[::-1], strict=True)
+            ]
+            data = datasets.Dataset.from_list(pairs if name == "DPO" else [{"text": text} for text in texts])
+            kind = getattr(trl, f"{name}Trainer")
+            kind = kind if keywords is None else with_fmpt(kind, **keywords)
+            options = {"args": arguments(tmp_path, getattr(trl, f"{name}Config")), "processing_class": tokenizer()}
+            if name == "DPO" and not adapted:
+                options["ref_model"] = models.llama()
+            found = outcome(kind(lora() if adapted else models.llama(), train_dataset=data, **options))
+            for row in found["log"] if name == "SFT" else ():  # means over batches, whose rows unpad has regrouped
+                row.pop("entropy", None), row.pop("mean_token_accuracy", None)
+            return found
+
+        assert_alike(trained(keywords), trained(None))
+
+    on(2, run)
+
+
+def test_a_model_that_was_loaded_in_4_bits(tmp_path):
+    def loaded():
+        in_4_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", quantization_config=in_4_bits)
+
+    def trained(keywords):
+        trainer = made(keywords, tmp_path, model=lambda: lora(loaded), save_strategy="epoch")
+        trainer.eval_dataset = None
+        return outcome(trainer)
+
+    models.llama(hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained(tmp_path / "base")
+    assert_alike(trained({}), trained(None))
+
+
+AUTO = {
+    **dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto"),
+    **{"gradient_clipping": "auto", "fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}},
+    "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto"},
+}
+ADAMW = {"optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")}}
+WARMUP = {
+    "type": "WarmupDecayLR",
+    "params": dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto"),
+}
+
+
+def test_a_deepspeed_config_without_deepspeed(on, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(AUTO | ADAMW))
+
+    class Sharded(transformers.TrainerCallback):
+        def on_step_end(self, *args, model, **kwargs):
+            with pytest.raises(fmpt.ModelError, match="only a part"):
+                model.lm_head.weight.sum()
+
+    def run():
+        want = outcome(made(None, tmp_path, weight_decay=0))
+        trainer = made({}, tmp_path, weight_decay=0, deepspeed=str(tmp_path / "config.json"))
+        trainer.add_callback(Sharded)
+        assert_alike(outcome(trainer), want)
+        scheduled = [
+            outcome(
+                made({"deepspeed": AUTO | {"scheduler": WARMUP} | more}, tmp_path, weight_decay=0, num_train_epochs=3)
+            )
+            for more in ({}, ADAMW)
+        ]
+        assert_alike(*scheduled)
+        assert [row["learning_rate"] for row in scheduled[0]["log"][:6]] == pytest.approx(
+            [0, 0, 3e-3, 3e-3, 2.25e-3, 1.5e-3]
+        )
+        if not transformers.integrations.is_deepspeed_available():
+            with pytest.raises(ImportError, match="DeepSpeed"):
+                made(None, tmp_path, deepspeed=AUTO)
+
+    on(2, run)
+
+
+def test_what_cannot_be_honoured_is_refused_by_name_before_the_first_step(tmp_path):
+    class Reads(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            pass
+
+    class Edits(Trainer):
+        def training_step(self, model, *args):
+            loss = super().training_step(model, *args)
+            model.lm_head.weight.grad.zero_()
+            return loss
+
+    for keywords, options, message in [
+        ({"amp": "fp16"}, {"bf16": True}, "amp='fp16' disagrees with bf16=True"),
+        ({"accum": 2}, {}, "gradient_accumulation_steps=3"),
+        ({"clip": 0.5}, {}, "max_grad_norm=1"),
+        ({"weight": len}, {}, "num_items_in_batch"),
+        ({"zero": 2}, {"deepspeed": AUTO}, "zero=2 disagrees with the DeepSpeed config"),
+        ({}, {"deepspeed": AUTO | {"gradient_clipping": 2}}, "gradient_clipping is 2"),
+        ({}, {"bf16_full_eval": True}, "bf16_full_eval"),
+        ({}, {"optim": "adamw_bnb_8bit"}, "compact=True"),
+        ({}, {"kind": Edits}, "Edits.training_step"),
+    ]:
+        with pytest.raises(fmpt.ConfigError, match=message):
+            made(keywords, tmp_path, **options).train()
+    trainer = made({}, tmp_path)
+    trainer.add_callback(Reads)
+    with pytest.raises(fmpt.ConfigError, match=r"Reads\.on_pre_optimizer_step"):
+        trainer.train()

@@ -1,0 +1,1 @@
+"""The sweep over transformers' architectures. `python -m tests.sweep` runs it whole, and the suite runs a sample."""

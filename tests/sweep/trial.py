@@ -1,0 +1,199 @@
+"""What the sweep asks of one architecture, on two ranks."""
+
+import contextlib
+import copy
+import functools
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fmpt
+from fmpt.model.index import ModelIndex
+from fmpt.runtime.stages import notes_of
+from fmpt.step import recipe_of
+from tests.models import own_loss
+from tests.oracle import TOLERANCE
+from tests.ranks import rank
+from tests.sweep import tiny
+
+PIECES = 4  # two ranks, and two microbatches on each
+
+
+def trainable(name):
+    """A model and a batch on which plain PyTorch gives a finite gradient, and the same one twice. Or None."""
+    for config in tiny.configs(name):
+        with contextlib.suppress(Exception):
+            torch.manual_seed(0)
+            model = tiny.build(name, config).float().train()
+            for batch in tiny.batches(name, model):
+                with contextlib.suppress(Exception):
+                    return _without_randomness(model, batch), batch
+    return None
+
+
+def _without_randomness(model, batch):
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    for training in (True, False):
+        model.train(training)
+        if distance(plain_gradient(model, [batch]), plain_gradient(model, [batch])) < 1e-6:
+            return model
+    raise ValueError("it draws random numbers in eval mode too, or its gradient is not finite")
+
+
+def plain_gradient(model, pieces, loss_fn=own_loss):
+    model = copy.deepcopy(model)
+    for piece in pieces:
+        (loss_fn(model, piece) / len(pieces)).backward()
+    return {name: w.grad if w.grad is not None else torch.zeros_like(w) for name, w in model.named_parameters()}
+
+
+def distance(got, want):
+    def norm(tensors):
+        return sum(float(tensor.double().square().sum()) for tensor in tensors) ** 0.5
+
+    return norm(got[name] - want[name] for name in want) / norm(want.values())
+
+
+def pieces_of(batch):
+    return [{key: value.chunk(PIECES)[at] for key, value in batch.items()} for at in range(PIECES)]
+
+
+def applied(model, batch, shard=True, **keywords):
+    """The gradient that one step applies, which with SGD is its momentum, and the new state."""
+    step = fmpt.build_step(own_loss, optimizer=fmpt.optim.sgd(1e-3, momentum=0.5), **keywords)
+    state, metrics = step(step.init(model), step.shard(batch) if shard else batch)
+    assert not metrics.skipped, "the step was skipped"
+    found = fmpt.state_dict(state.replace(master=state.opt_state["momentum_buffer"]), frozen=False)
+    return {name: found.get(name, torch.zeros_like(weight)) for name, weight in model.named_parameters()}, state
+
+
+def under_autocast(model, batch):
+    with torch.autocast("cpu", torch.bfloat16):
+        return own_loss(model, batch)
+
+
+def laws(model, batch, **more):
+    """Gives remarks, and a trained state."""
+    whole, remarks = plain_gradient(model, [batch]), []
+    got, state = applied(model, batch, shard=False, **more)
+    assert (error := distance(got, whole)) < TOLERANCE[None], f"fp32 is off by {error:.1e}"
+
+    want = plain_gradient(model, pieces_of(batch))
+    if distance(want, whole) > TOLERANCE[None]:
+        remarks.append("rows are coupled")  # so plain PyTorch on the same microbatches is the reference
+    spread = functools.partial(applied, model, batch, zero=3, accum=2, remat=True, **more)
+    error = distance(spread(amp="bf16")[0], want)
+    if not error < TOLERANCE["bf16"]:
+        # Rounding flips a router's choices or a ReLU's. That is no fault if it does as much to plain autocast.
+        assert (exact := distance(spread()[0], want)) < TOLERANCE[None], f"sharded fp32 is off by {exact:.1e}"
+        theirs = _plain_rounding(model, batch, want)
+        assert error < 2 * theirs, f"bf16 is off by {error:.1e}, and plain autocast by {theirs:.1e}"
+        remarks.append(f"bf16 is off by {error:.1e}, as plain autocast is by {theirs:.1e}")
+    return remarks, state
+
+
+def _plain_rounding(model, batch, want):
+    """The worst of plain autocast and the model cast to bf16, where they run."""
+    errors = [0.0]
+    halved = [{key: x.bfloat16() if x.is_floating_point() else x for key, x in p.items()} for p in pieces_of(batch)]
+    for each, pieces in [(model, pieces_of(batch)), (copy.deepcopy(model).bfloat16(), halved)]:
+        with contextlib.suppress(RuntimeError):
+            errors.append(distance(plain_gradient(each, pieces, under_autocast), want))
+    return max(errors)
+
+
+def fused_and_unpadded(name, model, batch):
+    """The law in fp32 with `fuse`, and for text with `unpad` on ragged rows. Gives remarks."""
+    fuse, remarks = fmpt.fuse(), []
+    want, keywords = plain_gradient(model, [batch]), {}
+    if "input_ids" in batch:
+        mask = torch.arange(tiny.LENGTH) < torch.tensor([[16], [5], [9], [12], [4], [14], [7], [10]])
+        ragged = {**batch, "attention_mask": mask.long(), "labels": batch["labels"].where(mask, -100)}
+        try:
+            want, weight, remarks = _unpadded_reference(name, model, ragged)
+            batch, keywords = ragged, {"unpad": True, "accum": 2, "weight": weight}
+        except ValueError:  # in plain PyTorch too
+            remarks = ["it takes no cut rows"]
+    got, _ = applied(model, batch, shard=False, fuse=fuse, **keywords)
+    assert (error := distance(got, want)) < TOLERANCE[None], f"fuse and unpad are off by {error:.1e}"
+    return [*remarks, *(note.partition(",")[0] for note in notes_of([fuse]) or ["fuse takes effect"])]
+
+
+def _unpadded_reference(name, model, batch):
+    """The whole batch's gradient, unless plain PyTorch itself gives another for the rows that `unpad` leaves."""
+    whole = plain_gradient(model, [batch])
+    pieces = recipe_of(fmpt.build_step(len, unpad=True, accum=2)).microbatches(ModelIndex(model), batch)
+    for shift in (name.startswith("CausalLM"), not name.startswith("CausalLM")):
+        weight = functools.partial(fmpt.count_tokens, shift=shift)
+        share = 2 / weight(batch)
+        cut = plain_gradient(model, pieces, lambda model, piece: own_loss(model, piece) * weight(piece) * share)  # noqa: B023
+        if distance(cut, whole) < TOLERANCE[None]:
+            return whole, weight, []
+    return cut, weight, ["padding changes its result"]
+
+
+def round_trip(model, batch, trained, folder):
+    """A start from the model's own folder, and exports that hold and give what transformers' do."""
+    own, first, last = (Path(folder, part) for part in ("own", "first", "last"))
+    if rank() == 0:
+        copy.deepcopy(model).save_pretrained(own)
+    dist.barrier()
+    theirs = type(model).from_pretrained(own, dtype=torch.float32)
+    state = fmpt.build_step(own_loss, zero=3).init(_blank(model), weights=own)
+    got = fmpt.state_dict(state) | dict(state.buffers)
+    for name, want in (theirs.state_dict() | dict(theirs.named_buffers())).items():
+        assert name in got and torch.equal(got[name], want), f"{name} starts otherwise than from_pretrained has it"
+
+    fmpt.export(state, first)
+    stored, wanted = (safetensors.torch.load_file(each / "model.safetensors") for each in (first, own))
+    assert stored.keys() == wanted.keys(), (
+        f"export and save_pretrained differ in {sorted(stored.keys() ^ wanted.keys())}"
+    )
+    assert all(torch.equal(stored[key], wanted[key]) for key in wanted), "export stores other values"
+
+    fmpt.export(trained, last)
+    logits = fmpt.apply(trained, lambda model: model(**batch).logits)
+    torch.testing.assert_close(
+        type(model).from_pretrained(last)(**batch).logits, logits, msg="the export reloads otherwise"
+    )
+
+
+def _blank(model):
+    try:
+        with torch.device("meta"):
+            return type(model)(copy.deepcopy(model.config)).train()
+    except (RuntimeError, NotImplementedError):  # its constructor reads a tensor
+        return copy.deepcopy(model).to("meta")
+
+
+def pipelined(name, folder):
+    """As `trial`, for the law in fp32 with two stages."""
+    found = trainable(name)
+    if found is None:
+        return "not built", []
+    try:
+        got, _ = applied(*found, pp=2, accum=PIECES)
+    except fmpt.Error as error:
+        return "refused", [str(error)]
+    error = distance(got, plain_gradient(found[0], pieces_of(found[1])))
+    assert error < TOLERANCE[None], f"the pipeline is off by {error:.1e}"
+    return "passes", []
+
+
+def trial(name, folder):
+    """Gives a verdict and its reasons."""
+    found = trainable(name)
+    if found is None:
+        return "not built", []
+    try:
+        remarks, state = laws(*found)
+        remarks += fused_and_unpadded(name, *found)
+        round_trip(*found, state, folder)
+    except fmpt.Error as error:
+        return "refused", [str(error)]
+    return "passes", remarks
