@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+# The tests start many processes, and each would compile the package anew without cached bytecode.
+PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 # Two ranks on the CPU; on a machine with GPUs, one rank a GPU and at most two.
 RANKS = $$($(BIN)/python -c 'import torch; print(min(torch.cuda.device_count(), 2) or 2)')
 
@@ -21,8 +22,8 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 
 test-long: $(VENV)/.has-dev
-	FMPT_LONG=1 $(BIN)/pytest -q --timeout 7200 tests/laws tests/test_fuzz.py tests/checkpoint/test_kills.py tests/sharding
-	FMPT_LONG=1 FMPT_TEST_GPU=1 $(BIN)/pytest -q --timeout 7200 tests/test_benchmarks.py tests/sharding
+	FMPT_LONG=1 $(PYTEST) --timeout 7200
+	FMPT_LONG=1 FMPT_TEST_GPU=1 $(PYTEST) --timeout 7200
 
 # These two install and download nothing. They run in .venv if it exists, and else in PYTHON's own environment.
 GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
@@ -34,9 +35,9 @@ gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(if $(WHEELS),--wheels "$(WHEELS)") $(if $(REPORT),--out "$(REPORT)") $(if $(PARTS),--parts $(PARTS))
 
 bench: $(VENV)/.has-examples
-	$(PIP) ninja setuptools wheel
+	$(PIP) trl ninja setuptools wheel
 	DS_ACCELERATOR=cpu $(PIP) --no-build-isolation deepspeed
-	for name in update overhead speed stages memory checkpoints tensor_parallel scale convergence; do $(BIN)/python -m benchmarks.$$name || exit 1; done
+	for name in update overhead loss finetune one_line speed stages memory compact checkpoints growth tensor_parallel pipeline slow_link scale convergence; do $(BIN)/python -m benchmarks.$$name || exit 1; done
 
 $(VENV)/.has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -26,7 +26,7 @@ transformers.logging.set_verbosity_error()
 def gpt2(width=384, layers=6, vocabulary=4096, **more):
     quiet = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0) | {"bos_token_id": 0, "eos_token_id": 0}
     sizes = {"n_embd": width, "n_layer": layers, "n_head": max(width // 64, 1), "vocab_size": vocabulary}
-    positions = 128 if width <= 384 else 1024
+    positions = 128 if 64 < width <= 384 else 1024
     return transformers.GPT2LMHeadModel(
         transformers.GPT2Config(**sizes, **quiet, **more, n_positions=positions, use_cache=False)
     )
@@ -40,11 +40,21 @@ def llama(width=384, layers=6, vocabulary=4096):
     )
 
 
+def qwen2():
+    sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 8, "vocab_size": 65536}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
+    return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**sizes, **heads, use_cache=False))
+
+
 MODELS = {
+    "distilgpt2": lambda: gpt2(768, 6, 50257, activation_function="gelu_pytorch_tanh"),
+    "qwen2": qwen2,
     "gpt2": gpt2,
     "gpt2-fused-gelu": lambda: gpt2(activation_function="gelu_pytorch_tanh"),  # gives peers what fmpt does by itself
     "llama": llama,
+    "llama-deep": lambda: llama(768, 16, 4096),
     "gpt2-124m": lambda: gpt2(768, 12, 50257),
+    "gpt2-88m": lambda: gpt2(768, 12, 4096),
     "gpt2-deep": lambda: gpt2(768, 16, 4096),
     "gpt2-500m": lambda: gpt2(1280, 24, 24000),
     "llama-400m": lambda: llama(1280, 16, 32000),
@@ -62,8 +72,10 @@ def tokens(rows, length, seed=0):
     return ids.to(compute_device())
 
 
-def loss_fn(model, ids):
-    return model(input_ids=ids, labels=ids).loss
+def loss_fn(model, batch):
+    if isinstance(batch, torch.Tensor):
+        batch = {"input_ids": batch, "labels": batch}
+    return model(**batch).loss
 
 
 def rank():
@@ -110,7 +122,9 @@ def ratio(seconds, slow, fast):
 
 def check_losses(runs, ids):
     """Over three steps on one batch the loss must fall alike, whoever trains."""
-    losses = {name: torch.stack([train(ids) for _ in range(3)]).float() for name, train in runs.items()}
+    losses = {
+        name: torch.stack([train(ids) for _ in range(3)]).float().to(compute_device()) for name, train in runs.items()
+    }
     for curve in losses.values():
         dist.all_reduce(curve)
         assert (curve - losses["fmpt"]).abs().max() < 0.1 * (curve[0] - curve[-1]), losses

@@ -1,4 +1,4 @@
-"""A small GPT from scratch on real text, plain and under two compositions: python -m benchmarks.convergence"""
+"""A small GPT from scratch on real text, plain and under several compositions: python -m benchmarks.convergence"""
 
 import torch
 
@@ -11,6 +11,8 @@ RATE = fmpt.schedules.warmup(fmpt.schedules.cosine(2e-3, STEPS - 20), 20)
 SETTINGS = {
     "fp16 + zero 2 + accum 5": (2, {"amp": fmpt.amp("fp16", init_scale=2**12), "zero": 2, "accum": 5}),
     "bf16 + zero 3 + tp 2": (4, {"amp": "bf16", "zero": 3, "tp": 2}),
+    "fp16 + compact": (1, {"amp": fmpt.amp("fp16", init_scale=2**12), "compact": True}),
+    "bf16 + compact": (1, {"amp": "bf16", "compact": True}),
 }
 
 
@@ -37,9 +39,8 @@ def plain():
 def composed(settings):
     model, batches, held_out = problem()
     step = fmpt.build_step(loss_fn, optimizer=fmpt.optim.adamw(RATE), clip=1.0, **settings)
-    return fmpt.fit(step, step.init(model), batches, shard=True, validation=[held_out], validate_every=EVERY)[1][
-        "validation/loss"
-    ]
+    options = {"shard": True, "validation": [held_out], "validate_every": EVERY, "progress": False}
+    return fmpt.fit(step, step.init(model), batches, **options)[1]["validation/loss"]
 
 
 def main():
@@ -47,14 +48,14 @@ def main():
 
     curves = {"plain fp32 PyTorch": plain()}
     curves |= {
-        f"{name}, {ranks} ranks": fmpt.launch(composed, ranks, (settings,))
+        f"{name}, {ranks} rank(s)": fmpt.launch(composed, ranks, (settings,))
         for name, (ranks, settings) in SETTINGS.items()
     }
     gaps = {name: curve[-1] / curves["plain fp32 PyTorch"][-1] - 1 for name, curve in curves.items()}
     rows = [[name, f"{curve[-1]:.4f}", f"{gaps[name]:+.2%}"] for name, curve in curves.items()]
     common.publish("convergence", curves, ["run", "final held-out loss", "against plain"], rows)
     figure, axes = pyplot.subplots(figsize=(6, 3.4), layout="constrained")
-    for (name, curve), style in zip(curves.items(), ["-", "x", "+"], strict=True):
+    for (name, curve), style in zip(curves.items(), ["-", "x", "+", "1", "2"], strict=True):
         axes.plot(range(EVERY, STEPS + 1, EVERY), curve, style, label=name, markersize=8)
     axes.set(xlabel="step", ylabel="held-out loss")
     axes.legend()

@@ -10,14 +10,16 @@ import torch.distributed as dist
 
 import fmpt
 from benchmarks import common, trainers
+from fmpt.sharding.comm.startup import compute_device
 
 
-def peak(make, model, ids, accum=1, on_meta=False):
+def peak(make, model, ids, accum=1, on_meta=False, warm_up=None):
     """The most bytes that any rank holds in a step, above what it held before the model was built.
 
     A model that is built on the meta device is measured from the start on. Any other is measured from its second step.
+    A small one, `warm_up`, loads the trainer's code first.
     """
-    make(common.gpt2(64, 1), accum)(ids[:, :32])  # loads the trainer's code
+    make(warm_up or common.gpt2(64, 1), accum)(ids[:, :32] if isinstance(ids, torch.Tensor) else ids)
     gc.collect()
     base = common.memory_now()
     common.reset_peak()
@@ -32,7 +34,7 @@ def peak(make, model, ids, accum=1, on_meta=False):
         gc.collect()
         common.reset_peak()
     assert train(ids).isfinite()
-    most = torch.tensor(common.memory_now(peak=True) - base, device=ids.device)
+    most = torch.tensor(common.memory_now(peak=True) - base, device=compute_device())
     dist.all_reduce(most, dist.ReduceOp.MAX)
     return int(most)
 

@@ -8,9 +8,11 @@ import functools
 import importlib.util
 import os
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 import fmpt
 from benchmarks.common import loss_fn
@@ -46,15 +48,26 @@ def products(amp):
     return widen.Widen(torch.bfloat16, Pool()) if emulated else contextlib.nullcontext()
 
 
-def _loop(model, optimizer, accum, amp, casts=True, unsynced=contextlib.nullcontext):
+def _pieces(batch, accum):
+    """Each microbatch on the device, and what its mean loss counts for in a mean over ranks."""
+    if isinstance(batch, torch.Tensor):
+        return [(piece, 1 / accum) for piece in batch.chunk(accum)]
+    counts = torch.tensor(list(map(fmpt.count_tokens, batch)), device=compute_device())
+    total = counts.sum()
+    dist.all_reduce(total)
+    moved = [{key: leaf.to(counts.device, non_blocking=True) for key, leaf in piece.items()} for piece in batch]
+    return list(zip(moved, counts / total * dist.get_world_size(), strict=True))
+
+
+def _loop(model, optimizer, accum, amp, casts=True, unsynced=contextlib.nullcontext, loss_fn=loss_fn):
     scope = products(amp)
 
-    def train(ids):
+    def train(batch):
         total = 0
-        for at, piece in enumerate(ids.chunk(accum)):
+        for at, (piece, share) in enumerate(_pieces(batch, accum)):
             with unsynced() if at < accum - 1 else contextlib.nullcontext(), scope:
-                with torch.autocast(ids.device.type, torch.bfloat16, enabled=bool(amp and casts)):
-                    loss = loss_fn(model, piece) / accum
+                with torch.autocast(compute_device().type, torch.bfloat16, enabled=bool(amp and casts)):
+                    loss = loss_fn(model, piece) * share
                 loss.backward()
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
@@ -82,6 +95,19 @@ def floor(model, accum, amp="bf16"):
 def autocast(model, accum, amp="bf16"):
     model.to(compute_device())
     return _loop(model, torch.optim.AdamW(model.parameters(), **ADAMW, fused=True), accum, amp)
+
+
+def tuned(model, accum, amp="bf16"):
+    """The loop of someone who knows the model: its head runs on labelled positions only."""
+
+    def on_labels(model, batch):
+        labels = batch["labels"][:, 1:]
+        hidden = model.base_model(batch["input_ids"], attention_mask=batch["attention_mask"]).last_hidden_state
+        logits = model.get_output_embeddings()(hidden[:, :-1][labels != -100])
+        return F.cross_entropy(logits.float(), labels[labels != -100])
+
+    model.to(compute_device())
+    return _loop(model, torch.optim.AdamW(model.parameters(), **ADAMW, fused=True), accum, amp, loss_fn=on_labels)
 
 
 def compiled(model, accum, amp="bf16"):
@@ -139,14 +165,17 @@ def deepspeed(model, accum, amp="bf16", *, zero):
         "steps_per_print": 10**9,
     }
     optimizer = torch.optim.AdamW(model.to(compute_device()).parameters(), **ADAMW, fused=True)
-    engine = load_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
+    # At stage 3 DeepSpeed replaces torch's `linear` for good. The other trainers in this process keep torch's.
+    with mock.patch.object(F, "linear", F.linear):
+        engine = load_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
+        own_linear = F.linear
     scope = products(amp)
 
-    def train(ids):
+    def train(batch):
         total = 0
-        for piece in ids.chunk(accum):
-            with scope:
-                loss = loss_fn(engine, piece)
+        for piece, share in _pieces(batch, accum):
+            with scope, mock.patch.object(F, "linear", own_linear):
+                loss = loss_fn(engine, piece) * (share * accum)
                 engine.backward(loss)
             engine.step()
             total += loss.detach() / accum

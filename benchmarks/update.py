@@ -1,12 +1,15 @@
 """The update against torch's fused operators, and each kernel against a copy: python -m benchmarks.update"""
 
+import dataclasses
 import functools
 
 import torch
 
 from benchmarks import common
 from fmpt.ops import kernels
-from fmpt.ops.operands import TILE, Coefficients, Rule, Update
+from fmpt.ops.codecs import CORRECTIONS, MOMENTS
+from fmpt.ops.operands import TILE, Coefficients, Rule, Settings, Update
+from fmpt.ops.stored import Form
 from fmpt.runtime.pool import zeros
 from fmpt.sharding.comm.startup import compute_device
 
@@ -21,12 +24,13 @@ def main():
     params = zeros(SIZE, torch.float16, device)
     starts = torch.arange(0, SIZE, TILE)
     tiles = torch.stack([starts, torch.full_like(starts, TILE), starts // (SIZE // WEIGHTS)], 1).to(device)
-    shard, rule = (
-        Update(tiles, grad, (master, mean, square), (master, mean, square), params),
-        Rule(2, 0.9, 0.999, 1e-8, decoupled=True),
-    )
+    shard, rule = Update(tiles, grad, (master, mean, square), (master, mean, square), params), Rule.ADAMW
     one, ones = torch.ones((), device=device), torch.ones(WEIGHTS, device=device)
-    table, max_norm = Coefficients(one, one / 1000, ones.bool(), ones.long(), ones, ones / 100), 1e9
+    rows = torch.tensor([Settings(1, 0.01, 0.9, 0.999, 1e-8).row()] * WEIGHTS, dtype=torch.float64, device=device)
+    table, max_norm = Coefficients(one, one / 1000, ones.bool(), ones.long(), rows), 1e9
+    coded = [Form(SIZE, torch.float32, device, codec).make(zeros) for codec in (CORRECTIONS[24], *MOMENTS.values())]
+    coded[0] = dataclasses.replace(coded[0], base=master.bfloat16())
+    compact = Update(tiles, grad, tuple(coded), tuple(coded), coded[0].base)
 
     def ours():
         norm = (fused.squares([grad]).sqrt() * one).float()
@@ -59,6 +63,7 @@ def main():
         "fmpt: norm, fused update": (ours, 34),
         "update kernel": (functools.partial(fused.update, shard, rule, table), 30),
         "update kernel, not donating": (functools.partial(fused.update, shard._replace(new=others), rule, table), 30),
+        "update kernel, compact": (functools.partial(fused.update, compact, rule, table), 14.25),
         "norm kernel": (functools.partial(fused.squares, [grad]), 4),
         "add kernel": (functools.partial(fused.add, spare, [params], False), 10),
         "a plain copy": (functools.partial(spare.copy_, master), 8),

@@ -1,6 +1,8 @@
 """Text and models for the examples."""
 
 import json
+import random
+import re
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -28,6 +30,36 @@ def read_text(path=None):
 def rows_of(ids, length):
     ids = torch.as_tensor(ids, dtype=torch.int64)
     return ids[: len(ids) // length * length].view(-1, length)
+
+
+def sentences(text, tokenizer, longest):
+    """The tokens of each sentence. A long one is cut into several rows."""
+    rows = []
+    for ids in tokenizer(re.split(r"(?<=[.!?]) ", " ".join(text.split())))["input_ids"]:
+        rows += [ids[start : start + longest] for start in range(0, len(ids) - 1, longest)]
+    return rows
+
+
+def padded(rows):
+    """One batch. Its padding has no labels."""
+    labels = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=-100)
+    return {"input_ids": labels.clamp(min=0), "attention_mask": (labels != -100).long(), "labels": labels}
+
+
+def about_exceptions(tokenizer, rows=16):
+    """Batches for training, validation and a test: is a sentence from Python's pages on exceptions, or strings?"""
+    about = {"exceptions", "raise", "try", "assert"}, {"string-methods", "formatstrings"}
+    examples = []
+    for label, names in zip((1, 0), about, strict=True):
+        found = re.split(r"(?<=[.!?]) ", " ".join(" ".join(topics[name] for name in sorted(names)).split()))
+        examples += [(sentence, label) for sentence in list(dict.fromkeys(found))[:96]]
+    random.Random(0).shuffle(examples)
+    batches = []
+    for start in range(0, len(examples), rows):
+        texts, labels = zip(*examples[start : start + rows], strict=True)
+        tokens = tokenizer(texts, padding=True, truncation=True, max_length=24, return_tensors="pt")
+        batches.append({**tokens, "labels": torch.tensor(labels)})
+    return batches[4:], batches[:2], batches[2:4]
 
 
 def byte_batches(count, rows, length, seed=0, part=slice(None)):

@@ -2,7 +2,7 @@
 
 import peft
 import torch
-from data import loss_fn, read_text, rows_of
+from data import loss_fn, padded, read_text, sentences
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fmpt
@@ -10,12 +10,19 @@ import fmpt
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 base = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float16)
 model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
-ids = rows_of(AutoTokenizer.from_pretrained(NAME)(read_text()[:2000])["input_ids"], 32)[:2]
+batch = padded(sentences(read_text()[:2000], AutoTokenizer.from_pretrained(NAME), 24)[:3])
 
-step = fmpt.build_step(loss_fn, amp=fmpt.amp("fp16", init_scale=2**10), optimizer=fmpt.optim.adamw(1e-3))
+step = fmpt.build_step(
+    loss_fn,
+    amp=fmpt.amp("fp16", init_scale=2**10),
+    fuse=True,
+    unpad=True,
+    weight=fmpt.count_tokens,
+    optimizer=fmpt.optim.adamw(1e-3),
+)
 state = step.init(model)
 for _ in range(4):
-    state, metrics = step(state, step.shard({"input_ids": ids, "labels": ids}))
+    state, metrics = step(state, step.shard(batch))
     print(f"loss: {metrics.loss:.3f}")
 
 held, frozen = fmpt.memory(state), sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)

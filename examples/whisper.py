@@ -21,6 +21,7 @@ step = fmpt.build_step(
     lambda model, batch: model(**batch).loss,
     amp=fmpt.amp("fp16", init_scale=2**8),
     offload=True,
+    fuse=True,
     clip=1.0,
     weight=lambda batch: fmpt.count_tokens(batch, shift=False),
     optimizer=fmpt.optim.adamw(fmpt.schedules.exponential(3e-5, gamma=0.9)),

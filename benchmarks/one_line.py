@@ -1,0 +1,139 @@
+"""Each front end with fmpt and without, in turns: python -m benchmarks.one_line"""
+
+import argparse
+import logging
+import os
+import statistics
+import tempfile
+import time
+import warnings
+
+import lightning as L
+import numpy as np
+import torch
+import torch.distributed as dist
+import transformers
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import fmpt
+from benchmarks import common, finetune, front_ends, trainers
+
+WARM_UP = 2
+
+
+def few_tokens(generator, accum=1):
+    return [finetune.full(4, 32, generator)[0] for _ in range(accum)]
+
+
+WORKLOADS = {"4x32": few_tokens, "4 x 4x32": lambda generator: few_tokens(generator, 4), "ragged": finetune.ragged}
+
+
+class Module(L.LightningModule):
+    def __init__(self, model, moments):
+        super().__init__()
+        self.model, self.moments = model, moments
+
+    def configure_model(self):
+        if self.device_mesh is not None:
+            options = {
+                "mesh": self.device_mesh["data_parallel"],
+                "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32),
+            }
+            for block in self.model.transformer.h:
+                fully_shard(block, **options)
+            fully_shard(self.model, **options, reshard_after_forward=False)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), **trainers.ADAMW, fused=True)
+        optimizer.register_step_post_hook(lambda *args: self.moments.append(time.perf_counter()))
+        return optimizer
+
+    def training_step(self, batch):
+        return common.loss_fn(self.model, batch)
+
+
+class Started(LightningEnvironment):
+    creates_processes_externally = True
+
+
+def lightning(model, steps, how, moments):
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    ranks = dist.get_world_size()
+    if isinstance(how, dict):
+        strategy = fmpt.integrations.lightning.FmptStrategy(**how)
+    else:
+        strategy = ModelParallelStrategy(ranks, 1) if how == "FSDP2" else "ddp" if ranks > 1 else "auto"
+    options = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    options |= {"max_epochs": 1, "accumulate_grad_batches": len(steps[0]), "use_distributed_sampler": False}
+    trainer = L.Trainer(strategy=strategy, devices=ranks, precision="bf16-mixed", plugins=[Started()], **options)
+    trainer.fit(Module(model, moments), torch.utils.data.DataLoader([piece for step in steps for piece in step], None))
+
+
+def hugging_face(model, steps, how, moments):
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            moments.append(time.perf_counter())
+
+    ranks = dist.get_world_size()
+    options = front_ends.arguments(steps, "bf16") | {"logging_steps": 1000, "ddp_find_unused_parameters": False}
+    kind = (
+        fmpt.integrations.transformers.with_fmpt(transformers.Trainer, **how)
+        if isinstance(how, dict)
+        else transformers.Trainer
+    )
+    collator = transformers.DataCollatorForSeq2Seq(front_ends.tokenizer())
+    arguments = transformers.TrainingArguments(**options)
+    trainer = kind(
+        model, arguments, collator, front_ends.rows([step for step in steps for _ in range(ranks)]), callbacks=[Clock]
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+
+
+def seconds(front_end, model, workload, how, count):
+    """Of each step after the first few."""
+    warnings.simplefilter("ignore")
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    generator, moments = torch.Generator().manual_seed(0), []
+    steps = [WORKLOADS[workload](generator) for _ in range(WARM_UP + count)]
+    common.share_fmpts_scheduling()
+    products = trainers.products(None if isinstance(how, dict) else "bf16")
+    with tempfile.TemporaryDirectory() as folder, products:
+        os.chdir(folder)
+        front_end(common.build(model), steps, how, moments)
+    return np.diff(moments[WARM_UP - 1 :]).tolist()
+
+
+SMALL_GPT2 = "gpt2-fused-gelu"
+CASES = [  # the model, workload, ranks, fmpt's keywords, the front end's own way, and the steps of a run
+    *[(each, SMALL_GPT2, "4x32", 1, {}, "stock", 30) for each in (lightning, hugging_face)],
+    *[(each, SMALL_GPT2, "4 x 4x32", 2, {}, "DDP", 10) for each in (lightning, hugging_face)],
+    (lightning, SMALL_GPT2, "4x32", 2, {"zero": 3}, "FSDP2", 20),
+    (hugging_face, "distilgpt2", "ragged", 1, {"fuse": True, "unpad": True}, "stock", 3),
+]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)))
+    options, rows = parser.parse_args(), []
+    for front_end, model, workload, ranks, keywords, peer, count in (CASES[at] for at in options.cases):
+        ours, theirs = [], []
+        for turn in range(options.rounds):
+            for found, how in [(ours, keywords), (theirs, peer)][:: 1 if turn % 2 else -1]:
+                found += fmpt.launch(seconds, ranks, (front_end, model, workload, how, count))
+        times = [f"{statistics.median(each) * 1e3:.0f}" for each in (ours, theirs)]
+        ratio = statistics.median(np.divide(theirs, ours))
+        rows.append(
+            [front_end.__name__, workload, str(ranks), str(keywords), times[0], f"{peer} {times[1]}", f"{ratio:.2f}x"]
+        )
+        common.publish(
+            "one_line", rows, ["front end", "workload", "ranks", "keywords", "fmpt, ms", "without, ms", "ratio"], rows
+        )
+
+
+if __name__ == "__main__":
+    main()
