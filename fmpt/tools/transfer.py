@@ -1,7 +1,10 @@
 """Pickles what passes between `fmpt.launch` and its own workers: code from notebook cells, and whole states."""
 
 import dataclasses
+import importlib
 import pickle
+import sys
+from types import ModuleType
 from typing import IO, Any
 
 import cloudpickle
@@ -43,6 +46,8 @@ class Pickler(cloudpickle.Pickler):
             return _on_own_gpu, (thing.detach().cpu(), thing.requires_grad)
         if isinstance(thing, torch.device) and thing.type == "cuda" and thing.index is not None:
             return compute_device, ()
+        if _is_a_module_of_its_own_class(thing):
+            return importlib.import_module, (thing.__name__,)
         if isinstance(thing, type):
             self.classes.append(thing)
         return super().reducer_override(thing)
@@ -55,6 +60,13 @@ class Unpickler(pickle.Unpickler):
 
     def persistent_load(self, at: int) -> type:
         return self.known[at]
+
+
+def _is_a_module_of_its_own_class(thing: Any) -> bool:
+    """Such as `torch.backends.cudnn`. cloudpickle takes along each module that a function names, and fails on these."""
+    if not isinstance(thing, ModuleType) or type(thing) is ModuleType:
+        return False
+    return sys.modules.get(thing.__name__) is thing
 
 
 def _state(template: Template, edits: Edits, fields: dict[str, Any]) -> State:

@@ -59,6 +59,15 @@ def test_all_ranks_stop_and_none_is_left(how, kind, words, tmp_path):
     assert [Path("/proc", path.name[3:]).exists() for path in tmp_path.glob("pid*")] == [False, False]
 
 
+def test_a_function_may_name_torchs_unusual_modules():
+    def train():
+        torch.backends.cudnn.benchmark = True
+        torch.backends.mkldnn.enabled = False
+        return torch.backends.cudnn.benchmark, torch.backends.mkldnn.enabled, torch.ops.aten.neg(torch.ones(())).item()
+
+    assert fmpt.launch(train, 1) == (True, False, -1)
+
+
 def test_what_cannot_be_sent_is_refused():
     with pytest.raises(fmpt.ConfigError, match="cannot be sent"):
         fmpt.launch(print, 2, (threading.Lock(),))
