@@ -1,11 +1,11 @@
 """Each front end with fmpt and without, in turns: python -m benchmarks.one_line"""
 
 import argparse
+import functools
 import logging
 import os
 import statistics
 import tempfile
-import time
 import warnings
 
 import lightning as L
@@ -18,9 +18,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fmpt
-from benchmarks import common, finetune, front_ends, trainers
-
-WARM_UP = 2
+from benchmarks import common, finetune, front_ends, trainers, turns
 
 
 def few_tokens(generator, accum=1):
@@ -31,9 +29,9 @@ WORKLOADS = {"4x32": few_tokens, "4 x 4x32": lambda generator: few_tokens(genera
 
 
 class Module(L.LightningModule):
-    def __init__(self, model, moments):
+    def __init__(self, model, clock):
         super().__init__()
-        self.model, self.moments = model, moments
+        self.model, self.clock = model, clock
 
     def configure_model(self):
         if self.device_mesh is not None:
@@ -47,7 +45,7 @@ class Module(L.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), **trainers.ADAMW, fused=True)
-        optimizer.register_step_post_hook(lambda *args: self.moments.append(time.perf_counter()))
+        optimizer.register_step_post_hook(self.clock.step_has_ended)
         return optimizer
 
     def training_step(self, batch):
@@ -58,7 +56,7 @@ class Started(LightningEnvironment):
     creates_processes_externally = True
 
 
-def lightning(model, steps, how, moments):
+def lightning(model, steps, how, clock):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     ranks = dist.get_world_size()
     if isinstance(how, dict):
@@ -68,13 +66,13 @@ def lightning(model, steps, how, moments):
     options = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     options |= {"max_epochs": 1, "accumulate_grad_batches": len(steps[0]), "use_distributed_sampler": False}
     trainer = L.Trainer(strategy=strategy, devices=ranks, precision="bf16-mixed", plugins=[Started()], **options)
-    trainer.fit(Module(model, moments), torch.utils.data.DataLoader([piece for step in steps for piece in step], None))
+    trainer.fit(Module(model, clock), torch.utils.data.DataLoader([piece for step in steps for piece in step], None))
 
 
-def hugging_face(model, steps, how, moments):
-    class Clock(transformers.TrainerCallback):
+def hugging_face(model, steps, how, clock):
+    class Timed(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
-            moments.append(time.perf_counter())
+            clock.step_has_ended()
 
     ranks = dist.get_world_size()
     options = front_ends.arguments(steps, "bf16") | {"logging_steps": 1000, "ddp_find_unused_parameters": False}
@@ -86,53 +84,55 @@ def hugging_face(model, steps, how, moments):
     collator = transformers.DataCollatorForSeq2Seq(front_ends.tokenizer())
     arguments = transformers.TrainingArguments(**options)
     trainer = kind(
-        model, arguments, collator, front_ends.rows([step for step in steps for _ in range(ranks)]), callbacks=[Clock]
+        model, arguments, collator, front_ends.rows([step for step in steps for _ in range(ranks)]), callbacks=[Timed]
     )
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
 
 
-def seconds(front_end, model, workload, how, count):
-    """Of each step after the first few."""
+def train(front_end, model, workload, how, count, clock):
     warnings.simplefilter("ignore")
     os.environ["MASTER_ADDR"] = "127.0.0.1"
-    generator, moments = torch.Generator().manual_seed(0), []
-    steps = [WORKLOADS[workload](generator) for _ in range(WARM_UP + count)]
+    generator = torch.Generator().manual_seed(0)
+    steps = [WORKLOADS[workload](generator) for _ in range(count)]
     common.share_fmpts_scheduling()
     products = trainers.products(None if isinstance(how, dict) else "bf16")
     with tempfile.TemporaryDirectory() as folder, products:
         os.chdir(folder)
-        front_end(common.build(model), steps, how, moments)
-    return np.diff(moments[WARM_UP - 1 :]).tolist()
+        front_end(common.build(model), steps, how, clock)
 
 
 SMALL_GPT2 = "gpt2-fused-gelu"
-CASES = [  # the model, workload, ranks, fmpt's keywords, the front end's own way, and the steps of a run
-    *[(each, SMALL_GPT2, "4x32", 1, {}, "stock", 30) for each in (lightning, hugging_face)],
-    *[(each, SMALL_GPT2, "4 x 4x32", 2, {}, "DDP", 10) for each in (lightning, hugging_face)],
-    (lightning, SMALL_GPT2, "4x32", 2, {"zero": 3}, "FSDP2", 20),
-    (hugging_face, "distilgpt2", "ragged", 1, {"fuse": True, "unpad": True}, "stock", 3),
+CASES = [  # the model, workload, ranks, fmpt's keywords, the front end's own way, a run's turns, and a turn's steps
+    *[(each, SMALL_GPT2, "4x32", 1, {}, "stock", 12, 4) for each in (lightning, hugging_face)],
+    *[(each, SMALL_GPT2, "4 x 4x32", 2, {}, "DDP", 8, 2) for each in (lightning, hugging_face)],
+    (lightning, SMALL_GPT2, "4x32", 2, {"zero": 3}, "FSDP2", 8, 3),
+    (hugging_face, "distilgpt2", "ragged", 1, {"fuse": True, "unpad": True}, "stock", 3, 2),
 ]
+
+
+def measure(front_end, model, workload, ranks, keywords, peer, count, steps_a_turn, runs):
+    """A row of the table."""
+    ours, theirs = [], []
+    for run in range(runs):
+        sides = [(ours, keywords), (theirs, peer)][:: 1 if run % 2 else -1]
+        programs = [functools.partial(train, front_end, model, workload, how, count * steps_a_turn) for _, how in sides]
+        for (found, _), seconds in zip(sides, turns.in_turns(programs, ranks, steps_a_turn), strict=True):
+            found += seconds
+    our_time, their_time = (f"{statistics.median(each) * 1e3:.0f}" for each in (ours, theirs))
+    low, median, high = statistics.quantiles(np.divide(theirs, ours))
+    ratio = f"{median:.2f}x ({low:.2f}-{high:.2f})"
+    return [front_end.__name__, workload, str(ranks), str(keywords), our_time, f"{peer} {their_time}", ratio]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=4)
     parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)))
-    options, rows = parser.parse_args(), []
-    for front_end, model, workload, ranks, keywords, peer, count in (CASES[at] for at in options.cases):
-        ours, theirs = [], []
-        for turn in range(options.rounds):
-            for found, how in [(ours, keywords), (theirs, peer)][:: 1 if turn % 2 else -1]:
-                found += fmpt.launch(seconds, ranks, (front_end, model, workload, how, count))
-        times = [f"{statistics.median(each) * 1e3:.0f}" for each in (ours, theirs)]
-        ratio = statistics.median(np.divide(theirs, ours))
-        rows.append(
-            [front_end.__name__, workload, str(ranks), str(keywords), times[0], f"{peer} {times[1]}", f"{ratio:.2f}x"]
-        )
-        common.publish(
-            "one_line", rows, ["front end", "workload", "ranks", "keywords", "fmpt, ms", "without, ms", "ratio"], rows
-        )
+    options = parser.parse_args()
+    rows = [measure(*CASES[at], options.runs) for at in options.cases]
+    header = ["front end", "workload", "ranks", "keywords", "fmpt, ms", "without, ms", "ratio"]
+    common.publish("one_line", rows, header, rows)
 
 
 if __name__ == "__main__":

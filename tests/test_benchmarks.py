@@ -1,12 +1,13 @@
 """The comparison with peers runs, and refuses a trainer that computes something else. No time is asserted."""
 
+import functools
 from argparse import Namespace
 from unittest import mock
 
 import pytest
 import torch
 
-from benchmarks import common, finetune, pipeline, speed, trainers
+from benchmarks import common, finetune, pipeline, speed, trainers, turns
 from tests.programs import LONG, python
 from tests.ranks import on, own_ranks
 
@@ -71,3 +72,14 @@ def test_make_gpu_goes_on_past_a_failure_and_writes_one_report(tmp_path):
     report = (tmp_path / "report.md").read_text()
     assert "| wheels | FAILED" in report and all(f"| {part} | passed" in report for part in parts), report
     assert all(words in report for words in signs.values())
+
+
+def test_two_programs_take_turns(tmp_path):
+    def program(letter, clock):
+        for _ in range(6):
+            with open(tmp_path / "order", "a") as file:
+                file.write(letter)
+            clock.step_has_ended()
+
+    seconds = turns.in_turns([functools.partial(program, letter) for letter in "ab"], 1, 2)
+    assert (tmp_path / "order").read_text() == "aabb" * 3 and list(map(len, seconds)) == [2, 2]
