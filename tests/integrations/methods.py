@@ -1,7 +1,5 @@
 """Each of PEFT's methods, with settings that suit a tiny Llama."""
 
-import importlib.util
-
 import peft
 
 LAYERS = {"target_modules": ["q_proj", "v_proj", "down_proj"]}
@@ -39,13 +37,14 @@ _VARIANTS = {
     "LORA_WITH_TOKENS": ("LORA", {**LAYERS, "trainable_token_indices": [3, 5]}),
     "PROJECTED_PREFIX": ("PREFIX_TUNING", {**PROMPT, "prefix_projection": True, "encoder_hidden_size": 16}),
 }
-_LEFT_OUT = {"XLORA"}  # it mixes adapters that are on disk already
-if not importlib.util.find_spec("sklearn"):
-    _LEFT_OUT.add("ADAMSS")
-NAMES = [kind.value for kind in peft.PEFT_TYPE_TO_CONFIG_MAPPING if kind.value not in _LEFT_OUT] + list(_VARIANTS)
+NAMES = [kind.value for kind in peft.PEFT_TYPE_TO_CONFIG_MAPPING] + list(_VARIANTS)
 
 
-def config(name):
+def config(name, home):
+    """`home` has the base, and in its folders 0 and 1 two LoRA adapters for X-LoRA to mix."""
+    if name == "XLORA":
+        experts = {number: str(home / number) for number in "01"}
+        return peft.XLoraConfig(task_type="CAUSAL_LM", hidden_size=32, adapters=experts)
     kind, settings = _VARIANTS.get(name) or (name, _PARTICULAR.get(name, LAYERS))
     made = peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind]
     if getattr(made, "r", 0) and made.r > 4:

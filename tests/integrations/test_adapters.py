@@ -1,5 +1,6 @@
 """PEFT's adapters, from a base's folder to an exported one, beside what PEFT itself does."""
 
+import dataclasses
 import json
 import warnings
 
@@ -18,7 +19,7 @@ from tests.oracle import law_on, obeys_law
 from tests.programs import thinned
 from tests.ranks import on, rank
 
-ALWAYS = ["LORA", "DORA", "PISSA", "LORA_WITH_SAVED_MODULES", "PROMPT_TUNING", "PROJECTED_PREFIX", "VERA"]
+ALWAYS = ["LORA", "DORA", "PISSA", "LORA_WITH_SAVED_MODULES", "PROMPT_TUNING", "PROJECTED_PREFIX", "VERA", "XLORA"]
 SAMPLE = sorted({*ALWAYS, *thinned(methods.NAMES, 24)} - methods.REFUSED.keys())
 
 
@@ -27,6 +28,8 @@ def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
     torch.manual_seed(0)
     models.llama(use_cache=False, initializer_range=0.1).save_pretrained(folder)
+    for number in "01":
+        lora(base(folder), init_lora_weights=False).save_pretrained(folder / number)
     return folder
 
 
@@ -66,7 +69,7 @@ def round_trip(name, home, folder):
     batch = batch_for(name)
 
     def make():
-        return stirred(peft.get_peft_model(base(home), methods.config(name)))
+        return stirred(peft.get_peft_model(base(home), methods.config(name, home)))
 
     _, state = obeys_law(make, models.own_loss, [batch], tp=2, decay=0)
     fmpt.export(state, folder / "ours")
@@ -76,7 +79,8 @@ def round_trip(name, home, folder):
     if rank() == 0:
         theirs.save_pretrained(folder / "theirs")
     dist.barrier()
-    torch.testing.assert_close(stored(folder / "ours"), stored(folder / "theirs"), rtol=0, atol=0)
+    for part in ("", "0", "1") if name == "XLORA" else ("",):
+        torch.testing.assert_close(stored(folder / "ours" / part), stored(folder / "theirs" / part), rtol=0, atol=0)
     want = fmpt.apply(state, logits, batch)
     torch.testing.assert_close(logits(theirs, batch), want)
     reloaded = peft.PeftModel.from_pretrained(base(home), folder / "ours").eval()
@@ -85,11 +89,14 @@ def round_trip(name, home, folder):
     try:
         merged = theirs.merge_and_unload().state_dict()
     except (NotImplementedError, ValueError, AttributeError):
+        merged = None
+    if merged is None or name == "XLORA":  # PEFT would add up its experts, and drop what weighs them
         with pytest.raises(fmpt.Error, match="merge=True"):
             fmpt.export(state, folder / "merged", merge=True)
         return
     fmpt.export(state, folder / "merged", merge=True)
     torch.testing.assert_close(base(folder / "merged").state_dict(), merged)
+    torch.testing.assert_close(logits(base(folder / "merged"), batch), want)
 
 
 @pytest.mark.parametrize("name", SAMPLE)
@@ -99,10 +106,10 @@ def test_the_law_under_tp_and_exports_as_peft_makes_them(name, home, tmp_path):
 
 def starts(name, home):
     torch.manual_seed(0)
-    theirs, batch = peft.get_peft_model(base(home), methods.config(name)).eval(), batch_for(name)
-    model = peft.get_peft_model(base(home), methods.config(name)).to("meta")
+    theirs, batch = peft.get_peft_model(base(home), methods.config(name, home)).eval(), batch_for(name)
+    model = peft.get_peft_model(base(home), methods.config(name, home)).to("meta")
     state = fmpt.build_step(models.own_loss, zero=3).init(model, weights=home)
-    got, again = fmpt.state_dict(state), peft.get_peft_model(base(home), methods.config(name)).state_dict()
+    got, again = fmpt.state_dict(state), peft.get_peft_model(base(home), methods.config(name, home)).state_dict()
     assert got.keys() == again.keys()
     drawn = False
     for key, want in theirs.state_dict().items():
@@ -127,7 +134,7 @@ def test_a_start_from_the_folder_of_the_base(name, home):
 @pytest.mark.parametrize("name", methods.REFUSED)
 def test_methods_that_change_weights_or_gradients_on_the_side_are_refused(name, home):
     def make():
-        return stirred(peft.get_peft_model(base(home), methods.config(name)))
+        return stirred(peft.get_peft_model(base(home), methods.config(name, home)))
 
     def run():
         with pytest.raises(fmpt.ModelError, match=methods.REFUSED[name]):
@@ -136,6 +143,16 @@ def test_methods_that_change_weights_or_gradients_on_the_side_are_refused(name, 
     on(2, run)
     if name == "PACA":  # it puts the weight back, which only a sharded or split one cannot bear
         obeys_law(make, models.own_loss, [batch_for(name)] * 2)
+
+
+def test_x_lora_trains_its_experts_too(home):
+    """It registers hooks and switches its adapters off and on in each forward."""
+    config = dataclasses.replace(methods.config("XLORA", home), use_trainable_adapters=True)
+
+    def make():
+        return stirred(peft.get_peft_model(base(home), config))
+
+    law_on(2, make, models.own_loss, [batch_for("XLORA")] * 2, zero=3, remat=True, decay=0)
 
 
 def lora(model, **settings):

@@ -47,7 +47,7 @@ def put_on(adapted: Any, base: nn.Module) -> nn.Module:
             peft.inject_adapter_in_model(config, base, name)
         elif model is base:
             model = peft.get_peft_model(model, config, name, mixed=isinstance(adapted, peft.PeftMixedModel))
-        else:
+        elif name not in model.peft_config:  # X-LoRA has brought its experts along
             model.add_adapter(name, config)
     return model
 
@@ -115,6 +115,8 @@ def why_not_merged(model: Any) -> str | None:
     for config in model.peft_config.values():
         if config.is_prompt_learning or config.is_adaption_prompt:
             return f"a {config.peft_type.value} adapter adds to the input, and not to the weights"
+        if config.peft_type == "XLORA":
+            return "X-LoRA weighs its experts anew for each token"
     return None
 
 
