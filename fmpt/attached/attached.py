@@ -25,7 +25,7 @@ from fmpt.model.template import Template
 from fmpt.runtime import gradients, start
 from fmpt.runtime.apply import apply
 from fmpt.runtime.batch import Microbatches, require_batches
-from fmpt.runtime.grads import Grads, belonging_to
+from fmpt.runtime.grads import Grads, belonging_to, effects_of
 from fmpt.runtime.interrupts import uninterrupted
 from fmpt.runtime.metrics import Metrics
 from fmpt.runtime.stages import Transform
@@ -53,7 +53,7 @@ def attach(
 class Attached:
     """Made by `fmpt.attach`. Every method is collective. docs/front-ends.md has the rules."""
 
-    state: State
+    _state: State
     optimizer: torch.optim.Optimizer | None  # may be replaced, and its groups changed, between steps
 
     def __init__(self, model: Any, optimizer: Any, transforms: Sequence[Transform], keywords: dict[str, Any]) -> None:
@@ -74,6 +74,18 @@ class Attached:
         self.reattach()
 
     @property
+    def state(self) -> State:
+        if self._loan is not None:
+            self._loan.take_in_writes()
+        return self._state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        if self._loan is not None:
+            self._loan.take_in_writes()  # or reads would go on seeing what was handed out
+        self._state = state
+
+    @property
     def is_attached(self) -> bool:
         return self._loan is not None
 
@@ -89,7 +101,7 @@ class Attached:
             warnings.filterwarnings("ignore", "The model is in eval mode")  # the front end sets the mode
             template = Template.at_home(home, self._model)
             self.state = start.init(recipe_of(self._step), self._model, None, None, trained.__contains__, template)
-        self._loan = Loan(home, lambda: self.state)
+        self._loan = Loan(home, lambda: self._state, may_write=self._keywords["donate"])
         self._form = self._present_form()
         kept, self._kept = self._kept, {}
         if kept.pop("layout", None) == layout_of(self.state):
@@ -107,7 +119,7 @@ class Attached:
         self._loan.give_back()
         self._kept = {"layout": layout_of(self.state), **{name: getattr(self.state, name) for name in _CARRIED}}
         self._loan = self._window = self._grads = None
-        del self.state, self._step
+        del self._state, self._step
 
     @uninterrupted
     def backward(self, loss_fn: Callable[[Any], Tensor], batch: Any, *, divisor: float = 1, last: bool = True) -> None:
@@ -132,11 +144,12 @@ class Attached:
                 raise
         if grads is not None:
             self._grads = belonging_to(self.state, grads)
+            self._require_loan().put_buffers(effects_of(grads).buffers)  # rank 0's
 
     @uninterrupted
     def step(self) -> Metrics | None:
         """Clip and apply what `backward` has added up, at the optimizer's present settings. None if it has not run."""
-        loan = self._require_loan()
+        self._require_loan()
         if self._grads is None and self._window is not None and self._window.calls:
             self.backward(torch.as_tensor, Microbatches([]))  # closes the window, and calls nothing
         grads, window, self._grads, self._window = self._grads, self._window, None, None
@@ -145,7 +158,6 @@ class Attached:
         if window.calls != window.divisor:
             grads = grads.times(window.calls / window.divisor)
         self.state, metrics = self._step.update(self.state, grads)
-        loan.put_buffers(self.state)
         return metrics
 
     def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -163,7 +175,7 @@ class Attached:
         return list(recipe_of(self._step).microbatches(template_of(self.state).index, Microbatches(batches)))
 
     def whole_weights(self, *, base: bool = True) -> contextlib.AbstractContextManager:
-        """Inside, the model's weights and its `state_dict()` can be read on any one rank, whatever the layout.
+        """Inside, the model's weights can be read on any one rank, and written on all, whatever the layout.
 
         With `base=False`, the frozen blocks under a PEFT adapter are not gathered.
         """
@@ -303,6 +315,7 @@ def _own_precision(model: nn.Module) -> str | None:
     """A model that was loaded in 16 bits computes in them, as it does without fmpt."""
     counts: collections.Counter[torch.dtype] = collections.Counter()
     for weight in model.parameters():
-        counts[weight.dtype] += weight.numel() * weight.is_floating_point()
+        if not nn.parameter.is_lazy(weight):  # which is refused by name later
+            counts[weight.dtype] += weight.numel() * weight.is_floating_point()
     commonest = max(counts, key=counts.__getitem__, default=torch.float32)
     return dtype_name(commonest) if commonest in (torch.float16, torch.bfloat16) else None

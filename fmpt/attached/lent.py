@@ -1,7 +1,9 @@
 """A model's parameters while a state holds their values: the same objects, with their shapes and without memory."""
 
+import contextlib
+import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import optree
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from fmpt._compat import as_plain_tensors, own_parameters
 from fmpt.errors import ModelError
 from fmpt.model.originals import HARMLESS
-from fmpt.sharding.zero.lazy import Lazy, changed_in_place
+from fmpt.sharding.zero.lazy import Lazy
 
 _OF_THE_PARAMETER = HARMLESS | {
     "grad",
@@ -26,7 +28,7 @@ _MOVES = {"to", "cpu", "cuda", "float", "half", "bfloat16"}
 
 
 class Lent(nn.Parameter):
-    """Inside a call it stands for the call's weight. Outside, it can be read if this rank has it whole."""
+    """Inside a call it stands for the call's weight. Outside, it can be read and written if this rank has it whole."""
 
     fmpt_name: str
     fmpt_loan: Any
@@ -42,9 +44,9 @@ class Lent(nn.Parameter):
             if asked in _MOVES and type(args[0]) is Lent and function(*args, **kwargs) is args[0]:
                 return args[0]
         if function.__name__ == "__set__":
-            if args[1] is args[0]:  # as `Module.to` does with a weight that stays where it is
-                return None
-            raise changed_in_place(args[0].fmpt_name)
+            return _refuse_other_data(*args)
+        if asked == "copy_" and type(args[0]) is Lent and not args[0].fmpt_loan.is_in_a_call:
+            return _overwritten(*args, **kwargs)
         if asked == "_has_compatible_shallow_copy_type":
             return True
         if asked.startswith("register_") and not args[0].fmpt_loan.is_in_a_call:
@@ -52,10 +54,13 @@ class Lent(nn.Parameter):
                 f"A gradient hook was put on {args[0].fmpt_name} between steps, and would never run. Register it "
                 "inside the training step, or leave out what watches gradients."
             )
-        args, kwargs = optree.tree_map(_standing_for, (args, kwargs))
+        stand_ins, kwargs = optree.tree_map(_standing_for, (args, kwargs))
         if asked == "data":
-            return args[0].data
-        return function(*args, **kwargs)
+            return stand_ins[0].data
+        result = function(*stand_ins, **kwargs)
+        if args and type(result) is Writable and result is stand_ins[0]:  # `module.weight *= 2` assigns it
+            return args[0]
+        return result
 
     def __deepcopy__(self, memo: dict) -> Any:
         return memo.setdefault(id(self), nn.Parameter(values_of(self).clone(), self.requires_grad))
@@ -64,17 +69,52 @@ class Lent(nn.Parameter):
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 
+class Writable(Lazy):
+    """A view of `parameter` between steps."""
+
+    parameter: Lent
+
+    def view_as_described(self, like: Tensor) -> "Writable":
+        return writable(self.parameter, like)
+
+    def being_written(self) -> contextlib.AbstractContextManager:
+        return self.parameter.fmpt_loan.editing(self.parameter)
+
+
+def writable(parameter: Lent, like: Tensor | None = None) -> Writable:
+    if like is None:
+        like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+    read = functools.partial(parameter.fmpt_loan.values, parameter)
+    view: Any = Writable(like, parameter.device, read, parameter.fmpt_name)
+    view.parameter = parameter
+    return view
+
+
+def _overwritten(parameter: Lent, other: Tensor, non_blocking: bool = False) -> Lent:
+    """This needs none of the old values, so it works in every layout."""
+    values = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+    with torch.no_grad():
+        parameter.fmpt_loan.write(parameter.fmpt_name, values.copy_(other))
+    return parameter
+
+
+def _refuse_other_data(parameter: Lent, data: Any) -> None:
+    """`Module.to` assigns a weight that stays where it is to itself, and so does `weight.data *= 2`."""
+    is_own_view = type(data) is Writable and data.parameter is parameter
+    if data is parameter or (is_own_view and data.shape == parameter.shape and data.is_contiguous()):
+        return
+    raise ModelError(
+        f"{parameter.fmpt_name} was given other memory, as by `.data =` or a cast, while fmpt holds its values. "
+        "Write new values with copy_, between steps."
+    )
+
+
 def _standing_for(value: Any) -> Any:
     return value.fmpt_loan.stand_in(value) if type(value) is Lent else value
 
 
 def values_of(parameter: Lent) -> Tensor:
     return parameter.fmpt_loan.values(parameter)
-
-
-def unwritable(parameter: Lent, read: Callable[[], Tensor]) -> Tensor:
-    form = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-    return Lazy(form, parameter.device, read, parameter.fmpt_name)
 
 
 def hollow_out(parameter: nn.Parameter, device: torch.device) -> None:

@@ -1,15 +1,13 @@
-"""Takes a model's weights out of it, serves reads of them from the state, and gives them back."""
+"""Takes a model's weights out of it, serves reads and writes of them from the state, and gives them back."""
 
 import contextlib
-import functools
-import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fmpt._compat import as_plain_tensors, own_buffers
+from fmpt._compat import as_plain_tensors, own_buffers, version
 from fmpt.attached import lent
 from fmpt.attached.lent import Lent
 from fmpt.checkpoint.whole import Wholes
@@ -17,18 +15,24 @@ from fmpt.errors import ModelError
 from fmpt.integrations.bitsandbytes import Quantized
 from fmpt.model.index import ModelIndex
 from fmpt.model.own import Home
+from fmpt.runtime.interrupts import uninterrupted
 from fmpt.sharding.layout import HOST
 from fmpt.state import State, layout_of, template_of
+
+_GATHERED = (
+    "`with attached.whole_weights():`. That is trainer.strategy.attached in Lightning, and else trainer.attached."
+)
 
 
 class Loan:
     """`current` gives the newest state."""
 
-    def __init__(self, home: Home, current: Callable[[], State]) -> None:
-        self.home, self._current = home, current
+    def __init__(self, home: Home, current: Callable[[], State], may_write: bool) -> None:
+        self.home, self._current, self._may_write = home, current, may_write
         self.exact: dict[str, Tensor] = {}  # the frozen weights that the state holds only rounded
         self.gathered: dict[str, Tensor] = {}  # whole weights, for the length of a save
-        self._copies: weakref.WeakValueDictionary[tuple, Tensor] = weakref.WeakValueDictionary()
+        self._handed_out: dict[str, Tensor] = {}  # by `state_dict()`, since the state was last used
+        self._edited: dict[str, Tensor] = {}  # for the length of an operator
         state, layout = current(), layout_of(current())
         with home.as_ordinary():
             index = ModelIndex(home.model)
@@ -41,7 +45,7 @@ class Loan:
             self.keep_exact({name: each for name, each in self.parameters.items() if not each.is_meta})
             for parameter in self.parameters.values():
                 lent.hollow_out(parameter, layout.device)
-            self.put_buffers(state)
+            self.put_buffers(state.buffers)
         home.model.to(layout.device)
         for name in weights.keys() - self.parameters.keys():  # a 4-bit layer's own codes wait in host memory
             codes = home.model.get_parameter(name)
@@ -68,42 +72,94 @@ class Loan:
             if bucket.codec or not torch.equal(values.to(bucket.dtype).to(values.dtype), values):
                 self.exact[name] = lent.on_the_disk(values)
 
-    def put_buffers(self, state: State) -> None:
-        """The state's are rank 0's."""
-        first_names = template_of(state).first_names
+    def put_buffers(self, buffers: Mapping[str, Tensor]) -> None:
+        """As a state names them."""
+        first_names = template_of(self._current()).first_names
         for slot in self._buffer_slots:
-            own_buffers(slot.module)[slot.key] = state.buffers[first_names[slot.name]]
+            own_buffers(slot.module)[slot.key] = buffers[first_names[slot.name]]
 
     def stand_in(self, parameter: Lent) -> Tensor:
         if self.is_in_a_call:
             return self.home.bound[parameter.fmpt_name]
-        return lent.unwritable(parameter, functools.partial(self.values, parameter))
+        return lent.writable(parameter)
 
     def values(self, parameter: Lent) -> Tensor:
         """Perhaps a view of the state."""
         values = self._at_hand(parameter.fmpt_name)
         if values is None:
             raise ModelError(
-                f"{parameter.fmpt_name} was read between steps, and this rank holds only a part of it. Read it in a "
-                "training or validation step, or on all ranks inside attached.apply(...) or attached.whole_weights()."
+                f"{parameter.fmpt_name} was used between steps, and this rank holds only a part of it. Use it in a "
+                f"training or validation step, or on all ranks inside {_GATHERED}"
             )
         return values.to(parameter.device, parameter.dtype)
 
     def to_save(self, parameter: Lent) -> Tensor | None:
         """Tied names get one tensor. What will change is copied."""
         state, name = self._current(), parameter.fmpt_name
-        key = name, id(state), bool(self.gathered)
-        found = self._copies.get(key)
-        if found is None and (values := self._at_hand(name)) is not None:
+        if name not in self._handed_out and (values := self._at_hand(name)) is not None:
             will_change = name not in self.gathered and layout_of(state).named[name].index < len(state.master)
-            found = self._copies[key] = values.to(parameter.dtype, copy=will_change)
-        return found
+            with torch.inference_mode(False):  # `data` counts its own writes, which `take_in_writes` looks for
+                self._handed_out[name] = values.to(parameter.dtype, copy=will_change).data
+        return self._handed_out.get(name)
+
+    def take_in_writes(self) -> None:
+        """In plain PyTorch, a write to a tensor of `state_dict()` is one to the weight. Moving averages use that."""
+        handed_out, self._handed_out = self._handed_out, {}
+        for name, values in handed_out.items():
+            if version(values):
+                self._require_unrounded(name)
+                self.write(name, values)
+
+    @contextlib.contextmanager
+    def editing(self, parameter: Lent) -> Iterator[None]:
+        """Inside, `values` gives a copy to write to, which then becomes the weight."""
+        name = parameter.fmpt_name
+        if name in self._edited:  # an operator writes to two views of it
+            yield
+            return
+        values = self.values(parameter).clone()
+        self._require_unrounded(name)
+        self._edited[name] = values
+        try:
+            yield
+        finally:
+            del self._edited[name]
+        self.write(name, values)
+
+    @uninterrupted
+    def write(self, name: str, whole: Tensor) -> None:
+        """Into this rank's part of the state, in place. It needs no other rank."""
+        if not self._may_write:
+            raise ModelError(f"{name} was written, and donate=False promises that no state changes. Leave that out.")
+        state, weight = self._current(), layout_of(self._current()).named[name]
+        state.params.fill(weight, whole.__getitem__)
+        if weight.index < len(state.master):
+            state.master.fill(weight, whole.__getitem__)
+        elif name in self.exact:
+            self.exact[name].copy_(whole)
+        else:
+            self.keep_exact({name: whole})
+        if name in self.gathered:
+            self.gathered[name] = whole.to(HOST)
+        if name in self._handed_out:
+            self._handed_out[name].data.copy_(whole)
+
+    def _require_unrounded(self, name: str) -> None:
+        layout = layout_of(self._current())
+        bucket = layout.buckets[layout.named[name].bucket]
+        is_rounded = bucket.dtype.itemsize < self.parameters[name].itemsize
+        if is_rounded and bucket.trainable and "master" in layout.sharded and name not in self.gathered:
+            raise ModelError(
+                f"{name} was changed between steps, and this rank has the whole of it only in 16 bits. Change it on "
+                f"all ranks inside {_GATHERED}"
+            )
 
     def _at_hand(self, name: str) -> Tensor | None:
+        for found in (self._edited, self._handed_out, self.gathered, self.exact):
+            if name in found:
+                return found[name]
         state = self._current()
         layout, weight = layout_of(state), layout_of(state).named[name]
-        if name in self.gathered or name in self.exact:
-            return self.gathered.get(name, self.exact.get(name))
         if weight.split or "params" in layout.sharded:
             return None
         has_master = weight.index < len(state.master) and "master" not in layout.sharded
@@ -125,8 +181,9 @@ class Loan:
         self.gathered = self.wholes(names) if names else {}
         try:
             yield
+            self.take_in_writes()
         finally:
-            self.gathered = {}
+            self.gathered, self._handed_out = {}, {}
 
     def give_back(self) -> None:
         """Leaves the whole model in host memory. Collective."""

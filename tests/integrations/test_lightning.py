@@ -260,6 +260,36 @@ def test_thawing_skipping_tuning_and_saving_after_fit(tmp_path):
     assert_alike(fitted({}), fitted(None))
 
 
+def test_hooks_may_load_weights_and_replace_buffers_and_the_summary_runs(tmp_path):
+    class Loads(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.example_input_array = X
+            self.register_buffer("decay", torch.ones(()))
+
+        def forward(self, x):
+            return self.net(x)
+
+        def on_fit_start(self):
+            self.net.load_state_dict(models.mlp(nn.Identity()).state_dict())
+
+        def on_before_backward(self, loss):
+            self.decay = self.decay * 0.9
+
+    def fitted(keywords):
+        trainer, module = trainer_of(keywords, tmp_path, max_epochs=1), Loads()
+        trainer.callbacks.append(callbacks.ModelSummary())
+        trainer.fit(module, DataLoader(ROWS, 2))
+        assert module.example_input_array is X
+        return dict(module.state_dict())
+
+    def run():
+        with pytest.warns(UserWarning, match="example_input_array"):
+            assert_alike(fitted({"zero": 3}), fitted(None))
+
+    on(2, run)
+
+
 def test_what_cannot_be_honoured_is_refused_by_name_before_the_first_step(tmp_path):
     class Reads(pl.Callback):
         def on_before_optimizer_step(self, *args):
@@ -273,6 +303,7 @@ def test_what_cannot_be_honoured_is_refused_by_name_before_the_first_step(tmp_pa
 
     for keywords, members, options, message in [
         ({}, {"prepare_data": manual}, {}, "automatic_optimization"),
+        ({}, {"configure_optimizers": lambda self: None}, {}, "gave no optimizer"),
         ({}, {"on_after_backward": lambda self: None}, {}, "Mine.on_after_backward"),
         ({}, {"configure_gradient_clipping": lambda *args, **kwargs: None}, {}, "configure_gradient_clipping"),
         ({}, {}, {"callbacks": [Reads()]}, "Reads.on_before_optimizer_step"),

@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import optree
+import torch
 from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -56,6 +57,11 @@ def _amp(plugin: Precision) -> fmpt.Transform | None:
     return fmpt.amp(_AMP[plugin.precision]) if plugin.precision in _AMP else None
 
 
+def require_weights_to_train(optimizer: torch.optim.Optimizer) -> None:
+    if not optimizer.param_groups:
+        raise fmpt.ConfigError("configure_optimizers gave no optimizer. Return one, or call trainer.validate.")
+
+
 def require_trainable(trainer: pl.Trainer, syncs_batch_norm: bool) -> None:
     module = trainer.lightning_module
     if not module.automatic_optimization:
@@ -73,7 +79,7 @@ def require_trainable(trainer: pl.Trainer, syncs_batch_norm: bool) -> None:
     for callback in trainer.callbacks:
         if _WRITERS & {kind.__name__ for kind in type(callback).__mro__}:
             raise fmpt.ConfigError(
-                f"{type(callback).__name__} writes to the weights, which cannot be honoured. Remove it, and average "
+                f"{type(callback).__name__} swaps the module's weights for others, which cannot be honoured. Remove it, and average "
                 "or prune the checkpoints afterwards."
             )
         for hook in _GRADIENT_HOOKS:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -76,7 +77,15 @@ class FmptStrategy(DDPStrategy):
             settings.require_trainable(trainer, syncs_batch_norm=self._layer_sync is not None)
             self.setup_optimizers(trainer)
             (optimizer,) = self.optimizers
+            settings.require_weights_to_train(optimizer)
+            self._keep_the_summary_from_running_the_model(module)
         self.attached = fmpt.attach(module, optimizer, *settings.transforms_of(trainer), **keywords)
+
+    def _keep_the_summary_from_running_the_model(self, module: pl.LightningModule) -> None:
+        """It would do so on rank 0 alone."""
+        if module.example_input_array is not None and self.world_size > 1 and splits_the_model(self.keywords):
+            warnings.warn("No rank has the whole model, so its summary leaves out example_input_array.", stacklevel=2)
+            _changed(self._cleanup, module, "example_input_array", None)
 
     def _require_fmpts_device(self) -> None:
         is_on_gloo = self.world_size > 1 and self.process_group_backend == "gloo"

@@ -4,7 +4,8 @@ It works below autograd. So autograd saves the empty tensor, backward fetches ag
 reads the weight: its own module, a parent, a plain list, or a recomputation. No module hook is involved.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -41,6 +42,13 @@ class Lazy(Tensor):
         weight, like = self.fetch(), self.like
         return weight.as_strided(like.shape, like.stride(), weight.storage_offset() + like.storage_offset())
 
+    def view_as_described(self, like: Tensor) -> "Lazy":
+        return Lazy(like, self.device, self.fetch, self.label)
+
+    def being_written(self) -> contextlib.AbstractContextManager:
+        """The scope in which an operator writes to what `fetch` returns."""
+        raise changed_in_place(self.label)
+
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     @classmethod
@@ -50,15 +58,15 @@ class Lazy(Tensor):
         if isinstance(first, Lazy) and is_pure_view(op):
             like = op(first.like, *args[1:], **kwargs)
             if isinstance(like, list | tuple):
-                return [Lazy(part, first.device, first.fetch, first.label) for part in like]
+                return list(map(first.view_as_described, like))
             if _is_geometry_alone(like, first.like):
-                return Lazy(like, first.device, first.fetch, first.label)
-        for at, name in written_arguments(op):
-            written = args[at] if at < len(args) else kwargs.get(name)
-            for tensor in written if isinstance(written, list) else [written]:
-                if isinstance(tensor, Lazy):
-                    raise changed_in_place(tensor.label)
-        return op(*map(fetched, args), **{key: fetched(value) for key, value in kwargs.items()})
+                return first.view_as_described(like)
+        if not written_arguments(op):
+            return _on_values(op, args, kwargs)
+        with contextlib.ExitStack() as stack:
+            for tensor in _written(op, args, kwargs):
+                stack.enter_context(tensor.being_written())
+            return _on_values(op, args, kwargs)
 
     def tolist(self) -> Any:
         return self.values().tolist()
@@ -84,6 +92,18 @@ class Lazy(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Lazy({self.label}, shape={list(self.shape)}, dtype={self.dtype})"
+
+
+def _on_values(op: Any, args: tuple, kwargs: dict) -> Any:
+    return op(*map(fetched, args), **{key: fetched(value) for key, value in kwargs.items()})
+
+
+def _written(op: Any, args: tuple, kwargs: dict) -> Iterator[Lazy]:
+    for at, name in written_arguments(op):
+        written = args[at] if at < len(args) else kwargs.get(name)
+        for tensor in written if isinstance(written, list) else [written]:
+            if isinstance(tensor, Lazy):
+                yield tensor
 
 
 def _is_geometry_alone(view: Tensor, base: Tensor) -> bool:
