@@ -80,6 +80,17 @@ class Writable(Lazy):
     def being_written(self) -> contextlib.AbstractContextManager:
         return self.parameter.fmpt_loan.editing(self.parameter)
 
+    def untyped_storage(self) -> Any:
+        """What saves a model asks for this first. Reading tells it if this rank has only a part."""
+        self.values()
+        return super().untyped_storage()
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        return memo.setdefault(id(self), self.values().clone())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.values().clone().__reduce_ex__(protocol)
+
 
 def writable(parameter: Lent, like: Tensor | None = None) -> Writable:
     if like is None:

@@ -133,6 +133,7 @@ def test_the_model_holds_no_memory_and_can_be_read_copied_and_saved():
         pickle.loads(pickle.dumps(model)).state_dict(),
     ):
         torch.testing.assert_close(dict(found), want, rtol=0, atol=0)
+    assert torch.equal(pickle.loads(pickle.dumps(model[0].bias.data)), want["0.bias"])
     assert model.to("cpu") is model and torch.equal(model(x), copy.deepcopy(model)(x))
     for write in (
         lambda: setattr(model[0].bias, "data", torch.zeros(16)),
@@ -148,8 +149,9 @@ def test_a_part_of_a_weight_is_not_passed_off_as_the_whole():
         model, optimizer, _ = made("sgd")
         want, x = model(torch.ones(1, 6)), torch.ones(1, 6)
         attached = fmpt.attach(model, optimizer, zero=3)
-        with pytest.raises(fmpt.ModelError, match="only a part"):
-            model(x)
+        for use in (model, lambda x: copy.deepcopy(model.state_dict()), lambda x: pickle.dumps(model.state_dict())):
+            with pytest.raises(fmpt.ModelError, match="only a part"):
+                use(x)
         assert torch.equal(attached.apply(model, x), want)
         with attached.whole_weights():
             assert rank() or torch.equal(model(x), want)

@@ -262,6 +262,8 @@ def test_a_deepspeed_config_without_deepspeed(on, tmp_path):
         def on_step_end(self, *args, model, **kwargs):
             with pytest.raises(fmpt.ModelError, match="only a part"):
                 model.lm_head.weight.sum()
+            with pytest.raises(fmpt.ModelError, match="only a part"):
+                model.save_pretrained(tmp_path / "midway")
 
     def run():
         want = outcome(made(None, tmp_path, weight_decay=0))
@@ -290,6 +292,10 @@ def test_what_cannot_be_honoured_is_refused_by_name_before_the_first_step(tmp_pa
         def on_pre_optimizer_step(self, *args, **kwargs):
             pass
 
+    class Allocates(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **kwargs):
+            model.update_and_allocate(state.global_step)
+
     class Edits(Trainer):
         def training_step(self, model, *args):
             loss = super().training_step(model, *args)
@@ -309,7 +315,12 @@ def test_what_cannot_be_honoured_is_refused_by_name_before_the_first_step(tmp_pa
     ]:
         with pytest.raises(fmpt.ConfigError, match=message):
             made(keywords, tmp_path, **options).train()
-    trainer = made({}, tmp_path)
-    trainer.add_callback(Reads)
-    with pytest.raises(fmpt.ConfigError, match=r"Reads\.on_pre_optimizer_step"):
+    for callback, hook in [(Reads, "on_pre_optimizer_step"), (Allocates, "on_optimizer_step")]:
+        trainer = made({}, tmp_path)
+        trainer.add_callback(callback)
+        with pytest.raises(fmpt.ConfigError, match=f"{callback.__name__}.{hook}"):
+            trainer.train()
+    trainer = made({"zero": 3}, tmp_path)
+    trainer.args.sync_ref_model = True  # as in TRL's configs
+    with pytest.raises(fmpt.ConfigError, match="sync_ref_model"):
         trainer.train()

@@ -79,8 +79,8 @@ def require_trainable(trainer: pl.Trainer, syncs_batch_norm: bool) -> None:
     for callback in trainer.callbacks:
         if _WRITERS & {kind.__name__ for kind in type(callback).__mro__}:
             raise fmpt.ConfigError(
-                f"{type(callback).__name__} swaps the module's weights for others, which cannot be honoured. Remove it, and average "
-                "or prune the checkpoints afterwards."
+                f"{type(callback).__name__} swaps the module's weights for others, which cannot be honoured. "
+                "Remove it, and average or prune the checkpoints afterwards."
             )
         for hook in _GRADIENT_HOOKS:
             if is_overridden(hook, callback, pl.Callback):

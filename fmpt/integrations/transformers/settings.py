@@ -16,6 +16,7 @@ _REFUSED = {
     "fp16_full_eval": "use fp16=True, under which evaluation runs in 16 bits too",
     "bf16_full_eval": "use bf16=True, under which evaluation runs in 16 bits too",
 }
+_USES_GRADIENTS = {"grad", "update_and_allocate"}  # AdaLoRA ranks its weights by their gradients
 
 
 def keywords_of(args: Any, keywords: Mapping[str, Any], config: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -73,21 +74,26 @@ def require_runnable(trainer: Any, keywords: Mapping[str, Any]) -> None:
             f"{type(trainer).__name__} generates between collectives of its own, which cannot be honoured with zero=3 "
             "or tp=. Use zero=2."
         )
+    if splits_the_model(keywords) and getattr(args, "sync_ref_model", False):
+        raise fmpt.ConfigError(
+            "sync_ref_model reads whole weights between steps, which cannot be honoured with zero=3 or tp=. Use zero=2."
+        )
 
 
 def require_trainable(trainer: Any, training_step: Any) -> None:
-    if "grad" in training_step.__code__.co_names:
+    if not _USES_GRADIENTS.isdisjoint(training_step.__code__.co_names):
         raise refuse_hook(trainer, "training_step")
     for callback in trainer.callback_handler.callbacks:
         for hook in ("on_pre_optimizer_step", "on_optimizer_step"):
             method = getattr(type(callback), hook, None)
             is_the_librarys = getattr(method, "__module__", "").startswith("transformers.")
-            if not is_the_librarys and (hook == "on_pre_optimizer_step" or "grad" in _names_in(method)):
+            if not is_the_librarys and (hook == "on_pre_optimizer_step" or _mentions_gradients(method)):
                 raise refuse_hook(callback, hook)
 
 
-def _names_in(method: Any) -> str:
-    return " ".join(method.__code__.co_names) if method else ""
+def _mentions_gradients(method: Any) -> bool:
+    names = " ".join(method.__code__.co_names) if method else ""
+    return any(word in names for word in _USES_GRADIENTS)
 
 
 def counts_each_token_alike(trainer: Any, compute_loss: Any) -> bool:
