@@ -94,7 +94,7 @@ class Loan:
         return values.to(parameter.device, parameter.dtype)
 
     def to_save(self, parameter: Lent) -> Tensor | None:
-        """Tied names get one tensor. What will change is copied."""
+        """Tied names get one tensor, and what will change is copied. What is in host memory stays there, to fit."""
         state, name = self._current(), parameter.fmpt_name
         if name not in self._handed_out and (values := self._at_hand(name)) is not None:
             will_change = name not in self.gathered and layout_of(state).named[name].index < len(state.master)

@@ -38,7 +38,7 @@ def all_at_once(model):
 
 def through_the_state_dict(model):
     for teacher, student in zip(model.teacher.state_dict().values(), model.student.state_dict().values(), strict=True):
-        teacher.lerp_(student, 0.5)
+        teacher.lerp_(student.to(teacher.device), 0.5)
         student.mul_(0.9)
     model.student[0].bias += model.teacher[0].bias
 
@@ -88,6 +88,17 @@ def test_a_write_reaches_the_next_step_and_the_result(write):
     on(1, run, [{}, {"amp": "bf16"}, {"amp": "bf16", "compact": fmpt.compact(32, 32)}, {"offload": True}], False)
     on(2, run, [{"zero": 2}], False)
     on(2, run, [{"zero": 3}, {"tp": 2}, {"zero": 1, "amp": "bf16"}], write is not loading)
+
+
+@pytest.mark.any_device
+def test_a_state_dict_takes_no_device_memory_for_what_the_host_keeps():
+    def run():
+        model = Pair()
+        fmpt.attach(model, torch.optim.SGD(model.student.parameters(), 0.1), amp="bf16", offload=True)
+        assert {values.device.type for values in model.state_dict().values()} == {"cpu"}
+        torch.testing.assert_close(model.state_dict(), Pair().state_dict(), rtol=0, atol=0, check_device=False)
+
+    on(1, run)
 
 
 def test_a_frozen_weight_keeps_the_bits_that_amp_rounds_away():
