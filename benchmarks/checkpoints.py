@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import fmpt
 from benchmarks import common
-from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.comm.devices import compute_device
 
 
 def measure(folder):

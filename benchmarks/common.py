@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.comm.devices import compute_device
 from fmpt.tools.table import Report
 
 RESULTS = Path(os.environ.get("FMPT_RESULTS", "runs/benchmarks"))

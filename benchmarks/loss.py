@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import fmpt
 from benchmarks import common
-from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.comm.devices import compute_device
 
 ROWS, WIDTH, CLASSES = (64, 16, 128) if common.SMALL else (512, 512, 65536)
 

@@ -3,6 +3,7 @@
 import importlib.metadata
 import platform
 import sys
+import warnings
 
 NEEDED = "torch triton transformers peft optree einops numpy safetensors xxhash cloudpickle tqdm"
 FOR_THE_TESTS = "pytest pytest-timeout hypothesis matplotlib"
@@ -21,12 +22,14 @@ def main():
 
     import torch
 
-    from fmpt.ops import gpu
+    from fmpt.ops import kernels
 
     if not torch.cuda.is_available():
         sys.exit("torch sees no GPU.")
     print(f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, CUDA {torch.version.cuda}")
-    gpu.try_out()
+    warnings.simplefilter("error", RuntimeWarning)  # a kernel that gives way
+    values = torch.zeros(64, device="cuda")
+    kernels(values.device).add(values, [values], True)
 
 
 if __name__ == "__main__":

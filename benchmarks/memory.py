@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import fmpt
 from benchmarks import common, trainers
-from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.comm.devices import compute_device
 
 
 def peak(make, model, ids, accum=1, on_meta=False, warm_up=None):

@@ -8,7 +8,7 @@ from torch import nn
 
 import fmpt
 from benchmarks import common
-from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.comm.devices import compute_device
 
 
 def loss_fn(model, batch):

@@ -9,7 +9,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fmpt
 from benchmarks import common, trainers
-from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.comm.devices import compute_device
 
 
 def torchs(model):

@@ -18,7 +18,7 @@ import fmpt
 from benchmarks.common import loss_fn
 from fmpt.precision import widen
 from fmpt.runtime.pool import Pool
-from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.comm.devices import compute_device
 
 ADAMW = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 

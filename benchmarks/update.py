@@ -11,7 +11,7 @@ from fmpt.ops.codecs import CORRECTIONS, MOMENTS
 from fmpt.ops.operands import TILE, Coefficients, Rule, Settings, Update
 from fmpt.ops.stored import Form
 from fmpt.runtime.pool import zeros
-from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.comm.devices import compute_device
 
 WEIGHTS, SIZE = 32, 2**17 if common.SMALL else 2**28 if torch.cuda.is_available() else 2**25
 

@@ -1,10 +1,11 @@
 """Every private or version-dependent name of torch that fmpt uses, and why."""
 
+import contextlib
 import functools
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
@@ -36,6 +37,21 @@ def reduce_scatter(mine: Tensor, whole: Tensor, group: Any) -> Any:
 def default_group_timeout(device: torch.device) -> timedelta:
     """What the user gave `init_process_group`. A new group does not inherit it, and no public call reads it."""
     return dist.distributed_c10d._get_default_group()._get_backend(device).options._timeout
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def abort_together(groups: Sequence[Any]) -> None:
+    """Abort NCCL groups within one ncclGroupStart and ncclGroupEnd. One by one, each may wait for the next."""
+    backend = groups[0]._get_backend(torch.device("cuda"))
+    with contextlib.ExitStack() as stack:
+        if hasattr(backend, "_group_start"):
+            backend._group_start()
+            stack.callback(backend._group_end)
+        for group in groups:
+            stack.callback(group.abort)
 
 
 def abort_process_groups() -> None:

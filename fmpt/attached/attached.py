@@ -32,6 +32,7 @@ from fmpt.runtime.stages import Transform
 from fmpt.runtime.transaction import StepTransaction
 from fmpt.runtime.window import Window
 from fmpt.sharding.comm.agree import Agreement
+from fmpt.sharding.comm.devices import as_current
 from fmpt.sharding.layout import dtype_name
 from fmpt.state import State, layout_of, template_of, with_fields
 from fmpt.step import Step, recipe_of
@@ -242,7 +243,8 @@ class Attached:
         step, trained = self._built(form[0])
         changing = trained.symmetric_difference(self.state.master)
         values = loan.wholes(name for name in loan.parameters if name in changing)
-        state = step.init(self.state, trainable=trained.__contains__)
+        with as_current(layout_of(self.state).device):
+            state = step.init(self.state, trainable=trained.__contains__)
         self.state = torch_state.with_masters(state, {name: values[name] for name in values if name in trained})
         self._step, self._form = step, form
         loan.exact = {name: exact for name, exact in loan.exact.items() if name not in trained}

@@ -21,10 +21,10 @@ from fmpt.runtime.call import current
 def cross_entropy(
     formula: Formula, labels: Tensor, class_weights: Tensor | None, ignored: int, reduction: str, smoothing: float
 ) -> Tensor:
-    """Only the rows that have a label are made. On a GPU, the host waits here to learn which they are."""
+    """Only the rows that have a label are made."""
     flat = labels.reshape(-1)
-    places = torch.arange(len(flat), device=flat.device) if is_fake(flat) else (flat != ignored).nonzero()[:, 0]
-    kept = _checked(flat[places], formula.classes)
+    places = _labelled(flat, ignored, formula.classes)
+    kept = flat[places]
     own = torch.ones_like(kept, dtype=torch.float32) if class_weights is None else class_weights[kept].float()
     spread = None
     if smoothing:
@@ -42,7 +42,9 @@ def cross_entropy(
 
 def picked(formula: Formula, index: Tensor) -> Tensor:
     """`gather` of one class in each row."""
-    labels = _checked(index.reshape(-1), formula.classes)
+    labels = index.reshape(-1)
+    if len(labels) and not is_fake(labels):
+        _require_classes(torch.stack(labels.aminmax()).tolist(), formula.classes)
     mix = _same_for_all(labels, -float(formula.normalised), 1, 0) * formula.sign
     return _scores(formula, formula.rows.reshape(-1), labels, mix).view(index.shape)
 
@@ -66,15 +68,23 @@ def _same_for_all(rows: Tensor, of_normaliser: float, of_label: float, of_all: f
     return torch.stack([ones * of_normaliser, ones * of_label, ones * of_all], 1)
 
 
-def _checked(labels: Tensor, classes: int) -> Tensor:
-    if len(labels) and not is_fake(labels):
-        for label in torch.stack(labels.aminmax()).tolist():
-            if not 0 <= label < classes:
-                raise LossError(
-                    f"The label {label} is out of bounds for {classes} classes. Mark a position that has none with the "
-                    "loss's ignore_index, which is -100 by default."
-                )
-    return labels
+def _labelled(labels: Tensor, ignored: int, classes: int) -> Tensor:
+    """Give the places of the labels that count. On a GPU, the host waits once to learn how many there are."""
+    if is_fake(labels) or not len(labels):
+        return torch.arange(len(labels), device=labels.device)
+    counts = labels != ignored
+    count, *extremes = torch.stack([counts.sum(), *(labels * counts).aminmax()]).tolist()
+    _require_classes(extremes, classes)
+    return counts.nonzero_static(size=count)[:, 0]
+
+
+def _require_classes(labels: list[int], classes: int) -> None:
+    for label in labels:
+        if not 0 <= label < classes:
+            raise LossError(
+                f"The label {label} is out of bounds for {classes} classes. Mark a position that has none with the "
+                "loss's ignore_index, which is -100 by default."
+            )
 
 
 def _scores(

@@ -1,4 +1,4 @@
-"""Fused kernels on flat buffers. `kernels(device)` gives a module with the functions of `reference`."""
+"""Fused kernels on flat buffers. `kernels(device)` gives an object with the functions of `reference`."""
 
 import functools
 import importlib
@@ -8,30 +8,28 @@ from types import ModuleType
 import torch
 
 from fmpt.ops import reference
+from fmpt.ops.proven import Proven
 
-_REMEDIES = {
-    "cpu": "Install a C compiler, or point CC at one",
-    "cuda": "They need triton, a C compiler (or CC pointed at one) and Python's headers",
-}
+_MODULES = {"cpu": "fmpt.ops.cpu", "cuda": "fmpt.ops.gpu"}
+_REMEDIES = {"cpu": "Install a C compiler, or point CC at one", "cuda": "Install the triton that suits your torch"}
 
 
 @functools.cache
-def kernels(device: torch.device) -> ModuleType:
-    """The fastest kernels that work on `device`."""
-    return _load(device.type)
+def kernels(device: torch.device) -> ModuleType | Proven:
+    """Give the fastest kernels that work on `device`."""
+    loaded = _load(device.type)
+    if device.type == "cpu" or loaded is reference:
+        return loaded
+    return Proven(loaded, device)
 
 
 @functools.cache
 def _load(kind: str) -> ModuleType:
     try:
-        if kind == "cpu":
-            return importlib.import_module("fmpt.ops.cpu")
-        gpu = importlib.import_module("fmpt.ops.gpu")
-        gpu.try_out()
-        return gpu
-    except (MemoryError, torch.OutOfMemoryError):
+        return importlib.import_module(_MODULES[kind])
+    except MemoryError:
         raise
-    except Exception as error:  # what Triton raises depends on which of its tools is missing
+    except Exception as error:
         warnings.warn(
             f"fmpt's fused {kind} kernels did not load ({error}), so updates run in plain PyTorch, which is slower. "
             f"{_REMEDIES[kind]}.",

@@ -52,7 +52,7 @@ def update(shard: Update, rule: Rule, coefficients: Coefficients) -> None:
     tiles, grad, old, new, params, threads = shard
     write = Tensor.data_ptr
     # Another thread may be running the old state, whose memory it shares by copy on write.
-    read = write if old[0] is new[0] else read_address
+    read = write if shard.in_place else read_address
     base = getattr(old[0], "base", None)
     codecs = [slot.codec.number if type(slot) is Encoded else 0 for slot in old]
     job = _JOB.pack(

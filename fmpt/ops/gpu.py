@@ -1,23 +1,34 @@
-"""The fused kernels in Triton: the path taken on CUDA. Offsets are 64-bit throughout."""
+"""The fused kernels in Triton: the path taken on CUDA. Offsets are 64-bit throughout.
 
+Triton compiles a kernel anew for each dtype and constant, and by whether an integer or an address divides by 16.
+`variants.py` lists those differences, so an argument that it does not list must not be specialised. No argument may be
+called `params`, `specialization`, `options` or `backend`, which Triton's generated binder uses for itself.
+"""
+
+import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fmpt.ops import reference
+from fmpt.ops.copies import to_device
 from fmpt.ops.gpu_codecs import keep, load_master, load_moment, rounded, store_master, store_moment, widened
 from fmpt.ops.operands import TILE, Coefficients, Rule, Softmax, Update
-from fmpt.ops.stored import BLOCK, Encoded, Stored, arrays_of
+from fmpt.ops.stored import BLOCK, Encoded, Stored
 
-WARPS = 8
+# No fused multiply-add, so that every GPU rounds as the C kernels do. The kernels are bound by memory anyway.
+_OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 _SGD, _MOMENTUM, _ADAM, _ADAMW, _LION = (tl.constexpr(int(rule)) for rule in Rule)
+_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+_SMALL_OPERANDS = ["tiles", "factor", "lr", "live", "count", "settings"]
+_SMALL_OPERANDS += [f"{age}{slot}_blocks" for age in ("", "new_") for slot in ("master", "mean", "square")]
 
 
 @triton.jit
-def add_kernel(total, values, n, TERMS: tl.constexpr, FIRST: tl.constexpr, BLOCK: tl.constexpr):
+def add_kernel(total, values, n: tl.int64, TERMS: tl.constexpr, FIRST: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = widened(tl.load(values + at, at < n))
     if not FIRST:
@@ -29,7 +40,21 @@ def add_kernel(total, values, n, TERMS: tl.constexpr, FIRST: tl.constexpr, BLOCK
 
 
 @triton.jit
-def squares_kernel(sums, values, n, BLOCK: tl.constexpr):
+def pack_kernel(total, sources, DTYPE: tl.constexpr, FIRST: tl.constexpr, BLOCK: tl.constexpr):
+    source = sources + 3 * tl.program_id(0)  # its address, its start in `total`, and its length
+    at = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < tl.load(source + 2)
+    target = total + tl.load(source + 1) + at
+    x = tl.load(tl.load(source).to(tl.pointer_type(DTYPE)) + at, inside)
+    if total.dtype.element_ty == tl.float32:
+        x = widened(x)
+    if not FIRST:
+        x += tl.load(target, inside)
+    tl.store(target, x, inside)
+
+
+@triton.jit(do_not_specialize_on_alignment=["sums"])
+def squares_kernel(sums, values, n: tl.int64, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = tl.where(at < n, widened(tl.load(values + at, at < n)), 0.0).to(tl.float64)
     tl.store(sums + tl.program_id(0), tl.sum(x * x))
@@ -41,14 +66,14 @@ def _debias(log_beta, count):
     return (1 - tl.exp(tl.maximum(count, 1).to(tl.float64) * log_beta)).to(tl.float32)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["in_place"], do_not_specialize_on_alignment=_SMALL_OPERANDS)
 def update_kernel(
     tiles, grad,
     master, master_blocks, mean, mean_blocks, square, square_blocks,
     new_master, new_master_blocks, new_mean, new_mean_blocks, new_square, new_square_blocks,
-    old_params, params, factor, lr, live, count, settings,
+    compute, new_compute, factor, lr, live, count, settings, in_place,
     RULE: tl.constexpr, MASTER: tl.constexpr, MEAN: tl.constexpr, SQUARE: tl.constexpr, CAST: tl.constexpr,
-    IN_PLACE: tl.constexpr, BLOCKS: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ):  # fmt: skip
     row = tiles + 3 * tl.program_id(0).to(tl.int64)
     # Counting in blocks of 64 lets the compiler see that tiles are aligned, and use wide loads.
@@ -61,7 +86,7 @@ def update_kernel(
         beta1, rest1 = tl.load(own + 2).to(tl.float32), (1 - tl.load(own + 2)).to(tl.float32)
         beta2, rest2 = tl.load(own + 3).to(tl.float32), (1 - tl.load(own + 3)).to(tl.float32)
 
-        w = load_master(master, master_blocks, old_params, block, inside, MASTER)
+        w = load_master(master, master_blocks, compute, block, inside, MASTER)
         g = widened(tl.load(grad + at, inside)) * tl.load(factor)
         if RULE == _ADAMW or RULE == _LION:
             w *= 1 - rate * decay
@@ -83,17 +108,17 @@ def update_kernel(
             g = m / (tl.sqrt_rn(v) * (1 / tl.sqrt_rn(_debias(tl.load(own + 7), n))) + tl.load(own + 4).to(tl.float32))
         if MASTER or MEAN:
             tl.debug_barrier()  # no thread may overwrite a block's scale that another has yet to read
-        store_master(new_master, new_master_blocks, params, block, inside, w - rate * g, n, MASTER, CAST)
+        store_master(new_master, new_master_blocks, new_compute, block, inside, w - rate * g, n, MASTER, CAST)
         if RULE != _SGD:
             store_moment(new_mean, new_mean_blocks, block, inside, m, n, MEAN)
         if RULE == _ADAM or RULE == _ADAMW:
             store_moment(new_square, new_square_blocks, block, inside, v, n, SQUARE)
     else:
         if MASTER:
-            tl.store(params + at, tl.load(old_params + at, inside), inside)
+            tl.store(new_compute + at, tl.load(compute + at, inside), inside)
         elif CAST:
-            tl.store(params + at, rounded(tl.load(master + at, inside), params.dtype.element_ty), inside)
-        if not IN_PLACE:
+            tl.store(new_compute + at, rounded(tl.load(master + at, inside), new_compute.dtype.element_ty), inside)
+        if in_place == 0:
             keep(master, master_blocks, new_master, new_master_blocks, block, inside, MASTER)
             if RULE != _SGD:
                 keep(mean, mean_blocks, new_mean, new_mean_blocks, block, inside, MEAN)
@@ -112,7 +137,7 @@ def _values(row, at, inside, scale, cap, CAPPED: tl.constexpr):
         return z, tl.full(z.shape, 1, tl.float32) * scale
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["labels", "summary", "class_weights", "pull"])
 def softmax_kernel(
     logits, labels, summary, class_weights, pull, scale, cap,
     CLASSES: tl.constexpr, CAPPED: tl.constexpr, WEIGHTED: tl.constexpr, SUMMARISE: tl.constexpr, PULL: tl.constexpr,
@@ -152,59 +177,77 @@ def softmax_kernel(
             tl.store(row + at, rounded(grad * slope, logits.dtype.element_ty), inside)
 
 
-def try_out() -> None:
-    """Triton builds its launcher with a C compiler at the first launch, so only a launch shows that it can work."""
-    values = torch.zeros(64, device="cuda")
-    add(values, [values], True)
-
-
 def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
     n = total.numel()
-    for values in sources if n else ():
-        add_kernel[(triton.cdiv(n, TILE),)](total, values, n, values.numel() // n, first, TILE, num_warps=WARPS)
+    for values in sources:
+        add_kernel[(triton.cdiv(n, TILE),)](total, values, n, values.numel() // n, first, TILE, **_OPTIONS)
         first = False
 
 
-pack = reference.pack  # it serves small weights, for which torch's foreach operators need the fewest launches
+def pack(total: Tensor, starts: Sequence[int], sources: Sequence[Tensor], first: bool) -> None:
+    """One launch for any number of sources, which the kernel finds by a table of their addresses."""
+    rows = array.array("q")
+    for start, values in zip(starts, sources, strict=True):
+        rows.extend((values.data_ptr(), start, values.numel()))
+    lengths = rows[2::3]
+    if first and sum(lengths) < total.numel():
+        total.zero_()
+    table = to_device(torch.frombuffer(rows, dtype=torch.int64), total.device)
+    grid = len(sources), triton.cdiv(max(lengths), TILE)
+    pack_kernel[grid](total, table, _DTYPES[sources[0].dtype], first, TILE, **_OPTIONS)
 
 
 def squares(buffers: Sequence[Tensor]) -> Tensor:
     blocks = [triton.cdiv(len(values), TILE) for values in buffers]
     sums = buffers[0].new_empty(sum(blocks), dtype=torch.float64)
     for values, part in zip(buffers, sums.split(blocks), strict=True):
-        squares_kernel[(len(part),)](part, values, len(values), TILE, num_warps=WARPS)
+        squares_kernel[(len(part),)](part, values, len(values), TILE, **_OPTIONS)
     return sums.sum()
 
 
 def update(shard: Update, rule: Rule, coefficients: Coefficients) -> None:
-    tiles, grad, old, new, params, _ = shard
-    base = getattr(old[0], "base", None)
-    codecs = [slot.codec.number if isinstance(slot, Encoded) else 0 for slot in old]
-    update_kernel[(len(tiles),)](
-        *(tiles, grad, *_slots(old, grad), *_slots(new, grad)),
-        *(grad if tensor is None else tensor for tensor in (base, params)),
-        *coefficients,
-        *(int(rule), *(*codecs, 0, 0)[:3], params is not None, old[0] is new[0], TILE // BLOCK),
-        num_warps=WARPS,
-    )
+    master, mean, square = _slots(shard.old)
+    new_master, new_mean, new_square = _slots(shard.new)
+    update_kernel[(len(shard.tiles),)](
+        tiles=shard.tiles, grad=shard.grad,
+        master=master.codes, master_blocks=master.blocks,
+        mean=mean.codes, mean_blocks=mean.blocks,
+        square=square.codes, square_blocks=square.blocks,
+        new_master=new_master.codes, new_master_blocks=new_master.blocks,
+        new_mean=new_mean.codes, new_mean_blocks=new_mean.blocks,
+        new_square=new_square.codes, new_square_blocks=new_square.blocks,
+        compute=master.base, new_compute=shard.params,
+        factor=coefficients.factor, lr=coefficients.lr, live=coefficients.live, count=coefficients.updates,
+        settings=coefficients.settings, in_place=int(shard.in_place),
+        RULE=int(rule), MASTER=master.codec, MEAN=mean.codec, SQUARE=square.codec, CAST=shard.params is not None,
+        BLOCKS=TILE // BLOCK, **_OPTIONS,
+    )  # fmt: skip
 
 
-def _slots(slots: Sequence[Stored], unread: Tensor) -> list[Tensor]:
-    """Codes and blocks for a master and two moments. Triton wants an address also for what a kernel does not read."""
-    arrays = [unread] * 6
-    for at, slot in enumerate(slots):
-        for which, array in enumerate(arrays_of(slot)):
-            if array.numel():
-                arrays[2 * at + which] = array
-    return arrays
+class _Slot(NamedTuple):
+    """A master or a moment as the kernel takes it. What is None is never read."""
+
+    codes: Tensor | None = None
+    blocks: Tensor | None = None
+    base: Tensor | None = None
+    codec: int = 0
+
+
+def _slots(stored: Sequence[Stored]) -> list[_Slot]:
+    """A master and two moments."""
+    slots = [_Slot()] * 3
+    for at, each in enumerate(stored):
+        if isinstance(each, Encoded):
+            slots[at] = _Slot(each.codes, each.blocks, each.base, each.codec.number)
+        else:
+            slots[at] = _Slot(each)
+    return slots
 
 
 def softmax(job: Softmax) -> None:
     rows, classes = job.logits.shape
-    given = [job.summary if tensor is None else tensor for tensor in (job.class_weights, job.pull)]
-    flags = job.cap is not None, job.class_weights is not None, job.summarise, job.pull is not None
     softmax_kernel[(rows,)](
-        *(job.logits, job.labels, job.summary, *given, float(job.scale), float(job.cap or 1)),
-        *(classes, *flags, min(triton.next_power_of_2(classes), TILE)),
-        num_warps=WARPS,
-    )
+        job.logits, job.labels, job.summary, job.class_weights, job.pull, float(job.scale), float(job.cap or 1),
+        CLASSES=classes, CAPPED=job.cap is not None, WEIGHTED=job.class_weights is not None, SUMMARISE=job.summarise,
+        PULL=job.pull is not None, BLOCK=min(triton.next_power_of_2(classes), TILE), **_OPTIONS,
+    )  # fmt: skip

@@ -12,16 +12,18 @@ from fmpt.ops.stored import BLOCK, Stored
 
 ALIGN = BLOCK  # every weight and shard starts at a multiple of this many elements
 TILE = 4096  # the most elements in a tile; a tile never crosses from one weight into the next
+_WIDE_LOAD = 8  # elements; so many 16-bit values are the 16 bytes that a GPU loads at once
 
 
 def plain_memory(tensor: Tensor) -> Tensor:
-    """The same values as a kernel can read them, one after another from `data_ptr()`. It copies only if it must.
+    """The same values as a kernel can read them, one after another from an aligned address.
 
-    Whatever autograd or a user has made passes through here on its way to a kernel.
+    Whatever autograd or a user has made passes through here on its way to a kernel. It copies only if it must.
     """
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    if type(tensor) is Tensor and tensor.is_contiguous() and not tensor.is_neg() and not is_zero_tensor(tensor):
+    is_plain = type(tensor) is Tensor and tensor.is_contiguous() and not tensor.is_neg() and not is_zero_tensor(tensor)
+    if is_plain and tensor.storage_offset() % _WIDE_LOAD == 0:
         return tensor
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
 
@@ -70,6 +72,10 @@ class Update(NamedTuple):
     new: tuple[Stored, ...]
     params: Tensor | None  # receives the new master, rounded to its own dtype. A correction's base is not written.
     threads: int = 0  # for the C kernel; by default, as many as torch uses
+
+    @property
+    def in_place(self) -> bool:
+        return self.old[0] is self.new[0]
 
 
 class Softmax(NamedTuple):

@@ -14,7 +14,7 @@ from fmpt.optim import fused
 from fmpt.optim.protocol import RESERVED, Optimizer, Setting, Slot, Slots, has_one_by_weight, is_by_weight
 from fmpt.optim.weight import Weight
 from fmpt.runtime import rng
-from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.comm.devices import compute_device
 
 _FUSED: dict[type, Callable[..., Optimizer]] = {
     torch.optim.SGD: fused.sgd,

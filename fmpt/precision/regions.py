@@ -7,7 +7,6 @@ wrapper only passes on.
 import contextlib
 import contextvars
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,16 +15,19 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fmpt._compat import is_the_compilers_autocast, view_base
+from fmpt.runtime.process_wide import ProcessWide
 
 _NARROW = (torch.float16, torch.bfloat16)
 # A view of a weight stays one, so that a write to it shows. It is widened where it is read.
 _VIEWS = {"view", "reshape", "flatten", "t", "transpose", "permute", "detach", "narrow", "select", "diagonal"}
 _VIEWS |= {"squeeze", "unsqueeze", "expand", "chunk", "split", "unbind"}
 _ABOUT_THE_TENSOR_ITSELF = {
-    *("size", "dim", "numel", "stride", "element_size", "is_contiguous", "is_floating_point", "is_complex", "__len__"),
-    *("storage_offset", "untyped_storage", "data_ptr", "__hash__", "__set__", "grad", "backward"),
+    *("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "__len__"),
+    *("storage_offset", "__hash__", "__set__", "grad", "backward"),
     *("register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
 }
+# A kernel reads from the address what the dtype promises, so these must all be of one tensor.
+_ABOUT_ITS_MEMORY = {"data_ptr", "const_data_ptr", "untyped_storage", "element_size", "itemsize", "nbytes"}
 _CASTS = {"to", "type_as"}
 
 
@@ -69,21 +71,35 @@ class _Widening(TorchFunctionMode):
     def __init__(self, device_type: str) -> None:
         super().__init__()
         self.device_type = device_type
+        self._copies: dict[Tensor, Tensor] = {}  # by weight. An address stays valid until the region ends.
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "")
         if torch.is_autocast_enabled(self.device_type) or name in _ABOUT_THE_TENSOR_ITSELF or _is_a_view(name, args):
             return function(*args, **kwargs)
-        if name == "__get__":
-            is_dtype = getattr(function.__self__, "__name__", "") == "dtype"
-            return torch.float32 if is_dtype and _is_narrow_weight(args[0]) else function(*args)
+        asked = getattr(function.__self__, "__name__", "") if name == "__get__" else name
+        if asked in _ABOUT_ITS_MEMORY and _is_narrow_weight(args[0]):
+            return function(self._copy_of(args[0]))
+        if asked == "dtype" and _is_narrow_weight(args[0]):
+            return torch.float32
+        if name == "__get__" or name in _ABOUT_ITS_MEMORY:
+            return function(*args)
         if name in _CASTS:
             return function(*map(_widened_if_weight, args), **kwargs)
         if _runs_in_fp32(name, args, kwargs):
             kwargs = kwargs | dict.fromkeys(kwargs.keys() & {"sparse", "sparse_grad"}, False)  # a cast needs dense ones
             return function(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
         return function(*args, **kwargs)
+
+    def _copy_of(self, view: Tensor) -> Tensor:
+        """Give the same view, with the same strides, of an fp32 copy of its weight."""
+        base = view_base(view)
+        weight = view if base is None else base
+        if weight not in self._copies:
+            self._copies[weight] = weight.detach().float()
+        offset = view.storage_offset() - weight.storage_offset()
+        return self._copies[weight].as_strided(view.shape, view.stride(), offset)
 
 
 def _is_a_view(name: str, args: tuple) -> bool:
@@ -148,27 +164,14 @@ def _exit(plain: Callable[..., Any], autocast: Any, *error: Any) -> Any:
     return plain(autocast, *error)
 
 
-class _WrappedAutocast:
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._plain: dict[str, Any] = {}
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                for name, wrapper in (("__enter__", _enter), ("__exit__", _exit)):
-                    self._plain[name] = getattr(torch.autocast, name)
-                    setattr(
-                        torch.autocast, name, functools.partialmethod(functools.partial(wrapper, self._plain[name]))
-                    )
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                for name, method in self._plain.items():
-                    setattr(torch.autocast, name, method)
+@contextlib.contextmanager
+def _wrapping_autocast() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name, wrapper in (("__enter__", _enter), ("__exit__", _exit)):
+            plain = getattr(torch.autocast, name)
+            setattr(torch.autocast, name, functools.partialmethod(functools.partial(wrapper, plain)))
+            stack.callback(setattr, torch.autocast, name, plain)
+        yield
 
 
-_wrapped_autocast = _WrappedAutocast()
+_wrapped_autocast = ProcessWide(_wrapping_autocast)

@@ -19,6 +19,7 @@ from fmpt.runtime.placement import criteria_on
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.collectives import Collectives
 from fmpt.sharding.comm.agree import Agreement
+from fmpt.sharding.comm.devices import as_current
 from fmpt.sharding.comm.group import ALONE
 from fmpt.sharding.layout import HOST
 from fmpt.sharding.mesh import READERS
@@ -66,7 +67,7 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
                 result = fn(call.bound[0].model, *call.arguments(moved), **named)
         results.append(map_leaves(lambda _, leaf: _owned(call, leaf), result))
 
-    with grad_mode(False):
+    with grad_mode(False), as_current(layout.device):
         call.run(body)
     return results[0]
 

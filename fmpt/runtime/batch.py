@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fmpt.errors import BatchError, listing, require_count, require_flag, shown
+from fmpt.ops.copies import to_device
 from fmpt.runtime.scalars import HostCopy
 
 IGNORED = -100  # the label that cross-entropy leaves out
@@ -267,10 +268,9 @@ def for_loss(batch: Any, device: torch.device) -> Any:
 def _own_copy(leaf: Any, device: torch.device) -> Any:
     if not isinstance(leaf, Tensor):
         return leaf.to(device) if isinstance(leaf, PackedSequence) else leaf  # type: ignore[arg-type]
-    if leaf.device == device and not leaf.requires_grad:
-        return leaf.clone()
-    moved = leaf.detach().to(device, non_blocking=device.type != "cpu", copy=True)
-    return moved.requires_grad_(leaf.requires_grad)
+    values = leaf.detach()
+    own = values.clone() if leaf.device == device else to_device(values, device)
+    return own.requires_grad_(leaf.requires_grad)
 
 
 def checksum(pieces: Iterable[Any]) -> int:
@@ -278,8 +278,8 @@ def checksum(pieces: Iterable[Any]) -> int:
     found = [leaf for _, leaf in leaves(list(pieces))]
     tensors = [leaf.detach().to_dense() for leaf in found if isinstance(leaf, Tensor)]
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    if any(tensor.is_cuda for tensor in tensors):
-        torch.cuda.current_stream().synchronize()
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
     total = 0
     for values in copies:
         values = values.reshape(-1).clone(memory_format=torch.contiguous_format)

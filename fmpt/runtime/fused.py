@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fmpt.ops import kernels
+from fmpt.ops.copies import to_device
 from fmpt.ops.operands import Coefficients, Rule, Update
 from fmpt.optim.fused import Fused
 from fmpt.runtime.parts import Job, Part
@@ -41,7 +42,7 @@ class FusedPart(Part):
     def _table(self, step: int) -> Tensor:
         rows = [self.optimizer.update(**row).row() for row in self.settings.rows(step)]
         table = torch.tensor(rows, dtype=torch.float64, device=HOST)[self._row_of]
-        return table.to(self.layout.master_device, non_blocking=True)
+        return to_device(table, self.layout.master_device)
 
 
 def write(shards: Iterable[Update], rule: Rule, coefficients: Coefficients) -> Iterator[int]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fmpt.errors import LossError
+from fmpt.ops.copies import to_device
 from fmpt.runtime.scalars import HostCopy
 
 Path = tuple[str | int | None, ...]  # to a value in aux. That of a `Sum` ends in None.
@@ -113,7 +114,7 @@ class Means:
         if aux is None:
             return
         for path, value in _flatten(aux):
-            part = _scalar(path, value).to(self.device, non_blocking=True)
+            part = to_device(_scalar(path, value), self.device)
             if not _is_of_a_sum(path):
                 part = part * share
             total, shares = self._aux.get(path, (0, 0.0))

@@ -11,8 +11,8 @@ from fmpt.errors import LossError
 from fmpt.model.blocks import blocks_through
 from fmpt.model.graph import refuse_absolute_offsets
 from fmpt.model.originals import refuse_in_graph
-from fmpt.precision.scopes import autocast, grad_mode
-from fmpt.runtime import interrupts, rng
+from fmpt.precision.scopes import NOTHING, autocast, grad_mode
+from fmpt.runtime import attention, interrupts, rng
 from fmpt.runtime.batch import for_loss
 from fmpt.runtime.call import Call
 from fmpt.runtime.metrics import Means
@@ -114,6 +114,7 @@ class Passes:
             copy.random_numbers() as self.seed_generators,
             blocks_through(blocks, recipe.block),
             criteria_on(self.layout.device, [recipe.loss_fn, *workload.args]),
+            attention.for_any_shape if recipe.changes_shapes else NOTHING,
             interrupts.let_through(),
         ):
             self.schedule.run(self)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fmpt._compat import own_buffers, version
+from fmpt.ops.copies import to_device
 from fmpt.precision.scopes import NOTHING, Scope
 from fmpt.runtime.batch import leaves, map_leaves
 
@@ -24,7 +25,7 @@ def on_device(argument: Any, device: torch.device) -> Any:
     def move(_: str, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        return leaf.to(device, non_blocking=device.type != "cpu")
+        return to_device(leaf, device)
 
     if any(isinstance(leaf, Tensor) and leaf.device != device for _, leaf in leaves(argument)):
         return map_leaves(move, argument)
@@ -75,7 +76,7 @@ def _lent(device: torch.device, modules: Iterable[nn.Module]) -> Iterator[None]:
         for module in modules:
             for key, home in list(own_buffers(module).items()):
                 if home is not None and home.is_cpu:
-                    own_buffers(module)[key] = lent = home.to(device, non_blocking=True)
+                    own_buffers(module)[key] = lent = to_device(home, device)
                     stack.callback(_give_back, module, key, home, lent, version(lent))
         yield
 

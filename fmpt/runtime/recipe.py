@@ -22,8 +22,8 @@ from fmpt.runtime.metrics import loss_and_aux
 from fmpt.runtime.pool import Pool
 from fmpt.runtime.stages import Stage, Transform, nest, wrap, wrappers
 from fmpt.runtime.updater import Updater
+from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.comm.orders import LearntOrders
-from fmpt.sharding.comm.startup import compute_device
 from fmpt.sharding.layout import Layout, Policy
 from fmpt.sharding.mesh import Mesh, join
 from fmpt.sharding.packing import pack
@@ -58,6 +58,7 @@ class Recipe:
         self.init = wrap(of("init"), _unchanged)
         self.split = wrap(of("split"), lambda batch: [batch])
         self.regroup = wrap(of("regroup"), lambda index, microbatches: microbatches)
+        self.changes_shapes = bool(of("regroup"))
         self.forward = wrap(of("forward"), lambda *args: loss_and_aux(loss_fn(*args)))
         self.block = wrap(of("block"), _run_block)
         self.reduce = wrap(of("reduce"), _unchanged) if of("reduce") else None

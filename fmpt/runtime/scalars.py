@@ -49,7 +49,7 @@ class HostCopy:
         if self._places:
             message = torch.stack([values[at].detach().reshape(()).double() for at in self._places])
             self._copy = message.to("cpu", non_blocking=True)
-            self._arrived = torch.cuda.current_stream().record_event()
+            self._arrived = torch.cuda.current_stream(message.device).record_event()
 
     def numbers(self) -> list[float]:
         if self._places:

@@ -1,15 +1,20 @@
 """The scope of one call of a step: all ranks leave it together, and a donated state is spent only if it was written."""
 
 from types import TracebackType
+from typing import Self
 
 from fmpt.runtime import heirs
 from fmpt.sharding.comm.agree import Agreement, Transaction
+from fmpt.sharding.comm.devices import as_current
 from fmpt.sharding.zero.commit import Commit
 from fmpt.state import State, donate, layout_of, require_state, revived
 
 
 class StepTransaction(Transaction):
-    """Its vote is the last of a call's three. `updates` says that an update follows the gradients."""
+    """Its vote is the last of a call's three. `updates` says that an update follows the gradients.
+
+    Inside, the state's GPU is the current one, whichever thread calls.
+    """
 
     def __init__(self, call: str, state: State, donates: bool = False, updates: bool = False) -> None:
         super().__init__(layout_of(require_state(state, call)).mesh.world, call)
@@ -17,6 +22,12 @@ class StepTransaction(Transaction):
         self.has_written = False  # outside a commit
         self._expected: Commit | None = None
         self._commits: list[Commit] = []
+        self._on_device = as_current(layout_of(state).device)
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._on_device.__enter__()
+        return self
 
     def expect_update(self, state: State) -> None:
         """After a vote that the ranks go on from to an update of `state`, whatever may happen to one of them."""
@@ -48,5 +59,6 @@ class StepTransaction(Transaction):
             super().__exit__(kind, error, trace)
             failed = error is not None
         finally:
+            self._on_device.__exit__(None, None, None)
             if failed and self.donates and (self.has_written or any(commit.wrote() for commit in self._commits)):
                 donate(self.state)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fmpt.errors import listing
+from fmpt.ops.copies import to_device
 from fmpt.ops.operands import plain_memory
 from fmpt.ops.stored import Stored, codec_of, decoded, form_of, store
 from fmpt.optim import slots
@@ -60,7 +61,7 @@ class Updater:
         layout, opt_state, step = self.layout, state.opt_state, divergence.counters(state).step
         old = Trained(state.params, state.master, {key: self._encoded(key, opt_state[key]) for key in self._forms})
         new = old if self.donate else self._unwritten(old)
-        factor = plain_memory(grads.factor.to(layout.device, torch.float32))
+        factor = plain_memory(to_device(grads.factor, layout.device).float())
         job = Job(old, new, raw_sums(grads), factor, opt_state[COUNT], dict(opt_state.get(WHOLE, {})), state.rng)
         rates = [grads.lr, *(part.learning_rate(state) for part in self.parts[1:])]
 

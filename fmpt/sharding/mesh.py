@@ -13,11 +13,13 @@ import torch.distributed as dist
 from einops import rearrange
 from torch.distributed.device_mesh import DeviceMesh
 
-from fmpt._compat import default_group_timeout
+from fmpt._compat import default_group_timeout, default_store
 from fmpt.errors import MOST_RANKS, ConfigError, listing, require_count
 from fmpt.sharding.comm.connections import Connections
+from fmpt.sharding.comm.devices import compute_device, settle_on_a_gpu
 from fmpt.sharding.comm.group import ALONE, FEW, TAGS, Group
-from fmpt.sharding.comm.startup import compute_device, join_torchrun
+from fmpt.sharding.comm.network import choose_interface
+from fmpt.sharding.comm.startup import join_torchrun
 
 # Ranks along DATA read different rows, and those along READERS the same. The slowest link should be the first axis.
 AXES = PIPE, REPLICA, SHARD, ROW, COLUMN = "pipe", "replica", "shard", "row", "column"
@@ -90,6 +92,11 @@ class Mesh:
         Messages for different purposes never wait for each other, on NCCL either.
         """
         return _made().among(self, stages, purpose)
+
+    def channels(self, stage: int) -> tuple[Group, Group] | None:
+        """The groups for messages from `stage` to the next and for those back, if this rank is at either end."""
+        down, up = (self.among((stage, stage + 1), purpose) for purpose in ("forward", "backward"))
+        return (down, up) if down and up else None
 
     @property
     def world(self) -> Group:
@@ -179,6 +186,7 @@ def mesh(dp: int | None = None, tp: int = 1, pp: int = 1) -> DeviceMesh:
     if sizes["dp"] != ours.data_ranks:
         given = " x ".join(f"{name}={size}" for name, size in sizes.items())
         raise ConfigError(f"{given} is not the {ours.ranks} running rank(s). Use dp={ours.data_ranks}.")
+    ours.group(*AXES)  # settles the network interface and the GPU, which torch's own groups need too
     alone: dict[str, Any] = {} if dist.is_initialized() else {"_init_backend": False, "_rank": 0}
     ranks = torch.arange(ours.ranks, device="cpu").view(*sizes.values())
     return DeviceMesh(compute_device().type, ranks, mesh_dim_names=tuple(sizes), **alone)
@@ -200,6 +208,10 @@ class _ProcessGroups:
         self._by_members: dict[str, Group] = {}
         self._among: dict[Hashable, Group | None] = {}
         self._background: Group | None = None
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        choose_interface(default_store(), rank, ranks)
+        if compute_device().type == "cuda":
+            settle_on_a_gpu(self._group([list(range(ranks))], rank))
 
     def groups(self, mesh: Mesh) -> dict[tuple[str, ...], Group]:
         if mesh.shape not in self._by_shape:
@@ -207,6 +219,8 @@ class _ProcessGroups:
                 axes: replace(self._group(mesh.members(*axes), mesh.rank), tag=TAGS * at)
                 for at, axes in enumerate(_GROUPS)
             }
+            if mesh.stages > 1:
+                _make_communicators(mesh)
         return self._by_shape[mesh.shape]
 
     def among(self, mesh: Mesh, stages: tuple[int, ...], purpose: str) -> Group | None:
@@ -237,6 +251,21 @@ class _ProcessGroups:
             if rank in mine:
                 return Group(mine.index(rank), len(mine), self._connections, host, device, on_cpu and len(mine) <= FEW)
         return None
+
+
+def _make_communicators(mesh: Mesh) -> None:
+    """Send one element in each group that a pipeline's passes use, in the order of the stages.
+
+    NCCL makes a communicator at a group's first message, and may wait for ever if a send is unmatched meanwhile.
+    """
+    element = torch.zeros(1, device=compute_device())
+    for axes in (DATA, (SHARD,), (ROW,), (COLUMN,)):
+        mesh.group(*axes).all_reduce(element)()
+    for stage in range(mesh.stages - 1):
+        for sender, channel in enumerate(mesh.channels(stage) or ()):
+            post = channel.send if channel.rank == sender else channel.receive
+            post(element)()
+            element.item()  # on a GPU, only the stream has waited so far
 
 
 _process_groups: "weakref.WeakKeyDictionary[Any, _ProcessGroups]" = weakref.WeakKeyDictionary()

@@ -1,8 +1,6 @@
 """`fmpt.check`: tests the law on the user's own model, against plain fp32 PyTorch on the whole batch."""
 
-import contextlib
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,12 +24,12 @@ from fmpt.runtime.placement import criteria_on, on_device
 from fmpt.runtime.pool import zeros
 from fmpt.runtime.stages import notes_of, wrap, wrappers
 from fmpt.sharding.comm.agree import Agreement
-from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.layout import aligned
 from fmpt.sharding.mesh import join
 from fmpt.state import State, conformed, layout_of, template_of
 from fmpt.step import Step, recipe_of, variant
-from fmpt.tools.precision import in_precision, with_exact_moments
+from fmpt.tools.precision import in_precision, with_exact_moments, without_tf32
 from fmpt.tools.table import Report
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -68,20 +66,8 @@ def check(step: Step, model: Any, batch: Any, *args: Any) -> Check:
 
     Every rank passes the same, whole `batch`, and the model must fit on one device. Collective.
     """
-    with _without_tf32():
+    with without_tf32():
         return _check(step, model, batch, args)
-
-
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    """TF32, which cuDNN uses by default, has 10 bits. Its rounding would look like a fault of the loss."""
-    with contextlib.ExitStack() as stack:
-        backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
-        for backend in backends:
-            if backend.fp32_precision == "tf32":
-                backend.fp32_precision = "ieee"
-                stack.callback(setattr, backend, "fp32_precision", "tf32")
-        yield
 
 
 def _check(step: Step, model: Any, batch: Any, args: tuple) -> Check:

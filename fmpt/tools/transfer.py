@@ -18,7 +18,7 @@ from fmpt.optim.slots import slots_in
 from fmpt.runtime import inventory
 from fmpt.sharding import flat
 from fmpt.sharding.comm.agree import Agreement
-from fmpt.sharding.comm.startup import compute_device
+from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.flat import Flat, is_flat
 from fmpt.sharding.layout import HOST
 from fmpt.sharding.mesh import Mesh

@@ -14,13 +14,15 @@ TORCH = Path(importlib.util.find_spec("torch").origin).parent
 SIMULATED = WANTED and sys.platform == "linux" and not (TORCH / "lib/libtorch_cuda.so").exists()
 
 if SIMULATED:
-    from tests.cuda import simulated  # noqa: F401
+    from tests.cuda import driver, simulated  # noqa: F401
 
 
 def prepare_rank(ranks):
     """Before a process joins `ranks` others. NCCL needs a GPU for each, so where there are fewer, gloo stands in."""
     import torch
 
+    if SIMULATED:
+        simulated.machine.gpus = ranks
     if WANTED and torch.cuda.is_available() and (SIMULATED or ranks > torch.cuda.device_count()):
         from tests.cuda import nccl
 

@@ -1,5 +1,5 @@
-// A "cuda" device for a CPU-only build of torch. Its memory is the host's and its kernels are the CPU's, but its
-// dispatch keys, its checks of devices and its autograd thread are real.
+// "cuda" devices for a CPU-only build of torch. Their memory is the host's and their kernels are the CPU's, but their
+// dispatch keys, their checks of devices and their autograd threads are real.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -12,12 +12,14 @@
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <utility>
 
 using namespace c10;
 using at::Tensor;
@@ -32,7 +34,8 @@ struct Counters {
 
 namespace {
 
-const Device GPU(kCUDA, 0);
+const DeviceIndex DEVICES = 16;
+thread_local DeviceIndex current = 0;  // as in CUDA, each thread starts on the first
 thread_local int in_kernel = 0;  // a CPU kernel's own copies are no waits
 
 void host_waits() {
@@ -44,7 +47,19 @@ void host_waits() {
 // Memory
 
 std::mutex blocks_lock;
-std::map<const char*, size_t> device_blocks, pinned_blocks;
+struct Block {
+  size_t size;
+  DeviceIndex device;
+};
+std::map<const char*, Block> device_blocks, pinned_blocks;
+
+const Block* block_at(const std::map<const char*, Block>& blocks, const void* address) {
+  std::lock_guard<std::mutex> guard(blocks_lock);
+  auto after = blocks.upper_bound(static_cast<const char*>(address));
+  if (after == blocks.begin()) return nullptr;
+  auto& [start, block] = *std::prev(after);
+  return static_cast<const char*>(address) < start + block.size ? &block : nullptr;
+}
 
 template <bool pinned>
 struct Memory : Allocator {
@@ -53,7 +68,7 @@ struct Memory : Allocator {
 
   static void release(void* block) {
     std::lock_guard<std::mutex> guard(blocks_lock);
-    held() -= blocks()[static_cast<char*>(block)];
+    held() -= blocks()[static_cast<char*>(block)].size;
     blocks().erase(static_cast<char*>(block));
     free(block);
   }
@@ -65,11 +80,11 @@ struct Memory : Allocator {
     char* block = size ? static_cast<char*>(aligned_alloc(512, (size + 511) / 512 * 512)) : nullptr;
     if (block) {
       memset(block, 0xff, size);  // so that uninitialised memory reads as NaN
-      blocks()[block] = size;
+      blocks()[block] = {size, current};
       held() += size;
       counters.peak_bytes = std::max(counters.peak_bytes, counters.bytes);
     }
-    return {block, block, &release, pinned ? Device(kCPU) : GPU};
+    return {block, block, &release, pinned ? Device(kCPU) : Device(kCUDA, current)};
   }
 
   void copy_data(void* to, const void* from, size_t size) const override { memcpy(to, from, size); }
@@ -79,14 +94,17 @@ Memory<false> device_memory;
 Memory<true> pinned_memory;
 const int registered = (SetAllocator(kCUDA, &device_memory), 0);
 
-// One device, with one stream that is always done
+// Each device has one stream, which is always done
 
 struct Guard : impl::NoOpDeviceGuardImpl<kCUDA> {
-  Device exchangeDevice(Device) const override { return GPU; }
-  Device getDevice() const override { return GPU; }
-  Stream getStream(Device) const noexcept override { return Stream(Stream::DEFAULT, GPU); }
-  Stream getDefaultStream(Device) const override { return Stream(Stream::DEFAULT, GPU); }
-  Stream exchangeStream(Stream) const noexcept override { return Stream(Stream::DEFAULT, GPU); }
+  Device exchangeDevice(Device device) const override { return Device(kCUDA, std::exchange(current, device.index())); }
+  Device getDevice() const override { return Device(kCUDA, current); }
+  void setDevice(Device device) const override { current = device.index(); }
+  void uncheckedSetDevice(Device device) const noexcept override { current = device.index(); }
+  DeviceIndex deviceCount() const noexcept override { return DEVICES; }
+  Stream getStream(Device device) const noexcept override { return Stream(Stream::DEFAULT, device); }
+  Stream getDefaultStream(Device device) const override { return Stream(Stream::DEFAULT, device); }
+  Stream exchangeStream(Stream stream) const noexcept override { return stream; }
   void record(void**, const Stream&, const DeviceIndex, const EventFlag) const override {}
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
@@ -107,14 +125,16 @@ Tensor on_host(const Tensor& tensor) {
   return alias;
 }
 
-Tensor empty(IntArrayRef sizes, optional<ScalarType> dtype, optional<Layout>, optional<Device>, optional<bool>,
+Tensor empty(IntArrayRef sizes, optional<ScalarType> dtype, optional<Layout>, optional<Device> device, optional<bool>,
              optional<MemoryFormat> format) {
+  OptionalDeviceGuard guard(device);
   DispatchKeySet keys(DispatchKey::CUDA);
   return at::detail::empty_generic(sizes, &device_memory, keys, dtype_or_default(dtype), format);
 }
 
 Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<ScalarType> dtype, optional<Layout>,
-                     optional<Device>, optional<bool>) {
+                     optional<Device> device, optional<bool>) {
+  OptionalDeviceGuard guard(device);
   DispatchKeySet keys(DispatchKey::CUDA);
   return at::detail::empty_strided_generic(sizes, strides, &device_memory, keys, dtype_or_default(dtype));
 }
@@ -122,7 +142,11 @@ Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<ScalarType
 Tensor& copy_(Tensor& to, const Tensor& from, bool non_blocking) {
   if (to.is_meta()) return to;
   TORCH_CHECK(!from.is_meta(), "Cannot copy out of meta tensor");
-  if (to.device() != from.device() && !non_blocking && to.numel()) host_waits();
+  if (to.is_cpu() != from.is_cpu() && to.numel()) {
+    bool pageable = !block_at(pinned_blocks, (to.is_cpu() ? to : from).storage().data());
+    if (pageable || !non_blocking) host_waits();
+  }
+  OptionalDeviceGuard guard(to.is_cuda() ? to.device() : from.device());
   counters.operators += !in_kernel && !counters.unobserved;
   to.storage().mutable_data();  // memory that is copied on write is copied now
   on_host(to).copy_(on_host(from));
@@ -134,6 +158,7 @@ const Tensor& resize_(const Tensor& tensor, IntArrayRef sizes, optional<MemoryFo
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   size_t needed = (tensor.numel() + tensor.storage_offset()) * tensor.itemsize();
   if (needed > tensor.storage().nbytes()) {
+    DeviceGuard guard(tensor.device());
     tensor.storage().set_data_ptr_noswap(device_memory.allocate(needed));
     tensor.storage().set_nbytes(needed);
   }
@@ -166,18 +191,21 @@ void fallback(const OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& name = op.schema().name();
   const auto& arguments = op.schema().arguments();
   auto values = torch::jit::last(stack, arguments.size());
+  optional<Device> device;
   for (size_t at = 0; at < arguments.size(); at++) {
     bool written = arguments[at].alias_info() && arguments[at].alias_info()->isWrite();
     auto check = [&](const Tensor& tensor) {
-      TORCH_CHECK(!tensor.defined() || tensor.is_cuda() || (tensor.dim() == 0 && !written),
-                  "Expected all tensors to be on the same device, but found cuda:0 and cpu! (", name, ", ",
-                  arguments[at].name(), ")");
+      if (!tensor.defined() || (tensor.is_cpu() && tensor.dim() == 0 && !written)) return;
+      if (!device && tensor.is_cuda()) device = tensor.device();
+      TORCH_CHECK(tensor.device() == device, "Expected all tensors to be on the same device, but found one on ",
+                  tensor.device(), "! (", name, ", ", arguments[at].name(), ")");
     };
     if (values[at].isTensor()) check(values[at].toTensor());
     if (values[at].isTensorList())
       for (const Tensor& tensor : values[at].toTensorVector()) check(tensor);
   }
   if (name == "aten::nonzero" || name == "aten::equal" || name == "aten::masked_select") host_waits();
+  OptionalDeviceGuard guard(device);
   counters.operators += !in_kernel && !counters.unobserved;
   struct Scope {
     Scope() { in_kernel++; }
@@ -188,6 +216,15 @@ void fallback(const OperatorHandle& op, torch::jit::Stack* stack) {
 
 }  // namespace
 
+extern "C" {
+int current_device() { return current; }
+void set_device(int device) { current = device; }
+int device_at(const void* address) {
+  const Block* block = block_at(device_blocks, address);
+  return block ? block->device : -1;
+}
+}
+
 namespace at {
 struct CUDAHooks : CUDAHooksInterface {
   CUDAHooks(CUDAHooksArgs) {}
@@ -197,20 +234,14 @@ struct CUDAHooks : CUDAHooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
-  int getNumGPUs() const override { return 1; }
-  DeviceIndex deviceCount() const override { return 1; }
-  DeviceIndex getCurrentDevice() const override { return 0; }
+  int getNumGPUs() const override { return DEVICES; }
+  DeviceIndex deviceCount() const override { return DEVICES; }
+  DeviceIndex getCurrentDevice() const override { return current; }
   long versionCuDNN() const override { return 0; }
   double batchnormMinEpsilonCuDNN() const override { return 0; }
   Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
   Allocator* getCUDADeviceAllocator() const override { return &device_memory; }
-  bool isPinnedPtr(const void* data) const override {
-    std::lock_guard<std::mutex> guard(blocks_lock);
-    auto after = pinned_blocks.upper_bound(static_cast<const char*>(data));
-    if (after == pinned_blocks.begin()) return false;
-    auto [start, size] = *std::prev(after);
-    return static_cast<const char*>(data) < start + size;
-  }
+  bool isPinnedPtr(const void* data) const override { return block_at(pinned_blocks, data); }
 };
 REGISTER_CUDA_HOOKS(CUDAHooks);
 }  // namespace at

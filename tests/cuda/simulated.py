@@ -1,7 +1,7 @@
-"""Gives a CPU-only build of torch one "cuda" device. The first import compiles simulated.cpp, in about 20 s.
+"""Gives a CPU-only build of torch "cuda" devices. The first import compiles simulated.cpp, in about 20 s.
 
-Mixing devices raises, CUDA's autocast applies, Triton kernels run in the interpreter, and memory can run out. It
-cannot show speed, races between streams, cuDNN, flash attention, or the code that torch.compile writes for a GPU.
+Mixing devices raises, each thread has a current one, CUDA's autocast applies, and memory can run out. It cannot show
+speed, races between streams, cuDNN, flash attention, or the code that torch.compile writes for a GPU.
 """
 
 import contextlib
@@ -9,11 +9,9 @@ import ctypes
 import functools
 import hashlib
 import importlib.metadata
-import os
 import subprocess
 import sys
 import tempfile
-import threading
 import types
 import warnings
 from pathlib import Path
@@ -21,7 +19,6 @@ from pathlib import Path
 from tests.cuda import TORCH
 
 assert "torch" not in sys.modules, "the device must be registered before torch starts"
-os.environ["TRITON_INTERPRET"] = "1"
 
 
 def _compiled():
@@ -42,7 +39,7 @@ def _compiled():
 
 
 class Counters(ctypes.Structure):
-    """`waits` counts the times that the host has waited for all of the device's work."""
+    """`operators` counts launches. `waits` counts the host's waits for all of them, as in any copy of pageable memory."""
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
@@ -53,10 +50,12 @@ class Counters(ctypes.Structure):
     )
 
 
-counters = Counters.in_dll(ctypes.CDLL(_compiled()), "counters")
+runtime = ctypes.CDLL(_compiled())
+runtime.device_at.argtypes = [ctypes.c_void_p]
+counters = Counters.in_dll(runtime, "counters")
+machine = types.SimpleNamespace(gpus=1)  # that `torch.cuda.device_count` gives. A test may raise it up to 16.
 
 import torch  # noqa: E402
-from triton.runtime import interpreter  # noqa: E402
 
 
 @contextlib.contextmanager
@@ -124,17 +123,37 @@ class _Scope(contextlib.nullcontext):
         super().__init__()
 
 
+def _set_device(device):
+    index = torch.cuda._get_device_index(device, optional=True)
+    if index >= machine.gpus:
+        raise RuntimeError("CUDA error: invalid device ordinal")
+    if index >= 0:
+        runtime.set_device(index)
+
+
+class _OnDevice(contextlib.ContextDecorator):
+    def __init__(self, device):
+        self.idx = torch.cuda._get_device_index(device, optional=True)
+
+    def __enter__(self):
+        self.before = runtime.current_device()
+        _set_device(self.idx)
+
+    def __exit__(self, *error):
+        runtime.set_device(self.before)
+
+
 _generator = torch.Generator()  # kernels draw from the CPU's, so this one only has to exist
 vars(torch.cuda).update(
     _lazy_init=lambda: None,
     init=lambda: None,
     _initialized=True,
     is_available=lambda: True,
-    device_count=lambda: 1,
-    current_device=lambda: 0,
+    device_count=lambda: machine.gpus,
+    current_device=lambda: runtime.current_device(),
     get_device_name=lambda device=None: "a simulated device",
     get_device_properties=lambda device=None: types.SimpleNamespace(major=9, minor=0),
-    set_device=lambda device: None,
+    set_device=_set_device,
     synchronize=_wait,
     is_bf16_supported=lambda *args, **kwargs: True,
     is_current_stream_capturing=lambda: False,
@@ -142,15 +161,15 @@ vars(torch.cuda).update(
     Event=Event,
     current_stream=Stream,
     stream=_Scope,
-    device=_Scope,
-    default_generators=(_generator,),
+    device=_OnDevice,
+    default_generators=(_generator,) * 16,
     manual_seed_all=lambda seed: None,
     get_rng_state=lambda device=0: _generator.get_state(),
     set_rng_state=lambda state, device=0: _generator.set_state(state),
     set_sync_debug_mode=lambda mode: setattr(counters, "waiting_is_an_error", mode == "error"),
-    memory_allocated=lambda: counters.bytes,
-    max_memory_allocated=lambda: counters.peak_bytes,
-    reset_peak_memory_stats=lambda: setattr(counters, "peak_bytes", counters.bytes),
+    memory_allocated=lambda device=None: counters.bytes,
+    max_memory_allocated=lambda device=None: counters.peak_bytes,
+    reset_peak_memory_stats=lambda device=None: setattr(counters, "peak_bytes", counters.bytes),
     empty_cache=lambda: None,
 )
 warnings.filterwarnings("ignore", "An output with one or more elements was resized")  # by the fallback to the CPU
@@ -158,18 +177,6 @@ torch.compile = functools.partial(torch.compile, backend="aot_eager")
 torch.cuda.amp.common.amp_definitely_not_available = lambda: False
 # Its CUDA kernels need a real GPU. Without them it runs those that are written in PyTorch.
 sys.modules["bitsandbytes.backends.cuda.ops"] = types.ModuleType("ops")
-
-
-_interpreting = threading.Lock()  # the interpreter keeps its grid in a global
-
-
-def _launch(executor, *args, real=interpreter.GridExecutor.__call__, **kwargs):
-    counters.operators += 1
-    with _interpreting, unobserved():  # it copies its arguments to the host and back
-        return real(executor, *args, **kwargs)
-
-
-interpreter.GridExecutor.__call__ = _launch
 
 
 def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):

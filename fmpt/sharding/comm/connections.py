@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fmpt._compat import abort_together
 from fmpt.errors import RankError
 
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
@@ -40,12 +41,13 @@ class Connections:
         """This rank's group, of those that `members` lists, or None if it is in none. Collective."""
         before = set(glob.glob("/proc/self/task/*"))
         try:
-            group = dist.new_subgroups_by_enumeration(members, self.timeout, backend="gloo")[0]
+            group = self._new_group(members, "gloo")
         except RuntimeError as error:
             raise Disconnected(
-                "The ranks could not connect over gloo, which carries fmpt's votes beside NCCL too. On several "
-                "machines, set GLOO_SOCKET_IFNAME to the network interface that joins them, such as eth0. Every rank "
-                f"must reach this call within the process group's timeout. ({_quoted(error)})"
+                "The ranks could not connect over gloo, which carries fmpt's votes beside NCCL too. This one used "
+                f"{os.environ.get('GLOO_SOCKET_IFNAME', 'the address of its host name')}. If another network interface "
+                "joins the machines, name it in GLOO_SOCKET_IFNAME. Every rank must reach this call within the process "
+                f"group's timeout. ({_quoted(error)})"
             ) from error
         _never_preempt(set(glob.glob("/proc/self/task/*")) - before)
         self._gloo += filter(None, [group])
@@ -53,7 +55,7 @@ class Connections:
 
     def nccl(self, members: list[list[int]]) -> Any:
         """As `gloo`, for tensors on a GPU."""
-        group = dist.new_subgroups_by_enumeration(members, self.timeout, backend="nccl")[0]
+        group = self._new_group(members, "nccl")
         self._nccl += filter(None, [group])
         return group
 
@@ -82,9 +84,22 @@ class Connections:
                 # gloo cannot be asked to close, but it closes all of a group's connections when a wait times out.
                 with contextlib.suppress(RuntimeError):
                     group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-        while self._nccl:
+        groups, self._nccl = self._nccl, []
+        if groups:
             with contextlib.suppress(RuntimeError):
-                self._nccl.pop().abort()
+                abort_together(groups)
+
+    def _new_group(self, members: list[list[int]], backend: str) -> Any:
+        """While the default group has a `device_id`, a rank outside a new group waits in a split of NCCL's.
+
+        The members of a gloo group never join that split. So the device is cleared meanwhile.
+        """
+        world: Any = dist.group.WORLD
+        bound, world.bound_device_id = world.bound_device_id, None
+        try:
+            return dist.new_subgroups_by_enumeration(members, self.timeout, backend=backend)[0]
+        finally:
+            world.bound_device_id = bound
 
     def _lost(self, error: RuntimeError) -> Disconnected:
         self.hang_up()

@@ -105,8 +105,8 @@ class Group:
         """Start to fill the flat `whole` with every rank's piece. By default this rank's is in place already."""
         own = self.piece(whole)
         if not self.direct:
-            source = own if mine is None else mine
-            return self._start(lambda: [all_gather(whole, source, self.device)], whole, source)
+            target, source = _bytes(whole), _bytes(own if mine is None else mine)  # NCCL has no int16
+            return self._start(lambda: [all_gather(target, source, self.device)], target, source)
         if mine is not None:
             own.copy_(mine)
         return self._swap(self.device, _TENSORS, [own] * self.size, whole.view(self.size, -1).unbind())
@@ -160,7 +160,7 @@ class Group:
         """Every rank's `values`, along a new first dimension."""
         stacked = values.new_empty((self.size, *values.shape))
         if stacked.numel():
-            self.gather(stacked.view(-1), values.contiguous().view(-1))()
+            self.gather(stacked.view(-1), values.resolve_conj().resolve_neg().contiguous().view(-1))()
         return stacked
 
     def sum(self, values: Tensor, root: int | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Joins the job that torchrun started, picks this rank's device, and leaves at exit without waiting for anyone."""
+"""Joins the job that torchrun started, and leaves at exit without waiting for anyone."""
 
 import atexit
 import os
@@ -13,7 +13,9 @@ import torch
 import torch.distributed as dist
 
 from fmpt._compat import abort_process_groups
-from fmpt.errors import ConfigError, RankError
+from fmpt.errors import RankError
+from fmpt.sharding.comm.devices import keep_current_gpu, take_gpu
+from fmpt.sharding.comm.network import choose_interface
 
 TIMEOUT = timedelta(minutes=30)  # torch's default for gloo. NCCL's 10 minutes are soon spent on one rank's export.
 _SECONDS_TO_LEAVE = 10
@@ -37,24 +39,14 @@ def join_torchrun() -> None:
 
 def start_group(store: Any, rank: int, ranks: int, local_rank: int) -> None:
     """Join a new default process group: NCCL with one GPU a rank, or gloo where there are none."""
+    choose_interface(store, rank, ranks)
     backend = "gloo"
     if torch.cuda.is_available():
-        gpus = torch.cuda.device_count()
-        if local_rank >= gpus:
-            raise ConfigError(
-                f"Local rank {local_rank} has no GPU: this machine has {gpus}. Start at most {gpus} ranks on it, or "
-                'set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
-            )
-        torch.cuda.set_device(local_rank)
+        take_gpu(local_rank)
         backend = "nccl"
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=TIMEOUT)
-
-
-def compute_device() -> torch.device:
-    """The current GPU if there is one and the process group can use it; else the CPU."""
-    if torch.cuda.is_available() and (not dist.is_initialized() or "nccl" in dist.get_backend_config()):
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    if backend == "nccl":
+        keep_current_gpu()
 
 
 def _unused_part(store: Any, rank: int, ranks: int) -> Any:

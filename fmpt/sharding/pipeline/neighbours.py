@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmpt.ops.copies import to_device
 from fmpt.sharding.comm.agree import PeerFailed
 from fmpt.sharding.comm.group import Group, Wait
 from fmpt.sharding.mesh import Mesh
@@ -62,7 +63,7 @@ class Neighbour:
         self._release(0)
 
     def _as_plain_memory(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(self._device).resolve_conj().resolve_neg().contiguous()
+        return to_device(tensor.detach(), self._device).resolve_conj().resolve_neg().contiguous()
 
     def _tensors(self) -> dict[str, Tensor]:
         found = {}
@@ -82,12 +83,12 @@ class Neighbour:
 
 
 def neighbours(mesh: Mesh, device: torch.device, count: int) -> tuple[Neighbour | None, Neighbour | None]:
-    """The stages before and after this one. The first call is collective."""
+    """Give the stages before and after this one."""
     before = after = None
-    for stage in range(mesh.stages - 1):
-        down, up = (mesh.among((stage, stage + 1), purpose) for purpose in ("forward", "backward"))
-        if down and up and stage == mesh.stage:
-            after = Neighbour(down, up, device, count)
-        elif down and up:
-            before = Neighbour(up, down, device, count)
+    if mesh.stage > 0 and (channels := mesh.channels(mesh.stage - 1)):
+        down, up = channels
+        before = Neighbour(up, down, device, count)
+    if mesh.stage < mesh.stages - 1 and (channels := mesh.channels(mesh.stage)):
+        down, up = channels
+        after = Neighbour(down, up, device, count)
     return before, after

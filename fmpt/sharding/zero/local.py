@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fmpt._compat import storage_users
 from fmpt.ops import kernels
+from fmpt.ops.copies import to_device
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.layout import Bucket, Layout, Weight
 
@@ -55,7 +56,7 @@ class LocalGradients:
         self._kernels.pack(self.open[bucket.index], starts, grads, first)
 
     def used_flags(self) -> Tensor:
-        return torch.frombuffer(self.used, dtype=torch.bool).to(self.layout.device, non_blocking=True)
+        return to_device(torch.frombuffer(self.used, dtype=torch.bool), self.layout.device)
 
     def new(self, bucket: Bucket) -> Tensor:
         return self.pool.empty(bucket.size, self.dtype(bucket), self.layout.device)

@@ -1,0 +1,86 @@
+"""A step's time on the host, against bare forward and backward: python -m benchmarks.host_time
+
+The model is a Llama of 32 layers that are so thin that arithmetic takes no time. What is left is what bounds a step on a
+fast GPU: Python, the dispatcher and autograd.
+"""
+
+import argparse
+import copy
+from unittest import mock
+
+import peft
+import torch
+import transformers
+
+import fmpt
+from benchmarks import common
+from fmpt.precision import widen
+from fmpt.sharding.comm.devices import compute_device
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+RANKS = {0: 1, 3: 2}  # by ZeRO level
+
+
+def thin_llama(adapted, layers=32):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": layers, "vocab_size": 256}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, use_cache=False)
+    model = transformers.LlamaForCausalLM(config)
+    if adapted:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
+    return model.train()
+
+
+def runs(adapted, zero, precision):
+    """The bare passes have weights in the compute dtype already, and neither an update nor messages."""
+    device, dtype = compute_device(), DTYPES[precision]
+    model, ids = thin_llama(adapted, 2 if common.SMALL else 32), torch.arange(8).view(1, 8)
+    bare_model, bare_ids = copy.deepcopy(model).to(device, dtype), ids.to(device)
+    weights = [weight for weight in bare_model.parameters() if weight.requires_grad]
+    step = fmpt.build_step(common.loss_fn, amp=None if precision == "fp32" else precision, zero=zero, donate=True)
+    states = [step.init(model)]
+
+    def bare():
+        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
+            loss = common.loss_fn(bare_model, bare_ids)
+        loss.backward()
+        for weight in weights:
+            weight.grad = None
+
+    def ours():
+        states.append(step(states.pop(), ids)[0])
+
+    return {"fmpt": ours, "bare": bare}
+
+
+def measure(zero, precisions, rounds):
+    """A GPU never has its products widened, so neither does this CPU."""
+    found = {}
+    with mock.patch.object(widen, "has_units", lambda dtype: True):
+        for precision in precisions:
+            for adapted in (False, True):
+                found[f"{zero} {precision} {'LoRA' if adapted else 'all'}"] = common.interleaved(
+                    runs(adapted, zero, precision), rounds, 2
+                )
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--zero", type=int, nargs="+", default=list(RANKS), choices=RANKS)
+    parser.add_argument("--precision", nargs="+", default=list(DTYPES), choices=DTYPES)
+    parser.add_argument("--rounds", type=int, default=2 if common.SMALL else 25)
+    options = parser.parse_args()
+
+    times = {}
+    for zero in options.zero:
+        times |= fmpt.launch(measure, RANKS[zero], (zero, options.precision, options.rounds))
+    rows = []
+    for case, seconds in times.items():
+        ratio = common.ratio(seconds, "fmpt", "bare")
+        rows.append([*case.split(), *map(common.spread, seconds.values()), f"{ratio:.2f}x"])
+    common.publish("host_time", times, ["zero", "precision", "trained", "fmpt, ms", "bare, ms", "ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()
