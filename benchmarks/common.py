@@ -96,7 +96,7 @@ def share_fmpts_scheduling():
             os.sched_setscheduler(int(Path(task).name), os.SCHED_BATCH, os.sched_param(0))
 
 
-def interleaved(runs, rounds, repeats):
+def interleaved(runs, rounds, repeats, clock=time.perf_counter):
     """Seconds a call for each of `runs`: the median and quartiles over rounds in which all take turns."""
     times = {name: [] for name in runs}
     for turn in range(rounds):
@@ -104,11 +104,11 @@ def interleaved(runs, rounds, repeats):
             if repeats > 1 or not turn:
                 runs[name]()  # warms up, and brings a short run's data back into the caches
             settle()
-            start = time.perf_counter()
+            start = clock()
             for _ in range(repeats):
                 runs[name]()
             settle()
-            times[name].append((time.perf_counter() - start) / repeats)
+            times[name].append((clock() - start) / repeats)
     return {
         name: {**dict(zip(["low", "median", "high"], statistics.quantiles(each), strict=True)), "rounds": each}
         for name, each in times.items()

@@ -1,11 +1,12 @@
 """A step's time on the host, against bare forward and backward: python -m benchmarks.host_time
 
-The model is a Llama of 32 layers that are so thin that arithmetic takes no time. What is left is what bounds a step on a
-fast GPU: Python, the dispatcher and autograd.
+The model is a Llama of 32 layers that are so thin that arithmetic takes no time. What is left bounds a step on a fast
+GPU: Python, the dispatcher and autograd.
 """
 
 import argparse
 import copy
+import time
 from unittest import mock
 
 import peft
@@ -60,7 +61,7 @@ def measure(zero, precisions, rounds):
         for precision in precisions:
             for adapted in (False, True):
                 found[f"{zero} {precision} {'LoRA' if adapted else 'all'}"] = common.interleaved(
-                    runs(adapted, zero, precision), rounds, 2
+                    runs(adapted, zero, precision), rounds, 2, time.thread_time
                 )
     return found
 

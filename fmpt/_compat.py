@@ -5,7 +5,7 @@ import functools
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode  # `plan` traces with it
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor  # what the compiler traces with
+from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import _engine_run_backward
 from torch.utils import _pytree as pytree  # libraries register their output classes with it  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -186,7 +187,9 @@ def new_parameter(values: Tensor, requires_grad: bool) -> Tensor:
 # Tensor subclasses and modes
 
 make_wrapper_subclass = Tensor._make_wrapper_subclass
-no_torch_function = torch._C._disabled_torch_function_impl
+forbid_address = torch._C._set_throw_on_mutable_data_ptr  # C++ then raises, where it would read from null
+ADDRESS_WAS_FORBIDDEN = "Cannot access data pointer of Tensor"  # in that error
+set_memory = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]  # `tensor.data = ...`, whatever a subclass says
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
 
@@ -264,6 +267,29 @@ def backward(roots: tuple[Tensor, ...], seeds: tuple[Tensor, ...]) -> None:
 def is_inside_an_autograd_function() -> bool:
     """In the `forward` of one, as under a reentrant checkpoint. `no_grad` leaves this flag on."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply` without torch's Python in front, which serves only `torch.func`."""
+    return super(_SingleLevelFunction, function).apply  # type: ignore[misc]
+
+
+@contextlib.contextmanager
+def wrapping_function_apply(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Send each `Function.apply` through `wrapper(function, plain, args, kwargs)`, also one that was bound earlier."""
+
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(function, direct_apply(function), args, kwargs)
+
+    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+
+
+def forward_mode_is_on() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def saved_tensors_are_hooked() -> bool:

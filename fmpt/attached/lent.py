@@ -14,6 +14,7 @@ from fmpt._compat import as_plain_tensors, own_parameters
 from fmpt.errors import ModelError
 from fmpt.model.originals import HARMLESS
 from fmpt.sharding.zero.lazy import Lazy
+from fmpt.sharding.zero.source import Source
 
 _OF_THE_PARAMETER = HARMLESS | {
     "grad",
@@ -96,7 +97,7 @@ def writable(parameter: Lent, like: Tensor | None = None) -> Writable:
     if like is None:
         like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
     read = functools.partial(parameter.fmpt_loan.values, parameter)
-    view: Any = Writable(like, parameter.device, read, parameter.fmpt_name)
+    view: Any = Writable(like, parameter.device, Source(read, parameter.fmpt_name), True)
     view.parameter = parameter
     return view
 

@@ -18,6 +18,7 @@ from fmpt.model.shadow import shadowed
 from fmpt.ops.stored import BLOCK
 from fmpt.sharding.layout import HOST
 from fmpt.sharding.zero.lazy import Lazy
+from fmpt.sharding.zero.source import Source
 
 _PEFTS_LAYERS = "peft.tuners.lora.bnb"
 _OF_THE_LAYER = "quant_state", "quant_storage", "compute_dtype", "compute_type_is_set"
@@ -77,7 +78,7 @@ def _expanding(library: Any, name: str, layer: Any) -> Tensor:
         cause = "has not been quantised yet" if state is None else f"has blocks of {state.blocksize}, and not {BLOCK}"
         raise ModelError(f'The 4-bit layer {name} {cause}. Load the model unquantised, and pass quantize="nf4".')
     form = torch.empty(state.shape, dtype=torch.float32, device="meta")
-    weight = Quantized(form, codes.device, functools.partial(_values, library, codes, state), name)
+    weight = Quantized(form, codes.device, Source(functools.partial(_values, library, codes, state), name))
     weight.kind = state.quant_type
     mark_as_parameter(weight)
     return weight

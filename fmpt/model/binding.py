@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fmpt._compat import (
     accumulation_hooks,
+    as_plain_tensors,
     copy_on_write,
     has_gradient_hooks,
     has_storage,
@@ -20,14 +21,17 @@ from fmpt._compat import (
     version,
 )
 from fmpt.errors import LossError, ModelError
+from fmpt.model.addressed import Addressed
 from fmpt.model.stale import mark_stale
 from fmpt.ops.operands import plain_memory
 from fmpt.ops.stored import Encoded, Stored
 from fmpt.sharding.collectives import Collectives
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import Bucket, Weight
-from fmpt.sharding.zero.lazy import Lazy, changed_in_place
+from fmpt.sharding.zero.lazy import Lazy
+from fmpt.sharding.zero.source import Resident, Source, changed_in_place
 
+_MAKE: dict[type, Any] = {Tensor: new_parameter, Lazy: Lazy.as_parameter}
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -42,7 +46,7 @@ def bind(binding: "Binding", values: Sequence[Tensor] | None) -> list[Tensor]:
 class Binding:
     """`number` is 0 for the state being stepped. States among the arguments follow, and are frozen."""
 
-    def __init__(self, params: Flat, number: int, collectives: Collectives) -> None:
+    def __init__(self, params: Flat, number: int, collectives: Collectives, addressed: Addressed) -> None:
         self.params, self.layout, self.number, self.collectives = params, params.layout, number, collectives
         self.take: Callable[[Weight, Tensor], None] | None = None  # set for the length of a backward
         self.weights: Sequence[Tensor] = ()  # as the model sees them
@@ -52,24 +56,35 @@ class Binding:
         self._viewed: list[Weight] = []  # the weights that have memory, and their leaves and addresses
         self._viewing: list[Tensor] = []
         self._addresses: list[int] = []
+        self._addressed = addressed
+        self._residents: list[Resident] = []
 
     def views(self, bucket: Bucket, whole: Stored) -> list[Tensor]:
         """The bucket's weights, in a copy of `whole` that costs nothing unless it is written."""
         if isinstance(whole, Encoded):
             return self.lazy(bucket, functools.partial(bucket.read, whole))
         copy = copy_on_write(whole)
-        self._sources[bucket.index] = whole
         self._copies.append(copy)
-        self._viewed += bucket.weights
         start, view = copy.storage_offset(), copy.as_strided
-        return [view(weight.local_shape, weight.strides, start + weight.offset) for weight in bucket.weights]
+        views = [view(weight.local_shape, weight.strides, start + weight.offset) for weight in bucket.weights]
+        if bucket.has_experts or bucket.index in self._addressed.buckets:
+            return self._never_copied(bucket, views)
+        self._sources[bucket.index] = whole
+        self._viewed += bucket.weights
+        return views
+
+    def _never_copied(self, bucket: Bucket, views: list[Tensor]) -> list[Tensor]:
+        found: list[Tensor] = []
+        for weight, form, view in zip(bucket.weights, bucket.blanks, views, strict=True):
+            self._residents.append(Resident(view, weight.name, may_write=not self._addressed.training))
+            found.append(Lazy(form, self.layout.device, self._residents[-1]))
+        return found
 
     def lazy(self, bucket: Bucket, fetch: Callable[[Weight], Tensor]) -> list[Tensor]:
         """The bucket's weights without memory, each fetched whenever it is read."""
         found: list[Tensor] = []
-        for weight in bucket.weights:
-            form = torch.empty(weight.local_shape, dtype=bucket.dtype, device="meta")
-            found.append(Lazy(form, self.layout.device, functools.partial(fetch, weight), weight.name))
+        for weight, form in zip(bucket.weights, bucket.blanks, strict=True):
+            found.append(Lazy(form, self.layout.device, Source(functools.partial(fetch, weight), weight.name)))
         return found
 
     def gathered(self, buckets: Iterable[Bucket]) -> dict[int, list[Tensor]]:
@@ -86,11 +101,10 @@ class Binding:
     def parameters(self, values: Sequence[Tensor]) -> list[Tensor]:
         """One leaf for each weight. A large one hands over its gradient as soon as autograd has made it."""
         trained = len(self.layout.trained) if self.number == 0 else 0
-        for index, value in enumerate(values):
-            make = new_parameter if type(value) is Tensor else nn.Parameter
-            self._leaves.append(make(value, index < trained))
-        for weight in self.layout.hooked if trained else ():
-            self.watch(weight, self._leaves[weight.index])
+        self._leaves = [_MAKE.get(type(value), nn.Parameter)(value, at < trained) for at, value in enumerate(values)]
+        with as_plain_tensors():
+            for weight in self.layout.hooked if trained else ():
+                self.watch(weight, self._leaves[weight.index])
         self._viewing = [self._leaves[weight.index] for weight in self._viewed]
         self._addresses = list(map(storage_address, self._viewing))
         return list(self._leaves)
@@ -99,17 +113,13 @@ class Binding:
         """Pass on the gradients of `leaf` as those of `weight`, or this rank's part of them."""
         leaf.register_post_accumulate_grad_hook(functools.partial(self._arrive, weight, own_part))
 
-    def hand_over(self, take: Callable[[Bucket, list[Weight], list[Tensor]], None]) -> None:
-        """After a backward: give `take` the gradients that no hook has taken, a bucket at a time."""
+    def hand_over(self, take: Callable[[Weight, Tensor], None]) -> None:
+        """After a backward: give `take` the gradients that no hook has taken."""
         for bucket in self.layout.unhooked:
-            weights, grads = [], []
             for weight in bucket.weights:
                 grad = _taken(self._leaves[weight.index])
                 if grad is not None:
-                    weights.append(weight)
-                    grads.append(grad)
-            if grads:
-                take(bucket, weights, grads)
+                    take(weight, grad)
 
     def refuse_changes(self) -> None:
         """Before a backward: refuse what the model or the loss has openly done to the weights."""
@@ -130,7 +140,7 @@ class Binding:
                         "read. Use register_hook, or the adjust stage of a transform."
                     )
 
-    def hidden_changes(self) -> Mapping[str, Any]:
+    def copied(self) -> Mapping[Weight, Any]:
         """A flag for each weight that has left its copy-on-write memory: whether its values have changed too.
 
         A write through `.data` or a `_foreach` operator shows only so. So does a kernel that just asks for an address.
@@ -141,7 +151,7 @@ class Binding:
         flags = {}
         for weight, leaf, old, new in zip(self._viewed, self._viewing, self._addresses, addresses, strict=True):
             if old != new:
-                flags[weight.name] = _differ(leaf.detach(), weight.within(self._sources[weight.bucket]))
+                flags[weight] = _differ(leaf.detach(), weight.within(self._sources[weight.bucket]))
         return flags
 
     def holds(self, tensor: Tensor) -> bool:
@@ -149,14 +159,16 @@ class Binding:
         return has_storage(tensor) and any(tensor.untyped_storage() is copy.untyped_storage() for copy in self._copies)
 
     def hooked_by_the_model(self) -> set[str]:
-        return {
-            weight.name for weight in itertools.compress(self.layout.weights, map(has_gradient_hooks, self._leaves))
-        }
+        with as_plain_tensors():
+            hooked = itertools.compress(self.layout.weights, map(has_gradient_hooks, self._leaves))
+            return {weight.name for weight in hooked}
 
     def release(self, model: Hashable) -> None:
         """After the call, which others know as that of `model`: deal with the leaves that something still holds."""
         outliving = list(map(weakref.ref, self._viewing))
         self.take = None
+        while self._residents:
+            self._residents.pop().end()
         self._leaves, self._viewing, self._copies, self._sources, self.weights = [], [], [], {}, []
         for weight, reference in zip(self._viewed, outliving, strict=False):
             leaf = reference()
@@ -175,11 +187,9 @@ class Binding:
 
 
 def _taken(leaf: Tensor) -> Tensor | None:
-    grad = leaf.grad
-    if grad is None:
-        return None
-    leaf.grad = None
-    return plain_memory(grad)
+    with as_plain_tensors():
+        grad, leaf.grad = leaf.grad, None
+    return None if grad is None else plain_memory(grad)
 
 
 def _differ(now: Tensor, before: Tensor) -> Any:

@@ -12,7 +12,6 @@ from fmpt._compat import (
     any_autocast_is_on,
     compiler_keeps_random_order,
     own_parameters,
-    raw_alias,
     saved_tensors_are_hooked,
     version,
 )
@@ -21,25 +20,25 @@ from fmpt.sharding.tensor.layers import SplitWeight
 from fmpt.sharding.tensor.pairs import is_in_a_pair
 from fmpt.sharding.tensor.plans import only_multiplies
 from fmpt.sharding.tensor.traced import TracedPart, whole_in_and_out
-from fmpt.sharding.zero.lazy import Lazy, changed_in_place
+from fmpt.sharding.zero.lazy import Lazy
+from fmpt.sharding.zero.source import changed_in_place
 
 
 class _Dense(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, trusted: bool) -> Tensor:
-        if isinstance(weight, Lazy):
-            return weight.values().detach()
-        return raw_alias(weight) if trusted else weight.data
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        if not isinstance(weight, Lazy):
+            return weight.data
+        return (weight.values_for_a_kernel() if weight.source.is_resident else weight.values()).data
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 @contextlib.contextmanager
-def compilable(name: str, block: nn.Module, trusted: bool, reseeds: bool) -> Iterator[None]:
-    """Compiled code asks for each weight's address, which would copy it each step. A `trusted` block is spared that."""
-    dense = _DenseWeights(trusted)
+def compilable(name: str, block: nn.Module, reseeds: bool) -> Iterator[None]:
+    dense = _DenseWeights()
     traced = _traced_layers(block, with_pairs=not reseeds or compiler_keeps_random_order())
     with contextlib.ExitStack() as stack:
         for prefix, layer in block.named_modules(prefix=name):
@@ -58,14 +57,13 @@ def compilable(name: str, block: nn.Module, trusted: bool, reseeds: bool) -> Ite
 class _DenseWeights:
     """What autograd saves of a lazy weight is a note to fetch it again, so it is still freed after forward."""
 
-    def __init__(self, trusted: bool) -> None:
-        self.trusted = trusted
+    def __init__(self) -> None:
         self.lazy: dict[int, Lazy] = {}  # by the id of the storage of the bucket that a weight was found in
         self._made: list[tuple[str, Tensor, int]] = []
 
     def of(self, name: str, weight: Tensor) -> Tensor:
-        values = _Dense.apply(weight, self.trusted)
-        if type(weight) is Lazy:
+        values = _Dense.apply(weight)
+        if type(weight) is Lazy and not weight.source.is_resident:
             self.lazy[id(values.untyped_storage())] = weight
         self._made.append((name, values, version(values)))
         return values
@@ -81,7 +79,7 @@ class _DenseWeights:
         if isinstance(saved, Tensor):
             return saved
         weight, geometry = saved
-        return weight.fetch().as_strided(*geometry)
+        return weight.source.whole().as_strided(*geometry)
 
     def refuse_changes(self) -> None:
         """Also lets go of the weights, since autograd keeps this object for as long as it keeps `pack`."""

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from fmpt._compat import own_buffers, own_children, own_parameters
 from fmpt.integrations.bitsandbytes import ordinary_for_now
+from fmpt.model.addressed import Addressed
 from fmpt.model.attributes import Edits
 from fmpt.model.index import ModelIndex
 from fmpt.model.shadow import shadowed
 from fmpt.precision.scopes import NOTHING, Scope
 from fmpt.runtime import rng
 from fmpt.sharding.layout import Layout
-from fmpt.sharding.zero.lazy import changed_in_place
+from fmpt.sharding.zero.source import changed_in_place
 
 
 class Home:
@@ -49,7 +50,7 @@ class OwnModel:
         self._replaced: int | None = None
         self.checked: weakref.WeakSet[Any] = weakref.WeakSet()
         self.hooked: tuple[object, set[str]] = None, set()
-        self.suspicion: tuple[list[str], Any] | None = None
+        self.addressed = {training: Addressed(training) for training in (False, True)}
 
     def call(
         self, function: Callable[[Any], Any], weights: Sequence[Tensor], buffers: Mapping[str, Tensor], edits: Edits

@@ -73,9 +73,10 @@ class Template:
         for names in groups:
             values |= dict.fromkeys(names, torch.empty_like(self.index.tensors[names[0]], requires_grad=False))
         index = filled(self.index.model, values)
-        came_in = {entry.name: entry.quantized for entry in self.entries}
-        entries = tuple(entry._replace(quantized=came_in[entry.name]) for entry in _entries(index))
-        return self._changed(index, entries, self.dtypes)
+        old, entries = {entry.name: entry for entry in self.entries}, []
+        for entry in _entries(index):
+            entries.append(entry._replace(trainable=old[entry.name].trainable, quantized=old[entry.name].quantized))
+        return self._changed(index, tuple(entries), self.dtypes)
 
     def with_dtypes(self, dtypes: Mapping[str, torch.dtype]) -> "Template":
         return self._changed(self.index, self.entries, {**self.dtypes, **dtypes})

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fmpt._compat import own_buffers, own_parameters
 from fmpt.errors import ModelError
 from fmpt.integrations.huggingface import adapters
+from fmpt.model.addressed import Addressed
 from fmpt.model.attributes import Attributes, Edits
 from fmpt.model.copying import copy_model
 from fmpt.model.index import ModelIndex, Slot
@@ -22,7 +23,8 @@ from fmpt.model.snapshots import Watch
 from fmpt.model.template import Template
 from fmpt.runtime import rng
 from fmpt.sharding.layout import Layout
-from fmpt.sharding.zero.lazy import Lazy, changed_in_place
+from fmpt.sharding.zero.lazy import Lazy
+from fmpt.sharding.zero.source import Source, changed_in_place
 
 Prepare = Callable[[Any, Layout], Any]
 
@@ -70,7 +72,7 @@ class WorkingCopy:
         self._bound: list[Tensor] = []
         self.checked: weakref.WeakSet[Any] = weakref.WeakSet()  # the losses that were seen to use this copy
         self.hooked: tuple[object, set[str]] = None, set()  # the last step, and the weights that it put hooks on
-        self.suspicion: tuple[list[str], Any] | None = None  # weights that the last call may have changed, and if so
+        self.addressed = {training: Addressed(training) for training in (False, True)}
 
     def call(
         self, function: Callable[[Any], Any], weights: Sequence[Tensor], buffers: Mapping[str, Tensor], edits: Edits
@@ -191,4 +193,4 @@ def _unbound(name: str, like: Tensor, device: torch.device) -> Lazy:
             "module, a list, a tuple or a dict, inside loss_fn or fmpt.apply."
         )
 
-    return Lazy(like, device, refuse, name)
+    return Lazy(like, device, Source(refuse, name))

@@ -19,13 +19,12 @@ from fmpt.runtime.explain import explained
 from fmpt.runtime.interrupts import Forced
 from fmpt.runtime.placement import on_device
 from fmpt.runtime.pool import Pool, of_this_call
-from fmpt.runtime.scalars import HostCopy
 from fmpt.runtime.stages import Stage
 from fmpt.sharding.collectives import Collectives
 from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.tally import Tally
 from fmpt.sharding.layout import Layout
-from fmpt.sharding.zero.lazy import changed_in_place
+from fmpt.sharding.zero.addresses import true_addresses
 from fmpt.state import State, edits_of, layout_of, ready, template_of
 
 # For `fmpt.gather`, which is called from inside a loss and so has no other way to find its ranks.
@@ -137,7 +136,8 @@ class Call:
         except IndexError:
             make = template.home.working_copy if template.home else functools.partial(WorkingCopy, template)
             copy = make(layout, stages.prepare)
-        binding = Binding(state.params, number, self.collectives)
+        addressed = copy.addressed[self.training]
+        binding = Binding(state.params, number, self.collectives, addressed)
 
         def with_model(model: Any) -> None:
             self.bound.append(Bound(model, copy, binding))
@@ -149,8 +149,7 @@ class Call:
         try:
             binding.weights = stages.bind(binding, None)
             copy.call(with_model, binding.weights, state.buffers, edits)
-            if self.training:
-                _refuse_hidden_changes(copy, binding)
+            addressed.learn(binding.copied())
             if self.training and number == 0:
                 _refuse_lost_hooks(copy, binding, stages)
                 self.edits = copy.edits(edits, layout, binding.holds)
@@ -170,7 +169,13 @@ class Call:
     def _run_guarded(self, body: Callable[[], None]) -> None:
         originals = [unless_passed(template_of(state).originals, self.args) for state in self.states]
         dtypes = {bound.binding.layout.policy.dtype for bound in self.bound}
-        with OutOfReach(originals), _in_this_thread(self.layout), arithmetic(self.layout.device, dtypes, self.pool):
+        fetches = any(bound.binding.layout.fetches for bound in self.bound)
+        with (
+            OutOfReach(originals),
+            _in_this_thread(self.layout),
+            arithmetic(self.layout.device, dtypes, self.pool),
+            true_addresses() if fetches else NOTHING,
+        ):
             body()
 
     def _own_precision(self, copy: WorkingCopy, layout: Layout) -> Scope:
@@ -212,19 +217,3 @@ def _refuse_lost_hooks(copy: WorkingCopy, binding: Binding, stages: ModelStages)
             f"An earlier step put a gradient hook on {min(before - hooked)}, and this one has not. Each step has new "
             "parameters, so register the hook in every forward, or use the adjust stage of a transform."
         )
-
-
-def _refuse_hidden_changes(copy: WorkingCopy, binding: Binding) -> None:
-    """Such a change has reached only this call's weights, but plain PyTorch would have kept it.
-
-    Some kernels raise the suspicion in every call. So on a GPU, only the first is waited for. Later ones are read a
-    call late.
-    """
-    flags = binding.hidden_changes()
-    if not flags and copy.suspicion is None:
-        return
-    earlier, copy.suspicion = copy.suspicion, (list(flags), HostCopy(list(flags.values())))
-    names, answers = copy.suspicion if earlier is None or binding.layout.device.type == "cpu" else earlier
-    for name, changed in zip(names, answers.numbers(), strict=True):
-        if changed:
-            raise changed_in_place(name)

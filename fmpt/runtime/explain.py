@@ -4,6 +4,7 @@ import re
 
 import torch
 
+from fmpt._compat import ADDRESS_WAS_FORBIDDEN
 from fmpt.errors import Error, ModelError, listing
 from fmpt.sharding.layout import dtype_name
 from fmpt.state import State, layout_of, template_of
@@ -21,6 +22,12 @@ def explained(error: RuntimeError, state: State) -> Exception:
         error.add_note(
             "fmpt moves the model, the batch and a step's further arguments to the GPU. Pass any other tensor as such "
             "an argument, and another model as a state: step(state, batch, tensor, step.init(teacher))."
+        )
+    elif ADDRESS_WAS_FORBIDDEN in text and layout_of(state).fetches:
+        return ModelError(
+            "A C++ extension asked for the address of a sharded, split or quantised weight outside any autograd "
+            "Function, where that has no memory. Pass the weight to the Function that wraps the kernel, call "
+            "weight.data_ptr() first, or give the kernel weight.clone()."
         )
     elif doubles and _DOUBLE.search(text):
         return ModelError(

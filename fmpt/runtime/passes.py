@@ -169,7 +169,7 @@ class TrainingPasses(Passes):
             with profiled("backward"):
                 backward(tuple(roots), tuple(roots.values()))
             binding.take = None
-            binding.hand_over(self.reducer.local.add_together)
+            binding.hand_over(self.reducer.local.add)
         self.reducer.flush()
 
     def _run_bound(self) -> None:

@@ -22,6 +22,7 @@ from fmpt.sharding.tensor.split import Shape, Split, local_shape
 
 HOST = torch.device("cpu")
 SLOTS = "master", "grads", "params"  # moments are laid out as the masters are
+_MANY_EXPERTS = 1 << 22  # values
 KEPT = 2  # gathered units in use. With two, a weight that blocks share is not gathered again for each.
 
 
@@ -108,7 +109,7 @@ class Weight:
 
     def within(self, bucket: Tensor) -> Tensor:
         """This weight as a view of its whole bucket."""
-        return bucket[self.offset : self.offset + self.numel].view(self.local_shape)
+        return bucket.as_strided(self.local_shape, self.strides, bucket.storage_offset() + self.offset)
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,20 @@ class Bucket:
     @cached_property
     def names(self) -> tuple[str, ...]:
         return tuple(weight.name for weight in self.weights)
+
+    @cached_property
+    def indices(self) -> frozenset[int]:
+        return frozenset(weight.index for weight in self.weights)
+
+    @cached_property
+    def blanks(self) -> tuple[Tensor, ...]:
+        """Each weight's form, on the meta device."""
+        return tuple(torch.empty(weight.local_shape, dtype=self.dtype, device="meta") for weight in self.weights)
+
+    @cached_property
+    def has_experts(self) -> bool:
+        """Whether it holds a large stack of matrices. Those may be most of a model, too much to copy even once."""
+        return any(len(weight.shape) == 3 and weight.numel >= _MANY_EXPERTS for weight in self.weights)
 
     def read(self, whole: Any, weight: Weight) -> Tensor:
         """One weight as the model computes with it, from all of this bucket's compute weights."""
@@ -257,6 +272,11 @@ class Layout:
     def exchanges(self) -> bool:
         """Whether running the model at all needs other ranks."""
         return self.gathers or self.mesh.tp > 1
+
+    @cached_property
+    def fetches(self) -> bool:
+        """Whether some weights have no memory until they are read."""
+        return self.exchanges or any(bucket.codec for bucket in self.buckets)
 
     @property
     def is_spread(self) -> bool:

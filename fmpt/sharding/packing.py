@@ -14,7 +14,7 @@ from fmpt.sharding.tensor.split import Shape, local_shape
 # A bucket holds about this share of the model, within limits: small ones waste messages, and large ones memory.
 SHARE, SMALLEST, LARGEST = 16, 1 << 16, 1 << 22
 PIECE = 1 << 18  # values of a bucket for each shard, below which latency costs more than bandwidth
-_VECTOR = 1 << 16
+_VECTOR, _ADAPTER, _ADAPTERS = 1 << 16, 1 << 20, 1 << 26  # the most values in one, and in all adapters
 
 
 class Entry(NamedTuple):
@@ -109,6 +109,8 @@ def _units(weights: Sequence[Entry], policy: Policy) -> dict[str, int]:
     limit = max(min(share, LARGEST), SMALLEST, least) if sends else LARGEST
 
     matrices = [entry.name for entry in weights if len(entry.shape) > 1 or sizes[entry.name] > _VECTOR]
+    adapters = _adapters(weights, sizes)
+    matrices = [name for name in matrices if name not in adapters]
     units = dict.fromkeys(sizes, 0)
     holders = {entry.name: policy.holders(entry.names) for entry in weights}
     unit, filled, before = 0, 0, None
@@ -120,6 +122,19 @@ def _units(weights: Sequence[Entry], policy: Policy) -> dict[str, int]:
         units |= dict.fromkeys(names, unit)
         filled, before = filled + size, kind
     return units
+
+
+def _adapters(weights: Sequence[Entry], sizes: dict[str, int]) -> set[str]:
+    """Give the trainable weights if each is small, and all together are small beside the frozen ones.
+
+    They join the vectors in unit 0. Sending, binding and updating each by itself would cost more than its products.
+    """
+    trained = {entry.name: sizes[entry.name] for entry in weights if entry.trainable}
+    size, frozen = sum(trained.values()), sum(sizes.values()) - sum(trained.values())
+    room = max(min(frozen // 2, LARGEST), min(frozen // 32, _ADAPTERS))
+    if size > room or any(each > _ADAPTER for each in trained.values()):
+        return set()
+    return set(trained)
 
 
 def _inseparable(names: Sequence[str], modules: set[str]) -> Iterator[tuple[list[str], bool]]:

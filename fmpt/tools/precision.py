@@ -38,7 +38,7 @@ def in_precision(dtype: torch.dtype) -> Transform:
 def without_tf32() -> Iterator[None]:
     """Turn off TF32, which cuDNN uses by default. It has 10 bits, and its rounding would look like a fault of the loss.
 
-    torch has old flags and new ones for it, and refuses to read an old one that the new ones contradict. So both are set.
+    torch has old flags and new ones for it, and refuses to read an old one that the new contradict. So set both.
     """
     cudnn: Any = torch.backends.cudnn
     with contextlib.ExitStack() as stack:

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-import weakref
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from fmpt.sharding.layout import Policy
 
 # All kinds of block go through one compiled function, so torch's limit of 8 variants would soon end compiling.
 _VARIANTS = 128
-_have_run: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()  # blocks that a change of a weight would have stopped
 
 
 def compile_blocks() -> Transform:
@@ -31,16 +29,12 @@ def _layout(inner: Stage, index: ModelIndex | None, policy: Policy) -> Policy:
 
 
 def _block(inner: Stage, block: Block, args: tuple, kwargs: dict) -> Any:
-    trusted = block.module in _have_run
     reseeds = drops_out_in_a_pair(block.module)
     compiled = block
     if not switches_autocast(block.module):
         compiled = block._replace(forward=functools.partial(_compiled(reseeds), block.forward))
-    with compilable(block.name, block.module, trusted, reseeds), recompile_limit(_VARIANTS):
-        output = inner(compiled, args, kwargs)
-    if torch.is_grad_enabled():
-        _have_run.add(block.module)
-    return output
+    with compilable(block.name, block.module, reseeds), recompile_limit(_VARIANTS):
+        return inner(compiled, args, kwargs)
 
 
 @functools.cache

@@ -39,7 +39,7 @@ def _compiled():
 
 
 class Counters(ctypes.Structure):
-    """`operators` counts launches. `waits` counts the host's waits for all of them, as in any copy of pageable memory."""
+    """`operators` counts launches. `waits` counts the host's waits for them all, as in a copy of pageable memory."""
 
     _fields_ = tuple(
         (name, ctypes.c_int64)

@@ -14,12 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from fmpt._compat import as_plain_tensors, mark_as_parameter
+from fmpt._compat import as_plain_tensors
 from fmpt.sharding.layout import Weight
 from fmpt.sharding.tensor import summa
 from fmpt.sharding.tensor.grid import Grid
 from fmpt.sharding.tensor.split import Cut, take
 from fmpt.sharding.zero.lazy import Lazy, fetched
+from fmpt.sharding.zero.source import Source
 
 
 class SplitWeight(Lazy):
@@ -35,10 +36,10 @@ class SplitWeight(Lazy):
                 values = grid.joined(values, cut)
             return values
 
-        self: Any = cls(torch.empty(weight.shape, dtype=leaf.dtype, device="meta"), leaf.device, gather, weight.name)
+        like = torch.empty(weight.shape, dtype=leaf.dtype, device="meta")
+        self: Any = cls(like, leaf.device, Source(gather, weight.name))
         self.leaf, self.cuts, self.grid = leaf, {cut.dim: cut for cut in weight.split}, grid
-        mark_as_parameter(self)
-        return self.requires_grad_(leaf.requires_grad)
+        return self.as_parameter(leaf.requires_grad)
 
     def local(self) -> Tensor:
         """This rank's part, frozen if the model has frozen the weight that it sees."""
@@ -63,7 +64,7 @@ class SplitWeight(Lazy):
                 return args[0].hook_each_use(*args[1:], **(kwargs or {}))
             if op in _PARALLEL and (result := _PARALLEL[op](*args, **(kwargs or {}))) is not None:
                 return result
-            return op(*args, **(kwargs or {}))
+        return super().__torch_function__(op, types, args, kwargs)
 
 
 class _Handles(contextlib.ExitStack):

@@ -5,51 +5,105 @@ reads the weight: its own module, a parent, a plain list, or a recomputation. No
 """
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmpt._compat import is_pure_view, make_wrapper_subclass, no_torch_function, written_arguments
+from fmpt._compat import (
+    as_plain_tensors,
+    forbid_address,
+    is_pure_view,
+    make_wrapper_subclass,
+    mark_as_parameter,
+    set_memory,
+    written_arguments,
+)
 from fmpt.errors import ModelError
+from fmpt.sharding.zero.linear import linear
+from fmpt.sharding.zero.source import Source, changed_in_place
 
-Fetch = Callable[[], Tensor]
+# The innermost scope of a call for which a weight can be held, so that it has an address.
+holds: contextvars.ContextVar[contextlib.ExitStack] = contextvars.ContextVar("fmpt_holds")
 
 
 class Lazy(Tensor):
-    """A view, with the geometry of the meta tensor `like`, of the contiguous weight that `fetch` returns."""
+    """A view, with the geometry of the meta tensor `like`, of the contiguous weight that `source` gives."""
 
     like: Tensor
-    fetch: Fetch
-    label: str
+    source: Source
+    is_view: bool  # and not the whole weight as it is
 
     @staticmethod
-    def __new__(cls: Any, like: Tensor, device: torch.device, fetch: Fetch, label: str) -> "Lazy":
+    def __new__(cls: Any, like: Tensor, device: torch.device, source: Source, is_view: bool = False) -> "Lazy":
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):  # a view of an ordinary tensor must be one too
-                return cls(like, device, fetch, label)
-        self = make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
-        )
-        self.like, self.fetch, self.label = like, fetch, label
+                return cls(like, device, source, is_view)
+        self = _without_memory(cls, like, device)
+        self.like, self.source, self.is_view = like, source, is_view
+        if source.held is not None:
+            source.give_an_address(self)
         return self
 
     def __init__(self, *args: Any) -> None:
-        super().__init__()
+        pass
+
+    def as_parameter(self, requires_grad: bool) -> "Lazy":
+        """Make this very tensor a parameter."""
+        mark_as_parameter(self)
+        if requires_grad:
+            self.requires_grad = True
+        return self
 
     def values(self) -> Tensor:
-        weight, like = self.fetch(), self.like
-        return weight.as_strided(like.shape, like.stride(), weight.storage_offset() + like.storage_offset())
+        return self._within(self.source.whole())
+
+    def values_for_a_kernel(self) -> Tensor:
+        return self._within(self.source.for_a_kernel())
+
+    def hold(self) -> None:
+        """Keep the weight in memory until the innermost scope of `holds` ends, and give this view its address."""
+        if self.source.held is None:
+            scope = holds.get(None)
+            if scope is None:
+                raise ModelError(f"{self.source.label} has no address outside a call. Give the kernel weight.clone().")
+            scope.enter_context(self.source.holding())
+        self.source.give_an_address(self)
+
+    def point_at(self, whole: Tensor | None) -> None:
+        """Only C++ and `data_ptr()` see this memory. Operators still come through Python."""
+        with as_plain_tensors():
+            set_memory(self, _without_memory(Lazy, self.like, self.device) if whole is None else self._within(whole))
 
     def view_as_described(self, like: Tensor) -> "Lazy":
-        return Lazy(like, self.device, self.fetch, self.label)
+        return Lazy(like, self.device, self.source, True)
 
     def being_written(self) -> contextlib.AbstractContextManager:
-        """The scope in which an operator writes to what `fetch` returns."""
-        raise changed_in_place(self.label)
+        """The scope in which an operator writes to what the source gives."""
+        self.source.before_a_write()
+        return contextlib.nullcontext()
 
-    __torch_function__ = no_torch_function  # type: ignore[assignment]
+    def _within(self, whole: Tensor) -> Tensor:
+        if not self.is_view:
+            return whole
+        like = self.like
+        return whole.as_strided(like.shape, like.stride(), whole.storage_offset() + like.storage_offset())
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if len(types) > 1 and (others := _other_subclasses(types)):
+            return others[0].__torch_function__(function, others, args, kwargs)  # as if this class had no such method
+        with as_plain_tensors():
+            if function is torch.nn.functional.linear and len(args) > 1 and type(args[1]) is Lazy:
+                product = linear(*args, **kwargs)
+                if product is not None:
+                    return product
+            elif function is Tensor.data_ptr:
+                args[0].hold()
+            return function(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
@@ -62,11 +116,11 @@ class Lazy(Tensor):
             if _is_geometry_alone(like, first.like):
                 return first.view_as_described(like)
         if not written_arguments(op):
-            return _on_values(op, args, kwargs)
+            return _on_values(op, args, kwargs, Lazy.values if op.is_view else Lazy.values_for_a_kernel)
         with contextlib.ExitStack() as stack:
             for tensor in _written(op, args, kwargs):
                 stack.enter_context(tensor.being_written())
-            return _on_values(op, args, kwargs)
+            return _on_values(op, args, kwargs, Lazy.values)
 
     def tolist(self) -> Any:
         return self.values().tolist()
@@ -82,20 +136,28 @@ class Lazy(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        raise changed_in_place(self.label)
-
-    def data_ptr(self) -> int:
-        raise ModelError(
-            f"The model asked for the address of {self.label}, which is sharded and has none. "
-            "Give the custom kernel weight.clone(), or use zero=2 and leave this layer unsplit."
-        )
+        if (values.shape, values.dtype) != (self.shape, self.dtype):
+            raise changed_in_place(self.source.label)
+        self.detach().copy_(values.detach())
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Lazy({self.label}, shape={list(self.shape)}, dtype={self.dtype})"
+        return f"Lazy({self.source.label}, shape={list(self.shape)}, dtype={self.dtype})"
 
 
-def _on_values(op: Any, args: tuple, kwargs: dict) -> Any:
-    return op(*map(fetched, args), **{key: fetched(value) for key, value in kwargs.items()})
+def _other_subclasses(types: tuple) -> tuple:
+    return tuple(kind for kind in types if kind is not Tensor and not issubclass(kind, Lazy))
+
+
+def _without_memory(kind: Any, like: Tensor, device: torch.device) -> Any:
+    tensor = make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+    forbid_address(tensor)
+    return tensor
+
+
+def _on_values(op: Any, args: tuple, kwargs: dict, read: Callable[[Lazy], Tensor]) -> Any:
+    return op(*[fetched(arg, read) for arg in args], **{key: fetched(value, read) for key, value in kwargs.items()})
 
 
 def _written(op: Any, args: tuple, kwargs: dict) -> Iterator[Lazy]:
@@ -111,14 +173,7 @@ def _is_geometry_alone(view: Tensor, base: Tensor) -> bool:
     return view.dtype == base.dtype and not view.is_neg() and not view.is_conj()
 
 
-def fetched(value: Any) -> Any:
+def fetched(value: Any, read: Callable[[Lazy], Tensor] = Lazy.values) -> Any:
     if isinstance(value, Lazy):
-        return value.values()
-    return [fetched(item) for item in value] if isinstance(value, list) else value
-
-
-def changed_in_place(name: str) -> ModelError:
-    return ModelError(
-        f"The model or loss_fn changed the weight {name} in place, which a pure step cannot allow. Compute a changed "
-        "copy instead, make it a buffer, or change it between steps with state.replace(master=...)."
-    )
+        return read(value)
+    return [fetched(item, read) for item in value] if isinstance(value, list) else value

@@ -99,12 +99,13 @@ class Reducer:
             self.sequencer.need(Op(Kind.REDUCE, 0, weight.bucket))
         self.local.add(weight, grad)
         if weight.bucket not in self._awaited:
-            self._awaited[weight.bucket] = {member.index for member in self.layout.buckets[weight.bucket].weights}
+            self._awaited[weight.bucket] = set(self.layout.buckets[weight.bucket].indices)
         self._awaited[weight.bucket].discard(weight.index)
         self._send_ready()
 
     def flush(self) -> None:
         """After a backward: send whatever is still open."""
+        self.local.settle()
         if not self._sending:
             return
         self._awaited = {index: set() for index in self.local.open}
@@ -172,7 +173,7 @@ class Reducer:
     def drop(self) -> None:
         while self._in_flight:
             self._in_flight.popleft().wait()
-        self.local.open.clear()
+        self.local.drop()
         self._sums.clear()
 
     def _outgoing(self, op: Op) -> Tensor:

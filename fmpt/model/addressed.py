@@ -1,0 +1,33 @@
+"""Learns which buckets a model's kernels copy without changing them, and refuses the changes that it finds on the way.
+
+A call's weights are copied on write, and torch takes any request for a mutable address for a write. Triton's launcher,
+CUDA's `grouped_mm` and compiled code all make one.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fmpt.runtime.scalars import HostCopy
+from fmpt.sharding.layout import Weight
+from fmpt.sharding.zero.source import changed_in_place
+
+
+class Addressed:
+    """Of one working copy, in training or else outside it. `buckets` are those that later calls need not copy."""
+
+    def __init__(self, training: bool) -> None:
+        self.training = training
+        self.buckets: set[int] = set()
+
+    def learn(self, copied: Mapping[Weight, Any]) -> None:
+        """After a call: `copied` says of each weight that has left its memory whether its values have changed too.
+
+        On a GPU this waits for the call. But a bucket that was only read is never copied again.
+        """
+        if not copied:
+            return
+        flags = HostCopy(list(copied.values())).numbers()
+        changed = [weight for weight, flag in zip(copied, flags, strict=True) if flag]
+        if changed and self.training:  # plain PyTorch would have kept the change
+            raise changed_in_place(changed[0].name)
+        self.buckets |= {weight.bucket for weight in copied} - {weight.bucket for weight in changed}

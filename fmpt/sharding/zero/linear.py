@@ -1,0 +1,65 @@
+"""`linear` on a lazy weight as one autograd node, where torch's own would come back to Python for five operators."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fmpt._compat import any_transform_is_on, direct_apply, forward_mode_is_on, saved_tensors_are_hooked
+
+_PLAIN = Tensor, nn.Parameter
+
+
+def linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
+    """Give the product, or None for a use that is left to torch.
+
+    One such is a recomputation, which torch ends before a block's last product, and would not before this node's.
+    """
+    if type(input) not in _PLAIN or input.layout != torch.strided or input.is_nested or weight.ndim != 2:
+        return None
+    if bias is not None and (type(bias) not in _PLAIN or bias.shape != weight.shape[:1]):
+        return None
+    if saved_tensors_are_hooked() or any_transform_is_on() or forward_mode_is_on():
+        return None
+    dtype, kind = weight.dtype, "cuda" if input.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind):
+        if dtype != torch.get_autocast_dtype(kind):
+            return None
+        input = _autocast(input, dtype)
+        bias = None if bias is None else _autocast(bias, dtype)
+    return _apply(input, weight, bias)
+
+
+def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype == dtype or tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return tensor
+    return tensor.to(dtype)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
+        return F.linear(input, weight.values_for_a_kernel(), bias).data  # autograd refuses to write to a view made here
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        input, weight = ctx.saved_tensors
+        needs_input, needs_weight, needs_bias = ctx.needs_input_grad
+        of_input = of_weight = of_bias = None
+        if needs_input:
+            is_differentiated = torch.is_grad_enabled()
+            of_input = grad.matmul(weight if is_differentiated else weight.values_for_a_kernel())
+        if needs_weight:
+            of_weight = _rows(grad).t().mm(_rows(input))
+        if needs_bias:
+            of_bias = _rows(grad).sum(0)
+        return of_input, of_weight, of_bias
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
+
+
+_apply = direct_apply(_Linear)
