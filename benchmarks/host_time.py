@@ -5,21 +5,28 @@ GPU: Python, the dispatcher and autograd.
 """
 
 import argparse
+import contextlib
 import copy
+import dataclasses
+import functools
+import itertools
 import time
 from unittest import mock
 
 import peft
 import torch
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
 import transformers
 
 import fmpt
 from benchmarks import common
 from fmpt.precision import widen
 from fmpt.sharding.comm.devices import compute_device
+from fmpt.sharding.mesh import Mesh
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-RANKS = {0: 1, 3: 2}  # by ZeRO level
+CASES = [(0, 1, "none"), (3, 2, "queued"), (3, 2, "real")]  # the level, the ranks, and their messages
 
 
 def thin_llama(adapted, layers=32):
@@ -54,33 +61,43 @@ def runs(adapted, zero, precision):
     return {"fmpt": ours, "bare": bare}
 
 
-def measure(zero, precisions, rounds):
+def as_on_nccl():
+    """Tensors take NCCL's path, through collectives that return at once with this rank's values. Votes are real."""
+    queue, group = dist.new_group(backend="fake"), Mesh.group
+    queued = functools.cache(lambda real: dataclasses.replace(real, device=queue, direct=False))
+    return mock.patch.object(Mesh, "group", lambda mesh, *axes: queued(group(mesh, *axes)))
+
+
+def measure(zero, messages, precisions, rounds):
     """A GPU never has its products widened, so neither does this CPU."""
-    found = {}
-    with mock.patch.object(widen, "has_units", lambda dtype: True):
-        for precision in precisions:
-            for adapted in (False, True):
-                found[f"{zero} {precision} {'LoRA' if adapted else 'all'}"] = common.interleaved(
-                    runs(adapted, zero, precision), rounds, 2, time.thread_time
-                )
-    return found
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(widen, "has_units", lambda dtype: True))
+        if messages == "queued":
+            stack.enter_context(as_on_nccl())
+        found = {}
+        for precision, trained in itertools.product(precisions, ["all", "LoRA"]):
+            both = runs(trained == "LoRA", zero, precision)
+            found[f"{zero} {messages} {precision} {trained}"] = common.interleaved(both, rounds, 2, time.thread_time)
+        return found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--zero", type=int, nargs="+", default=list(RANKS), choices=RANKS)
+    parser.add_argument("--zero", type=int, nargs="+", default=[0, 3])
     parser.add_argument("--precision", nargs="+", default=list(DTYPES), choices=DTYPES)
     parser.add_argument("--rounds", type=int, default=2 if common.SMALL else 25)
     options = parser.parse_args()
 
     times = {}
-    for zero in options.zero:
-        times |= fmpt.launch(measure, RANKS[zero], (zero, options.precision, options.rounds))
+    for zero, ranks, messages in CASES:
+        if zero in options.zero:
+            times |= fmpt.launch(measure, ranks, (zero, messages, options.precision, options.rounds))
     rows = []
     for case, seconds in times.items():
         ratio = common.ratio(seconds, "fmpt", "bare")
         rows.append([*case.split(), *map(common.spread, seconds.values()), f"{ratio:.2f}x"])
-    common.publish("host_time", times, ["zero", "precision", "trained", "fmpt, ms", "bare, ms", "ratio"], rows)
+    header = ["zero", "messages", "precision", "trained", "fmpt, ms", "bare, ms", "ratio"]
+    common.publish("host_time", times, header, rows)
 
 
 if __name__ == "__main__":

@@ -20,10 +20,10 @@ from fmpt._compat import (
     use_count,
     version,
 )
-from fmpt.errors import LossError, ModelError
+from fmpt.errors import ModelError
 from fmpt.model.addressed import Addressed
+from fmpt.model.collector import Collector, called_backward
 from fmpt.model.stale import mark_stale
-from fmpt.ops.operands import plain_memory
 from fmpt.ops.stored import Encoded, Stored
 from fmpt.sharding.collectives import Collectives
 from fmpt.sharding.flat import Flat
@@ -48,9 +48,9 @@ class Binding:
 
     def __init__(self, params: Flat, number: int, collectives: Collectives, addressed: Addressed) -> None:
         self.params, self.layout, self.number, self.collectives = params, params.layout, number, collectives
-        self.take: Callable[[Weight, Tensor], None] | None = None  # set for the length of a backward
         self.weights: Sequence[Tensor] = ()  # as the model sees them
         self._leaves: list[Tensor] = []
+        self.collector = Collector(self.layout, self._leaves)
         self._sources: dict[int, Tensor] = {}  # the whole buckets that leaves are copies of
         self._copies: list[Tensor] = []
         self._viewed: list[Weight] = []  # the weights that have memory, and their leaves and addresses
@@ -99,42 +99,30 @@ class Binding:
         return found
 
     def parameters(self, values: Sequence[Tensor]) -> list[Tensor]:
-        """One leaf for each weight. A large one hands over its gradient as soon as autograd has made it."""
+        """Make one leaf for each weight, whose gradients go to the collector."""
         trained = len(self.layout.trained) if self.number == 0 else 0
-        self._leaves = [_MAKE.get(type(value), nn.Parameter)(value, at < trained) for at, value in enumerate(values)]
-        with as_plain_tensors():
-            for weight in self.layout.hooked if trained else ():
-                self.watch(weight, self._leaves[weight.index])
+        for index, value in enumerate(values):
+            make = _MAKE.get(type(value), nn.Parameter)
+            self._leaves.append(make(value, index < trained))
+        if trained:
+            self.collector.add_hooks()
         self._viewing = [self._leaves[weight.index] for weight in self._viewed]
         self._addresses = list(map(storage_address, self._viewing))
         return list(self._leaves)
-
-    def watch(self, weight: Weight, leaf: Tensor, own_part: Callable[[Tensor], Tensor] | None = None) -> None:
-        """Pass on the gradients of `leaf` as those of `weight`, or this rank's part of them."""
-        leaf.register_post_accumulate_grad_hook(functools.partial(self._arrive, weight, own_part))
-
-    def hand_over(self, take: Callable[[Weight, Tensor], None]) -> None:
-        """After a backward: give `take` the gradients that no hook has taken."""
-        for bucket in self.layout.unhooked:
-            for weight in bucket.weights:
-                grad = _taken(self._leaves[weight.index])
-                if grad is not None:
-                    take(weight, grad)
 
     def refuse_changes(self) -> None:
         """Before a backward: refuse what the model or the loss has openly done to the weights."""
         for weight, leaf in zip(self._viewed, self._viewing, strict=True):
             if leaf.grad is not None:
-                raise _called_backward()
+                raise called_backward()
             if version(leaf):
                 raise changed_in_place(weight.name)
 
     def refuse_accumulation_hooks(self) -> None:
         """They would see one rank's gradient of one microbatch, times the loss scale, or none at all."""
-        ours = {weight.index for weight in self.layout.hooked}
         for weight in self.layout.trained:
             for tensor in {self._leaves[weight.index], self.weights[weight.index]}:
-                if accumulation_hooks(tensor) > (weight.index in ours):
+                if accumulation_hooks(tensor) > (weight.index in self.collector.hooked):
                     raise ModelError(
                         f"The call put a post-accumulate hook on {weight.name}, but a step keeps no .grad for it to "
                         "read. Use register_hook, or the adjust stage of a transform."
@@ -166,7 +154,7 @@ class Binding:
     def release(self, model: Hashable) -> None:
         """After the call, which others know as that of `model`: deal with the leaves that something still holds."""
         outliving = list(map(weakref.ref, self._viewing))
-        self.take = None
+        self.collector.close()
         while self._residents:
             self._residents.pop().end()
         self._leaves, self._viewing, self._copies, self._sources, self.weights = [], [], [], {}, []
@@ -178,26 +166,9 @@ class Binding:
                 leaf.data = leaf.new_empty(0)
             mark_stale(leaf, (model, self.number, weight.name))
 
-    def _arrive(self, weight: Weight, own_part: Callable[[Tensor], Tensor] | None, leaf: Tensor) -> None:
-        grad = _taken(leaf)
-        if self.take is None:
-            raise _called_backward()
-        if grad is not None:
-            self.take(weight, own_part(grad) if own_part else grad)
-
-
-def _taken(leaf: Tensor) -> Tensor | None:
-    with as_plain_tensors():
-        grad, leaf.grad = leaf.grad, None
-    return None if grad is None else plain_memory(grad)
-
 
 def _differ(now: Tensor, before: Tensor) -> Any:
     if (now.shape, now.dtype, now.device) != (before.shape, before.dtype, before.device):
         return True
     bits = _BITS[now.itemsize]  # so that NaN equals itself
     return (now.view(bits) != before.view(bits)).any()
-
-
-def _called_backward() -> LossError:
-    return LossError("loss_fn called backward(). Return the loss instead: the step differentiates it.")

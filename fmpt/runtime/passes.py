@@ -165,11 +165,8 @@ class TrainingPasses(Passes):
             bound.binding.refuse_changes()
         self.reducer.begin(self.is_last and microbatch is self.workload.microbatches[-1])
         if roots:
-            binding.take = self.reducer.take
             with profiled("backward"):
-                backward(tuple(roots), tuple(roots.values()))
-            binding.take = None
-            binding.hand_over(self.reducer.local.add)
+                binding.collector.during(lambda: backward(tuple(roots), tuple(roots.values())), self.reducer.take)
         self.reducer.flush()
 
     def _run_bound(self) -> None:

@@ -22,7 +22,7 @@ from fmpt.sharding.tensor.split import Shape, Split, local_shape
 
 HOST = torch.device("cpu")
 SLOTS = "master", "grads", "params"  # moments are laid out as the masters are
-_MANY_EXPERTS = 1 << 22  # values
+LARGEST = 1 << 22  # values. No bucket is larger, but for a lone weight, a block at level 3, or many ranks.
 KEPT = 2  # gathered units in use. With two, a weight that blocks share is not gathered again for each.
 
 
@@ -131,8 +131,8 @@ class Bucket:
         return tuple(weight.name for weight in self.weights)
 
     @cached_property
-    def indices(self) -> frozenset[int]:
-        return frozenset(weight.index for weight in self.weights)
+    def indices(self) -> range:
+        return range(self.weights[0].index, self.weights[-1].index + 1)
 
     @cached_property
     def blanks(self) -> tuple[Tensor, ...]:
@@ -140,9 +140,14 @@ class Bucket:
         return tuple(torch.empty(weight.local_shape, dtype=self.dtype, device="meta") for weight in self.weights)
 
     @cached_property
+    def is_small(self) -> bool:
+        """Whether it has several matrices, whose gradients take little memory while they wait for each other."""
+        return self.unit > 0 and not self.axes and len(self.weights) > 1 and self.size <= LARGEST
+
+    @cached_property
     def has_experts(self) -> bool:
         """Whether it holds a large stack of matrices. Those may be most of a model, too much to copy even once."""
-        return any(len(weight.shape) == 3 and weight.numel >= _MANY_EXPERTS for weight in self.weights)
+        return any(len(weight.shape) == 3 and weight.numel >= LARGEST for weight in self.weights)
 
     def read(self, whole: Any, weight: Weight) -> Tensor:
         """One weight as the model computes with it, from all of this bucket's compute weights."""
@@ -242,14 +247,9 @@ class Layout:
         return {name: weight for weight in self.weights for name in weight.names}
 
     @cached_property
-    def unhooked(self) -> tuple[Bucket, ...]:
-        """A hook costs more than a small weight's whole update, so these keep their gradients until backward ends."""
-        return tuple(bucket for bucket in self.updated if not bucket.unit and not bucket.axes)
-
-    @cached_property
-    def hooked(self) -> tuple[Weight, ...]:
-        unhooked = {bucket.index for bucket in self.unhooked}
-        return tuple(weight for bucket in self.updated if bucket.index not in unhooked for weight in bucket.weights)
+    def small_buckets(self) -> tuple[Bucket, ...]:
+        """Those that this rank updates, in the model's order."""
+        return tuple(sorted((bucket for bucket in self.updated if bucket.is_small), key=lambda bucket: bucket.unit))
 
     @cached_property
     def sharded(self) -> frozenset[str]:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 
 from fmpt.precision.four_bits import FourBits
-from fmpt.sharding.layout import Bucket, Layout, Policy, Visit, Weight, aligned
+from fmpt.sharding.layout import LARGEST, Bucket, Layout, Policy, Visit, Weight, aligned
 from fmpt.sharding.tensor.split import Shape, local_shape
 
 # A bucket holds about this share of the model, within limits: small ones waste messages, and large ones memory.
-SHARE, SMALLEST, LARGEST = 16, 1 << 16, 1 << 22
+SHARE, SMALLEST = 16, 1 << 16
 PIECE = 1 << 18  # values of a bucket for each shard, below which latency costs more than bandwidth
 _VECTOR, _ADAPTER, _ADAPTERS = 1 << 16, 1 << 20, 1 << 26  # the most values in one, and in all adapters
 

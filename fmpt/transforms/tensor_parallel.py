@@ -74,7 +74,8 @@ def _bind(inner: Stage, binding: Binding, values: Sequence[Tensor] | None) -> li
         if weight.split and not isinstance(weights[weight.index], Absent):
             whole = weights[weight.index] = SplitWeight.over(weights[weight.index], weight, grid)
             if whole.requires_grad:
-                binding.watch(weight, whole, functools.partial(split.take, split=weight.split, cell=grid.mesh.cell))
+                own_part = functools.partial(split.take, split=weight.split, cell=grid.mesh.cell)
+                binding.collector.watch(weight, whole, own_part)
     return weights
 
 

@@ -24,7 +24,7 @@ from triton.runtime import interpreter
 
 ARCHITECTURES = 70, 80, 90
 compiled = {}  # by the hash of a variant, its kernel for each architecture
-launches = collections.Counter()  # by the name of the kernel
+launches = collections.deque(maxlen=10_000)  # of the latest, the kernel's name and the hash of its variant
 _language = threading.RLock()  # the interpreter replaces the functions of the language, which the compiler reads
 
 
@@ -42,13 +42,13 @@ def _compile(source, target, options, real=triton.compiler.compile):
 
 class _Launcher:
     def __init__(self, source, metadata):
-        self.source = source
+        self.source, self.variant = source, (source.name, source.hash())
 
     def __call__(self, x, y, z, stream, function, metadata, launch, on_enter, on_exit, *values):
         assert x < 2**31 and max(y, z) < 2**16, "CUDA has no such grid"
         kinds = self.source.signature
         arguments = {name: _argument(kinds[name], value) for name, value in zip(kinds, values, strict=True)}
-        launches[self.source.name] += 1
+        launches.append(self.variant)
         simulated.counters.operators += 1
         with _language, _interpreting():
             interpreter.interpreter_builder.set_grid_dim(x, y, z)

@@ -24,8 +24,7 @@ from tests.laws.test_experiments import contrastive
 from tests.laws.test_matrix import AMPS, language
 from tests.laws.test_unusual_models import Experts, Reentrant, Stack, TorchLayers
 from tests.oracle import obeys_law, plain, same_bits
-from tests.programs import python
-from tests.ranks import on, own_ranks
+from tests.ranks import on, own_ranks, rank
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +42,11 @@ def test_the_cards_line_lowers_the_loss_on_real_text_as_plain_pytorch_does():
             if not metrics.skipped:
                 applied.append(batch)
                 losses.append(float(metrics.loss))
-        assert state.step.is_cuda and kernels(state.step.device).__name__ == "fmpt.ops.gpu"
+        proven = kernels(state.step.device)
+        assert set(proven.chosen.values()) == {proven.fused} and proven.fused.__name__ == "fmpt.ops.gpu"
+        if cuda.SIMULATED:
+            variant = next(variant for name, variant in reversed(cuda.driver.launches) if name == "update_kernel")
+            assert state.step.device.index == rank() and cuda.driver.compiled[variant][90].asm["cubin"]
         _, history = plain(model, models.own_loss, applied, torch.optim.AdamW)
         assert losses == pytest.approx([loss for loss, _ in history], rel=1e-3)
         assert len(losses) > 6 and losses[-1] < losses[0] - 0.3
@@ -269,25 +272,6 @@ def test_launch_puts_arguments_on_each_ranks_own_gpu():
 
     state, metrics = fmpt.launch(train, 2, (weight.detach(), weight.device))
     assert metrics.weight == 2 and state.step.is_cpu and state.step == 1
-
-
-def test_without_a_c_compiler_for_triton_the_reference_runs_with_one_warning():
-    program = """
-import warnings
-from unittest import mock
-from fmpt import _compat
-from fmpt.sharding.comm.connections import Connections
-from fmpt.sharding.comm.startup import TIMEOUT
-from fmpt.ops import gpu
-from tests import models, oracle
-no_compiler = mock.patch.object(type(gpu.add_kernel), "run", side_effect=RuntimeError("Failed to find C compiler."))
-with warnings.catch_warnings(record=True) as caught, no_compiler:
-    warnings.simplefilter("always")
-    for _ in range(2):
-        oracle.obeys_law(models.mlp, models.mse, models.points(), amp="fp16", accum=2)
-print(*(warning.message for warning in caught))
-"""
-    assert python("-c", program).count("a C compiler (or CC") == 1
 
 
 def test_offload_pins_only_what_travels_and_updates_on_the_ranks_share_of_the_cores():

@@ -100,8 +100,7 @@ def test_a_write_that_begins_later_is_refused_too_and_asking_for_an_address_is_n
     state, _ = step(step(step.init(models.mlp()), BATCH, False)[0], BATCH, False)
     before = copy.deepcopy(state)
     with pytest.raises(fmpt.ModelError, match=r"0\.weight in place"):
-        for _ in range(2 if state.step.is_cuda else 1):  # a GPU is not waited for, and so tells a call late
-            step(state, BATCH, True)
+        step(state, BATCH, True)
     assert same_bits(state, before)
 
 

@@ -1,77 +1,137 @@
-"""The Triton kernels: compiled for three architectures, and run on the CUDA device, real or simulated."""
+"""The Triton kernels on the CUDA device, real or simulated, and how each variant proves itself before it is used."""
 
-import inspect
+import contextlib
 import re
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 
-from fmpt.ops import kernels
-from fmpt.ops.operands import TILE, Rule, Settings, Update
+import fmpt
+from fmpt.ops import kernels, reference
+from fmpt.ops.operands import Rule, Settings, Update
+from fmpt.ops.proven import Proven
+from tests import cuda, models
 from tests.ops.cases import CHECKS, coefficients
+from tests.oracle import obeys_law
 
 triton = pytest.importorskip("triton")
-UPDATES = [  # a rule, the compute dtype, the number of the master's codec, and whether moments have 8 bits
-    (Rule.SGD, "*fp32", 0, False),
-    (Rule.MOMENTUM, "*fp16", 2, False),
-    (Rule.ADAM, "*bf16", 0, False),
-    (Rule.ADAMW, "*bf16", 1, True),
-    (Rule.LION, "*fp16", 1, True),
-]
-
-
-def compiled(kernel, arch, types, constants):
-    from triton.backends.compiler import GPUTarget
-
-    from fmpt.ops.gpu import WARPS
-
-    names = list(inspect.signature(kernel.fn).parameters)
-    signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in names}
-    aligned = {(at,): [["tt.divisibility", 16]] for at, name in enumerate(names) if signature[name][0] in "*i"}
-    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-    return triton.compile(source, GPUTarget("cuda", arch, 32), {"num_warps": WARPS}).asm["ptx"]
-
-
-@pytest.mark.parametrize("arch", [70, 80, 90])
-@pytest.mark.sweep(every=2)
-def test_compiles_with_wide_loads_and_64_bit_offsets(arch):
-    from fmpt.ops import gpu
-
-    types = {"n": "i64", "sums": "*fp64", "tiles": "*i64", "live": "*i1", "count": "*i64"}
-    programs = []
-    for rule, dtype, master, moments in UPDATES:
-        constants = {"RULE": int(rule), "MASTER": master, "MEAN": 3 * moments, "SQUARE": 4 * moments, "CAST": True}
-        constants |= {"IN_PLACE": moments, "BLOCKS": TILE // 64}
-        slots = {"master": ["*fp32", "*i8", "*i16"][master], "master_blocks": "*i64"}
-        slots |= {"mean": "*i8", "square": "*u8"} if moments else {}
-        pointers = {"params": dtype, "old_params": dtype, "grad": dtype, "settings": "*fp64"}
-        pointers |= slots | {f"new_{name}": kind for name, kind in slots.items()}
-        programs.append(compiled(gpu.update_kernel, arch, types | pointers, constants))
-    for moments, dtype in enumerate(["*fp32", "*fp16", "*bf16"]):
-        programs.append(
-            compiled(gpu.add_kernel, arch, types | {"values": dtype}, {"TERMS": 3, "FIRST": not moments, "BLOCK": TILE})
-        )
-        programs.append(compiled(gpu.squares_kernel, arch, types | {"values": dtype}, {"BLOCK": TILE}))
-        flags = {"CAPPED": moments == 1, "WEIGHTED": moments == 2, "SUMMARISE": moments != 1, "PULL": True}
-        pointers = {"logits": dtype, "labels": "*i64", "scale": "fp32", "cap": "fp32"}
-        programs.append(compiled(gpu.softmax_kernel, arch, pointers, {"CLASSES": 65536, **flags, "BLOCK": TILE}))
-    for ptx in programs:
-        assert f".target sm_{arch}" in ptx
-        assert re.search(r"ld\.global\S*\.v4\.b32", ptx)
-        assert re.search(r"(shl\.b64|mul\.wide\.[su]32|mad\.wide\.[su]32)", ptx)
+GPU = torch.device("cuda", 0)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("check", CHECKS)
 def test_gpu_matches_reference(check):
-    device = torch.device("cuda")
-    assert kernels(device).__name__ == "fmpt.ops.gpu"
-    check(kernels(device), device)
+    check(kernels(GPU), GPU)
+    assert set(kernels(GPU).chosen.values()) == {kernels(GPU).fused}
+
+
+@contextlib.contextmanager
+def unproven():
+    """As in a new process."""
+    with mock.patch.multiple(kernels(GPU), chosen={}, _told=set()):
+        yield kernels(GPU)
+
+
+def train_in_every_kernel():
+    batches, settings = models.text(2, rows=4), {"amp": "fp16", "accum": 2, "fuse": True, "weight": fmpt.count_tokens}
+    obeys_law(lambda: models.gpt2(n_layer=1), models.own_loss, batches, **settings)
+
+
+@pytest.mark.gpu(simulated=True)
+def test_a_step_launches_only_binaries_that_were_proved_and_that_build_for_each_architecture():
+    launched = cuda.driver.launches
+    proved, prove = set(), Proven._fault_of
+
+    def proving(self, variant):
+        before = len(launched)
+        fault = prove(self, variant)
+        proved.update(list(launched)[before:])
+        return fault
+
+    launched.clear()
+    with unproven(), mock.patch.object(Proven, "_fault_of", proving):
+        train_in_every_kernel()
+        step = fmpt.build_step(models.mse, amp="bf16", compact=True, donate=True, accum=2)
+        step(step.init(models.mlp(width=7)), models.points()[0])
+    assert set(launched) == proved
+    assert {name for name, _ in launched} == {f"{name}_kernel" for name in ["add", "pack", "squares", "update", "softmax"]}
+    for name, variant in set(launched):
+        for arch, kernel in cuda.driver.compiled[variant].items():
+            assert kernel.asm["cubin"] and f".target sm_{arch}" in kernel.asm["ptx"]
+            assert re.search(r"shl\.b64|mul\.wide\.[su]32|mad\.wide\.[su]32", kernel.asm["ptx"])
+            if name in ("update_kernel", "squares_kernel"):
+                assert re.search(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"])
+
+
+@pytest.mark.gpu(simulated=True)
+def test_the_simulation_takes_tritons_own_binder_and_checks_addresses():
+    @triton.jit
+    def kernel(params):
+        pass
+
+    @triton.jit
+    def sound(values):
+        pass
+
+    with pytest.raises(TypeError):
+        kernel[(1,)](torch.zeros(1, device=GPU))
+    with pytest.raises(ValueError, match="memory of the host"):
+        sound[(1,)](torch.zeros(1))
+
+
+def slightly_wrong(real):
+    def update(shard, rule, coefficients):
+        real(shard, rule, coefficients._replace(lr=coefficients.lr * 1.01))
+
+    return update
+
+
+def without_a_compiler(real):
+    return mock.Mock(side_effect=RuntimeError("Failed to find C compiler."))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("broken", "fault", "cause"),
+    [
+        (["update"], slightly_wrong, "disagrees with plain PyTorch"),
+        (["softmax"], lambda real: lambda job: None, "disagrees with plain PyTorch"),
+        (
+            ["add", "pack", "squares", "update", "softmax"],
+            without_a_compiler,
+            "RuntimeError: Failed to find C compiler",
+        ),
+    ],
+)
+def test_a_variant_that_raises_or_disagrees_gives_way_with_one_warning(broken, fault, cause):
+    with unproven() as proven, warnings.catch_warnings(record=True, action="always") as caught:
+        with mock.patch.multiple(proven.fused, **{name: fault(getattr(proven.fused, name)) for name in broken}):
+            train_in_every_kernel()
+        gave_way = {type(variant).__name__ for variant, chosen in proven.chosen.items() if chosen is reference}
+    (message,) = [str(each.message) for each in caught if each.category is RuntimeWarning]
+    assert cause in message and gave_way == {f"{name.title()}Kernel" for name in broken}
+
+
+@pytest.mark.gpu
+def test_a_lack_of_memory_or_a_ban_on_waiting_does_not_condemn_a_kernel():
+    values = torch.ones(64, device=GPU)
+    with unproven() as proven:
+        full = mock.patch.object(proven.fused, "squares", side_effect=torch.OutOfMemoryError)
+        with full, pytest.raises(torch.OutOfMemoryError):
+            proven.squares([values])
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            total = proven.squares([values])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert total == 64 and list(proven.chosen.values()) == [proven.fused]
 
 
 @pytest.mark.gpu(simulated=False)
 def test_gpu_offsets_beyond_32_bits():
-    size, device = 2**31 + 128, torch.device("cuda")
+    size, device = 2**31 + 128, GPU
     if torch.cuda.mem_get_info()[0] < 11 * size:
         pytest.skip("needs 22 GiB of GPU memory")
     master, grad = torch.zeros(size, device=device), torch.zeros(size, device=device)

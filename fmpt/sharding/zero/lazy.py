@@ -54,7 +54,8 @@ class Lazy(Tensor):
         """Make this very tensor a parameter."""
         mark_as_parameter(self)
         if requires_grad:
-            self.requires_grad = True
+            with as_plain_tensors():
+                self.requires_grad = True
         return self
 
     def values(self) -> Tensor:

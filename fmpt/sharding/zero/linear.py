@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fmpt._compat import any_transform_is_on, direct_apply, forward_mode_is_on, saved_tensors_are_hooked
+from fmpt._compat import any_transform_is_on, direct_apply, forward_mode_is_on, saved_tensors_are_hooked, view_base
 
 _PLAIN = Tensor, nn.Parameter
 
@@ -41,7 +41,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
-        return F.linear(input, weight.values_for_a_kernel(), bias).data  # autograd refuses to write to a view made here
+        product = F.linear(input, weight.values_for_a_kernel(), bias)
+        return product if view_base(product) is None else product.data  # autograd refuses writes to a view made here
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:

@@ -1,7 +1,7 @@
 """Sums gradients in fp32 over the data ranks, a bucket at a time, while backward goes on."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -90,22 +90,23 @@ class Reducer:
         """Get ready for one microbatch's backward."""
         self._sending = self.group.size > 1 and (self.each_microbatch or last)
 
-    def take(self, weight: Weight, grad: Tensor) -> None:
+    def take(self, weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:
+        """Take gradients of one bucket, and send what is then ready."""
         if not self._sending:
-            self.local.add(weight, grad)
+            self.local.add(weights, grads)
             return
+        bucket, indices = self.layout.buckets[weights[0].bucket], [weight.index for weight in weights]
         # A second gradient, as reentrant checkpointing gives, is grouped alike whether or not the first has left yet.
-        if self._is_full(weight.bucket) or (self.each_microbatch and weight.index in self.local.filled):
-            self.sequencer.need(Op(Kind.REDUCE, 0, weight.bucket))
-        self.local.add(weight, grad)
-        if weight.bucket not in self._awaited:
-            self._awaited[weight.bucket] = set(self.layout.buckets[weight.bucket].indices)
-        self._awaited[weight.bucket].discard(weight.index)
+        if self._is_full(bucket.index) or (self.each_microbatch and not self.local.filled.isdisjoint(indices)):
+            self.sequencer.need(Op(Kind.REDUCE, 0, bucket.index))
+        self.local.add(weights, grads)
+        if bucket.index not in self._awaited:
+            self._awaited[bucket.index] = set(bucket.indices)
+        self._awaited[bucket.index].difference_update(indices)
         self._send_ready()
 
     def flush(self) -> None:
         """After a backward: send whatever is still open."""
-        self.local.settle()
         if not self._sending:
             return
         self._awaited = {index: set() for index in self.local.open}
@@ -173,7 +174,7 @@ class Reducer:
     def drop(self) -> None:
         while self._in_flight:
             self._in_flight.popleft().wait()
-        self.local.drop()
+        self.local.open.clear()
         self._sums.clear()
 
     def _outgoing(self, op: Op) -> Tensor:

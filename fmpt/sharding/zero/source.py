@@ -14,7 +14,7 @@ Fetch = Callable[[], Tensor]
 
 
 class Source:
-    """`fetch` gives the whole, contiguous weight. While that is held, `alias` is over its memory and does not own it."""
+    """`fetch` gives the whole, contiguous weight. While that is held, `alias` is a view that does not own it."""
 
     held: Tensor | None = None
     alias: Tensor | None = None
