@@ -5,7 +5,7 @@ import platform
 import sys
 import warnings
 
-NEEDED = "torch triton transformers peft optree einops numpy safetensors xxhash cloudpickle tqdm"
+NEEDED = "torch triton transformers peft optree einops numpy safetensors xxhash cloudpickle tqdm psutil"
 FOR_THE_TESTS = "pytest pytest-timeout hypothesis matplotlib"
 
 

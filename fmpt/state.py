@@ -59,7 +59,6 @@ class _Field(Generic[T]):
         return fields[self.name]
 
 
-@optree.register_pytree_node_class(namespace="fmpt")
 class State(Reported):
     """Everything that training changes. Make one with `step.init`, and changed copies with `replace`."""
 
@@ -145,6 +144,9 @@ class State(Reported):
     @classmethod
     def __tree_unflatten__(cls, static: Static, values: Iterable[Any]) -> "State":
         return cls(static, dict(zip(FIELDS, values, strict=True)), trusted=False)
+
+
+optree.register_pytree_node(State, State.__tree_flatten__, State.__tree_unflatten__, namespace="fmpt")
 
 
 def require_state(value: object, call: str) -> State:

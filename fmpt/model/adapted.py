@@ -82,7 +82,7 @@ class Adapted:
     def adapts_a_tied_weight(self) -> bool:
         """Merging then gives its names different values."""
         tied = [entry.name for entry in self.base.entries if len(entry.names) > 1]
-        return any(self.names[name] != dotted(self.prefix, name) for name in tied)
+        return any(dotted(self.prefix, name) not in self.index.weights for name in tied)
 
     def _is_touched(self, block: str) -> bool:
         return set(self.own_names(block)) != {dotted(self.prefix, name) for name in self.groups[block]}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fmpt._compat import own_buffers, own_initialisers, own_parameters, version
 from fmpt.errors import ModelError, listing
-from fmpt.integrations.huggingface import layers
+from fmpt.integrations.huggingface import constants, layers
 from fmpt.model.blocks import find_blocks
 from fmpt.model.copying import copy_model
 from fmpt.model.index import ModelIndex
@@ -42,6 +42,11 @@ def initialise(template: Template, wanted: Collection[str], seed: int) -> Iterat
                 missed.append(name)
             else:
                 yield name, values.detach()
+    with rng.borrowed(HOST) as reseed, HOST:
+        reseed(seed)
+        constructed = constants.values(index.modules, missed)
+    yield from constructed.items()
+    missed = [name for name in missed if name not in constructed]
     if missed:
         raise ModelError(
             f"No values for {listing(missed)}: they are on the meta device, no file of weights holds them, and no "

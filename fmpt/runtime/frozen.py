@@ -16,7 +16,6 @@ def refuse_change(*args: Any, **kwargs: Any) -> NoReturn:
     raise _Immutable("A state is immutable. Make a changed copy with state.replace(field=value).")
 
 
-@optree.register_pytree_node_class(namespace="fmpt")
 class Frozen(dict[str, Any]):
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = refuse_change
 
@@ -30,3 +29,6 @@ class Frozen(dict[str, Any]):
     @classmethod
     def __tree_unflatten__(cls, keys: tuple[str, ...], values: Iterable[Any]) -> "Frozen":
         return cls(zip(keys, values, strict=True))
+
+
+optree.register_pytree_node(Frozen, Frozen.__tree_flatten__, Frozen.__tree_unflatten__, namespace="fmpt")

@@ -10,7 +10,7 @@ from torch import Tensor
 from fmpt.checkpoint.pretrained import Pretrained, Read
 from fmpt.checkpoint.stored import Stored
 from fmpt.errors import listing
-from fmpt.integrations.huggingface import adapters, folders
+from fmpt.integrations.huggingface import adapters, constants, folders
 from fmpt.model.adapted import Adapted
 from fmpt.model.initialisers import initialise
 from fmpt.model.template import Template
@@ -103,6 +103,7 @@ class UnderAnAdapter(Sources):
 
 def sources(template: Template, weights: Path | None) -> Sources:
     stored = None if weights is None else Stored(weights)
+    constants.fill_attributes(template.index.modules, template.index.tensors.values())
     if not adapters.is_adapted(template.index.model):
         return Sources(template, stored)
     if stored is not None and not stored.blanks.keys().isdisjoint(_only_under_the_adapter(template)):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fmpt.errors import ConfigError, listing, require_count, require_kind, require_path
 from fmpt.integrations.bitsandbytes import as_ordinary
+from fmpt.integrations.huggingface import versions
 from fmpt.model.blocks import is_at_or_below, no_match
 from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
@@ -80,6 +81,8 @@ def _notes(template: Template, layout: Layout) -> Iterator[str]:
             "The model is in eval mode, so dropout is off and BatchNorm keeps its statistics. from_pretrained leaves "
             "it so. Pass model.train() unless you mean that."
         )
+    for root in template.index.roots.values():
+        yield from versions.notes(root)
     if template.doubles:
         yield f"{listing(template.doubles, 4)} are float64, and are held and trained in float32."
 

@@ -18,7 +18,6 @@ from fmpt.sharding.mesh import GRID, PIPE, SHARD
 from fmpt.sharding.tensor import split
 
 
-@optree.register_pytree_node_class(namespace="fmpt")
 class Flat(Mapping[str, Tensor]):
     """This rank's part of each weight, by name: in its own shape, or flat where it is sharded.
 
@@ -187,6 +186,9 @@ class Flat(Mapping[str, Tensor]):
         new._stored, new._leaves = None, tuple(leaves)
         new.lease = Lease(leaf for leaf in new._leaves if type(leaf) is Tensor and not leaf.is_sparse)
         return new
+
+
+optree.register_pytree_node(Flat, Flat.__tree_flatten__, Flat.__tree_unflatten__, namespace="fmpt")
 
 
 def is_flat(node: object) -> bool:

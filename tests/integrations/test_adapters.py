@@ -225,6 +225,14 @@ def test_merging_into_a_tied_weight_unties_it(tmp_path):
     torch.testing.assert_close(logits(base(tmp_path), batch), fmpt.apply(state, logits, batch))
 
 
+def test_merging_keeps_the_tie_of_a_module_that_is_held_twice(tmp_path):
+    model = models.mlp()
+    model.append(model[2])
+    fmpt.export(fmpt.build_step(models.mse).init(lora(model, target_modules=["0"])), tmp_path, merge=True)
+    merged = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert "2.weight" in merged and "5.weight" not in merged
+
+
 def test_an_adapter_that_transformers_has_added(home, tmp_path):
     model, batch = blank(home), batch_for("LORA")
     model.add_adapter(peft.LoraConfig(r=4, target_modules=["q_proj"]))

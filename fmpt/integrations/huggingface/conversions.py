@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fmpt.integrations.huggingface import is_from
+from fmpt.errors import ModelError, listing
+from fmpt.integrations.huggingface import is_from, transformers4
+from fmpt.integrations.huggingface.versions import is_from_transformers_4, release
 
 # Older files hold these buffers, which are worked out now. from_pretrained passes over them too.
 _ONCE_STORED = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
@@ -28,6 +30,8 @@ class Conversion:
         for key, pattern in self.patterns.items():
             converter.add_tensor(self.name, key, pattern, read(key))
         made = converter.convert(self.name, model=self.model, config=self.model.config)
+        if isinstance(made, tuple):  # transformers 5.0 gives its errors too
+            made = made[0]
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
 
@@ -40,6 +44,8 @@ def match(model: Any, keys: Iterable[str], tensors: Mapping[str, Tensor]) -> Mat
     """Where the stored `keys` belong among the model's `tensors`."""
     if not is_from(model, "transformers"):
         return Matching({key: key for key in keys}, [])
+    if is_from_transformers_4(model):
+        return Matching(_by_name(transformers4.names_in_model(model, keys, tensors)), [])
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -55,17 +61,40 @@ def match(model: Any, keys: Iterable[str], tensors: Mapping[str, Tensor]) -> Mat
             name, pattern = key, None
         if pattern is not None and name in tensors:
             conversions.setdefault(name, Conversion(model, by_pattern[pattern], name)).patterns[key] = pattern
-        elif name in renamed:
-            renamed[f"{key} (a second {name})"] = key
         else:
-            renamed[name] = key
-    return Matching(renamed, list(conversions.values()))
+            renamed[key] = name
+    if release("transformers") == (5, 0):
+        _require_tied(model, tensors, set(renamed.values()))
+    return Matching(_by_name(renamed), list(conversions.values()))
+
+
+def _require_tied(model: Any, tensors: Mapping[str, Tensor], stored: Collection[str]) -> None:
+    """A weight that the file leaves out because of a tie would otherwise start at random."""
+    ties = [(name, leader) for name, leader in model.all_tied_weights_keys.items() if leader in stored]
+    if loose := [name for name, leader in ties if name not in stored and tensors.get(name) is not tensors.get(leader)]:
+        raise ModelError(
+            f"The config ties {listing(loose)}, but transformers 5.0 makes no ties on the meta device. Call "
+            'model.tie_weights() after building the model, or run: pip install "transformers>=5.1"'
+        )
+
+
+def _by_name(renamed: Mapping[str, str]) -> dict[str, str]:
+    """The keys by their names. Of two with one name, the second gets a name that no model has."""
+    keys: dict[str, str] = {}
+    for key, name in renamed.items():
+        if name in keys:
+            keys[f"{key} (a second {name})"] = key
+        else:
+            keys[name] = key
+    return keys
 
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Some of the model's tensors as `save_pretrained` stores them. Those of one block must come together."""
     if not is_from(model, "transformers"):
         return tensors
+    if is_from_transformers_4(model):
+        return transformers4.as_stored(model, tensors)
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, tensors)
@@ -81,6 +110,8 @@ def has_no_use_for(model: Any, name: str) -> bool:
 def does_not_expect(model: Any, name: str) -> bool:
     """Whether the model says that a file may lack this tensor."""
     unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    if is_from_transformers_4(model) and release("transformers") < (4, 52):
+        unsaved = ()  # no initialiser remakes Marian's positions there, so the user must hear that they are new
     return name in unsaved or _among(name, getattr(model, "_keys_to_ignore_on_load_missing", None) or ())
 
 
@@ -91,6 +122,8 @@ def unsaved(model: Any, ties: Iterable[tuple[str, ...]], trained: Collection[str
     if not is_from(model, "transformers"):
         return {name for names in ties for name in names[1:]}
     left_out = {name for name in getattr(model, "_keys_to_ignore_on_save", None) or () if name not in trained}
+    if is_from_transformers_4(model):
+        return left_out | transformers4.tied_on_loading(model, ties)
     leaders = getattr(model, "all_tied_weights_keys", {})
     for names in ties:
         left_out.update(name for name in names if leaders.get(name) in names)

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from fmpt.errors import CheckpointError, ConfigError
-from fmpt.integrations.huggingface import is_from
+from fmpt.integrations.huggingface import is_from, transformers4
+from fmpt.integrations.huggingface.versions import is_from_transformers_4
 
 WEIGHTS = TRANSFORMERS, DIFFUSERS = "model.safetensors", "diffusion_pytorch_model.safetensors"
 _GENERATION = "generation_config.json"
@@ -29,12 +30,15 @@ def write_configs(model: Any, folder: Path, dtype: torch.dtype, untied: bool) ->
     config.architectures, config.dtype = [type(model).__name__], dtype
     if untied and not config.is_encoder_decoder:  # T5 reads more into this setting
         config.tie_word_embeddings = False
+    generation = copy.deepcopy(getattr(model, "generation_config", None))
+    if is_from_transformers_4(model):
+        transformers4.amend_configs(model, config, generation, untied)
     if getattr(model, "_auto_class", None):  # its code is not transformers' own, and travels with it
         from transformers.dynamic_module_utils import custom_object_save
 
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
-    if generation := getattr(model, "generation_config", None):
+    if generation:
         generation.to_json_file(folder / _GENERATION)
 
 
