@@ -271,7 +271,7 @@ def is_inside_an_autograd_function() -> bool:
 
 def direct_apply(function: Any) -> Callable[..., Any]:
     """An autograd Function's `apply` without torch's Python in front, which serves only `torch.func`."""
-    return super(_SingleLevelFunction, function).apply  # type: ignore[misc]
+    return super(_SingleLevelFunction, function).apply
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A library's own kernels read weights by address: wherever those live, in the dtype that they claim, without a copy."""
+"""A library's own kernels read weights by address: wherever those live, in the dtype that they claim, with no copy."""
 
 import copy
 import ctypes

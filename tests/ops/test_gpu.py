@@ -56,7 +56,9 @@ def test_a_step_launches_only_binaries_that_were_proved_and_that_build_for_each_
         step = fmpt.build_step(models.mse, amp="bf16", compact=True, donate=True, accum=2)
         step(step.init(models.mlp(width=7)), models.points()[0])
     assert set(launched) == proved
-    assert {name for name, _ in launched} == {f"{name}_kernel" for name in ["add", "pack", "squares", "update", "softmax"]}
+    assert {name for name, _ in launched} == {
+        f"{name}_kernel" for name in ["add", "pack", "squares", "update", "softmax"]
+    }
     for name, variant in set(launched):
         for arch, kernel in cuda.driver.compiled[variant].items():
             assert kernel.asm["cubin"] and f".target sm_{arch}" in kernel.asm["ptx"]

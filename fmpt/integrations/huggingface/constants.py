@@ -56,7 +56,7 @@ def _follows_from_its_config(module: nn.Module) -> bool:
 def _without_weights(model: Any) -> nn.Module:
     from transformers.modeling_utils import no_init_weights
 
-    with no_init_weights(), register_module_parameter_registration_hook(_blank):
+    with no_init_weights(), register_module_parameter_registration_hook(_blank):  # type: ignore[arg-type]
         return type(model)(copy.deepcopy(model.config))
 
 

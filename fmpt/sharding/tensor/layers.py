@@ -58,7 +58,7 @@ class SplitWeight(Lazy):
         return _Handles(self.register_hook(hook), self.leaf.register_hook(on_own_part))
 
     @classmethod
-    def __torch_function__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         with as_plain_tensors():
             if op is Tensor.register_hook:
                 return args[0].hook_each_use(*args[1:], **(kwargs or {}))
