@@ -19,6 +19,7 @@ PARTS = {
     "kernels": "benchmarks.update",
     "law": "pytest -q --tb=short --disable-warnings -rfEs -p no:cacheprovider",
     "levels": "benchmarks.levels",
+    "host": "benchmarks.host_time --rounds 9",
     "finetune": "benchmarks.finetune --parts ragged memory --models qwen2",
     "gpt2": "benchmarks.compiled --model gpt2-124m",
     "llama": "benchmarks.compiled --model llama-400m",

@@ -26,12 +26,13 @@ from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.mesh import Mesh
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+LAYERS = 2 if common.SMALL else 32
 CASES = [(0, 1, "none"), (3, 2, "queued"), (3, 2, "real")]  # the level, the ranks, and their messages
 
 
-def thin_llama(adapted, layers=32):
+def thin_llama(adapted):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": layers, "vocab_size": 256}
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": LAYERS, "vocab_size": 256}
     config = transformers.LlamaConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, use_cache=False)
     model = transformers.LlamaForCausalLM(config)
     if adapted:
@@ -42,7 +43,7 @@ def thin_llama(adapted, layers=32):
 def runs(adapted, zero, precision):
     """The bare passes have weights in the compute dtype already, and neither an update nor messages."""
     device, dtype = compute_device(), DTYPES[precision]
-    model, ids = thin_llama(adapted, 2 if common.SMALL else 32), torch.arange(8).view(1, 8)
+    model, ids = thin_llama(adapted), torch.arange(8).view(1, 8)
     bare_model, bare_ids = copy.deepcopy(model).to(device, dtype), ids.to(device)
     weights = [weight for weight in bare_model.parameters() if weight.requires_grad]
     step = fmpt.build_step(common.loss_fn, amp=None if precision == "fp32" else precision, zero=zero, donate=True)

@@ -60,7 +60,7 @@ from fmpt.transforms import (
 sys.modules["fmpt.schedules"] = schedules  # so that `from fmpt.schedules import cosine` works
 sys.modules["fmpt.callbacks"] = callbacks
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 __all__ = [
     "Attached", "BatchError", "CheckpointError", "ConfigError", "DivergedError", "Error", "Grads", "LossError",
     "Metrics", "Microbatches", "ModelError", "RankError", "State", "StateError", "Step", "Sum", "Transform",

@@ -79,6 +79,7 @@ def test_a_tie_holds_unless_the_file_has_two_values(differs, adapted, tmp_path):
         start = peft.get_peft_model(start, peft.LoraConfig(target_modules=["q_proj"]))
     state, prefix = STEP.init(start, weights=tmp_path), "base_model.model." * adapted
     assert (f"{prefix}lm_head.weight" in list(state.params)) == differs
+    assert adapted or set(state.master) == set(state.params)
     fmpt.export(state, tmp_path / "again", merge=adapted)
     torch.testing.assert_close(type(model).from_pretrained(tmp_path / "again").state_dict(), model.state_dict())
 

@@ -1,4 +1,4 @@
-"""What a step costs on GPUs, in launches and messages, as ranks are added."""
+"""What a step costs on GPUs, in launches, waits and messages."""
 
 from unittest import mock
 
@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import fmpt
+from benchmarks import host_time
 from fmpt.model.template import Template
 from fmpt.sharding.mesh import Mesh
 from fmpt.sharding.packing import PIECE
 from fmpt.step import recipe_of
-from tests import models
+from tests import cuda, models
 from tests.laws.test_unusual_models import Stack
 from tests.oracle import obeys_law
 from tests.ranks import on, world
@@ -18,16 +19,48 @@ from tests.ranks import on, world
 
 def cost(**settings):
     """Of one step: Triton launches, buckets, and NCCL's collectives."""
-    from fmpt.ops import gpu
     from tests.cuda import nccl
 
     step, batch = fmpt.build_step(models.mse, amp="bf16", **settings), models.points()[0]
     state, _ = step(step.init(Stack(count=6)), batch)
-    kernel = type(gpu.add_kernel)
     nccl.log.clear()
-    with mock.patch.object(kernel, "run", autospec=True, side_effect=kernel.run) as launch:
-        step(state, batch)
-    return launch.call_count, len(state.master.buckets), list(nccl.log)
+    cuda.driver.launches.clear()
+    step(state, batch)
+    return len(cuda.driver.launches), len(state.master.buckets), list(nccl.log)
+
+
+def launches_and_waits(run):
+    """Of the second run: all operators on the device, and the host's waits for them."""
+    counters = cuda.simulated.counters
+    run()
+    launches, waits = counters.operators, counters.waits
+    run()
+    return counters.operators - launches, counters.waits - waits
+
+
+@pytest.mark.gpu(simulated=True)
+@pytest.mark.real_buckets
+@pytest.mark.parametrize(("ranks", "zero"), [(1, 0), (2, 3)])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_step_adds_few_launches_to_forward_and_backward_and_no_wait(ranks, zero, adapted):
+    def run():
+        with mock.patch.object(host_time, "LAYERS", 4):
+            runs = host_time.runs(adapted, zero, "fp32")
+        return [launches_and_waits(runs[name]) for name in ("fmpt", "bare")]
+
+    (ours, our_waits), (bare, bare_waits) = on(ranks, run)[0]
+    print("COUNTS", ours, our_waits, bare, bare_waits)
+    assert ours - bare <= 0 and our_waits == bare_waits
+
+
+@pytest.mark.gpu(simulated=True)
+def test_fuse_waits_once_in_a_microbatch():
+    def waits(fuse):
+        step = fmpt.build_step(models.own_loss, fuse=fuse, accum=3, weight=fmpt.count_tokens)
+        state = step.init(models.gpt2(n_layer=1))
+        return launches_and_waits(lambda: step(state, models.text(1, rows=3)[0]))[1]
+
+    assert waits(True) - waits(False) == 3
 
 
 @pytest.mark.gpu(simulated=True)

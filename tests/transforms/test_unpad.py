@@ -74,6 +74,21 @@ def test_the_gradient_is_the_same(ranks, settings):
     law_on(ranks, models.gpt2, models.own_loss, batches, unpad=True, fuse=True, weight=fmpt.count_tokens, **settings)
 
 
+@pytest.mark.parametrize(("unpad", "has_another_kernel"), [(True, True), (False, True), (True, False)])
+def test_attention_leaves_cudnn_which_would_plan_for_each_new_shape(unpad, has_another_kernel):
+    flags, seen = torch.backends.cuda, []
+
+    def loss_fn(model, batch):
+        seen.append(flags.cudnn_sdp_enabled())
+        return models.own_loss(model, batch)
+
+    step, kinds = fmpt.build_step(loss_fn, unpad=unpad), torch.nn.attention.SDPBackend
+    allowed = [kinds.MATH, kinds.CUDNN_ATTENTION] + [kinds.EFFICIENT_ATTENTION] * has_another_kernel
+    with torch.nn.attention.sdpa_kernel(allowed):
+        step(step.init(models.gpt2()), padded([3, 5]))
+        assert seen == [not (unpad and has_another_kernel)] and flags.cudnn_sdp_enabled()
+
+
 def test_a_classifier_finds_its_last_token_in_rows_that_have_grown():
     def run():
         torch.manual_seed(0)

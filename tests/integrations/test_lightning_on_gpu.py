@@ -1,0 +1,32 @@
+"""One Lightning script on CUDA, with and without fmpt."""
+
+import pytest
+import torch
+
+from tests.ranks import on, rank
+
+pytest.importorskip("lightning")
+from tests.integrations.test_lightning import Classifier, assert_alike, script
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]
+
+
+class OnItsGpu(Classifier):
+    def training_step(self, batch, batch_idx):
+        assert batch[0].device == self.device == torch.device("cuda", torch.cuda.current_device())
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layouts", "precision", "tolerance"),
+    [(1, [{}], "16-mixed", 5e-3), (2, [{}, {"zero": 3}], "32-true", 2e-5)],
+)
+def test_the_same_weights_logs_rates_and_steps(ranks, layouts, precision, tolerance, tmp_path):
+    def run():
+        options = {"accelerator": "cuda", "precision": precision, "max_epochs": 1}
+        want = script(None, tmp_path, OnItsGpu, **options)
+        assert want["steps"] == {1: 5, 2: 3}[ranks]
+        for keywords in layouts:
+            assert_alike(script(keywords, tmp_path, OnItsGpu, **options), want, tolerance)
+
+    on(ranks, run)
