@@ -69,7 +69,8 @@ class Adapted:
 
     def merged(self, block: str, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The base's tensors in one block, or `OUTSIDE`, from the `values` that are needed for that."""
-        others = [self.index.modules[dotted(self.prefix, other)] for other in self.blocks if other != block]
+        modules = {each: self.index.modules[dotted(self.prefix, each)] for each in self.blocks}
+        others = [module for module in modules.values() if module is not modules.get(block)]
         # Merging writes in place, and must not reach another layer through a tie.
         copied = filled(self.index.model, {name: tensor.clone() for name, tensor in values.items()}, others)
         try:

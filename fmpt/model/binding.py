@@ -57,7 +57,7 @@ class Binding:
         self._viewing: list[Tensor] = []
         self._addresses: list[int] = []
         self._addressed = addressed
-        self._residents: list[Resident] = []
+        self._residents: list[tuple[Weight, Resident]] = []
 
     def views(self, bucket: Bucket, whole: Stored) -> list[Tensor]:
         """The bucket's weights, in a copy of `whole` that costs nothing unless it is written."""
@@ -76,8 +76,9 @@ class Binding:
     def _never_copied(self, bucket: Bucket, views: list[Tensor]) -> list[Tensor]:
         found: list[Tensor] = []
         for weight, form, view in zip(bucket.weights, bucket.blanks, views, strict=True):
-            self._residents.append(Resident(view, weight.name, may_write=not self._addressed.training))
-            found.append(Lazy(form, self.layout.device, self._residents[-1]))
+            resident = Resident(view, weight.name)
+            self._residents.append((weight, resident))
+            found.append(Lazy(form, self.layout.device, resident))
         return found
 
     def lazy(self, bucket: Bucket, fetch: Callable[[Weight], Tensor]) -> list[Tensor]:
@@ -133,10 +134,13 @@ class Binding:
 
         A write through `.data` or a `_foreach` operator shows only so. So does a kernel that just asks for an address.
         """
+        flags = {}
+        for weight, resident in self._residents:
+            if resident.before is not None:
+                flags[weight] = _differ(resident.whole(), resident.before)
         addresses = list(map(storage_address, self._viewing))
         if addresses == self._addresses:
-            return {}
-        flags = {}
+            return flags
         for weight, leaf, old, new in zip(self._viewed, self._viewing, self._addresses, addresses, strict=True):
             if old != new:
                 flags[weight] = _differ(leaf.detach(), weight.within(self._sources[weight.bucket]))
@@ -155,8 +159,9 @@ class Binding:
         """After the call, which others know as that of `model`: deal with the leaves that something still holds."""
         outliving = list(map(weakref.ref, self._viewing))
         self.collector.close()
-        while self._residents:
-            self._residents.pop().end()
+        for _, resident in self._residents:
+            resident.end()
+        self._residents = []
         self._leaves, self._viewing, self._copies, self._sources, self.weights = [], [], [], {}, []
         for weight, reference in zip(self._viewed, outliving, strict=False):
             leaf = reference()

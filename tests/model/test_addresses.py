@@ -173,6 +173,22 @@ def test_after_one_call_a_kernel_that_only_reads_gets_the_states_own_memory(addr
     assert seen == own
 
 
+def test_a_model_is_saved_and_copied_alike_once_its_kernels_have_taken_addresses(tmp_path):
+    model = models.llama()
+    state = fmpt.build_step(models.own_loss).init(model)
+
+    def save(model, folder):
+        model.save_pretrained(folder)
+        torch.save(model.state_dict(), folder / "weights.pt")
+        return copy.deepcopy(model).state_dict(), [address_in_cpp(weight) for weight in model.parameters()]
+
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        copied, _ = fmpt.apply(state, save, folder)
+        pickled = torch.load(folder / "weights.pt", weights_only=True)
+        for found in (copied, pickled, type(model).from_pretrained(folder).state_dict()):
+            assert same_bits(dict(found), dict(model.state_dict()))
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
@@ -191,6 +207,7 @@ def test_large_experts_are_not_copied_even_once_and_no_write_reaches_them():
 
     def writing(model, batch):
         torch._foreach_mul_([model.stack.data], 2)
+        return models.mse(model, batch)
 
     with mock.patch.object(layout, "LARGEST", 64):
         _, state = obeys_law(Experts, models.mse, models.points())

@@ -45,15 +45,19 @@ def test_the_law(order):
     on(2, run)
 
 
-@pytest.mark.real_buckets
 def test_a_model_whose_order_is_as_defined_has_one_hook_a_bucket():
-    hooks = []
+    def run():
+        hooks = []
 
-    def loss_fn(model, batch):
-        hooks.append(sum(map(_compat.accumulation_hooks, model.parameters())))
-        return models.mse(model, batch)
+        def loss_fn(model, batch):
+            hooks.append(sum(map(_compat.accumulation_hooks, model.parameters())))
+            return models.mse(model, batch)
 
-    step = fmpt.build_step(loss_fn, accum=2)
-    state = step.init(Stack(functools.partial(Three, "as defined")))
-    step(state, models.points()[0])
-    assert hooks == [len(layout_of(state).small_buckets)] * 2 and hooks[0] > 0
+        step = fmpt.build_step(loss_fn, zero=3, accum=2)
+        state = step.init(Stack(functools.partial(Three, "as defined"), 4))
+        step(state, models.points()[0])
+        layout = layout_of(state)
+        alone = sum(len(bucket.weights) for bucket in layout.buckets if bucket.unit and not bucket.is_small)
+        assert len(layout.small_buckets) >= 4 and hooks == [len(layout.small_buckets) + alone] * 2
+
+    on(2, run)

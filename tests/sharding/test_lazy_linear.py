@@ -62,7 +62,7 @@ def test_an_input_of_another_subclass_keeps_its_own_linear():
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
             result = super().__torch_function__(function, types, args, kwargs)
-            return result * 2 if function is F.linear else result
+            return result * 2 if function is F.linear and result is not NotImplemented else result
 
     x, values = torch.ones(2, 4).as_subclass(Doubling), torch.randn(3, 4)
     product = F.linear(x, lazy(values))

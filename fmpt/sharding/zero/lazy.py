@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fmpt._compat import (
     as_plain_tensors,
@@ -122,6 +122,13 @@ class Lazy(Tensor):
             for tensor in _written(op, args, kwargs):
                 stack.enter_context(tensor.being_written())
             return _on_values(op, args, kwargs, Lazy.values)
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        values = self.values().detach().clone()
+        return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
 
     def tolist(self) -> Any:
         return self.values().tolist()

@@ -61,24 +61,23 @@ class Source:
 class Resident(Source):
     """A weight that this rank has whole, for kernels that would end its copy on write by asking for its address.
 
-    They get the state's own memory. An operator that writes is refused, or if the call `may_write` gets a copy.
+    They get the state's own memory. An operator that writes gets a copy, which is the weight from then on.
     """
 
     is_resident = True
 
-    def __init__(self, whole: Tensor, label: str, may_write: bool) -> None:
+    def __init__(self, whole: Tensor, label: str) -> None:
         super().__init__(self._refuse, label)
-        self._may_write, self._is_a_copy = may_write, False
+        self.before: Tensor | None = None  # the state's values, once an operator has written
         self._hold(whole)
 
     def before_a_write(self) -> None:
-        if not self._may_write:
-            super().before_a_write()
-        if not self._is_a_copy:
-            self._hold(self.whole().clone())
-            self._is_a_copy = True
+        if self.before is None:
+            self.before = self.whole()
+            self._hold(self.before.clone())
 
     def end(self) -> None:
+        self.before = None
         self._hold(None)
 
     def _refuse(self) -> NoReturn:
