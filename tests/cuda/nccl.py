@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
 from tests import cuda
+from tests.cuda import ddp
 
 _COLLECTIVES = [
     *("all_gather_single", "all_gather_into_tensor", "reduce_scatter_single", "reduce_scatter_tensor"),
@@ -105,12 +106,12 @@ def _collective(name, real, *args, async_op=False, **kwargs):
     if len(set(_of_all_ranks(groups[0], zlib.crc32(repr(form).encode())))) > 1:
         _stop(f"it issued {form}, and another rank something else")
     with _unobserved():
-        copies = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
+        copies = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.cpu().view(-1), args)  # NCCL only counts
     real(*copies, **kwargs)
 
     def finish():
         for output, result in zip(pytree.tree_leaves(args[0]), pytree.tree_leaves(copies[0]), strict=True):
-            output.data.copy_(result)
+            output.data.view(-1).copy_(result)
 
     work = _Work(name, finish, tensors[-1:])
     return work if async_op else work.wait()
@@ -179,6 +180,8 @@ def install():
     dist.ProcessGroupGloo._group_start = lambda backend: setattr(_nccl, "is_grouping", True)
     dist.ProcessGroupGloo._group_end = lambda backend: setattr(_nccl, "is_grouping", False)
     dist.ProcessGroup.abort = lambda group: aborts.append(_nccl.is_grouping)
-    if not cuda.SIMULATED:
+    if cuda.SIMULATED:
+        ddp.install()
+    else:
         torch.cuda.set_device = lambda device: None
         torch.cuda.device_count = functools.partial(_gpus, torch.cuda.device_count)

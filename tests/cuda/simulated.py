@@ -179,6 +179,14 @@ torch.cuda.amp.common.amp_definitely_not_available = lambda: False
 sys.modules["bitsandbytes.backends.cuda.ops"] = types.ModuleType("ops")
 
 
+def _clone_storage(storage):
+    """The CPU build's own cannot allocate on a device."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+
+
+torch.UntypedStorage.clone = _clone_storage
+
+
 def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
     gates = input_gates + hidden_gates
     if input_bias is not None:

@@ -87,7 +87,7 @@ def outcome(trainer, **options):
 
 
 def assert_alike(got, want, tolerance=5e-5):
-    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, check_device=False)  # as gathered
 
 
 class OwnLoss(Trainer):

@@ -37,6 +37,8 @@ def unproven():
 def train_in_every_kernel():
     batches, settings = models.text(2, rows=4), {"amp": "fp16", "accum": 2, "fuse": True, "weight": fmpt.count_tokens}
     obeys_law(lambda: models.gpt2(n_layer=1), models.own_loss, batches, **settings)
+    rows = [torch.arange(32.0).view(4, 8).sin()]
+    obeys_law(lambda: torch.nn.Linear(8, 8, bias=False), lambda model, x: model(x).square().mean(), rows, accum=2)
 
 
 @pytest.mark.gpu(simulated=True)
