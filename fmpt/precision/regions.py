@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from fmpt._compat import is_the_compilers_autocast, view_base
 from fmpt.runtime.process_wide import ProcessWide
+from fmpt.sharding.zero.lazy import holds
 
 _NARROW = (torch.float16, torch.bfloat16)
 # A view of a weight stays one, so that a write to it shows. It is widened where it is read.
@@ -34,6 +35,7 @@ _CASTS = {"to", "type_as"}
 class _Call(NamedTuple):
     device_type: str
     entered: list[contextlib.AbstractContextManager]  # one for each `torch.autocast` that is open
+    addressed: dict[int, Tensor]  # by the id of a weight, the last fp32 copy whose address a kernel was given
 
 
 _call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("fmpt_regions", default=None)
@@ -41,7 +43,7 @@ _call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("fmpt_regio
 
 @contextlib.contextmanager
 def fp32_where_autocast_is_off(device: torch.device) -> Iterator[None]:
-    token = _call.set(_Call(device.type, []))
+    token = _call.set(_Call(device.type, [], {}))
     try:
         with _wrapped_autocast:
             yield
@@ -68,10 +70,10 @@ class _Widening(TorchFunctionMode):
     The second covers an activation that is narrow only because a weight was.
     """
 
-    def __init__(self, device_type: str) -> None:
+    def __init__(self, call: _Call) -> None:
         super().__init__()
-        self.device_type = device_type
-        self._copies: dict[Tensor, Tensor] = {}  # by weight. An address stays valid until the region ends.
+        self.device_type, self._addressed = call.device_type, call.addressed
+        self._copies: dict[Tensor, Tensor] = {}  # by weight
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -93,11 +95,16 @@ class _Widening(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _copy_of(self, view: Tensor) -> Tensor:
-        """Give the same view, with the same strides, of an fp32 copy of its weight."""
+        """Give the same view, with the same strides, of an fp32 copy of its weight.
+
+        The copy outlives the region, as the weight would: until the call ends, or a lazy weight's hold.
+        """
         base = view_base(view)
         weight = view if base is None else base
         if weight not in self._copies:
-            self._copies[weight] = weight.detach().float()
+            self._copies[weight] = self._addressed[id(weight)] = weight.detach().float()
+            if (hold := holds.get(None)) is not None:
+                hold.callback(self._addressed.pop, id(weight), None)
         offset = view.storage_offset() - weight.storage_offset()
         return self._copies[weight].as_strided(view.shape, view.stride(), offset)
 
@@ -151,7 +158,7 @@ def _enter(plain: Callable[..., Any], autocast: Any) -> Any:
         scope: contextlib.AbstractContextManager = contextlib.nullcontext()
         is_off = autocast.device == call.device_type and not torch.is_autocast_enabled(call.device_type)
         if is_off and not isinstance(autocast, WithoutAutocast):
-            scope = _Widening(call.device_type)
+            scope = _Widening(call)
         call.entered.append(scope)
         scope.__enter__()
     return result
