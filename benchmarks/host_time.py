@@ -70,16 +70,13 @@ def as_on_nccl():
 
 
 def measure(zero, messages, precisions, rounds):
-    """A GPU never has its products widened, so neither does this CPU."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(widen, "has_units", lambda dtype: True))
-        if messages == "queued":
-            stack.enter_context(as_on_nccl())
-        found = {}
-        for precision, trained in itertools.product(precisions, ["all", "LoRA"]):
-            both = runs(trained == "LoRA", zero, precision)
+    widen.has_units = lambda dtype: True  # a GPU never has its products widened
+    found = {}
+    for precision, trained in itertools.product(precisions, ["all", "LoRA"]):
+        both = runs(trained == "LoRA", zero, precision)  # with real messages, or a rank would start from garbage
+        with as_on_nccl() if messages == "queued" else contextlib.nullcontext():
             found[f"{zero} {messages} {precision} {trained}"] = common.interleaved(both, rounds, 2, time.thread_time)
-        return found
+    return found
 
 
 def main():

@@ -158,6 +158,16 @@ def test_where_autocast_is_off_the_address_has_the_dtype_that_the_weight_claims(
         assert torch.equal(got, want)
 
 
+def test_such_an_address_outlives_its_region():
+    def read(model):
+        with torch.autocast("cpu", enabled=False):
+            found = address_in_python(model[0].weight)
+        litter = [torch.zeros(16, 6) for _ in range(50)]  # which would take the memory if it were free
+        return read_on_the_host(lambda _: found, litter[0]), model[0].weight.float()
+
+    assert torch.equal(*fmpt.apply(fmpt.build_step(models.mse, amp="bf16").init(models.mlp()), read))
+
+
 @pytest.mark.any_device
 @pytest.mark.parametrize("address_of", [address_in_cpp, address_in_python])
 def test_after_one_call_a_kernel_that_only_reads_gets_the_states_own_memory(address_of):
