@@ -20,12 +20,13 @@ import torch.testing._internal.distributed.fake_pg
 import transformers
 
 import fmpt
-from benchmarks import common
+from benchmarks import common, trainers
 from fmpt.precision import widen
 from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.mesh import Mesh
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+AMP = {"fp32": None, "bf16": "bf16"}
 LAYERS = 2 if common.SMALL else 32
 CASES = [(0, 1, "none"), (3, 2, "queued"), (3, 2, "real")]  # the level, the ranks, and their messages
 
@@ -46,7 +47,7 @@ def runs(adapted, zero, precision):
     model, ids = thin_llama(adapted), torch.arange(8).view(1, 8)
     bare_model, bare_ids = copy.deepcopy(model).to(device, dtype), ids.to(device)
     weights = [weight for weight in bare_model.parameters() if weight.requires_grad]
-    step = fmpt.build_step(common.loss_fn, amp=None if precision == "fp32" else precision, zero=zero, donate=True)
+    step = fmpt.build_step(common.loss_fn, amp=AMP[precision], zero=zero, clip=1.0, donate=True)
     states = [step.init(model)]
 
     def bare():
@@ -62,6 +63,13 @@ def runs(adapted, zero, precision):
     return {"fmpt": ours, "bare": bare}
 
 
+def peer(adapted, zero, precision):
+    """A plain loop with autocast and fused AdamW at level 0, and FSDP2 at level 3."""
+    trainer = functools.partial(trainers.fsdp2, zero=3) if zero else trainers.autocast
+    train = trainer(thin_llama(adapted), 1, AMP[precision])
+    return functools.partial(train, torch.arange(8, device=compute_device()).view(1, 8))
+
+
 def as_on_nccl():
     """Tensors take NCCL's path, through collectives that return at once with this rank's values. Votes are real."""
     queue, group = dist.new_group(backend="fake"), Mesh.group
@@ -73,9 +81,11 @@ def measure(zero, messages, precisions, rounds):
     widen.has_units = lambda dtype: True  # a GPU never has its products widened
     found = {}
     for precision, trained in itertools.product(precisions, ["all", "LoRA"]):
-        both = runs(trained == "LoRA", zero, precision)  # with real messages, or a rank would start from garbage
+        each = runs(trained == "LoRA", zero, precision)  # with real messages, or a rank would start from garbage
+        if messages != "queued":
+            each["peer"] = peer(trained == "LoRA", zero, precision)
         with as_on_nccl() if messages == "queued" else contextlib.nullcontext():
-            found[f"{zero} {messages} {precision} {trained}"] = common.interleaved(both, rounds, 2, time.thread_time)
+            found[f"{zero} {messages} {precision} {trained}"] = common.interleaved(each, rounds, 2, time.thread_time)
     return found
 
 
@@ -92,9 +102,9 @@ def main():
             times |= fmpt.launch(measure, ranks, (zero, messages, options.precision, options.rounds))
     rows = []
     for case, seconds in times.items():
-        ratio = common.ratio(seconds, "fmpt", "bare")
-        rows.append([*case.split(), *map(common.spread, seconds.values()), f"{ratio:.2f}x"])
-    header = ["zero", "messages", "precision", "trained", "fmpt, ms", "bare, ms", "ratio"]
+        ratios = [f"{common.ratio(seconds, name, 'bare'):.2f}x" if name in seconds else "" for name in ("fmpt", "peer")]
+        rows.append([*case.split(), common.spread(seconds["bare"]), *ratios])
+    header = ["zero", "messages", "precision", "trained", "bare, ms", "fmpt", "peer"]
     common.publish("host_time", times, header, rows)
 
 

@@ -254,8 +254,8 @@ class Watch:
         self._empty = [each.container for each in self._containers if not each.container]
         self._filled = [each.container for each in self._containers if each.container]
         self._views = self._filled + [container.values() for container in self._filled if isinstance(container, dict)]
-        self._lengths = list(map(len, self._filled))
-        self._members = list(itertools.chain.from_iterable(self._views))
+        self._lengths, self._count = list(map(len, self._filled)), sum(map(len, self._views))
+        self._members = self._members_now()  # kept, so that no other object can take a member's address
 
     def changed(self) -> list[Snapshot]:
         suspects = self._others if self._containers_are_as_before() else self.snapshots
@@ -264,4 +264,8 @@ class Watch:
     def _containers_are_as_before(self) -> bool:
         if any(self._empty) or list(map(len, self._filled)) != self._lengths:
             return False
-        return all(map(operator.is_, itertools.chain.from_iterable(self._views), self._members))
+        return self._members_now().tobytes() == self._members.tobytes()
+
+    def _members_now(self) -> np.ndarray:
+        """The bytes of an array of objects are their addresses."""
+        return np.fromiter(itertools.chain.from_iterable(self._views), object, self._count)

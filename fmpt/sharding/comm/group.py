@@ -103,10 +103,11 @@ class Group:
 
     def gather(self, whole: Tensor, mine: Tensor | None = None) -> Wait:
         """Start to fill the flat `whole` with every rank's piece. By default this rank's is in place already."""
-        own = self.piece(whole)
         if not self.direct:
-            target, source = _bytes(whole), _bytes(own if mine is None else mine)  # NCCL has no int16
+            target = whole.view(torch.uint8)  # NCCL has no int16
+            source = self.piece(target) if mine is None else mine.view(torch.uint8)
             return self._start(lambda: [all_gather(target, source, self.device)], target, source)
+        own = self.piece(whole)
         if mine is not None:
             own.copy_(mine)
         return self._swap(self.device, _TENSORS, [own] * self.size, whole.view(self.size, -1).unbind())
