@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.ranks import on, rank
+from tests.ranks import on
 
 pytest.importorskip("lightning")
 from tests.integrations.test_lightning import Classifier, assert_alike, script
