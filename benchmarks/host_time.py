@@ -28,7 +28,9 @@ from fmpt.sharding.mesh import Mesh
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 AMP = {"fp32": None, "bf16": "bf16"}
 LAYERS = 2 if common.SMALL else 32
-CASES = [(0, 1, "none"), (3, 2, "queued"), (3, 2, "real")]  # the level, the ranks, and their messages
+CASES = [(0, 1, "none"), (3, 2, "queued")]  # the level, the ranks, and their messages
+if torch.cuda.device_count() != 1:  # ranks that share a GPU have no NCCL to time
+    CASES.append((3, 2, "real"))
 
 
 def thin_llama(adapted):

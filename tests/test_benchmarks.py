@@ -66,7 +66,7 @@ def test_make_gpu_goes_on_past_a_failure_and_writes_one_report(tmp_path):
     (tmp_path / "broken-1-py3-none-any.whl").write_text("no wheel")
     signs = {"machine": "torch", "kernels": "update kernel"}
     if LONG:  # the part that is left, the law, is this very pass
-        signs |= {"demo": "through fmpt.ops.gpu", "levels": "gathered", "gpt2": "compiled loop"}
+        signs |= {"demo": "through fmpt.ops.gpu", "levels": "gathered", "host": "queued", "gpt2": "compiled loop"}
     parts = list(signs)
     python("-m", "benchmarks.gpu", "--small", "--wheels", tmp_path, "--out", tmp_path, "--parts", *parts, check=False)
     report = (tmp_path / "report.md").read_text()

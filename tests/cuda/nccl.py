@@ -94,9 +94,9 @@ def _of_all_ranks(group, number):
 
 def _collective(name, real, *args, async_op=False, **kwargs):
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    if not tensors[0].is_cuda:
-        return real(*args, async_op=async_op, **kwargs)
     groups = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, dist.ProcessGroup)] or [dist.group.WORLD]
+    if not tensors[0].is_cuda or dist.get_backend(groups[0]) == "fake":
+        return real(*args, async_op=async_op, **kwargs)
     _use(groups[0], "collectives", tensors)
     name = name.removesuffix("_single").removesuffix("_tensor").removesuffix("_into")
     in_flight = 1 + sum(work.name == name for work in _pending)
