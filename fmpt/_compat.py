@@ -188,9 +188,10 @@ def new_parameter(values: Tensor, requires_grad: bool) -> Tensor:
 
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 forbid_address = torch._C._set_throw_on_mutable_data_ptr  # C++ then raises, where it would read from null
-ADDRESS_WAS_FORBIDDEN = "Cannot access data pointer of Tensor"  # in that error
+ADDRESS_WAS_FORBIDDEN = "Cannot access data pointer of Tensor", "data pointer on an invalid python storage"
 set_memory = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]  # `tensor.data = ...`, whatever a subclass says
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+outside_function_modes = torch._C.DisableTorchFunction
 
 
 def innermost_function_mode() -> Any:

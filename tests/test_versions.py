@@ -89,8 +89,9 @@ def lowest(tmp_path_factory):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_floors_run_the_readme_and_the_rest_of_the_core(ranks, lowest, tmp_path):
     check = "assert metrics.loss < 0.01 and not metrics.skipped\nprint(fmpt.__file__)\n"
-    (tmp_path / "train.py").write_text(code(ROOT / "README.md")[0] + check)
-    assert str(lowest.site) in lowest.python("-W", "error::RuntimeWarning", "train.py", ranks=ranks, cwd=tmp_path)
+    strict = "import warnings\nwarnings.simplefilter('error', RuntimeWarning)\n"
+    (tmp_path / "train.py").write_text(strict + code(ROOT / "README.md")[0] + check)
+    assert str(lowest.site) in lowest.python("train.py", ranks=ranks, cwd=tmp_path)
     assert (
         lowest.python(ROOT / "tests/versions/core.py", tmp_path, ranks=ranks, cwd=tmp_path).count("all used") == ranks
     )

@@ -18,6 +18,7 @@ from fmpt.errors import LossError
 from fmpt.fusion import operators
 from fmpt.fusion.formula import Formula
 from fmpt.precision.scopes import autocast, grad_mode
+from fmpt.runtime.functions import keeps_none
 
 _ASKS_FOR_NO_VALUES = {"shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_cpu", "is_meta"}
 _ASKS_FOR_NO_VALUES |= {"size", "dim", "numel", "element_size", "is_floating_point", "is_complex", "is_nested"}
@@ -225,6 +226,7 @@ def _as_now(function: Callable[[], Tensor], device: torch.device) -> Callable[[]
     return run
 
 
+@keeps_none
 class _InTheGraph(torch.autograd.Function):
     """Gives deferred logits a node. Only code that bypasses `__torch_function__` uses it, as a custom Function does."""
 

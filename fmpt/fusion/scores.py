@@ -16,6 +16,7 @@ from fmpt.fusion.formula import Formula, every_class
 from fmpt.ops.operands import plain_memory
 from fmpt.precision.scopes import autocast, grad_mode
 from fmpt.runtime.call import current
+from fmpt.runtime.functions import keeps_none
 
 
 def cross_entropy(
@@ -120,6 +121,7 @@ def _seed() -> Tensor | float:
     return 1.0 if call is None else call.seed
 
 
+@keeps_none
 class _Scores(torch.autograd.Function):
     """A sum's gradient is one number, so the operands' gradients are made in forward, while each chunk is at hand.
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fmpt.runtime.scalars import HostCopy
+from fmpt.runtime.seals import Seals
 from fmpt.sharding.layout import Weight
 from fmpt.sharding.zero.source import changed_in_place
 
@@ -18,6 +19,7 @@ class Addressed:
     def __init__(self, training: bool) -> None:
         self.training = training
         self.buckets: set[int] = set()
+        self.seals = Seals()
 
     def learn(self, copied: Mapping[Weight, Any]) -> None:
         """After a call: `copied` says of each weight that has left its memory whether its values have changed too.

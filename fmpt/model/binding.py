@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fmpt._compat import (
@@ -25,6 +24,7 @@ from fmpt.model.addressed import Addressed
 from fmpt.model.collector import Collector, called_backward
 from fmpt.model.stale import mark_stale
 from fmpt.ops.stored import Encoded, Stored
+from fmpt.runtime.seals import INTEGERS
 from fmpt.sharding.collectives import Collectives
 from fmpt.sharding.flat import Flat
 from fmpt.sharding.layout import Bucket, Weight
@@ -32,7 +32,6 @@ from fmpt.sharding.zero.lazy import Lazy
 from fmpt.sharding.zero.source import Resident, Source, changed_in_place
 
 _MAKE: dict[type, Any] = {Tensor: new_parameter, Lazy: Lazy.as_parameter}
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def bind(binding: "Binding", values: Sequence[Tensor] | None) -> list[Tensor]:
@@ -136,8 +135,11 @@ class Binding:
         """
         flags = {}
         for weight, resident in self._residents:
-            if resident.before is not None:
-                flags[weight] = _differ(resident.whole(), resident.before)
+            leaf: Any = self._leaves[weight.index]
+            if leaf.source is not resident or resident.has_moved():
+                flags[weight] = _differ(leaf.values(), resident.original)
+        if self.layout.fetches:
+            flags |= dict.fromkeys(self._written_where_fetched(), True)
         addresses = list(map(storage_address, self._viewing))
         if addresses == self._addresses:
             return flags
@@ -145,6 +147,15 @@ class Binding:
             if old != new:
                 flags[weight] = _differ(leaf.detach(), weight.within(self._sources[weight.bucket]))
         return flags
+
+    def _written_where_fetched(self) -> list[Weight]:
+        """A view in another dtype is of what one fetch gave, and only the weight's version shows a write to it."""
+        with as_plain_tensors():
+            pairs = itertools.compress(zip(self.layout.weights, self.weights, strict=True), map(version, self.weights))
+            return [weight for weight, seen in pairs if isinstance(seen, Lazy) and not seen.source.is_resident]
+
+    def has_lazy_weights(self) -> bool:
+        return self.layout.fetches or bool(self._residents)
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether `tensor` is a view of one of the weights that have memory."""
@@ -175,5 +186,5 @@ class Binding:
 def _differ(now: Tensor, before: Tensor) -> Any:
     if (now.shape, now.dtype, now.device) != (before.shape, before.dtype, before.device):
         return True
-    bits = _BITS[now.itemsize]  # so that NaN equals itself
+    bits = INTEGERS[now.itemsize]  # so that NaN equals itself
     return (now.view(bits) != before.view(bits)).any()

@@ -56,7 +56,7 @@ class Collector:
 
     def _hook_each(self, weights: Sequence[Weight]) -> None:
         for weight in weights:
-            if weight.index not in self.hooked:
+            if weight.index not in self.hooked and self._leaves[weight.index].requires_grad:
                 self._hook(weight, functools.partial(self._arrive, weight, None))
 
     def _reach(self, bucket: Bucket, leaf: Tensor) -> None:

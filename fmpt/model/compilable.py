@@ -16,6 +16,7 @@ from fmpt._compat import (
     version,
 )
 from fmpt.model.shadow import shadowed
+from fmpt.runtime.functions import keeps_none
 from fmpt.sharding.tensor.layers import SplitWeight
 from fmpt.sharding.tensor.pairs import is_in_a_pair
 from fmpt.sharding.tensor.plans import only_multiplies
@@ -24,6 +25,7 @@ from fmpt.sharding.zero.lazy import Lazy
 from fmpt.sharding.zero.source import changed_in_place
 
 
+@keeps_none
 class _Dense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fmpt._compat import FunctionalTensor, any_transform_is_on, view_base
 from fmpt.precision.policy import Rule
+from fmpt.runtime.functions import keeps_none
 from fmpt.runtime.pool import KEPT, recycled
 
 
@@ -45,6 +46,7 @@ def _rows(op: Any, table: Tensor, ids: Tensor, padding: int = -1, by_count: bool
     return op(rows.float(), speakers[flat].view(ids.shape), -1, by_count).to(table.dtype)
 
 
+@keeps_none
 class _LargeLookup(torch.autograd.Function):
     """Its gradient is in recycled memory. Touching so many fresh pages can take a tenth of a step."""
 

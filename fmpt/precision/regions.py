@@ -11,31 +11,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from fmpt._compat import is_the_compilers_autocast, view_base
+from fmpt._compat import is_the_compilers_autocast
+from fmpt.precision.as_fp32 import AddressedCopies, weights_as_fp32, widened
 from fmpt.runtime.process_wide import ProcessWide
-from fmpt.sharding.zero.lazy import holds
-
-_NARROW = (torch.float16, torch.bfloat16)
-# A view of a weight stays one, so that a write to it shows. It is widened where it is read.
-_VIEWS = {"view", "reshape", "flatten", "t", "transpose", "permute", "detach", "narrow", "select", "diagonal"}
-_VIEWS |= {"squeeze", "unsqueeze", "expand", "chunk", "split", "unbind"}
-_ABOUT_THE_TENSOR_ITSELF = {
-    *("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "__len__"),
-    *("storage_offset", "__hash__", "__set__", "grad", "backward"),
-    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
-}
-# A kernel reads from the address what the dtype promises, so these must all be of one tensor.
-_ABOUT_ITS_MEMORY = {"data_ptr", "const_data_ptr", "untyped_storage", "element_size", "itemsize", "nbytes"}
-_CASTS = {"to", "type_as"}
 
 
 class _Call(NamedTuple):
     device_type: str
     entered: list[contextlib.AbstractContextManager]  # one for each `torch.autocast` that is open
-    addressed: dict[int, Tensor]  # by the id of a weight, the last fp32 copy whose address a kernel was given
+    copies: AddressedCopies
 
 
 _call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("fmpt_regions", default=None)
@@ -43,12 +28,9 @@ _call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("fmpt_regio
 
 @contextlib.contextmanager
 def fp32_where_autocast_is_off(device: torch.device) -> Iterator[None]:
-    token = _call.set(_Call(device.type, [], {}))
-    try:
-        with _wrapped_autocast:
-            yield
-    finally:
-        _call.reset(token)
+    with _wrapped_autocast, AddressedCopies() as copies:
+        copies.callback(_call.reset, _call.set(_Call(device.type, [], copies)))
+        yield
 
 
 class WithoutAutocast(torch.autocast):
@@ -61,95 +43,7 @@ class WithoutAutocast(torch.autocast):
 def in_fp32(device_type: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run a module whose weights are fp32."""
     with torch.autocast(device_type, enabled=False):
-        return forward(*map(_widened, args), **{name: _widened(value) for name, value in kwargs.items()})
-
-
-class _Widening(TorchFunctionMode):
-    """An operator runs in fp32 if it reads a weight, or has fp32 and 16-bit operands.
-
-    The second covers an activation that is narrow only because a weight was.
-    """
-
-    def __init__(self, call: _Call) -> None:
-        super().__init__()
-        self.device_type, self._addressed = call.device_type, call.addressed
-        self._copies: dict[Tensor, Tensor] = {}  # by weight
-
-    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(function, "__name__", "")
-        if torch.is_autocast_enabled(self.device_type) or name in _ABOUT_THE_TENSOR_ITSELF or _is_a_view(name, args):
-            return function(*args, **kwargs)
-        asked = getattr(function.__self__, "__name__", "") if name == "__get__" else name
-        if asked in _ABOUT_ITS_MEMORY and _is_narrow_weight(args[0]):
-            return function(self._copy_of(args[0]))
-        if asked == "dtype" and _is_narrow_weight(args[0]):
-            return torch.float32
-        if name == "__get__" or name in _ABOUT_ITS_MEMORY:
-            return function(*args)
-        if name in _CASTS:
-            return function(*map(_widened_if_weight, args), **kwargs)
-        if _runs_in_fp32(name, args, kwargs):
-            kwargs = kwargs | dict.fromkeys(kwargs.keys() & {"sparse", "sparse_grad"}, False)  # a cast needs dense ones
-            return function(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
-        return function(*args, **kwargs)
-
-    def _copy_of(self, view: Tensor) -> Tensor:
-        """Give the same view, with the same strides, of an fp32 copy of its weight.
-
-        The copy outlives the region, as the weight would: until the call ends, or a lazy weight's hold.
-        """
-        base = view_base(view)
-        weight = view if base is None else base
-        if weight not in self._copies:
-            self._copies[weight] = self._addressed[id(weight)] = weight.detach().float()
-            if (hold := holds.get(None)) is not None:
-                hold.callback(self._addressed.pop, id(weight), None)
-        offset = view.storage_offset() - weight.storage_offset()
-        return self._copies[weight].as_strided(view.shape, view.stride(), offset)
-
-
-def _is_a_view(name: str, args: tuple) -> bool:
-    if name == "__getitem__":
-        key = args[1] if isinstance(args[1], tuple) else args[1:]
-        return not any(isinstance(part, Tensor | list) for part in key)
-    return name in _VIEWS
-
-
-def _runs_in_fp32(name: str, args: tuple, kwargs: dict) -> bool:
-    written = kwargs.get("out")
-    if args and (name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))):
-        written = args[0]
-    if written is not None:
-        return getattr(written, "dtype", None) == torch.float32
-    operands = list(_tensors([*args, *kwargs.values()]))
-    return any(operand.dtype == torch.float32 or _is_narrow_weight(operand) for operand in operands)
-
-
-def _tensors(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif type(value) in (list, tuple):
-            yield from _tensors(value)
-
-
-def _is_narrow_weight(value: Any) -> bool:
-    if not isinstance(value, Tensor) or value.dtype not in _NARROW:
-        return False
-    return isinstance(value, nn.Parameter) or isinstance(view_base(value), nn.Parameter)
-
-
-def _widened_if_weight(value: Any) -> Any:
-    return value.float() if _is_narrow_weight(value) else value
-
-
-def _widened(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.dtype in _NARROW:
-        return value.float()
-    if type(value) in (list, tuple):
-        return type(value)(map(_widened, value))
-    return value
+        return forward(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
 
 
 def _enter(plain: Callable[..., Any], autocast: Any) -> Any:
@@ -158,7 +52,7 @@ def _enter(plain: Callable[..., Any], autocast: Any) -> Any:
         scope: contextlib.AbstractContextManager = contextlib.nullcontext()
         is_off = autocast.device == call.device_type and not torch.is_autocast_enabled(call.device_type)
         if is_off and not isinstance(autocast, WithoutAutocast):
-            scope = _Widening(call)
+            scope = weights_as_fp32(call.device_type, call.copies)
         call.entered.append(scope)
         scope.__enter__()
     return result

@@ -169,12 +169,13 @@ class Call:
     def _run_guarded(self, body: Callable[[], None]) -> None:
         originals = [unless_passed(template_of(state).originals, self.args) for state in self.states]
         dtypes = {bound.binding.layout.policy.dtype for bound in self.bound}
-        fetches = any(bound.binding.layout.fetches for bound in self.bound)
+        is_lazy = any(bound.binding.has_lazy_weights() for bound in self.bound)
         with (
+            self.bound[0].copy.addressed[self.training].seals.checked(),
             OutOfReach(originals),
             _in_this_thread(self.layout),
             arithmetic(self.layout.device, dtypes, self.pool),
-            true_addresses() if fetches else NOTHING,
+            true_addresses() if is_lazy else NOTHING,
         ):
             body()
 

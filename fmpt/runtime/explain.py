@@ -23,11 +23,11 @@ def explained(error: RuntimeError, state: State) -> Exception:
             "fmpt moves the model, the batch and a step's further arguments to the GPU. Pass any other tensor as such "
             "an argument, and another model as a state: step(state, batch, tensor, step.init(teacher))."
         )
-    elif ADDRESS_WAS_FORBIDDEN in text and layout_of(state).fetches:
+    elif any(words in text for words in ADDRESS_WAS_FORBIDDEN) and layout_of(state).fetches:
         return ModelError(
-            "A C++ extension asked for the address of a sharded, split or quantised weight outside any autograd "
-            "Function, where that has no memory. Pass the weight to the Function that wraps the kernel, call "
-            "weight.data_ptr() first, or give the kernel weight.clone()."
+            "A C++ extension or a storage was asked for the address of a sharded, split or quantised weight outside "
+            "any autograd Function, where that has no memory. Pass the weight to the Function that wraps the kernel, "
+            "call weight.data_ptr() first, or give the kernel weight.clone()."
         )
     elif doubles and _DOUBLE.search(text):
         return ModelError(

@@ -229,3 +229,143 @@ def test_large_experts_are_not_copied_even_once_and_no_write_reaches_them():
             fmpt.build_step(writing, optimizer=fmpt.optim.sgd(momentum=0.9))(state, models.points()[0])
         assert same_bits(fmpt.apply(state, copy.deepcopy).stack, state.params["stack"])
     assert same_bits(state, before)
+
+
+class KeepsTheAddress(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        found = address_in_python(weight)
+        ctx.read = functools.partial(read_on_the_host, lambda _: found, torch.empty(16, 16))
+        return x @ ctx.read().T
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad @ ctx.read(), grad.T @ ctx.saved_tensors[0]
+
+
+class Keeping(nn.Linear):
+    def forward(self, x):
+        return (KeepsTheAddress.apply(x, self.weight) + self.bias).tanh()
+
+
+def test_an_address_that_python_has_taken_lasts_until_backward():
+    def run():
+        make = functools.partial(Stack, functools.partial(Keeping, 16, 16), 6)
+        for settings in ({"zero": 3}, {"tp": fmpt.tensor_parallel(2, plan={"blocks.*": "column"})}):
+            obeys_law(make, models.mse, models.points(), lr=0.02, **settings)
+
+    on(2, run)
+
+
+@pytest.mark.gpu
+def test_a_triton_kernel_keeps_only_its_own_weight_whole():
+    def run():
+        held, most = weakref.WeakSet(), []
+
+        def hold(source, whole, real=Source._hold):
+            real(source, whole)
+            (held.discard if whole is None else held.add)(source)
+            most.append(len(held))
+
+        step = fmpt.build_step(models.mse, zero=3)
+        state = step.init(Stack(functools.partial(Raw, read_in_triton)))
+        with mock.patch.object(Source, "_hold", hold):
+            step(state, models.points()[0])
+        assert max(most) == 1
+
+    on(2, run)
+
+
+class InFp32(Raw):
+    """Its kernel knows no other dtype."""
+
+    def __init__(self):
+        super().__init__(functools.partial(read_on_the_host, lambda weight: (weight.data_ptr(), torch.float32)))
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return (product(x.float(), self.weight, self.read) + self.bias).tanh()
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+def test_a_function_that_began_with_autocast_off_has_fp32_weights_in_backward_too(zero):
+    on(2, lambda: obeys_law(lambda: Stack(InFp32), models.mse, models.points(), amp="bf16", zero=zero) and None)
+
+
+@pytest.mark.parametrize(
+    "address_of",
+    [
+        lambda weight: weight.data.data_ptr(),
+        lambda weight: weight.detach()[:].data_ptr(),
+        lambda weight: weight.contiguous().data_ptr(),
+        lambda weight: weight.float().data_ptr(),
+        lambda weight: weight.untyped_storage().data_ptr() + weight.storage_offset() * weight.element_size(),
+    ],
+)
+def test_each_way_to_an_address_gives_fp32_where_autocast_is_off(address_of):
+    def read(model):
+        weight = model[-1].weight
+        with torch.autocast("cpu", enabled=False):
+            found = address_of(weight), torch.float32
+        litter = [torch.zeros(weight.shape) for _ in range(50)]
+        return read_on_the_host(lambda _: found, litter[0]), weight.float()
+
+    assert torch.equal(*fmpt.apply(fmpt.build_step(models.mse, amp="bf16").init(models.mlp()), read))
+
+
+@triton.jit
+def clamp_kernel(values, limit, SIZE: tl.constexpr):
+    places = values + tl.arange(0, SIZE)
+    tl.store(places, tl.minimum(tl.load(places), limit))
+
+
+def clamp_on_the_host(weight, limit):
+    memory = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
+    torch.frombuffer(memory, dtype=weight.dtype).clamp_(max=limit)
+
+
+def clamp_in_triton(weight, limit):
+    clamp_kernel[(1,)](weight, limit, weight.numel())
+
+
+def clamp_through_a_view(weight, limit):
+    if type(weight) is nn.Parameter:
+        address_in_cpp(weight)
+    if limit < 1:
+        weight.data.view(torch.int32).clamp_(max=0)
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+@pytest.mark.parametrize(
+    "clamp", [clamp_on_the_host, clamp_through_a_view, pytest.param(clamp_in_triton, marks=pytest.mark.gpu)]
+)
+def test_a_write_that_begins_in_a_later_step_is_refused(clamp, zero):
+    def loss_fn(model, batch, limit):
+        clamp(model.blocks[1].weight, limit)
+        return models.mse(model, batch)
+
+    def run():
+        step, batch = fmpt.build_step(loss_fn, zero=zero), models.points()[0]
+        state = step.init(Stack(functools.partial(nn.Linear, 16, 16)))
+        for _ in range(2):
+            state, _ = step(state, batch, 10.0)
+        with pytest.raises(fmpt.ModelError, match=r"weight blocks\.1\.weight"):
+            state, _ = step(state, batch, 0.0)
+            assert clamp is clamp_in_triton  # which is found one call later
+            step(state, batch, 10.0)
+
+    on(2, run)
+
+
+def test_data_can_be_swapped_and_put_back_once_addresses_were_taken():
+    def loss_fn(model, batch):
+        weight = model[0].weight
+        old, _ = weight.data, weight.data_ptr()
+        weight.data = old * 0.5
+        with torch.no_grad():
+            other = models.mse(model, batch)
+        weight.data = old
+        return models.mse(model, batch) + other
+
+    obeys_law(models.mlp, loss_fn, models.points())

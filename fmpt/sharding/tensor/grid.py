@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fmpt.runtime import rng
+from fmpt.runtime.functions import keeps_none
 from fmpt.sharding.comm.sequencer import Op, Sequencer
 from fmpt.sharding.mesh import GRID, Mesh
 from fmpt.sharding.tensor import split, summa
@@ -15,6 +16,7 @@ from fmpt.sharding.tensor.split import Cut
 Map = Callable[[Tensor], Tensor]
 
 
+@keeps_none
 class LinearMap(torch.autograd.Function):
     """A linear map, given with its transpose, which makes it differentiable any number of times."""
 

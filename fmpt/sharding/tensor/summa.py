@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmpt.runtime.functions import keeps_none
+
 DOWN, ACROSS = 0, 1  # the grid's axes: within a column, and within a row
 
 
@@ -47,6 +49,7 @@ def _reduced(grid: Any, axis: int, partial: Any) -> Tensor:
 PRODUCTS = {"ab": _ab, "ab_t": _ab_t, "a_tb": _a_tb}
 
 
+@keeps_none
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, grid: Any, kind: Any, a: Tensor, b: Tensor) -> Tensor:

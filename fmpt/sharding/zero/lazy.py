@@ -6,6 +6,7 @@ reads the weight: its own module, a parent, a plain list, or a recomputation. No
 
 import contextlib
 import contextvars
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,8 +26,8 @@ from fmpt.errors import ModelError
 from fmpt.sharding.zero.linear import linear
 from fmpt.sharding.zero.source import Source, changed_in_place
 
-# The innermost scope of a call for which a weight can be held, so that it has an address.
-holds: contextvars.ContextVar[contextlib.ExitStack] = contextvars.ContextVar("fmpt_holds")
+# The scopes for which a weight can be held, so that it has an address: the call, and then each autograd Function.
+holds: contextvars.ContextVar[tuple[contextlib.ExitStack, ...]] = contextvars.ContextVar("fmpt_holds", default=())
 
 
 class Lazy(Tensor):
@@ -64,14 +65,20 @@ class Lazy(Tensor):
     def values_for_a_kernel(self) -> Tensor:
         return self._within(self.source.for_a_kernel())
 
-    def hold(self) -> None:
-        """Keep the weight in memory until the innermost scope of `holds` ends, and give this view its address."""
-        if self.source.held is None:
-            scope = holds.get(None)
-            if scope is None:
-                raise ModelError(f"{self.source.label} has no address outside a call. Give the kernel weight.clone().")
-            scope.enter_context(self.source.holding())
+    def hold(self, scope: contextlib.ExitStack) -> None:
+        """Keep the weight in memory until `scope` ends, and give this view its address."""
+        self.source.hold_for(scope)
         self.source.give_an_address(self)
+
+    def _hold_for_python(self) -> None:
+        """Python may keep an address for backward, or as a key, so it lasts for the call. Triton keeps none."""
+        if scopes := holds.get():
+            self.hold(scopes[-1] if _is_in_triton() else scopes[0])
+        elif self.source.held is None:
+            raise ModelError(
+                f"{self.source.label} has an address only during a call, and in that call's thread. Give the kernel "
+                "weight.clone()."
+            )
 
     def point_at(self, whole: Tensor | None) -> None:
         """Only C++ and `data_ptr()` see this memory. Operators still come through Python."""
@@ -102,8 +109,10 @@ class Lazy(Tensor):
                 product = linear(*args, **kwargs)
                 if product is not None:
                     return product
-            elif function is Tensor.data_ptr:
-                args[0].hold()
+            elif function is Tensor.data_ptr or (
+                function is Tensor.untyped_storage and args[0].source.held is not None
+            ):
+                args[0]._hold_for_python()
             return function(*args, **kwargs)
 
     @classmethod
@@ -146,10 +155,17 @@ class Lazy(Tensor):
     def data(self, values: Tensor) -> None:
         if (values.shape, values.dtype) != (self.shape, self.dtype):
             raise changed_in_place(self.source.label)
-        self.detach().copy_(values.detach())
+        self.source = self.source.replaced(self, values.detach())
+        self.like, self.is_view = torch.empty(self.shape, dtype=self.dtype, device="meta"), False
+        self.source.give_an_address(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Lazy({self.source.label}, shape={list(self.shape)}, dtype={self.dtype})"
+
+
+def _is_in_triton() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith("triton.") for module in modules)
 
 
 def _other_subclasses(types: tuple) -> tuple:

@@ -1,5 +1,6 @@
 """`linear` on a lazy weight as one autograd node, where torch's own would come back to Python for five operators."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fmpt._compat import any_transform_is_on, direct_apply, forward_mode_is_on, saved_tensors_are_hooked, view_base
+from fmpt.runtime.functions import keeps_none
 
 _PLAIN = Tensor, nn.Parameter
 
@@ -37,6 +39,7 @@ def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype)
 
 
+@keeps_none
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
@@ -60,7 +63,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 _apply = direct_apply(_Linear)

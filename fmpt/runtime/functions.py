@@ -1,0 +1,52 @@
+"""Autograd Functions: a hook around those of other libraries, which torch lacks, and a rule for our own."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from fmpt._compat import wrapping_function_apply
+from fmpt.runtime.process_wide import ProcessWide
+
+Kind = TypeVar("Kind", bound=type)
+Wrapper = Callable[..., Any]  # takes the Function's `apply`, and then its arguments
+
+_wrappers: contextvars.ContextVar[tuple[Wrapper, ...]] = contextvars.ContextVar("fmpt_functions", default=())
+
+
+@contextlib.contextmanager
+def around_functions(wrapper: Wrapper) -> Iterator[None]:
+    """In this thread, send each `Function.apply` through `wrapper`, and then through those of the scopes outside."""
+    token = _wrappers.set((*_wrappers.get(), wrapper))
+    try:
+        with _wrapped_apply:
+            yield
+    finally:
+        _wrappers.reset(token)
+
+
+def _apply(function: type, apply: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    if not function.__module__.startswith("fmpt."):  # ours know what to do with our weights
+        for wrapper in _wrappers.get():
+            apply = functools.partial(wrapper, apply)
+    return apply(*args, **kwargs)
+
+
+_wrapped_apply = ProcessWide(lambda: wrapping_function_apply(_apply))
+
+
+def keeps_none(function: Kind) -> Kind:
+    """For our own Functions, of one output. If that gets no gradient, torch would make up zeros, and weights decay."""
+    kind: Any = function
+    forward, backward = kind.forward, kind.backward
+
+    def forward_that_asks_for_none(ctx: Any, *args: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        return forward(ctx, *args)
+
+    def backward_unless_none(ctx: Any, grad: Any) -> Any:
+        return (None,) * len(ctx.needs_input_grad) if grad is None else backward(ctx, grad)
+
+    kind.forward, kind.backward = staticmethod(forward_that_asks_for_none), staticmethod(backward_unless_none)
+    return function
