@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
 from fmpt.sharding.zero.lazy import Lazy
@@ -24,6 +25,7 @@ USES = {
     "a changed product": lambda x, w, b: F.linear(x, w, b).mul_(2).relu_(),
     "a second derivative": lambda x, w, b: torch.autograd.grad(F.linear(x, w, b).sin().sum(), x, create_graph=True)[0],
     "recomputed": lambda x, w, b: checkpoint(lambda: F.linear(x, w, b).sin(), use_reentrant=False),
+    "a sparse gradient": lambda x, w, b: F.linear(x[0], w).gather(1, torch.tensor([[2], [0]]), sparse_grad=True) * b,
     "vmap": lambda x, w, b: torch.vmap(lambda rows: F.linear(rows, w, b))(x),
 }
 
@@ -46,6 +48,16 @@ def test_values_and_gradients(use, dtype):
     got, want = results(lazy), results(torch.nn.Parameter)
     tolerance = 1e-5 if dtype == torch.float32 else 2**-7  # a rounding of bf16, where sums are grouped differently
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+
+
+def test_batched_gradients():
+    def results(make):
+        torch.manual_seed(0)
+        x, bias, weight = torch.randn(2, 5, 4), torch.randn(3, requires_grad=True), make(torch.randn(3, 4))
+        slopes = jacobian(lambda rows: F.linear(rows, weight, bias).sin(), x, create_graph=True, vectorize=True)
+        return slopes, torch.autograd.grad(slopes.square().sum(), [weight, bias])
+
+    torch.testing.assert_close(results(lazy), results(torch.nn.Parameter))
 
 
 def test_the_weight_is_fetched_once_in_each_pass_and_not_kept_between():

@@ -52,6 +52,8 @@ class _Linear(torch.autograd.Function):
         input, weight = ctx.saved_tensors
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad
         of_input = of_weight = of_bias = None
+        if grad.is_sparse:
+            grad = grad.to_dense()
         if needs_input:
             is_differentiated = torch.is_grad_enabled()
             of_input = grad.matmul(weight if is_differentiated else weight.values_for_a_kernel())
