@@ -23,7 +23,7 @@ from tests.test_docs import code
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = ["plot", "lightning", "trainer", "quantize", "examples"]
-FOR_PYTEST = ["pytest", "pytest-timeout", "hypothesis"]
+FOR_PYTEST = ["pytest", "pytest-timeout", "hypothesis", "nbclient"]
 
 
 def floors(requirements):
