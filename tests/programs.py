@@ -16,7 +16,7 @@ def thinned(sweep, every, turn=0):
     return list(sweep) if LONG else list(sweep)[turn % every :: every]
 
 
-def python(*args, ranks=1, env=(), cwd=ROOT, check=True, options=()):
+def python(*args, ranks=1, env=(), cwd=ROOT, check=True, options=(), executable=sys.executable):
     """The output of `python *args`, under torchrun if there are several ranks."""
     torchrun = [
         "-m",
@@ -26,7 +26,7 @@ def python(*args, ranks=1, env=(), cwd=ROOT, check=True, options=()):
         f"--nproc-per-node={ranks}",
         *options,
     ]
-    command = [sys.executable, *(torchrun if ranks > 1 else []), *map(str, args)]
+    command = [executable, *(torchrun if ranks > 1 else []), *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=cwd, env={**os.environ, **dict(env)}, **pipes) as process:
         try:

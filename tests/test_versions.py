@@ -1,10 +1,8 @@
 """The ranges in pyproject.toml and in docs/hugging-face.md are true. The long profile installs their low ends."""
 
 import importlib.metadata
-import os
 import runpy
 import shutil
-import subprocess
 import sys
 import sysconfig
 import tomllib
@@ -18,7 +16,7 @@ from packaging.version import Version
 
 import fmpt
 from tests import models
-from tests.programs import ROOT
+from tests.programs import ROOT, python
 from tests.test_docs import code
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -50,18 +48,8 @@ class Environment:
             (self.site / "base.pth").write_text(str(base.site))
 
     def python(self, *args, ranks=1, cwd=ROOT):
-        torchrun = [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc-per-node={ranks}",
-        ]
-        command = [self.folder / "bin/python", *(torchrun if ranks > 1 else []), *args]
-        env = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "FMPT_LONG")}
-        done = subprocess.run(command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        assert done.returncode == 0, done.stdout[-8000:]
-        return done.stdout
+        env = {"PYTHONPATH": "", "FMPT_LONG": ""}
+        return python(*args, ranks=ranks, env=env, cwd=cwd, executable=self.folder / "bin/python")
 
     def install(self, versions, *more):
         self.python("-m", "pip", "install", "--no-compile", *more, *(f"{name}=={to}" for name, to in versions.items()))

@@ -1,5 +1,6 @@
 """A library's own kernels read weights by address: wherever those live, in the dtype that they claim, with no copy."""
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -105,7 +106,8 @@ def test_a_triton_kernel_at_level_3_and_under_tp():
     on(2, obeys_the_law_through, read_in_triton)
 
 
-def test_a_cpp_kernel_under_quantize_and_only_the_weights_in_use_are_whole():
+@contextlib.contextmanager
+def counting_whole_weights():
     held, most = weakref.WeakSet(), []
 
     def hold(source, whole, real=Source._hold):
@@ -113,6 +115,11 @@ def test_a_cpp_kernel_under_quantize_and_only_the_weights_in_use_are_whole():
         (held.discard if whole is None else held.add)(source)
         most.append(len(held))
 
+    with mock.patch.object(Source, "_hold", hold):
+        yield most
+
+
+def test_a_cpp_kernel_under_quantize_and_only_the_weights_in_use_are_whole():
     step = fmpt.build_step(models.mse, quantize="nf4", optimizer=fmpt.optim.sgd(0.1))
     model = Stack(functools.partial(Raw, IN_CPP))
     state = step.init(model, trainable=lambda name: not name.startswith("blocks") or name.endswith("bias"))
@@ -121,7 +128,7 @@ def test_a_cpp_kernel_under_quantize_and_only_the_weights_in_use_are_whole():
     for name, weight in model.named_parameters():
         weight.requires_grad_(name in state.master)
     start = copy.deepcopy(trained(model))
-    with mock.patch.object(Source, "_hold", hold):
+    with counting_whole_weights() as most:
         for batch in models.points():
             state, _ = step(state, batch)
     want, _ = plain(model, models.mse, models.points(), functools.partial(torch.optim.SGD, lr=0.1))
@@ -261,16 +268,9 @@ def test_an_address_that_python_has_taken_lasts_until_backward():
 @pytest.mark.gpu
 def test_a_triton_kernel_keeps_only_its_own_weight_whole():
     def run():
-        held, most = weakref.WeakSet(), []
-
-        def hold(source, whole, real=Source._hold):
-            real(source, whole)
-            (held.discard if whole is None else held.add)(source)
-            most.append(len(held))
-
         step = fmpt.build_step(models.mse, zero=3)
         state = step.init(Stack(functools.partial(Raw, read_in_triton)))
-        with mock.patch.object(Source, "_hold", hold):
+        with counting_whole_weights() as most:
             step(state, models.points()[0])
         assert max(most) == 1
 
