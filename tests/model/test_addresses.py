@@ -19,7 +19,7 @@ from fmpt.sharding import layout
 from fmpt.sharding.zero.source import Source
 from tests import models
 from tests.laws.test_unusual_models import Stack
-from tests.oracle import distance, obeys_law, plain, same_bits, trained
+from tests.oracle import distance, law_on, obeys_law, plain, same_bits, trained
 from tests.ranks import on
 
 
@@ -290,7 +290,7 @@ class InFp32(Raw):
 
 @pytest.mark.parametrize("zero", [0, 3])
 def test_a_function_that_began_with_autocast_off_has_fp32_weights_in_backward_too(zero):
-    on(2, lambda: obeys_law(lambda: Stack(InFp32), models.mse, models.points(), amp="bf16", zero=zero) and None)
+    law_on(2, lambda: Stack(InFp32), models.mse, models.points(), amp="bf16", zero=zero)
 
 
 @pytest.mark.parametrize(
