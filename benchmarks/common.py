@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from fmpt.report import Report
 from fmpt.sharding.comm.devices import compute_device
-from fmpt.tools.table import Report
 
 RESULTS = Path(os.environ.get("FMPT_RESULTS", "runs/benchmarks"))
 SMALL = bool(os.environ.get("FMPT_SMALL"))  # tiny sizes, to try a benchmark itself

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import fmpt
 from benchmarks import common, front_ends, memory, trainers
-from fmpt.precision import widen
+from fmpt.transforms.amp import cpu
 
 ROWS, MICROBATCHES = 16, 4
 WARM_UP = 3  # steps, over which the losses are compared
@@ -99,7 +99,7 @@ def peaks(model, dtype):
 
 
 def main():
-    has_units = torch.cuda.is_available() or widen.has_units(torch.bfloat16)
+    has_units = torch.cuda.is_available() or cpu.has_units(torch.bfloat16)
     parts = ["ragged", "16x128", "sharded", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=parts, choices=parts)

@@ -21,9 +21,9 @@ import transformers
 
 import fmpt
 from benchmarks import common, trainers
-from fmpt.precision import widen
 from fmpt.sharding.comm.devices import compute_device
-from fmpt.sharding.mesh import Mesh
+from fmpt.sharding.comm.mesh import Mesh
+from fmpt.transforms.amp import cpu
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 AMP = {"fp32": None, "bf16": "bf16"}
@@ -80,7 +80,7 @@ def as_on_nccl():
 
 
 def measure(zero, messages, precisions, rounds):
-    widen.has_units = lambda dtype: True  # a GPU never has its products widened
+    cpu.has_units = lambda dtype: True  # a GPU never has its products widened
     found = {}
     for precision, trained in itertools.product(precisions, ["all", "LoRA"]):
         each = runs(trained == "LoRA", zero, precision)  # with real messages, or a rank would start from garbage

@@ -6,8 +6,8 @@ import transformers
 
 import fmpt
 from benchmarks import common
+from fmpt.report import size_text
 from fmpt.sharding.comm.group import FEW
-from fmpt.tools.table import size_text
 
 
 def sent(zero, ranks, accum):

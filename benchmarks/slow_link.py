@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import fmpt
 from benchmarks import common
-from fmpt.tools.table import size_text
+from fmpt.report import size_text
 
 ACCUM = 2
 BYTES_RECEIVED = 128  # its place in Linux's tcp_info

@@ -16,9 +16,9 @@ import torch.nn.functional as F
 
 import fmpt
 from benchmarks.common import loss_fn
-from fmpt.precision import widen
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.comm.devices import compute_device
+from fmpt.transforms.amp import cpu
 
 ADAMW = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 
@@ -44,8 +44,8 @@ def products(amp):
     On a CPU without bf16 units torch's bf16 products are so slow that fmpt would win several times over, which would
     say nothing of the trainers. So peers multiply as fmpt does there.
     """
-    emulated = amp and compute_device().type == "cpu" and not widen.has_units(torch.bfloat16)
-    return widen.Widen(torch.bfloat16, Pool()) if emulated else contextlib.nullcontext()
+    emulated = amp and compute_device().type == "cpu" and not cpu.has_units(torch.bfloat16)
+    return cpu.Widen(torch.bfloat16, Pool()) if emulated else contextlib.nullcontext()
 
 
 def _pieces(batch, accum):

@@ -7,12 +7,12 @@ import sys
 
 import torch
 from data import about_exceptions, loss_fn
-from fmpt.callbacks import early_stopping, keep_best
 from huggingface_hub import snapshot_download
 from torchmetrics.classification import BinaryF1Score
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 import fmpt
+from fmpt.callbacks import early_stopping, keep_best
 
 NAME, OUT = "sentence-transformers/all-MiniLM-L6-v2", sys.argv[1] if sys.argv[1:] else "runs/classify"
 folder = snapshot_download(NAME, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])

@@ -1,8 +1,6 @@
 """fmpt trains ordinary PyTorch models with a pure function: `state, metrics = step(state, batch)`."""
 
-import sys
-
-from fmpt import optim
+from fmpt import callbacks, optim, schedules
 from fmpt.attached.attached import Attached, attach
 from fmpt.build import build_step
 from fmpt.checkpoint.export import export
@@ -22,43 +20,36 @@ from fmpt.errors import (
     StateError,
 )
 from fmpt.integrations.configs.read import read_config
-from fmpt.optim import schedules
-from fmpt.runtime.apply import apply
+from fmpt.loop.fit import fit
+from fmpt.loop.predict import predict
 from fmpt.runtime.batch import Microbatches, count_tokens, group
-from fmpt.runtime.coupling import gather
-from fmpt.runtime.grads import Grads
-from fmpt.runtime.heirs import recover
-from fmpt.runtime.metrics import Metrics, Sum
-from fmpt.runtime.stages import Transform
-from fmpt.sharding.mesh import mesh
+from fmpt.sharding.comm.mesh import mesh
 from fmpt.state import State
-from fmpt.step import Step
+from fmpt.step.apply import apply
+from fmpt.step.gather import gather
+from fmpt.step.grads import Grads
+from fmpt.step.metrics import Metrics, Sum
+from fmpt.step.recover import recover
+from fmpt.step.step import Step
+from fmpt.step.transform import Transform
 from fmpt.tools.check import check
+from fmpt.tools.check_transform import check_transform
 from fmpt.tools.diagnose import diagnose
 from fmpt.tools.launch import launch
-from fmpt.tools.laws import check_transform
-from fmpt.tools.loop import callbacks
-from fmpt.tools.loop.fit import fit
-from fmpt.tools.loop.predict import predict
+from fmpt.tools.memory import memory, splits
 from fmpt.tools.plan import plan
-from fmpt.tools.reports import memory, splits
-from fmpt.transforms import (
-    accumulate,
-    amp,
-    clip,
-    compact,
-    fuse,
-    offload,
-    pipeline,
-    quantize,
-    remat,
-    tensor_parallel,
-    unpad,
-    zero_shard,
-)
-
-sys.modules["fmpt.schedules"] = schedules  # so that `from fmpt.schedules import cosine` works
-sys.modules["fmpt.callbacks"] = callbacks
+from fmpt.transforms.accumulate import accumulate
+from fmpt.transforms.amp import amp
+from fmpt.transforms.clip import clip
+from fmpt.transforms.compact import compact
+from fmpt.transforms.fuse import fuse
+from fmpt.transforms.offload import offload
+from fmpt.transforms.pipeline import pipeline
+from fmpt.transforms.quantize import quantize
+from fmpt.transforms.remat import remat
+from fmpt.transforms.tensor_parallel import tensor_parallel
+from fmpt.transforms.unpad import unpad
+from fmpt.transforms.zero_shard import zero_shard
 
 __version__ = "0.3.0.dev0"
 __all__ = [

@@ -1,16 +1,28 @@
 """`build_step`: turns keywords into transforms, and transforms into a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
 from fmpt import optim
-from fmpt import transforms as builtin
 from fmpt.errors import ConfigError, require_function, require_kind, shown, suggestion
 from fmpt.optim.protocol import require_optimizer
-from fmpt.runtime.stages import Transform
-from fmpt.step import Step
+from fmpt.step.step import Step
+from fmpt.step.transform import Transform
+from fmpt.transforms.accumulate import accumulate
+from fmpt.transforms.amp import amp
+from fmpt.transforms.clip import clip
+from fmpt.transforms.compact import compact
+from fmpt.transforms.compile import compile_blocks
+from fmpt.transforms.fuse import fuse
+from fmpt.transforms.offload import offload
+from fmpt.transforms.pipeline import pipeline
+from fmpt.transforms.quantize import quantize
+from fmpt.transforms.remat import remat
+from fmpt.transforms.tensor_parallel import tensor_parallel
+from fmpt.transforms.unpad import unpad
+from fmpt.transforms.zero_shard import zero_shard
 
 ADAMW = optim.adamw(1e-3)
 
@@ -56,34 +68,43 @@ def build_step(
     for name, switch in {"remat": remat, "offload": offload, "fuse": fuse, "unpad": unpad, "compact": compact}.items():
         require_kind(name, switch, bool | Transform, "True or False")
     if not isinstance(tp, Transform):
-        builtin.tensor_parallel(tp, tp_mode)  # checks the mode even where tp=1 leaves it out
+        tensor_parallel(tp, tp_mode)  # checks the mode even where tp=1 leaves it out
     elif tp_mode != "1d":
         raise ConfigError("tp_mode goes with a number for tp. Pass mode= to fmpt.tensor_parallel instead.")
 
-    keywords: dict[str, tuple[Any, Any, str, Callable[[Any], Transform]]] = {
-        "amp": (amp, None, "amp", builtin.amp),
-        "zero": (zero, 0, "zero_shard", builtin.zero_shard),
-        "accum": (accum, 1, "accumulate", builtin.accumulate),
-        "clip": (clip, None, "clip", builtin.clip),
-        "tp": (tp, 1, "tensor_parallel", lambda size: builtin.tensor_parallel(size, tp_mode)),
-        "pp": (pp, 1, "pipeline", builtin.pipeline),
-        "remat": (remat, False, "remat", lambda _: builtin.remat()),
-        "offload": (offload, False, "offload", lambda _: builtin.offload()),
-        "fuse": (fuse, False, "fuse", lambda _: builtin.fuse()),
-        "unpad": (unpad, False, "unpad", lambda _: builtin.unpad()),
-        "compact": (compact, False, "compact", lambda _: builtin.compact()),
-        "quantize": (quantize, None, "quantize", builtin.quantize),
-        "compile": (compile, False, "compile", lambda _: builtin.compile_blocks()),
+    given: dict[str, Any] = {"amp": amp, "zero": zero, "accum": accum, "clip": clip, "tp": tp, "pp": pp, "remat": remat}
+    given |= {"offload": offload, "fuse": fuse, "unpad": unpad, "compact": compact, "quantize": quantize}
+    given |= {"compile": compile}
+    chosen = [*transforms, *_from_keywords(given, tp_mode)]
+    return Step(loss_fn, chosen, optimizer, weight, donate)
+
+
+def _from_keywords(given: dict[str, Any], tp_mode: str) -> Iterator[Transform]:
+    """Yield the transform that each keyword stands for, unless the keyword has its default."""
+    shorthands: dict[str, tuple[str, Callable[[Any], Transform]]] = {
+        "amp": ("amp", amp),
+        "zero": ("zero_shard", zero_shard),
+        "accum": ("accumulate", accumulate),
+        "clip": ("clip", clip),
+        "tp": ("tensor_parallel", lambda size: tensor_parallel(size, tp_mode)),
+        "pp": ("pipeline", pipeline),
+        "remat": ("remat", lambda _: remat()),
+        "offload": ("offload", lambda _: offload()),
+        "fuse": ("fuse", lambda _: fuse()),
+        "unpad": ("unpad", lambda _: unpad()),
+        "compact": ("compact", lambda _: compact()),
+        "quantize": ("quantize", quantize),
+        "compile": ("compile", lambda _: compile_blocks()),
     }
-    chosen = list(transforms)
-    for keyword, (value, default, name, make) in keywords.items():
+    defaults = build_step.__kwdefaults__ or {}
+    for keyword, value in given.items():
+        name, make = shorthands[keyword]
         if isinstance(value, Transform):
             if value.name != name:
                 raise ConfigError(f"{keyword}= takes fmpt.{name}(...), not {value!r}. Pass that one without a keyword.")
-            chosen.append(value)
-        elif type(value) is not type(default) or value != default:
-            chosen.append(make(value))
-    return Step(loss_fn, chosen, optimizer, weight, donate)
+            yield value
+        elif type(value) is not type(defaults[keyword]) or value != defaults[keyword]:
+            yield make(value)
 
 
 def _check_kinds(loss_fn: object, transforms: tuple, optimizer: object, weight: object) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import fmpt
-from fmpt.integrations.huggingface import folders
+from fmpt.model.huggingface import folders
 
 
 def main(argv: Sequence[str] | None = None) -> int:

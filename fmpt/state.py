@@ -11,17 +11,17 @@ from fmpt.errors import StateError, listing, suggestion
 from fmpt.model.attributes import Edits
 from fmpt.model.template import Template
 from fmpt.ops.stored import Stored, decoded, store
-from fmpt.precision.scaler import Scaler
+from fmpt.report import Report, Reported
 from fmpt.runtime import pool
-from fmpt.runtime.conform import conform, masters_following
-from fmpt.runtime.frozen import Frozen, refuse_change
+from fmpt.runtime.immutable import Frozen, refuse_change
 from fmpt.runtime.interrupts import uninterrupted
-from fmpt.sharding import masters
-from fmpt.sharding.comm.agree import Agreement
+from fmpt.runtime.scaler import Scaler
 from fmpt.sharding.comm.group import ALONE
-from fmpt.sharding.flat import Flat, is_flat
-from fmpt.sharding.layout import HOST, Bucket, Layout
-from fmpt.tools.table import Report, Reported
+from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.layout import masters
+from fmpt.sharding.layout.conform import conform, masters_following
+from fmpt.sharding.layout.flat import Flat, is_flat
+from fmpt.sharding.layout.layout import HOST, Bucket, Layout
 
 T = TypeVar("T")
 FIELDS = ("master", "params", "opt_state", "scaler", "buffers", "step", "calls", "lr_factor", "rng", "extras")

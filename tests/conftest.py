@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from fmpt.sharding import packing
+from fmpt.sharding.layout import bucketing
 from tests import cuda, ranks
 from tests.programs import LONG
 
@@ -67,7 +67,7 @@ def pytest_runtest_setup(item):
 def small_buckets(request, monkeypatch):
     """So that tiny models have several buckets too. `tests.ranks` passes the size on with each function."""
     if not request.node.get_closest_marker("real_buckets"):
-        monkeypatch.setattr(packing, "SMALLEST", 256)
+        monkeypatch.setattr(bucketing, "SMALLEST", 256)
 
 
 def pytest_sessionfinish():

@@ -12,8 +12,8 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from fmpt.sharding import packing
-from fmpt.sharding.comm.startup import start_group
+from fmpt.sharding.comm.connections import start_group
+from fmpt.sharding.layout import bucketing
 from tests import cuda
 from tests.programs import LIMIT
 
@@ -28,7 +28,7 @@ def _serve(rank, size, store, pipe):
     start_group(dist.FileStore(store, size), rank, size, rank)
     while True:
         try:
-            function, args, kwargs, packing.SMALLEST = cloudpickle.loads(pipe.recv_bytes())
+            function, args, kwargs, bucketing.SMALLEST = cloudpickle.loads(pipe.recv_bytes())
             pipe.send_bytes(cloudpickle.dumps((True, function(*args, **kwargs))))
         except EOFError:
             os._exit(0)
@@ -61,7 +61,7 @@ class Ranks:
         if not self.workers:
             self.start()
         for _, pipe in self.workers:
-            pipe.send_bytes(cloudpickle.dumps((function, args, kwargs, packing.SMALLEST)))
+            pipe.send_bytes(cloudpickle.dumps((function, args, kwargs, bucketing.SMALLEST)))
 
     def answer(self, rank):
         """One rank's result of what was sent."""

@@ -7,14 +7,25 @@ import inspect
 import fmpt
 from tests.programs import ROOT
 
-USERS_OF_TRANSFORMS = (
-    "fmpt.__init__",
-    "fmpt.build",
-    "fmpt.transforms.__init__",
-    "fmpt.tools.laws",
-    "fmpt.tools.plan",
-    "fmpt.integrations.configs",
-)
+# From the bottom. A part imports only those in earlier rows, and those before it in its own.
+LAYERS = [
+    *("errors", "_compat", "report"),
+    "ops",
+    *("runtime", "runtime.lazy"),
+    *("sharding", "sharding.comm", "sharding.layout", "sharding.collectives"),
+    *("model.huggingface", "model"),
+    "pretrained",
+    *("schedules", "optim"),
+    "state",
+    "step",
+    "transforms",
+    *("build", "checkpoint"),
+    "attached",
+    *("loop", "callbacks"),
+    "tools",
+    *("integrations.configs", "__init__"),
+    *("integrations", "cli"),
+]
 FRONT_ENDS = "fmpt.integrations.lightning", "fmpt.integrations.transformers", "fmpt.integrations.front_ends"
 FILES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "fmpt").rglob("*.py")}
 
@@ -28,21 +39,39 @@ def imports(path):
                 yield from [name for name in options if name in FILES][:1]
 
 
-def test_imports_point_one_way():
-    graph = {module: set(imports(path)) for module, path in FILES.items()}
-    assert "fmpt.runtime.gradients" in graph["fmpt.step"]
-    graphlib.TopologicalSorter(graph).prepare()
-    for module, used in graph.items():
-        assert ast.get_docstring(ast.parse(FILES[module].read_text())), module
-        if module.startswith("fmpt.ops."):
-            assert all(other.startswith(("fmpt.ops.", "fmpt._compat")) for other in used), module
-        if any(other.startswith("fmpt.transforms.") for other in used):
-            assert module.startswith(USERS_OF_TRANSFORMS), module
+EDGES = sorted({(module, used) for module, path in FILES.items() for used in imports(path)})
+# The step still reaches up for these. Hooks are to take their place.
+EDGES.remove(("fmpt.step.call", "fmpt.transforms.amp.__init__"))
+EDGES.remove(("fmpt.step.gradients", "fmpt.transforms.pipeline.trace"))
+EDGES.remove(("fmpt.step.recipe", "fmpt.transforms.pipeline.route"))
 
 
-def test_the_top_of_the_package_is_short_and_the_tests_mirror_it():
-    top = {"__init__", "_compat", "build", "cli", "errors", "state", "step"}
-    assert {path.stem for path in (ROOT / "fmpt").glob("*.py")} == top
+def layer_of(module):
+    return LAYERS.index(max((name for name in LAYERS if f"{module}.".startswith(f"fmpt.{name}.")), key=len))
+
+
+def test_folders_import_only_downwards():
+    assert ("fmpt.step.step", "fmpt.step.gradients") in EDGES
+    assert [(module, used) for module, used in EDGES if layer_of(used) > layer_of(module)] == []
+
+
+def test_neither_files_nor_folders_import_in_a_cycle():
+    files, folders = graphlib.TopologicalSorter(), graphlib.TopologicalSorter()
+    for module, used in EDGES:
+        files.add(module, used)
+        if FILES[module].parent not in (FILES[used].parent, ROOT / "fmpt"):
+            folders.add(FILES[module].parent, FILES[used].parent)
+    assert len(list(files.static_order())) > 100 and len(list(folders.static_order())) > 20
+
+
+def test_no_transform_imports_another_but_compile_which_traces_split_layers():
+    between = [pair for pair in EDGES if all(module.startswith("fmpt.transforms.") for module in pair)]
+    pairs = {(module.split(".")[2], used.split(".")[2]) for module, used in between}
+    assert {(first, second) for first, second in pairs if first != second} == {("compile", "tensor_parallel")}
+
+
+def test_each_file_says_what_it_is_for_and_the_tests_mirror_the_folders():
+    assert [module for module, path in FILES.items() if not ast.get_docstring(ast.parse(path.read_text()))] == []
     for package in (ROOT / "fmpt").glob("*/__init__.py"):
         assert list((ROOT / "tests" / package.parent.name).glob("test_*.py")), package
 
@@ -142,8 +171,7 @@ def test_public_names_and_signatures():
 
 
 def test_public_modules_can_be_imported_from():
-    from fmpt.schedules import cosine
-
     from fmpt.optim import adamw
+    from fmpt.schedules import cosine
 
     assert (adamw, cosine) == (fmpt.optim.adamw, fmpt.schedules.cosine)

@@ -12,30 +12,30 @@ import torch
 from torch import Tensor, nn
 
 from fmpt import optim
-from fmpt.attached import groups, torch_state
-from fmpt.attached.loan import Loan
+from fmpt.attached.live_model import Home
+from fmpt.attached.optimizer import as_torchs, following, form_of, group_numbers, with_masters, with_torchs
+from fmpt.attached.parameters import Loan
 from fmpt.build import build_step
 from fmpt.errors import ConfigError, RankError, StateError, require_flag, require_function, require_kind, require_number
-from fmpt.integrations.huggingface import adapters
-from fmpt.model.adapted import Adapted
+from fmpt.model.blocks import OUTSIDE, by_block
+from fmpt.model.huggingface import adapters
 from fmpt.model.index import ModelIndex
-from fmpt.model.own import Home
-from fmpt.model.partial import OUTSIDE, by_block
 from fmpt.model.template import Template
-from fmpt.runtime import gradients, start
-from fmpt.runtime.apply import apply
+from fmpt.pretrained.adapters import Adapted
 from fmpt.runtime.batch import Microbatches, require_batches
-from fmpt.runtime.grads import Grads, belonging_to, effects_of
 from fmpt.runtime.interrupts import uninterrupted
-from fmpt.runtime.metrics import Metrics
-from fmpt.runtime.stages import Transform
-from fmpt.runtime.transaction import StepTransaction
-from fmpt.runtime.window import Window
-from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.comm.devices import as_current
-from fmpt.sharding.layout import dtype_name
+from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.layout.layout import dtype_name
 from fmpt.state import State, layout_of, template_of, with_fields
-from fmpt.step import Step, recipe_of
+from fmpt.step import gradients, init
+from fmpt.step.apply import apply
+from fmpt.step.grads import Grads, belonging_to, effects_of
+from fmpt.step.metrics import Metrics
+from fmpt.step.step import Step, recipe_of
+from fmpt.step.transaction import StepTransaction
+from fmpt.step.transform import Transform
+from fmpt.step.window import Window
 
 _PATIENCE = 20.0  # seconds for which a rank that has failed waits for the others, who may be in the front end's calls
 _CARRIED = "opt_state", "scaler", "step", "calls", "rng"
@@ -101,7 +101,7 @@ class Attached:
         with home.as_ordinary(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The model is in eval mode")  # the front end sets the mode
             template = Template.at_home(home, self._model)
-            self.state = start.init(recipe_of(self._step), self._model, None, None, trained.__contains__, template)
+            self.state = init.init(recipe_of(self._step), self._model, None, None, trained.__contains__, template)
         self._loan = Loan(home, lambda: self._state, may_write=self._keywords["donate"])
         self._form = self._present_form()
         kept, self._kept = self._kept, {}
@@ -195,7 +195,7 @@ class Attached:
         with self._agreement("attached.optimizer_state_dict"):
             require_flag("keep", keep)
             narrow = {name for name, parameter in loan.parameters.items() if parameter.itemsize < 4}
-        return optimizer.state_dict() | torch_state.as_torchs(self.state, self._numbers(), narrow, keep)
+        return optimizer.state_dict() | as_torchs(self.state, self._numbers(), narrow, keep)
 
     @uninterrupted
     def load_optimizer_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -205,7 +205,7 @@ class Attached:
             raise ConfigError('saved must be an optimizer\'s state_dict, with the keys "state" and "param_groups".')
         self._require_optimizer().load_state_dict({"state": {}, "param_groups": saved["param_groups"]})
         self._follow_the_optimizer()
-        self.state = torch_state.with_torchs(self.state, self._numbers(), saved)
+        self.state = with_torchs(self.state, self._numbers(), saved)
 
     def _require_loan(self) -> Loan:
         if self._loan is None:
@@ -225,14 +225,14 @@ class Attached:
         """The step, and the weights that it trains, of those `asking` for gradients."""
         chosen, trained = optim.sgd(), set(asking)
         if self.optimizer is not None:
-            numbers = groups.group_numbers(self.optimizer, self._names)
-            chosen = self._keywords.get("optimizer") or groups.following(self.optimizer, numbers)
+            numbers = group_numbers(self.optimizer, self._names)
+            chosen = self._keywords.get("optimizer") or following(self.optimizer, numbers)
             trained &= numbers.keys()
         keywords: dict[str, Any] = {**self._keywords, "optimizer": chosen}
         return build_step(_run, *self._transforms, **keywords), trained
 
     def _present_form(self) -> tuple:
-        return self._require_loan().asking_for_gradients(), self.optimizer and groups.form_of(self.optimizer)
+        return self._require_loan().asking_for_gradients(), self.optimizer and form_of(self.optimizer)
 
     def _follow_the_optimizer(self) -> None:
         """Callbacks freeze and thaw weights, and add groups."""
@@ -245,7 +245,7 @@ class Attached:
         values = loan.wholes(name for name in loan.parameters if name in changing)
         with as_current(layout_of(self.state).device):
             state = step.init(self.state, trainable=trained.__contains__)
-        self.state = torch_state.with_masters(state, {name: values[name] for name in values if name in trained})
+        self.state = with_masters(state, {name: values[name] for name in values if name in trained})
         self._step, self._form = step, form
         loan.exact = {name: exact for name, exact in loan.exact.items() if name not in trained}
         loan.keep_exact(values)

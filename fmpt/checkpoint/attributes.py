@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fmpt._compat import has_storage
-from fmpt.integrations.huggingface import layers
 from fmpt.model.attributes import Edit, Edits, Expired
 from fmpt.model.copying import is_not_function, reachable
+from fmpt.model.huggingface import layers
 from fmpt.model.snapshots import Deleted, snapshots_of
-from fmpt.sharding.mesh import PIPE
+from fmpt.sharding.comm.mesh import PIPE
 from fmpt.state import State, edits_of, layout_of, template_of
 
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmpt.sharding.comm.agree import Agreement
-from fmpt.sharding.layout import Layout, Weight, dtype_name
-from fmpt.sharding.pieces import Piece
+from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.layout.layout import Layout, Weight, dtype_name
+from fmpt.sharding.layout.shard import Piece
 from fmpt.state import State, layout_of
 
 Sketch = dict[str, list[Any]]  # by weight: how it is held, its norm, and two projections

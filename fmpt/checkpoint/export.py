@@ -16,13 +16,14 @@ from torch import Tensor
 from fmpt.checkpoint import files, folder
 from fmpt.checkpoint.whole import Wholes, check_dtype, warn_if_rounded
 from fmpt.errors import ConfigError, listing, require_flag, require_path
-from fmpt.integrations.huggingface import adapters, conversions, folders, is_from, layers
-from fmpt.model.adapted import Adapted
+from fmpt.model.blocks import by_block
+from fmpt.model.copying import filled
+from fmpt.model.huggingface import adapters, conversions, folders, is_from, layers
 from fmpt.model.index import ModelIndex
-from fmpt.model.partial import by_block, filled
 from fmpt.model.template import Template
+from fmpt.pretrained.adapters import Adapted
 from fmpt.runtime.interrupts import uninterrupted
-from fmpt.sharding.comm.agree import Agreement
+from fmpt.sharding.comm.vote import Agreement
 from fmpt.state import State, conformed, layout_of, require_state, template_of
 
 Tensors = dict[str, Tensor]

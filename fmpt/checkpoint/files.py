@@ -17,16 +17,10 @@ from torch import Tensor
 from xxhash import xxh3_64_hexdigest as checksum
 
 from fmpt.errors import CheckpointError
+from fmpt.pretrained.files import DTYPE_CODES, DTYPES
 
 CHUNK = 1 << 20
 _WIDTH = 16  # of a checksum, in hexadecimal digits
-_CODES = {
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
-    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
-    **{torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16"},
-    **{torch.complex64: "C64", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
-}
-DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
 def write(
@@ -36,10 +30,10 @@ def write(
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     size = 0
     for key, (dtype, shape) in forms.items():
-        if dtype not in _CODES:
+        if dtype not in DTYPE_CODES:
             raise CheckpointError(f"{key} is {dtype}, which safetensors cannot hold. Keep it in a real dtype.")
         start, size = size, size + math.prod(shape) * dtype.itemsize
-        entries[key] = {"dtype": _CODES[dtype], "shape": list(shape), "data_offsets": [start, size]}
+        entries[key] = {"dtype": DTYPE_CODES[dtype], "shape": list(shape), "data_offsets": [start, size]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     header, chunks = struct.pack("<Q", len(text)) + text, {}

@@ -15,14 +15,13 @@ from fmpt.checkpoint import attributes, base, files, folder
 from fmpt.checkpoint.background import finish
 from fmpt.errors import CheckpointError, listing, require_path
 from fmpt.ops.stored import form_of
-from fmpt.runtime import inventory
 from fmpt.runtime.interrupts import uninterrupted
-from fmpt.sharding import flat, masters
-from fmpt.sharding.comm.agree import Agreement
-from fmpt.sharding.flat import Flat
-from fmpt.sharding.layout import HOST, Weight
-from fmpt.sharding.tensor import split
+from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.layout import flat, masters, split
+from fmpt.sharding.layout.flat import Flat
+from fmpt.sharding.layout.layout import HOST, Weight
 from fmpt.state import State, conformed, layout_of, require_state
+from fmpt.step import contents
 
 # What reading can raise on a manifest that has the right checksum but was not written by `save`.
 _MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError, ArithmeticError)
@@ -71,7 +70,7 @@ def _load(path: str | os.PathLike, like: State) -> tuple[State, dict[str, Any]]:
         except _MALFORMED as error:
             raise files.damaged(found / folder.MANIFEST, f"it does not describe its files ({error!r})") from error
     masters.publish(loaded["master"], loaded["params"])
-    return inventory.with_contents(like, loaded, edits), body
+    return contents.with_contents(like, loaded, edits), body
 
 
 def read_meta(path: str | os.PathLike) -> Any:
@@ -103,15 +102,15 @@ def _check_match(found: Path, body: dict[str, Any], like: State) -> None:
     refuse("another model", shapes, wanted, "Build the model that was saved.")
     carry = "Load it with the settings that saved it, then change them with step.init(state)."
     refuse("other trainable weights", dict.fromkeys(body["trained"]), dict.fromkeys(like.master), carry)
-    refuse("another optimizer, transforms or buffers", body["contents"], inventory.contents(like), carry)
-    refuse("another optimizer", inventory.absent(like), body.get("absent", []), carry)
+    refuse("another optimizer, transforms or buffers", body["contents"], contents.contents(like), carry)
+    refuse("another optimizer", contents.absent(like), body.get("absent", []), carry)
 
 
 def _read(stored: "_Stored", like: State) -> dict[str, Any]:
     layout, body = layout_of(like), stored.body
     master, params = masters.blank(layout, frozen=None if body["frozen"] else like.params)
     loaded: dict[str, Any] = {"master": master, "params": params}
-    for path, item in inventory.contents(like).items():
+    for path, item in contents.contents(like).items():
         if path == "params":
             for weight in layout.weights[len(master) :] if body["frozen"] else ():
                 stored.fill(path, params, weight)
@@ -121,10 +120,10 @@ def _read(stored: "_Stored", like: State) -> dict[str, Any]:
                 stored.fill(path, loaded[path], weight)
         else:
             values = stored.whole(path, item)
-            if path == inventory.COUNT:
+            if path == contents.COUNT:
                 counts = dict(zip(body["trained"], values.tolist(), strict=True))
                 values = values.new_tensor([counts[name] for name in master])
-            if not path.startswith("scaler/") or inventory.keeps_scaler(body["loss_scale"], layout):
+            if not path.startswith("scaler/") or contents.keeps_scaler(body["loss_scale"], layout):
                 loaded[path] = values
     return loaded
 

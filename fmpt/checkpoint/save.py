@@ -16,14 +16,14 @@ from fmpt.checkpoint.background import Saving, finish
 from fmpt.errors import CheckpointError, require_count, require_flag, require_path
 from fmpt.ops.stored import NOTHING, Stored, codec_of, copied, decoded
 from fmpt.runtime.interrupts import uninterrupted
-from fmpt.runtime.inventory import absent, contents
-from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.group import Group
-from fmpt.sharding.flat import Flat
-from fmpt.sharding.layout import HOST
-from fmpt.sharding.mesh import background_group
+from fmpt.sharding.comm.mesh import background_group
+from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.layout.flat import Flat
+from fmpt.sharding.layout.layout import HOST
 from fmpt.state import State, conformed, layout_of, require_state
+from fmpt.step.contents import absent, contents
 
 AnyPath = str | os.PathLike
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fmpt.errors import invalid, listing, require_flag
 from fmpt.runtime.interrupts import uninterrupted
-from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.comm.group import ALONE
-from fmpt.sharding.layout import HOST, dtype_name
+from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.layout.layout import HOST, dtype_name
 from fmpt.state import State, conformed, layout_of, require_state, template_of
 
 

@@ -1,4 +1,4 @@
-"""All that knows of other libraries: transformers, PEFT, Lightning, bitsandbytes, DeepSpeed and ColossalAI."""
+"""The front ends for Lightning and the Hugging Face Trainer, and the readers of other trainers' configs."""
 
 import importlib
 from types import ModuleType

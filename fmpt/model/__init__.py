@@ -1,1 +1,1 @@
-"""The user's model as fmpt holds it: a weightless template, and shells that a state's weights are bound to."""
+"""The user's model as a function: a template without weights, and copies that a state's weights are bound to."""

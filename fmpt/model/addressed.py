@@ -7,10 +7,10 @@ CUDA's `grouped_mm` and compiled code all make one.
 from collections.abc import Mapping
 from typing import Any
 
+from fmpt.runtime.lazy.seals import Seals
+from fmpt.runtime.lazy.source import changed_in_place
 from fmpt.runtime.scalars import HostCopy
-from fmpt.runtime.seals import Seals
-from fmpt.sharding.layout import Weight
-from fmpt.sharding.zero.source import changed_in_place
+from fmpt.sharding.layout.layout import Weight
 
 
 class Addressed:

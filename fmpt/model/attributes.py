@@ -17,7 +17,7 @@ from fmpt.errors import ModelError
 from fmpt.model.copying import Memo, is_not_function, reachable, translated
 from fmpt.model.snapshots import Snapshot, Watch
 from fmpt.model.template import Template
-from fmpt.sharding.zero.lazy import Lazy
+from fmpt.runtime.lazy.tensor import Lazy
 
 Bound = Mapping[int, Tensor]  # by the id of a placeholder, the weight or buffer that stands for it in this call
 

@@ -16,20 +16,21 @@ from fmpt._compat import (
     has_storage,
     new_parameter,
     storage_address,
+    strided_offset,
     use_count,
     version,
 )
 from fmpt.errors import ModelError
 from fmpt.model.addressed import Addressed
 from fmpt.model.collector import Collector, called_backward
-from fmpt.model.stale import mark_stale
+from fmpt.model.guards import mark_stale, nodes_behind
 from fmpt.ops.stored import Encoded, Stored
-from fmpt.runtime.seals import INTEGERS
-from fmpt.sharding.collectives import Collectives
-from fmpt.sharding.flat import Flat
-from fmpt.sharding.layout import Bucket, Weight
-from fmpt.sharding.zero.lazy import Lazy
-from fmpt.sharding.zero.source import Resident, Source, changed_in_place
+from fmpt.runtime.lazy.seals import INTEGERS
+from fmpt.runtime.lazy.source import Resident, Source, changed_in_place
+from fmpt.runtime.lazy.tensor import Lazy
+from fmpt.sharding.collectives.expected import Collectives
+from fmpt.sharding.layout.flat import Flat
+from fmpt.sharding.layout.layout import Bucket, Weight
 
 _MAKE: dict[type, Any] = {Tensor: new_parameter, Lazy: Lazy.as_parameter}
 
@@ -97,6 +98,10 @@ class Binding:
             else:
                 found[bucket.index] = self.lazy(bucket, functools.partial(gatherer.fetch, self.number))
         return found
+
+    def is_within_reach(self, weight: Weight) -> bool:
+        """Whether this rank holds the weight or a shard of it, or can gather it in this call."""
+        return self.layout.holds(self.layout.buckets[weight.bucket]) or self.collectives.gatherer.borrows
 
     def parameters(self, values: Sequence[Tensor]) -> list[Tensor]:
         """Make one leaf for each weight, whose gradients go to the collector."""
@@ -188,3 +193,18 @@ def _differ(now: Tensor, before: Tensor) -> Any:
         return True
     bits = INTEGERS[now.itemsize]  # so that NaN equals itself
     return (now.view(bits) != before.view(bits)).any()
+
+
+def refuse_absolute_offsets(loss: Tensor, binding: Binding) -> None:
+    """A weight does not start its storage, as it does in plain PyTorch. What lies before it is another weight."""
+    names = {id(tensor): weight.name for tensor, weight in zip(binding.weights, binding.layout.weights, strict=True)}
+    for node in nodes_behind(loss):
+        offset = strided_offset(node)
+        if offset is None:
+            continue
+        source: Any = getattr(node.next_functions[0][0], "variable", None)
+        if id(source) in names and offset < source.storage_offset():
+            raise ModelError(
+                f"The model calls as_strided on {names[id(source)]} with storage_offset={offset}, but weights share "
+                "their storage here. Add weight.storage_offset() to it, or take the view of weight.clone()."
+            )

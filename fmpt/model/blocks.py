@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fmpt._compat import own_children
+from fmpt._compat import own_children, own_parameters
 from fmpt.errors import ConfigError, invalid, listing, suggestion
+from fmpt.model.huggingface import layers as their_layers
 from fmpt.model.index import ModelIndex, dotted
-from fmpt.model.shadow import shadowed
-from fmpt.precision.scopes import NOTHING, Scope
+from fmpt.runtime.scopes import NOTHING, Scope, shadowed
 
 Blocks = str | type | Sequence[str | type] | None
+OUTSIDE = ""  # in the place of a block's name: all that is in no block
 
 
 class Block(NamedTuple):
@@ -112,3 +113,24 @@ def _repeated(prefix: str, parent: nn.Module) -> list[str]:
         # block1, block2, ... as plain attributes. An encoder and a decoder of one class are not numbered.
         children = {k: c for k, c in children.items() if kinds[type(c)] > 1 and k[-1].isdigit()}
     return [dotted(prefix, key) for key in children]
+
+
+def by_block(index: ModelIndex, blocks: Iterable[str] | None = None) -> dict[str, list[str]]:
+    """The names of the weights and buffers `OUTSIDE` the blocks, and then of those in each."""
+    groups: dict[str, list[str]] = {
+        block: [] for block in (OUTSIDE, *(find_blocks(index) if blocks is None else blocks))
+    }
+    for name in index.tensors:
+        block = name
+        while block not in groups:
+            block = block.rpartition(".")[0]
+        groups[block].append(name)
+    return groups
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether the module has a matrix that can be split."""
+    if not isinstance(module, nn.Linear | nn.Embedding) and not their_layers.is_conv1d(module):
+        return False
+    weight = own_parameters(module).get("weight")
+    return weight is not None and weight.ndim == 2 and weight.is_floating_point()

@@ -12,7 +12,7 @@ from torch import Tensor
 from fmpt._compat import as_plain_tensors
 from fmpt.errors import LossError
 from fmpt.ops.operands import plain_memory
-from fmpt.sharding.layout import Bucket, Layout, Weight
+from fmpt.sharding.layout.layout import Bucket, Layout, Weight
 
 Take = Callable[[Sequence[Weight], Sequence[Tensor]], None]  # gradients of one bucket, in its order
 

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fmpt._compat import own_buffers, own_children, own_parameters
 from fmpt.errors import ModelError
 from fmpt.model.index import ModelIndex
+from fmpt.sharding.layout.layout import HOST
 
 Memo = dict[int, Any]  # as `copy.deepcopy` keeps it: by the id of an object, its copy
 
@@ -198,3 +199,17 @@ def _can_be_copied(value: Any) -> bool:
     except (TypeError, RuntimeError):
         return False
     return True
+
+
+def filled(module: nn.Module, values: Mapping[str, Tensor], without: Iterable[nn.Module] = ()) -> ModelIndex:
+    """A copy with `values`, by name, and nothing in the place of some modules. Names with one value stay tied."""
+    index, _ = copy_model(ModelIndex(module), {id(left_out): nn.Identity() for left_out in without}, HOST)
+    parameters: dict[int, Tensor] = {}
+    for name, owner, key, blank in list(index.weight_slots()):
+        if name in values:
+            weight = nn.Parameter(values[name], blank.requires_grad)
+            own_parameters(owner)[key] = parameters.setdefault(id(values[name]), weight)
+    for name, owner, key, _ in list(index.buffer_slots()):
+        if name in values:
+            own_buffers(owner)[key] = values[name]
+    return ModelIndex(index.model)

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fmpt._compat import NormWithStatistics, is_persistent
-from fmpt.integrations.bitsandbytes import Quantized
-from fmpt.model.copying import copy_model, skeleton, translated
+from fmpt.model.bitsandbytes import Quantized
+from fmpt.model.copying import copy_model, filled, skeleton, translated
 from fmpt.model.index import ModelIndex
-from fmpt.model.partial import filled
-from fmpt.model.refusals import check_model
-from fmpt.sharding.packing import Entry
+from fmpt.model.validate import check_model
+from fmpt.sharding.layout.bucketing import Entry
 
 # Their kernels want fp32 weights and statistics beside 16-bit activations.
 NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, NormWithStatistics)

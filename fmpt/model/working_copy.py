@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from fmpt._compat import own_buffers, own_parameters
 from fmpt.errors import ModelError
-from fmpt.integrations.huggingface import adapters
 from fmpt.model.addressed import Addressed
 from fmpt.model.attributes import Attributes, Edits
 from fmpt.model.copying import copy_model
+from fmpt.model.huggingface import adapters
 from fmpt.model.index import ModelIndex, Slot
 from fmpt.model.snapshots import Watch
 from fmpt.model.template import Template
 from fmpt.runtime import rng
-from fmpt.sharding.layout import Layout
-from fmpt.sharding.zero.lazy import Lazy
-from fmpt.sharding.zero.source import Source, changed_in_place
+from fmpt.runtime.lazy.source import Source, changed_in_place
+from fmpt.runtime.lazy.tensor import Lazy
+from fmpt.sharding.layout.layout import Layout
 
 Prepare = Callable[[Any, Layout], Any]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fmpt.optim.protocol import Optimizer, Setting, has_one_by_weight, is_by_weight, varies
-from fmpt.sharding.layout import Weight
+from fmpt.sharding.layout.layout import Weight
 
 Row = dict[str, Any]
 

@@ -9,10 +9,10 @@ from fmpt.model.template import Template
 from fmpt.ops.codecs import MOMENTS
 from fmpt.ops.stored import NOTHING, Codec, Form, codec_of
 from fmpt.optim.protocol import COUNT, WHOLE, Named, Optimizer, Slot, Slots
-from fmpt.runtime.frozen import Frozen
-from fmpt.sharding import flat
-from fmpt.sharding.flat import is_flat
-from fmpt.sharding.layout import Layout
+from fmpt.runtime.immutable import Frozen
+from fmpt.sharding.layout import flat
+from fmpt.sharding.layout.flat import is_flat
+from fmpt.sharding.layout.layout import Layout
 
 SlotsByWeight = Mapping[str, Slots]
 _HOLDING: dict[Codec | None, str] = {codec: holds for holds, codec in MOMENTS.items()}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fmpt.errors import ConfigError
-from fmpt.sharding.pieces import Piece
-from fmpt.sharding.requests import Argument, OnWholes, Sum
+from fmpt.sharding.collectives.requests import Argument, OnWholes, Sum
+from fmpt.sharding.layout.shard import Piece
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,1 +1,1 @@
-"""What a call is made of: batches, the passes through the model, the update, random keys and recycled buffers."""
+"""Services that know no model: batches, random keys, host buffers, scopes and lazy tensors."""

@@ -292,3 +292,16 @@ def checksum(pieces: Iterable[Any]) -> int:
 
 def shapes(batch: Any) -> list[tuple[int, ...]]:
     return [tuple(leaf.shape) for _, leaf in leaves(batch) if isinstance(leaf, _ARRAYS)]
+
+
+def on_device(argument: Any, device: torch.device) -> Any:
+    """An argument of a step with its tensors on `device`. One that has none to move stays the very same object."""
+
+    def move(_: str, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return to_device(leaf, device)
+
+    if any(isinstance(leaf, Tensor) and leaf.device != device for _, leaf in leaves(argument)):
+        return map_leaves(move, argument)
+    return argument

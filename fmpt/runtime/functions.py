@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from fmpt._compat import wrapping_function_apply
-from fmpt.runtime.process_wide import ProcessWide
+from fmpt.runtime.scopes import ProcessWide
 
 Kind = TypeVar("Kind", bound=type)
 Wrapper = Callable[..., Any]  # takes the Function's `apply`, and then its arguments

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fmpt._compat import BACKEND_SELECT, TemporaryKernels, aten_operator, has_kernel, pass_through, random_operators
-from fmpt.model.shadow import shadowed
+from fmpt.runtime.scopes import shadowed
 
 States = dict[torch.Generator, Tensor]
 _OUTSIDE = 0  # the stream of all threads that are in no call

@@ -1,1 +1,1 @@
-"""Where each weight lives, and how ranks exchange weights, gradients and activations."""
+"""Work across ranks, in three layers: `comm`, then `layout`, then `collectives`."""

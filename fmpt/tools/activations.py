@@ -15,13 +15,13 @@ from fmpt.errors import Error, ModelError
 from fmpt.model.blocks import Block, blocks_through
 from fmpt.model.copying import copy_model
 from fmpt.model.template import Template
-from fmpt.precision.regions import fp32_where_autocast_is_off
-from fmpt.precision.rules import autocast_rules
-from fmpt.precision.scopes import autocast
 from fmpt.runtime.batch import map_leaves
-from fmpt.runtime.recipe import Recipe
-from fmpt.sharding.layout import Layout
-from fmpt.sharding.pipeline.placement import blocks_to_stage
+from fmpt.runtime.scopes import autocast
+from fmpt.sharding.layout.layout import Layout
+from fmpt.step.recipe import Recipe
+from fmpt.transforms.amp.regions import fp32_where_autocast_is_off
+from fmpt.transforms.amp.rules import autocast_rules
+from fmpt.transforms.pipeline.placement import blocks_to_stage
 
 
 class Mark(NamedTuple):

@@ -11,26 +11,27 @@ from fmpt import optim
 from fmpt._compat import BatchNorm
 from fmpt.checkpoint.whole import Wholes
 from fmpt.errors import ConfigError
-from fmpt.integrations.bitsandbytes import as_ordinary
+from fmpt.model.bitsandbytes import as_ordinary
 from fmpt.model.copying import copy_model
+from fmpt.model.criteria import criteria_on
 from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
 from fmpt.ops.stored import Form, decoded, store
-from fmpt.precision.four_bits import FourBits
+from fmpt.report import Report
 from fmpt.runtime import batch as batches
 from fmpt.runtime import rng
-from fmpt.runtime.metrics import loss_and_aux
-from fmpt.runtime.placement import criteria_on, on_device
+from fmpt.runtime.batch import on_device
 from fmpt.runtime.pool import zeros
-from fmpt.runtime.stages import notes_of, wrap, wrappers
-from fmpt.sharding.comm.agree import Agreement
 from fmpt.sharding.comm.devices import compute_device
-from fmpt.sharding.layout import aligned
-from fmpt.sharding.mesh import join
+from fmpt.sharding.comm.mesh import join
+from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.layout.four_bits import FourBits
+from fmpt.sharding.layout.layout import aligned
 from fmpt.state import State, conformed, layout_of, template_of
-from fmpt.step import Step, recipe_of, variant
+from fmpt.step.metrics import loss_and_aux
+from fmpt.step.step import Step, recipe_of, variant
+from fmpt.step.transform import notes_of, wrap, wrappers
 from fmpt.tools.precision import in_precision, with_exact_moments, without_tf32
-from fmpt.tools.table import Report
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _SAMPLE = 4096  # values of each weight's gradient that are kept for each microbatch

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from fmpt.errors import ConfigError, Error, RankError, require_count, require_function, require_kind
-from fmpt.sharding.comm.startup import running_ranks
-from fmpt.tools.transfer import Pickler, Unpickler
+from fmpt.sharding.comm.connections import running_ranks
+from fmpt.tools.worker import Pickler, Unpickler
 
 _MOST_WORKERS = 256  # each takes a few hundred megabytes
 _GRACE = 2.0  # seconds for the other ranks to report, after the first has failed
@@ -79,7 +79,15 @@ def _worker(folder: Path, rank: int, ranks: int, lifeline: int) -> Any:
         **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks)),
         **{"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONIOENCODING": "utf-8"},
     }
-    command = [sys.executable, "-u", "-P", "-m", "fmpt.tools.worker", str(folder), str(lifeline)]
+    command = [
+        sys.executable,
+        "-u",
+        "-P",
+        "-c",
+        "from fmpt.tools.worker import main; main()",
+        str(folder),
+        str(lifeline),
+    ]
     with open(folder / f"output{rank}", "wb") as log:
         out = subprocess.PIPE if rank == 0 else log
         options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "pass_fds": [lifeline], "start_new_session": True}

@@ -18,18 +18,18 @@ from fmpt.errors import (
     require_number,
     shown,
 )
-from fmpt.integrations.bitsandbytes import as_ordinary
+from fmpt.model.bitsandbytes import as_ordinary
 from fmpt.model.blocks import find_blocks
 from fmpt.model.template import Template
 from fmpt.optim import slots
 from fmpt.optim.protocol import require_optimizer
-from fmpt.runtime.stages import Transform, notes_of
-from fmpt.sharding.mesh import Mesh, divisors
-from fmpt.sharding.pipeline.placement import blocks_to_stage
-from fmpt.step import recipe_of
-from fmpt.tools import activations, footprint
-from fmpt.tools.settings import Cluster, Setting, estimate
-from fmpt.tools.table import Report, size_text
+from fmpt.report import Report, size_text
+from fmpt.sharding.comm.mesh import Mesh, divisors
+from fmpt.step.step import recipe_of
+from fmpt.step.transform import Transform, notes_of
+from fmpt.tools import activations, cost
+from fmpt.tools.cost import Cluster, Setting, estimate
+from fmpt.transforms.pipeline.placement import blocks_to_stage
 from fmpt.transforms.zero_shard import zero_shard
 
 _SHOWN = 12  # rows, of the many layouts of a cluster
@@ -84,7 +84,7 @@ def plan(
     if quantize is not None:
         given["quantize"] = quantize
     assignment = slots.assign(optimizer, template)
-    kept = footprint.Slots(assignment.slots)
+    kept = cost.Slots(assignment.slots)
     for remat in remats if batch is not None else ():
         recipe = recipe_of(build_step(loss_fn, amp=amp, remat=remat, **given))
         (microbatch,) = recipe.regroup(template.index, [batch])

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from fmpt.precision.scaler import Scaler
-from fmpt.runtime.stages import Stage, Transform
-from fmpt.sharding.layout import Policy
+from fmpt.runtime.scaler import Scaler
+from fmpt.sharding.layout.layout import Policy
 from fmpt.state import State
+from fmpt.step.transform import Stage, Transform
 
 INNERMOST = 1000
 

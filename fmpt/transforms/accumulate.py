@@ -4,7 +4,7 @@ from typing import Any
 
 from fmpt.errors import require_count
 from fmpt.runtime.batch import cut
-from fmpt.runtime.stages import Stage, Transform
+from fmpt.step.transform import Stage, Transform
 
 _MOST = 1 << 16
 

@@ -1,9 +1,9 @@
 """Gradient clipping."""
 
 from fmpt.errors import require_number
-from fmpt.runtime.grads import Grads
-from fmpt.runtime.stages import Stage, Transform
 from fmpt.state import State
+from fmpt.step.grads import Grads
+from fmpt.step.transform import Stage, Transform
 
 
 def clip(max_norm: float) -> Transform:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from fmpt.errors import ConfigError, invalid
-from fmpt.runtime.stages import Stage, Transform
-from fmpt.sharding.layout import Policy
+from fmpt.sharding.layout.layout import Policy
+from fmpt.step.transform import Stage, Transform
 
 
 def compact(master: int = 24, moments: int = 8) -> Transform:

@@ -1,17 +1,37 @@
-"""`compile=True`: `torch.compile` on the repeated blocks."""
+"""`compile=True`: `torch.compile` on the repeated blocks.
 
+The compiler cannot take lazy, split or copy-on-write weights as they are, so each block is first given plain ones.
+"""
+
+import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from fmpt._compat import recompile_limit
+from fmpt._compat import (
+    any_autocast_is_on,
+    compiler_keeps_random_order,
+    own_parameters,
+    recompile_limit,
+    saved_tensors_are_hooked,
+    version,
+)
 from fmpt.model.blocks import Block, find_blocks
-from fmpt.model.compilable import compilable, drops_out_in_a_pair, switches_autocast
 from fmpt.model.index import ModelIndex
-from fmpt.runtime.stages import Stage, Transform
-from fmpt.sharding.layout import Policy
+from fmpt.runtime.functions import keeps_none
+from fmpt.runtime.lazy.source import changed_in_place
+from fmpt.runtime.lazy.tensor import Lazy
+from fmpt.runtime.scopes import shadowed
+from fmpt.sharding.collectives.split_weight import SplitWeight
+from fmpt.sharding.layout.layout import Policy
+from fmpt.step.transform import Stage, Transform
+from fmpt.transforms.tensor_parallel.pairs import is_in_a_pair
+from fmpt.transforms.tensor_parallel.plan import only_multiplies
+from fmpt.transforms.tensor_parallel.traced import TracedPart, whole_in_and_out
 
 # All kinds of block go through one compiled function, so torch's limit of 8 variants would soon end compiling.
 _VARIANTS = 128
@@ -42,3 +62,153 @@ def _compiled(reseeds: bool) -> Any:
     """The compiler's own random numbers are seeded once a graph, so a block that reseeds draws with torch's kernels."""
     options: dict[str, Any] = {"fallback_random": True} if reseeds else {}
     return torch.compile(lambda forward, /, *args, **kwargs: forward(*args, **kwargs), options=options)
+
+
+@keeps_none
+class _Dense(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        if not isinstance(weight, Lazy):
+            return weight.data
+        return (weight.values_for_a_kernel() if weight.source.is_resident else weight.values()).data
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+@contextlib.contextmanager
+def compilable(name: str, block: nn.Module, reseeds: bool) -> Iterator[None]:
+    dense = _DenseWeights()
+    traced = _traced_layers(block, with_pairs=not reseeds or compiler_keeps_random_order())
+    with contextlib.ExitStack() as stack:
+        for prefix, layer in block.named_modules(prefix=name):
+            slots, attributes = _stand_ins(prefix, layer, dense, layer in traced, reseeds)
+            stack.enter_context(shadowed(own_parameters(layer), slots))
+            stack.enter_context(shadowed(vars(layer), attributes))
+            if "forward" in vars(layer) and layer is not block:
+                stack.enter_context(_with_forward_in_its_class(layer))
+        # Under recomputation nothing is kept anyway, and our hooks would hide the recomputation's.
+        if dense.lazy and not saved_tensors_are_hooked():
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(dense.pack, dense.unpack))
+        yield
+    dense.refuse_changes()
+
+
+class _DenseWeights:
+    """What autograd saves of a lazy weight is a note to fetch it again, so it is still freed after forward."""
+
+    def __init__(self) -> None:
+        self.lazy: dict[int, Lazy] = {}  # by the id of the storage of the bucket that a weight was found in
+        self._made: list[tuple[str, Tensor, int]] = []
+
+    def of(self, name: str, weight: Tensor) -> Tensor:
+        values = _Dense.apply(weight)
+        if type(weight) is Lazy and not weight.source.is_resident:
+            self.lazy[id(values.untyped_storage())] = weight
+        self._made.append((name, values, version(values)))
+        return values
+
+    def pack(self, tensor: Tensor) -> Any:
+        weight = self.lazy.get(id(tensor.untyped_storage())) if type(tensor) is Tensor else None
+        if weight is None or weight.dtype != tensor.dtype:
+            return tensor.detach()
+        return weight, (tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    @staticmethod
+    def unpack(saved: Any) -> Tensor:
+        if isinstance(saved, Tensor):
+            return saved
+        weight, geometry = saved
+        return weight.source.whole().as_strided(*geometry)
+
+    def refuse_changes(self) -> None:
+        """Also lets go of the weights, since autograd keeps this object for as long as it keeps `pack`."""
+        made, self._made = self._made, []
+        for name, values, before in made:
+            if version(values) != before:
+                raise changed_in_place(name)
+
+
+def _stand_ins(
+    prefix: str, layer: nn.Module, dense: _DenseWeights, is_traced: bool, reseeds: bool
+) -> tuple[dict, dict]:
+    """What takes the place of a layer's parameters, and of its attributes."""
+    slots: dict[str, Any] = {}
+    attributes: dict[str, Any] = {}
+    parts: dict[str, Any] = dict.fromkeys(own_parameters(layer))
+    for key, weight in own_parameters(layer).items():
+        if type(weight) in (nn.Parameter, Lazy):
+            slots[key] = dense.of(f"{prefix}.{key}", weight)
+        elif isinstance(weight, SplitWeight):
+            slots[key], attributes[key] = None, weight  # the compiler's scan of parameters would break on it
+            if is_traced:
+                own = dense.of(f"{prefix}.{key}", weight.local())
+                parts[key] = TracedPart(own, weight.cuts, weight.grid.mesh, reseeds)
+    if is_traced:
+        attributes["traced_parts"] = parts
+        attributes["forward"] = vars(layer).get("forward") or functools.partial(whole_in_and_out, layer)
+    elif attributes or switches_autocast(layer):
+        attributes["forward"] = functools.partial(_outside_the_graph(), layer.forward)
+    return slots, attributes
+
+
+def _traced_layers(block: nn.Module, with_pairs: bool) -> set[nn.Module]:
+    """The split layers that the compiler can take. It runs the others between its graphs."""
+    found = set()
+    for layer in block.modules():
+        if layer is block or not isinstance(own_parameters(layer).get("weight"), SplitWeight):
+            continue
+        if only_multiplies(layer) and ("forward" not in vars(layer) or (with_pairs and is_in_a_pair(layer))):
+            found.add(layer)
+    return found
+
+
+def drops_out_in_a_pair(block: nn.Module) -> bool:
+    """Such a block changes its random stream on the way, so that each rank's heads get their own masks."""
+    return any(is_in_a_pair(module) and _drops_out(module) for module in block.modules())
+
+
+def _drops_out(module: nn.Module) -> bool:
+    rates = [rate for key, rate in vars(module).items() if "drop" in key and isinstance(rate, float)]
+    rates += [child.p for child in module.children() if isinstance(child, nn.Dropout)]
+    return module.training and any(rates)
+
+
+def switches_autocast(module: nn.Module) -> bool:
+    """Such a module stays outside the graph, where its 16-bit weights are widened."""
+    return any_autocast_is_on() and _names_autocast(type(module).forward)
+
+
+@functools.lru_cache(1024)
+def _names_autocast(forward: Any) -> bool:
+    code = getattr(forward, "__code__", None)
+    names = (*code.co_names, *code.co_freevars) if code else ()
+    return any(name in ("autocast", "maybe_autocast", "autocast_instance") for name in names)
+
+
+@functools.cache
+def _outside_the_graph() -> Any:
+    return torch.compiler.disable(lambda forward, /, *args, **kwargs: forward(*args, **kwargs))
+
+
+@contextlib.contextmanager
+def _with_forward_in_its_class(layer: Any) -> Iterator[None]:
+    """The compiler knows a module's own `forward` by its identity, and so would compile each block apart."""
+    kind: Any = type(layer)
+    attributes = vars(layer)
+    attributes["own_forward"] = attributes.pop("forward")
+    layer.__class__ = _calling_own_forward(kind)
+    try:
+        yield
+    finally:
+        layer.__class__ = kind
+        attributes["forward"] = attributes.pop("own_forward")
+
+
+@functools.lru_cache(1024)
+def _calling_own_forward(kind: Any) -> type:
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.own_forward(*args, **kwargs)
+
+    return type(kind.__name__, (kind,), {"forward": forward})

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fmpt.ops.operands import Coefficients, Rule, Update
 from fmpt.ops.stored import Encoded
-from fmpt.runtime.stages import Stage, Transform
-from fmpt.sharding.layout import HOST, Policy
+from fmpt.sharding.layout.layout import HOST, Policy
+from fmpt.step.transform import Stage, Transform
 
 
 def offload() -> Transform:

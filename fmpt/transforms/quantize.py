@@ -5,13 +5,13 @@ from dataclasses import replace
 from torch import nn
 
 from fmpt.errors import ConfigError, invalid
-from fmpt.integrations.huggingface import adapters, layers
+from fmpt.model.blocks import is_layer
+from fmpt.model.huggingface import adapters, layers
 from fmpt.model.index import ModelIndex, dotted
-from fmpt.precision import four_bits
-from fmpt.runtime.stages import Stage, Transform
-from fmpt.sharding.layout import Policy
-from fmpt.sharding.tensor.plans import is_layer
+from fmpt.sharding.layout import four_bits
+from fmpt.sharding.layout.layout import Policy
 from fmpt.state import State, layout_of
+from fmpt.step.transform import Stage, Transform
 
 
 def quantize(kind: str = "nf4") -> Transform:

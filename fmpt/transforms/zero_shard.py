@@ -11,9 +11,9 @@ from fmpt.errors import MOST_RANKS, ConfigError, require_count, shown
 from fmpt.model.binding import Binding
 from fmpt.model.blocks import Blocks, find_blocks, require_blocks
 from fmpt.model.index import ModelIndex
-from fmpt.runtime.stages import Stage, Transform
-from fmpt.sharding.layout import SLOTS, Policy
-from fmpt.sharding.zero.reduce import GradientBucket
+from fmpt.sharding.collectives.reduce import GradientBucket
+from fmpt.sharding.layout.layout import SLOTS, Policy
+from fmpt.step.transform import Stage, Transform
 
 
 def zero_shard(level: int, blocks: Blocks = None, *, within: int | None = None) -> Transform:

@@ -6,7 +6,7 @@ import torch
 
 import fmpt
 from fmpt import cli
-from fmpt.step import recipe_of
+from fmpt.step.step import recipe_of
 from tests import models
 from tests.oracle import distance, plain
 from tests.programs import ROOT

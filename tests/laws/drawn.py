@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fmpt
-from fmpt.sharding.mesh import divisors
+from fmpt.sharding.comm.mesh import divisors
 from tests.laws.uses import USES, Use
 from tests.optim.papers import Lamb
 

@@ -16,9 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import fmpt
 from fmpt import _compat
 from fmpt.ops import kernels
-from fmpt.sharding.comm.connections import Connections
-from fmpt.sharding.comm.startup import TIMEOUT
-from fmpt.tools import transfer
+from fmpt.sharding.comm.connections import TIMEOUT, Connections
+from fmpt.tools import worker
 from tests import cuda, models
 from tests.laws.test_experiments import contrastive
 from tests.laws.test_matrix import AMPS, language
@@ -258,9 +257,9 @@ def test_a_tensor_left_on_the_host_gets_a_remedy():
 
 def test_launch_puts_arguments_on_each_ranks_own_gpu():
     weight, file = nn.Parameter(torch.arange(6.0).cuda()), io.BytesIO()
-    transfer.Pickler(file).dump([weight, weight, weight.detach()[2:], weight.device])
+    worker.Pickler(file).dump([weight, weight, weight.detach()[2:], weight.device])
     elsewhere = torch.device("cpu")  # any device but the sender's shows that the receiver chooses
-    with mock.patch.object(transfer, "compute_device", lambda: elsewhere):
+    with mock.patch.object(worker, "compute_device", lambda: elsewhere):
         first, second, view, _ = pickle.loads(file.getvalue())
     assert first is second and type(first) is nn.Parameter and first.requires_grad
     assert first.device == view.device == elsewhere and view.tolist() == [2, 3, 4, 5]

@@ -12,14 +12,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from torch import nn
 
 import fmpt
-from fmpt.step import variant
+from fmpt.step.step import variant
 from tests import models
-from tests.fusion.test_fuse import HEADS, LOSSES, Words, on_words
 from tests.laws import drawn
 from tests.laws.uses import USES, Use
 from tests.optim import test_layouts as optimizers
 from tests.oracle import TOLERANCE, densify, distance, law_on, obeys_law, plain, same_bits, trained
 from tests.ranks import on
+from tests.transforms.test_fuse import HEADS, LOSSES, Words, on_words
 from tests.transforms.test_unpad import padded
 
 IDENTITIES = {"accumulate": (1,), "zero_shard": (0, None), "tensor_parallel": (1, "1d"), "pipeline": (1,)}

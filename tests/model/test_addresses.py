@@ -15,8 +15,8 @@ from torch import nn
 
 import fmpt
 from fmpt import _compat
-from fmpt.sharding import layout
-from fmpt.sharding.zero.source import Source
+from fmpt.runtime.lazy.source import Source
+from fmpt.sharding.layout import layout
 from tests import models
 from tests.laws.test_unusual_models import Stack
 from tests.oracle import distance, law_on, obeys_law, plain, same_bits, trained

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fmpt
-from fmpt.optim import schedules
+from fmpt import schedules
 from tests import models
 from tests.optim.papers import Lamb
 from tests.ranks import on

@@ -8,9 +8,9 @@ import torch
 import fmpt
 from benchmarks import host_time
 from fmpt.model.template import Template
-from fmpt.sharding.mesh import Mesh
-from fmpt.sharding.packing import PIECE
-from fmpt.step import recipe_of
+from fmpt.sharding.comm.mesh import Mesh
+from fmpt.sharding.layout.bucketing import PIECE
+from fmpt.step.step import recipe_of
 from tests import cuda, models
 from tests.laws.test_unusual_models import Stack
 from tests.oracle import obeys_law

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
-from fmpt.sharding.zero.lazy import Lazy
-from fmpt.sharding.zero.source import Source
+from fmpt.runtime.lazy.source import Source
+from fmpt.runtime.lazy.tensor import Lazy
 
 USES = {
     "rows": lambda x, w, b: F.linear(x, w, b),

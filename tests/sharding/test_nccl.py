@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fmpt
-from fmpt.sharding import mesh
+from fmpt.sharding.comm import mesh
 from tests import cuda, models
 from tests.laws.test_matrix import AMPS, language
 from tests.laws.test_unusual_models import Stack

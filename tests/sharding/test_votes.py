@@ -10,7 +10,7 @@ import torch
 
 import fmpt
 from fmpt.sharding.comm.connections import Connections
-from fmpt.sharding.mesh import join
+from fmpt.sharding.comm.mesh import join
 from tests import models
 from tests.laws.test_experiments import contrastive
 from tests.laws.test_unusual_models import Experts, Reentrant, ReversedAndRepeated, Stack, after_no_grad

@@ -11,11 +11,11 @@ os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def main():
-    from fmpt.sharding import packing
+    from fmpt.sharding.layout import bucketing
     from tests import ranks
     from tests.sweep import tiny, trial
 
-    packing.SMALLEST = 256  # so that tiny models have several buckets too
+    bucketing.SMALLEST = 256  # so that tiny models have several buckets too
     counts, names = Counter(), [word for word in sys.argv[1:] if word != "--pipeline"]
     test = trial.pipelined if "--pipeline" in sys.argv else trial.trial
     for name in names or tiny.names():

@@ -12,8 +12,8 @@ from torch import nn
 
 import fmpt
 from fmpt.model.index import ModelIndex
-from fmpt.runtime.stages import notes_of
-from fmpt.step import recipe_of
+from fmpt.step.step import recipe_of
+from fmpt.step.transform import notes_of
 from tests.models import own_loss
 from tests.oracle import TOLERANCE
 from tests.ranks import rank

@@ -9,10 +9,10 @@ import fmpt
 from tests import models
 from tests.laws.test_matrix import language
 from tests.oracle import obeys_law
-from tests.precision.test_lookups import IDS, Table, loss_fn
-from tests.precision.test_regions import Routed
 from tests.programs import thinned
 from tests.ranks import on
+from tests.transforms.amp.test_lookups import IDS, Table, loss_fn
+from tests.transforms.amp.test_regions import Routed
 from tests.transforms.test_unpad import padded
 
 
@@ -148,7 +148,7 @@ def test_dropout_between_split_layers_draws_the_same_masks_in_one_graph(ranks, b
 
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
-        older_torch = mock.patch("fmpt.model.compilable.compiler_keeps_random_order", lambda: False)
+        older_torch = mock.patch("fmpt.transforms.compile.compiler_keeps_random_order", lambda: False)
         with torch.compiler.set_stance(force_backend=backend), contextlib.nullcontext() if keeps_order else older_torch:
             torch.testing.assert_close(gradient(compile=True), gradient())
         assert bool(torch._dynamo.utils.counters["graph_break"]) != keeps_order

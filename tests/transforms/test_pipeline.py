@@ -11,8 +11,8 @@ import transformers
 from torch import nn
 
 import fmpt
-from fmpt.sharding.pipeline.absent import Absent
-from fmpt.sharding.pipeline.absent import plain as values_of
+from fmpt.transforms.pipeline.remote import Absent
+from fmpt.transforms.pipeline.remote import plain as values_of
 from tests import models
 from tests.laws import test_zoo
 from tests.optim import test_layouts as optimizers

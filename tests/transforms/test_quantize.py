@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 import fmpt
-from fmpt.precision import four_bits
+from fmpt.sharding.layout import four_bits
 from tests import models
 from tests.oracle import TOLERANCE, distance, plain, same_bits, trained, tree_map
 from tests.ranks import on

@@ -13,11 +13,11 @@ from torch import nn
 
 import fmpt
 from fmpt.model.index import ModelIndex
-from fmpt.step import recipe_of
+from fmpt.step.step import recipe_of
 from tests import models
 from tests.oracle import TOLERANCE, law_on
-from tests.precision.test_regions import t5
 from tests.ranks import on
+from tests.transforms.amp.test_regions import t5
 
 PAD = 1
 

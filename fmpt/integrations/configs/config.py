@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fmpt import optim
-from fmpt.optim.schedules import Rate
+from fmpt.report import Report, Reported
 from fmpt.runtime.batch import Grouped, Microbatches, require_batches
-from fmpt.tools.table import Report, Reported
+from fmpt.schedules import Rate
 
 
 @dataclass(frozen=True)

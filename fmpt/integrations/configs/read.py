@@ -13,7 +13,7 @@ from fmpt.errors import MOST_RANKS, ConfigError, require_count, require_path
 from fmpt.integrations.configs import colossalai, deepspeed, syntax
 from fmpt.integrations.configs.config import Config
 from fmpt.integrations.configs.section import Findings, Section
-from fmpt.sharding.comm.startup import running_ranks
+from fmpt.sharding.comm.connections import running_ranks
 
 _LARGEST, _DEEPEST = 1_000_000, 50
 _TOKENS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|\'(?:[^\'\\\n]|\\.)*+\'?|#.*|//.*|/\*(?s:.*?)(?:\*/|\Z)|[][{}()]')

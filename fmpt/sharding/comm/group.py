@@ -5,26 +5,61 @@ Each method allocates all that it needs before it sends. So one that runs out of
 
 import itertools
 import json
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from operator import add
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fmpt._compat import all_gather, reduce_scatter
-from fmpt.sharding.comm.tally import WIDTH, Tally
 
+WIDTH = 10  # every vote has this many numbers, so that ranks in different calls can still tell each other so
+_MESSAGE = struct.Struct(f"{3 * WIDTH}d")
 Wait = Callable[[], Any]  # blocks until a collective has ended, and keeps its tensors alive until then
 Allocate = Callable[[int], Tensor]  # gives that many uninitialised values
-
 # Up to about one machine's ranks, a message between each pair is fastest. Beyond, rings and trees send fewer.
 FEW = 8
 _SMALL = 1 << 16
 NOTE = 1 << 12  # bytes
 _TENSORS, _VOTES, _ANNOUNCEMENTS = range(3)
 TAGS = 3
+
+
+class Tally(NamedTuple):
+    least: Sequence[float]
+    most: Sequence[float]
+    total: Sequence[float]
+
+    @classmethod
+    def of(cls, numbers: Sequence[float]) -> "Tally":
+        """One rank's own vote."""
+        return cls(numbers, numbers, numbers)
+
+    def agreed(self, at: int) -> bool:
+        """Whether all ranks gave the same number `at`."""
+        return self.least[at] == self.most[at]
+
+    def after(self, count: int) -> "Tally":
+        """Without the first `count` numbers."""
+        return Tally(self.least[count:], self.most[count:], self.total[count:])
+
+    def merged(self, other: "Tally") -> "Tally":
+        least = list(map(min, self.least, other.least))
+        most = list(map(max, self.most, other.most))
+        return Tally(least, most, list(map(add, self.total, other.total)))
+
+    def message(self) -> Tensor:
+        data = _MESSAGE.pack(*self.least, *self.most, *self.total)
+        return torch.frombuffer(bytearray(data), dtype=torch.float64)
+
+    @classmethod
+    def read(cls, message: Tensor) -> "Tally":
+        values = message.tolist()
+        return cls(values[:WIDTH], values[WIDTH : 2 * WIDTH], values[2 * WIDTH :])
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,8 @@ from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from fmpt.errors import ModelError, RankError
-from fmpt.sharding.comm.agree import PeerFailed, StandIn, digest
-from fmpt.sharding.comm.group import Group
-from fmpt.sharding.comm.tally import Tally
+from fmpt.sharding.comm.group import Group, Tally
+from fmpt.sharding.comm.vote import PeerFailed, StandIn, digest
 
 _PARTED = "another rank failed or took another path"
 

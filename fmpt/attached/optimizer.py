@@ -1,0 +1,204 @@
+"""A torch optimizer as an fmpt one: the settings that its groups have at each step, and its `state_dict`.
+
+So its checkpoints pass to and from plain PyTorch.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from fmpt import optim
+from fmpt.errors import CheckpointError, ConfigError, listing
+from fmpt.ops.stored import NOTHING, codec_of
+from fmpt.optim.protocol import COUNT, WHOLE
+from fmpt.optim.slots import slots_in
+from fmpt.runtime.immutable import Frozen
+from fmpt.sharding.layout.flat import Flat, is_flat
+from fmpt.sharding.layout.layout import HOST
+from fmpt.state import State, layout_of, with_fields
+
+_OF_SPEED = {"params", "foreach", "fused", "capturable"}
+_DEEPSPEEDS_ADAM = {"DeepSpeedCPUAdam", "FusedAdam"}
+_SCALARS = bool | int | float | str | None
+OURS = "fmpt"  # a key beside "state" and "param_groups", which torch passes over
+_COUNTERS = "step", "calls", "rng"
+
+
+def group_numbers(optimizer: torch.optim.Optimizer, names: Mapping[int, str]) -> dict[str, int]:
+    """By weight. `names` has the model's, by the id of each parameter."""
+    found = {}
+    for number, group in enumerate(optimizer.param_groups):
+        for parameter in group["params"]:
+            if id(parameter) in names:
+                found[names[id(parameter)]] = number
+            elif parameter.requires_grad:
+                raise ConfigError(
+                    f"Group {number} of the optimizer has a parameter of shape {list(parameter.shape)} that the model "
+                    "did not have when training began. Make it an attribute of the model before that."
+                )
+    return found
+
+
+def form_of(optimizer: torch.optim.Optimizer) -> Hashable:
+    """Changes when `following` must be called again: with the groups' sizes, and with any setting but a number."""
+    return id(optimizer), *(
+        (
+            len(group["params"]),
+            *(repr(group.get(key)) for key in optimizer.defaults if not _is_live(key, group.get(key))),
+        )
+        for group in optimizer.param_groups
+    )
+
+
+def following(optimizer: torch.optim.Optimizer, groups: Mapping[str, int]) -> optim.Optimizer:
+    kind, first = type(optimizer), optimizer.param_groups[0]
+    setting = functools.partial(_setting, optimizer, groups)
+    if kind.__module__.startswith("bitsandbytes"):
+        raise ConfigError(
+            f"fmpt cannot run {kind.__name__} of bitsandbytes. Use torch.optim.AdamW, with compact=True for 8-bit "
+            "moments or offload=True for paged ones."
+        )
+    if kind.__name__ in _DEEPSPEEDS_ADAM and hasattr(optimizer, "adam_w_mode"):
+        if any(group.get("amsgrad") or not group.get("bias_correction", True) for group in optimizer.param_groups):
+            raise ConfigError(f"{kind.__name__} with amsgrad or without bias_correction is not supported. Leave both.")
+        adam = optim.adamw if optimizer.adam_w_mode else optim.adam
+        return adam(**{key: setting(key) for key in ("lr", "betas", "eps", "weight_decay")})
+
+    accepted = inspect.signature(kind).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    arguments = {key: value for key, value in _own_scalars(optimizer).items() if key in accepted}
+    for key in (optimizer.defaults.keys() & first.keys()) - _OF_SPEED:
+        is_default = key in accepted and all(
+            not _is_live(key, group[key]) and group[key] == accepted[key].default for group in optimizer.param_groups
+        )
+        if (key in accepted or (takes_any and _is_live(key, first[key]))) and not is_default:
+            arguments[key] = setting(key)
+    _require_rebuildable(optimizer, {key: first.get(key, value) for key, value in sorted(arguments.items())})
+    return optim.from_torch(kind, **dict(sorted(arguments.items())))
+
+
+def _is_live(key: str, value: Any) -> bool:
+    """A zero is not, since it may spare a slot, as SGD's momentum does."""
+    if isinstance(value, tuple | list):
+        return any(_is_live(key, member) for member in value)
+    if isinstance(value, Tensor) or (key == "lr" and value is not None):
+        return True
+    return isinstance(value, Real) and not isinstance(value, bool) and value != 0
+
+
+def _setting(optimizer: torch.optim.Optimizer, groups: Mapping[str, int], key: str) -> Any:
+    def reader(number: int) -> Callable[[int], Any]:
+        return lambda step: optimizer.param_groups[number][key]  # loading a state replaces the groups
+
+    values = [group[key] for group in optimizer.param_groups]
+    by_group = [reader(at) if _is_live(key, value) else value for at, value in enumerate(values)]
+    if not any(map(callable, by_group)) and all(value == values[0] for value in values):
+        return values[0]
+    return lambda name, shape: by_group[groups[name]]
+
+
+def _own_scalars(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    attributes = vars(optimizer).items()
+    return {key: value for key, value in attributes if isinstance(value, _SCALARS) and not key.startswith("_")}
+
+
+def _require_rebuildable(optimizer: torch.optim.Optimizer, arguments: dict[str, Any]) -> None:
+    """An argument that is kept outside the groups, under another name, would fall back to its default."""
+    kind: Any = type(optimizer)
+    if kind.__module__.startswith("torch.optim"):
+        return
+    try:
+        again = kind([nn.Parameter(torch.zeros(2, 2))], **arguments | {"lr": arguments.get("lr") or 1e-3})
+    except (TypeError, ValueError) as error:
+        if "lr" not in arguments or arguments["lr"] is None:
+            return
+        cause = f"made from its own settings, it raises: {error}"
+    else:
+        differing = [key for key, value in _own_scalars(optimizer).items() if getattr(again, key, value) != value]
+        if not differing:
+            return
+        cause = f"its {listing(differing)} cannot be set from its groups"
+    raise ConfigError(
+        f"fmpt makes a {kind.__name__} anew for each weight, and {cause}. Keep its arguments in the defaults that it "
+        "gives to Optimizer.__init__, or use a class of torch.optim."
+    )
+
+
+def as_torchs(state: State, numbers: Mapping[str, int], narrow: Collection[str], keep: bool) -> dict[str, Any]:
+    """`numbers` has each weight's place in the optimizer. The masters of the `narrow` ones are kept too. Collective."""
+    counts = dict(zip(state.master, state.opt_state[COUNT].tolist(), strict=True))
+    slots: dict[str, dict[str, Tensor]] = {name: {} for name, count in counts.items() if count}
+    for key, moment in state.opt_state.items():
+        for name, whole in _wholes(moment, slots) if is_flat(moment) else ():
+            if keep:
+                slots[name][key] = whole.to(HOST, copy=True)
+    for name, own in slots.items():
+        own |= {key: value.to(HOST, copy=True) for key, value in state.opt_state.get(WHOLE, {}).get(name, {}).items()}
+        if own:
+            own.setdefault("step", torch.tensor(float(counts[name])))
+    ours = {name: getattr(state, name).item() for name in _COUNTERS}
+    ours["counts"] = {numbers[name]: count for name, count in counts.items()}
+    ours["masters"] = {
+        numbers[name]: whole.to(HOST, copy=True) for name, whole in _wholes(state.master, narrow) if keep
+    }
+    if layout_of(state).policy.loss_scale is None:
+        ours["scaler"] = {key: value.item() for key, value in state.scaler._asdict().items()}
+    return {"state": {numbers[name]: own for name, own in slots.items() if own}, OURS: ours}
+
+
+def _wholes(source: Flat, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+    for bucket in source.layout.trainable:
+        if codec_of(source.stored[bucket.index]) != NOTHING and any(name in names for name in bucket.names):
+            yield from ((weight.name, whole) for weight, whole in source.wholes(bucket) if weight.name in names)
+
+
+def with_torchs(state: State, numbers: Mapping[str, int], saved: Mapping[str, Any]) -> State:
+    """Writes into the moments of `state`. Collective."""
+    layout, ours = layout_of(state), saved.get(OURS, {})
+    wholes = {name: dict(own) for name, own in state.opt_state.get(WHOLE, {}).items()}
+    counts = []
+    for name, slots in slots_in(layout, state.opt_state).items():
+        own = _by_slot(saved["state"].get(numbers[name], {}))
+        counts.append(int(ours.get("counts", {}).get(numbers[name], own.get("step", bool(own)))))
+        for key, slot in slots.items():
+            shape = layout.named[name].shape if slot.shape is None else slot.shape
+            values = own.get(key.removeprefix("own."), own.get(key)) if own else torch.zeros(()).expand(shape)
+            if values is None or values.shape != shape:
+                raise CheckpointError(
+                    f"The optimizer's saved state has no {key} of shape {list(shape)} for {name}. Resume with the "
+                    "model and the optimizer that were saved."
+                )
+            if slot.shape is None:
+                state.opt_state[key].fill(layout.named[name], values.__getitem__)
+            else:
+                wholes[name][key] = values.to(wholes[name][key], copy=True)
+    opt_state = {**state.opt_state, COUNT: state.opt_state[COUNT].new_tensor(counts)}
+    if wholes:
+        opt_state[WHOLE] = Frozen({name: Frozen(own) for name, own in wholes.items()})
+    changes = {name: ours[name] for name in _COUNTERS if name in ours}
+    if "scaler" in ours and layout.policy.loss_scale is None:
+        changes["scaler"] = ours["scaler"]
+    masters = {
+        name: ours["masters"][numbers[name]] for name in state.master if numbers[name] in ours.get("masters", ())
+    }
+    return with_masters(with_fields(state, opt_state=Frozen(opt_state)).replace(**changes), masters)
+
+
+def with_masters(state: State, wholes: Mapping[str, Tensor]) -> State:
+    if not wholes:
+        return state
+    master = state.master.map_buckets(torch.clone)
+    for name, whole in wholes.items():
+        master.fill(master.layout.named[name], whole.__getitem__)
+    return state.replace(master=master)
+
+
+def _by_slot(saved: Any) -> dict[str, Tensor]:
+    paths, leaves, _ = optree.tree_flatten_with_path(saved)
+    return {".".join(map(str, path)): torch.as_tensor(leaf) for path, leaf in zip(paths, leaves, strict=True)}

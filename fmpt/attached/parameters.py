@@ -1,0 +1,348 @@
+"""A model's parameters while a state holds their values: the same objects, with their shapes and without memory.
+
+Reads and writes of them are served from the state, until they are restored.
+"""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from fmpt._compat import as_plain_tensors, own_buffers, own_parameters, version
+from fmpt.attached.live_model import Home
+from fmpt.checkpoint.whole import Wholes
+from fmpt.errors import ModelError
+from fmpt.model.bitsandbytes import Quantized
+from fmpt.model.guards import HARMLESS
+from fmpt.model.index import ModelIndex
+from fmpt.runtime.interrupts import uninterrupted
+from fmpt.runtime.lazy.source import Source
+from fmpt.runtime.lazy.tensor import Lazy
+from fmpt.sharding.layout.layout import HOST
+from fmpt.state import State, layout_of, template_of
+
+_OF_THE_PARAMETER = HARMLESS | {
+    "grad",
+    "grad_fn",
+    "retains_grad",
+    "requires_grad_",
+    "is_sparse",
+    "itemsize",
+    "nelement",
+}
+_MOVES = {"to", "cpu", "cuda", "float", "half", "bfloat16"}
+_GATHERED = (
+    "`with attached.whole_weights():`. That is trainer.strategy.attached in Lightning, and else trainer.attached."
+)
+
+
+class Lent(nn.Parameter):
+    """Inside a call it stands for the call's weight. Outside, it can be read and written if this rank has it whole."""
+
+    fmpt_name: str
+    fmpt_loan: Any
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        is_property = function.__name__ in ("__get__", "__set__")
+        asked = getattr(function.__self__ if is_property else function, "__name__", "")
+        with as_plain_tensors():
+            if asked in _OF_THE_PARAMETER:
+                return function(*args, **kwargs)
+            if asked in _MOVES and type(args[0]) is Lent and function(*args, **kwargs) is args[0]:
+                return args[0]
+        if function.__name__ == "__set__":
+            return _refuse_other_data(*args)
+        if asked == "copy_" and type(args[0]) is Lent and not args[0].fmpt_loan.is_in_a_call:
+            return _overwritten(*args, **kwargs)
+        if asked == "_has_compatible_shallow_copy_type":
+            return True
+        if asked.startswith("register_") and not args[0].fmpt_loan.is_in_a_call:
+            raise ModelError(
+                f"A gradient hook was put on {args[0].fmpt_name} between steps, and would never run. Register it "
+                "inside the training step, or leave out what watches gradients."
+            )
+        stand_ins, kwargs = optree.tree_map(_standing_for, (args, kwargs))
+        if asked == "data":
+            return stand_ins[0].data
+        result = function(*stand_ins, **kwargs)
+        if args and type(result) is Writable and result is stand_ins[0]:  # `module.weight *= 2` assigns it
+            return args[0]
+        return result
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        return memo.setdefault(id(self), nn.Parameter(values_of(self).clone(), self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+class Writable(Lazy):
+    """A view of `parameter` between steps."""
+
+    parameter: Lent
+
+    def view_as_described(self, like: Tensor) -> "Writable":
+        return writable(self.parameter, like)
+
+    def being_written(self) -> contextlib.AbstractContextManager:
+        return self.parameter.fmpt_loan.editing(self.parameter)
+
+    def untyped_storage(self) -> Any:
+        """What saves a model asks for this first. Reading tells it if this rank has only a part."""
+        self.values()
+        return super().untyped_storage()
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        return memo.setdefault(id(self), self.values().clone())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.values().clone().__reduce_ex__(protocol)
+
+
+def writable(parameter: Lent, like: Tensor | None = None) -> Writable:
+    if like is None:
+        like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+    read = functools.partial(parameter.fmpt_loan.values, parameter)
+    view: Any = Writable(like, parameter.device, Source(read, parameter.fmpt_name), True)
+    view.parameter = parameter
+    return view
+
+
+def _overwritten(parameter: Lent, other: Tensor, non_blocking: bool = False) -> Lent:
+    """This needs none of the old values, so it works in every layout."""
+    values = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+    with torch.no_grad():
+        parameter.fmpt_loan.write(parameter.fmpt_name, values.copy_(other))
+    return parameter
+
+
+def _refuse_other_data(parameter: Lent, data: Any) -> None:
+    """`Module.to` assigns a weight that stays where it is to itself, and so does `weight.data *= 2`."""
+    is_own_view = type(data) is Writable and data.parameter is parameter
+    if data is parameter or (is_own_view and data.shape == parameter.shape and data.is_contiguous()):
+        return
+    raise ModelError(
+        f"{parameter.fmpt_name} was given other memory, as by `.data =` or a cast, while fmpt holds its values. "
+        "Write new values with copy_, between steps."
+    )
+
+
+def _standing_for(value: Any) -> Any:
+    return value.fmpt_loan.stand_in(value) if type(value) is Lent else value
+
+
+def values_of(parameter: Lent) -> Tensor:
+    return parameter.fmpt_loan.values(parameter)
+
+
+def hollow_out(parameter: nn.Parameter, device: torch.device) -> None:
+    nothing = torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
+    parameter.grad = None
+    if parameter.is_meta:  # whose data cannot be set
+        other = nn.Parameter(nothing, parameter.requires_grad)
+        vars(other).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, other)
+    else:
+        parameter.data = nothing
+
+
+def on_the_disk(values: Tensor) -> Tensor:
+    """The same values in a temporary file, which takes memory only when they are read."""
+    with tempfile.NamedTemporaryFile(prefix="fmpt-") as file:
+        file.write(values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        file.flush()
+        return torch.from_file(file.name, shared=False, size=values.numel(), dtype=values.dtype).view(values.shape)
+
+
+def lent_in(module: nn.Module) -> Iterator[tuple[str, Lent]]:
+    return ((key, weight) for key, weight in own_parameters(module).items() if type(weight) is Lent)
+
+
+def fill_state_dict(module: nn.Module, found: dict[str, Any], prefix: str, metadata: object) -> None:
+    """A hook, so that `state_dict()` and what is built on it give tensors that can be saved."""
+    for key, weight in lent_in(module):
+        if prefix + key in found and (values := weight.fmpt_loan.to_save(weight)) is not None:
+            found[prefix + key] = values
+
+
+class Loan:
+    """`current` gives the newest state."""
+
+    def __init__(self, home: Home, current: Callable[[], State], may_write: bool) -> None:
+        self.home, self._current, self._may_write = home, current, may_write
+        self.exact: dict[str, Tensor] = {}  # the frozen weights that the state holds only rounded
+        self.gathered: dict[str, Tensor] = {}  # whole weights, for the length of a save
+        self._handed_out: dict[str, Tensor] = {}  # by `state_dict()`, since the state was last used
+        self._edited: dict[str, Tensor] = {}  # for the length of an operator
+        state, layout = current(), layout_of(current())
+        with home.as_ordinary():
+            index = ModelIndex(home.model)
+            weights = {weight.name: index.weights[weight.name] for weight in layout.weights}
+            self.parameters: dict[str, Any] = {
+                n: each for n, each in weights.items() if not isinstance(each, Quantized)
+            }
+            self._buffer_slots = list(index.buffer_slots())
+            self._buffer_dtypes = [slot.tensor.dtype for slot in self._buffer_slots]
+            self.keep_exact({name: each for name, each in self.parameters.items() if not each.is_meta})
+            for parameter in self.parameters.values():
+                hollow_out(parameter, layout.device)
+            self.put_buffers(state.buffers)
+        home.model.to(layout.device)
+        for name in weights.keys() - self.parameters.keys():  # a 4-bit layer's own codes wait in host memory
+            codes = home.model.get_parameter(name)
+            codes.data = codes.data.to(HOST)
+        for name, parameter in self.parameters.items():
+            parameter.__class__, parameter.fmpt_name, parameter.fmpt_loan = Lent, name, self
+        owners = {slot.module for slot in index.weight_slots()}
+        self._hooks = [module.register_state_dict_post_hook(fill_state_dict) for module in owners]
+
+    @property
+    def is_in_a_call(self) -> bool:
+        return bool(self.home.bound)
+
+    def asking_for_gradients(self) -> list[str]:
+        with as_plain_tensors():
+            return [name for name, parameter in self.parameters.items() if parameter.requires_grad]
+
+    def keep_exact(self, weights: dict[str, Tensor]) -> None:
+        layout = layout_of(self._current())
+        for name, values in weights.items():
+            bucket = layout.buckets[layout.named[name].bucket]
+            if bucket.trainable or not values.numel():
+                continue
+            if bucket.codec or not torch.equal(values.to(bucket.dtype).to(values.dtype), values):
+                self.exact[name] = on_the_disk(values)
+
+    def put_buffers(self, buffers: Mapping[str, Tensor]) -> None:
+        """As a state names them."""
+        first_names = template_of(self._current()).first_names
+        for slot in self._buffer_slots:
+            own_buffers(slot.module)[slot.key] = buffers[first_names[slot.name]]
+
+    def stand_in(self, parameter: Lent) -> Tensor:
+        if self.is_in_a_call:
+            return self.home.bound[parameter.fmpt_name]
+        return writable(parameter)
+
+    def values(self, parameter: Lent) -> Tensor:
+        """Perhaps a view of the state."""
+        values = self._at_hand(parameter.fmpt_name)
+        if values is None:
+            raise ModelError(
+                f"{parameter.fmpt_name} was used between steps, and this rank holds only a part of it. Use it in a "
+                f"training or validation step, or on all ranks inside {_GATHERED}"
+            )
+        return values.to(parameter.device, parameter.dtype)
+
+    def to_save(self, parameter: Lent) -> Tensor | None:
+        """Tied names get one tensor, and what will change is copied. What is in host memory stays there, to fit."""
+        state, name = self._current(), parameter.fmpt_name
+        if name not in self._handed_out and (values := self._at_hand(name)) is not None:
+            will_change = name not in self.gathered and layout_of(state).named[name].index < len(state.master)
+            with torch.inference_mode(False):  # `data` counts its own writes, which `take_in_writes` looks for
+                self._handed_out[name] = values.to(parameter.dtype, copy=will_change).data
+        return self._handed_out.get(name)
+
+    def take_in_writes(self) -> None:
+        """In plain PyTorch, a write to a tensor of `state_dict()` is one to the weight. Moving averages use that."""
+        handed_out, self._handed_out = self._handed_out, {}
+        for name, values in handed_out.items():
+            if version(values):
+                self._require_unrounded(name)
+                self.write(name, values)
+
+    @contextlib.contextmanager
+    def editing(self, parameter: Lent) -> Iterator[None]:
+        """Inside, `values` gives a copy to write to, which then becomes the weight."""
+        name = parameter.fmpt_name
+        if name in self._edited:  # an operator writes to two views of it
+            yield
+            return
+        values = self.values(parameter).clone()
+        self._require_unrounded(name)
+        self._edited[name] = values
+        try:
+            yield
+        finally:
+            del self._edited[name]
+        self.write(name, values)
+
+    @uninterrupted
+    def write(self, name: str, whole: Tensor) -> None:
+        """Into this rank's part of the state, in place. It needs no other rank."""
+        if not self._may_write:
+            raise ModelError(f"{name} was written, and donate=False promises that no state changes. Leave that out.")
+        state, weight = self._current(), layout_of(self._current()).named[name]
+        state.params.fill(weight, whole.__getitem__)
+        if weight.index < len(state.master):
+            state.master.fill(weight, whole.__getitem__)
+        elif name in self.exact:
+            self.exact[name].copy_(whole)
+        else:
+            self.keep_exact({name: whole})
+        if name in self.gathered:
+            self.gathered[name] = whole.to(HOST)
+        if name in self._handed_out:
+            self._handed_out[name].data.copy_(whole)
+
+    def _require_unrounded(self, name: str) -> None:
+        layout = layout_of(self._current())
+        bucket = layout.buckets[layout.named[name].bucket]
+        is_rounded = bucket.dtype.itemsize < self.parameters[name].itemsize
+        if is_rounded and bucket.trainable and "master" in layout.sharded and name not in self.gathered:
+            raise ModelError(
+                f"{name} was changed between steps, and this rank has the whole of it only in 16 bits. Change it on "
+                f"all ranks inside {_GATHERED}"
+            )
+
+    def _at_hand(self, name: str) -> Tensor | None:
+        for found in (self._edited, self._handed_out, self.gathered, self.exact):
+            if name in found:
+                return found[name]
+        state = self._current()
+        layout, weight = layout_of(state), layout_of(state).named[name]
+        if weight.split or "params" in layout.sharded:
+            return None
+        has_master = weight.index < len(state.master) and "master" not in layout.sharded
+        return (state.master if has_master else state.params)[name]
+
+    def wholes(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """In host memory, each in its parameter's dtype. Collective."""
+        state = self._current()
+        everyones = layout_of(state).mesh.world.share(list(self.exact))
+        kept_by_all: Collection[str] = set.intersection(*map(set, everyones))
+        reader, found = Wholes(state, torch.float32), {}
+        for name in names:
+            values = self.exact[name] if name in kept_by_all else reader.read([name])[name]
+            found[name] = values.to(self.parameters[name].dtype)
+        return found
+
+    @contextlib.contextmanager
+    def gathering(self, names: Collection[str]) -> Iterator[None]:
+        self.gathered = self.wholes(names) if names else {}
+        try:
+            yield
+            self.take_in_writes()
+        finally:
+            self.gathered, self._handed_out = {}, {}
+
+    def give_back(self) -> None:
+        """Leaves the whole model in host memory. Collective."""
+        for name, values in self.wholes(self.parameters).items():
+            parameter = self.parameters[name]
+            parameter.__class__ = nn.Parameter
+            del parameter.fmpt_name, parameter.fmpt_loan
+            parameter.data = values
+        for slot, dtype in zip(self._buffer_slots, self._buffer_dtypes, strict=True):
+            if (buffer := own_buffers(slot.module).get(slot.key)) is not None:
+                own_buffers(slot.module)[slot.key] = buffer.to(dtype)
+        for hook in self._hooks:
+            hook.remove()
+        self.home.model.to(HOST)

@@ -1,0 +1,1 @@
+"""A whole job around the step: `fit` and `predict`."""

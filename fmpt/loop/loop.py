@@ -1,0 +1,149 @@
+"""The loop of `fit`: train, review, save. Whenever it stops, what it holds is a run that can go on."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from fmpt.loop.data import Fed, Reader, feed, source_of
+from fmpt.loop.history import Recorder
+from fmpt.loop.resume import Progress, Store
+from fmpt.loop.run import Callback, Run, consult
+from fmpt.loop.validation import validate
+from fmpt.runtime import interrupts
+from fmpt.sharding.comm.connections import Disconnected
+from fmpt.sharding.comm.vote import Agreement
+from fmpt.state import State, layout_of
+from fmpt.step import health
+from fmpt.step.step import Step
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    step: Step
+    args: tuple
+    shard: bool
+    steps: int | None
+    last_epoch: int | None
+    validation: Any
+    validate_every: int | None
+    store: Store | None
+    checkpoint_every: int | None
+    callbacks: dict[str, Callback]
+
+    @property
+    def prepare(self) -> Callable[[Any], Any]:
+        return self.step.shard if self.shard else lambda batch: batch
+
+
+class Loop:
+    def __init__(self, job: Job, state: State, progress: Progress, reader: Reader, recorder: Recorder) -> None:
+        self.job, self.state, self.progress, self.reader, self.recorder = job, state, progress, reader, recorder
+        self._mesh, self._first_call = layout_of(state).mesh, progress.calls
+        self._saved = dataclasses.replace(progress)
+        self._is_reading = False
+
+    def run(self, bar: tqdm) -> None:
+        try:
+            self._run(bar)
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            is_sound = not isinstance(error, Disconnected | interrupts.Forced)
+            if is_sound and (self._is_reading or interrupts.told_to_stop()):
+                self._save()
+            raise
+
+    def _run(self, bar: tqdm) -> None:
+        job, progress = self.job, self.progress
+        if progress.reviewed < progress.calls:
+            self._review(validates=self._is_due(job.validate_every))
+        while progress.stopped_by is None and (fed := self._next_batch()):
+            self.state, metrics = job.step(self.state, fed.batch, *job.args)
+            progress.calls += 1
+            self.reader.advance()
+            with Agreement(self._mesh.world, "fmpt.fit"):
+                self.recorder.add(progress.calls, metrics, fed.tokens)
+                bar.set_postfix_str(self.recorder.summary, refresh=False)
+                bar.update()
+            self._review(validates=self._is_due(job.validate_every))
+            interrupts.stop_if_told()
+            if self._is_due(job.checkpoint_every):
+                self._save()
+                interrupts.stop_if_told()
+        if progress.calls > self._first_call:
+            health.warn(self.state)
+        if job.validation is not None and progress.validated < progress.calls:
+            self._review(validates=True)
+        self._save()
+
+    def _is_due(self, every: int | None) -> bool:
+        return every is not None and self.progress.calls % every == 0
+
+    def _next_batch(self) -> Fed | None:
+        job, reader = self.job, self.reader
+        if job.steps is not None and self.progress.calls >= job.steps:
+            return None
+        while job.last_epoch is None or reader.place.epoch <= job.last_epoch:
+            self._is_reading = True
+            fed = feed(self._mesh, reader.read, job.prepare, compare=self._would_show_the_same_rows())
+            self._is_reading = False
+            if fed is not None:
+                if fed.is_alike:
+                    warnings.warn(
+                        "Every rank reads the same rows, so the ranks add cost and no data. Pass shard=True, or give "
+                        "each its own with DistributedSampler(dataset, step.data_ranks, step.data_rank).",
+                        stacklevel=5,
+                    )
+                return fed
+            if not reader.place.batch:
+                warnings.warn(
+                    f"fit stops after {self.progress.calls} calls: epoch {reader.place.epoch} had no batch. A "
+                    "generator serves one pass.",
+                    stacklevel=5,
+                )
+                return None
+            reader.end_pass()
+        return None
+
+    def _would_show_the_same_rows(self) -> bool:
+        """All ranks draw their first batch with one seed, so that of a random stream is the same by design."""
+        if self.job.shard or self._mesh.data_ranks == 1:
+            return False
+        has_an_order = isinstance(source_of(self.reader.loader), DataLoader | Sequence)
+        return self.progress.calls - self._first_call == (0 if has_an_order else 1)
+
+    def _review(self, validates: bool) -> None:
+        """Validation and callbacks. If they are cut short, nothing has changed, and a resumed run repeats them."""
+        job, progress, world = self.job, self.progress, self._mesh.world
+        validates = validates and job.validation is not None
+        if validates:
+            interrupts.stop_if_told()
+            scores = validate(job.step, self.state, job.validation, job.prepare, job.args)
+            self.recorder.amend(progress.calls, scores)
+        run, memories = Run(self.state, progress.calls, validates, self.recorder), dict(progress.memories)
+        names, stopper = list(job.callbacks), 0
+        if validates or names:
+            with Agreement(world, "fmpt.fit") as agreement:
+                for number, name in enumerate(names, 1):
+                    memories[name], stops = consult(name, job.callbacks[name], run, memories.get(name, {}))
+                    stopper = number if stops else stopper
+                if validates:
+                    self.recorder.flush()
+                agreement.numbers = [stopper]
+            stopper = int(agreement.tally.most[0])
+        self.state, progress.memories, progress.reviewed = run.state, memories, progress.calls
+        if validates:
+            progress.validated = progress.calls
+        if stopper:
+            progress.stopped_by = names[stopper - 1]
+
+    def _save(self) -> None:
+        with Agreement(self._mesh.world, "fmpt.fit"):
+            self.recorder.flush()
+            is_new = self.job.store is not None and self.progress != self._saved
+            place = self.reader.exact_place() if is_new else self.reader.place
+        if self.job.store is not None and is_new:
+            self.job.store.save(self.state, self.progress, place, self.recorder.rows)
+            self._saved = dataclasses.replace(self.progress)

@@ -1,0 +1,82 @@
+"""The folder that `fit` saves in and resumes from, and what it keeps there beside the state."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from fmpt.checkpoint import folder
+from fmpt.checkpoint.load import load_checked
+from fmpt.checkpoint.save import save
+from fmpt.errors import CheckpointError, listing
+from fmpt.loop.data import Place
+from fmpt.loop.history import Journal, Row
+from fmpt.sharding.comm.vote import Agreement
+from fmpt.state import State, layout_of
+
+
+@dataclasses.dataclass
+class Progress:
+    """All of a run but its state and its place in the data. It is JSON, and equal on all ranks."""
+
+    calls: int = 0
+    reviewed: int = 0  # the last call that the callbacks have seen
+    validated: int = 0  # the last call after which the state was validated
+    memories: dict[str, Any] = dataclasses.field(default_factory=dict)  # by callback
+    stopped_by: str | None = None
+
+
+def worth_saving_frozen(state: State) -> bool:
+    """Not in a run that trains an adapter or a head, where they are most of the model."""
+    layout = layout_of(state)
+    return 2 * sum(weight.size.numel() for weight in layout.trained) >= sum(w.size.numel() for w in layout.weights)
+
+
+class Store:
+    def __init__(self, root: Path, keep: int, frozen: bool) -> None:
+        self.root, self.keep, self.frozen = root, keep, frozen
+        self._journal = Journal(root, {})
+
+    def resume(self, like: State) -> tuple[State, Progress, Place, list[Row]] | None:
+        """What the latest checkpoint holds, if there is one. Collective."""
+        mesh = layout_of(like).mesh
+        with Agreement(mesh.world, "fmpt.fit"):
+            folder.require_writable(self.root, self.keep)
+            found = folder.latest(self.root)
+        if not mesh.world.share(found is not None)[0]:
+            return None
+        state, meta, other_base = load_checked(self.root, like)
+        if other_base:
+            raise CheckpointError(
+                f"{found} was trained on another base: the frozen weights {listing(other_base, 3)} differ. Start from "
+                "the base of that run, or give fit a new folder. If frozen weights are drawn at random, seed them or "
+                "train with fit(..., frozen=True)."
+            )
+        if isinstance(meta, dict) and set(meta) == {"key", "epoch", "batch", "rows"}:  # as fmpt 0.1 first wrote it
+            calls = len(meta["rows"])
+            return state, Progress(calls, calls, calls), Place(meta["key"], meta["epoch"], meta["batch"]), meta["rows"]
+        if not isinstance(meta, dict) or set(meta) != {"progress", "places", "history"}:
+            raise CheckpointError(f"{found} was not saved by fmpt.fit. Use fmpt.load on it, and give fit a new folder.")
+        self._journal = Journal(self.root, meta["history"])
+        place = _own_place([Place(*place) for place in meta["places"]], mesh.data_rank, mesh.data_ranks)
+        return state, Progress(**meta["progress"]), place, self._journal.read()
+
+    def save(self, state: State, progress: Progress, place: Place, rows: list[Row]) -> None:
+        """Collective."""
+        mesh = layout_of(state).mesh
+        with Agreement(mesh.world, "fmpt.fit"), folder.explained("save to", self.root):
+            if mesh.rank == 0:
+                self._journal.write(rows)
+        places = list(dict(mesh.world.share([mesh.data_rank, place])).values())
+        if all(each == places[0] for each in places):
+            places = places[:1]
+        meta = {"progress": dataclasses.asdict(progress), "places": places, "history": self._journal.lengths}
+        save(state, self.root, meta=meta, keep=self.keep, frozen=self.frozen)
+
+
+def _own_place(places: list[Place], data_rank: int, data_ranks: int) -> Place:
+    """With another number of ranks, each of which read its own rows, only the count of batches means anything."""
+    if len(places) == data_ranks:
+        return places[data_rank]
+    if len(places) == 1:
+        return places[0]
+    return places[0]._replace(loader=None)

@@ -1,0 +1,53 @@
+"""`Run`: what a callback of `fit` sees, and how it steers."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fmpt.errors import ConfigError
+from fmpt.loop.history import Recorder, Row
+from fmpt.state import State, require_state
+
+
+class Run:
+    """Assign to `state` to replace it. `memory` is this callback's own dict of JSON, which checkpoints keep."""
+
+    def __init__(self, state: State, calls: int, validated: bool, recorder: Recorder) -> None:
+        self.state, self.calls, self.validated = state, calls, validated
+        self.memory: dict[str, Any] = {}
+        self._recorder, self._stops = recorder, False
+
+    @property
+    def metrics(self) -> Row:
+        """This call's row of the history, with the validation's scores if `validated`. On a GPU this waits."""
+        return dict(self._recorder.newest())
+
+    def stop(self) -> None:
+        """End the run after this call. It is enough that one rank says so."""
+        self._stops = True
+
+
+Callback = Callable[[Run], object]
+
+
+def named(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """Under names by which a resumed run finds their memories."""
+    found: dict[str, Callback] = {}
+    for callback in callbacks:
+        name = getattr(callback, "__name__", type(callback).__name__)
+        while name in found:
+            name += "'"
+        found[name] = callback
+    return found
+
+
+def consult(name: str, callback: Callback, run: Run, memory: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """Gives the callback's new memory, and whether it stops the run. `memory` is left as it was."""
+    run.memory, run._stops = json.loads(json.dumps(memory)), False
+    if (result := callback(run)) is not None and isinstance(result, State | bool):
+        raise ConfigError(f"The callback {name} returned a value. Assign to run.state, or call run.stop().")
+    require_state(run.state, f"run.state in the callback {name}")
+    try:
+        return json.loads(json.dumps(run.memory)), run._stops
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"run.memory of the callback {name} must be JSON: {error}. Keep floats there.") from None

@@ -1,0 +1,169 @@
+"""PEFT's adapters: taking them off a model, putting them on again, merging and saving them. PEFT does the work."""
+
+import contextlib
+import copy
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from fmpt._compat import own_children, own_parameters
+from fmpt.model.huggingface import is_from
+from fmpt.runtime.scopes import shadowed
+
+
+def is_adapted(model: object) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def base_of(model: Any) -> nn.Module:
+    """The model that PEFT was given, with the adapters' layers in it."""
+    if not is_from(model, "peft"):
+        return model
+    return model.get_base_model() if hasattr(model, "get_base_model") else model.base_model.model
+
+
+def take_off(module: Any) -> nn.Module:
+    """Put the original layers back, in place. Gives what stands for `module` itself."""
+    for key in ("original_module", "base_layer", "model"):
+        if is_from(module, "peft") and isinstance(inner := getattr(module, key, None), nn.Module):
+            return take_off(inner)
+    vars(module).pop("peft_config", None)
+    for key, child in _children(module):
+        own_children(module)[key] = take_off(child)
+    return module
+
+
+def put_on(adapted: Any, base: nn.Module) -> nn.Module:
+    """`base` with new adapters like those of `adapted`."""
+    import peft
+
+    model: Any = base
+    for name, config in copy.deepcopy(dict(adapted.peft_config)).items():
+        if not is_from(adapted, "peft"):
+            peft.inject_adapter_in_model(config, base, name)
+        elif model is base:
+            model = peft.get_peft_model(model, config, name, mixed=isinstance(adapted, peft.PeftMixedModel))
+        elif name not in model.peft_config:  # X-LoRA has brought its experts along
+            model.add_adapter(name, config)
+    return model
+
+
+def starts_each_layer_alone(adapted: Any) -> bool:
+    """Whether a layer's adapter starts the same if the model's other blocks are not there."""
+    across_layers = ("layers_to_transform", "layer_replication", "ensure_weight_tying")
+    for config in adapted.peft_config.values():
+        if config.peft_type != "LORA" or any(_is_set(getattr(config, name, None)) for name in across_layers):
+            return False
+    return True
+
+
+def _is_set(setting: object) -> bool:
+    return setting is not None and setting is not False
+
+
+def starts_without_the_base(adapted: Any) -> bool:
+    """Whether it is known that the adapter's first values do not follow from the base's weights."""
+    for config in adapted.peft_config.values():
+        if config.peft_type != "LORA" or config.use_dora or config.trainable_token_indices:
+            return False
+        if config.init_lora_weights not in (True, False, "gaussian"):
+            return False
+    return True
+
+
+def adapt_weights_without_writing(modules: Iterable[nn.Module]) -> None:
+    """To adapt a bare weight, as of a layer of experts, PEFT registers a parametrization in each forward.
+
+    That writes to the weight. Here the sum takes the weight's place for as long.
+    """
+    for module in modules:
+        if type(module).__name__ == "ParamWrapper" and is_from(module, "peft"):
+            vars(module)["_activate_lora"] = functools.partial(_with_the_sum, module)
+
+
+def _with_the_sum(wrapper: Any, active: list[str]) -> contextlib.AbstractContextManager:
+    weight = wrapper.get_param()
+    for adapter in filter(wrapper.lora_A.__contains__, active):
+        weight = weight + wrapper.get_delta_weight(adapter).to(weight.dtype)
+    return shadowed(own_parameters(wrapper.get_base_layer()), {wrapper.parameter_name: weight})
+
+
+def own_modules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """What PEFT has added to the layers among `modules`."""
+    for module in modules:
+        if is_from(module, "peft"):
+            names = getattr(type(module), "adapter_layer_names", ())
+            yield from (child for key, child in _children(module) if isinstance(names, tuple) and key in names)
+
+
+def original_of(name: str) -> str:
+    """For a weight of a module that PEFT trains a copy of, the name of the weight that was copied."""
+    return re.sub(r"\.modules_to_save\.[^.]+\.", ".original_module.", name)
+
+
+def reaches_into_attention(module: object) -> bool:
+    """Whether it has an adapter that brings keys and values of its own, for all heads."""
+    configs = getattr(module, "peft_config", {}).values()
+    return any(config.peft_type in ("PREFIX_TUNING", "CARTRIDGE", "ADAPTION_PROMPT") for config in configs)
+
+
+def why_not_merged(model: Any) -> str | None:
+    for config in model.peft_config.values():
+        if config.is_prompt_learning or config.is_adaption_prompt:
+            return f"a {config.peft_type.value} adapter adds to the input, and not to the weights"
+        if config.peft_type == "XLORA":
+            return "X-LoRA weighs its experts anew for each token"
+    return None
+
+
+def merged(module: Any) -> nn.Module:
+    """Merge the active adapters into their layers, in place. Gives what stands for `module` itself."""
+    if hasattr(module, "unload_and_optionally_merge_module"):
+        return module.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    if is_from(module, "peft"):
+        module.merge()
+        return module.get_base_layer()
+    for key, child in _children(module):
+        own_children(module)[key] = merged(child)
+    return module
+
+
+def saved_names(model: Any, tensors: Mapping[str, Tensor]) -> set[str]:
+    """The names of those of the model's `tensors` that PEFT stores as they are."""
+    import peft
+
+    saved: set[int] = set()
+    for adapter in model.peft_config:
+        saved.update(map(id, peft.get_peft_model_state_dict(model, dict(tensors), adapter).values()))
+    return {name for name, tensor in tensors.items() if id(tensor) in saved}
+
+
+def save(model: Any, folder: Path) -> None:
+    if is_from(model, "diffusers"):
+        for name in model.peft_config:
+            model.save_lora_adapter(folder if len(model.peft_config) == 1 else folder / name, adapter_name=name)
+    elif hasattr(model, "save_pretrained"):
+        model.save_pretrained(str(folder))
+    else:
+        _save_injected(model, folder)
+
+
+def _save_injected(model: Any, folder: Path) -> None:
+    """A plain module that `inject_adapter_in_model` has changed. `set_peft_model_state_dict` takes these tensors."""
+    import peft
+    import safetensors.torch
+
+    for name, config in model.peft_config.items():
+        own = folder if name == "default" else folder / name
+        config.save_pretrained(own)
+        safetensors.torch.save_file(
+            peft.get_peft_model_state_dict(model, adapter_name=name), own / peft.utils.SAFETENSORS_WEIGHTS_NAME
+        )
+
+
+def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((key, child) for key, child in list(own_children(module).items()) if child is not None)

@@ -1,0 +1,120 @@
+"""A model under a PEFT adapter, beside the base model that it was made from."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from fmpt.errors import ModelError, listing
+from fmpt.model.blocks import OUTSIDE, by_block
+from fmpt.model.copying import copy_model, filled
+from fmpt.model.huggingface import adapters
+from fmpt.model.index import ModelIndex, dotted
+from fmpt.model.template import Template
+from fmpt.model.validate import check_sharing
+from fmpt.runtime import rng
+from fmpt.sharding.layout.layout import HOST
+
+
+class Adapted:
+    """Names in `base` are those of the folder that it came from. Adapters lengthen some, and add others."""
+
+    def __init__(self, template: Template) -> None:
+        self.index = template.index
+        self.inner = adapters.base_of(self.index.model)
+        self.prefix = next(name for name, module in self.index.modules.items() if module is self.inner)
+        copied, memo = copy_model(ModelIndex(self.inner), {}, HOST)
+        self.base = Template.of_blanks(adapters.take_off(copied.model))
+        slots = [*self.index.weight_slots(), *self.index.buffer_slots()]
+        ours = {(id(memo.get(id(slot.module))), slot.key): slot.name for slot in reversed(slots)}
+        slots = [*self.base.index.weight_slots(), *self.base.index.buffer_slots()]
+        self.names = {slot.name: ours[id(slot.module), slot.key] for slot in slots}  # by the name in `base`
+        self.groups = by_block(self.base.index)
+        self.blocks = [block for block in self.groups if block != OUTSIDE]
+        self._own_groups = by_block(self.index, [dotted(self.prefix, block) for block in self.blocks])
+
+    def own_names(self, block: str) -> list[str]:
+        """Those of the adapted model's tensors in a block of the base, or `OUTSIDE` them all."""
+        return self._own_groups[dotted(self.prefix, block) if block else OUTSIDE]
+
+    def started(
+        self, wanted: Collection[str], base_values: Callable[[list[str]], dict[str, Tensor]], seed: int
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The `wanted` tensors, as PEFT makes them from the base's. It may copy those, and may change them."""
+        waiting = set(wanted)
+        touched = [block for block in self.blocks if self._is_touched(block)]
+        for parts in [[OUTSIDE, *touched[:1]], *([block] for block in touched[1:])]:
+            names = [name for part in parts for name in self.groups[part]]
+            index = self._put_on(base_values(names), parts, seed)
+            check_sharing(index)  # which did not show on the meta device
+            made = index.tensors
+            if OUTSIDE in parts and not adapters.starts_each_layer_alone(self.index.model):
+                self._require_independent(made, base_values(names), parts, seed)
+            for name in (name for part in parts for name in self.own_names(part) if name in waiting):
+                if name in made and not made[name].is_meta and made[name].shape == self.index.tensors[name].shape:
+                    waiting.remove(name)
+                    yield name, made[name].detach()
+        for block in (block for block in self.blocks if block not in touched):
+            for name, whole in base_values(self.groups[block]).items():
+                if self.names[name] in waiting:
+                    waiting.remove(self.names[name])
+                    yield self.names[name], whole
+        if waiting:
+            raise _cannot_start(f"it gave no values for {listing(sorted(waiting))}")
+
+    def needed_to_merge(self, block: str) -> list[str]:
+        """Some methods keep tensors that all layers share beside the base model."""
+        shared = [name for name in self.own_names(OUTSIDE) if not name.startswith(self.prefix)]
+        return [*self.own_names(block), *shared]
+
+    def merged(self, block: str, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The base's tensors in one block, or `OUTSIDE`, from the `values` that are needed for that."""
+        modules = {each: self.index.modules[dotted(self.prefix, each)] for each in self.blocks}
+        others = [module for module in modules.values() if module is not modules.get(block)]
+        # Merging writes in place, and must not reach another layer through a tie.
+        copied = filled(self.index.model, {name: tensor.clone() for name, tensor in values.items()}, others)
+        try:
+            with torch.no_grad():
+                module = adapters.merged(copied.modules[dotted(self.prefix, block) if block else self.prefix])
+        except (NotImplementedError, ValueError, AttributeError) as error:
+            raise ModelError(f"PEFT cannot merge this adapter ({error!r}). Export it without merge=True.") from error
+        return {dotted(block, name): tensor.detach() for name, tensor in ModelIndex(module).tensors.items()}
+
+    def adapts_a_tied_weight(self) -> bool:
+        """Merging then gives its names different values."""
+        tied = [entry.name for entry in self.base.entries if len(entry.names) > 1]
+        return any(dotted(self.prefix, name) not in self.index.weights for name in tied)
+
+    def _is_touched(self, block: str) -> bool:
+        return set(self.own_names(block)) != {dotted(self.prefix, name) for name in self.groups[block]}
+
+    def _require_independent(
+        self, made: dict[str, Tensor], values: dict[str, Tensor], parts: list[str], seed: int
+    ) -> None:
+        again = self._put_on(values, parts, seed, rest=1).tensors
+        for name in (name for part in parts for name in self.own_names(part) if name in made):
+            if not torch.equal(made[name], again[name]):
+                raise _cannot_start(f"{name} depends on the weights of other blocks")
+
+    def _put_on(self, values: dict[str, Tensor], parts: list[str], seed: int, rest: int = 0) -> ModelIndex:
+        others = []
+        if adapters.starts_each_layer_alone(self.index.model):  # else each block would cost as much as all do
+            others = [self.base.index.modules[block] for block in self.blocks if block not in parts]
+            seed = rng.derive(seed, parts[-1])
+        else:  # PEFT would follow a weight to the meta device, so the rest are one number that takes no memory
+            blanks = self.base.index.tensors.items()
+            values = {name: torch.full((), rest, dtype=like.dtype).expand(like.shape) for name, like in blanks} | values
+        base = filled(self.base.index.model, values, others).model
+        try:
+            with rng.borrowed(HOST) as reseed, HOST:
+                reseed(seed)
+                return ModelIndex(adapters.put_on(self.index.model, base))
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise _cannot_start(repr(error)) from error
+
+
+def _cannot_start(cause: str) -> ModelError:
+    return ModelError(
+        f"PEFT could not start this adapter a block at a time: {cause}. Load the base with from_pretrained, add the "
+        "adapter, and pass that model without weights=. Only rank 0 needs real weights."
+    )

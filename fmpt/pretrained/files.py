@@ -1,0 +1,97 @@
+"""The tensors in a safetensors file, or in a folder of them."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fmpt.errors import CheckpointError
+from fmpt.model.huggingface import folders
+from fmpt.sharding.layout.split import Box
+
+DTYPE_CODES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+    **{torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16"},
+    **{torch.complex64: "C64", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
+}
+DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+
+
+class Stored:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.blanks: dict[str, Tensor] = {}  # by key, a meta tensor of the same shape and dtype
+        self._files: dict[str, Path] = {}
+        for file in _files(path):
+            with _open(file) as tensors:
+                for key in tensors.keys():  # noqa: SIM118
+                    self._add(key, file, tensors.get_slice(key))
+
+    def _add(self, key: str, file: Path, part: Any) -> None:
+        if key in self._files:
+            raise CheckpointError(f"{self._files[key]} and {file} both hold {key}. Pass the one file that you mean.")
+        if part.get_dtype() not in DTYPES:
+            raise CheckpointError(f"{key} in {file} is {part.get_dtype()}. Use a copy that is not quantised.")
+        self._files[key] = file
+        self.blanks[key] = torch.empty(part.get_shape(), dtype=DTYPES[part.get_dtype()], device="meta")
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Any]:
+        """Gives `read(key, box=())`. The files are closed afterwards, which frees their pages."""
+        with contextlib.ExitStack() as stack:
+            handles: dict[Path, Any] = {}
+
+            def read(key: str, box: Box = ()) -> Tensor:
+                file = self._files[key]
+                if file not in handles:
+                    handles[file] = stack.enter_context(_open(file))
+                return handles[file].get_slice(key)[box] if box else handles[file].get_tensor(key)
+
+            yield read
+
+
+def _open(file: Path) -> Any:
+    try:
+        return safe_open(file, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(
+            f"{file} cannot be read as safetensors ({error}). If it was cut short, fetch it again. fmpt never "
+            "unpickles a file: convert a .bin or .pt file that you trust with safetensors.torch.save_file."
+        ) from None
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise CheckpointError(
+            f"weights={str(path)!r} does not exist. For a model on the Hugging Face Hub, pass the folder that "
+            "huggingface_hub.snapshot_download(name) returns."
+        )
+    if not path.is_dir():
+        return [path]
+    for name in folders.WEIGHTS:
+        if (path / name).exists():
+            return [path / name]
+        if (index := path / f"{name}.index.json").exists():
+            return _listed(index)
+    if (path / "adapter_config.json").exists():
+        raise CheckpointError(
+            f"{path} holds an adapter, and weights= takes its base. To go on from an adapter, load both with "
+            "PeftModel.from_pretrained(..., is_trainable=True) on rank 0, and pass no weights=."
+        )
+    if files := sorted(path.glob("*.safetensors")):
+        return files
+    raise CheckpointError(f"{path} holds no .safetensors file. Save the model with save_pretrained, which writes them.")
+
+
+def _listed(index: Path) -> list[Path]:
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [index.parent / Path(name).name for name in sorted(names)]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise CheckpointError(f"{index} is not an index of weights ({error!r}). Fetch it again.") from None

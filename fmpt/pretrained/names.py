@@ -1,0 +1,130 @@
+"""Matches a file's tensors to a model's, as `from_pretrained` does, and reads parts of them."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from fmpt._compat import own_children, own_parameters
+from fmpt.errors import CheckpointError, listing
+from fmpt.model.huggingface import conversions, is_from
+from fmpt.model.huggingface.conversions import Conversion
+from fmpt.model.template import Template
+from fmpt.pretrained.files import Stored
+from fmpt.sharding.layout.split import Box
+
+Read = Callable[[Box], Tensor]
+
+
+class Pretrained:
+    """A mismatch is refused before any weight is read."""
+
+    def __init__(self, stored: Stored, template: Template) -> None:
+        self.stored, self.index = stored, template.index
+        keys, converting = conversions.match(self.index.model, stored.blanks, self.index.tensors)
+        self._sources: dict[str, str | Conversion] = dict(keys)
+        self._blanks = {name: stored.blanks[key] for name, key in keys.items()}
+        for conversion in converting:
+            made = self._dry_run(conversion)
+            self._sources |= dict.fromkeys(made, conversion)
+            self._blanks |= made
+        held = [entry.names for entry in template.entries if entry.name == entry.names[0]]
+        held += template.buffer_names.values()
+        absent = [names[0] for names in held if not any(name in self._sources for name in names)]
+        self.new = [name for name in absent if name not in template.transient and not self._is_not_expected(name)]
+        self.unused = [name for name in self._sources if name not in self.index.tensors and self._is_of_use(name)]
+        self._refuse_a_mismatch()
+        # The names of a tie that the file gives other values than the first, in groups that are alike.
+        self.untied: list[list[str]] = []
+        self._named: dict[str, str] = {}  # by each name that has values, the one that they are stored under
+        for names in held:
+            self._settle(names)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._named
+
+    def dtypes(self) -> dict[str, torch.dtype]:
+        return {name: self._blanks[source].dtype for name, source in self._named.items()}
+
+    def readers(self, names: Iterable[str]) -> Iterator[tuple[str, Read]]:
+        """A reader of boxes for each of `names` that is stored. A converted weight is made whole first."""
+        with self.stored.opened() as read:
+            converted = functools.lru_cache(1)(lambda conversion: conversion.run(read))
+            for name in filter(self.__contains__, names):
+                source = self._sources[self._named[name]]
+                if isinstance(source, Conversion):
+                    yield name, converted(source)[self._named[name]].__getitem__
+                else:
+                    yield name, functools.partial(read, source)
+
+    def report(self) -> str:
+        """What the user should know of a file that fits only in part."""
+        notes = []
+        if self.new:
+            notes.append(f"It does not hold {listing(self.new, 20)}, which start(s) afresh and must be trained.")
+        if self.unused:
+            notes.append(f"The model has no place for its {listing(self.unused, 20)}.")
+        return f"{self.stored.path} fits the model in part. {' '.join(notes)}" if notes else ""
+
+    def _dry_run(self, conversion: Conversion) -> dict[str, Tensor]:
+        try:
+            return conversion.run(self.stored.blanks.__getitem__)
+        except (RuntimeError, ValueError, KeyError, IndexError) as error:
+            raise self._mismatch(f"{listing(conversion.patterns, 4)} do not make {conversion.name}: {error}.") from None
+
+    def _is_not_expected(self, name: str) -> bool:
+        return conversions.does_not_expect(self.index.model, name)
+
+    def _is_of_use(self, name: str) -> bool:
+        return not conversions.has_no_use_for(self.index.model, name)
+
+    def _refuse_a_mismatch(self) -> None:
+        """A Hugging Face model may have another head than its file, but not another body."""
+        tensors, missing, extra = self.index.tensors, self.new, self.unused
+        found = {_without_numbers(name) for name in self._sources if name in tensors}
+        has_a_body = any("#" in name for name in found)
+        if has_a_body and is_from(self.index.model, "transformers"):
+            missing = [name for name in missing if _without_numbers(name) in found]
+            extra = [name for name in extra if _without_numbers(name) in found or self._is_in_a_layer(name)]
+        misshapen = [
+            f"{name} ({list(blank.shape)} in the file, {list(tensors[name].shape)} in the model)"
+            for name, blank in self._blanks.items()
+            if name in tensors and blank.shape != tensors[name].shape
+        ]
+        problems = {"Missing": missing, "Extra": extra, "Misshapen": misshapen}
+        if any(problems.values()):
+            raise self._mismatch(" ".join(f"{kind}: {listing(some, 20)}." for kind, some in problems.items() if some))
+
+    def _is_in_a_layer(self, name: str) -> bool:
+        """Such as a bias that the config has switched off, or the scale of a quantised weight."""
+        owner = self.index.modules.get(name.rpartition(".")[0])
+        return owner is not None and bool(own_parameters(owner)) and not own_children(owner)
+
+    def _mismatch(self, cause: str) -> CheckpointError:
+        return CheckpointError(
+            f"The weights in {self.stored.path} do not match the model. {cause} Build the model from the config that "
+            "belongs to these weights. To change its sizes, use from_pretrained, and pass no weights=."
+        )
+
+    def _settle(self, tied: tuple[str, ...]) -> None:
+        groups: list[list[str]] = []
+        for name in filter(self._sources.__contains__, tied):
+            self._named[name] = name
+            alike = next((group for group in groups if self._are_equal(group[0], name)), None)
+            if alike is None:
+                groups.append([name])
+            else:
+                alike.append(name)
+        if groups:
+            self._named |= {name: groups[0][0] for name in tied if name not in self._sources}
+            self.untied += groups[1:]
+
+    def _are_equal(self, first: str, second: str) -> bool:
+        one, other = (read(()) for _, read in self.readers([first, second]))
+        return torch.equal(one, other.to(one.dtype))
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\d+", "#", name)

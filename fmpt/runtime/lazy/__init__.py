@@ -1,0 +1,1 @@
+"""Tensors that hold no memory, and fetch their values when an operator or a kernel reads them."""

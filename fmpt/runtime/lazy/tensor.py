@@ -1,0 +1,203 @@
+"""A weight that holds no memory, and fetches its values whenever an operator reads it.
+
+It works below autograd. So autograd saves the empty tensor, backward fetches again, and it makes no difference who
+reads the weight: its own module, a parent, a plain list, or a recomputation. No module hook is involved.
+"""
+
+import contextlib
+import contextvars
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fmpt._compat import (
+    as_plain_tensors,
+    forbid_address,
+    is_pure_view,
+    make_wrapper_subclass,
+    mark_as_parameter,
+    set_memory,
+    written_arguments,
+)
+from fmpt.errors import ModelError
+from fmpt.runtime.lazy.linear import linear
+from fmpt.runtime.lazy.source import Source, changed_in_place
+
+# The scopes for which a weight can be held, so that it has an address: the call, and then each autograd Function.
+holds: contextvars.ContextVar[tuple[contextlib.ExitStack, ...]] = contextvars.ContextVar("fmpt_holds", default=())
+
+
+class Lazy(Tensor):
+    """A view, with the geometry of the meta tensor `like`, of the contiguous weight that `source` gives."""
+
+    like: Tensor
+    source: Source
+    is_view: bool  # and not the whole weight as it is
+
+    @staticmethod
+    def __new__(cls: Any, like: Tensor, device: torch.device, source: Source, is_view: bool = False) -> "Lazy":
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):  # a view of an ordinary tensor must be one too
+                return cls(like, device, source, is_view)
+        self = _without_memory(cls, like, device)
+        self.like, self.source, self.is_view = like, source, is_view
+        if source.held is not None:
+            source.give_an_address(self)
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def as_parameter(self, requires_grad: bool) -> "Lazy":
+        """Make this very tensor a parameter."""
+        mark_as_parameter(self)
+        if requires_grad:
+            with as_plain_tensors():
+                self.requires_grad = True
+        return self
+
+    def values(self) -> Tensor:
+        return self._within(self.source.whole())
+
+    def values_for_a_kernel(self) -> Tensor:
+        return self._within(self.source.for_a_kernel())
+
+    def hold(self, scope: contextlib.ExitStack) -> None:
+        """Keep the weight in memory until `scope` ends, and give this view its address."""
+        self.source.hold_for(scope)
+        self.source.give_an_address(self)
+
+    def _hold_for_python(self) -> None:
+        """Python may keep an address for backward, or as a key, so it lasts for the call. Triton keeps none."""
+        if scopes := holds.get():
+            self.hold(scopes[-1] if _is_in_triton() else scopes[0])
+        elif self.source.held is None:
+            raise ModelError(
+                f"{self.source.label} has an address only during a call, and in that call's thread. Give the kernel "
+                "weight.clone()."
+            )
+
+    def point_at(self, whole: Tensor | None) -> None:
+        """Only C++ and `data_ptr()` see this memory. Operators still come through Python."""
+        with as_plain_tensors():
+            set_memory(self, _without_memory(Lazy, self.like, self.device) if whole is None else self._within(whole))
+
+    def view_as_described(self, like: Tensor) -> "Lazy":
+        return Lazy(like, self.device, self.source, True)
+
+    def being_written(self) -> contextlib.AbstractContextManager:
+        """The scope in which an operator writes to what the source gives."""
+        self.source.before_a_write()
+        return contextlib.nullcontext()
+
+    def _within(self, whole: Tensor) -> Tensor:
+        if not self.is_view:
+            return whole
+        like = self.like
+        return whole.as_strided(like.shape, like.stride(), whole.storage_offset() + like.storage_offset())
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if len(types) > 1 and (others := _other_subclasses(types)):
+            return others[0].__torch_function__(function, others, args, kwargs)  # as if this class had no such method
+        with as_plain_tensors():
+            if function is torch.nn.functional.linear and len(args) > 1 and type(args[1]) is Lazy:
+                product = linear(*args, **kwargs)
+                if product is not None:
+                    return product
+            elif function is Tensor.data_ptr or (
+                function is Tensor.untyped_storage and args[0].source.held is not None
+            ):
+                args[0]._hold_for_python()
+            return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        first = args[0]
+        if isinstance(first, Lazy) and is_pure_view(op):
+            like = op(first.like, *args[1:], **kwargs)
+            if isinstance(like, list | tuple):
+                return list(map(first.view_as_described, like))
+            if _is_geometry_alone(like, first.like):
+                return first.view_as_described(like)
+        if not written_arguments(op):
+            return _on_values(op, args, kwargs, Lazy.values if op.is_view else Lazy.values_for_a_kernel)
+        with contextlib.ExitStack() as stack:
+            for tensor in _written(op, args, kwargs):
+                stack.enter_context(tensor.being_written())
+            return _on_values(op, args, kwargs, Lazy.values)
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        values = self.values().detach().clone()
+        return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+    def tolist(self) -> Any:
+        return self.values().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.values().numpy(force=force)
+        array.setflags(write=False)
+        return array
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if (values.shape, values.dtype) != (self.shape, self.dtype):
+            raise changed_in_place(self.source.label)
+        self.source = self.source.replaced(self, values.detach())
+        self.like, self.is_view = torch.empty(self.shape, dtype=self.dtype, device="meta"), False
+        self.source.give_an_address(self)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Lazy({self.source.label}, shape={list(self.shape)}, dtype={self.dtype})"
+
+
+def _is_in_triton() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith("triton.") for module in modules)
+
+
+def _other_subclasses(types: tuple) -> tuple:
+    return tuple(kind for kind in types if kind is not Tensor and not issubclass(kind, Lazy))
+
+
+def _without_memory(kind: Any, like: Tensor, device: torch.device) -> Any:
+    tensor = make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+    forbid_address(tensor)
+    return tensor
+
+
+def _on_values(op: Any, args: tuple, kwargs: dict, read: Callable[[Lazy], Tensor]) -> Any:
+    return op(*[fetched(arg, read) for arg in args], **{key: fetched(value, read) for key, value in kwargs.items()})
+
+
+def _written(op: Any, args: tuple, kwargs: dict) -> Iterator[Lazy]:
+    for at, name in written_arguments(op):
+        written = args[at] if at < len(args) else kwargs.get(name)
+        for tensor in written if isinstance(written, list) else [written]:
+            if isinstance(tensor, Lazy):
+                yield tensor
+
+
+def _is_geometry_alone(view: Tensor, base: Tensor) -> bool:
+    """A complex or a negated view reads the memory in another way, which sizes and strides do not tell."""
+    return view.dtype == base.dtype and not view.is_neg() and not view.is_conj()
+
+
+def fetched(value: Any, read: Callable[[Lazy], Tensor] = Lazy.values) -> Any:
+    if isinstance(value, Lazy):
+        return read(value)
+    return [fetched(item, read) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,88 @@
+"""Scopes that a call runs in: autocast, grad mode, profiling, and temporary patches.
+
+Each is free where there is nothing to change, which a small model notices.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.profiler import record_function
+
+from fmpt._compat import any_autocast_is_on, profiler_is_on
+
+Scope = contextlib.AbstractContextManager
+NOTHING = contextlib.nullcontext()
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> Scope:
+    """The scope of a forward pass. In fp32 it turns off any autocast that the caller has on."""
+    if dtype is not torch.float32:
+        # A cast that is cached during a no_grad call would carry no gradient in the real one.
+        return torch.autocast(device.type, dtype, cache_enabled=False)
+    if any_autocast_is_on():
+        return WithoutAutocast(device)
+    return NOTHING
+
+
+def grad_mode(enabled: bool) -> Scope:
+    """Gradients on or off, and out of inference mode, in which a working copy would be made that could never train."""
+    if torch.is_grad_enabled() == enabled and not torch.is_inference_mode_enabled():
+        return NOTHING
+    return _grad_mode(enabled)
+
+
+@contextlib.contextmanager
+def _grad_mode(enabled: bool) -> Iterator[None]:
+    with torch.inference_mode(False), torch.set_grad_enabled(enabled):
+        yield
+
+
+def profiled(stage: str) -> Scope:
+    """It costs nothing when no profiler runs."""
+    if profiler_is_on():
+        return record_function(f"fmpt.{stage}")
+    return NOTHING
+
+
+@contextlib.contextmanager
+def shadowed(owner: dict[str, Any], changes: Mapping[str, Any]) -> Iterator[None]:
+    before = {key: owner[key] for key in changes if key in owner}
+    owner.update(changes)
+    try:
+        yield
+    finally:
+        for key in changes.keys() - before.keys():
+            owner.pop(key, None)
+        owner.update(before)
+
+
+class ProcessWide:
+    """A scope that threads share. The first to come enters `make()`, and the last to go leaves it."""
+
+    def __init__(self, make: Callable[[], contextlib.AbstractContextManager]) -> None:
+        self._make = make
+        self._lock = threading.Lock()
+        self._users = 0
+        self._entered = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._entered.enter_context(self._make())
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._entered.close()
+
+
+class WithoutAutocast(torch.autocast):
+    """For fmpt's own code, which chooses its dtypes: nothing is widened."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device.type, enabled=False)

@@ -1,0 +1,144 @@
+"""The collectives of one call: those that its layouts lead us to expect, and the object that issues them.
+
+A layout expects each unit in the model's order, and then in reverse.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import NoReturn
+
+from fmpt.runtime.pool import Pool
+from fmpt.sharding.collectives.all_gather import Gatherer
+from fmpt.sharding.collectives.grid import GridStandIn
+from fmpt.sharding.comm.group import ALONE, FEW, Group, Tally
+from fmpt.sharding.comm.mesh import GRID
+from fmpt.sharding.comm.order import LearntOrders, Spare, path_digest, prefetched
+from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
+from fmpt.sharding.comm.vote import raise_together, stand_in
+from fmpt.sharding.layout.flat import Flat
+from fmpt.sharding.layout.layout import KEPT, Layout, Visit
+
+
+class Collectives:
+    """`needs` are those that the call is expected to make, and `learnt` says that an earlier call made them.
+
+    Every handler exists from the start, so a rank that fails before it has bound a weight can still follow the others.
+    With `stage`, only those ranks make the same collectives, and they need no weights but their own.
+    """
+
+    def __init__(
+        self,
+        world: Group,
+        models: Sequence[Flat],
+        pool: Pool,
+        spare: Spare,
+        needs: Sequence[Op],
+        learnt: bool,
+        stage: Group | None = None,
+    ) -> None:
+        self.world = world
+        if world.size == 1:
+            self.sequencer = Sequencer(world, ALONE, (), learnt)
+            return
+        layout = models[0].layout
+        self.sequencer = Sequencer(stage or world, layout.mesh.group(*GRID), prefetched(needs, layout.overlap), learnt)
+        self.gatherer = Gatherer(models, self.sequencer, pool, spare, borrows=stage is None)
+        self.sequencer.handlers = {Kind.GATHER: self.gatherer, Kind.SPLIT: GridStandIn(layout.mesh, layout.device)}
+
+    def end_microbatch(self) -> None:
+        if self.world.size > 1:
+            self.gatherer.end_microbatch()
+
+    def finish(self, numbers: Sequence[float]) -> Tally:
+        """Serve the other ranks until all are done. Gives the tally of their numbers."""
+        if self.world.size == 1:
+            return Tally.of(numbers)
+        tally = self.sequencer.finish([path_digest(self.sequencer.used), *numbers])
+        self._took_one_path = tally.agreed(0)
+        self.gatherer.drop()
+        self.sequencer.close()
+        return tally.after(1)
+
+    def teach(self, orders: LearntOrders, key: Hashable) -> None:
+        """After `finish`: keep for calls of this `key` what the layout could not predict, if that will help."""
+        sequencer = self.sequencer
+        if sequencer.mispredicted and orders.get(key) is not None:
+            orders.distrust(key)
+        elif self._took_one_path and (sequencer.mispredicted or sequencer.grid.size > 1):
+            orders.learn(key, sequencer.used)
+
+    def fail(self, call: str, error: BaseException) -> NoReturn:
+        """Follow the other ranks to their next vote, and raise with them."""
+        try:
+            stand_in(self.world, self.sequencer.give_up, error)
+        finally:
+            self.sequencer.close()
+        raise_together(self.world, call, error)
+
+
+def needs(layouts: Sequence[Layout], microbatches: int, training: bool) -> list[Op]:
+    """The gathers and reductions of a call in which a rank has at most so many `microbatches`."""
+    layout = layouts[0]
+    if layout.mesh.ranks == 1:
+        return []
+    there = forward(layouts, layout.visits) if layout.gathers else []
+    if not training:
+        return vectors(layouts) + there * microbatches
+    rounds = microbatches if reduces_each_microbatch(layout, microbatches) else 1
+    return vectors(layouts) + (there + backward(layout, layout.visits, KEPT)) * rounds
+
+
+def reduces_each_microbatch(layout: Layout, microbatches: int) -> bool:
+    """Otherwise a rank adds up its microbatches first, for which it must hold the whole gradient."""
+    return microbatches == 1 or "grads" in layout.sharded
+
+
+def travels_narrow(layout: Layout, microbatches: int) -> bool:
+    """Whether gradients are sent in the compute dtype, and added in fp32 by the rank that receives them."""
+    mesh = layout.mesh
+    has_no_receiver = mesh.shards == 1 and mesh.ranks > mesh.tp  # and yet is added to those of replicas or stages
+    return reduces_each_microbatch(layout, microbatches) and mesh.shards <= FEW and not has_no_receiver
+
+
+def vectors(layouts: Sequence[Layout]) -> list[Op]:
+    """The gathers with which a call starts."""
+    return [Op(Kind.GATHER, model, 0) for model, layout in enumerate(layouts) if layout.gathers]
+
+
+def forward(layouts: Sequence[Layout], visits: Sequence[Visit]) -> list[Op]:
+    """Nothing is predicted when other models are sharded too, since they may be called in any order."""
+    if any(other.gathers for other in layouts[1:]):
+        return []
+    return [Op(Kind.GATHER, 0, visit.unit) for visit in visits]
+
+
+def backward(layout: Layout, visits: Sequence[Visit], kept: int) -> list[Op]:
+    """A unit's gradients are complete when backward leaves the place where forward first met it.
+
+    The last `kept` units are still there from forward.
+    """
+    if layout.mesh.shards == 1:
+        return []
+    ops = []
+    first_visits = {visit.unit: at for at, visit in reversed(list(enumerate(visits)))}
+    for at, visit in reversed(list(enumerate(visits))):
+        if visit.is_read_in_backward and "params" in layout.sharded and at < len(visits) - kept:
+            ops.append(Op(Kind.GATHER, 0, visit.unit))
+        if first_visits[visit.unit] == at:
+            ops += _reductions(layout, visit.unit)
+    return ops + _reductions(layout, 0)
+
+
+def _reductions(layout: Layout, unit: int) -> list[Op]:
+    buckets = filter(layout.holds, reversed(layout.units.get(unit, ())))
+    return [Op(Kind.REDUCE, 0, bucket.index) for bucket in buckets if bucket.trainable]
+
+
+def spare(layouts: Sequence[Layout]) -> Spare:
+    """Room for the largest gather or reduction. Make it before the vote that starts the call."""
+    sizes = [0]
+    for layout in layouts:
+        if layout.gathers:
+            sizes += [bucket.form(bucket.size, layout.device).nbytes for bucket in layout.buckets]
+    if layouts[0].mesh.shards > 1:
+        sizes += [bucket.size * 4 for bucket in layouts[0].trainable]
+    return Spare(max(sizes), layouts[0].device)

@@ -1,0 +1,87 @@
+"""This rank's gradients before they are reduced: a flat buffer for each bucket, filled as autograd produces them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fmpt._compat import storage_users
+from fmpt.ops import kernels
+from fmpt.ops.copies import to_device
+from fmpt.runtime.pool import Pool
+from fmpt.sharding.layout.layout import Bucket, Layout, Weight
+
+
+class LocalGradients:
+    """Buffers are fp32 sums. If `narrow`, each takes one microbatch only, and so can be in the compute dtype."""
+
+    def __init__(self, layout: Layout, pool: Pool, narrow: bool) -> None:
+        self.layout, self.pool, self.narrow = layout, pool, narrow
+        self.open: dict[int, Tensor] = {}  # by bucket, the oldest first
+        self.filled: set[int] = set()  # the weights that have a value in an open buffer
+        self.used = bytearray(len(layout.trained))
+        self._kernels = kernels(layout.device)
+        self._packed: set[int] = set()  # open buffers that were written whole
+
+    def dtype(self, bucket: Bucket) -> torch.dtype:
+        return bucket.dtype if self.narrow else torch.float32
+
+    def add(self, weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:
+        """Add gradients of one bucket, in one launch wherever all of its buffer is written or has been."""
+        bucket = self.layout.buckets[weights[0].bucket]
+        first = bucket.index not in self.open
+        is_a_sum = bucket.index in self._packed and self.dtype(bucket) == torch.float32
+        if len(weights) > 1 and (first or is_a_sum):
+            if first:
+                self.open[bucket.index] = self.new(bucket)
+                self._packed.add(bucket.index)
+            self._kernels.pack(self.open[bucket.index], [weight.offset for weight in weights], grads, first)
+        else:
+            for weight, grad in zip(weights, grads, strict=True):
+                self._add_one(bucket, weight, grad)
+        for weight in weights:
+            self.used[weight.index] = True
+            self.filled.add(weight.index)
+
+    def _add_one(self, bucket: Bucket, weight: Weight, grad: Tensor) -> None:
+        if bucket.index not in self.open:
+            if weight.numel == bucket.size and grad.dtype == self.dtype(bucket) and _is_unshared(grad):
+                self.open[bucket.index] = grad.view(-1)
+                return
+            self.open[bucket.index] = self.new(bucket)
+        slot = self.open[bucket.index][weight.offset : weight.offset + weight.numel]
+        if weight.index not in self.filled:
+            slot.copy_(grad.view(-1))
+        elif slot.dtype == torch.float32:
+            self._kernels.add(slot, (grad,), False)
+        else:
+            slot.add_(grad.view(-1))
+
+    def used_flags(self) -> Tensor:
+        return to_device(torch.frombuffer(self.used, dtype=torch.bool), self.layout.device)
+
+    def new(self, bucket: Bucket) -> Tensor:
+        return self.pool.empty(bucket.size, self.dtype(bucket), self.layout.device)
+
+    def close(self, bucket: Bucket) -> Tensor:
+        """Take out a bucket's buffer, with zeros wherever no gradient came."""
+        if bucket.index not in self.open:
+            return self.new(bucket).zero_()
+        values = self.open.pop(bucket.index)
+        if bucket.index not in self._packed:
+            self._zero_the_rest(bucket, values)
+        self._packed.discard(bucket.index)
+        self.filled.difference_update(bucket.indices)
+        return values
+
+    def _zero_the_rest(self, bucket: Bucket, values: Tensor) -> None:
+        for weight in bucket.weights:
+            if weight.index not in self.filled:
+                weight.within(values).zero_()
+        for gap in bucket.gaps:
+            values[gap].zero_()
+
+
+def _is_unshared(grad: Tensor) -> bool:
+    """Through a view, autograd may give a weight the very memory of another gradient."""
+    return storage_users(grad.untyped_storage()) <= 2

@@ -1,0 +1,107 @@
+"""The collectives of a tensor-parallel grid as differentiable functions. Each one's gradient is its transpose."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmpt.runtime import rng
+from fmpt.runtime.functions import keeps_none
+from fmpt.sharding.collectives import summa
+from fmpt.sharding.comm.mesh import GRID, Mesh
+from fmpt.sharding.comm.sequencer import Op, Sequencer
+from fmpt.sharding.layout import split
+from fmpt.sharding.layout.split import Cut
+
+Map = Callable[[Tensor], Tensor]
+
+
+@keeps_none
+class LinearMap(torch.autograd.Function):
+    """A linear map, given with its transpose, which makes it differentiable any number of times."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, apply: Map, transpose: Map) -> Tensor:
+        ctx.maps = transpose, apply
+        return apply(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        return LinearMap.apply(grad, *ctx.maps), None, None
+
+
+class Message(NamedTuple):
+    """One collective along an axis, in enough detail for a rank that has no values to take part."""
+
+    method: str  # of `Group`
+    axis: int
+    size: int
+    dtype: torch.dtype
+    root: tuple[int, ...]  # the method's further argument, if it has one
+
+
+class GridStandIn:
+    """Plays the collectives of a grid that this rank's model has not asked for."""
+
+    def __init__(self, mesh: Mesh, device: torch.device) -> None:
+        self.mesh, self.device = mesh, device
+
+    def stand_in(self, op: Op) -> None:
+        assert isinstance(op.message, Message)
+        method, axis, size, dtype, root = op.message
+        getattr(self.mesh.group(GRID[axis]), method)(torch.zeros(size, dtype=dtype, device=self.device), *root)
+
+    start = stand_in
+
+    def drop(self) -> None:
+        """Each of these collectives ends before the next begins, so nothing is in flight."""
+
+
+class Grid:
+    """A whole tensor is equal on all ranks of an axis, and so is its gradient."""
+
+    reseeds = True  # whether pairs call `reseed`
+
+    def __init__(self, mesh: Mesh, sequencer: Sequencer) -> None:
+        self.mesh, self.sequencer = mesh, sequencer
+        self.shape, self.cell = mesh.grid, mesh.cell
+
+    def collective(self, method: str, axis: int, x: Tensor, *root: int) -> Any:
+        """A method of the group along `axis`, in its turn and below autograd."""
+        with self.sequencer.split(Message(method, axis, x.numel(), x.dtype, root)):
+            return getattr(self.mesh.group(GRID[axis]), method)(x, *root)
+
+    def fan_out(self, x: Tensor, axis: int) -> Tensor:
+        """Hand a whole tensor to work that differs between ranks. Backward sums their gradients."""
+        return LinearMap.apply(x, Tensor.detach, lambda grad: self.collective("sum", axis, grad))
+
+    def sum(self, x: Tensor, axis: int) -> Tensor:
+        """Add the ranks' partial results into a whole one."""
+        return LinearMap.apply(x, lambda part: self.collective("sum", axis, part), Tensor.detach)
+
+    def take(self, x: Tensor, cut: Cut) -> Tensor:
+        """This rank's part of a whole tensor."""
+        return LinearMap.apply(x, lambda whole: self._take(whole, cut), lambda part: self.joined(part, cut))
+
+    def join(self, x: Tensor, cut: Cut) -> Tensor:
+        """The whole tensor of which `x` is this rank's part."""
+        return LinearMap.apply(x, lambda part: self.joined(part, cut), lambda whole: self._take(whole, cut))
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return summa.matmul(self, a, b)
+
+    @staticmethod
+    def reseed(x: Tensor, key: Tensor, cell: Sequence[int]) -> Tensor:
+        """Give `x` back. What is drawn from here on is alike on the ranks that name the same `cell`."""
+        rng.seed(x.device, rng.derive(int(key), *cell))
+        return x
+
+    def _take(self, whole: Tensor, cut: Cut) -> Tensor:
+        return split.take(whole, (cut,), self.mesh.cell)
+
+    def joined(self, part: Tensor, cut: Cut) -> Tensor:
+        """`join`, below autograd."""
+        parts = self.collective("stack", cut.axis, part)
+        shape = (*part.shape[: cut.dim], sum(cut.sections), *part.shape[cut.dim + 1 :])
+        return split.assemble(shape, (cut,), lambda cell: parts[cell[cut.axis]])

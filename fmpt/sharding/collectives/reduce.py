@@ -1,0 +1,250 @@
+"""Sums gradients in fp32 over the data ranks, a bucket at a time, while backward goes on."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmpt.errors import ConfigError
+from fmpt.ops import kernels
+from fmpt.ops.operands import plain_memory
+from fmpt.runtime.pool import Pool
+from fmpt.sharding.collectives.expected import reduces_each_microbatch, travels_narrow
+from fmpt.sharding.collectives.grad_buffers import LocalGradients
+from fmpt.sharding.comm.group import Allocate, Wait
+from fmpt.sharding.comm.mesh import GRID, REPLICA, SHARD
+from fmpt.sharding.comm.order import Spare
+from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
+from fmpt.sharding.comm.vote import or_hang_up
+from fmpt.sharding.layout.flat import Flat
+from fmpt.sharding.layout.layout import Bucket, Layout, Weight
+
+_OPEN_UNITS = 3  # unfinished units that may wait for a gradient before the oldest is sent anyway
+
+
+class GradientBucket(NamedTuple):
+    """One bucket of this rank's gradient, ready to be summed over the data ranks, as the `reduce` stage sees it."""
+
+    names: tuple[str, ...]
+    values: Tensor  # flat, padded with zeros, times the loss scale; fp32 or 16-bit
+    scatter: bool = False  # whether each rank gets only its share of the sum
+
+    def scattered(self) -> "GradientBucket":
+        """To be reduce-scattered, and not all-reduced."""
+        return self._replace(scatter=True)
+
+    def with_values(self, values: Tensor) -> "GradientBucket":
+        if (values.shape, values.dtype, values.device) != (self.values.shape, self.values.dtype, self.values.device):
+            raise ConfigError("A reduce stage must keep the shape, dtype and device of a bucket's values.")
+        return self._replace(values=plain_memory(values.detach()))
+
+
+class _InFlight(NamedTuple):
+    wait: Wait
+    sent: Tensor
+    terms: list[Tensor]  # to be added into `target` once they have arrived
+    target: Tensor
+    first: bool
+
+
+class Reducer:
+    """Where each microbatch is sent by itself and there are few ranks, gradients travel in the compute dtype.
+
+    That is half the bytes, and the receiver adds them in fp32. Otherwise they are fp32, and the backend sums them.
+    All that is among the shards. Replicas, and stages that share a weight, add up their sums once, at the end.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        stage: Callable[[GradientBucket], GradientBucket] | None,
+        sequencer: Sequencer,
+        pool: Pool,
+        spare: Spare,
+        microbatches: int,
+    ) -> None:
+        self.layout, self.stage, self.sequencer, self.pool, self.spare = layout, stage, sequencer, pool, spare
+        self.group, self.each_microbatch = layout.mesh.group(SHARD), reduces_each_microbatch(layout, microbatches)
+        self.local = LocalGradients(layout, pool, narrow=travels_narrow(layout, microbatches))
+        self._sending = False
+        self._scatter = "master" in layout.sharded  # what the stage last chose, for a rank that can no longer ask it
+        self._awaited: dict[int, set[int]] = {}  # by open bucket, the weights that this backward has not reached
+        self._in_flight: deque[_InFlight] = deque()
+        self._sums: dict[int, Tensor] = {}
+        self._in_shares: set[int] = set()  # the buckets of which this rank has summed only its share
+        if self.group.size > 1:
+            sequencer.handlers[Kind.REDUCE] = self
+
+    def pause(self) -> None:
+        """At the end of a call that another will go on from."""
+        if self.group.size > 1:
+            or_hang_up(self.layout.mesh.world, lambda: self._settle(0))
+
+    def go_on_from(self, paused: "Reducer") -> None:
+        self.local, self._sums, self._in_shares = paused.local, paused._sums, paused._in_shares
+        self._scatter = paused._scatter
+
+    def begin(self, last: bool) -> None:
+        """Get ready for one microbatch's backward."""
+        self._sending = self.group.size > 1 and (self.each_microbatch or last)
+
+    def take(self, weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:
+        """Take gradients of one bucket, and send what is then ready."""
+        if not self._sending:
+            self.local.add(weights, grads)
+            return
+        bucket, indices = self.layout.buckets[weights[0].bucket], [weight.index for weight in weights]
+        # A second gradient, as reentrant checkpointing gives, is grouped alike whether or not the first has left yet.
+        if self._is_full(bucket.index) or (self.each_microbatch and not self.local.filled.isdisjoint(indices)):
+            self.sequencer.need(Op(Kind.REDUCE, 0, bucket.index))
+        self.local.add(weights, grads)
+        if bucket.index not in self._awaited:
+            self._awaited[bucket.index] = set(bucket.indices)
+        self._awaited[bucket.index].difference_update(indices)
+        self._send_ready()
+
+    def flush(self) -> None:
+        """After a backward: send whatever is still open."""
+        if not self._sending:
+            return
+        self._awaited = {index: set() for index in self.local.open}
+        while self.local.open:
+            self.sequencer.need(Op(Kind.REDUCE, 0, self._next_open()))
+
+    def sums(self) -> list[Tensor]:
+        """After the last backward: the sums, laid out like the masters. They are right once `complete` has run."""
+        return list(map(self._sum, self.layout.trainable))
+
+    def _sum(self, bucket: Bucket) -> Tensor:
+        if self.group.size == 1 and self.layout.holds(bucket):
+            return self._staged(bucket, self.local.close(bucket)).values
+        if bucket.index not in self._sums:
+            self._sums[bucket.index] = self._new_sum(bucket).zero_()
+        return self._held(bucket, self._sums[bucket.index])
+
+    def complete(self, sums: Flat) -> None:
+        """Once no rank has more to send. It allocates nothing. A rank that fails even so disconnects."""
+        if self.layout.mesh.ranks > 1:
+            or_hang_up(self.layout.mesh.world, lambda: self._complete(sums))
+
+    def _complete(self, sums: Flat) -> None:
+        self._settle(0)
+        if "master" not in self.layout.sharded:
+            for wait in [self.group.gather(self._sums[index]) for index in sorted(self._in_shares)]:
+                wait()
+        mesh, totals = self.layout.mesh, sums.buckets
+        for wait in [mesh.group(REPLICA).all_reduce(totals[bucket.index]) for bucket in self.layout.updated]:
+            wait()
+        for bucket in self.layout.trainable:
+            if len(bucket.stages) > 1 and (holders := mesh.among(bucket.stages, "gradients")):
+                holders.all_reduce(totals[bucket.index])()
+        # A grid's copies of a weight get one gradient, so that kernels which are not deterministic cannot part them.
+        for bucket in self.layout.updated:
+            for at, axis in enumerate(GRID):
+                if at not in bucket.axes:
+                    mesh.group(axis).broadcast(totals[bucket.index])
+
+    def start(self, op: Op) -> None:
+        bucket = self.layout.buckets[op.target]
+        self._settle(self.layout.overlap - 1)
+        _, values, self._scatter = self._staged(bucket, self._outgoing(op))
+        first = bucket.index not in self._sums
+        in_place = first and values.dtype == torch.float32 and "grads" not in self.layout.sharded
+        if first:
+            self._sums[bucket.index] = values if in_place else self._new_sum(bucket)
+        wait, terms = self._send(bucket, values, lambda size: self.pool.brief(size, values.dtype, values.device))
+        if self._sums_whole(bucket):
+            target = self._held(bucket, self._sums[bucket.index])
+            if len(target) < bucket.size:
+                terms = [self.group.piece(term) for several in terms for term in several.split(bucket.size)]
+        else:
+            target = self.layout.own_share(bucket, self._sums[bucket.index])
+            self._in_shares.add(bucket.index)
+        terms = [term for term in terms if term.data_ptr() != target.data_ptr()]
+        self._in_flight.append(_InFlight(wait, values, terms, target, first and not in_place))
+
+    def stand_in(self, op: Op) -> None:
+        bucket = self.layout.buckets[op.target]
+        dtype = self.local.dtype(bucket)
+        wait, _ = self._send(bucket, self.spare.take(bucket.size, dtype), lambda size: self.spare.take(size, dtype))
+        wait()
+
+    def drop(self) -> None:
+        while self._in_flight:
+            self._in_flight.popleft().wait()
+        self.local.open.clear()
+        self._sums.clear()
+
+    def _outgoing(self, op: Op) -> Tensor:
+        """A sum over microbatches is sent only when it is finished, so that the order cannot change its rounding."""
+        bucket = self.layout.buckets[op.target]
+        if bucket.index not in self.local.open or not (self.each_microbatch or self._is_full(bucket.index)):
+            return self.local.new(bucket).zero_()
+        self._awaited.pop(bucket.index, None)
+        self.sequencer.used.append(op)
+        return self.local.close(bucket)
+
+    def _staged(self, bucket: Bucket, values: Tensor) -> GradientBucket:
+        ready = GradientBucket(bucket.names, values)
+        return self.stage(ready) if self.stage else ready
+
+    def _backend_sums(self, bucket: Bucket) -> bool:
+        """Sending terms to be added here pays only where that halves the bytes, or beats gloo's collectives."""
+        return self.local.dtype(bucket) == torch.float32 and not self.group.direct
+
+    def _sums_whole(self, bucket: Bucket) -> bool:
+        """Whether one collective gives each rank the whole sum. Two ranks send least by swapping whole buckets."""
+        return not self._scatter and (self._backend_sums(bucket) or self.group.size == 2)
+
+    def _send(self, bucket: Bucket, values: Tensor, empty: Allocate) -> tuple[Wait, list[Tensor]]:
+        """Start a reduction. Gives the terms that this rank is to add."""
+        if self._backend_sums(bucket):
+            if self._sums_whole(bucket):
+                return self.group.all_reduce(values), [values]
+            return self.group.reduce_scatter(values), [self.group.piece(values)]
+        if self._sums_whole(bucket):
+            return self.group.exchange(values, empty)
+        return self.group.scatter(values, empty)
+
+    def _settle(self, most: int) -> None:
+        """Add in what has been sent, until at most `most` reductions are in flight."""
+        while len(self._in_flight) > most:
+            reduction = self._in_flight.popleft()
+            reduction.wait()
+            if reduction.terms:
+                kernels(self.layout.device).add(reduction.target, reduction.terms, reduction.first)
+
+    def _new_sum(self, bucket: Bucket) -> Tensor:
+        return self.pool.empty(self.layout.size(bucket, "master"), torch.float32, self.layout.device)
+
+    def _held(self, bucket: Bucket, total: Tensor) -> Tensor:
+        """The part of a sum for which this rank has masters."""
+        if "master" in self.layout.sharded:
+            return self.layout.own_share(bucket, total)
+        return total
+
+    def _is_full(self, index: int) -> bool:
+        return self._awaited.get(index) == set()
+
+    def _next_open(self) -> int:
+        """The open bucket that comes first in the order, or else in backward."""
+        for op in self.sequencer.ahead:
+            if op.kind == Kind.REDUCE and op.target in self.local.open:
+                return op.target
+        return max(self.local.open)
+
+    def _send_ready(self) -> None:
+        while self.local.open:
+            ahead = self.sequencer.ahead
+            if ahead and ahead[0].kind == Kind.REDUCE and self._is_full(ahead[0].target):
+                self.sequencer.start_early(ahead[0])
+            elif self.each_microbatch and self._is_crowded():
+                self.sequencer.need(Op(Kind.REDUCE, 0, next(iter(self.local.open))))
+            else:
+                return
+
+    def _is_crowded(self) -> bool:
+        units = {self.layout.buckets[index].unit for index in self.local.open}
+        return len(units - {0}) > _OPEN_UNITS

@@ -1,0 +1,84 @@
+"""The small results that all ranks share after the passes: sums of squares, means, and the buffers of rank 0."""
+
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fmpt.ops import kernels
+from fmpt.sharding.comm.vote import StandIn
+from fmpt.sharding.layout.flat import Flat
+from fmpt.sharding.layout.layout import Layout
+
+
+def squares(sums: Flat) -> Tensor:
+    """This rank's part of the sum of squares. Over all ranks, each value counts once."""
+    layout, parts = sums.layout, []
+    for bucket, total in zip(layout.trainable, sums.buckets, strict=True):
+        if layout.owns(bucket):
+            parts.append(layout.own_share(bucket, total))
+    return _sum_of_squares(parts, layout.device)
+
+
+def squares_by_weight(sums: Flat) -> Tensor:
+    layout, found = sums.layout, []
+    for weight in layout.trained:
+        bucket = layout.buckets[weight.bucket]
+        part = sums.read(weight, layout.share(bucket))
+        counts = layout.owns(bucket) and len(part)
+        found.append(_sum_of_squares([part] if counts else [], layout.device))
+    return torch.stack(found)
+
+
+def _sum_of_squares(parts: list[Tensor], device: torch.device) -> Tensor:
+    if not parts:
+        return torch.zeros((), dtype=torch.float64, device=device)
+    return kernels(device).squares(parts)
+
+
+class Totals:
+    """One sum over all ranks, of `size` numbers. From the moment that it is made, this rank owes its part."""
+
+    def __init__(self, layout: Layout, size: int, debts: deque[StandIn]) -> None:
+        self.layout, self.size, self.debts = layout, size, debts
+        if layout.mesh.ranks > 1:
+            debts.appendleft(self._stand_in)
+
+    def add_up(self, means: list[Tensor], others: Sequence[Tensor] = ()) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """`means` are alike within a grid, and so count once for it. The `others` count on every rank."""
+        mesh = self.layout.mesh
+        if mesh.ranks == 1:
+            return means, others
+        own = torch.stack([mean.double() for mean in means])
+        if not mesh.leads_grid:
+            own.zero_()
+        parts = [own, *(other.reshape(-1) for other in others)]
+        total = mesh.world.sum(torch.cat(parts))
+        self.debts.popleft()
+        first, *rest = total.split([len(part) for part in parts])
+        return list(first), [new.view_as(old).to(old.dtype) for new, old in zip(rest, others, strict=True)]
+
+    def _stand_in(self) -> None:
+        self.layout.mesh.world.sum(torch.zeros(self.size, dtype=torch.float64, device=self.layout.device))
+
+
+class SharedBuffers:
+    """Gives every rank the buffers of rank `root`, in one message for each dtype. `broadcast` allocates nothing."""
+
+    def __init__(self, layout: Layout, buffers: dict[str, Tensor], root: int = 0) -> None:
+        self.layout, self.by_name, self._root = layout, dict(buffers), root
+        self._messages: list[Tensor] = []
+        if layout.mesh.ranks == 1:
+            return
+        for dtype in dict.fromkeys(buffer.dtype for buffer in buffers.values()):
+            alike = {name: buffer for name, buffer in buffers.items() if buffer.dtype == dtype}
+            message = torch.cat([buffer.reshape(-1) for buffer in alike.values()])
+            parts = message.split([buffer.numel() for buffer in alike.values()])
+            for (name, buffer), part in zip(alike.items(), parts, strict=True):
+                self.by_name[name] = part.view(buffer.shape)
+            self._messages.append(message)
+
+    def broadcast(self) -> None:
+        for message in self._messages:
+            self.layout.mesh.world.broadcast(message, self._root)

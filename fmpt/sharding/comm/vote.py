@@ -1,0 +1,214 @@
+"""Votes: the ranks check that they agree, and if one raises, all do. None is left waiting."""
+
+import contextvars
+import gc
+import itertools
+import time
+import traceback
+import zlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+import torch
+
+from fmpt import errors
+from fmpt.errors import BatchError, ConfigError, RankError
+from fmpt.runtime import interrupts
+from fmpt.runtime.batch import checksum, shapes
+from fmpt.sharding.comm.connections import Disconnected
+from fmpt.sharding.comm.group import Group, Tally
+from fmpt.sharding.comm.mesh import READERS, Mesh
+
+_FAILED, _CALL, _SAME, _SIGNAL, _OWN = range(5)  # the places of a vote's numbers
+_VOTES_WHILE_A_SIGNAL_SPREADS = 20
+StandIn = Callable[[], object]  # takes this rank's part in some collectives, without the values that they were for
+
+_debts: contextvars.ContextVar[deque[StandIn]] = contextvars.ContextVar("fmpt_debts")
+
+
+class PeerFailed(RankError):
+    """Unwinds this rank's model because another rank has failed. That rank's error is raised in its place."""
+
+
+def is_echo(error: BaseException) -> bool:
+    """Whether this error only reports what happened on another rank."""
+    return isinstance(error, Disconnected) or hasattr(error, "echo_of")
+
+
+def digest(text: str) -> int:
+    return zlib.crc32(text.encode())
+
+
+class Agreement:
+    """A scope that all ranks leave together, by one vote, and with an error if any of them raised one.
+
+    Ranks must be in the same `call`, and leave equal lines in `same`. Up to six `numbers` travel with the vote, and
+    give `tally`. With `only_errors`, a rank that succeeds does not vote, and one that fails joins the others' next.
+    """
+
+    def __init__(self, group: Group, call: str, only_errors: bool = False) -> None:
+        self.group, self.call, self.only_errors = group, call, only_errors
+        self.same = ""
+        self.numbers: Sequence[float] = ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.tally = Tally.of(self.numbers)
+        if self.group.size == 1 or (self.only_errors and error is None):
+            return
+        if isinstance(error, interrupts.Forced):
+            self.group.connections.hang_up()  # it may have broken into a collective
+        if not isinstance(error, Exception | KeyboardInterrupt | None) or is_known_to_all(error, self.group):
+            return
+        _pay_debts(self.group, error)
+        tally = self._vote(error)
+        interrupts.note_vote(tally.most[_SIGNAL])
+        if tally.most[_FAILED] or not tally.agreed(_CALL) or not tally.agreed(_SAME):
+            raise_together(self.group, self.call, error, self.same)
+        self.tally = tally.after(_OWN)
+
+    def _vote(self, error: BaseException | None) -> Tally:
+        """Ctrl-C may find one rank between two calls, and another in the second. That one leaves it, to catch up."""
+        votes_left = _VOTES_WHILE_A_SIGNAL_SPREADS
+        while True:
+            own = interrupts.own()
+            tally = self.group.poll([error is not None, digest(self.call), digest(self.same), own, *self.numbers])
+            if tally.most[_FAILED] or tally.agreed(_CALL) or not votes_left:
+                return tally
+            if own:
+                raise interrupts.stop_for(own)
+            if tally.most[_SIGNAL]:  # the rank that leaves will count from the start, in its next call
+                votes_left = _VOTES_WHILE_A_SIGNAL_SPREADS
+                continue
+            votes_left -= 1
+            time.sleep(interrupts.SPREAD / _VOTES_WHILE_A_SIGNAL_SPREADS)
+
+
+class Transaction(Agreement):
+    """A `Agreement` with collectives inside. Other ranks go on into them if this one fails, so it must follow.
+
+    `debts` has a stand-in for each, in order. Code that starts the real collective removes its stand-in. Those that
+    are left run before any vote, so a rank that votes early meets the others there.
+    """
+
+    def __enter__(self) -> Self:
+        if self.group.size > 1:
+            _pay_debts(self.group, None)  # those of a call in which this one is nested
+        self.debts: deque[StandIn] = deque()
+        self._token = _debts.set(self.debts)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            super().__exit__(kind, error, trace)
+        finally:
+            _debts.reset(self._token)
+
+
+def _pay_debts(group: Group, error: BaseException | None) -> None:
+    debts = _debts.get(None)
+    while debts:
+        stand_in(group, debts.popleft(), error)
+
+
+def stand_in(group: Group, action: StandIn, error: BaseException | None) -> None:
+    """After `error`, if any, run what the other ranks are waiting for."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        traceback.clear_frames(error.__traceback__)  # they hold the activations and the gradients
+        gc.collect()
+    or_hang_up(group, action, error)
+
+
+def or_hang_up(group: Group, action: StandIn, error: BaseException | None = None) -> None:
+    """Run collectives that have no stand-in. If that fails, hang up, so that the others do not wait for ever."""
+    try:
+        action()
+    except Exception as second:
+        group.connections.hang_up()
+        failure = error or second
+        failure.add_note("This rank could not tell the others, and has disconnected from them. Restart the job.")
+        vars(failure)["known_after"] = group.connections.moment
+        raise failure from None
+
+
+def is_known_to_all(error: BaseException | None, group: Group) -> bool:
+    """Whether every rank is raising already. An error that is raised again after a later vote is news again."""
+    if isinstance(error, Disconnected | interrupts.Forced) or hasattr(error, "is_a_held_signal"):
+        return True
+    return getattr(error, "known_after", None) == group.connections.moment
+
+
+def raise_together(group: Group, call: str, error: BaseException | None, same: str = "") -> NoReturn:
+    """Raise on every rank what went wrong on any. A rank that failed raises its own error."""
+    own = None if isinstance(error, PeerFailed) else error
+    reports = group.share([call, own and [type(own).__name__, str(own)], same])
+    failure: BaseException = own or _explained(call, *zip(*reports, strict=True))
+    vars(failure)["known_after"] = group.connections.moment
+    raise failure
+
+
+def _explained(call: str, calls: Sequence[str], failures: Sequence[list[str]], sames: Sequence[str]) -> BaseException:
+    for rank, failure in enumerate(failures):
+        if failure:
+            return _echo(rank, calls[rank], *failure)
+    for rank, other in enumerate(calls):
+        if other != calls[0]:
+            return RankError(
+                f"Rank 0 called {calls[0]} while rank {rank} called {other}. Every rank must make the same calls. "
+                "If one rank's loader ended early, give all ranks the same number of batches or use fmpt.fit."
+            )
+    for rank, other in enumerate(sames):
+        for first, second in itertools.zip_longest(sames[0].splitlines(), other.splitlines(), fillvalue="nothing"):
+            if first != second:
+                return ConfigError(
+                    f"The ranks differ in {call}: rank 0 has {first} where rank {rank} has {second}. "
+                    "Build the same model and the same step on every rank."
+                )
+    return RankError(
+        f"The ranks took different paths in {call}: one reached a collective inside the model that another never "
+        "did. The ranks of a tensor-parallel group must take one path, so branch only on the batch and on torch's "
+        "random numbers. For fmpt.gather, every rank needs rows and must call it."
+    )
+
+
+def _echo(rank: int, call: str, kind: str, message: str) -> BaseException:
+    ours = getattr(errors, kind, None)
+    echo: BaseException
+    if kind == "KeyboardInterrupt":
+        echo = KeyboardInterrupt(f"on rank {rank}")
+    elif isinstance(ours, type) and issubclass(ours, errors.Error):
+        echo = ours(f"On rank {rank}: {message}")
+    else:
+        echo = RankError(f"Rank {rank} raised {kind} in {call}: {message}")
+    vars(echo)["echo_of"] = rank
+    return echo
+
+
+class RowCheck:
+    """`balance` adds up to nothing over ranks that agree. `shapes` tells calls whose split tensors differ in size."""
+
+    def __init__(self, mesh: Mesh, batch: Any, args: Any = ()) -> None:
+        self.mesh = mesh
+        self._mark = self.balance = self.shapes = 0
+        if mesh.ranks > mesh.data_ranks:
+            self._mark = digest(repr((mesh.data_rank, checksum(batch))))
+            self.balance = mesh.balance(self._mark, *READERS)
+        if mesh.tp > 1:
+            self.shapes = digest(repr((mesh.rank, shapes([batch, args]))))
+
+    def require_alike(self, total_balance: float) -> None:
+        if not total_balance:
+            return
+        marks = self.mesh.world.share(self._mark)
+        group = "pipeline" if self.mesh.stages > 1 else "tensor-parallel group"
+        for first, *others in self.mesh.members(*READERS):
+            for rank in others:
+                if marks[rank] != marks[first]:
+                    raise BatchError(
+                        f"Ranks {first} and {rank} are in one {group} but passed different rows. "
+                        "Use step.shard(batch), or give the sampler step.data_rank and step.data_ranks."
+                    )

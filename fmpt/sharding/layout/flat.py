@@ -1,0 +1,245 @@
+"""`Flat`: a mapping from names to weights, stored as a few flat buckets. As a pytree, its leaves are the weights."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from fmpt.errors import StateError, suggestion
+from fmpt.ops.stored import NOTHING, Encoded, Form, Stored, arrays_of, codec_of, decoded, form_of, map_arrays, store
+from fmpt.runtime import pool, rng
+from fmpt.runtime.immutable import Lease
+from fmpt.sharding.comm.mesh import GRID, PIPE, SHARD
+from fmpt.sharding.layout import split
+from fmpt.sharding.layout.four_bits import FourBits
+from fmpt.sharding.layout.layout import Bucket, Layout, Weight
+
+
+class Flat(Mapping[str, Tensor]):
+    """This rank's part of each weight, by name: in its own shape, or flat where it is sharded.
+
+    That of a weight which only other stages of a pipeline hold is empty.
+
+    `kind` is "params", or "master" for anything laid out like the masters. A bucket may be encoded, and then reads as
+    a decoded copy. What `tree_map` makes holds its leaves as they are, until something asks for its buckets.
+    """
+
+    __slots__ = ("_leaves", "_stored", "kind", "layout", "lease")
+
+    def __init__(self, layout: Layout, kind: str, stored: Iterable[Stored]) -> None:
+        self.layout, self.kind = layout, kind
+        self._stored: tuple[Stored, ...] | None = tuple(stored)
+        self._leaves: tuple[Any, ...] = ()
+        self.lease = Lease([each.codes if isinstance(each, Encoded) else each for each in self._stored])
+
+    @property
+    def stored(self) -> tuple[Any, ...]:
+        """Each bucket as it is held."""
+        self.lease.check()
+        if self._stored is None:
+            packed = _packed(self.layout, self.kind, self._leaves)
+            self._stored, self._leaves, self.lease = packed.stored, (), packed.lease
+        return self._stored
+
+    @property
+    def buckets(self) -> tuple[Tensor, ...]:
+        """Each bucket's values."""
+        return tuple(map(decoded, self.stored))
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return self.layout.weights if self.kind == "params" else self.layout.trained
+
+    def held_weights(self) -> list[Weight]:
+        """Without those that only read as zeros, as a moment does for weights of another optimizer."""
+        stored = self.stored
+        return [weight for weight in self.weights if codec_of(stored[weight.bucket]) != NOTHING]
+
+    def map_buckets(self, function: Callable[..., Tensor], *others: "Flat") -> "Flat":
+        """`tree_map` for an elementwise function that keeps zeros, without a visit to each weight."""
+        return Flat(self.layout, self.kind, map(function, *(map(decoded, each.stored) for each in (self, *others))))
+
+    def map_stored(self, function: Callable[..., Tensor], *others: "Flat") -> "Flat":
+        """For a function that only copies or chooses. Where all are encoded alike, it is given their codes."""
+        buckets = []
+        for alike in zip(*(each.stored for each in (self, *others)), strict=True):
+            if len(set(map(codec_of, alike))) == 1:
+                buckets.append(map_arrays(function, *alike))
+            else:
+                buckets.append(function(*map(decoded, alike)))
+        return Flat(self.layout, self.kind, buckets)
+
+    def renewed(self) -> "Flat":
+        """The same buckets, with a life that starts now."""
+        new = object.__new__(Flat)
+        new.layout, new.kind, new._stored, new._leaves = self.layout, self.kind, self._stored, self._leaves
+        new.lease = self.lease.renewed()
+        return new
+
+    def held(self, weight: Weight, within: slice | None = None) -> tuple[Any, slice]:
+        """What this rank stores of `weight`, and which of the flattened weight's elements those are.
+
+        `within` narrows that to a part of the bucket.
+        """
+        span = self.layout.span(self.layout.buckets[weight.bucket], self.kind)
+        start, stop = weight.overlap(within or span)
+        bucket, first = (self._stored or self.stored)[weight.bucket], max(start - weight.offset, 0)
+        if start == stop:
+            return torch.empty(0, dtype=form_of(bucket).dtype, device=bucket.device), slice(first, first)
+        return bucket[start - span.start : stop - span.start], slice(first, first + stop - start)
+
+    def read(self, weight: Weight, within: slice | None = None) -> Tensor:
+        """The values of that, flat."""
+        stored, span = self.held(weight, within)
+        return decoded(stored)[: span.stop - span.start]
+
+    @contextlib.contextmanager
+    def writing(self, weight: Weight) -> Iterator[tuple[Tensor, int]]:
+        """While building a state: flat memory for this rank's part of `weight`, and the index of its first element."""
+        stored, span = self.held(weight)
+        if isinstance(stored, Tensor):
+            yield stored, span.start
+            return
+        values = torch.zeros(span.stop - span.start, dtype=torch.float32, device=stored.device)
+        yield values, span.start
+        store(stored, values)
+
+    def fill(self, weight: Weight, read: Callable[[split.Box], Tensor]) -> None:
+        """While building a state: write this rank's part of `weight`, given a reader of the whole weight."""
+        (stored, span), cell = self.held(weight), self.layout.mesh.cell
+        if isinstance(codec := codec_of(stored), FourBits):
+            codec.fill(stored, span, weight.shape, weight.split, cell, read)
+            return
+        with self.writing(weight) as (values, start):
+            split.read_span(values, start, weight.shape, weight.split, cell, read)
+
+    def randn_like(self, key: int | Tensor) -> "Flat":
+        """Standard normal values that depend on `key` and on each weight's name, and not on the layout."""
+        noise = self.map_buckets(torch.zeros_like)
+        for weight in self.weights:
+            if len(noise.read(weight)):
+                generator = torch.Generator(self.layout.device).manual_seed(rng.derive(int(key), weight.name))
+                noise.fill(weight, torch.randn(weight.shape, generator=generator, device=generator.device).__getitem__)
+        return noise
+
+    def wholes(self, bucket: Bucket) -> Iterator[tuple[Weight, Tensor]]:
+        """The whole weights of one bucket, which may be views. Collective unless each rank holds them."""
+        values, mesh = decoded(self.stored[bucket.index]), self.layout.mesh
+        if len(bucket.stages) < mesh.stages:
+            values = self._from_its_stage(bucket, values)
+        if self.kind in self.layout.sharded:
+            values = mesh.group(SHARD).stack(values.to(self.layout.device)).view(-1)
+        cells = values.view(1, 1, -1)
+        if bucket.axes:
+            cells = mesh.group(*GRID).stack(values.to(self.layout.device)).view(*mesh.grid, -1)
+        for weight in bucket.weights:
+            parts = {cell: weight.within(cells[cell]) for cell in split.owners(weight.split)}
+            yield weight, split.assemble(weight.shape, weight.split, parts.__getitem__)
+
+    def _from_its_stage(self, bucket: Bucket, own: Tensor) -> Tensor:
+        layout = self.layout
+        values = torch.empty(bucket.size // layout.parts(self.kind), dtype=own.dtype, device=layout.device)
+        if layout.holds(bucket):
+            values.copy_(own)
+        layout.mesh.group(PIPE).broadcast(values, bucket.stages[0])
+        return values
+
+    def __getitem__(self, name: str) -> Tensor:
+        self.lease.check()
+        weight = self.layout.named.get(name)
+        if weight is None:
+            raise KeyError(f"No weight {name!r} here.{suggestion(str(name), self)}")
+        if weight.index >= len(self):
+            raise KeyError(f"No weight {name!r} here. It is frozen: read state.params.")
+        return self._leaf(weight)
+
+    def _leaf(self, weight: Weight) -> Any:
+        if self._stored is None:
+            return self._leaves[weight.index]
+        if self.kind in self.layout.sharded or not self.layout.holds(self.layout.buckets[weight.bucket]):
+            return self.read(weight)
+        return self.read(weight).view(weight.local_shape)
+
+    def __iter__(self) -> Iterator[str]:
+        return (weight.name for weight in self.weights)
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"Flat({len(self)} weights)"
+
+    def __tree_flatten__(self) -> tuple[list[Any], tuple[Layout, str], tuple[str, ...]]:
+        self.lease.check()
+        return list(map(self._leaf, self.weights)), (self.layout, self.kind), tuple(self)
+
+    @classmethod
+    def __tree_unflatten__(cls, static: tuple[Layout, str], leaves: Iterable[Any]) -> "Flat":
+        new = object.__new__(cls)
+        new.layout, new.kind = static
+        new._stored, new._leaves = None, tuple(leaves)
+        new.lease = Lease(leaf for leaf in new._leaves if type(leaf) is Tensor and not leaf.is_sparse)
+        return new
+
+
+optree.register_pytree_node(Flat, Flat.__tree_flatten__, Flat.__tree_unflatten__, namespace="fmpt")
+
+
+def is_flat(node: object) -> bool:
+    """As `is_leaf`, it keeps optree from visiting each weight."""
+    return type(node) is Flat
+
+
+def storage(tree: Any) -> list[Any]:
+    """The leaves of a pytree, with what each `Flat` stores in the place of its weights."""
+    leaves: list[Any] = []
+    for node in optree.tree_leaves(tree, is_leaf=is_flat, namespace="fmpt"):
+        if is_flat(node):
+            leaves += [array for bucket in node.stored for array in arrays_of(bucket)]
+        else:
+            leaves.append(node)
+    return leaves
+
+
+def zeros(layout: Layout, kind: str, forms: Iterable[Form]) -> Flat:
+    return Flat(layout, kind, [form.make(pool.zeros) for form in forms])
+
+
+def plain_zeros(layout: Layout, kind: str) -> Flat:
+    return zeros(layout, kind, [form._replace(codec=None) for form in layout.forms(kind)])
+
+
+def _packed(layout: Layout, kind: str, leaves: tuple[Any, ...]) -> Flat:
+    """Plain buckets that hold `leaves`, each in the dtype and on the device of its first."""
+    forms = []
+    for bucket in layout.buckets if kind == "params" else layout.trainable:
+        first = leaves[bucket.weights[0].index]
+        if not isinstance(first, Tensor):
+            raise _misshapen(bucket.weights[0], first, "a tensor")
+        forms.append(Form(layout.size(bucket, kind), first.dtype, first.device))
+    packed = zeros(layout, kind, forms)
+    for weight, leaf in zip(packed.weights, leaves, strict=True):
+        slot = packed[weight.name]
+        if not isinstance(leaf, Tensor) or (leaf.shape, leaf.dtype) != (slot.shape, slot.dtype):
+            raise _misshapen(weight, leaf, f"a {slot.dtype} tensor of shape {list(slot.shape)}")
+        if weight.is_padded:  # padding must stay zero, or it would count in norms
+            packed.fill(weight, slot.new_ones((), device="cpu").expand(weight.shape).__getitem__)
+            leaf = leaf.to(slot.device).masked_fill(slot == 0, 0)
+        slot.copy_(leaf.detach())
+    return packed
+
+
+def _misshapen(weight: Weight, leaf: Any, wanted: str) -> StateError:
+    found = f"a {type(leaf).__name__}"
+    if isinstance(leaf, Tensor):
+        found = f"a {leaf.dtype} tensor of shape {list(leaf.shape)}"
+    return StateError(
+        f"The leaf {weight.name} is no longer {wanted} but {found}. Keep each leaf's form, or call dict() on a tree "
+        "of other values."
+    )

@@ -1,0 +1,383 @@
+"""The layout: one static, comparable description of where every weight lives."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmpt.errors import ConfigError, listing
+from fmpt.ops.codecs import CORRECTIONS
+from fmpt.ops.operands import ALIGN, TILE
+from fmpt.ops.stored import Form
+from fmpt.sharding.comm.group import FEW
+from fmpt.sharding.comm.mesh import REPLICA, SHARD, Mesh
+from fmpt.sharding.layout.four_bits import FourBits
+from fmpt.sharding.layout.split import Shape, Split, local_shape
+
+HOST = torch.device("cpu")
+SLOTS = "master", "grads", "params"  # moments are laid out as the masters are
+LARGEST = 1 << 22  # values. No bucket is larger, but for a lone weight, a block at level 3, or many ranks.
+KEPT = 2  # gathered units in use. With two, a weight that blocks share is not gathered again for each.
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The choices that a layout is made from. The `layout` stage of a transform changes them."""
+
+    mesh: Mesh
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    fp32: frozenset[str] = frozenset()  # the names of weights that stay so whatever the dtype
+    loss_scale: float | None = 1.0  # None where it is dynamic
+    sharded: frozenset[str] = frozenset()  # the slots that are cut along the mesh's "shard" axis
+    offload: bool = False
+    master_bits: int | None = None  # if a master is a correction to its 16-bit compute weight: the bits of both
+    moment_bits: int = 32
+    quantized: Mapping[str, str] = field(default_factory=dict)  # the codes for weights that turn out to be frozen
+    groups: Mapping[str, int] = field(default_factory=dict)  # weights of different groups share no bucket; 0 by default
+    units: tuple[str, ...] = ()  # the modules whose weights are gathered together at level 3
+    splits: Mapping[str, Split] = field(default_factory=dict)  # by the name of the weight
+    pairs: tuple[Any, ...] = ()  # the column and row layers between which activations stay split
+    stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by name of a weight, if not all hold it
+    staged: Mapping[str, int] = field(default_factory=dict)  # the blocks of a pipeline, and the stage that runs each
+    blocks: tuple[str, ...] = field(default=(), compare=False)  # for the `block` stage, if not the repeated ones
+    model_stages: Any = field(default=None, compare=False)  # of the step that chose all this, for calls without one
+
+    def shard(self, slot: str) -> "Policy":
+        """With `slot` cut along the "shard" axis, and with it the slots that must be cut first."""
+        if slot not in SLOTS:
+            raise ConfigError(f"There is no slot {slot!r} to shard. Use {listing(map(repr, SLOTS))}.")
+        return replace(self, sharded=self.sharded | set(SLOTS[: SLOTS.index(slot) + 1]))
+
+    def holders(self, names: Iterable[str]) -> tuple[int, ...]:
+        """The stages that hold the weight of these names."""
+        everywhere = range(self.mesh.stages)
+        return tuple(sorted({stage for name in names for stage in self.stages.get(name, everywhere)}))
+
+
+class Visit(NamedTuple):
+    """A place where forward should meet a unit."""
+
+    unit: int
+    is_read_in_backward: bool
+    stage: int  # the first that comes there
+
+
+@dataclass(frozen=True)
+class Weight:
+    names: tuple[str, ...]  # several if it is tied
+    shape: Shape  # of the whole weight
+    split: Split
+    index: int
+    bucket: int
+    offset: int
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @cached_property
+    def size(self) -> torch.Size:
+        return torch.Size(self.shape)
+
+    @cached_property
+    def local_shape(self) -> Shape:
+        return local_shape(self.shape, self.split)
+
+    @cached_property
+    def numel(self) -> int:
+        return math.prod(self.local_shape)
+
+    @cached_property
+    def strides(self) -> Shape:
+        return torch.empty(self.local_shape, device="meta").stride()
+
+    @property
+    def is_padded(self) -> bool:
+        return any(section % cut.parts for cut in self.split for section in cut.sections)
+
+    def overlap(self, span: slice) -> tuple[int, int]:
+        """Where this weight starts and stops within a span of its bucket."""
+        start = min(max(self.offset, span.start), span.stop)
+        return start, min(max(self.offset + self.numel, start), span.stop)
+
+    def within(self, bucket: Tensor) -> Tensor:
+        """This weight as a view of its whole bucket."""
+        return bucket.as_strided(self.local_shape, self.strides, bucket.storage_offset() + self.offset)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """One flat buffer of weights that are alike. Each shard of it is an equal, aligned part."""
+
+    index: int
+    weights: tuple[Weight, ...]
+    size: int
+    dtype: torch.dtype
+    trainable: bool
+    axes: frozenset[int]  # the grid's axes that its weights are split over; along the others they are replicated
+    unit: int  # buckets of one unit are gathered together. Unit 0 holds the vectors, and stays for a whole call.
+    codec: FourBits | None = None  # of frozen weights, which are expanded to `dtype` when they are read
+    stages: tuple[int, ...] = (0,)  # those that hold it. On the others its slots are empty.
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(weight.name for weight in self.weights)
+
+    @cached_property
+    def indices(self) -> range:
+        return range(self.weights[0].index, self.weights[-1].index + 1)
+
+    @cached_property
+    def blanks(self) -> tuple[Tensor, ...]:
+        """Each weight's form, on the meta device."""
+        return tuple(torch.empty(weight.local_shape, dtype=self.dtype, device="meta") for weight in self.weights)
+
+    @cached_property
+    def is_small(self) -> bool:
+        """Whether it has several matrices, whose gradients take little memory while they wait for each other."""
+        return self.unit > 0 and not self.axes and len(self.weights) > 1 and self.size <= LARGEST
+
+    @cached_property
+    def has_experts(self) -> bool:
+        """Whether it holds a large stack of matrices. Those may be most of a model, too much to copy even once."""
+        return any(len(weight.shape) == 3 and weight.numel >= LARGEST for weight in self.weights)
+
+    def read(self, whole: Any, weight: Weight) -> Tensor:
+        """One weight as the model computes with it, from all of this bucket's compute weights."""
+        if self.codec is None:
+            return weight.within(whole)
+        values = self.codec.expand(whole[weight.offset : weight.offset + weight.numel], self.dtype)
+        return values[: weight.numel].view(weight.local_shape)
+
+    def form(self, size: int, device: torch.device) -> Form:
+        """Of so many of its compute weights."""
+        return Form(size, torch.float32 if self.codec else self.dtype, device, self.codec)
+
+    @cached_property
+    def gaps(self) -> list[slice]:
+        """The padding, which always holds zeros."""
+        stops = [weight.offset for weight in self.weights[1:]] + [self.size]
+        gaps = [slice(w.offset + w.numel, stop) for w, stop in zip(self.weights, stops, strict=True)]
+        return [gap for gap in gaps if gap.start < gap.stop]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Trainable buckets and weights come first, so that one index serves `params`, `master` and the moments."""
+
+    policy: Policy
+    buckets: tuple[Bucket, ...]
+    visits: tuple[Visit, ...]
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        return self.policy.mesh
+
+    @cached_property
+    def device(self) -> torch.device:
+        return self.policy.device
+
+    @property
+    def master_device(self) -> torch.device:
+        return HOST if self.policy.offload else self.device
+
+    @cached_property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(weight for bucket in self.buckets for weight in bucket.weights)
+
+    @cached_property
+    def trainable(self) -> tuple[Bucket, ...]:
+        return tuple(bucket for bucket in self.buckets if bucket.trainable)
+
+    def holds(self, bucket: Bucket) -> bool:
+        return self.mesh.stage in bucket.stages
+
+    @cached_property
+    def updated(self) -> tuple[Bucket, ...]:
+        """The trainable buckets that this rank holds."""
+        return tuple(filter(self.holds, self.trainable))
+
+    @cached_property
+    def trained(self) -> tuple[Weight, ...]:
+        return tuple(weight for bucket in self.trainable for weight in bucket.weights)
+
+    @cached_property
+    def units(self) -> dict[int, list[Bucket]]:
+        units: dict[int, list[Bucket]] = {}
+        for bucket in self.buckets:
+            units.setdefault(bucket.unit, []).append(bucket)
+        return units
+
+    @cached_property
+    def passed_at(self) -> dict[int, set[int]]:
+        """By unit, those that a pass has left behind when it comes there: the blocks on either side of a block.
+
+        A block that shares a weight is not among them, nor one with which backward is about to start.
+        """
+        order, blocks = [visit.unit for visit in self.visits], tuple(f"{name}." for name in self.policy.units)
+        plain = {unit for unit, count in Counter(order).items() if count == 1}
+        plain &= {bucket.unit for bucket in self.buckets if bucket.names[0].startswith(blocks)}
+        found: dict[int, set[int]] = {unit: set() for unit in plain}
+        for first, second in itertools.pairwise(order):
+            if first in plain and second in plain:
+                found[first].add(second)
+                found[second] |= {first} - set(order[-KEPT:])
+        return found
+
+    @cached_property
+    def overlap(self) -> int:
+        """How many gathers, and how many reductions, may be in flight while the model computes.
+
+        A few ranks on the CPU send with the cores that they compute with, so a second one would only cost memory.
+        """
+        return 1 if self.device.type == "cpu" and self.mesh.shards <= FEW else 2
+
+    @cached_property
+    def named(self) -> dict[str, Weight]:
+        return {name: weight for weight in self.weights for name in weight.names}
+
+    @cached_property
+    def small_buckets(self) -> tuple[Bucket, ...]:
+        """Those that this rank updates, in the model's order."""
+        return tuple(sorted((bucket for bucket in self.updated if bucket.is_small), key=lambda bucket: bucket.unit))
+
+    @cached_property
+    def sharded(self) -> frozenset[str]:
+        """The slots of which a rank holds only its share."""
+        if self.mesh.shards == 1:
+            return frozenset()
+        return self.policy.sharded
+
+    @cached_property
+    def gathers_new_weights(self) -> bool:
+        """Whether a rank holds compute weights whose masters are on other ranks."""
+        return "master" in self.sharded and "params" not in self.sharded
+
+    @cached_property
+    def gathers(self) -> bool:
+        """Whether a rank that runs the whole model needs compute weights from other ranks."""
+        return "params" in self.sharded or self.mesh.stages > 1
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether running the model at all needs other ranks."""
+        return self.gathers or self.mesh.tp > 1
+
+    @cached_property
+    def fetches(self) -> bool:
+        """Whether some weights have no memory until they are read."""
+        return self.exchanges or any(bucket.codec for bucket in self.buckets)
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether reading a whole master needs other ranks."""
+        return bool(self.sharded) or self.exchanges
+
+    def span(self, bucket: Bucket, slot: str) -> slice:
+        """The part of a bucket that this rank holds of a slot."""
+        if slot in self.sharded or not self.holds(bucket):
+            return self.share(bucket)
+        return slice(0, bucket.size)
+
+    def parts(self, slot: str) -> int:
+        """Into how many a slot's buckets are cut."""
+        return self.mesh.shards if slot in self.sharded else 1
+
+    def size(self, bucket: Bucket, slot: str) -> int:
+        span = self.span(bucket, slot)
+        return span.stop - span.start
+
+    def share(self, bucket: Bucket, mesh: Mesh | None = None) -> slice:
+        """This rank's equal part of a bucket, or that of the rank of another `mesh`."""
+        mesh = mesh or self.mesh
+        size = bucket.size // mesh.shards if mesh.stage in bucket.stages else 0
+        return slice(size * mesh.shard, size * (mesh.shard + 1))
+
+    def own_share(self, bucket: Bucket, values: Tensor) -> Tensor:
+        """That part of `values`, which are the whole bucket or that part already."""
+        if self.mesh.shards > 1 and len(values) == bucket.size:
+            return self.mesh.group(SHARD).piece(values)
+        return values
+
+    def owns(self, bucket: Bucket) -> bool:
+        """Whether this rank's copy is the one that counts, among those of other stages, replicas and grid cells."""
+        mesh = self.mesh
+        if mesh.ranks > mesh.shards and (mesh.stage != bucket.stages[0] or mesh.index(REPLICA)):
+            return False
+        return mesh.leads_grid or all(axis in bucket.axes or at == 0 for axis, at in enumerate(mesh.cell))
+
+    def master_is_view(self, bucket: Bucket) -> bool:
+        return bucket.dtype == torch.float32 and not self.policy.offload
+
+    def forms(self, kind: str) -> list[Form]:
+        """How this rank holds each bucket of "params" or "master". A master that is a view needs no memory."""
+        if kind == "params":
+            return [bucket.form(self.size(bucket, kind), self.device) for bucket in self.buckets]
+        correction, forms = CORRECTIONS.get(self.policy.master_bits or 0), []
+        for bucket in self.trainable:
+            codec = None if bucket.dtype == torch.float32 else correction
+            forms.append(Form(self.size(bucket, kind), torch.float32, self.master_device, codec))
+        return forms
+
+    @cached_property
+    def tiles(self) -> tuple[Tensor, ...]:
+        """For each trainable bucket, this rank's masters as rows of (start, length, weight)."""
+        return tuple(self._tiles(bucket).to(self.master_device) for bucket in self.trainable)
+
+    def _tiles(self, bucket: Bucket) -> Tensor:
+        span = self.span(bucket, "master")
+        edges = [weight.offset for weight in bucket.weights] + [bucket.size]
+        edges = [min(max(edge, span.start), span.stop) - span.start for edge in edges]
+        rows = []
+        for weight, low, high in zip(bucket.weights, edges, edges[1:], strict=False):
+            starts = torch.arange(low, high, TILE, device=HOST)
+            rows.append(
+                torch.stack([starts, (high - starts).clamp(max=TILE), torch.full_like(starts, weight.index)], 1)
+            )
+        return torch.cat(rows)
+
+    @cached_property
+    def settings(self) -> str:
+        policy, (rows, columns) = self.policy, self.mesh.grid
+        tp = f"{rows}x{columns}" if rows > 1 else columns
+        scale = "" if policy.loss_scale in (None, 1) else f" at loss scale {policy.loss_scale:g}"
+        choices = f"{dtype_name(policy.dtype)}{scale}, zero={len(policy.sharded)}, tp={tp}, offload={policy.offload}"
+        if self.mesh.stages > 1:
+            choices += f", pp={self.mesh.stages}"
+        if self.mesh.shards < self.mesh.data_ranks:
+            choices += f", within={self.mesh.shards}"
+        if policy.master_bits:
+            choices += f", compact({policy.master_bits}, {policy.moment_bits})"
+        for kind in sorted({bucket.codec.name for bucket in self.buckets if bucket.codec}):
+            choices += f", {kind}"
+        return f"{choices}, {self.mesh.ranks} {self.device.type} rank(s)"
+
+    @cached_property
+    def text(self) -> str:
+        """What must be equal on all ranks, a line a fact."""
+        facts = [
+            f"{'trainable' if bucket.trainable else 'frozen'} {' = '.join(w.names)} of shape {list(w.shape)}"
+            for bucket in self.buckets
+            for w in bucket.weights
+        ]
+        places = [f"{w.name} as {list(w.local_shape)} in bucket {w.bucket}" for w in self.weights]
+        return "\n".join([self.settings, *facts, *places])
+
+
+def aligned(size: int, ranks: int = 1) -> int:
+    return -(-size // (ALIGN * ranks)) * ALIGN * ranks
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    short = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+    return short.get(dtype) or str(dtype).removeprefix("torch.")

@@ -1,1 +1,0 @@
-"""Tensor parallelism: how layers are split, and the collectives between their parts."""

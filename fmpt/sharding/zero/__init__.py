@@ -1,1 +1,0 @@
-"""Data parallelism: reducing gradients over the data ranks, and gathering sharded weights."""

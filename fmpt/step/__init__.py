@@ -1,0 +1,1 @@
+"""The training step. Start at step.py, which docs/architecture.md follows."""

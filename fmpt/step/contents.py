@@ -1,0 +1,148 @@
+"""A state's contents by name, apart from any layout: what checkpoints store and `step.init(state)` carries over."""
+
+from collections.abc import Callable
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from fmpt.model.attributes import Edits, moved
+from fmpt.model.template import Template
+from fmpt.ops.stored import NOTHING, codec_of
+from fmpt.optim.protocol import WHOLE
+from fmpt.optim.slots import SlotsByWeight, first_opt_state, lacking, slots_in
+from fmpt.runtime.immutable import Frozen
+from fmpt.runtime.scaler import Scaler
+from fmpt.sharding.layout import masters
+from fmpt.sharding.layout.flat import Flat, is_flat
+from fmpt.sharding.layout.layout import HOST, Layout
+from fmpt.state import (
+    State,
+    Static,
+    bookmark_of,
+    edits_of,
+    fields_of,
+    layout_of,
+    template_of,
+    with_bookmark,
+    with_fields,
+)
+
+COUNT = "opt_state/count"
+
+
+def _flatten(state: State) -> tuple[list[str], list[Any], Any]:
+    paths, items, structure = optree.tree_flatten_with_path(state, is_leaf=is_flat, namespace="fmpt")
+    return list(map(_name, paths)), items, structure
+
+
+def _name(path: tuple) -> str:
+    if path[0] == "scaler":
+        return f"scaler/{Scaler._fields[path[1]]}"
+    return "/".join(map(str, path))
+
+
+def contents(state: State) -> dict[str, Any]:
+    """Each `Flat` and each other tensor, under a path such as "opt_state/exp_avg"."""
+    names, items, _ = _flatten(state)
+    return dict(zip(names, items, strict=True))
+
+
+def absent(state: State) -> list[str]:
+    """Each weight that a moment holds nothing for, because its optimizer has no such slot."""
+    found = []
+    for path, item in contents(state).items():
+        if isinstance(item, Flat):
+            held = {weight.name for weight in item.held_weights()}
+            found += [f"{path}/{name}" for name in item if name not in held]
+    return found
+
+
+def with_contents(state: State, changes: dict[str, Any], edits: Edits) -> State:
+    names, items, structure = _flatten(state)
+    changed = structure.unflatten([changes.get(name, item) for name, item in zip(names, items, strict=True)])
+    return State(Static(template_of(state), edits), fields_of(changed))
+
+
+def first_state(
+    template: Template, master: Flat, params: Flat, buffers: dict[str, Tensor], slots: SlotsByWeight
+) -> State:
+    """A state that has taken no step. Collective: it fills `params` from `master`."""
+    layout = master.layout
+    masters.publish(master, params)
+    counter = torch.zeros((), dtype=torch.int64, device=layout.device)
+    fields = {
+        "master": master,
+        "params": params,
+        "opt_state": first_opt_state(layout, slots),
+        "scaler": Scaler.start(1, layout.device),
+        "buffers": Frozen(buffers),
+        "step": counter,
+        "calls": counter.clone(),
+        "lr_factor": counter.new_ones((), dtype=torch.float32),
+        "rng": counter.to(HOST, copy=True),
+        "extras": Frozen(),
+    }
+    return State(Static(template), fields)
+
+
+def keeps_scaler(old_scale: float | None, new: Layout) -> bool:
+    """A loss scale is worth carrying over only where it was found, and will be changed, by the same kind of rule."""
+    return old_scale == new.policy.loss_scale
+
+
+def carry(
+    old: State, template: Template, layout: Layout, slots: SlotsByWeight, init: Callable[[State], State]
+) -> State:
+    """`old` under another layout, one bucket at a time. What `old` lacks starts afresh. Collective."""
+    master, params = masters.blank(layout)
+    for bucket in layout_of(old).buckets:
+        for weight, whole in (old.master if bucket.trainable else old.params).wholes(bucket):
+            target = layout.named[weight.name]
+            (master if layout.buckets[target.bucket].trainable else params).fill(target, whole.__getitem__)
+    buffers = {name: buffer.to(layout.device) for name, buffer in old.buffers.items()}
+    new = init(first_state(template, master, params, buffers, slots))
+
+    dropped = {"master", "params", "opt_state"}
+    if not keeps_scaler(layout_of(old).policy.loss_scale, layout):
+        dropped.add("scaler")
+    before, changes = contents(old), {}
+    for path, item in contents(new).items():
+        if path not in before or path.partition("/")[0] in dropped:
+            continue
+        if isinstance(item, Flat):
+            changes[path] = _copy(before[path], item.map_buckets(torch.clone), set(item))  # it may share memory
+        else:
+            changes[path] = before[path].to(item.device)
+    new = with_fields(new, opt_state=_carried_opt_state(old, new, slots))
+    new = with_contents(new, changes, moved(edits_of(old), template, layout_of(old).device, layout.device))
+    return with_bookmark(new, bookmark_of(old))
+
+
+def _carried_opt_state(old: State, new: State, slots: SlotsByWeight) -> Frozen:
+    """A weight keeps all its slots and its count, or none: fresh moments under an old count get no bias correction."""
+    held = slots_in(layout_of(old), old.opt_state)
+    kept = {name for name in slots.keys() & held.keys() if not lacking(held[name], slots[name])}
+    carried = dict(new.opt_state)
+    for key, moment in carried.items():
+        if is_flat(moment) and key in old.opt_state:
+            _copy(old.opt_state[key], moment, kept)
+    counts = dict(zip(old.master, old.opt_state["count"].tolist(), strict=True))
+    carried["count"] = carried["count"].new_tensor([counts[name] if name in kept else 0 for name in new.master])
+    if WHOLE in carried:
+        wholes = dict(carried[WHOLE])
+        for name in kept & wholes.keys():
+            before = old.opt_state[WHOLE][name]
+            wholes[name] = Frozen({key: before[key].to(fresh) for key, fresh in wholes[name].items()})
+        carried[WHOLE] = Frozen(wholes)
+    return Frozen(carried)
+
+
+def _copy(source: Flat, target: Flat, names: set[str]) -> Flat:
+    for bucket in source.layout.buckets[: len(source.stored)]:
+        if names.intersection(bucket.names) and codec_of(source.stored[bucket.index]) != NOTHING:
+            for weight, whole in source.wholes(bucket):
+                if weight.name in names:
+                    target.fill(target.layout.named[weight.name], whole.__getitem__)
+    return target

@@ -1,0 +1,43 @@
+"""Turns what torch says of devices and dtypes inside a model into what the user of fmpt can do about it."""
+
+import re
+
+import torch
+
+from fmpt._compat import ADDRESS_WAS_FORBIDDEN
+from fmpt.errors import Error, ModelError, listing
+from fmpt.sharding.layout.layout import dtype_name
+from fmpt.state import State, layout_of, template_of
+
+_DOUBLE = re.compile("double|float64", re.IGNORECASE)
+_NARROW = re.compile(r"BFloat16|\bHalf\b|torch\.b?float16")
+
+
+def explained(error: RuntimeError, state: State) -> Exception:
+    """A better error, or the same one."""
+    text, doubles, dtype = str(error), template_of(state).doubles, layout_of(state).policy.dtype
+    if isinstance(error, Error):
+        return error
+    if "on the same device" in text:
+        error.add_note(
+            "fmpt moves the model, the batch and a step's further arguments to the GPU. Pass any other tensor as such "
+            "an argument, and another model as a state: step(state, batch, tensor, step.init(teacher))."
+        )
+    elif any(words in text for words in ADDRESS_WAS_FORBIDDEN) and layout_of(state).fetches:
+        return ModelError(
+            "A C++ extension or a storage was asked for the address of a sharded, split or quantised weight outside "
+            "any autograd Function, where that has no memory. Pass the weight to the Function that wraps the kernel, "
+            "call weight.data_ptr() first, or give the kernel weight.clone()."
+        )
+    elif doubles and _DOUBLE.search(text):
+        return ModelError(
+            f"{listing(doubles, 4)} are float64, but a state holds weights in float32, and this model needs more: "
+            f"{text}. Call .float() on the model and on its inputs."
+        )
+    elif dtype != torch.float32 and _NARROW.search(text):
+        return ModelError(
+            f"An operator of the model does not work in {dtype_name(dtype)}: {text}. Run that part inside "
+            "torch.autocast(device_type, enabled=False) on .float() inputs. To a custom autograd Function or "
+            "a script, pass weight.float() too. Or train without amp=."
+        )
+    return error

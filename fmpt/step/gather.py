@@ -1,0 +1,62 @@
+"""`fmpt.gather`: every data rank's activations inside `loss_fn`, for losses that couple rows."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fmpt.errors import BatchError, LossError
+from fmpt.sharding.collectives.grid import LinearMap
+from fmpt.sharding.comm.mesh import DATA
+from fmpt.step.call import Call, current
+
+
+def gather(x: Tensor) -> Tensor:
+    """The rows of `x` from all data ranks, in rank order, differentiably. Ranks may have different numbers of rows.
+
+    With it a contrastive loss sees the whole batch, as on one process. It needs one microbatch on every rank.
+    """
+    if not isinstance(x, Tensor) or not x.ndim:
+        raise LossError("fmpt.gather takes a tensor x with rows in dimension 0. Give a scalar one with x[None].")
+    call = current.get(None)
+    if call is None:
+        return x  # plain PyTorch, where the batch is whole already
+    for count in call.microbatch_counts:
+        if count != 1:
+            raise BatchError(
+                f"fmpt.gather needs one microbatch on every rank, and a rank has {count}: rows of different "
+                "microbatches never meet. Use accum=1, with remat=True to save memory, and give every rank rows."
+            )
+    if call.layout.mesh.data_ranks == 1 or call.collectives.world.size == 1:
+        return x
+    rows = _Rows(call)
+    return LinearMap.apply(x, rows.collect, rows.hand_back)
+
+
+class _Rows:
+    """The two directions of one gather."""
+
+    def __init__(self, call: Call) -> None:
+        self.sequencer, self.group = call.collectives.sequencer, call.layout.mesh.group(*DATA)
+        self.counts: list[int] = []  # of rows, by data rank
+
+    def collect(self, mine: Tensor) -> Tensor:
+        tally = self.sequencer.meet(("collect", mine.shape[1:], mine.dtype, mine.requires_grad), len(mine))
+        self.counts = [len(mine)] * self.group.size if tally.agreed(0) else self.group.share(len(mine))
+        shape = max(self.counts), *mine.shape[1:]
+        with self.sequencer.owing(_with_zeros(self.group.stack, mine, shape, mine.dtype)):
+            padded = mine.new_zeros(shape)
+            padded[: len(mine)] = mine
+            everyones = self.group.stack(padded)
+        return torch.cat([rows[:count] for rows, count in zip(everyones, self.counts, strict=True)])
+
+    def hand_back(self, grad: Tensor) -> Tensor:
+        self.sequencer.meet(("hand back", grad.shape), 0)
+        wide = torch.promote_types(grad.dtype, torch.float32)
+        with self.sequencer.owing(_with_zeros(self.group.sum, grad, grad.shape, wide)):
+            total = self.group.sum(grad.to(wide))
+        return total.split(self.counts)[self.group.rank].to(grad.dtype, copy=True)
+
+
+def _with_zeros(collective: Callable[[Tensor], Tensor], like: Tensor, shape: tuple, dtype: torch.dtype) -> Callable:
+    return lambda: collective(like.new_zeros(shape, dtype=dtype))

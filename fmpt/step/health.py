@@ -1,0 +1,86 @@
+"""Notices a run that does not learn: one that only skips, or has weights that get no gradient.
+
+The counters reach the host one call late, so that no step waits for its own results.
+"""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from fmpt.errors import DivergedError, listing
+from fmpt.runtime.scalars import HostCopy, as_number_on_cpu, as_tensor, negated
+from fmpt.sharding.comm.vote import Agreement
+from fmpt.state import State, layout_of, notes_of, with_fields
+from fmpt.step.grads import Grads, raw_sums
+
+PATIENCE = 20
+UNUSED_PATIENCE = 2  # updates. After these, a step looks once.
+
+
+class Counters(NamedTuple):
+    step: int
+    stuck: int
+    lr_factor: float
+    may_have_unreached: bool  # false spares a look at each weight's count, for which a GPU would be waited for
+
+
+def count_stuck(state: State, grads: Grads) -> State:
+    """The plain `finish` stage. A batch that weighs nothing neither ends nor lengthens a run of skips."""
+    before = as_number_on_cpu(state.scaler.stuck)
+    stuck = before * as_number_on_cpu(grads.skipped) + negated(as_number_on_cpu(grads.finite))
+    if type(stuck) is int and stuck == before:
+        return state
+    return with_fields(
+        state, scaler=state.scaler._replace(stuck=as_tensor(stuck, torch.int64, layout_of(state).device))
+    )
+
+
+def send_counters(state: State) -> None:
+    """Start to copy a new state's counters to the host."""
+    if state.step.is_cuda:
+        unreached = state.opt_state["count"].min() == 0
+        notes_of(state)["counters"] = HostCopy([state.step, state.scaler.stuck, state.lr_factor, unreached])
+
+
+def counters(state: State) -> Counters:
+    """The state's counters. This waits for the step that made the state, but for nothing queued since."""
+    if state.step.is_cpu:
+        return Counters(int(state.step.item()), int(state.scaler.stuck.item()), state.lr_factor.item(), True)
+    if "counters" not in notes_of(state):
+        send_counters(state)
+    step, stuck, lr_factor, unreached = notes_of(state)["counters"].numbers()
+    return Counters(int(step), int(stuck), lr_factor, bool(unreached))
+
+
+def check(state: State, grads: Grads, stuck: int) -> None:
+    """Raise if `state` is stuck. Once that has been said, the same state may go on with a batch that is finite."""
+    if stuck < PATIENCE or (notes_of(state).get("told") and grads.finite):
+        return
+    notes_of(state)["told"] = True
+    with Agreement(layout_of(state).mesh.world, "step"):
+        own = [name for name, part in raw_sums(grads).items() if not part.isfinite().all()]
+    names = layout_of(state).mesh.world.union(own)
+    if not grads.loss.isfinite():
+        where = f"On this batch the loss itself is {float(grads.loss)}, so the data or the forward pass is at fault."
+    elif names:
+        where = f"On this batch the loss is finite, but the gradients of {listing(names, 4)} are not."
+    else:
+        where = "This batch is finite, so earlier data was at fault."
+    raise DivergedError(
+        f"The last {stuck} steps were skipped for non-finite gradients, and no lower loss scale can help. {where} "
+        "fmpt.diagnose(step, state, batch) names the first place where a value stops being finite. The state is "
+        "unharmed: save it, or call the step again with a sound batch."
+    )
+
+
+def warn(state: State) -> None:
+    counts = state.opt_state["count"].tolist()
+    names = [name for name, count in zip(state.master, counts, strict=True) if not count]
+    if names and any(counts):
+        warnings.warn(
+            f"No gradient has reached {listing(names)} in {max(counts)} update(s). If they should learn, look for a "
+            "detach, a no_grad, or a reentrant checkpoint whose inputs need no gradient. If the loss does not use "
+            "them, freeze them, which also saves their memory.",
+            stacklevel=4,
+        )

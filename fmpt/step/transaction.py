@@ -1,0 +1,64 @@
+"""The scope of one call of a step: all ranks leave it together, and a donated state is spent only if it was written."""
+
+from types import TracebackType
+from typing import Self
+
+from fmpt.sharding.collectives.commit import Commit
+from fmpt.sharding.comm.devices import as_current
+from fmpt.sharding.comm.vote import Agreement, Transaction
+from fmpt.state import State, donate, layout_of, require_state, revived
+from fmpt.step import recover
+
+
+class StepTransaction(Transaction):
+    """Its vote is the last of a call's three. `updates` says that an update follows the gradients.
+
+    Inside, the state's GPU is the current one, whichever thread calls.
+    """
+
+    def __init__(self, call: str, state: State, donates: bool = False, updates: bool = False) -> None:
+        super().__init__(layout_of(require_state(state, call)).mesh.world, call)
+        self.state, self.donates, self.updates = state, donates, updates
+        self.has_written = False  # outside a commit
+        self._expected: Commit | None = None
+        self._commits: list[Commit] = []
+        self._on_device = as_current(layout_of(state).device)
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._on_device.__enter__()
+        return self
+
+    def expect_update(self, state: State) -> None:
+        """After a vote that the ranks go on from to an update of `state`, whatever may happen to one of them."""
+        if self.updates:
+            self._expected = Commit(state.params, self.debts)
+
+    def commit(self, state: State) -> Commit:
+        """For an update that starts now. If a transform has held a vote or made an update, the ranks meet again."""
+        if self._expected is None or not self.debts:
+            with Agreement(self.group, self.call):
+                pass
+            self._expected = Commit(state.params, self.debts)
+        self._commits.append(self._expected)
+        self._expected = None
+        return self._commits[-1]
+
+    def result(self, new: State) -> State:
+        """Once the scope has ended well."""
+        if not self.donates:
+            return new
+        donate(self.state)
+        new = revived(new)
+        recover.bequeath(self.state, new)
+        return new
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        failed = True
+        try:
+            super().__exit__(kind, error, trace)
+            failed = error is not None
+        finally:
+            self._on_device.__exit__(None, None, None)
+            if failed and self.donates and (self.has_written or any(commit.wrote() for commit in self._commits)):
+                donate(self.state)

@@ -1,1 +1,0 @@
-"""A whole job around the step: `fit`, its callbacks, and `predict`."""

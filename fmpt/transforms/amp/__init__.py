@@ -1,0 +1,143 @@
+"""Mixed precision: 16-bit compute weights over fp32 masters, and the loss scale that fp16 needs."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from fmpt._compat import forward_pre_hooks, own_parameters
+from fmpt.errors import ConfigError, require_count, require_number, shown
+from fmpt.model.huggingface import layers
+from fmpt.model.index import ModelIndex, dotted
+from fmpt.runtime.pool import Pool
+from fmpt.runtime.scaler import Scaler
+from fmpt.runtime.scopes import Scope, autocast
+from fmpt.sharding.layout.layout import Layout, Policy
+from fmpt.state import State, with_fields
+from fmpt.step.grads import Grads
+from fmpt.step.transform import Stage, Transform
+from fmpt.transforms.amp import cpu
+from fmpt.transforms.amp.regions import fp32_where_autocast_is_off, in_fp32
+from fmpt.transforms.amp.rules import autocast_rules
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_LARGEST = 2.0**100  # leaves room in fp32 for the factors that the scale is multiplied by
+_MAKE_WEIGHTS = ("torch.nn.utils.weight_norm", "torch.nn.utils.spectral_norm")  # the homes of the older hooks
+
+
+def amp(
+    dtype: str,
+    init_scale: float = 2**16,
+    growth_factor: float = 2,
+    backoff_factor: float = 0.5,
+    growth_interval: int = 2000,
+    hysteresis: int = 1,
+    min_scale: float = 1,
+    loss_scale: float | None = None,
+) -> Transform:
+    """Compute in "fp16" or "bf16".
+
+    fp16 scales the loss. The scale grows after `growth_interval` clean steps in a row. It backs off at each overflow
+    but the first `hysteresis - 1` since it last grew, down to `min_scale`. `loss_scale` fixes it, in either dtype.
+    """
+    dtype = next((name for name, value in _DTYPES.items() if value is dtype), dtype)
+    if not isinstance(dtype, str) or dtype not in _DTYPES:
+        raise ConfigError(f'amp={shown(dtype)} is not a dtype to compute in. Use "fp16", "bf16", or None for fp32.')
+    require_number("min_scale", min_scale, above=0, below=2 * _LARGEST)
+    require_number("init_scale", init_scale, least=min_scale, below=2 * _LARGEST)
+    require_number("growth_factor", growth_factor, least=1)
+    require_number("backoff_factor", backoff_factor, above=0, below=1)
+    require_count("growth_interval", growth_interval)
+    require_count("hysteresis", hysteresis)
+    if loss_scale is not None:
+        require_number("loss_scale", loss_scale, above=0, below=2 * _LARGEST)
+    dynamic = dtype == "fp16" and loss_scale is None
+    first = float(init_scale if dynamic else loss_scale or 1)
+
+    def layout(inner: Stage, index: Any, policy: Policy) -> Policy:
+        if index:
+            policy = replace(policy, fp32=fp32_weights(index, _DTYPES[dtype]))
+        return inner(index, replace(policy, dtype=_DTYPES[dtype], loss_scale=None if dynamic else first))
+
+    def init(inner: Stage, state: State) -> State:
+        return inner(state.replace(scaler=Scaler.start(first, state.step.device)))
+
+    def rescale(inner: Stage, state: State, grads: Grads) -> State:
+        state = inner(state, grads)
+        scale, clean, overflows, stuck = state.scaler
+        overflowed = ~grads.finite
+        clean = (clean + ~grads.skipped) * grads.finite
+        overflows = overflows + overflowed
+        grow = clean >= growth_interval
+        back_off = overflowed & (overflows >= hysteresis)
+        new = torch.where(grow, (scale * growth_factor).clamp(max=_LARGEST), scale)
+        new = torch.where(back_off, (scale * backoff_factor).clamp(min=min_scale), new)
+        stuck = stuck * (scale <= min_scale)  # a skip that a lower scale may cure does not count
+        return with_fields(state, scaler=Scaler(new, clean * ~grow, overflows * ~grow, stuck))
+
+    settings: dict[str, Any] = {"dtype": dtype}
+    finish = None
+    if dynamic:
+        settings |= {"init_scale": init_scale, "growth_factor": growth_factor, "backoff_factor": backoff_factor}
+        settings |= {"growth_interval": growth_interval, "hysteresis": hysteresis, "min_scale": min_scale}
+        finish = rescale
+    elif loss_scale is not None:
+        settings["loss_scale"] = loss_scale
+    return Transform("amp", settings=settings, depth=-90, layout=layout, prepare=_prepare, init=init, finish=finish)
+
+
+def _prepare(inner: Stage, model: Any, layout: Layout) -> Any:
+    if layout.policy.dtype == torch.float32:
+        return inner(model, layout)
+    index = ModelIndex(model)
+    layers.fuse_gelu(index.modules.values())
+    model = inner(model, layout)  # first, since it may give a layer another forward
+    run_in_fp32(index, layout.policy.dtype, layout.device)
+    return model
+
+
+def fp32_weights(index: ModelIndex, dtype: torch.dtype) -> frozenset[str]:
+    names = set(layers.kept_in_fp32(index.modules, index.weights, dtype))
+    for prefix, module in index.modules.items():
+        if isinstance(module, ParametrizationList):
+            names.update(name for name, _ in module.named_parameters(prefix, remove_duplicate=False))
+        elif any(type(hook).__module__ in _MAKE_WEIGHTS for hook in forward_pre_hooks(module)):
+            names.update(dotted(prefix, key) for key in own_parameters(module))
+    return frozenset(names)
+
+
+def run_in_fp32(index: ModelIndex, dtype: torch.dtype, device: torch.device) -> None:
+    """Autocast would round such a module's weights again, and its results could overflow."""
+    for module in set(_fp32_modules(index, dtype)):
+        vars(module)["forward"] = functools.partial(in_fp32, device.type, module.forward)
+
+
+def _fp32_modules(index: ModelIndex, dtype: torch.dtype) -> Iterator[nn.Module]:
+    for name in layers.kept_in_fp32(index.modules, [f"{name}." for name in index.modules], dtype):
+        yield index.modules[name[:-1]]
+    for module in index.modules.values():
+        if isinstance(module, ParametrizationList):
+            yield module
+
+
+def arithmetic(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Scope:
+    """The scope of both passes. It keeps 16-bit weights from costing accuracy, and has both devices compute alike."""
+    narrow = dtypes - {torch.float32}
+    if narrow:
+        return _in_16_bits(device, narrow, pool)
+    return autocast(device, torch.float32)
+
+
+@contextlib.contextmanager
+def _in_16_bits(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Iterator[None]:
+    with autocast(device, torch.float32), autocast_rules(device), contextlib.ExitStack() as stack:
+        stack.enter_context(fp32_where_autocast_is_off(device))
+        for dtype in dtypes:
+            if device.type == "cpu" and not cpu.has_units(dtype):
+                stack.enter_context(cpu.Widen(dtype, pool))
+        yield

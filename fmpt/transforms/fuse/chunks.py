@@ -1,0 +1,216 @@
+"""Makes the logits a chunk of rows at a time, and turns each chunk into three numbers a row, or into gradients.
+
+Under tensor parallelism the classes stay split, as the output layer's weight is.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmpt._compat import is_fake
+from fmpt.ops import kernels
+from fmpt.ops.operands import Softmax, plain_memory
+from fmpt.runtime.lazy.tensor import fetched
+from fmpt.runtime.pool import recycled
+from fmpt.sharding.collectives.split_weight import SplitWeight
+from fmpt.sharding.layout.split import Cut
+
+# Each chunk passes over the whole weight and its gradient, so small ones are slow. Large ones cost memory.
+_FEWEST_ROWS, _FEWEST_CHUNKS = 256, 4
+_MOST_NARROW_TERMS = 4  # so many roundings of a 16-bit sum cost about one bit
+_MOST_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
+
+
+class AllClasses:
+    """Each method turns something that every rank of a grid has alike into this rank's part, or the reverse."""
+
+    is_split = False
+    first = 0
+
+    def shared(self, inputs: Tensor) -> Tensor:
+        return inputs
+
+    def own(self, by_class: Tensor) -> Tensor:
+        return by_class
+
+    def joined(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def combined(self, summary: Tensor) -> Tensor:
+        return summary
+
+
+class SplitClasses(AllClasses):
+    is_split = True
+
+    def __init__(self, weight: SplitWeight) -> None:
+        self.grid, self.cut = weight.grid, weight.cuts[0]
+        ((there, _),) = self.cut.runs(self.grid.mesh.cell[self.cut.axis])
+        self.first, self.count = there.start, there.stop - there.start
+
+    def shared(self, inputs: Tensor) -> Tensor:
+        return self.grid.fan_out(inputs, self.cut.axis)
+
+    def own(self, by_class: Tensor) -> Tensor:
+        if isinstance(by_class, SplitWeight) and by_class.cuts.get(0) == self.cut:
+            part = by_class.local()
+            if 1 in by_class.cuts:
+                part = self.grid.join(part, by_class.cuts[1])
+        else:
+            part = self.grid.take(by_class, self.cut)
+        return part if len(part) == self.count else part[: self.count]  # without the padding
+
+    def joined(self, logits: Tensor) -> Tensor:
+        padded = torch.nn.functional.pad(logits, (0, self.cut.length - self.count))
+        return self.grid.join(padded, self.cut._replace(dim=1))
+
+    def combined(self, summary: Tensor) -> Tensor:
+        """The rows' summaries over all classes, from each rank's over its own."""
+        everyones = self.grid.collective("stack", self.cut.axis, summary)
+        total = everyones.sum(0)
+        total[:, 0] = everyones[:, :, 0].logsumexp(0)
+        return total
+
+
+def classes_of(weight: Tensor) -> AllClasses:
+    if isinstance(weight, SplitWeight) and _gives_each_rank_one_run(weight.cuts.get(0)):
+        return SplitClasses(weight)
+    return AllClasses()
+
+
+def _gives_each_rank_one_run(cut: Cut | None) -> bool:
+    return cut is not None and len(cut.sections) == 1 and cut.length * (cut.parts - 1) < cut.sections[0]
+
+
+class Head(NamedTuple):
+    """This rank's operands, for the rows that count."""
+
+    inputs: tuple[Tensor, ...]
+    weights: tuple[Tensor, ...]
+    bias: Tensor | None
+    labels: Tensor  # among this rank's classes; any other number picks none
+    class_weights: Tensor | None
+    scale: float
+    cap: float | None
+    classes: AllClasses
+
+    @property
+    def operands(self) -> list[Tensor | None]:
+        return [*self.inputs, *self.weights, self.bias]
+
+    def with_operands(self, operands: tuple) -> "Head":
+        terms = len(self.inputs)
+        return self._replace(inputs=operands[:terms], weights=operands[terms:-1], bias=operands[-1])
+
+
+def sweep(
+    head: Head, summary: Tensor | None, pull: Tensor | None, needs: tuple[bool, ...]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Gives the rows' summaries, unless they are known. With `pull`, also the operands' gradients that it `needs`.
+
+    `pull` is the gradient of the summaries. `fmpt.ops.operands.Softmax` says what they are.
+    """
+    head = head._replace(weights=tuple(map(fetched, head.weights)))
+    like, classes, known = head.inputs[0], len(head.weights[0]), summary is not None
+    if summary is None:
+        summary = like.new_empty(len(like), 3, dtype=torch.float32)
+    spans = list(_spans(len(like), classes, like.device))
+    gradients = _Gradients(head, needs, len(spans))
+    memory = recycled([_room(spans, classes, like)], like)
+    for span in spans:
+        logits = _products(head, span, memory[: (span.stop - span.start) * classes].view(-1, classes))
+        job = Softmax(logits, head.labels[span], summary[span], head.class_weights, head.scale, head.cap)
+        if not known and head.classes.is_split:
+            _run(job)
+            summary[span] = head.classes.combined(summary[span])
+        job = job._replace(summarise=not known and not head.classes.is_split)
+        if pull is not None:
+            _run(job._replace(pull=plain_memory(pull[span])))
+            gradients.add(span, logits)
+        elif job.summarise:
+            _run(job)
+    del memory
+    return summary, gradients.result() if pull is not None else []
+
+
+def _spans(rows: int, classes: int, device: torch.device) -> Iterator[slice]:
+    most = min(max(rows / _FEWEST_CHUNKS, _FEWEST_ROWS), max(_MOST_LOGITS[device.type] // classes, 1))
+    each = math.ceil(rows / math.ceil(rows / most)) if rows else 1
+    for start in range(0, rows, each):
+        yield slice(start, min(start + each, rows))
+
+
+def _room(spans: list[slice], classes: int, like: Tensor) -> int:
+    """On the host it is a power of two, so that batches of changing shape share a few buffers."""
+    size = spans[0].stop * classes if spans else 1
+    return 1 << (size - 1).bit_length() if like.is_cpu else size
+
+
+def _products(head: Head, span: slice, logits: Tensor) -> Tensor:
+    start = head.bias
+    for inputs, weight in zip(head.inputs, head.weights, strict=True):
+        if start is None:
+            torch.mm(inputs[span], weight.T, out=logits)
+        else:
+            torch.addmm(start, inputs[span], weight.T, out=logits)
+        start = logits
+    return logits
+
+
+def _run(job: Softmax) -> None:
+    if not is_fake(job.logits):  # `fmpt.plan` traces with tensors that have no memory
+        kernels(job.logits.device).softmax(job)
+
+
+class _Gradients:
+    """Those of a head's operands, from the logits' gradient a chunk at a time."""
+
+    def __init__(self, head: Head, needs: tuple[bool, ...], chunks: int) -> None:
+        self.head, self.needs, self.chunks, self.terms = head, needs, chunks, len(head.inputs)
+        self._found: dict[int, Tensor] = {}  # by the operand's place
+        self._narrow: dict[int, Tensor] = {}  # one chunk's 16-bit gradient of a weight
+
+    def add(self, span: slice, grad: Tensor) -> None:
+        for at, (inputs, weight) in enumerate(zip(self.head.inputs, self.head.weights, strict=True)):
+            if self.needs[at]:
+                if at not in self._found:
+                    self._found[at] = inputs.new_empty(inputs.shape)
+                torch.mm(grad, weight, out=self._found[at][span])
+            if self.needs[self.terms + at]:
+                self._add_to_weight(self.terms + at, grad, inputs[span])
+        if self.needs[-1]:
+            self._found[2 * self.terms] = self._found.get(2 * self.terms, 0) + grad.sum(0, dtype=torch.float32)
+
+    def _add_to_weight(self, at: int, grad: Tensor, inputs: Tensor) -> None:
+        shape, first = (grad.shape[1], inputs.shape[1]), at not in self._found
+        is_narrow_sum = grad.dtype != torch.float32 and self.chunks > _MOST_NARROW_TERMS
+        if first:
+            like = grad.new_empty(0, dtype=torch.float32) if is_narrow_sum else grad
+            self._found[at] = recycled(shape, like)
+        total = self._found[at]
+        if first and is_narrow_sum:
+            self._narrow[at] = recycled(shape, grad)
+        if is_narrow_sum:
+            torch.mm(grad.T, inputs, out=self._narrow[at])
+            if not is_fake(total):
+                kernels(total.device).add(total.view(-1), [self._narrow[at]], first)
+        elif first:
+            torch.mm(grad.T, inputs, out=total)
+        else:
+            torch.addmm(total, grad.T, inputs, out=total)
+
+    def result(self) -> list[Tensor | None]:
+        found: list[Tensor | None] = []
+        for at, operand in enumerate(self.head.operands):
+            if operand is None or not self.needs[at]:
+                found.append(None)
+            elif at in self._narrow:
+                found.append(self._narrow.pop(at).copy_(self._found.pop(at)))
+            elif at in self._found:
+                found.append(self._found.pop(at).to(operand.dtype))
+            else:
+                found.append(torch.zeros(operand.shape, dtype=operand.dtype, device=operand.device))
+        return found

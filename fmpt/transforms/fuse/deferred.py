@@ -1,0 +1,246 @@
+"""`Deferred`: logits that have not been made. It records what is done to it, and becomes real when it must."""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from fmpt._compat import as_plain_tensors, make_wrapper_subclass, saved_tensors_are_hooked, version
+from fmpt.errors import LossError
+from fmpt.runtime.functions import keeps_none
+from fmpt.runtime.scopes import autocast, grad_mode
+from fmpt.transforms.fuse import operators
+from fmpt.transforms.fuse.formula import Formula
+
+_ASKS_FOR_NO_VALUES = {"shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_cpu", "is_meta"}
+_ASKS_FOR_NO_VALUES |= {"size", "dim", "numel", "element_size", "is_floating_point", "is_complex", "is_nested"}
+_ASKS_FOR_NO_VALUES |= {"is_sparse", "__len__", "__hash__"}
+_FACTORIES, _CASTS = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}, {"to", "type_as"}
+_NEED_THE_GRADIENT = {"register_hook", "retain_grad", "grad"}
+
+deferring = contextvars.ContextVar("fmpt_deferring", default=True)
+_signature = functools.cache(inspect.signature)
+
+
+@contextlib.contextmanager
+def not_deferring() -> Iterator[None]:
+    """For making whole logits, and for a tool that must see every value."""
+    token = deferring.set(False)
+    try:
+        yield
+    finally:
+        deferring.reset(token)
+
+
+class Outcome:
+    """What became of the logits of one microbatch."""
+
+    def __init__(self) -> None:
+        self.was_fused = False
+        self.reader: str | None = None  # the first operator that needed them whole
+        self.versions: list[tuple[Tensor, int]] = []  # of the tensors that the logits follow from
+
+    def require_unchanged(self) -> None:
+        if any(version(tensor) != before for tensor, before in self.versions):
+            raise LossError(
+                "A tensor that the logits are made from was changed in place before they were read, which fuse puts "
+                "off. Change a copy of it, or build the step without fuse."
+            )
+
+
+class Deferred(Tensor):
+    """`make` gives the real tensor by the very operators that the model asked for."""
+
+    cell: list[Formula]  # its formula, which its node shares
+    outcome: Outcome
+    node: Any  # its place in the autograd graph when it was made
+    owns_memory: bool
+    make: Callable[[], Tensor] | None
+    made: Tensor | None
+    derived: list["weakref.ref[Deferred]"]
+
+    @staticmethod
+    def __new__(cls: Any, formula: Formula) -> "Deferred":
+        return make_wrapper_subclass(cls, formula.shape, dtype=formula.dtype, device=formula.rows.device)
+
+    def __init__(self, formula: Formula) -> None:
+        super().__init__()
+
+    @classmethod
+    def of(cls, formula: Formula, make: Callable[[], Tensor], outcome: Outcome, owns_memory: bool) -> "Deferred":
+        cell = [formula]
+        with grad_mode(formula.learns):
+            self = _InTheGraph.apply(cell, *formula.operands)
+        self.cell, self.outcome, self.owns_memory = cell, outcome, owns_memory
+        self.make, self.made, self.derived = _as_now(make, formula.rows.device), None, []
+        with as_plain_tensors():
+            self.node = self.grad_fn
+        return self
+
+    def real_values(self, reader: str) -> Tensor:
+        """Also makes all that was derived from this, which a later change in place must not reach."""
+        if self.made is None:
+            assert self.make is not None
+            self.outcome.reader = self.outcome.reader or reader
+            self.outcome.require_unchanged()
+            with _outside_any_recomputation():
+                made = self.make()
+            if self.made is None:  # making the source has not made this too
+                self.made, self.make = made, None
+            for reference in self.derived:
+                if (child := reference()) is not None:
+                    child.real_values(reader)
+        return self.made
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(function.__self__ if function.__name__ == "__get__" else function, "__name__", "")
+        sources = [leaf for leaf in optree.tree_leaves((args, kwargs)) if isinstance(leaf, Deferred)]
+        with as_plain_tensors():
+            # An autograd Function that returns its logits gives them a new node, which only autograd can follow.
+            if name in _ASKS_FOR_NO_VALUES or any(source.grad_fn is not source.node for source in sources):
+                return function(*args, **kwargs)
+        if name in _FACTORIES or (name in _CASTS and not isinstance(args[0], Deferred) and "other" not in kwargs):
+            return function(*_with_an_empty_stand_in(args), **kwargs)
+        if name in _NEED_THE_GRADIENT and any(source.outcome.was_fused for source in sources):
+            raise LossError(
+                f"The loss asks for the gradient of the logits ({name}) after fuse has taken a loss from them without "
+                "making them. Register a hook before the loss, or build the step without fuse."
+            )
+        # A recomputation must save what its first pass saved, whatever becomes of the logits in between.
+        if all(source.made is None for source in sources) and not saved_tensors_are_hooked():
+            result = _recorded(name, function, sources, args, kwargs)
+            if result is not None:
+                return result
+        return _on_real_values(name, function, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+        """Below autograd, for what has passed the method above. `_InTheGraph` gets the gradient."""
+
+        def values(leaf: Any) -> Any:
+            if not isinstance(leaf, Deferred):
+                return leaf
+            leaf.outcome.reader = leaf.outcome.reader or op.__name__
+            return _as_now(leaf.cell[0].whole, leaf.device)() if leaf.made is None else leaf.made.detach()
+
+        with grad_mode(False):
+            args, kwargs = optree.tree_map(values, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+def _outside_any_recomputation() -> contextlib.AbstractContextManager:
+    if not saved_tensors_are_hooked():
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+
+
+def _with_an_empty_stand_in(args: tuple) -> list:
+    """For an operator that takes only a dtype and a device from the logits."""
+    return [arg.cell[0].rows.new_empty(0, dtype=arg.dtype) if isinstance(arg, Deferred) else arg for arg in args]
+
+
+def _recorded(name: str, function: Any, sources: list[Deferred], args: tuple, kwargs: dict) -> Any:
+    """The result of an operator without the logits' values, or None."""
+    rule = operators.ALIASING.get(name) or operators.COMPUTING.get(name) or operators.IN_PLACE.get(name)
+    given = [arg.cell[0] if isinstance(arg, Deferred) else arg for arg in args]
+    is_positional = sum(isinstance(arg, Formula) for arg in given) == len(sources)
+    if rule is None or not is_positional or not _takes(rule, given, kwargs):
+        return None
+    if name in operators.IN_PLACE:
+        return _changed_in_place(rule, function, args, given)
+    result, outcome = rule(*given, **kwargs), sources[0].outcome
+    if result is None or isinstance(result, Tensor):
+        outcome.require_unchanged()
+        outcome.was_fused |= result is not None
+        return result
+    if result is given[0] and name in operators.ALIASING:  # a cast to the dtype that it has
+        return args[0]
+    others = optree.tree_leaves((args, kwargs))
+    outcome.versions += [(arg, version(arg)) for arg in others if type(arg) is Tensor and not arg.is_inference()]
+    replay = functools.cache(functools.partial(_on_real_values, name, function, args, kwargs))
+
+    def derived(formula: Formula, make: Callable[[], Tensor]) -> Deferred:
+        formula = replace(formula, learns=formula.learns and torch.is_grad_enabled())
+        child = Deferred.of(formula, make, outcome, name not in operators.ALIASING or formula.dtype != given[0].dtype)
+        for source in sources:
+            source.derived.append(weakref.ref(child))
+        return child
+
+    if isinstance(result, Formula):
+        return derived(result, replay)
+    return tuple(derived(part, lambda at=at: replay()[at]) for at, part in enumerate(result))  # type: ignore[misc]
+
+
+def _changed_in_place(rule: operators.Rule, function: Any, args: tuple, given: list) -> Deferred | None:
+    """Only a change by a number, of logits that nothing else shares or was derived from."""
+    target, *numbers = args
+    if not all(isinstance(number, int | float) for number in numbers) or not target.owns_memory:
+        return None
+    if any(reference() is not None for reference in target.derived) or given[0].learns != torch.is_grad_enabled():
+        return None
+    formula, make = rule(*given), target.make
+    if formula is None:
+        return None
+    target.cell[0], target.make = formula, _as_now(lambda: function(make(), *numbers), formula.rows.device)
+    return target
+
+
+def _takes(rule: operators.Rule, args: list, kwargs: dict) -> bool:
+    try:
+        _signature(rule).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return "out" not in kwargs
+
+
+def _on_real_values(name: str, function: Any, args: tuple, kwargs: dict) -> Any:
+    def real(leaf: Any) -> Any:
+        return leaf.real_values(name) if isinstance(leaf, Deferred) else leaf
+
+    args, kwargs = optree.tree_map(real, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _as_now(function: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """`function`, to run later with gradients and autocast as they are now."""
+    learns, dtype = torch.is_grad_enabled(), torch.float32
+    if torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+
+    def run() -> Tensor:
+        with not_deferring(), grad_mode(learns), autocast(device, dtype):
+            return function()
+
+    return run
+
+
+@keeps_none
+class _InTheGraph(torch.autograd.Function):
+    """Gives deferred logits a node. Only code that bypasses `__torch_function__` uses it, as a custom Function does."""
+
+    @staticmethod
+    def forward(ctx: Any, cell: list[Formula], *operands: Tensor | None) -> Deferred:
+        ctx.cell = cell
+        return Deferred(cell[0])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        (formula,), needs = ctx.cell, ctx.needs_input_grad[1:]
+        pairs = list(zip(formula.operands, needs, strict=True))
+        leaves = [operand.detach().requires_grad_() if needed else operand for operand, needed in pairs]
+        with torch.enable_grad():
+            logits = _as_now(formula.with_operands(leaves).whole, grad.device)()
+        wanted = [leaf for leaf, needed in zip(leaves, needs, strict=True) if needed]
+        found = iter(torch.autograd.grad(logits, wanted, grad))
+        return None, *(next(found) if needed else None for needed in needs)

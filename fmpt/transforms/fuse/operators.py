@@ -1,0 +1,257 @@
+"""What each operator does to a `Formula`. A rule gives a new formula, several, or a real tensor.
+
+It gives None for a use that no formula can express, and the logits are then made whole.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmpt.transforms.fuse import scores
+from fmpt.transforms.fuse.formula import Formula
+
+Rule = Callable[..., Any]
+_VIEWS = "transpose permute movedim swapaxes t narrow select chunk split unbind squeeze unsqueeze"
+
+
+# Moving rows
+
+
+def _with_rows(formula: Formula, rows: Tensor, axis: int) -> Formula:
+    return replace(formula, rows=rows, axis=axis % rows.ndim, moved=True)
+
+
+def _reshaped(formula: Formula, *sizes: Any) -> Formula | None:
+    shape = list(sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes)
+    if formula.axis != formula.rows.ndim - 1 or not shape or not all(isinstance(size, int) for size in shape):
+        return None
+    takes_the_rest = shape[-1] == -1 and math.prod(shape[:-1]) == formula.rows.numel() > 0
+    if shape[-1] != formula.classes and not takes_the_rest:
+        return None
+    return replace(formula, rows=formula.rows.reshape(*shape[:-1], 1), axis=len(shape) - 1)
+
+
+def _flattened(formula: Formula, start_dim: int = 0, end_dim: int = -1) -> Formula | None:
+    if _is_class_axis(formula, end_dim):
+        return None
+    return _reshaped(formula, *formula.rows.flatten(start_dim, end_dim).shape[:-1], formula.classes)
+
+
+def _viewing(name: str) -> Rule:
+    """The view is taken of the rows' numbers, repeated with a stride of 0. That shows where the classes have gone."""
+
+    def found(formula: Formula, view: Tensor) -> Formula | None:
+        axes = [axis for axis in range(view.ndim) if view.stride(axis) == 0 and view.shape[axis] == formula.classes]
+        return _with_rows(formula, view.narrow(axes[0], 0, 1).contiguous(), axes[0]) if len(axes) == 1 else None
+
+    def rule(formula: Formula, *args: Any, **kwargs: Any) -> Any:
+        views = getattr(formula.rows.expand(formula.shape), name)(*args, **kwargs)
+        if isinstance(views, Tensor):
+            return found(formula, views)
+        parts = tuple(found(formula, view) for view in views)
+        return None if None in parts else parts
+
+    return rule
+
+
+def _indexed(formula: Formula, key: Any) -> Formula | None:
+    parts = key if isinstance(key, tuple) else (key,)
+    if formula.axis != formula.rows.ndim - 1 or not parts:
+        return None
+    reaches_the_classes = sum(map(_dimensions_taken, parts)) >= formula.rows.ndim
+    if any(part is Ellipsis for part in parts[:-1]):
+        reaches_the_classes = True
+    takes_all = isinstance(parts[-1], slice) and parts[-1] in (slice(None), slice(formula.classes))
+    if reaches_the_classes and not takes_all:
+        return None
+    return _with_rows(formula, formula.rows[key], -1)
+
+
+def _dimensions_taken(part: Any) -> int:
+    if part is None or part is Ellipsis or isinstance(part, bool):
+        return 0
+    if isinstance(part, int | slice):
+        return 1
+    index = torch.as_tensor(part)
+    return index.ndim if index.dtype in (torch.bool, torch.uint8) else 1
+
+
+# Changing values
+
+
+def _same(formula: Formula) -> Formula:
+    return replace(formula)
+
+
+def _cast(formula: Formula, dtype: torch.dtype) -> Formula | None:
+    """Only a cast that loses nothing."""
+    if dtype == formula.dtype:
+        return formula
+    return replace(formula, dtype=dtype) if dtype in (torch.float32, formula.inputs[0].dtype) else None
+
+
+def _to(formula: Formula, *args: Any, **kwargs: Any) -> Formula | None:
+    if any(isinstance(arg, Formula) for arg in args) or kwargs.get("copy"):
+        return None
+    moved = formula.rows.new_empty(0, dtype=formula.dtype).to(*args, **kwargs)
+    return _cast(formula, moved.dtype) if moved.device == formula.rows.device else None
+
+
+def _times(formula: Any, factor: Any) -> Formula | None:
+    if not isinstance(formula, Formula):
+        formula, factor = factor, formula
+    if isinstance(factor, Tensor) and factor.numel() == 1 and factor.ndim <= formula.rows.ndim and formula.is_linear:
+        dtype = torch.result_type(torch.empty(1, dtype=formula.dtype, device="meta"), factor)
+        return _cast(formula.with_scale_in_operands(factor.reshape(())), dtype)
+    if not isinstance(factor, int | float) or not math.isfinite(factor) or not factor or formula.normalised:
+        return None
+    if formula.cap is None:
+        return replace(formula, scale=formula.scale * factor)
+    return replace(formula, cap=formula.cap * factor)
+
+
+def _divided(formula: Any, divisor: Any) -> Formula | None:
+    is_number = isinstance(divisor, int | float) and divisor != 0
+    if isinstance(formula, Formula) and (is_number or (isinstance(divisor, Tensor) and divisor.numel() == 1)):
+        return _times(formula, 1 / divisor)
+    return None
+
+
+def _negated(formula: Formula) -> Formula | None:
+    return replace(formula, negated=not formula.negated) if formula.normalised else _times(formula, -1)
+
+
+def _tanh(formula: Formula) -> Formula | None:
+    return replace(formula, cap=1.0) if formula.is_linear else None
+
+
+def _plus(formula: Any, other: Any) -> Formula | None:
+    if not isinstance(formula, Formula):
+        formula, other = other, formula
+    if not formula.is_linear or formula.axis != formula.rows.ndim - 1:
+        return None
+    if isinstance(other, Formula):
+        return _sum_of_terms(formula, other)
+    is_by_class = isinstance(other, Tensor) and other.shape[-1:] == (other.numel(),) == (formula.classes,)
+    if not is_by_class or other.ndim > formula.rows.ndim:
+        return None
+    return _cast(_with_bias(formula.with_scale_in_operands(), other), torch.promote_types(formula.dtype, other.dtype))
+
+
+def _sum_of_terms(first: Formula, second: Formula) -> Formula | None:
+    """A head and its adapter."""
+    alike = (first.shape, first.learns, first.inputs[0].dtype) == (second.shape, second.learns, second.inputs[0].dtype)
+    if not alike or not second.is_linear or first.moved or second.moved:
+        return None
+    first, second = first.with_scale_in_operands(), second.with_scale_in_operands()
+    both = replace(first, inputs=first.inputs + second.inputs, weights=first.weights + second.weights)
+    return _cast(_with_bias(both, second.bias), torch.promote_types(first.dtype, second.dtype))
+
+
+def _with_bias(formula: Formula, bias: Tensor | None) -> Formula:
+    if bias is None:
+        return formula
+    return replace(formula, bias=bias.reshape(-1) + (0 if formula.bias is None else formula.bias))
+
+
+def _log_softmax(formula: Formula, dim: int | None = None, dtype: Any = None, _stacklevel: int = 3) -> Formula | None:
+    if not _is_class_axis(formula, dim) or formula.negated:
+        return None
+    return _cast(replace(formula, normalised=True), dtype or _dtype_of_a_loss(formula))
+
+
+# Reading the logits
+
+
+def _cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Tensor | None = None,
+    size_average: None = None,
+    ignore_index: int = -100,
+    reduce: None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor | None:
+    """Whatever torch would refuse is left to torch."""
+    if not isinstance(input, Formula) or not isinstance(target, Tensor) or (size_average, reduce) != (None, None):
+        return None
+    if input.negated:
+        return None
+    if input.axis != min(1, input.rows.ndim - 1) or target.shape != input.rows.squeeze(input.axis).shape:
+        return None
+    if target.dtype != torch.int64 or reduction not in ("mean", "sum", "none") or not 0 <= label_smoothing <= 1:
+        return None
+    if weight is not None and (weight.shape != (input.classes,) or weight.requires_grad):
+        return None
+    loss = scores.cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing)
+    return loss.to(_dtype_of_a_loss(input))
+
+
+def _nll_loss(input: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    return _cross_entropy(input, *args, **kwargs) if isinstance(input, Formula) and input.normalised else None
+
+
+def _gather(formula: Any, dim: int, index: Any) -> Tensor | None:
+    if not isinstance(formula, Formula) or not _is_class_axis(formula, dim) or index.shape != formula.rows.shape:
+        return None
+    return scores.picked(formula, index.long()).to(formula.dtype)
+
+
+def _take_along_dim(formula: Any, indices: Any, dim: int | None = None) -> Tensor | None:
+    return None if dim is None else _gather(formula, dim, indices.where(indices >= 0, indices + formula.shape[dim]))
+
+
+def _logsumexp(formula: Formula, dim: int, keepdim: bool = False) -> Tensor | None:
+    if not _is_class_axis(formula, dim) or formula.normalised:
+        return None
+    found = scores.log_sum_exp(formula).to(_dtype_of_a_loss(formula))
+    return found if keepdim else found.squeeze(formula.axis)
+
+
+def _sum(formula: Formula, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor | None:
+    if not _is_class_axis(formula, dim):
+        return None
+    found = scores.summed(formula).to(dtype or _dtype_of_a_loss(formula))
+    return found if keepdim else found.squeeze(formula.axis)
+
+
+def _is_class_axis(formula: Formula, dim: object) -> bool:
+    return dim in (formula.axis, formula.axis - formula.rows.ndim)
+
+
+def _dtype_of_a_loss(formula: Formula) -> torch.dtype:
+    return torch.float32 if torch.is_autocast_enabled(formula.rows.device.type) else formula.dtype
+
+
+# By name, for the operators whose result may be the same memory, or the very same tensor.
+ALIASING: dict[str, Rule] = {
+    **dict.fromkeys(["view", "reshape"], _reshaped),
+    "flatten": _flattened,
+    **{name: _viewing(name) for name in _VIEWS.split()},
+    "__getitem__": _indexed,
+    "contiguous": _same,
+    "to": _to,
+    "type_as": _to,
+    "float": lambda formula: _cast(formula, torch.float32),
+}
+COMPUTING: dict[str, Rule] = {
+    **dict.fromkeys(["mul", "__rmul__"], _times),
+    **dict.fromkeys(["div", "true_divide"], _divided),
+    **dict.fromkeys(["add", "__radd__"], _plus),
+    "clone": _same,
+    "tanh": _tanh,
+    "neg": _negated,
+    "sum": _sum,
+    "log_softmax": _log_softmax,
+    "cross_entropy": _cross_entropy,
+    "nll_loss": _nll_loss,
+    "gather": _gather,
+    "take_along_dim": _take_along_dim,
+    "logsumexp": _logsumexp,
+}
+IN_PLACE: dict[str, Rule] = {"mul_": _times, "div_": _divided, "tanh_": _tanh}

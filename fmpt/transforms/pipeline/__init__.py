@@ -1,0 +1,70 @@
+"""A pipeline: each stage holds some of the model's blocks, and microbatches pass from one stage to the next."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from fmpt.errors import MOST_RANKS, ConfigError, invalid, require_count
+from fmpt.model.binding import Binding
+from fmpt.model.blocks import Blocks, require_blocks
+from fmpt.model.index import ModelIndex
+from fmpt.sharding.layout.layout import Policy
+from fmpt.step.transform import Stage, Transform
+from fmpt.transforms.pipeline.placement import Cuts, place
+from fmpt.transforms.pipeline.remote import Absent
+
+
+def pipeline(mesh: DeviceMesh | int, cuts: Cuts = None, blocks: Blocks = None) -> Transform:
+    """Cut the model's repeated blocks into stages: those of the "pp" dimension of `mesh`, or that many.
+
+    `cuts` has the first block of each stage after the first, by name or by number. By default the stages are balanced
+    by cost. `blocks` names other modules than the repeated ones, by patterns or classes, in the order of their calls.
+    """
+    stages = _stages(mesh) if isinstance(mesh, DeviceMesh) else mesh
+    require_count("pp (or mesh)", stages, most=MOST_RANKS)
+    require_blocks(blocks)
+    is_listed = isinstance(cuts, list | tuple) and all(type(cut) in (int, str) for cut in cuts)
+    if cuts is not None and not (is_listed and len(cuts) == stages - 1):
+        raise invalid("cuts", cuts, f"a list of {stages - 1} block(s), by name or by number, one for each later stage")
+
+    def layout(inner: Stage, index: ModelIndex | None, policy: Policy) -> Policy:
+        policy = replace(policy, mesh=policy.mesh.with_stages(stages))
+        if index is None or stages == 1:
+            return inner(index, policy)
+        placement = place(index, stages, blocks, cuts)
+        return inner(index, replace(policy, staged=placement.blocks, stages=placement.weights))
+
+    settings: dict[str, Any] = {"stages": stages, "cuts": cuts, "blocks": blocks}
+    settings = {name: value for name, value in settings.items() if value is not None}
+    return Transform("pipeline", settings=settings, depth=-75, layout=layout, bind=_bind)
+
+
+def _bind(inner: Stage, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
+    """A rank that runs the whole model, as in `apply`, borrows the other stages' weights. Else they are absent."""
+    layout = binding.layout
+    if layout.mesh.stages == 1:
+        return inner(binding, values)
+    borrows = binding.collectives.gatherer.borrows
+    buckets = [bucket for bucket in layout.buckets if borrows or layout.holds(bucket)]
+    if borrows or "params" in layout.sharded:
+        present = binding.gathered(buckets)
+    else:
+        present = {bucket.index: binding.views(bucket, binding.params.stored[bucket.index]) for bucket in buckets}
+    values = []
+    for bucket in layout.buckets:
+        absent = (Absent.like(weight.shape, bucket.dtype, layout.device, weight.name) for weight in bucket.weights)
+        values += present.get(bucket.index, absent)
+    return inner(binding, values)
+
+
+def _stages(mesh: DeviceMesh) -> int:
+    names = mesh.mesh_dim_names or ()
+    if mesh.mesh.flatten().tolist() != list(range(mesh.size())) or "pp" in names[1:]:
+        raise ConfigError(
+            'The mesh must hold all ranks in order with "pp" first, since consecutive ranks form a stage. Make it with '
+            "fmpt.mesh(pp=, tp=)."
+        )
+    return mesh.shape[0] if names[:1] in ((), ("pp",)) else 1

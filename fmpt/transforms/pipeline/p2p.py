@@ -1,0 +1,196 @@
+"""Messages between the stages: activations and gradients during a call, and the vote and the buffers at its end.
+
+Each message is a note for the host, which names the tensors that follow it. No sender waits for its receiver, and one
+that fails sends a last, empty note. So a failure reaches both ends.
+"""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fmpt.ops.copies import to_device
+from fmpt.runtime.pool import Pool
+from fmpt.sharding.collectives.expected import Collectives
+from fmpt.sharding.collectives.totals import SharedBuffers
+from fmpt.sharding.comm.group import Group, Tally, Wait
+from fmpt.sharding.comm.mesh import STAGE, Mesh
+from fmpt.sharding.comm.order import Spare
+from fmpt.sharding.comm.sequencer import Op
+from fmpt.sharding.comm.vote import PeerFailed, raise_together, stand_in
+from fmpt.sharding.layout.flat import Flat
+from fmpt.sharding.layout.layout import Layout
+from fmpt.transforms.pipeline.remote import Missing, plain
+from fmpt.transforms.pipeline.route import form_of
+
+Message = tuple[Any, dict[str, Tensor]]  # JSON, and tensors by name
+_DONE, _STOPPED, _MISSED, _FAILED = range(4)  # how a rank has ended. The worst counts.
+
+
+class Neighbour:
+    """In one call, `count` messages go each way. Each direction has its own group, so neither holds up the other."""
+
+    def __init__(self, there: Group, back: Group, device: torch.device, count: int) -> None:
+        self._there, self._back, self._device, self._count = there, back, device, count
+        self._sending: deque[list[Wait]] = deque()  # they keep their tensors until the neighbour has read them
+        self._sent = self._read = 0
+        self._announced: deque[list[Any]] = deque()  # the tensors of a note that have yet to be received
+
+    def send(self, text: Any, tensors: dict[str, Tensor]) -> None:
+        forms = [[name, tensor.requires_grad, *form_of(tensor)] for name, tensor in tensors.items()]
+        values = [self._as_plain_memory(tensor) for tensor in tensors.values() if tensor.numel()]
+        self._sending.append([self._there.tell([self._read, text, forms]), *map(self._there.send, values)])
+        self._sent += 1
+
+    def receive(self) -> Message:
+        note = self._back.listen()
+        if note is None:
+            self._read = self._count
+            raise PeerFailed("another stage failed")
+        has_read, text, forms = note
+        self._read += 1
+        self._announced += forms
+        self._release(self._sent - has_read)
+        return text, self._tensors()
+
+    def abandon(self) -> None:
+        """After a failure, before waiting for anyone."""
+        if self._sent < self._count:
+            self._sending.append([self._there.tell(None)])
+            self._sent += 1
+
+    def drain(self) -> None:
+        """Read what the neighbour still sends, so that nothing is left for the next call to find."""
+        self._tensors()
+        while self._read < self._count:
+            try:
+                self.receive()
+            except PeerFailed:
+                return
+
+    def close(self) -> None:
+        self._release(0)
+
+    def _as_plain_memory(self, tensor: Tensor) -> Tensor:
+        return to_device(tensor.detach(), self._device).resolve_conj().resolve_neg().contiguous()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        found = {}
+        while self._announced:
+            name, requires_grad, shape, dtype, is_cpu = self._announced[0]
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+            if tensor.numel():
+                self._back.receive(tensor)()
+            self._announced.popleft()
+            found[name] = (tensor.cpu() if is_cpu else tensor).requires_grad_(requires_grad)
+        return found
+
+    def _release(self, most: int) -> None:
+        while len(self._sending) > most:
+            for wait in self._sending.popleft():
+                wait()
+
+
+def neighbours(mesh: Mesh, device: torch.device, count: int) -> tuple[Neighbour | None, Neighbour | None]:
+    """Give the stages before and after this one."""
+    before = after = None
+    if mesh.stage > 0 and (channels := mesh.channels(mesh.stage - 1)):
+        down, up = channels
+        before = Neighbour(up, down, device, count)
+    if mesh.stage < mesh.stages - 1 and (channels := mesh.channels(mesh.stage)):
+        down, up = channels
+        after = Neighbour(down, up, device, count)
+    return before, after
+
+
+class StageCollectives(Collectives):
+    """The sequencer has only the ranks of this stage. All ranks meet in one more vote at the end."""
+
+    def __init__(
+        self, models: Sequence[Flat], pool: Pool, spare: Spare, needs: Sequence[Op], learnt: bool, microbatches: int
+    ) -> None:
+        self._layout = layout = models[0].layout
+        super().__init__(layout.mesh.world, models, pool, spare, needs, learnt, layout.mesh.group(*STAGE))
+        self.before, self.after = neighbours(layout.mesh, layout.device, microbatches)
+        self._neighbours = list(filter(None, [self.before, self.after]))
+        self._worst: float | None = None
+
+    def end_turn(self) -> None:
+        self.gatherer.drop()
+        if votes_after_each(self._layout):
+            self.sequencer.go_on()
+
+    def finish(self, numbers: Sequence[float]) -> Tally:
+        super().finish(())
+        tally = self._meet(_DONE, numbers)
+        if self._worst != _DONE:
+            raise PeerFailed("another stage failed")
+        return tally
+
+    def fail(self, call: str, error: BaseException) -> NoReturn:
+        if self._worst is None:
+            try:
+                stand_in(self.world, self._wind_down, error)
+            finally:
+                self.sequencer.close()
+            self._meet(
+                _STOPPED if isinstance(error, PeerFailed) else _MISSED if isinstance(error, Missing) else _FAILED
+            )
+        if self._worst != _MISSED:
+            raise_together(self.world, call, error)
+        own = [(error.microbatch, str(error))] if isinstance(error, Missing) else []
+        number, message = self.world.union(own)[0]
+        missing = Missing(message)
+        missing.microbatch = number
+        raise missing
+
+    def _wind_down(self) -> None:
+        for neighbour in self._neighbours:
+            neighbour.abandon()
+        self.sequencer.give_up()
+        for neighbour in self._neighbours:
+            neighbour.drain()
+
+    def _meet(self, ending: int, numbers: Sequence[float] = ()) -> Tally:
+        for neighbour in self._neighbours:
+            neighbour.close()
+        tally = self.world.poll([ending, *numbers])
+        self._worst = tally.most[0]
+        return tally.after(1)
+
+
+class StageBuffers:
+    """A block's are those of its stage. Each value of another is that of the last stage which has really changed it."""
+
+    def __init__(self, layout: Layout, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> None:
+        self._old, self._stages = old, []
+        owners = {name: _stage_of(layout, name) for name in new}
+        for stage, (first, *_) in enumerate(layout.mesh.members(*STAGE)):
+            own = {name: plain(buffer) for name, buffer in new.items() if owners[name] in (stage, None)}
+            self._stages.append(SharedBuffers(layout, own, first))
+
+    def broadcast(self) -> None:
+        for stage in self._stages:
+            stage.broadcast()
+
+    @property
+    def by_name(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        for stage in self._stages:
+            for name, new in stage.by_name.items():
+                is_void = new.isnan() | (new == self._old[name])  # NaN comes of an absent tensor
+                found[name] = torch.where(is_void, found[name], new) if name in found else new
+        return {name: found[name] for name in self._old}
+
+
+def _stage_of(layout: Layout, name: str) -> int | None:
+    while name and name not in layout.policy.staged:
+        name = name.rpartition(".")[0]
+    return layout.policy.staged.get(name)
+
+
+def votes_after_each(layout: Layout) -> bool:
+    """Where turns have collectives, a stage's ranks keep in step. One that ran ahead would block its neighbour."""
+    return layout.mesh.tp > 1 or "grads" in layout.sharded

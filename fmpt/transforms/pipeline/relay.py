@@ -1,0 +1,102 @@
+"""One microbatch on one stage: it passes over earlier blocks, runs its own, and stops at a later one."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmpt.sharding.layout.layout import Layout
+from fmpt.transforms.pipeline.remote import Absent, Missing, arrive, arrive_as_a_weight, require_present
+from fmpt.transforms.pipeline.route import BlockCall, Report, Route
+
+
+class Handover(BaseException):
+    """Unwinds the loss at the first block of a later stage. No `except Exception` of the model's can catch it."""
+
+
+class Relay:
+    """`reports` tell of the earlier stages' calls of blocks, and `arrived` has the sources that came with them."""
+
+    def __init__(
+        self,
+        route: Route,
+        layout: Layout,
+        weights: Mapping[str, Tensor],
+        reports: list[Report],
+        arrived: dict[str, Tensor],
+    ) -> None:
+        self.route, self.layout, self.stage = route, layout, layout.mesh.stage
+        self.reports, self.arrived, self._ahead = list(reports), arrived, deque(reports)
+        self.is_between_blocks = True
+        self._weights = weights
+        for name in arrived.keys() & weights.keys():
+            if isinstance(weights[name], Absent):
+                arrive_as_a_weight(weights[name], arrived[name])
+            if not self._holds(name):
+                arrived[name] = weights[name]
+        self.cargo = {name: tensor for name, tensor in arrived.items() if route.goes_beyond(name, self.stage)}
+
+    def block(self, call: BlockCall) -> Any:
+        stage = self.layout.policy.staged[call.block.name]
+        if stage > self.stage:
+            raise Handover
+        self.is_between_blocks = False
+        output = self._run(call) if stage == self.stage else self._pass_over(call)
+        self.is_between_blocks = True
+        return output
+
+    def end(self) -> None:
+        """After forward."""
+        self._require_all_passed_over()
+        for name in filter(self._weights.__contains__, self.route.needs):
+            if self._holds(name):
+                self._load(name, self._weights[name])
+
+    def gradients(self) -> dict[str, Tensor]:
+        """After backward: those of what has arrived."""
+        found = {name: tensor.grad for name, tensor in self.arrived.items() if tensor.grad is not None}
+        for tensor in self.arrived.values():
+            tensor.grad = None  # a weight serves the other microbatches too
+        return found
+
+    def _run(self, call: BlockCall) -> Any:
+        self._require_all_passed_over()
+        require_present(call.input_sources())
+        for name, tensor in call.input_sources().items():
+            self._load(name, tensor)
+        result = call.run(self.route.has_effects)
+        self.reports.append(result.report)
+        copies = {}  # for the model, whose changes and hooks the next stage will make again
+        for at in result.new:
+            name, tensor = call.output_source(at), result.leaves[at]
+            if self.route.goes_beyond(name, self.stage):
+                require_present(tensor)
+                self.cargo[name], copies[id(tensor)] = tensor, tensor.clone()
+        return result.output_with(copies) if copies else result.output
+
+    def _pass_over(self, call: BlockCall) -> Any:
+        if not self._ahead:
+            raise Missing.of(f"the output of {call.name}")
+        for name, tensor in call.input_sources().items():
+            if name in self.arrived and isinstance(tensor, Absent):
+                arrive(tensor, self.arrived[name])
+        return call.pass_over(self._ahead.popleft(), self.route, self._output)
+
+    def _output(self, name: str, shape: list[int], dtype: str, is_cpu: bool) -> Tensor:
+        if name in self.arrived:
+            return self.arrived[name].clone()
+        return Absent.like(shape, getattr(torch, dtype), "cpu" if is_cpu else self.layout.device, name)
+
+    def _load(self, name: str, tensor: Tensor) -> None:
+        if self.route.goes_beyond(name, self.stage):
+            with torch.enable_grad():
+                self.cargo[name] = tensor.clone()
+
+    def _holds(self, weight: str) -> bool:
+        return self.layout.holds(self.layout.buckets[self.layout.named[weight].bucket])
+
+    def _require_all_passed_over(self) -> None:
+        if self._ahead:
+            raise Missing.of(f"to pass over {self._ahead[0][0]}")

@@ -1,0 +1,171 @@
+"""The 1F1B schedule: the order in which a stage runs its passes, and the collectives that it expects in each."""
+
+import contextlib
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmpt._compat import is_inside_an_autograd_function
+from fmpt.errors import ModelError
+from fmpt.model.blocks import Block, blocks_through
+from fmpt.sharding.collectives import expected
+from fmpt.sharding.comm.mesh import Mesh
+from fmpt.sharding.comm.sequencer import DONE, Op
+from fmpt.sharding.layout.layout import HOST, Layout
+from fmpt.step.microbatches import Microbatch
+from fmpt.step.passes import Passes, Schedule
+from fmpt.transforms.pipeline.p2p import StageBuffers, StageCollectives, votes_after_each
+from fmpt.transforms.pipeline.relay import Handover, Relay
+from fmpt.transforms.pipeline.remote import Missing, require_present
+from fmpt.transforms.pipeline.route import BlockCall, Route
+
+_INSTEAD = "which a pipeline cannot follow. Use remat=True, or checkpoint each block alone with use_reentrant=False."
+
+
+class Staged(Schedule):
+    def __init__(self, route: Route) -> None:
+        self.route = route
+
+    def collectives(self, passes: Passes, learnt: Sequence[Op] | None) -> StageCollectives:
+        workload, params = passes.workload, [state.params for state in passes.workload.states]
+        needs = learnt or stage_needs([each.layout for each in params], workload.most, passes.has_backward)
+        count = len(workload.microbatches)
+        self._stage = StageCollectives(params, passes.recipe.pool, workload.spare, needs, learnt is not None, count)
+        return self._stage
+
+    def run(self, passes: Passes) -> None:
+        """A pipeline with fewer microbatches than the others sits out the first turns, so that all end together."""
+        workload, in_flight = passes.workload, deque[tuple[Relay, Tensor | None]]()
+        slots = [None] * (workload.most - len(workload.microbatches)) + workload.microbatches
+        passes.means.paths = self.route.aux_paths
+        with intercepted(passes) as gate:
+            for is_forward, slot in one_forward_one_backward(passes.layout.mesh, workload.most):
+                if (microbatch := slots[slot]) and is_forward:
+                    in_flight.append(self._forward(passes, gate, microbatch))
+                elif microbatch:
+                    self._backward(passes, microbatch, *in_flight.popleft())
+                self._stage.end_turn()
+
+    def buffers(self, passes: Passes) -> StageBuffers:
+        return StageBuffers(passes.layout, passes.state.buffers, passes.call.buffers)
+
+    def _forward(self, passes: Passes, gate: "_Gate", microbatch: Microbatch) -> tuple[Relay, Tensor | None]:
+        before, after = self._stage.before, self._stage.after
+        relay = Relay(self.route, passes.layout, gate.weights, *(before.receive() if before else ([], {})))
+        try:
+            with gate.open_to(relay.block):
+                result = self._up_to_the_next_stage(passes, microbatch, relay) if after else passes.forward(microbatch)
+            relay.end()
+            require_present(result)
+        except Missing as missing:
+            missing.microbatch = microbatch.number
+            raise
+        if after is None:
+            return relay, passes.loss(microbatch, *result)
+        after.send(relay.reports, relay.cargo)
+        return relay, None
+
+    def _up_to_the_next_stage(self, passes: Passes, microbatch: Microbatch, relay: Relay) -> tuple:
+        """It may also end between blocks, at something that it lacks. If that was too soon, the next stage tells."""
+        try:
+            passes.forward(microbatch)
+        except Handover:
+            pass
+        except Missing:
+            if not relay.is_between_blocks:
+                raise
+        return ()
+
+    def _backward(self, passes: Passes, microbatch: Microbatch, relay: Relay, loss: Tensor | None) -> None:
+        """Where there is no backward, the empty messages still keep a stage from running ahead."""
+        before, after = self._stage.before, self._stage.after
+        if after is not None:
+            _, grads = after.receive()
+            passes.backward(microbatch, {relay.cargo[name]: grad for name, grad in grads.items()})
+        elif loss is not None:
+            passes.backward_from_loss(microbatch, loss)
+        if before is not None:
+            before.send(None, relay.gradients())
+
+
+@contextlib.contextmanager
+def intercepted(passes: Passes) -> Iterator["_Gate"]:
+    gate, copy = _Gate(passes), passes.call.bound[0].copy
+    with blocks_through({name: copy.module(name) for name in passes.layout.policy.staged}, gate):
+        yield gate
+
+
+class _Gate:
+    """Every call of a staged block comes through here, a recomputation in backward too."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._layout, self._seed = passes.layout, passes.seed_generators
+        self.weights = dict(zip(passes.state.params, passes.call.bound[0].binding.weights, strict=True))
+        self._visit: Callable[[BlockCall], Any] = self._recompute
+        self._counts: Counter[str] = Counter()
+        self._is_inside = False
+
+    @contextlib.contextmanager
+    def open_to(self, visit: Callable[[BlockCall], Any]) -> Iterator[None]:
+        """For one forward pass."""
+        self._visit, self._counts = visit, Counter()
+        try:
+            yield
+        finally:
+            self._visit = self._recompute
+
+    def __call__(self, block: Block, args: tuple, kwargs: dict) -> Any:
+        """The random stream goes on alike after a block, whether this stage has run it or not."""
+        if self._is_inside:
+            return block.forward(*args, **kwargs)
+        if is_inside_an_autograd_function():
+            raise ModelError(f"{block.name} is called inside a reentrant checkpoint, {_INSTEAD}")
+        self._counts[block.name] += 1
+        name = block.name if self._counts[block.name] == 1 else f"{block.name} (call {self._counts[block.name]})"
+        key, self._is_inside = int(torch.randint(1 << 62, (), device=HOST)), True
+        try:
+            output = self._visit(BlockCall(name, block, args, kwargs))
+        finally:
+            self._is_inside = False
+        self._seed(key)
+        return output
+
+    def _recompute(self, call: BlockCall) -> Any:
+        if self._layout.policy.staged[call.block.name] != self._layout.mesh.stage:
+            raise ModelError(f"The model recomputes {call.block.name} together with another stage's work, {_INSTEAD}")
+        return call.block.forward(*call.args, **call.kwargs)
+
+
+class Turn(NamedTuple):
+    is_forward: bool
+    slot: int  # the place of its microbatch
+
+
+def one_forward_one_backward(mesh: Mesh, slots: int) -> Iterator[Turn]:
+    """A stage is never more microbatches ahead of its backward than there are stages after it."""
+    lead = mesh.stages - 1 - mesh.stage
+    for slot in range(slots + lead):
+        if slot < slots:
+            yield Turn(True, slot)
+        if slot >= lead:
+            yield Turn(False, slot - lead)
+
+
+def stage_needs(layouts: Sequence[Layout], slots: int, has_backward: bool) -> list[Op]:
+    layout = layouts[0]
+    gathers, mesh = "params" in layout.sharded, layout.mesh
+    visits = [v for v in layout.visits if v.stage <= mesh.stage and any(map(layout.holds, layout.units[v.unit]))]
+    there = expected.forward(layouts, visits) if gathers else []
+    back = expected.backward(layout, visits, kept=0) if has_backward else []
+    ops = expected.vectors(layouts) if gathers else []
+    for turn in one_forward_one_backward(mesh, slots):
+        if turn.is_forward:
+            ops += there
+        elif turn.slot == slots - 1 or expected.reduces_each_microbatch(layout, slots):
+            ops += back
+        if votes_after_each(layout):
+            ops.append(DONE)
+    return ops

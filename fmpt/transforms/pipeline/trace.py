@@ -1,0 +1,239 @@
+"""Trace runs: every rank runs the whole loss once, and notes what each stage would read of the others."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fmpt._compat import pytree, version, view_base
+from fmpt.errors import ModelError
+from fmpt.sharding.layout.layout import Layout
+from fmpt.state import layout_of
+from fmpt.step.microbatches import Workload, kind_of
+from fmpt.step.passes import Passes, Schedule
+from fmpt.step.recipe import Recipe
+from fmpt.transforms.pipeline.remote import Missing, decides, is_continuous, operands
+from fmpt.transforms.pipeline.route import BlockCall, Route
+from fmpt.transforms.pipeline.schedule import Staged, intercepted
+
+P = TypeVar("P", bound=Passes)
+_ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}  # for kernels that are not deterministic
+_OTHERWISE = "Or use zero=3 in the place of pp."
+
+
+def run(recipe: Recipe, name: str, workload: Workload, training: bool, make: Callable[[Schedule], P]) -> P:
+    """Gives the passes that `make` has made, once they have run."""
+    mesh = layout_of(workload.states[0]).mesh
+    if mesh.stages == 1:
+        return _ran(make(Schedule()))
+    route = recipe.fitted(workload.states[0]).routes[training]
+    if workload.is_new:
+        _Rehearsals(recipe, name, workload, route, training, 0).prove()
+        route.rehearsed.add(kind_of(workload.microbatches, workload.args))
+    while True:
+        try:
+            return _ran(make(Staged(route)))
+        except Missing as missing:  # on all ranks. A step is pure, so it can start again.
+            known, number, message = route.knowledge, missing.microbatch, str(missing)
+        _Rehearsals(recipe, name, workload, route, training, number).whole()
+        if not mesh.world.poll([route.knowledge != known]).most[0]:
+            raise ModelError(message)
+
+
+def _ran(passes: P) -> P:
+    passes.run()
+    return passes
+
+
+class _Rehearsals:
+    """Forward passes over the microbatch of that `number`, or else over the first."""
+
+    def __init__(
+        self, recipe: Recipe, name: str, workload: Workload, route: Route, training: bool, number: int
+    ) -> None:
+        self.recipe, self.name, self.route, self.training = recipe, name, route, training
+        self.layout = layout_of(workload.states[0])
+        sample = [each for each in workload.microbatches if each.number == number] or workload.microbatches[:1]
+        self.workload = workload._replace(microbatches=sample, fewest=min(workload.fewest, 1), most=1)
+
+    def whole(self) -> float:
+        """Adds to the route. Gives the loss."""
+        passes = self._run(Rehearsal(self.route))
+        self.route.aux_paths = passes.means.paths
+        for source, stage in self.layout.mesh.world.union(self.route.needs.items()):
+            self.route.need(source, stage)
+        return float(passes.means.values()[0])
+
+    def prove(self) -> None:
+        """A trace sees only tensors. So the stages must also give the whole model's loss, if that is repeatable."""
+        want = self.whole()
+        try:
+            got = float(self._run(Staged(self.route)).means.values()[0])
+        except Missing as missing:
+            raise ModelError(str(missing)) from None
+        is_last = self.layout.mesh.stage == self.layout.mesh.stages - 1
+        if self._anywhere(is_last and self._differ(got, want)) and not self._anywhere(self._differ(self.whole(), want)):
+            raise ModelError(
+                "The pipeline's stages give another loss than the whole model does. One of the blocks from "
+                f"{next(iter(self.layout.policy.staged))} on affects a later stage by other means than tensors, as by "
+                "a number in a shared object. Pass that on in its output, or use zero=3 in the place of pp."
+            )
+
+    def _run(self, schedule: Schedule) -> Passes:
+        workload = self.workload._replace(key=(self.workload.key, isinstance(schedule, Staged)))
+        with torch.compiler.set_stance("force_eager"):  # a trace must see each operator
+            return _ran(Passes(self.recipe, self.name, workload, schedule, self.training))
+
+    def _differ(self, first: float, second: float) -> bool:
+        return not math.isclose(first, second, rel_tol=_ROUNDING[self.layout.policy.dtype])
+
+    def _anywhere(self, flag: bool) -> bool:
+        return bool(self.layout.mesh.world.poll([flag]).most[0])
+
+
+class Source(NamedTuple):
+    name: str
+    stages: tuple[int, ...]  # that have it by themselves
+    travels: bool = True
+    is_an_effect: bool = False
+
+
+Sources = frozenset[Source]
+_NONE: Sources = frozenset()
+
+
+class Trace(TorchFunctionMode):
+    """Marks each tensor with the sources that it was computed from, and adds to `route` those that a stage lacks."""
+
+    def __init__(self, route: Route, layout: Layout, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.route, self._staged, self._last = route, layout.policy.staged, layout.mesh.stages - 1
+        self._marks = WeakIdKeyDictionary()  # by tensor: its sources, and its version then
+        self._written = WeakIdKeyDictionary()  # by the base of views: the sources of what was written into any
+        self._previous, self._stage = "", 0  # of the last block that was called
+        self._inside: Sources | None = None
+        self._read_since: set[Source] = set()
+        for name, weight in weights.items():
+            holders = layout.buckets[layout.named[name].bucket].stages
+            if len(holders) < layout.mesh.stages:
+                self._mark(weight, frozenset([Source(name, holders)]))
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        read = operands(function, args, kwargs or {})
+        marked = [tensor for tensor in read if self._sources(tensor)]
+        sources, versions = _NONE.union(*map(self._sources, marked)), list(map(version, read))
+        result = function(*args, **(kwargs or {}))
+        if not sources:
+            return result
+        if self._inside is not None:
+            self._need(sources, self._stage)
+            sources = self._inside
+        elif decides(result) or not all(map(is_continuous, marked)):
+            self._need_from_here_on(sources)
+            sources = _NONE
+        else:
+            self._read_since |= sources
+        for tensor, before in zip(read, versions, strict=True):
+            if version(tensor) != before:
+                self._written[_base(tensor)] = self._written.get(_base(tensor), _NONE) | sources
+        for leaf in pytree.tree_leaves(result):
+            if isinstance(leaf, Tensor) and not any(leaf is tensor for tensor in read):
+                self._mark(leaf, sources)
+        return result
+
+    def block(self, call: BlockCall) -> Any:
+        self._enter(call.block.name)
+        stages, given = (self._stage,), call.input_sources()
+        self._need(_NONE.union(*map(self._sources, given.values())), self._stage)
+        self._inside = frozenset([Source(call.block.name, stages, travels=False)])
+        marked = {name: tensor for name, tensor in given.items() if self._sources(tensor)}
+        for name, tensor in marked.items():
+            self._mark(tensor, frozenset([Source(name, stages)]))
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _refuse_backward):
+                result = call.run(with_effects=True)
+        finally:
+            self._inside = None
+        bare = result.without_effects()
+        self.route.structures |= {each.key: each.structure for each in (result, bare)}
+        for at in result.new:
+            source = Source(call.output_source(at), stages, is_an_effect=at >= len(bare.leaves))
+            self._mark(result.leaves[at], frozenset([source]))
+        return result.output
+
+    def end(self, result: Any) -> None:
+        """The last stage is taken to need all that was read after the last block, since a fused loss reads unseen."""
+        given = [self._sources(leaf) for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+        self._need(self._read_since.union(*given), self._last)
+
+    def _enter(self, block: str) -> None:
+        if self._staged[block] < self._stage:
+            raise ModelError(
+                f"The loss calls {block} after {self._previous}, which is in a later stage, and a pipeline runs one "
+                "way. If it runs the model twice, join the rows into one pass. If the model defines its blocks in "
+                f"another order than it calls them, list them in order: fmpt.pipeline(n, blocks=[...]). {_OTHERWISE}"
+            )
+        self._previous, self._stage, self._read_since = block, self._staged[block], set()
+
+    def _need(self, sources: Iterable[Source], stage: int) -> None:
+        for source in sorted(sources):
+            if stage in source.stages:
+                continue
+            if not source.travels:
+                raise ModelError(
+                    f"Stage {stage} of the pipeline reads a tensor that the block {source.name} makes but does not "
+                    f"return, so it cannot travel. Have the block return it, or cut elsewhere with cuts=. {_OTHERWISE}"
+                )
+            if stage < min(source.stages):
+                raise ModelError(
+                    f"Stage {stage} of the pipeline reads {source.name}, which only a later stage holds. Choose cuts= "
+                    f"or blocks= in fmpt.pipeline so that it is with its first reader, or in no block. {_OTHERWISE}"
+                )
+            self.route.need(source.name, stage)
+            self.route.has_effects |= source.is_an_effect
+
+    def _need_from_here_on(self, sources: Sources) -> None:
+        """Every later stage passes this place too."""
+        for stage in range(self._stage, self._last + 1):
+            self._need([source for source in sources if min(source.stages) <= stage], stage)
+
+    def _mark(self, tensor: Tensor, sources: Sources) -> None:
+        self._marks[tensor] = sources, version(tensor)
+
+    def _sources(self, tensor: Tensor) -> Sources:
+        sources, then = self._marks.get(tensor, (_NONE, None))
+        if then == version(tensor):
+            return sources
+        return sources | self._written.get(_base(tensor), _NONE)
+
+
+def _base(tensor: Tensor) -> Tensor:
+    base = view_base(tensor)
+    return tensor if base is None else base
+
+
+def _refuse_backward(nothing: None) -> NoReturn:
+    raise ModelError(
+        "The loss differentiates through the model's blocks by itself, as a gradient penalty does, and a pipeline has "
+        "them on different ranks. Use zero=3 in the place of pp."
+    )
+
+
+class Rehearsal(Schedule):
+    """Every rank runs all blocks, on borrowed weights."""
+
+    def __init__(self, route: Route) -> None:
+        self.route = route
+
+    def run(self, passes: Passes) -> None:
+        with intercepted(passes) as gate:
+            for microbatch in passes.workload.microbatches:
+                trace = Trace(self.route, passes.layout, gate.weights)
+                with trace, gate.open_to(trace.block):
+                    result = passes.forward(microbatch)
+                trace.end(result)
+                passes.loss(microbatch, *result)

@@ -1,0 +1,88 @@
+"""Tensor parallelism: the ranks of a group share out each layer's matrix."""
+
+import functools
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from fmpt.errors import MOST_RANKS, ConfigError, require_count, shown
+from fmpt.model.binding import Binding
+from fmpt.model.index import ModelIndex
+from fmpt.sharding.collectives.grid import Grid
+from fmpt.sharding.collectives.split_weight import SplitWeight
+from fmpt.sharding.layout import split
+from fmpt.sharding.layout.layout import Layout, Policy
+from fmpt.step.transform import Stage, Transform
+from fmpt.transforms.tensor_parallel.plan import layer_roles, parse_plan, splits_and_pairs
+
+
+def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str, str] | None = None) -> Transform:
+    """Split every linear layer and embedding over the "tp" dimension of `mesh`, or over groups of that many ranks.
+
+    "1d" splits a matrix by columns or by rows. "2d" splits it into q x q blocks and multiplies by SUMMA. `plan` maps
+    patterns of layer names to "column", "column:N", "row", "whole" or "replicate". `loss_fn` sees whole outputs.
+    """
+    size = _size(mesh) if isinstance(mesh, DeviceMesh) else mesh
+    require_count("tp (or mesh)", size, most=MOST_RANKS)
+    if not isinstance(mode, str) or mode not in ("1d", "2d"):
+        raise ConfigError(f'tp_mode={shown(mode)} is not supported. Use "1d" or "2d".')
+    side = math.isqrt(size)
+    if mode == "2d" and side * side != size:
+        raise ConfigError(
+            f'tp={size} is not a square, as "2d" needs. Use tp={side**2} or {(side + 1) ** 2}, or mode "1d".'
+        )
+    grid = (side, side) if mode == "2d" else (1, size)
+    given = parse_plan(plan)
+
+    def layout(inner: Stage, index: ModelIndex | None, policy: Policy) -> Policy:
+        ours = policy.mesh.with_grid(*grid)
+        if index is None or size == 1:
+            return inner(index, replace(policy, mesh=ours))
+        roles = layer_roles(index, given)
+        if not roles:
+            warnings.warn(
+                f"tp={size} found no Linear, Conv1D or Embedding to split, so it saves nothing.", stacklevel=2
+            )
+        splits, pairs = splits_and_pairs(index, roles, ours)
+        return inner(index, replace(policy, mesh=ours, splits=splits, pairs=pairs))
+
+    settings: dict[str, Any] = {"size": size, "mode": mode}
+    if plan:
+        settings["plan"] = dict(plan)
+    return Transform("tensor_parallel", settings=settings, depth=-80, layout=layout, prepare=_prepare, bind=_bind)
+
+
+def _prepare(inner: Stage, model: Any, layout: Layout) -> Any:
+    """Between a column layer and its row layer, activations stay split."""
+    modules = ModelIndex(model).modules
+    for pair in layout.policy.pairs:
+        pair.install(modules, layout.mesh)
+    return inner(model, layout)
+
+
+def _bind(inner: Stage, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
+    """The model sees each split weight as a whole one, which multiplies in parallel and is gathered for other uses."""
+    weights = inner(binding, values)
+    grid = Grid(binding.layout.mesh, binding.collectives.sequencer)
+    for weight in binding.layout.weights:
+        if weight.split and binding.is_within_reach(weight):
+            whole = weights[weight.index] = SplitWeight.over(weights[weight.index], weight, grid)
+            if whole.requires_grad:
+                own_part = functools.partial(split.take, split=weight.split, cell=grid.mesh.cell)
+                binding.collector.watch(weight, whole, own_part)
+    return weights
+
+
+def _size(mesh: DeviceMesh) -> int:
+    names = mesh.mesh_dim_names or ()
+    if mesh.mesh.flatten().tolist() != list(range(mesh.size())) or "tp" in names[:-1]:
+        raise ConfigError(
+            'The mesh must hold all ranks in order with "tp" last, since consecutive ranks form a tensor-parallel '
+            "group. Make it with fmpt.mesh(dp=, tp=)."
+        )
+    return 1 if names and set(names) <= {"dp", "pp"} else mesh.shape[-1]

@@ -1,0 +1,127 @@
+"""Split layers in a form that `torch.compile` can trace: plain tensors, and the grid's exchanges as custom operators.
+
+An operator holds a whole exchange, whose result every rank uses. So the compiler cannot drop one on some ranks only.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fmpt.sharding.collectives import summa
+from fmpt.sharding.collectives.grid import Grid
+from fmpt.sharding.collectives.split_weight import Matrix, part_of, rows_of
+from fmpt.sharding.comm.mesh import Mesh
+from fmpt.sharding.layout.split import Cut
+from fmpt.step.call import current
+from fmpt.transforms.tensor_parallel.pairs import out_dim
+
+_TRANSPOSES = {"fan_out": "sum", "sum": "fan_out", "take": "join", "join": "take"}
+
+
+class TracedPart:
+    """Stands for a `SplitWeight` in a `Matrix`."""
+
+    def __init__(self, leaf: Tensor, cuts: dict[int, Cut], mesh: Mesh, reseeds: bool) -> None:
+        register_operators()
+        self.leaf, self.cuts, self.grid = leaf, cuts, TracedGrid(mesh, reseeds)
+
+    def local(self) -> Tensor:
+        return self.leaf
+
+
+def whole_in_and_out(layer: nn.Module, x: Tensor) -> Tensor:
+    """The forward of a split layer that is in no pair."""
+    matrix: Any = Matrix(part_of(layer, "weight"), out_dim(layer))
+    return matrix.collect(matrix.times(matrix.spread(rows_of(x))), x.shape[:-1], layer.bias)
+
+
+class TracedGrid:
+    def __init__(self, mesh: Mesh, reseeds: bool) -> None:
+        self.shape, self.cell, self.reseeds = mesh.grid, mesh.cell, reseeds
+
+    def fan_out(self, x: Tensor, axis: int) -> Tensor:
+        return torch.ops.fmpt.exchange(x, "fan_out", 0, axis, 1, [1])
+
+    def sum(self, x: Tensor, axis: int) -> Tensor:
+        return torch.ops.fmpt.exchange(x, "sum", 0, axis, 1, [1])
+
+    def take(self, x: Tensor, cut: Cut) -> Tensor:
+        return torch.ops.fmpt.exchange(x, "take", cut.dim, cut.axis, cut.parts, cut.sections)
+
+    def join(self, x: Tensor, cut: Cut) -> Tensor:
+        return torch.ops.fmpt.exchange(x, "join", cut.dim, cut.axis, cut.parts, cut.sections)
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.ops.fmpt.summa(a, b, "ab")
+
+    def reseed(self, x: Tensor, key: Tensor, cell: Sequence[int]) -> Tensor:
+        return torch.ops.fmpt.reseed(x, key, cell)
+
+
+def _grid() -> Grid:
+    call = current.get()
+    return Grid(call.layout.mesh, call.collectives.sequencer)
+
+
+def _exchange(x: Tensor, kind: str, dim: int, axis: int, parts: int, sections: Sequence[int]) -> Tensor:
+    if kind == "fan_out" or (kind == "sum" and not x.numel()):  # an operator may not return its argument
+        return x.clone(memory_format=torch.contiguous_format)
+    if kind == "sum":
+        return _grid().sum(x, axis).contiguous()
+    return getattr(_grid(), kind)(x, Cut(dim, axis, parts, tuple(sections)))
+
+
+def _exchanged_shape(x: Tensor, kind: str, dim: int, axis: int, parts: int, sections: Sequence[int]) -> Tensor:
+    shape = list(x.shape)
+    if kind == "take":
+        shape[dim] = sum((section + parts - 1) // parts for section in sections)
+    elif kind == "join":
+        shape[dim] = sum(sections)
+    return x.new_empty(shape)
+
+
+def _note_exchange(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    _, ctx.kind, *ctx.cut = inputs
+
+
+def _exchange_back(ctx: Any, grad: Tensor) -> tuple:
+    return torch.ops.fmpt.exchange(grad, _TRANSPOSES[ctx.kind], *ctx.cut), None, None, None, None, None
+
+
+def _summa(a: Tensor, b: Tensor, kind: str) -> Tensor:
+    return summa.PRODUCTS[kind](_grid(), a, b)
+
+
+def _summa_shape(a: Tensor, b: Tensor, kind: str) -> Tensor:
+    return a.new_empty(a.shape[kind == "a_tb"], b.shape[kind != "ab_t"])
+
+
+def _note_summa(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _summa_back(ctx: Any, grad: Tensor) -> tuple:
+    a, b = ctx.saved_tensors
+    return torch.ops.fmpt.summa(grad, b, "ab_t"), torch.ops.fmpt.summa(a, grad, "a_tb"), None
+
+
+def _reseed(x: Tensor, key: Tensor, cell: Sequence[int]) -> Tensor:
+    return Grid.reseed(x, key, cell).clone()
+
+
+@functools.cache
+def register_operators() -> None:
+    for name, run, shape, note, back in [
+        ("exchange", _exchange, _exchanged_shape, _note_exchange, _exchange_back),
+        ("summa", _summa, _summa_shape, _note_summa, _summa_back),
+    ]:
+        operator = torch.library.custom_op(f"fmpt::{name}", run, mutates_args=())  # type: ignore[call-overload]
+        operator.register_fake(shape)
+        operator.register_autograd(back, setup_context=note)
+    # As a random operator, it keeps its place among the draws of a graph.
+    reseed = torch.library.custom_op("fmpt::reseed", _reseed, mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
+    reseed.register_fake(lambda x, key, cell: torch.empty_like(x))
+    reseed.register_autograd(lambda ctx, grad: (grad, None, None))

@@ -1,0 +1,86 @@
+import os
+import signal
+
+import pytest
+import torch
+
+import fmpt
+from fmpt.callbacks import early_stopping, keep_best, reduce_on_plateau
+from tests import models
+from tests.oracle import same_bits
+from tests.ranks import on, rank
+
+SCORES = [0.1, 0.5, 0.4, 0.6, 0.6, float("nan"), 0.2, 0.3, 0.9, 0.9]  # after every second call
+
+
+def fitted(callbacks, score=lambda state: {"f1": SCORES[int(state.calls) // 2 - 1]}, **options):
+    torch.manual_seed(0)
+    step = fmpt.build_step(models.mse, zero=2, donate=True, optimizer=fmpt.optim.sgd(1e-2))
+    options = {"steps": 20, "shard": True, "validation": score, "validate_every": 2, "progress": False} | options
+    return fmpt.fit(step, step.init(models.mlp()), models.points(), callbacks=callbacks, **options)
+
+
+def all_three(folder):
+    plateau = reduce_on_plateau("f1", "max", factor=0.5, patience=2)
+    return [plateau, keep_best(folder, "f1", "max"), early_stopping("f1", "max", patience=4)]
+
+
+@pytest.mark.any_device
+@pytest.mark.sweep(every=2)
+def test_the_built_in_ones_steer_and_survive_any_stop(tmp_path):
+    def run():
+        want, history = fitted(all_three(tmp_path / "best"))
+        assert history["lr"] == pytest.approx([1e-2] * 12 + [5e-3] * 4) and want.lr_factor == 0.25
+        best = fmpt.load(tmp_path / "best", want)
+        assert best.calls == fmpt.read_meta(tmp_path / "best")["call"] == 8
+
+        def terminated_at_the_last_moment(state):
+            if int(state.calls) in waiting and rank() == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+            waiting.discard(int(state.calls))
+            fmpt.predict(state, lambda model, batch: model(batch["x"]), models.points())
+            return {"f1": SCORES[int(state.calls) // 2 - 1]}
+
+        waiting, options = {8, 12, 16}, {"checkpoint": tmp_path / "run", "checkpoint_every": 5}
+        while waiting:
+            with pytest.raises(SystemExit):
+                fitted(all_three(tmp_path / "again"), terminated_at_the_last_moment, **options)
+        for _ in range(2):  # a run that was stopped stays so
+            state, resumed = fitted(all_three(tmp_path / "again"), **options)
+            assert same_bits(state, want) and resumed["loss"] == history["loss"]
+        assert same_bits(fmpt.load(tmp_path / "again", want), best)
+        assert len(fitted([], **options)[1]) == 20
+
+    on(2, run)
+
+
+def test_a_users_callback_sees_each_call_keeps_a_memory_and_stops_all_ranks(tmp_path):
+    def run():
+        def count(run):
+            assert run.metrics["call"] == run.calls == run.state.calls and run.validated == (run.calls % 2 == 0)
+            run.memory["losses"] = [*run.memory.get("losses", []), run.metrics["loss"]]
+            seen[:] = run.memory["losses"]
+            if rank() == 1 and run.calls == 6:
+                run.stop()
+
+        seen = []
+        fitted([count], steps=4, checkpoint=tmp_path)
+        assert fitted([count], checkpoint=tmp_path)[1]["loss"] == seen and len(seen) == 6
+
+    on(2, run)
+
+
+def test_mistakes_are_named_on_every_rank():
+    def run():
+        for callback, options, message in [
+            (early_stopping("accuracy"), {}, "watches metric='accuracy', and the validation gives f1"),
+            (early_stopping(), {"validation": None}, "Pass validation="),
+            (lambda run: run.state, {}, "Assign to run.state"),
+            (lambda run: rank() or run.memory.update(x=torch.ones(1)), {}, "must be JSON"),
+            (lambda run: setattr(run, "state", None), {}, "takes a State"),
+            (len, {"validation": lambda state: 0.5, "validate_every": 1}, "Return a dict of numbers"),
+        ]:
+            with pytest.raises(fmpt.Error, match=message):
+                fitted([callback], **options)
+
+    on(2, run)
