@@ -43,7 +43,7 @@ def own_rows(piece):
 WORKLOADS = {"ragged": ragged, "16x128": functools.partial(full, 16, 128)}
 
 
-def peers(workload, zero, steps):
+def peers(plan, zero, steps):
     """Each is `make(model, accum, amp)`."""
 
     def front_end(make, **more):
@@ -52,7 +52,7 @@ def peers(workload, zero, steps):
     if dist.get_world_size() > 1:
         return {name: make for name, make in trainers.at_level(2, zero).items() if name != "fmpt"}
     found = {"stock loop": trainers.autocast, "compiled loop": trainers.compiled}
-    if workload == "ragged":
+    if plan == "ragged":
         found |= {"tuned loop": trainers.tuned, "Trainer": front_end(front_ends.trainer)}
         if importlib.util.find_spec("trl"):
             found["TRL"] = front_end(front_ends.sft_trainer)
@@ -62,14 +62,14 @@ def peers(workload, zero, steps):
     return found
 
 
-def measure(model, workload, zero, options):
+def measure(model, plan, zero, options):
     """Each round has a new batch, which is the same for all trainers."""
     generator = torch.Generator().manual_seed(0)
-    steps = [WORKLOADS[workload](generator) for _ in range(options.rounds + 2)]
+    steps = [WORKLOADS[plan](generator) for _ in range(options.rounds + 2)]
     if dist.get_world_size() > 1:  # the ranks share the same work
         steps = [fmpt.Microbatches(map(own_rows, step)) for step in steps]
     steps = [steps[0]] * WARM_UP + steps
-    makers = {"fmpt": functools.partial(OURS, zero=zero), **peers(workload, zero, steps)}
+    makers = {"fmpt": functools.partial(OURS, zero=zero), **peers(plan, zero, steps)}
     amp = "bf16" if options.dtype == "bf16" else None
     runs = {
         name: make(common.build(model), len(steps[0]), amp)
@@ -81,7 +81,7 @@ def measure(model, workload, zero, options):
     turns = {name: functools.partial(next, map(train, steps[WARM_UP:])) for name, train in runs.items()}
     seconds = common.interleaved(turns, options.rounds, repeats=1)
     ratios = {name: common.ratio(seconds, name, "fmpt") for name in seconds}
-    case = [model, workload, str(dist.get_world_size()), str(zero)]
+    case = [model, plan, str(dist.get_world_size()), str(zero)]
     return [[*case, name, common.spread(seconds[name]), f"{ratios[name]:.2f}x"] for name in seconds]
 
 
@@ -108,11 +108,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--without", nargs="+", default=[], metavar="TRAINER")
     options = parser.parse_args()
-    cases = [(1, workload, 0) for workload in WORKLOADS if workload in options.parts]
+    cases = [(1, plan, 0) for plan in WORKLOADS if plan in options.parts]
     cases += [(2, "ragged", zero) for zero in (2, 3) if "sharded" in options.parts]
     rows, header = [], ["model", "workload", "ranks", "zero", "trainer", "ms", "of fmpt's time"]
-    for (ranks, workload, zero), model in itertools.product(cases, options.models):
-        rows += fmpt.launch(measure, ranks, (model, workload, zero, options))
+    for (ranks, plan, zero), model in itertools.product(cases, options.models):
+        rows += fmpt.launch(measure, ranks, (model, plan, zero, options))
         common.publish("finetune", rows, header, rows)  # each time, since the whole takes half an hour
     if "memory" in options.parts:
         os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or the worker's freed memory would stay resident

@@ -21,7 +21,7 @@ def measure(zero, timed):
     before = common.memory_now()
     train = trainers.ours(model, 2, zero=zero)
     first = float(train(ids))
-    with mock.patch.object(Group, "gather", autospec=True, side_effect=Group.gather) as gather:
+    with mock.patch.object(Group, "all_gather_into", autospec=True, side_effect=Group.all_gather_into) as gather:
         second = float(train(ids))
     assert second < first, "the loss did not fall"
     gathered = sum(call.args[1].numel() for call in gather.call_args_list) / count

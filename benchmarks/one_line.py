@@ -90,11 +90,11 @@ def hugging_face(model, steps, how, clock):
     trainer.train()
 
 
-def train(front_end, model, workload, how, count, clock):
+def train(front_end, model, plan, how, count, clock):
     warnings.simplefilter("ignore")
     os.environ["MASTER_ADDR"] = "127.0.0.1"
     generator = torch.Generator().manual_seed(0)
-    steps = [WORKLOADS[workload](generator) for _ in range(count)]
+    steps = [WORKLOADS[plan](generator) for _ in range(count)]
     common.share_fmpts_scheduling()
     products = trainers.products(None if isinstance(how, dict) else "bf16")
     with tempfile.TemporaryDirectory() as folder, products:
@@ -111,18 +111,18 @@ CASES = [  # the model, workload, ranks, fmpt's keywords, the front end's own wa
 ]
 
 
-def measure(front_end, model, workload, ranks, keywords, peer, count, steps_a_turn, runs):
+def measure(front_end, model, plan, ranks, keywords, peer, count, steps_a_turn, runs):
     """A row of the table."""
     ours, theirs = [], []
     for run in range(runs):
         sides = [(ours, keywords), (theirs, peer)][:: 1 if run % 2 else -1]
-        programs = [functools.partial(train, front_end, model, workload, how, count * steps_a_turn) for _, how in sides]
+        programs = [functools.partial(train, front_end, model, plan, how, count * steps_a_turn) for _, how in sides]
         for (found, _), seconds in zip(sides, turns.in_turns(programs, ranks, steps_a_turn), strict=True):
             found += seconds
     our_time, their_time = (f"{statistics.median(each) * 1e3:.0f}" for each in (ours, theirs))
     low, median, high = statistics.quantiles(np.divide(theirs, ours))
     ratio = f"{median:.2f}x ({low:.2f}-{high:.2f})"
-    return [front_end.__name__, workload, str(ranks), str(keywords), our_time, f"{peer} {their_time}", ratio]
+    return [front_end.__name__, plan, str(ranks), str(keywords), our_time, f"{peer} {their_time}", ratio]
 
 
 def main():

@@ -9,7 +9,7 @@ from benchmarks import common
 from fmpt.ops import kernels
 from fmpt.ops.codecs import CORRECTIONS, MOMENTS
 from fmpt.ops.operands import TILE, Coefficients, Rule, Settings, Update
-from fmpt.ops.stored import Form
+from fmpt.ops.stored import BufferSpec
 from fmpt.runtime.pool import zeros
 from fmpt.sharding.comm.devices import compute_device
 
@@ -28,7 +28,9 @@ def main():
     one, ones = torch.ones((), device=device), torch.ones(WEIGHTS, device=device)
     rows = torch.tensor([Settings(1, 0.01, 0.9, 0.999, 1e-8).row()] * WEIGHTS, dtype=torch.float64, device=device)
     table, max_norm = Coefficients(one, one / 1000, ones.bool(), ones.long(), rows), 1e9
-    coded = [Form(SIZE, torch.float32, device, codec).make(zeros) for codec in (CORRECTIONS[24], *MOMENTS.values())]
+    coded = [
+        BufferSpec(SIZE, torch.float32, device, codec).make(zeros) for codec in (CORRECTIONS[24], *MOMENTS.values())
+    ]
     coded[0] = dataclasses.replace(coded[0], base=master.bfloat16())
     compact = Update(tiles, grad, tuple(coded), tuple(coded), coded[0].base)
 

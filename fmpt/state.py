@@ -17,7 +17,7 @@ from fmpt.runtime.immutable import Frozen, refuse_change
 from fmpt.runtime.interrupts import uninterrupted
 from fmpt.runtime.scaler import Scaler
 from fmpt.sharding.comm.group import ALONE
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout import masters
 from fmpt.sharding.layout.conform import conform, masters_following
 from fmpt.sharding.layout.flat import Flat, is_flat
@@ -241,9 +241,9 @@ def is_alive(state: State) -> bool:
     return True
 
 
-def take_over(donated: State, heir: State) -> None:
+def become(donated: State, latest_state: State) -> None:
     """The one change that a state ever undergoes, and only when it could no longer be read."""
-    vars(donated).update(vars(heir))
+    vars(donated).update(vars(latest_state))
 
 
 def donate(state: State) -> None:
@@ -311,7 +311,7 @@ def _republished(state: State) -> State:
         form = forms[bucket.index]
         return form.make(pool.zeros) if form.codec else given[bucket.index]
 
-    with Agreement(layout.mesh.world if layout.gathers_new_weights else ALONE, "state.replace"):
+    with Vote(layout.mesh.world if layout.gathers_new_weights else ALONE, "state.replace"):
         params = masters.blank_params(layout, frozen=state.params)
         master = masters.over(params, separate)
         for target, values in zip(master.stored, given, strict=True):

@@ -26,14 +26,14 @@ def counted():
         return method
 
     names = [
-        "poll",
+        "all_reduce_host",
         "announce",
-        "gather",
+        "all_gather_into",
         "scatter",
         "exchange",
         "reduce_scatter",
         "all_reduce",
-        "stack",
+        "all_gather",
         "sum",
         "broadcast",
     ]

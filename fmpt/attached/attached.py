@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from fmpt import optim
-from fmpt.attached.live_model import Home
-from fmpt.attached.optimizer import as_torchs, following, form_of, group_numbers, with_masters, with_torchs
-from fmpt.attached.parameters import Loan
+from fmpt.attached.live_model import LiveModel
+from fmpt.attached.optimizer import following, form_of, group_numbers, to_torch_state, with_masters, with_torch_state
+from fmpt.attached.parameters import AttachedWeights
 from fmpt.build import build_step
 from fmpt.errors import ConfigError, RankError, StateError, require_flag, require_function, require_kind, require_number
 from fmpt.model.blocks import OUTSIDE, by_block
@@ -25,7 +25,7 @@ from fmpt.pretrained.adapters import Adapted
 from fmpt.runtime.batch import Microbatches, require_batches
 from fmpt.runtime.interrupts import uninterrupted
 from fmpt.sharding.comm.devices import as_current
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout.layout import dtype_name
 from fmpt.state import State, layout_of, template_of, with_fields
 from fmpt.step import gradients, init
@@ -68,7 +68,7 @@ class Attached:
             raise ConfigError("attach takes one batch at a time, so none of its transforms may wrap `gradients`.")
         if recipe.mesh().stages > 1:
             raise ConfigError("attach takes one batch at a time, so a pipeline could not fill. Use zero=3 or tp=.")
-        self._loan: Loan | None = None
+        self._weights: AttachedWeights | None = None
         self._kept: dict[str, Any] = {}
         self._window: Window | None = None
         self._grads: Grads | None = None
@@ -76,33 +76,33 @@ class Attached:
 
     @property
     def state(self) -> State:
-        if self._loan is not None:
-            self._loan.take_in_writes()
+        if self._weights is not None:
+            self._weights.take_in_writes()
         return self._state
 
     @state.setter
     def state(self, state: State) -> None:
-        if self._loan is not None:
-            self._loan.take_in_writes()  # or reads would go on seeing what was handed out
+        if self._weights is not None:
+            self._weights.take_in_writes()  # or reads would go on seeing what was handed out
         self._state = state
 
     @property
     def is_attached(self) -> bool:
-        return self._loan is not None
+        return self._weights is not None
 
     @uninterrupted
     def reattach(self) -> None:
         """After `detach`: take the model's weights as they are now. The optimizer's moments go on."""
         if self.is_attached:
             return
-        home, weights = Home(self._model), ModelIndex(self._model).weights
+        live, weights = LiveModel(self._model), ModelIndex(self._model).weights
         self._names = {id(weight): name for name, weight in reversed(weights.items())}
         self._step, trained = self._built([name for name, weight in weights.items() if weight.requires_grad])
-        with home.as_ordinary(), warnings.catch_warnings():
+        with live.as_ordinary(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The model is in eval mode")  # the front end sets the mode
-            template = Template.at_home(home, self._model)
+            template = Template.of_live_model(live, self._model)
             self.state = init.init(recipe_of(self._step), self._model, None, None, trained.__contains__, template)
-        self._loan = Loan(home, lambda: self._state, may_write=self._keywords["donate"])
+        self._weights = AttachedWeights(live, lambda: self._state, may_write=self._keywords["donate"])
         self._form = self._present_form()
         kept, self._kept = self._kept, {}
         if kept.pop("layout", None) == layout_of(self.state):
@@ -113,13 +113,13 @@ class Attached:
     @uninterrupted
     def detach(self) -> None:
         """Give the model its weights back, whole and in host memory."""
-        if self._loan is None:
+        if self._weights is None:
             return
-        with self._agreement("attached.detach"):
+        with self._vote("attached.detach"):
             pass
-        self._loan.give_back()
+        self._weights.restore()
         self._kept = {"layout": layout_of(self.state), **{name: getattr(self.state, name) for name in _CARRIED}}
-        self._loan = self._window = self._grads = None
+        self._weights = self._window = self._grads = None
         del self._state, self._step
 
     @uninterrupted
@@ -145,12 +145,12 @@ class Attached:
                 raise
         if grads is not None:
             self._grads = belonging_to(self.state, grads)
-            self._require_loan().put_buffers(effects_of(grads).buffers)  # rank 0's
+            self._require_attached().put_buffers(effects_of(grads).buffers)  # rank 0's
 
     @uninterrupted
     def step(self) -> Metrics | None:
         """Clip and apply what `backward` has added up, at the optimizer's present settings. None if it has not run."""
-        self._require_loan()
+        self._require_attached()
         if self._grads is None and self._window is not None and self._window.calls:
             self.backward(torch.as_tensor, Microbatches([]))  # closes the window, and calls nothing
         grads, window, self._grads, self._window = self._grads, self._window, None, None
@@ -164,14 +164,14 @@ class Attached:
     def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`fn(*args, **kwargs)`, in which the model can be run, without gradients and in the state's precision."""
         require_function("fn", fn, "the arguments that follow")
-        if self._require_loan().is_in_a_call:
+        if self._require_attached().is_in_a_call:
             return fn(*args, **kwargs)
         with self._watched(fn) as watched:
             return apply(self.state, lambda model: watched(*args, **kwargs))
 
     def regrouped(self, batches: Sequence[Any]) -> list[Any]:
         """One step's batches as `unpad` would regroup them, and as many. It needs no other rank."""
-        self._require_loan()
+        self._require_attached()
         require_batches("batches", batches)
         return list(recipe_of(self._step).microbatches(template_of(self.state).index, Microbatches(batches)))
 
@@ -180,37 +180,39 @@ class Attached:
 
         With `base=False`, the frozen blocks under a PEFT adapter are not gathered.
         """
-        loan = self._require_loan()
-        with self._agreement("attached.whole_weights"):
+        attached_weights = self._require_attached()
+        with self._vote("attached.whole_weights"):
             require_flag("base", base)
             left_out = set() if base else self._under_the_adapter()
-        wanted = [name for name in loan.parameters if name not in left_out and layout_of(self.state).is_spread]
-        return loan.gathering(wanted)
+        wanted = [
+            name for name in attached_weights.parameters if name not in left_out and layout_of(self.state).is_spread
+        ]
+        return attached_weights.gathering(wanted)
 
     @uninterrupted
     def optimizer_state_dict(self, *, keep: bool = True) -> dict[str, Any]:
         """What `optimizer.state_dict()` would be without fmpt. A rank that will not save it need not `keep` it."""
-        loan, optimizer = self._require_loan(), self._require_optimizer()
+        attached_weights, optimizer = self._require_attached(), self._require_optimizer()
         self._follow_the_optimizer()
-        with self._agreement("attached.optimizer_state_dict"):
+        with self._vote("attached.optimizer_state_dict"):
             require_flag("keep", keep)
-            narrow = {name for name, parameter in loan.parameters.items() if parameter.itemsize < 4}
-        return optimizer.state_dict() | as_torchs(self.state, self._numbers(), narrow, keep)
+            half = {name for name, parameter in attached_weights.parameters.items() if parameter.itemsize < 4}
+        return optimizer.state_dict() | to_torch_state(self.state, self._numbers(), half, keep)
 
     @uninterrupted
     def load_optimizer_state_dict(self, saved: Mapping[str, Any]) -> None:
         """As `optimizer.load_state_dict`, for a dict that was made with fmpt or without."""
-        self._require_loan()
+        self._require_attached()
         if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
             raise ConfigError('saved must be an optimizer\'s state_dict, with the keys "state" and "param_groups".')
         self._require_optimizer().load_state_dict({"state": {}, "param_groups": saved["param_groups"]})
         self._follow_the_optimizer()
-        self.state = with_torchs(self.state, self._numbers(), saved)
+        self.state = with_torch_state(self.state, self._numbers(), saved)
 
-    def _require_loan(self) -> Loan:
-        if self._loan is None:
+    def _require_attached(self) -> AttachedWeights:
+        if self._weights is None:
             raise StateError("The model has been detached. Call reattach() first.")
-        return self._loan
+        return self._weights
 
     def _require_optimizer(self) -> torch.optim.Optimizer:
         if self.optimizer is None:
@@ -232,23 +234,23 @@ class Attached:
         return build_step(_run, *self._transforms, **keywords), trained
 
     def _present_form(self) -> tuple:
-        return self._require_loan().asking_for_gradients(), self.optimizer and form_of(self.optimizer)
+        return self._require_attached().asking_for_gradients(), self.optimizer and form_of(self.optimizer)
 
     def _follow_the_optimizer(self) -> None:
         """Callbacks freeze and thaw weights, and add groups."""
-        loan, form = self._require_loan(), self._present_form()
+        attached_weights, form = self._require_attached(), self._present_form()
         self._require_optimizer()
         if form == self._form:
             return
         step, trained = self._built(form[0])
         changing = trained.symmetric_difference(self.state.master)
-        values = loan.wholes(name for name in loan.parameters if name in changing)
+        values = attached_weights.full_tensors(name for name in attached_weights.parameters if name in changing)
         with as_current(layout_of(self.state).device):
             state = step.init(self.state, trainable=trained.__contains__)
         self.state = with_masters(state, {name: values[name] for name in values if name in trained})
         self._step, self._form = step, form
-        loan.exact = {name: exact for name, exact in loan.exact.items() if name not in trained}
-        loan.keep_exact(values)
+        attached_weights.exact = {name: exact for name, exact in attached_weights.exact.items() if name not in trained}
+        attached_weights.keep_exact(values)
 
     def _under_the_adapter(self) -> set[str]:
         template = template_of(self.state)
@@ -258,9 +260,9 @@ class Attached:
         return set(Adapted(template).names.values()) - set(outside) - set(self.state.master)
 
     @contextlib.contextmanager
-    def _agreement(self, call: str) -> Iterator[None]:
+    def _vote(self, call: str) -> Iterator[None]:
         layout = layout_of(self.state)
-        with Agreement(layout.mesh.world, call) if layout.is_spread else contextlib.nullcontext():
+        with Vote(layout.mesh.world, call) if layout.is_spread else contextlib.nullcontext():
             yield
 
     @contextlib.contextmanager
@@ -297,10 +299,10 @@ class Attached:
 
     def detach_after_an_error(self) -> None:
         """`detach`, if the other ranks come to it too. Else the model's weights stay in `state`."""
-        if self._loan is None:
+        if self._weights is None:
             return
         with contextlib.suppress(RankError, StateError):
-            with self._hanging_up() as timer, self._agreement("attached.detach_after_an_error"):
+            with self._hanging_up() as timer, self._vote("attached.detach_after_an_error"):
                 timer()
             self.detach()
 

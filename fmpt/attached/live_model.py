@@ -17,11 +17,11 @@ from fmpt.model.bitsandbytes import ordinary_for_now
 from fmpt.model.index import ModelIndex
 from fmpt.runtime import rng
 from fmpt.runtime.lazy.source import changed_in_place
-from fmpt.runtime.scopes import NOTHING, Scope, shadowed
+from fmpt.runtime.scopes import NOTHING, Scope, patched
 from fmpt.sharding.layout.layout import Layout
 
 
-class Home:
+class LiveModel:
     """Where the calls on an attached state run. During one, `bound` has its weights by name."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -29,23 +29,23 @@ class Home:
         self.as_ordinary = ordinary_for_now(model)
         self.bound: Mapping[str, Tensor] = {}
 
-    def working_copy(self, layout: Layout, prepare: Callable[[Any, Layout], Any]) -> "OwnModel":
+    def working_copy(self, layout: Layout, prepare: Callable[[Any, Layout], Any]) -> "_PreparedLiveModel":
         with self.as_ordinary():
-            return OwnModel(self, layout, prepare)
+            return _PreparedLiveModel(self, layout, prepare)
 
 
-class OwnModel:
+class _PreparedLiveModel:
     """Has the interface of a `WorkingCopy`. What `prepare` does to the model is in force only during a call."""
 
-    def __init__(self, home: Home, layout: Layout, prepare: Callable[[Any, Layout], Any]) -> None:
-        self._home, self._layout, self._unprepared = home, layout, ModelIndex(home.model)
-        self._prepared = _recorded(self._unprepared, lambda: prepare(home.model, layout))
+    def __init__(self, live: LiveModel, layout: Layout, prepare: Callable[[Any, Layout], Any]) -> None:
+        self._live, self._layout, self._unprepared = live, layout, ModelIndex(live.model)
+        self._prepared = _recorded(self._unprepared, lambda: prepare(live.model, layout))
         with self._as_prepared():
-            self.index = ModelIndex(home.model)
-        slots = [slot for slot in self._unprepared.weight_slots() if slot.name in layout.named]
-        self._slots = [(own_parameters(slot.module), slot.key, layout.named[slot.name].index) for slot in slots]
+            self.index = ModelIndex(live.model)
+        refs = [ref for ref in self._unprepared.weight_refs() if ref.name in layout.named]
+        self._refs = [(own_parameters(ref.module), ref.key, layout.named[ref.name].index) for ref in refs]
         self._names = [weight.name for weight in layout.weights]
-        self._buffer_slots = list(self._unprepared.buffer_slots())
+        self._buffer_refs = list(self._unprepared.buffer_refs())
         self._replaced: int | None = None
         self.checked: weakref.WeakSet[Any] = weakref.WeakSet()
         self.hooked: tuple[object, set[str]] = None, set()
@@ -54,16 +54,16 @@ class OwnModel:
     def call(
         self, function: Callable[[Any], Any], weights: Sequence[Tensor], buffers: Mapping[str, Tensor], edits: Edits
     ) -> Any:
-        with self._home.as_ordinary(), self._as_prepared():
-            before = [owner[key] for owner, key, _ in self._slots]
-            for owner, key, at in self._slots:
+        with self._live.as_ordinary(), self._as_prepared():
+            before = [owner[key] for owner, key, _ in self._refs]
+            for owner, key, at in self._refs:
                 owner[key] = weights[at]
-            self._home.bound, self._replaced = dict(zip(self._names, weights, strict=True)), None
+            self._live.bound, self._replaced = dict(zip(self._names, weights, strict=True)), None
             try:
-                return function(self._home.model)
+                return function(self._live.model)
             finally:
-                self._home.bound = {}
-                for (owner, key, at), original in zip(self._slots, before, strict=True):
+                self._live.bound = {}
+                for (owner, key, at), original in zip(self._refs, before, strict=True):
                     if owner.get(key) is not weights[at] and owner.get(key) is not original:
                         self._replaced = at
                     owner[key] = original
@@ -82,7 +82,7 @@ class OwnModel:
         return contextlib.nullcontext(lambda key: None)
 
     def buffers(self) -> dict[str, Any]:
-        return {slot.name: own_buffers(slot.module).get(slot.key) for slot in self._buffer_slots}
+        return {ref.name: own_buffers(ref.module).get(ref.key) for ref in self._buffer_refs}
 
     def edits(self, old: Edits, layout: Layout, is_weight: Callable[[Tensor], bool]) -> Edits:
         if self._replaced is not None:
@@ -96,7 +96,7 @@ class OwnModel:
     def _as_prepared(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for owner, changes in self._prepared:
-                stack.enter_context(shadowed(owner, changes))
+                stack.enter_context(patched(owner, changes))
             yield
 
 

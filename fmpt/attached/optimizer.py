@@ -130,12 +130,12 @@ def _require_rebuildable(optimizer: torch.optim.Optimizer, arguments: dict[str, 
     )
 
 
-def as_torchs(state: State, numbers: Mapping[str, int], narrow: Collection[str], keep: bool) -> dict[str, Any]:
-    """`numbers` has each weight's place in the optimizer. The masters of the `narrow` ones are kept too. Collective."""
+def to_torch_state(state: State, numbers: Mapping[str, int], half: Collection[str], keep: bool) -> dict[str, Any]:
+    """`numbers` has each weight's place in the optimizer. The masters of the `half` ones are kept too. Collective."""
     counts = dict(zip(state.master, state.opt_state[COUNT].tolist(), strict=True))
     slots: dict[str, dict[str, Tensor]] = {name: {} for name, count in counts.items() if count}
     for key, moment in state.opt_state.items():
-        for name, whole in _wholes(moment, slots) if is_flat(moment) else ():
+        for name, whole in _full_tensors(moment, slots) if is_flat(moment) else ():
             if keep:
                 slots[name][key] = whole.to(HOST, copy=True)
     for name, own in slots.items():
@@ -145,23 +145,23 @@ def as_torchs(state: State, numbers: Mapping[str, int], narrow: Collection[str],
     ours = {name: getattr(state, name).item() for name in _COUNTERS}
     ours["counts"] = {numbers[name]: count for name, count in counts.items()}
     ours["masters"] = {
-        numbers[name]: whole.to(HOST, copy=True) for name, whole in _wholes(state.master, narrow) if keep
+        numbers[name]: whole.to(HOST, copy=True) for name, whole in _full_tensors(state.master, half) if keep
     }
     if layout_of(state).policy.loss_scale is None:
         ours["scaler"] = {key: value.item() for key, value in state.scaler._asdict().items()}
     return {"state": {numbers[name]: own for name, own in slots.items() if own}, OURS: ours}
 
 
-def _wholes(source: Flat, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+def _full_tensors(source: Flat, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
     for bucket in source.layout.trainable:
         if codec_of(source.stored[bucket.index]) != NOTHING and any(name in names for name in bucket.names):
-            yield from ((weight.name, whole) for weight, whole in source.wholes(bucket) if weight.name in names)
+            yield from ((weight.name, whole) for weight, whole in source.full_tensors(bucket) if weight.name in names)
 
 
-def with_torchs(state: State, numbers: Mapping[str, int], saved: Mapping[str, Any]) -> State:
+def with_torch_state(state: State, numbers: Mapping[str, int], saved: Mapping[str, Any]) -> State:
     """Writes into the moments of `state`. Collective."""
     layout, ours = layout_of(state), saved.get(OURS, {})
-    wholes = {name: dict(own) for name, own in state.opt_state.get(WHOLE, {}).items()}
+    full_tensors = {name: dict(own) for name, own in state.opt_state.get(WHOLE, {}).items()}
     counts = []
     for name, slots in slots_in(layout, state.opt_state).items():
         own = _by_slot(saved["state"].get(numbers[name], {}))
@@ -177,10 +177,10 @@ def with_torchs(state: State, numbers: Mapping[str, int], saved: Mapping[str, An
             if slot.shape is None:
                 state.opt_state[key].fill(layout.named[name], values.__getitem__)
             else:
-                wholes[name][key] = values.to(wholes[name][key], copy=True)
+                full_tensors[name][key] = values.to(full_tensors[name][key], copy=True)
     opt_state = {**state.opt_state, COUNT: state.opt_state[COUNT].new_tensor(counts)}
-    if wholes:
-        opt_state[WHOLE] = Frozen({name: Frozen(own) for name, own in wholes.items()})
+    if full_tensors:
+        opt_state[WHOLE] = Frozen({name: Frozen(own) for name, own in full_tensors.items()})
     changes = {name: ours[name] for name in _COUNTERS if name in ours}
     if "scaler" in ours and layout.policy.loss_scale is None:
         changes["scaler"] = ours["scaler"]
@@ -190,11 +190,11 @@ def with_torchs(state: State, numbers: Mapping[str, int], saved: Mapping[str, An
     return with_masters(with_fields(state, opt_state=Frozen(opt_state)).replace(**changes), masters)
 
 
-def with_masters(state: State, wholes: Mapping[str, Tensor]) -> State:
-    if not wholes:
+def with_masters(state: State, full_tensors: Mapping[str, Tensor]) -> State:
+    if not full_tensors:
         return state
     master = state.master.map_buckets(torch.clone)
-    for name, whole in wholes.items():
+    for name, whole in full_tensors.items():
         master.fill(master.layout.named[name], whole.__getitem__)
     return state.replace(master=master)
 

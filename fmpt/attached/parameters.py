@@ -14,15 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from fmpt._compat import as_plain_tensors, own_buffers, own_parameters, version
-from fmpt.attached.live_model import Home
-from fmpt.checkpoint.whole import Wholes
+from fmpt.attached.live_model import LiveModel
+from fmpt.checkpoint.whole import FullTensors
 from fmpt.errors import ModelError
 from fmpt.model.bitsandbytes import Quantized
 from fmpt.model.guards import HARMLESS
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.interrupts import uninterrupted
 from fmpt.runtime.lazy.source import Source
-from fmpt.runtime.lazy.tensor import Lazy
+from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.sharding.layout.layout import HOST
 from fmpt.state import State, layout_of, template_of
 
@@ -41,11 +41,11 @@ _GATHERED = (
 )
 
 
-class Lent(nn.Parameter):
+class ParameterProxy(nn.Parameter):
     """Inside a call it stands for the call's weight. Outside, it can be read and written if this rank has it whole."""
 
     fmpt_name: str
-    fmpt_loan: Any
+    fmpt_weights: Any
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -55,24 +55,24 @@ class Lent(nn.Parameter):
         with as_plain_tensors():
             if asked in _OF_THE_PARAMETER:
                 return function(*args, **kwargs)
-            if asked in _MOVES and type(args[0]) is Lent and function(*args, **kwargs) is args[0]:
+            if asked in _MOVES and type(args[0]) is ParameterProxy and function(*args, **kwargs) is args[0]:
                 return args[0]
         if function.__name__ == "__set__":
             return _refuse_other_data(*args)
-        if asked == "copy_" and type(args[0]) is Lent and not args[0].fmpt_loan.is_in_a_call:
+        if asked == "copy_" and type(args[0]) is ParameterProxy and not args[0].fmpt_weights.is_in_a_call:
             return _overwritten(*args, **kwargs)
         if asked == "_has_compatible_shallow_copy_type":
             return True
-        if asked.startswith("register_") and not args[0].fmpt_loan.is_in_a_call:
+        if asked.startswith("register_") and not args[0].fmpt_weights.is_in_a_call:
             raise ModelError(
                 f"A gradient hook was put on {args[0].fmpt_name} between steps, and would never run. Register it "
                 "inside the training step, or leave out what watches gradients."
             )
-        stand_ins, kwargs = optree.tree_map(_standing_for, (args, kwargs))
+        resolved, kwargs = optree.tree_map(_resolved, (args, kwargs))
         if asked == "data":
-            return stand_ins[0].data
-        result = function(*stand_ins, **kwargs)
-        if args and type(result) is Writable and result is stand_ins[0]:  # `module.weight *= 2` assigns it
+            return resolved[0].data
+        result = function(*resolved, **kwargs)
+        if args and type(result) is Writable and result is resolved[0]:  # `module.weight *= 2` assigns it
             return args[0]
         return result
 
@@ -83,16 +83,16 @@ class Lent(nn.Parameter):
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 
-class Writable(Lazy):
+class Writable(LazyTensor):
     """A view of `parameter` between steps."""
 
-    parameter: Lent
+    parameter: ParameterProxy
 
     def view_as_described(self, like: Tensor) -> "Writable":
         return writable(self.parameter, like)
 
     def being_written(self) -> contextlib.AbstractContextManager:
-        return self.parameter.fmpt_loan.editing(self.parameter)
+        return self.parameter.fmpt_weights.editing(self.parameter)
 
     def untyped_storage(self) -> Any:
         """What saves a model asks for this first. Reading tells it if this rank has only a part."""
@@ -106,24 +106,24 @@ class Writable(Lazy):
         return self.values().clone().__reduce_ex__(protocol)
 
 
-def writable(parameter: Lent, like: Tensor | None = None) -> Writable:
+def writable(parameter: ParameterProxy, like: Tensor | None = None) -> Writable:
     if like is None:
         like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-    read = functools.partial(parameter.fmpt_loan.values, parameter)
+    read = functools.partial(parameter.fmpt_weights.values, parameter)
     view: Any = Writable(like, parameter.device, Source(read, parameter.fmpt_name), True)
     view.parameter = parameter
     return view
 
 
-def _overwritten(parameter: Lent, other: Tensor, non_blocking: bool = False) -> Lent:
+def _overwritten(parameter: ParameterProxy, other: Tensor, non_blocking: bool = False) -> ParameterProxy:
     """This needs none of the old values, so it works in every layout."""
     values = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
     with torch.no_grad():
-        parameter.fmpt_loan.write(parameter.fmpt_name, values.copy_(other))
+        parameter.fmpt_weights.write(parameter.fmpt_name, values.copy_(other))
     return parameter
 
 
-def _refuse_other_data(parameter: Lent, data: Any) -> None:
+def _refuse_other_data(parameter: ParameterProxy, data: Any) -> None:
     """`Module.to` assigns a weight that stays where it is to itself, and so does `weight.data *= 2`."""
     is_own_view = type(data) is Writable and data.parameter is parameter
     if data is parameter or (is_own_view and data.shape == parameter.shape and data.is_contiguous()):
@@ -134,15 +134,15 @@ def _refuse_other_data(parameter: Lent, data: Any) -> None:
     )
 
 
-def _standing_for(value: Any) -> Any:
-    return value.fmpt_loan.stand_in(value) if type(value) is Lent else value
+def _resolved(value: Any) -> Any:
+    return value.fmpt_weights.resolve(value) if type(value) is ParameterProxy else value
 
 
-def values_of(parameter: Lent) -> Tensor:
-    return parameter.fmpt_loan.values(parameter)
+def values_of(parameter: ParameterProxy) -> Tensor:
+    return parameter.fmpt_weights.values(parameter)
 
 
-def hollow_out(parameter: nn.Parameter, device: torch.device) -> None:
+def free_storage(parameter: nn.Parameter, device: torch.device) -> None:
     nothing = torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
     parameter.grad = None
     if parameter.is_meta:  # whose data cannot be set
@@ -161,51 +161,51 @@ def on_the_disk(values: Tensor) -> Tensor:
         return torch.from_file(file.name, shared=False, size=values.numel(), dtype=values.dtype).view(values.shape)
 
 
-def lent_in(module: nn.Module) -> Iterator[tuple[str, Lent]]:
-    return ((key, weight) for key, weight in own_parameters(module).items() if type(weight) is Lent)
+def proxies_in(module: nn.Module) -> Iterator[tuple[str, ParameterProxy]]:
+    return ((key, weight) for key, weight in own_parameters(module).items() if type(weight) is ParameterProxy)
 
 
 def fill_state_dict(module: nn.Module, found: dict[str, Any], prefix: str, metadata: object) -> None:
     """A hook, so that `state_dict()` and what is built on it give tensors that can be saved."""
-    for key, weight in lent_in(module):
-        if prefix + key in found and (values := weight.fmpt_loan.to_save(weight)) is not None:
+    for key, weight in proxies_in(module):
+        if prefix + key in found and (values := weight.fmpt_weights.to_save(weight)) is not None:
             found[prefix + key] = values
 
 
-class Loan:
+class AttachedWeights:
     """`current` gives the newest state."""
 
-    def __init__(self, home: Home, current: Callable[[], State], may_write: bool) -> None:
-        self.home, self._current, self._may_write = home, current, may_write
+    def __init__(self, live: LiveModel, current: Callable[[], State], may_write: bool) -> None:
+        self.live, self._current, self._may_write = live, current, may_write
         self.exact: dict[str, Tensor] = {}  # the frozen weights that the state holds only rounded
         self.gathered: dict[str, Tensor] = {}  # whole weights, for the length of a save
         self._handed_out: dict[str, Tensor] = {}  # by `state_dict()`, since the state was last used
         self._edited: dict[str, Tensor] = {}  # for the length of an operator
         state, layout = current(), layout_of(current())
-        with home.as_ordinary():
-            index = ModelIndex(home.model)
+        with live.as_ordinary():
+            index = ModelIndex(live.model)
             weights = {weight.name: index.weights[weight.name] for weight in layout.weights}
             self.parameters: dict[str, Any] = {
                 n: each for n, each in weights.items() if not isinstance(each, Quantized)
             }
-            self._buffer_slots = list(index.buffer_slots())
-            self._buffer_dtypes = [slot.tensor.dtype for slot in self._buffer_slots]
+            self._buffer_refs = list(index.buffer_refs())
+            self._buffer_dtypes = [ref.tensor.dtype for ref in self._buffer_refs]
             self.keep_exact({name: each for name, each in self.parameters.items() if not each.is_meta})
             for parameter in self.parameters.values():
-                hollow_out(parameter, layout.device)
+                free_storage(parameter, layout.device)
             self.put_buffers(state.buffers)
-        home.model.to(layout.device)
+        live.model.to(layout.device)
         for name in weights.keys() - self.parameters.keys():  # a 4-bit layer's own codes wait in host memory
-            codes = home.model.get_parameter(name)
+            codes = live.model.get_parameter(name)
             codes.data = codes.data.to(HOST)
         for name, parameter in self.parameters.items():
-            parameter.__class__, parameter.fmpt_name, parameter.fmpt_loan = Lent, name, self
-        owners = {slot.module for slot in index.weight_slots()}
+            parameter.__class__, parameter.fmpt_name, parameter.fmpt_weights = ParameterProxy, name, self
+        owners = {ref.module for ref in index.weight_refs()}
         self._hooks = [module.register_state_dict_post_hook(fill_state_dict) for module in owners]
 
     @property
     def is_in_a_call(self) -> bool:
-        return bool(self.home.bound)
+        return bool(self.live.bound)
 
     def asking_for_gradients(self) -> list[str]:
         with as_plain_tensors():
@@ -223,15 +223,15 @@ class Loan:
     def put_buffers(self, buffers: Mapping[str, Tensor]) -> None:
         """As a state names them."""
         first_names = template_of(self._current()).first_names
-        for slot in self._buffer_slots:
-            own_buffers(slot.module)[slot.key] = buffers[first_names[slot.name]]
+        for ref in self._buffer_refs:
+            own_buffers(ref.module)[ref.key] = buffers[first_names[ref.name]]
 
-    def stand_in(self, parameter: Lent) -> Tensor:
+    def resolve(self, parameter: ParameterProxy) -> Tensor:
         if self.is_in_a_call:
-            return self.home.bound[parameter.fmpt_name]
+            return self.live.bound[parameter.fmpt_name]
         return writable(parameter)
 
-    def values(self, parameter: Lent) -> Tensor:
+    def values(self, parameter: ParameterProxy) -> Tensor:
         """Perhaps a view of the state."""
         values = self._at_hand(parameter.fmpt_name)
         if values is None:
@@ -241,7 +241,7 @@ class Loan:
             )
         return values.to(parameter.device, parameter.dtype)
 
-    def to_save(self, parameter: Lent) -> Tensor | None:
+    def to_save(self, parameter: ParameterProxy) -> Tensor | None:
         """Tied names get one tensor, and what will change is copied. What is in host memory stays there, to fit."""
         state, name = self._current(), parameter.fmpt_name
         if name not in self._handed_out and (values := self._at_hand(name)) is not None:
@@ -259,7 +259,7 @@ class Loan:
                 self.write(name, values)
 
     @contextlib.contextmanager
-    def editing(self, parameter: Lent) -> Iterator[None]:
+    def editing(self, parameter: ParameterProxy) -> Iterator[None]:
         """Inside, `values` gives a copy to write to, which then becomes the weight."""
         name = parameter.fmpt_name
         if name in self._edited:  # an operator writes to two views of it
@@ -313,12 +313,12 @@ class Loan:
         has_master = weight.index < len(state.master) and "master" not in layout.sharded
         return (state.master if has_master else state.params)[name]
 
-    def wholes(self, names: Iterable[str]) -> dict[str, Tensor]:
+    def full_tensors(self, names: Iterable[str]) -> dict[str, Tensor]:
         """In host memory, each in its parameter's dtype. Collective."""
         state = self._current()
-        everyones = layout_of(state).mesh.world.share(list(self.exact))
+        everyones = layout_of(state).mesh.world.all_gather_object(list(self.exact))
         kept_by_all: Collection[str] = set.intersection(*map(set, everyones))
-        reader, found = Wholes(state, torch.float32), {}
+        reader, found = FullTensors(state, torch.float32), {}
         for name in names:
             values = self.exact[name] if name in kept_by_all else reader.read([name])[name]
             found[name] = values.to(self.parameters[name].dtype)
@@ -326,23 +326,23 @@ class Loan:
 
     @contextlib.contextmanager
     def gathering(self, names: Collection[str]) -> Iterator[None]:
-        self.gathered = self.wholes(names) if names else {}
+        self.gathered = self.full_tensors(names) if names else {}
         try:
             yield
             self.take_in_writes()
         finally:
             self.gathered, self._handed_out = {}, {}
 
-    def give_back(self) -> None:
+    def restore(self) -> None:
         """Leaves the whole model in host memory. Collective."""
-        for name, values in self.wholes(self.parameters).items():
+        for name, values in self.full_tensors(self.parameters).items():
             parameter = self.parameters[name]
             parameter.__class__ = nn.Parameter
-            del parameter.fmpt_name, parameter.fmpt_loan
+            del parameter.fmpt_name, parameter.fmpt_weights
             parameter.data = values
-        for slot, dtype in zip(self._buffer_slots, self._buffer_dtypes, strict=True):
-            if (buffer := own_buffers(slot.module).get(slot.key)) is not None:
-                own_buffers(slot.module)[slot.key] = buffer.to(dtype)
+        for ref, dtype in zip(self._buffer_refs, self._buffer_dtypes, strict=True):
+            if (buffer := own_buffers(ref.module).get(ref.key)) is not None:
+                own_buffers(ref.module)[ref.key] = buffer.to(dtype)
         for hook in self._hooks:
             hook.remove()
-        self.home.model.to(HOST)
+        self.live.model.to(HOST)

@@ -70,7 +70,7 @@ def encode(state: State) -> tuple[list[Any] | None, dict[str, Tensor]]:
 
 def of_all_stages(state: State, own: list[Any] | None) -> list[Any]:
     """All of the edits, or none: a flag that is kept without what it stands for would mislead the model. Collective."""
-    parts = layout_of(state).mesh.group(PIPE).share(own)
+    parts = layout_of(state).mesh.group(PIPE).all_gather_object(own)
     return [] if None in parts else list(itertools.chain(*parts))
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmpt.sharding.comm.vote import Agreement
-from fmpt.sharding.layout.layout import Layout, Weight, dtype_name
+from fmpt.sharding.comm.vote import Vote
+from fmpt.sharding.layout.layout import Layout, ParamInfo, dtype_name
 from fmpt.sharding.layout.shard import Piece
 from fmpt.state import State, layout_of
 
@@ -26,7 +26,7 @@ def sketch(state: State) -> Sketch:
     frozen = layout.weights[len(layout.trained) :]
     if not frozen:
         return {}
-    with Agreement(layout.mesh.world, "a look at the frozen weights"):
+    with Vote(layout.mesh.world, "a look at the frozen weights"):
         own = torch.stack([_own_terms(state, weight) for weight in frozen])
     totals = layout.mesh.world.sum(own).tolist()
     return {
@@ -46,12 +46,12 @@ def differing(stored: Sketch, present: Sketch) -> list[str]:
     return found
 
 
-def _held_as(layout: Layout, weight: Weight) -> str:
+def _held_as(layout: Layout, weight: ParamInfo) -> str:
     bucket = layout.buckets[weight.bucket]
     return bucket.codec.name if bucket.codec else dtype_name(bucket.dtype)
 
 
-def _own_terms(state: State, weight: Weight) -> Tensor:
+def _own_terms(state: State, weight: ParamInfo) -> Tensor:
     piece, values = Piece(layout_of(state), weight, "params"), state.params.read(weight)
     rows = piece.rows(values.abs() if values.is_complex() else values).nan_to_num_(0, 0, 0)
     projections = [_projected(piece.partial_sum(rows, dim, torch.float64)) for dim in (0, -1)]

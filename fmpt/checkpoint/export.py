@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fmpt.checkpoint import files, folder
-from fmpt.checkpoint.whole import Wholes, check_dtype, warn_if_rounded
+from fmpt.checkpoint.whole import FullTensors, check_dtype, warn_if_rounded
 from fmpt.errors import ConfigError, listing, require_flag, require_path
 from fmpt.model.blocks import by_block
 from fmpt.model.copying import filled
@@ -23,7 +23,7 @@ from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
 from fmpt.pretrained.adapters import Adapted
 from fmpt.runtime.interrupts import uninterrupted
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, conformed, layout_of, require_state, template_of
 
 Tensors = dict[str, Tensor]
@@ -39,11 +39,11 @@ def export(state: State, path: str | os.PathLike, dtype: torch.dtype = torch.flo
     """
     world = layout_of(require_state(state, "fmpt.export")).mesh.world
     model = template_of(state).index.model
-    with Agreement(world, "fmpt.export") as agreement, folder.explained("export to", path):
+    with Vote(world, "fmpt.export") as vote, folder.explained("export to", path):
         check_dtype(dtype)
         _check_merge(model, merge)
         state, target = conformed(state), require_path("path", path)
-        agreement.same = f"merge={merge}"
+        vote.same = f"merge={merge}"
         if world.rank == 0:
             target.mkdir(parents=True, exist_ok=True)
     if merge:
@@ -94,10 +94,10 @@ def _merged(state: State) -> _Contents:
 
 
 def _write_model(state: State, contents: _Contents, target: Path, dtype: torch.dtype) -> None:
-    (template, pieces, untied), wholes = contents, Wholes(state, torch.float32)
+    (template, pieces, untied), full_tensors = contents, FullTensors(state, torch.float32)
     model, blanks = template.index.model, template.index.tensors
-    ties = [] if untied else [*(entry.names for entry in template.entries), *template.buffer_names.values()]
-    trained = {entry.name for entry in template.entries if entry.trainable}
+    ties = [] if untied else [*(entry.names for entry in template.specs), *template.buffer_names.values()]
+    trained = {entry.name for entry in template.specs if entry.trainable}
     left_out = template.transient | conversions.unsaved(model, ties, trained)
     dtypes = {name: dtype for name, blank in template.index.weights.items() if blank.is_floating_point()}
     if dtype.itemsize < 4:
@@ -114,7 +114,7 @@ def _write_model(state: State, contents: _Contents, target: Path, dtype: torch.d
             yield from as_stored(piece.names, piece.make(values)).values()
 
     warn_if_rounded(state, layout_of(state).named, dtype, _KEEP_EXACT)
-    gathered = (wholes.read(piece.read) for piece in pieces)
+    gathered = (full_tensors.read(piece.read) for piece in pieces)
     draft, final = target / f"fmpt-{secrets.token_hex(8)}.tmp", target / folders.weights_file(model)
     with _on_rank_zero(state, target) as is_rank_zero:
         try:
@@ -132,18 +132,18 @@ def _write_model(state: State, contents: _Contents, target: Path, dtype: torch.d
 
 def _write_adapter(state: State, target: Path, dtype: torch.dtype) -> None:
     """PEFT saves a copy in which the adapter is real. Of the base's weights, only those that it asks for are."""
-    template, wholes = template_of(state), Wholes(state, dtype)
+    template, full_tensors = template_of(state), FullTensors(state, dtype)
     base = set(Adapted(template).names.values()) & template.index.weights.keys()
-    values = wholes.read(name for name in template.index.tensors if name not in base)
+    values = full_tensors.read(name for name in template.index.tensors if name not in base)
     asked: list[str] = []
     with _on_rank_zero(state, target) as is_rank_zero:
         if is_rank_zero:
             copy = _without_dropout(filled(template.index.model, values))
             asked = sorted(adapters.saved_names(copy.model, copy.tensors) & base)
-    asked = layout_of(state).mesh.world.share(asked)[0]
-    values |= wholes.read(asked)
+    asked = layout_of(state).mesh.world.all_gather_object(asked)[0]
+    values |= full_tensors.read(asked)
     warn_if_rounded(state, asked, dtype, _KEEP_EXACT)
-    if lost := [entry.name for entry in template.entries if entry.trainable and entry.name in base - set(asked)]:
+    if lost := [entry.name for entry in template.specs if entry.trainable and entry.name in base - set(asked)]:
         warnings.warn(
             f"{listing(lost, 4)} were trained, but PEFT does not save them with an adapter. Export with merge=True, "
             "or name their modules in the adapter's modules_to_save.",
@@ -165,5 +165,5 @@ def _without_dropout(index: ModelIndex) -> ModelIndex:
 def _on_rank_zero(state: State, target: Path) -> Iterator[bool]:
     """If rank 0 fails inside this, all ranks raise."""
     world = layout_of(state).mesh.world
-    with Agreement(world, "fmpt.export"), folder.explained("export to", target):
+    with Vote(world, "fmpt.export"), folder.explained("export to", target):
         yield world.rank == 0

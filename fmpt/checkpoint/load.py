@@ -16,10 +16,10 @@ from fmpt.checkpoint.background import finish
 from fmpt.errors import CheckpointError, listing, require_path
 from fmpt.ops.stored import form_of
 from fmpt.runtime.interrupts import uninterrupted
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout import flat, masters, split
 from fmpt.sharding.layout.flat import Flat
-from fmpt.sharding.layout.layout import HOST, Weight
+from fmpt.sharding.layout.layout import HOST, ParamInfo
 from fmpt.state import State, conformed, layout_of, require_state
 from fmpt.step import contents
 
@@ -47,7 +47,7 @@ def load_checked(path: str | os.PathLike, like: State) -> tuple[State, Any, list
     """Also gives the `meta`, and the frozen weights that were left out and are not the same in `like`."""
     world = layout_of(require_state(like, "fmpt.load(like=...)")).mesh.world
     with contextlib.ExitStack() as lock:
-        with Agreement(world, "fmpt.load"), folder.explained("read", path):
+        with Vote(world, "fmpt.load"), folder.explained("read", path):
             finish()
             if require_path("path", path).is_dir() and world.rank == 0:
                 lock.enter_context(folder.locked(Path(path), writes=False))
@@ -57,10 +57,10 @@ def load_checked(path: str | os.PathLike, like: State) -> tuple[State, Any, list
 
 
 def _load(path: str | os.PathLike, like: State) -> tuple[State, dict[str, Any]]:
-    with Agreement(layout_of(like).mesh.world, "fmpt.load") as agreement:
+    with Vote(layout_of(like).mesh.world, "fmpt.load") as vote:
         like, found = conformed(like), _find(path)
         body = folder.manifest(found)
-        agreement.same = f"the checkpoint {next(iter(body['files']), '')}"
+        vote.same = f"the checkpoint {next(iter(body['files']), '')}"
         try:
             with folder.explained("read", found):
                 _check_match(found, body, like)
@@ -155,7 +155,7 @@ class _Stored:
         reader.read(key, 0, values.view(-1))
         return values
 
-    def fill(self, path: str, target: Flat, weight: Weight) -> None:
+    def fill(self, path: str, target: Flat, weight: ParamInfo) -> None:
         key = f"{path}/{weight.name}"
         cuts = tuple(
             split.Cut._make([*cut, tuple(sections)]) for *cut, sections in self.body["weights"][weight.name]["split"]

@@ -19,7 +19,7 @@ from fmpt.runtime.interrupts import uninterrupted
 from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.group import Group
 from fmpt.sharding.comm.mesh import background_group
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import HOST
 from fmpt.state import State, conformed, layout_of, require_state
@@ -87,7 +87,7 @@ def save(
     """
     layout = layout_of(require_state(state, "fmpt.save"))
     world = layout.mesh.world
-    with Agreement(world, "fmpt.save") as agreement:
+    with Vote(world, "fmpt.save") as vote:
         finish()
         if keep is not None:
             require_count("keep", keep)
@@ -97,8 +97,8 @@ def save(
         edits, their_tensors = attributes.encode(state)
         body = _description(state, meta, frozen)
         part = _part(state, frozen, their_tensors)
-        agreement.same = f"path={root}\nfrozen={frozen}\nkeep={keep}\nbackground={background}\n{layout.text}"
-        agreement.same += f"\na state after {int(state.calls)} calls"
+        vote.same = f"path={root}\nfrozen={frozen}\nkeep={keep}\nbackground={background}\n{layout.text}"
+        vote.same += f"\na state after {int(state.calls)} calls"
         if background:  # the next step may be a donating one
             part = part._replace(tensors={key: values.on_host() for key, values in part.tensors.items()})
     body["attributes"] = attributes.of_all_stages(state, edits)
@@ -136,7 +136,7 @@ def _part(state: State, frozen: bool, others: dict[str, Tensor]) -> Part:
         buckets = layout.trainable
         if path == "params":  # the trainable ones follow from the masters
             buckets = layout.buckets[len(layout.trainable) :] if frozen else ()
-        for bucket in filter(layout.owns, buckets):
+        for bucket in filter(layout.is_primary_copy, buckets):
             share = layout.share(bucket)
             for weight in bucket.weights:
                 (stored, span), key = item.held(weight, share), f"{path}/{weight.name}"
@@ -148,15 +148,15 @@ def _part(state: State, frozen: bool, others: dict[str, Tensor]) -> Part:
 
 def _write(world: Group, root: Path, keep: int | None, body: dict[str, Any], part: Part) -> Path:
     with contextlib.ExitStack() as lock:
-        with Agreement(world, "fmpt.save"), folder.explained("save to", root):
+        with Vote(world, "fmpt.save"), folder.explained("save to", root):
             chosen = None
             if world.rank == 0:
                 root.mkdir(parents=True, exist_ok=True)
                 lock.enter_context(folder.locked(root, writes=True))
                 chosen = [str(folder.prepare(root, keep)), secrets.token_hex(8)]
-        where, token = world.share(chosen)[0]
+        where, token = world.all_gather_object(chosen)[0]
         _write_into(world, Path(where), token, body, part)
-        with Agreement(world, "fmpt.save"), folder.explained("save to", root):
+        with Vote(world, "fmpt.save"), folder.explained("save to", root):
             if keep and world.rank == 0:
                 folder.prune(root, keep)
     return Path(where)
@@ -165,7 +165,7 @@ def _write(world: Group, root: Path, keep: int | None, body: dict[str, Any], par
 def _write_into(world: Group, target: Path, token: str, body: dict[str, Any], part: Part) -> None:
     file = target / f"fmpt-{token}-rank{world.rank:05d}.safetensors"
     try:
-        with Agreement(world, "fmpt.save"), folder.explained("save to", target):
+        with Vote(world, "fmpt.save"), folder.explained("save to", target):
             forms = {key: (values.dtype, values.shape) for key, values in part.tensors.items()}
             record = files.write(file, forms, map(_Values.read, part.tensors.values()))
             record |= {
@@ -178,8 +178,8 @@ def _write_into(world: Group, target: Path, token: str, body: dict[str, Any], pa
         with contextlib.suppress(OSError):
             file.unlink()
         raise
-    records = dict(world.share([file.name, record]))
-    with Agreement(world, "fmpt.save"), folder.explained("save to", target):
+    records = dict(world.all_gather_object([file.name, record]))
+    with Vote(world, "fmpt.save"), folder.explained("save to", target):
         if world.rank == 0:
             try:
                 for name, each in records.items():

@@ -9,7 +9,7 @@ from torch import Tensor
 from fmpt.errors import invalid, listing, require_flag
 from fmpt.runtime.interrupts import uninterrupted
 from fmpt.sharding.comm.group import ALONE
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout.layout import HOST, dtype_name
 from fmpt.state import State, conformed, layout_of, require_state, template_of
 
@@ -22,18 +22,18 @@ def state_dict(state: State, frozen: bool = True, dtype: torch.dtype = torch.flo
     sharded or split; otherwise any one rank may call it.
     """
     layout = layout_of(require_state(state, "fmpt.state_dict"))
-    with Agreement(layout.mesh.world if layout.is_spread else ALONE, "fmpt.state_dict") as agreement:
+    with Vote(layout.mesh.world if layout.is_spread else ALONE, "fmpt.state_dict") as vote:
         state = conformed(state)
         require_flag("frozen", frozen)
         check_dtype(dtype)
-        agreement.same = f"frozen={frozen}"
+        vote.same = f"frozen={frozen}"
     template = template_of(state)
-    names = [entry.name for entry in template.entries if entry.trainable]
+    names = [entry.name for entry in template.specs if entry.trainable]
     if frozen:
         names = [name for name in template.index.tensors if name not in template.transient]
         remedy = "To leave them alone, write model.load_state_dict(fmpt.state_dict(state, frozen=False), strict=False)."
         warn_if_rounded(state, names, dtype, remedy)
-    found = Wholes(state, dtype).read(names)
+    found = FullTensors(state, dtype).read(names)
     return {name: found[name] if template.first_names[name] == name else found[name].clone() for name in names}
 
 
@@ -45,7 +45,7 @@ def check_dtype(dtype: object) -> None:
 def warn_if_rounded(state: State, names: Iterable[str], dtype: torch.dtype, remedy: str) -> None:
     """A frozen weight is held once, in its compute dtype. Asking for that dtype is asking for the rounding."""
     layout, template, rounded = layout_of(state), template_of(state), {}
-    came_quantized = {entry.name for entry in template.entries if entry.quantized}
+    came_quantized = {entry.name for entry in template.specs if entry.quantized}
     for name in filter(layout.named.__contains__, names):
         bucket = layout.buckets[layout.named[name].bucket]
         if bucket.trainable or name in came_quantized:
@@ -62,7 +62,7 @@ def warn_if_rounded(state: State, names: Iterable[str], dtype: torch.dtype, reme
         )
 
 
-class Wholes:
+class FullTensors:
     """Reads whole tensors into host memory. Collective: all ranks read the same names in the same order."""
 
     def __init__(self, state: State, dtype: torch.dtype) -> None:
@@ -90,5 +90,5 @@ class Wholes:
             bucket = self.layout.buckets[self.layout.named[name].bucket]
             source = self.state.master if bucket.trainable else self.state.params
             self._last = {}  # first, so that two are never held
-            self._last = {weight.name: whole for weight, whole in source.wholes(bucket)}
+            self._last = {weight.name: whole for weight, whole in source.full_tensors(bucket)}
         return self._last[name]

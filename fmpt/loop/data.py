@@ -23,7 +23,7 @@ from fmpt.loop import jsonable
 from fmpt.runtime import rng
 from fmpt.runtime.batch import Grouped, Microbatches, checksum
 from fmpt.sharding.comm.mesh import Mesh
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout.layout import HOST
 
 END = object()
@@ -108,7 +108,7 @@ def checksum_of(batch: Any) -> int:
     return checksum(batch if isinstance(batch, Microbatches) else [batch])
 
 
-class Place(NamedTuple):
+class DataPosition(NamedTuple):
     """How far one rank has trained. It is JSON."""
 
     key: int
@@ -125,7 +125,7 @@ class Reader:
     `place` may be of another loader, unless `is_own_place`. Then the pass starts from its beginning.
     """
 
-    def __init__(self, loader: Any, place: Place, stream: int = 0, is_own_place: bool = True) -> None:
+    def __init__(self, loader: Any, place: DataPosition, stream: int = 0, is_own_place: bool = True) -> None:
         self.loader, self.place, self._stream, self._is_own_place = loader, place, stream, is_own_place
         self._source = source_of(loader)
         self._batches: Iterator[Any] | None = None
@@ -143,14 +143,17 @@ class Reader:
         self.place = self.place._replace(batch=self.place.batch + 1, loader=None)
 
     def end_pass(self) -> None:
-        self.place, self._batches = Place(self.place.key, self.place.epoch + 1, generators=self._generators()), None
+        self.place, self._batches = (
+            DataPosition(self.place.key, self.place.epoch + 1, generators=self._generators()),
+            None,
+        )
 
     def close(self) -> None:
         stop_workers(self._batches)
         forget_workers(self._source)
         self._batches = None
 
-    def exact_place(self) -> Place:
+    def exact_place(self) -> DataPosition:
         """With the loader's own state, if that stands where training does."""
         stands_there = self._batches is not None and self._count == self.place.batch and not self._has_ended
         if not stands_there or not self._is_stateful():
@@ -228,15 +231,15 @@ class Fed(NamedTuple):
 
 def feed(mesh: Mesh, read: Callable[[], Any], prepare: Callable[[Any], Any], compare: bool = False) -> Fed | None:
     """The next batch, or None when no rank has one. It takes one vote."""
-    with Agreement(mesh.world, "fmpt.fit") as agreement:
+    with Vote(mesh.world, "fmpt.fit") as vote:
         given = read()
         batch = Microbatches([]) if given is END else prepare(given)
-        agreement.numbers = [given is not END, _tokens(batch), checksum_of(given) if compare else 0]
-    tally = agreement.tally
-    if not tally.most[_HAS_ONE]:
+        vote.numbers = [given is not END, _tokens(batch), checksum_of(given) if compare else 0]
+    result = vote.result
+    if not result.most[_HAS_ONE]:
         return None
-    tokens = tally.total[_TOKENS] * mesh.data_ranks / mesh.ranks
-    return Fed(batch, tokens, compare and tally.agreed(_CHECKSUM) and bool(tally.most[_CHECKSUM]))
+    tokens = result.total[_TOKENS] * mesh.data_ranks / mesh.ranks
+    return Fed(batch, tokens, compare and result.agreed(_CHECKSUM) and bool(result.most[_CHECKSUM]))
 
 
 def _tokens(batch: Any) -> float:
@@ -258,15 +261,15 @@ def workers_fail_only_when_read() -> Iterator[None]:
         yield
         return
     watch_loader_workers()
-    torchs = signal.getsignal(signal.SIGCHLD)
+    torch_handler = signal.getsignal(signal.SIGCHLD)
 
     def quietly(number: int, frame: Any) -> None:
-        if callable(torchs):
+        if callable(torch_handler):
             with contextlib.suppress(RuntimeError):
-                torchs(number, frame)
+                torch_handler(number, frame)
 
     signal.signal(signal.SIGCHLD, quietly)
     try:
         yield
     finally:
-        signal.signal(signal.SIGCHLD, torchs or signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, torch_handler or signal.SIG_DFL)

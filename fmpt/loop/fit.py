@@ -16,7 +16,7 @@ from fmpt.errors import (
     require_kind,
     require_path,
 )
-from fmpt.loop.data import Place, Reader, source_of, workers_fail_only_when_read
+from fmpt.loop.data import DataPosition, Reader, source_of, workers_fail_only_when_read
 from fmpt.loop.history import History, Recorder, Row
 from fmpt.loop.loop import Job, Loop
 from fmpt.loop.resume import Progress, Store, worth_saving_frozen
@@ -24,7 +24,7 @@ from fmpt.loop.run import Callback, named
 from fmpt.loop.validation import is_a_function
 from fmpt.runtime import interrupts
 from fmpt.runtime.batch import require_batches
-from fmpt.sharding.comm.vote import Agreement, digest
+from fmpt.sharding.comm.vote import Vote, digest
 from fmpt.state import State, bookmark_of, is_alive, layout_of, require_state, with_bookmark
 from fmpt.step import recover
 from fmpt.step.step import Step
@@ -33,7 +33,7 @@ from fmpt.step.step import Step
 class _Bookmark(NamedTuple):
     """Where the `fit` that made a state left off."""
 
-    place: Place
+    place: DataPosition
     reader: Reader | None  # kept open once `fit` is called in turns, so that no turn reads the earlier ones' batches
 
 
@@ -65,7 +65,7 @@ def fit(
     """
     mesh = layout_of(require_state(state, "fmpt.fit")).mesh
     with recover.surviving_an_interrupt(state), interrupts.held(termination=checkpoint is not None):
-        with Agreement(mesh.world, "fmpt.fit") as agreement:
+        with Vote(mesh.world, "fmpt.fit") as vote:
             counts = {"steps": steps, "epochs": epochs, "keep": keep}
             counts |= {"validate_every": validate_every, "checkpoint_every": checkpoint_every}
             _check_settings(
@@ -76,9 +76,9 @@ def fit(
             if checkpoint is not None:
                 saves_frozen = worth_saving_frozen(state) if frozen is None else frozen
                 store = Store(require_path("checkpoint", checkpoint), keep, saves_frozen)
-            agreement.numbers = [digest(str(torch.initial_seed()))]
+            vote.numbers = [digest(str(torch.initial_seed()))]
         # Ranks that the user has seeded alike go on drawing alike.
-        stream = 0 if shard or agreement.tally.agreed(0) else mesh.data_rank
+        stream = 0 if shard or vote.result.agreed(0) else mesh.data_rank
         resumed = store.resume(state) if store else None
         if resumed:
             start, done, place, rows = resumed
@@ -118,7 +118,7 @@ def _run(loop: Loop, given: State, bar: tqdm) -> State:
                 loop.reader.close()
             newest = with_bookmark(loop.state, _Bookmark(loop.reader.place, loop.reader if stays_open else None))
             if not has_ended or not is_alive(given):
-                recover.bequeath(given, newest)
+                recover.record_latest(given, newest)
     return newest
 
 
@@ -126,7 +126,7 @@ def _next_reader(state: State, batches: Any, stream: int, goes_on: bool) -> Read
     """A run that is counted in steps `goes_on` within the pass that made `state`. Any other starts a new one."""
     bookmark = bookmark_of(state)
     if bookmark is None or not goes_on:
-        return Reader(batches, Place(int(state.rng)), stream)
+        return Reader(batches, DataPosition(int(state.rng)), stream)
     place, reader = bookmark
     if reader is not None and reader.loader is batches and reader.place is place:
         return reader

@@ -15,7 +15,7 @@ from fmpt.loop.run import Callback, Run, consult
 from fmpt.loop.validation import validate
 from fmpt.runtime import interrupts
 from fmpt.sharding.comm.connections import Disconnected
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of
 from fmpt.step import health
 from fmpt.step.step import Step
@@ -63,7 +63,7 @@ class Loop:
             self.state, metrics = job.step(self.state, fed.batch, *job.args)
             progress.calls += 1
             self.reader.advance()
-            with Agreement(self._mesh.world, "fmpt.fit"):
+            with Vote(self._mesh.world, "fmpt.fit"):
                 self.recorder.add(progress.calls, metrics, fed.tokens)
                 bar.set_postfix_str(self.recorder.summary, refresh=False)
                 bar.update()
@@ -125,14 +125,14 @@ class Loop:
         run, memories = Run(self.state, progress.calls, validates, self.recorder), dict(progress.memories)
         names, stopper = list(job.callbacks), 0
         if validates or names:
-            with Agreement(world, "fmpt.fit") as agreement:
+            with Vote(world, "fmpt.fit") as vote:
                 for number, name in enumerate(names, 1):
                     memories[name], stops = consult(name, job.callbacks[name], run, memories.get(name, {}))
                     stopper = number if stops else stopper
                 if validates:
                     self.recorder.flush()
-                agreement.numbers = [stopper]
-            stopper = int(agreement.tally.most[0])
+                vote.numbers = [stopper]
+            stopper = int(vote.result.most[0])
         self.state, progress.memories, progress.reviewed = run.state, memories, progress.calls
         if validates:
             progress.validated = progress.calls
@@ -140,7 +140,7 @@ class Loop:
             progress.stopped_by = names[stopper - 1]
 
     def _save(self) -> None:
-        with Agreement(self._mesh.world, "fmpt.fit"):
+        with Vote(self._mesh.world, "fmpt.fit"):
             self.recorder.flush()
             is_new = self.job.store is not None and self.progress != self._saved
             place = self.reader.exact_place() if is_new else self.reader.place

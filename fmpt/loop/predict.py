@@ -20,7 +20,7 @@ from fmpt.runtime import interrupts
 from fmpt.runtime.batch import Microbatches, require_batches
 from fmpt.sharding.comm.group import Group
 from fmpt.sharding.comm.mesh import Mesh
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, ready, require_state
 from fmpt.step.apply import apply
 
@@ -39,7 +39,7 @@ def predict(
     Tensors whose other lengths differ are filled up with `pad`.
     """
     mesh = layout_of(require_state(state, "fmpt.predict")).mesh
-    with Agreement(mesh.world, "fmpt.predict"):
+    with Vote(mesh.world, "fmpt.predict"):
         require_function("fn", fn, "the model and a batch")
         require_batches("batches", batches)
         require_flag("shard", shard)
@@ -47,8 +47,8 @@ def predict(
         sampler = _distributing(batches, mesh)
     takes_turns = shard and sampler is None
     own = list(_own_outputs(ready(state), fn, _pieces(batches), mesh.data_ranks if takes_turns else 1))
-    everyones = shared(mesh.world, own if mesh.speaks_for_its_rows else [])
-    by_rank = [everyones[rank] for rank in mesh.speakers]
+    everyones = shared(mesh.world, own if mesh.is_batch_leader else [])
+    by_rank = [everyones[rank] for rank in mesh.batch_leaders]
     if takes_turns:
         ordered = [output for turn in itertools.zip_longest(*by_rank) for output in turn if output is not None]
     else:
@@ -82,25 +82,25 @@ def _own_outputs(state: State, fn: Callable[..., Any], batches: Iterator[Any], s
     """In each round, so many `sharers` take one batch each. A rank without one still serves the others' gathers."""
     mesh = layout_of(state).mesh
     while True:
-        with Agreement(mesh.world, "fmpt.predict") as agreement:
+        with Vote(mesh.world, "fmpt.predict") as vote:
             dealt = list(itertools.islice(batches, sharers))
             checksum = zlib.crc32(repr(list(map(data.checksum_of, dealt))).encode()) if sharers > 1 else 0
-            agreement.numbers = [bool(dealt), checksum]
+            vote.numbers = [bool(dealt), checksum]
         interrupts.stop_if_told()
-        if not agreement.tally.most[_HAS_ONE]:
+        if not vote.result.most[_HAS_ONE]:
             return
-        if not agreement.tally.agreed(_CHECKSUM):
+        if not vote.result.agreed(_CHECKSUM):
             raise BatchError("The ranks were given different batches. If each has its own rows, pass shard=False.")
         mine = dealt[mesh.data_rank % sharers :][:1]
-        with Agreement(mesh.world, "fmpt.predict"):
+        with Vote(mesh.world, "fmpt.predict"):
             results = apply(state, lambda model, given: [fn(model, batch) for batch in given], mine)
             found = list(map(plain, results))
         yield from found
 
 
 def _in_the_data_sets_order(whole: Output, sampler: DistributedSampler, mesh: Mesh) -> Output:
-    everyones = mesh.world.share(list(sampler))
-    indices = [index for rank in mesh.speakers for index in everyones[rank]]
+    everyones = mesh.world.all_gather_object(list(sampler))
+    indices = [index for rank in mesh.batch_leaders for index in everyones[rank]]
     if row_counts(whole) != {len(indices)}:
         raise BatchError(
             f"The samplers gave {len(indices)} examples, and fn gave {max(row_counts(whole))} rows, so their "
@@ -156,9 +156,11 @@ def shared(world: Group, outputs: list[Output]) -> list[list[Output]]:
             return {"tensor": str(len(tensors) - 1)}
         return {"list": node}
 
-    with Agreement(world, "fmpt.predict"):
+    with Vote(world, "fmpt.predict"):
         description, data = described(tuple(outputs)), safetensors.torch.save(tensors)
-    everyones = zip(world.share(description), map(safetensors.torch.load, world.share_bytes(data)), strict=True)
+    everyones = zip(
+        world.all_gather_object(description), map(safetensors.torch.load, world.all_gather_bytes(data)), strict=True
+    )
     return [list(_rebuilt(*each)) for each in everyones]
 
 

@@ -8,9 +8,9 @@ from fmpt.checkpoint import folder
 from fmpt.checkpoint.load import load_checked
 from fmpt.checkpoint.save import save
 from fmpt.errors import CheckpointError, listing
-from fmpt.loop.data import Place
+from fmpt.loop.data import DataPosition
 from fmpt.loop.history import Journal, Row
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of
 
 
@@ -36,13 +36,13 @@ class Store:
         self.root, self.keep, self.frozen = root, keep, frozen
         self._journal = Journal(root, {})
 
-    def resume(self, like: State) -> tuple[State, Progress, Place, list[Row]] | None:
+    def resume(self, like: State) -> tuple[State, Progress, DataPosition, list[Row]] | None:
         """What the latest checkpoint holds, if there is one. Collective."""
         mesh = layout_of(like).mesh
-        with Agreement(mesh.world, "fmpt.fit"):
+        with Vote(mesh.world, "fmpt.fit"):
             folder.require_writable(self.root, self.keep)
             found = folder.latest(self.root)
-        if not mesh.world.share(found is not None)[0]:
+        if not mesh.world.all_gather_object(found is not None)[0]:
             return None
         state, meta, other_base = load_checked(self.root, like)
         if other_base:
@@ -53,27 +53,32 @@ class Store:
             )
         if isinstance(meta, dict) and set(meta) == {"key", "epoch", "batch", "rows"}:  # as fmpt 0.1 first wrote it
             calls = len(meta["rows"])
-            return state, Progress(calls, calls, calls), Place(meta["key"], meta["epoch"], meta["batch"]), meta["rows"]
+            return (
+                state,
+                Progress(calls, calls, calls),
+                DataPosition(meta["key"], meta["epoch"], meta["batch"]),
+                meta["rows"],
+            )
         if not isinstance(meta, dict) or set(meta) != {"progress", "places", "history"}:
             raise CheckpointError(f"{found} was not saved by fmpt.fit. Use fmpt.load on it, and give fit a new folder.")
         self._journal = Journal(self.root, meta["history"])
-        place = _own_place([Place(*place) for place in meta["places"]], mesh.data_rank, mesh.data_ranks)
+        place = _own_place([DataPosition(*place) for place in meta["places"]], mesh.data_rank, mesh.data_ranks)
         return state, Progress(**meta["progress"]), place, self._journal.read()
 
-    def save(self, state: State, progress: Progress, place: Place, rows: list[Row]) -> None:
+    def save(self, state: State, progress: Progress, place: DataPosition, rows: list[Row]) -> None:
         """Collective."""
         mesh = layout_of(state).mesh
-        with Agreement(mesh.world, "fmpt.fit"), folder.explained("save to", self.root):
+        with Vote(mesh.world, "fmpt.fit"), folder.explained("save to", self.root):
             if mesh.rank == 0:
                 self._journal.write(rows)
-        places = list(dict(mesh.world.share([mesh.data_rank, place])).values())
+        places = list(dict(mesh.world.all_gather_object([mesh.data_rank, place])).values())
         if all(each == places[0] for each in places):
             places = places[:1]
         meta = {"progress": dataclasses.asdict(progress), "places": places, "history": self._journal.lengths}
         save(state, self.root, meta=meta, keep=self.keep, frozen=self.frozen)
 
 
-def _own_place(places: list[Place], data_rank: int, data_ranks: int) -> Place:
+def _own_place(places: list[DataPosition], data_rank: int, data_ranks: int) -> DataPosition:
     """With another number of ranks, each of which read its own rows, only the count of batches means anything."""
     if len(places) == data_ranks:
         return places[data_rank]

@@ -7,7 +7,7 @@ from fmpt.errors import ConfigError, shown
 from fmpt.loop.data import END, feed, one_pass
 from fmpt.loop.history import Row
 from fmpt.runtime import interrupts
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of
 from fmpt.step.metrics import by_name, is_summed, on_host
 from fmpt.step.step import Step
@@ -28,7 +28,7 @@ def validate(step: Step, state: State, validation: Any, prepare: Callable[[Any],
 
 def _of_function(function: Callable[[State], Any], state: State) -> Row:
     world = layout_of(state).mesh.world
-    with Agreement(world, "fmpt.fit"):
+    with Vote(world, "fmpt.fit"):
         result = function(state)
         try:
             scores = {str(key): float(value) for key, value in result.items()} if isinstance(result, Mapping) else None
@@ -38,7 +38,7 @@ def _of_function(function: Callable[[State], Any], state: State) -> Row:
             raise ConfigError(
                 f'validation(state) gave {shown(result)}. Return a dict of numbers, such as {{"f1": 0.9}}.'
             )
-    return world.share(scores)[0]
+    return world.all_gather_object(scores)[0]
 
 
 def _of_batches(step: Step, state: State, batches: Iterator[Any], prepare: Callable[[Any], Any], args: tuple) -> Row:

@@ -10,7 +10,7 @@ from typing import Any
 from fmpt.runtime.lazy.seals import Seals
 from fmpt.runtime.lazy.source import changed_in_place
 from fmpt.runtime.scalars import HostCopy
-from fmpt.sharding.layout.layout import Weight
+from fmpt.sharding.layout.layout import ParamInfo
 
 
 class Addressed:
@@ -21,7 +21,7 @@ class Addressed:
         self.buckets: set[int] = set()
         self.seals = Seals()
 
-    def learn(self, copied: Mapping[Weight, Any]) -> None:
+    def learn(self, copied: Mapping[ParamInfo, Any]) -> None:
         """After a call: `copied` says of each weight that has left its memory whether its values have changed too.
 
         On a GPU this waits for the call. But a bucket that was only read is never copied again.

@@ -17,7 +17,7 @@ from fmpt.errors import ModelError
 from fmpt.model.copying import Memo, is_not_function, reachable, translated
 from fmpt.model.snapshots import Snapshot, Watch
 from fmpt.model.template import Template
-from fmpt.runtime.lazy.tensor import Lazy
+from fmpt.runtime.lazy.tensor import LazyTensor
 
 Bound = Mapping[int, Tensor]  # by the id of a placeholder, the weight or buffer that stands for it in this call
 
@@ -61,13 +61,13 @@ class Attributes:
             return
         tensors = bound()
         known = {**self._mutable, **tensors}
-        aliased = translated([each.before for each in self._aliases], known, _lent)
+        aliased = translated([each.before for each in self._aliases], known, _for_a_call)
         for snapshot, contents in zip(self._aliases, aliased, strict=True):
             snapshot.write(contents)
         touched = [each.owner for each in self._aliases]
 
         known = {original: tensors.get(id(twin), twin) for original, twin in self._inward.items()}
-        copies = translated([edit.values for edit in edits], known, _lent)
+        copies = translated([edit.values for edit in edits], known, _for_a_call)
         for edit, values in zip(edits, copies, strict=True):
             owner = self._inward[id(edit.owner)]
             self._snapshots[id(owner), edit.kind].apply(values)
@@ -133,7 +133,7 @@ def _keys(snapshots: list[Snapshot]) -> set[tuple[int, str]]:
 
 def _kept(tensor: Tensor, is_weight: Callable[[Tensor], bool]) -> Any:
     """A tensor that a step has left in an attribute, as the new state holds it."""
-    if isinstance(tensor, Lazy) or is_inside_a_transform(tensor) or (tensor.requires_grad and is_weight(tensor)):
+    if isinstance(tensor, LazyTensor) or is_inside_a_transform(tensor) or (tensor.requires_grad and is_weight(tensor)):
         return Expired()
     if isinstance(tensor, nn.Parameter):
         if tensor.grad is not None:
@@ -147,7 +147,7 @@ def _kept(tensor: Tensor, is_weight: Callable[[Tensor], bool]) -> Any:
     return tensor.detach().clone()
 
 
-def _lent(tensor: Tensor) -> Tensor:
+def _for_a_call(tensor: Tensor) -> Tensor:
     """A tensor that a state holds in an attribute, as one call gets it."""
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(copy_on_write(tensor.detach()), tensor.requires_grad)

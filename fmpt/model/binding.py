@@ -27,16 +27,16 @@ from fmpt.model.guards import mark_stale, nodes_behind
 from fmpt.ops.stored import Encoded, Stored
 from fmpt.runtime.lazy.seals import INTEGERS
 from fmpt.runtime.lazy.source import Resident, Source, changed_in_place
-from fmpt.runtime.lazy.tensor import Lazy
+from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.sharding.collectives.expected import Collectives
 from fmpt.sharding.layout.flat import Flat
-from fmpt.sharding.layout.layout import Bucket, Weight
+from fmpt.sharding.layout.layout import Bucket, ParamInfo
 
-_MAKE: dict[type, Any] = {Tensor: new_parameter, Lazy: Lazy.as_parameter}
+_MAKE: dict[type, Any] = {Tensor: new_parameter, LazyTensor: LazyTensor.as_parameter}
 
 
 def bind(binding: "Binding", values: Sequence[Tensor] | None) -> list[Tensor]:
-    """The plain `bind` stage: a parameter over each weight's `values`, which by default are the state's own."""
+    """The plain `bind` hook: a parameter over each weight's `values`, which by default are the state's own."""
     if values is None:
         buckets = binding.params.stored
         values = [view for bucket in binding.layout.buckets for view in binding.views(bucket, buckets[bucket.index])]
@@ -53,11 +53,11 @@ class Binding:
         self.collector = Collector(self.layout, self._leaves)
         self._sources: dict[int, Tensor] = {}  # the whole buckets that leaves are copies of
         self._copies: list[Tensor] = []
-        self._viewed: list[Weight] = []  # the weights that have memory, and their leaves and addresses
+        self._viewed: list[ParamInfo] = []  # the weights that have memory, and their leaves and addresses
         self._viewing: list[Tensor] = []
         self._addresses: list[int] = []
         self._addressed = addressed
-        self._residents: list[tuple[Weight, Resident]] = []
+        self._residents: list[tuple[ParamInfo, Resident]] = []
 
     def views(self, bucket: Bucket, whole: Stored) -> list[Tensor]:
         """The bucket's weights, in a copy of `whole` that costs nothing unless it is written."""
@@ -78,14 +78,14 @@ class Binding:
         for weight, form, view in zip(bucket.weights, bucket.blanks, views, strict=True):
             resident = Resident(view, weight.name)
             self._residents.append((weight, resident))
-            found.append(Lazy(form, self.layout.device, resident))
+            found.append(LazyTensor(form, self.layout.device, resident))
         return found
 
-    def lazy(self, bucket: Bucket, fetch: Callable[[Weight], Tensor]) -> list[Tensor]:
+    def lazy(self, bucket: Bucket, fetch: Callable[[ParamInfo], Tensor]) -> list[Tensor]:
         """The bucket's weights without memory, each fetched whenever it is read."""
         found: list[Tensor] = []
         for weight, form in zip(bucket.weights, bucket.blanks, strict=True):
-            found.append(Lazy(form, self.layout.device, Source(functools.partial(fetch, weight), weight.name)))
+            found.append(LazyTensor(form, self.layout.device, Source(functools.partial(fetch, weight), weight.name)))
         return found
 
     def gathered(self, buckets: Iterable[Bucket]) -> dict[int, list[Tensor]]:
@@ -99,9 +99,9 @@ class Binding:
                 found[bucket.index] = self.lazy(bucket, functools.partial(gatherer.fetch, self.number))
         return found
 
-    def is_within_reach(self, weight: Weight) -> bool:
+    def is_within_reach(self, weight: ParamInfo) -> bool:
         """Whether this rank holds the weight or a shard of it, or can gather it in this call."""
-        return self.layout.holds(self.layout.buckets[weight.bucket]) or self.collectives.gatherer.borrows
+        return self.layout.on_this_stage(self.layout.buckets[weight.bucket]) or self.collectives.gatherer.borrows
 
     def parameters(self, values: Sequence[Tensor]) -> list[Tensor]:
         """Make one leaf for each weight, whose gradients go to the collector."""
@@ -130,10 +130,10 @@ class Binding:
                 if accumulation_hooks(tensor) > (weight.index in self.collector.hooked):
                     raise ModelError(
                         f"The call put a post-accumulate hook on {weight.name}, but a step keeps no .grad for it to "
-                        "read. Use register_hook, or the adjust stage of a transform."
+                        "read. Use register_hook, or the adjust hook of a transform."
                     )
 
-    def copied(self) -> Mapping[Weight, Any]:
+    def copied(self) -> Mapping[ParamInfo, Any]:
         """A flag for each weight that has left its copy-on-write memory: whether its values have changed too.
 
         A write through `.data` or a `_foreach` operator shows only so. So does a kernel that just asks for an address.
@@ -153,16 +153,16 @@ class Binding:
                 flags[weight] = _differ(leaf.detach(), weight.within(self._sources[weight.bucket]))
         return flags
 
-    def _written_where_fetched(self) -> list[Weight]:
+    def _written_where_fetched(self) -> list[ParamInfo]:
         """A view in another dtype is of what one fetch gave, and only the weight's version shows a write to it."""
         with as_plain_tensors():
             pairs = itertools.compress(zip(self.layout.weights, self.weights, strict=True), map(version, self.weights))
-            return [weight for weight, seen in pairs if isinstance(seen, Lazy) and not seen.source.is_resident]
+            return [weight for weight, seen in pairs if isinstance(seen, LazyTensor) and not seen.source.is_resident]
 
     def has_lazy_weights(self) -> bool:
         return self.layout.fetches or bool(self._residents)
 
-    def holds(self, tensor: Tensor) -> bool:
+    def is_weight(self, tensor: Tensor) -> bool:
         """Whether `tensor` is a view of one of the weights that have memory."""
         return has_storage(tensor) and any(tensor.untyped_storage() is copy.untyped_storage() for copy in self._copies)
 

@@ -16,8 +16,8 @@ from fmpt.model.copying import copy_model
 from fmpt.model.index import ModelIndex
 from fmpt.ops.stored import BLOCK
 from fmpt.runtime.lazy.source import Source
-from fmpt.runtime.lazy.tensor import Lazy
-from fmpt.runtime.scopes import shadowed
+from fmpt.runtime.lazy.tensor import LazyTensor
+from fmpt.runtime.scopes import patched
 from fmpt.sharding.layout.layout import HOST
 
 _PEFTS_LAYERS = "peft.tuners.lora.bnb"
@@ -25,7 +25,7 @@ _OF_THE_LAYER = "quant_state", "quant_storage", "compute_dtype", "compute_type_i
 _OF_THE_MODEL = "is_loaded_in_4bit", "is_4bit_serializable", "is_quantized", "quantization_method", "hf_quantizer"
 
 
-class Quantized(Lazy):
+class Quantized(LazyTensor):
     """Expands to fp32 when it is read. Rounding those values again gives the same codes."""
 
     kind: str
@@ -64,7 +64,7 @@ def ordinary_for_now(model: nn.Module) -> Callable[[], AbstractContextManager]:
             for module in [*weights, *adapters]:
                 stack.callback(setattr, module, "__class__", type(module))
                 if module in weights:
-                    stack.enter_context(shadowed(own_parameters(module), {"weight": weights[module]}))
+                    stack.enter_context(patched(own_parameters(module), {"weight": weights[module]}))
                 _change_class(module, module in weights)
             yield
 

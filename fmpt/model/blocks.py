@@ -1,4 +1,4 @@
-"""The blocks of a model: finding the repeated ones or those that the user names, and sending them through a stage."""
+"""The blocks of a model: finding the repeated ones or those that the user names, and sending them through a hook."""
 
 import contextlib
 import fnmatch
@@ -13,39 +13,39 @@ from fmpt._compat import own_children, own_parameters
 from fmpt.errors import ConfigError, invalid, listing, suggestion
 from fmpt.model.huggingface import layers as their_layers
 from fmpt.model.index import ModelIndex, dotted
-from fmpt.runtime.scopes import NOTHING, Scope, shadowed
+from fmpt.runtime.scopes import NOTHING, Scope, patched
 
 Blocks = str | type | Sequence[str | type] | None
 OUTSIDE = ""  # in the place of a block's name: all that is in no block
 
 
 class Block(NamedTuple):
-    """One repeated block, as the `block` stage sees it."""
+    """One repeated block, as the `block` hook sees it."""
 
     name: str
     module: nn.Module
     forward: Callable[..., Any]
 
 
-def blocks_through(modules: Mapping[str, nn.Module], stage: Callable[..., Any]) -> Scope:
-    """Within this, the forward of each of `modules` goes through `stage(block, args, kwargs)`."""
+def blocks_through(modules: Mapping[str, nn.Module], hook: Callable[..., Any]) -> Scope:
+    """Within this, the forward of each of `modules` goes through `hook(block, args, kwargs)`."""
     if not modules:
         return NOTHING
-    return _diverted(modules, stage)
+    return _diverted(modules, hook)
 
 
 @contextlib.contextmanager
-def _diverted(modules: Mapping[str, nn.Module], stage: Callable[..., Any]) -> Iterator[None]:
+def _diverted(modules: Mapping[str, nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
     once_each = {module: name for name, module in modules.items()}
     with contextlib.ExitStack() as stack:
         for module, name in once_each.items():
-            through = functools.partial(_through, stage, Block(name, module, module.forward))
-            stack.enter_context(shadowed(vars(module), {"forward": through}))
+            through = functools.partial(_through, hook, Block(name, module, module.forward))
+            stack.enter_context(patched(vars(module), {"forward": through}))
         yield
 
 
-def _through(stage: Callable[..., Any], block: Block, /, *args: Any, **kwargs: Any) -> Any:
-    return stage(block, args, kwargs)
+def _through(hook: Callable[..., Any], block: Block, /, *args: Any, **kwargs: Any) -> Any:
+    return hook(block, args, kwargs)
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -12,9 +12,9 @@ from torch import Tensor
 from fmpt._compat import as_plain_tensors
 from fmpt.errors import LossError
 from fmpt.ops.operands import plain_memory
-from fmpt.sharding.layout.layout import Bucket, Layout, Weight
+from fmpt.sharding.layout.layout import Bucket, Layout, ParamInfo
 
-Take = Callable[[Sequence[Weight], Sequence[Tensor]], None]  # gradients of one bucket, in its order
+Take = Callable[[Sequence[ParamInfo], Sequence[Tensor]], None]  # gradients of one bucket, in its order
 
 
 class Collector:
@@ -34,7 +34,7 @@ class Collector:
                 elif bucket.unit or bucket.axes:
                     self._hook_each(bucket.weights)
 
-    def watch(self, weight: Weight, whole: Tensor, own_part: Callable[[Tensor], Tensor]) -> None:
+    def watch(self, weight: ParamInfo, whole: Tensor, own_part: Callable[[Tensor], Tensor]) -> None:
         """Also pass on this rank's part of the gradients of `whole`, which stands for `weight`."""
         whole.register_post_accumulate_grad_hook(functools.partial(self._arrive, weight, own_part))
 
@@ -50,11 +50,11 @@ class Collector:
         """After the call. The hooks refer back to this, and a cycle would keep the parameters alive."""
         self._take, self._leaves = None, ()
 
-    def _hook(self, weight: Weight, hook: Callable[[Tensor], None]) -> None:
+    def _hook(self, weight: ParamInfo, hook: Callable[[Tensor], None]) -> None:
         self.hooked.add(weight.index)
         self._leaves[weight.index].register_post_accumulate_grad_hook(hook)
 
-    def _hook_each(self, weights: Sequence[Weight]) -> None:
+    def _hook_each(self, weights: Sequence[ParamInfo]) -> None:
         for weight in weights:
             if weight.index not in self.hooked and self._leaves[weight.index].requires_grad:
                 self._hook(weight, functools.partial(self._arrive, weight, None))
@@ -70,7 +70,7 @@ class Collector:
         if self._ahead and self._ahead[-1] is bucket:
             self._ahead.pop()
 
-    def _collect(self, bucket: Bucket) -> list[Weight]:
+    def _collect(self, bucket: Bucket) -> list[ParamInfo]:
         """Pass on the bucket's gradients. Gives the weights that have none."""
         take = self._require_backward()
         weights, grads, late = [], [], []
@@ -88,7 +88,7 @@ class Collector:
             take(weights, grads)
         return late
 
-    def _arrive(self, weight: Weight, own_part: Callable[[Tensor], Tensor] | None, leaf: Tensor) -> None:
+    def _arrive(self, weight: ParamInfo, own_part: Callable[[Tensor], Tensor] | None, leaf: Tensor) -> None:
         take = self._require_backward()
         with as_plain_tensors():
             grad, leaf.grad = leaf.grad, None

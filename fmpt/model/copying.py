@@ -205,11 +205,11 @@ def filled(module: nn.Module, values: Mapping[str, Tensor], without: Iterable[nn
     """A copy with `values`, by name, and nothing in the place of some modules. Names with one value stay tied."""
     index, _ = copy_model(ModelIndex(module), {id(left_out): nn.Identity() for left_out in without}, HOST)
     parameters: dict[int, Tensor] = {}
-    for name, owner, key, blank in list(index.weight_slots()):
+    for name, owner, key, blank in list(index.weight_refs()):
         if name in values:
             weight = nn.Parameter(values[name], blank.requires_grad)
             own_parameters(owner)[key] = parameters.setdefault(id(values[name]), weight)
-    for name, owner, key, _ in list(index.buffer_slots()):
+    for name, owner, key, _ in list(index.buffer_refs()):
         if name in values:
             own_buffers(owner)[key] = values[name]
     return ModelIndex(index.model)

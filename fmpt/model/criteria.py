@@ -25,7 +25,7 @@ def criteria_on(device: torch.device, roots: Iterable[Any]) -> Scope:
     """
     if device.type == "cpu":
         return NOTHING
-    return _lent(device, dict.fromkeys(module for root in roots for module in _criteria(root, _DEPTH)))
+    return _with_buffers_on(device, dict.fromkeys(module for root in roots for module in _criteria(root, _DEPTH)))
 
 
 def _criteria(value: Any, depth: int) -> Iterator[nn.Module]:
@@ -57,19 +57,19 @@ def _used_by(value: Any) -> Iterable[Any]:
 
 
 @contextlib.contextmanager
-def _lent(device: torch.device, modules: Iterable[nn.Module]) -> Iterator[None]:
+def _with_buffers_on(device: torch.device, modules: Iterable[nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for module in modules:
-            for key, home in list(own_buffers(module).items()):
-                if home is not None and home.is_cpu:
-                    own_buffers(module)[key] = lent = to_device(home, device)
-                    stack.callback(_give_back, module, key, home, lent, version(lent))
+            for key, original in list(own_buffers(module).items()):
+                if original is not None and original.is_cpu:
+                    own_buffers(module)[key] = moved = to_device(original, device)
+                    stack.callback(_restore, module, key, original, moved, version(moved))
         yield
 
 
-def _give_back(module: nn.Module, key: str, home: Tensor, lent: Tensor, before: int) -> None:
+def _restore(module: nn.Module, key: str, original: Tensor, moved: Tensor, before: int) -> None:
     now = own_buffers(module)[key]
-    if now is lent and version(now) == before:
-        own_buffers(module)[key] = home
+    if now is moved and version(now) == before:
+        own_buffers(module)[key] = original
     elif now is not None:  # the criterion keeps statistics
-        own_buffers(module)[key] = now.to(home.device)
+        own_buffers(module)[key] = now.to(original.device)

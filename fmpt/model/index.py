@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fmpt._compat import own_buffers, own_parameters
 
 
-class Slot(NamedTuple):
+class ParamRef(NamedTuple):
     """One place in a module that holds a weight or a buffer."""
 
     name: str  # within the whole model
@@ -40,26 +40,26 @@ class ModelIndex:
                 self.roots[name] = leaf
                 self.modules.update(leaf.named_modules(prefix=name, remove_duplicate=False))
 
-    def weight_slots(self) -> Iterator[Slot]:
-        return self._slots(own_parameters)
+    def weight_refs(self) -> Iterator[ParamRef]:
+        return self._refs(own_parameters)
 
-    def buffer_slots(self) -> Iterator[Slot]:
-        return self._slots(own_buffers)
+    def buffer_refs(self) -> Iterator[ParamRef]:
+        return self._refs(own_buffers)
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
-        return self.loose | {slot.name: slot.tensor for slot in self.weight_slots()}
+        return self.loose | {ref.name: ref.tensor for ref in self.weight_refs()}
 
     @cached_property
     def buffers(self) -> dict[str, Tensor]:
-        return {slot.name: slot.tensor for slot in self.buffer_slots()}
+        return {ref.name: ref.tensor for ref in self.buffer_refs()}
 
     @property
     def tensors(self) -> dict[str, Tensor]:
         return self.weights | self.buffers
 
-    def _slots(self, members: Callable[[nn.Module], dict[str, Any]]) -> Iterator[Slot]:
+    def _refs(self, members: Callable[[nn.Module], dict[str, Any]]) -> Iterator[ParamRef]:
         for prefix, module in self.modules.items():
             for key, tensor in members(module).items():
                 if tensor is not None:
-                    yield Slot(dotted(prefix, key), module, key, tensor)
+                    yield ParamRef(dotted(prefix, key), module, key, tensor)

@@ -13,7 +13,7 @@ from fmpt.model.bitsandbytes import Quantized
 from fmpt.model.copying import copy_model, filled, skeleton, translated
 from fmpt.model.index import ModelIndex
 from fmpt.model.validate import check_model
-from fmpt.sharding.layout.bucketing import Entry
+from fmpt.sharding.layout.bucketing import ParamSpec
 
 # Their kernels want fp32 weights and statistics beside 16-bit activations.
 NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, NormWithStatistics)
@@ -23,21 +23,21 @@ _KINDS_OF_COPY = 8
 class Template:
     """Static data of a state. Two templates are equal when their weights have the same names and shapes."""
 
-    def __init__(self, index: ModelIndex, entries: tuple[Entry, ...], dtypes: Mapping[str, torch.dtype]) -> None:
-        self.index, self.entries = index, entries
+    def __init__(self, index: ModelIndex, specs: tuple[ParamSpec, ...], dtypes: Mapping[str, torch.dtype]) -> None:
+        self.index, self.specs = index, specs
         self.dtypes = dtypes  # that the weights had in the model or the file that they came from
         self.buffer_names = _ties(index.buffers)  # each buffer's first name, and all its names
         self._callers: dict[str, weakref.ref[Tensor]] = {}  # the weights of the model that this was made from
         self._idle: dict[Hashable, list[Any]] = {}
-        self.home: Any = None  # if calls run on the user's own model, and not on copies of this one
+        self.live: Any = None  # if calls run on the user's own model, and not on copies of this one
 
     @classmethod
     def of(cls, model: Any) -> "Template":
         index = ModelIndex(model)
         check_model(index)
-        entries = _entries(index)
-        copied, memo = copy_model(index, _blanks(index, entries), torch.device("cpu"))
-        template = cls(copied, entries, {name: weight.dtype for name, weight in index.weights.items()})
+        specs = _specs(index)
+        copied, memo = copy_model(index, _blanks(index, specs), torch.device("cpu"))
+        template = cls(copied, specs, {name: weight.dtype for name, weight in index.weights.items()})
         for name, weight in index.weights.items():
             if isinstance(weight, Quantized):
                 continue
@@ -48,21 +48,21 @@ class Template:
         return template
 
     @classmethod
-    def at_home(cls, home: Any, model: nn.Module) -> "Template":
+    def of_live_model(cls, live: Any, model: nn.Module) -> "Template":
         """It shares the model's attributes, which need not be ones that can be copied."""
         index = ModelIndex(model)
         check_model(index)
-        entries = _entries(index)
-        copied = ModelIndex(skeleton(model, _blanks(index, entries)))
-        template = cls(copied, entries, {name: weight.dtype for name, weight in index.weights.items()})
-        template.home = home
+        specs = _specs(index)
+        copied = ModelIndex(skeleton(model, _blanks(index, specs)))
+        template = cls(copied, specs, {name: weight.dtype for name, weight in index.weights.items()})
+        template.live = live
         return template
 
     @classmethod
     def of_blanks(cls, model: Any) -> "Template":
         """For a model that is made of another template's parts."""
         index = ModelIndex(model)
-        return cls(index, _entries(index), {name: weight.dtype for name, weight in index.weights.items()})
+        return cls(index, _specs(index), {name: weight.dtype for name, weight in index.weights.items()})
 
     def untied(self, groups: Sequence[Sequence[str]]) -> "Template":
         """The same model, in which the names of each group have a tensor to themselves."""
@@ -72,25 +72,27 @@ class Template:
         for names in groups:
             values |= dict.fromkeys(names, torch.empty_like(self.index.tensors[names[0]], requires_grad=False))
         index = filled(self.index.model, values)
-        old, entries = {entry.name: entry for entry in self.entries}, []
-        for entry in _entries(index):
-            entries.append(entry._replace(trainable=old[entry.name].trainable, quantized=old[entry.name].quantized))
-        return self._changed(index, tuple(entries), self.dtypes)
+        old, specs = {spec.name: spec for spec in self.specs}, []
+        for spec in _specs(index):
+            specs.append(spec._replace(trainable=old[spec.name].trainable, quantized=old[spec.name].quantized))
+        return self._changed(index, tuple(specs), self.dtypes)
 
     def with_dtypes(self, dtypes: Mapping[str, torch.dtype]) -> "Template":
-        return self._changed(self.index, self.entries, {**self.dtypes, **dtypes})
+        return self._changed(self.index, self.specs, {**self.dtypes, **dtypes})
 
     def with_trainable(self, chosen: Callable[[str], bool]) -> "Template":
         """The same model, training the floating-point weights for which any name is `chosen`."""
-        entries = []
-        for entry in self.entries:
-            floating = self.index.weights[entry.name].is_floating_point()
-            entries.append(entry._replace(trainable=floating and any(map(chosen, entry.names))))
-        return self._changed(self.index, tuple(entries), self.dtypes)
+        specs = []
+        for spec in self.specs:
+            floating = self.index.weights[spec.name].is_floating_point()
+            specs.append(spec._replace(trainable=floating and any(map(chosen, spec.names))))
+        return self._changed(self.index, tuple(specs), self.dtypes)
 
-    def _changed(self, index: ModelIndex, entries: tuple[Entry, ...], dtypes: Mapping[str, torch.dtype]) -> "Template":
-        template = Template(index, entries, dtypes)
-        template._callers, template.home = self._callers, self.home
+    def _changed(
+        self, index: ModelIndex, specs: tuple[ParamSpec, ...], dtypes: Mapping[str, torch.dtype]
+    ) -> "Template":
+        template = Template(index, specs, dtypes)
+        template._callers, template.live = self._callers, self.live
         return template
 
     def idle_copies(self, kind: Hashable) -> list[Any]:
@@ -102,7 +104,7 @@ class Template:
     @cached_property
     def originals(self) -> dict[str, "weakref.ref[Tensor]"]:
         """The caller's own weights that are trained here, and which therefore are out of date there."""
-        trained = {entry.name for entry in self.entries if entry.trainable}
+        trained = {spec.name for spec in self.specs if spec.trainable}
         return {name: reference for name, reference in self._callers.items() if name in trained}
 
     @cached_property
@@ -112,12 +114,12 @@ class Template:
     @cached_property
     def transient(self) -> set[str]:
         """The buffers that a `state_dict` leaves out."""
-        return {slot.name for slot in self.index.buffer_slots() if not is_persistent(slot.module, slot.key)}
+        return {ref.name for ref in self.index.buffer_refs() if not is_persistent(ref.module, ref.key)}
 
     @cached_property
     def first_names(self) -> dict[str, str]:
         """By each name of a weight or a buffer, the one that a state holds it under."""
-        ties = [*(entry.names for entry in self.entries), *self.buffer_names.values()]
+        ties = [*(spec.names for spec in self.specs), *self.buffer_names.values()]
         return {name: names[0] for names in ties for name in names}
 
     @cached_property
@@ -127,25 +129,25 @@ class Template:
         return "\n".join(f"buffer {name} of shape {list(buffer.shape)}, {buffer.dtype}" for name, buffer in buffers)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Template) and self.entries == other.entries)
+        return self is other or (isinstance(other, Template) and self.specs == other.specs)
 
     def __hash__(self) -> int:
-        return len(self.entries)
+        return len(self.specs)
 
     def __reduce__(self) -> tuple:
-        return _restore, (self.index.model, self.entries, self.dtypes)
+        return _restore, (self.index.model, self.specs, self.dtypes)
 
 
-def _restore(model: Any, entries: tuple[Entry, ...], dtypes: Mapping[str, torch.dtype]) -> Template:
-    return Template(ModelIndex(model), entries, dtypes)
+def _restore(model: Any, specs: tuple[ParamSpec, ...], dtypes: Mapping[str, torch.dtype]) -> Template:
+    return Template(ModelIndex(model), specs, dtypes)
 
 
-def _entries(index: ModelIndex) -> tuple[Entry, ...]:
-    owners = {slot.name: slot.module for slot in index.weight_slots()}
+def _specs(index: ModelIndex) -> tuple[ParamSpec, ...]:
+    owners = {ref.name: ref.module for ref in index.weight_refs()}
     ties = {name: names for names in _ties(index.weights).values() for name in names}
     # A pytree in which nothing asks for gradients is trained whole, as in JAX.
     train_all = not index.roots and not any(weight.requires_grad for weight in index.weights.values())
-    entries = []
+    specs = []
     for name, weight in index.weights.items():
         dtype = None
         if not weight.is_floating_point():
@@ -155,18 +157,18 @@ def _entries(index: ModelIndex) -> tuple[Entry, ...]:
         trainable = weight.is_floating_point() and (weight.requires_grad or train_all)
         lookup = isinstance(owners.get(name), nn.Embedding)
         quantized = weight.kind if isinstance(weight, Quantized) else None
-        entries.append(Entry(name, ties[name], tuple(weight.shape), trainable, dtype, lookup, quantized))
-    return tuple(entries)
+        specs.append(ParamSpec(name, ties[name], tuple(weight.shape), trainable, dtype, lookup, quantized))
+    return tuple(specs)
 
 
-def _blanks(index: ModelIndex, entries: tuple[Entry, ...]) -> dict[int, Tensor]:
+def _blanks(index: ModelIndex, specs: tuple[ParamSpec, ...]) -> dict[int, Tensor]:
     """By the id of each weight and buffer, its stand-in on the meta device."""
     blanks: dict[int, Tensor] = {}
-    for entry in entries:
-        weight = index.weights[entry.name]
-        blank = torch.empty(entry.shape, dtype=entry.dtype or torch.float32, device="meta")
-        blanks[id(weight)] = nn.Parameter(blank, entry.trainable)
-    for _, module, _, buffer in index.buffer_slots():
+    for spec in specs:
+        weight = index.weights[spec.name]
+        blank = torch.empty(spec.shape, dtype=spec.dtype or torch.float32, device="meta")
+        blanks[id(weight)] = nn.Parameter(blank, spec.trainable)
+    for _, module, _, buffer in index.buffer_refs():
         is_statistic = isinstance(module, NORMS) and buffer.is_floating_point()
         dtype = torch.float32 if is_statistic else buffer.dtype
         blanks[id(buffer)] = torch.empty(buffer.shape, dtype=dtype, device="meta")

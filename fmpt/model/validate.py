@@ -42,7 +42,7 @@ def _check_weight(name: str, weight: Tensor) -> None:
     if has_gradient_hooks(weight) or accumulation_hooks(weight):
         raise ModelError(
             f"The weight {name} has a gradient hook, which a copy of the model would lose. Get its effect in "
-            "forward, as with a parametrization, or in the adjust stage of a transform."
+            "forward, as with a parametrization, or in the adjust hook of a transform."
         )
     if type(weight) not in _PLAIN or weight.is_complex() or weight.layout != torch.strided:
         raise ModelError(

@@ -18,19 +18,19 @@ from fmpt.model.addressed import Addressed
 from fmpt.model.attributes import Attributes, Edits
 from fmpt.model.copying import copy_model
 from fmpt.model.huggingface import adapters
-from fmpt.model.index import ModelIndex, Slot
+from fmpt.model.index import ModelIndex, ParamRef
 from fmpt.model.snapshots import Watch
 from fmpt.model.template import Template
 from fmpt.runtime import rng
 from fmpt.runtime.lazy.source import Source, changed_in_place
-from fmpt.runtime.lazy.tensor import Lazy
+from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.sharding.layout.layout import Layout
 
 Prepare = Callable[[Any, Layout], Any]
 
 
 def prepare(model: Any, layout: Layout) -> Any:
-    """The plain `prepare` stage."""
+    """The plain `prepare` hook."""
     modules = ModelIndex(model).modules.values()
     adapters.adapt_weights_without_writing(modules)
     for module in modules:
@@ -61,9 +61,9 @@ class WorkingCopy:
         self._placeholders += [placeholders[id(template.index.buffers[name])] for name in template.buffer_names]
         self._buffer_names, self._device = list(template.buffer_names), layout.device
         self._root = _Root()
-        self._slots: dict[str, tuple[dict, str, int]] = {}  # by path from the root: a dict, a key, and which tensor
-        self._buffer_slots: dict[str, Slot] = {}
-        self._find_the_slots()
+        self._refs: dict[str, tuple[dict, str, int]] = {}  # by path from the root: a dict, a key, and which tensor
+        self._buffer_refs: dict[str, ParamRef] = {}
+        self._find_the_refs()
         self._replaced: int | None = None  # a weight that the last call took out of its slot
         self._attributes = Attributes(template.index.model, memo, set(map(id, self._placeholders)))
         added = list(_added_by_prepare(self.index, self._unprepared))
@@ -86,7 +86,7 @@ class WorkingCopy:
         if self.index.loose:
             tensors = self._by_placeholder()
             model = optree.tree_map(lambda leaf: tensors.get(id(leaf), leaf), model, namespace="fmpt")
-        by_path = {path: bound[at] for path, (_, _, at) in self._slots.items()}
+        by_path = {path: bound[at] for path, (_, _, at) in self._refs.items()}
         return torch.func.functional_call(self._root, by_path, (self._run, function, model), tie_weights=False)
 
     def module(self, name: str) -> nn.Module:
@@ -109,8 +109,8 @@ class WorkingCopy:
     def buffers(self) -> dict[str, Any]:
         """During a call: the buffers as they are now. The model may have replaced some."""
         found: dict[str, Any] = dict(zip(self._buffer_names, self._bound[len(self._weights) :], strict=True))
-        for name, slot in self._buffer_slots.items():
-            found[name] = own_buffers(slot.module).get(slot.key)
+        for name, ref in self._buffer_refs.items():
+            found[name] = own_buffers(ref.module).get(ref.key)
         return found
 
     def edits(self, old: Edits, layout: Layout, is_weight: Callable[[Tensor], bool]) -> Edits:
@@ -119,7 +119,7 @@ class WorkingCopy:
             raise changed_in_place(layout.weights[self._replaced].name)
         if self._added is not None and self._added.changed():
             raise ModelError(
-                "A module that a prepare stage added has changed an attribute or a buffer of its own, which no "
+                "A module that a prepare hook added has changed an attribute or a buffer of its own, which no "
                 "state holds. Add the module to the model before step.init, or keep such values in state.extras."
             )
         return self._attributes.edits(old, self._by_placeholder, is_weight)
@@ -134,7 +134,7 @@ class WorkingCopy:
         try:
             return function(model)
         finally:
-            for owner, key, at in self._slots.values():
+            for owner, key, at in self._refs.values():
                 if owner.get(key) is not self._bound[at]:
                     owner[key] = self._bound[at]  # so that `functional_call` finds the slot, which may be gone
                     self._replaced = at if at < len(self._weights) else self._replaced
@@ -142,23 +142,23 @@ class WorkingCopy:
     def _by_placeholder(self) -> dict[int, Tensor]:
         return dict(zip(map(id, self._placeholders), self._bound, strict=True))
 
-    def _find_the_slots(self) -> None:
+    def _find_the_refs(self) -> None:
         places = {id(placeholder): at for at, placeholder in enumerate(self._placeholders)}
         children: dict[nn.Module, str] = {}
-        for slot in [*self.index.weight_slots(), *self.index.buffer_slots()]:
-            if id(slot.tensor) not in places:
-                _refuse_a_new_weight(slot)
+        for ref in [*self.index.weight_refs(), *self.index.buffer_refs()]:
+            if id(ref.tensor) not in places:
+                _refuse_a_new_weight(ref)
                 continue
-            at, owner = places[id(slot.tensor)], own_parameters(slot.module)
+            at, owner = places[id(ref.tensor)], own_parameters(ref.module)
             if at >= len(self._weights):
-                owner = own_buffers(slot.module)
-                self._buffer_slots[self._buffer_names[at - len(self._weights)]] = slot
-            child = children.setdefault(slot.module, f"module{len(children)}")
-            self._slots[f"{child}.{slot.key}"] = owner, slot.key, at
+                owner = own_buffers(ref.module)
+                self._buffer_refs[self._buffer_names[at - len(self._weights)]] = ref
+            child = children.setdefault(ref.module, f"module{len(children)}")
+            self._refs[f"{child}.{ref.key}"] = owner, ref.key, at
         vars(self._root).update({child: module for module, child in children.items()})
         for leaf in self.index.loose.values():
             at, owner = places[id(leaf)], own_parameters(self._root)
-            owner[f"leaf{at}"], self._slots[f"leaf{at}"] = leaf, (owner, f"leaf{at}", at)
+            owner[f"leaf{at}"], self._refs[f"leaf{at}"] = leaf, (owner, f"leaf{at}", at)
 
 
 def _added_by_prepare(prepared: ModelIndex, before: ModelIndex) -> Iterator[Any]:
@@ -166,10 +166,10 @@ def _added_by_prepare(prepared: ModelIndex, before: ModelIndex) -> Iterator[Any]
         yield from (module, own_buffers(module), *own_buffers(module).values())
 
 
-def _refuse_a_new_weight(slot: Slot) -> None:
-    if slot.tensor.requires_grad:
+def _refuse_a_new_weight(ref: ParamRef) -> None:
+    if ref.tensor.requires_grad:
         raise ModelError(
-            f"A prepare stage added the weight {slot.name}, which no state holds. Add it to the model before step.init."
+            f"A prepare hook added the weight {ref.name}, which no state holds. Add it to the model before step.init."
         )
 
 
@@ -186,11 +186,11 @@ def _placeholders(template: Template, layout: Layout) -> dict[int, Tensor]:
     return placeholders
 
 
-def _unbound(name: str, like: Tensor, device: torch.device) -> Lazy:
+def _unbound(name: str, like: Tensor, device: torch.device) -> LazyTensor:
     def refuse() -> NoReturn:
         raise ModelError(
             f"{name} was read outside a call, or through a reference that fmpt cannot bind. Reach it through its "
             "module, a list, a tuple or a dict, inside loss_fn or fmpt.apply."
         )
 
-    return Lazy(like, device, Source(refuse, name))
+    return LazyTensor(like, device, Source(refuse, name))

@@ -37,8 +37,8 @@ def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
 
 def pack(total: Tensor, starts: Sequence[int], sources: Sequence[Tensor], first: bool) -> None:
     rows = b"".join(map(_ROW.pack, starts, map(Tensor.numel, sources), map(Tensor.data_ptr, sources)))
-    dtype, wide = _DTYPES[sources[0].dtype], total.dtype is torch.float32
-    _C.pack(total.data_ptr(), total.numel(), rows, len(sources), dtype, wide, first, torch.get_num_threads())
+    dtype, is_fp32 = _DTYPES[sources[0].dtype], total.dtype is torch.float32
+    _C.pack(total.data_ptr(), total.numel(), rows, len(sources), dtype, is_fp32, first, torch.get_num_threads())
 
 
 def squares(buffers: Sequence[Tensor]) -> Tensor:

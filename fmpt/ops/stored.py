@@ -83,7 +83,7 @@ class Encoded:
 Stored = Tensor | Encoded
 
 
-class Form(NamedTuple):
+class BufferSpec(NamedTuple):
     """Of a flat buffer. `dtype` is that of its values when they are read."""
 
     size: int
@@ -106,10 +106,10 @@ class Form(NamedTuple):
         return Encoded(self.codec, self.size, codes, blocks)
 
 
-def form_of(stored: Stored) -> Form:
+def form_of(stored: Stored) -> BufferSpec:
     if isinstance(stored, Tensor):
-        return Form(len(stored), stored.dtype, stored.device)
-    return Form(stored.size, torch.float32, stored.device, stored.codec)
+        return BufferSpec(len(stored), stored.dtype, stored.device)
+    return BufferSpec(stored.size, torch.float32, stored.device, stored.codec)
 
 
 def codec_of(stored: Stored) -> Codec | None:

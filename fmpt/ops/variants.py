@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fmpt.ops.codecs import Correction
 from fmpt.ops.operands import TILE, Coefficients, Rule, Settings, Softmax, Update
-from fmpt.ops.stored import BLOCK, Codec, Encoded, Form, Stored, codec_of, map_arrays, store
+from fmpt.ops.stored import BLOCK, BufferSpec, Codec, Encoded, Stored, codec_of, map_arrays, store
 
 Put = Callable[[Tensor], Tensor]  # gives a host tensor on the device of the kernels that are being tried
 _HOST = torch.device("cpu")
@@ -108,7 +108,7 @@ class UpdateKernel:
             values = _noise(seed + at, 3 * BLOCK)
             if at == 2:  # a mean of squares
                 values = values.abs() + 0.1
-            slot = Form(len(values), torch.float32, _HOST, codec).make(_zeros)
+            slot = BufferSpec(len(values), torch.float32, _HOST, codec).make(_zeros)
             if isinstance(codec, Correction):
                 slot = replace(slot, base=torch.zeros_like(values, dtype=self.params))
             store(slot, values)

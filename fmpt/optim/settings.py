@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fmpt.optim.protocol import Optimizer, Setting, has_one_by_weight, is_by_weight, varies
-from fmpt.sharding.layout.layout import Weight
+from fmpt.sharding.layout.layout import ParamInfo
 
 Row = dict[str, Any]
 
@@ -12,7 +12,7 @@ Row = dict[str, Any]
 class Settings:
     """Weights with the same settings share a row, so that a schedule is called once for them all."""
 
-    def __init__(self, optimizer: Optimizer, weights: Sequence[Weight]) -> None:
+    def __init__(self, optimizer: Optimizer, weights: Sequence[ParamInfo]) -> None:
         self.optimizer = optimizer
         self.row_of: dict[int, int] = {}  # by the weight's index
         self._rows: list[Row] = []
@@ -41,7 +41,7 @@ class Settings:
             rows.append(row)
         return rows
 
-    def _for_weight(self, key: str, setting: Setting, weight: Weight) -> Setting:
+    def _for_weight(self, key: str, setting: Setting, weight: ParamInfo) -> Setting:
         value = _by_weight(key, setting, weight)
         if not varies(value):
             self.optimizer.check(key, f"{key}({weight.name!r}, ...)", value)
@@ -57,7 +57,7 @@ class Settings:
         return value
 
 
-def _by_weight(key: str, setting: Setting, weight: Weight) -> Setting:
+def _by_weight(key: str, setting: Setting, weight: ParamInfo) -> Setting:
     if type(setting) in (tuple, list):
         return tuple(_by_weight(key, member, weight) for member in setting)
     return setting(weight.name, weight.size) if is_by_weight(key, setting) else setting

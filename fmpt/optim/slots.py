@@ -7,7 +7,7 @@ import torch
 
 from fmpt.model.template import Template
 from fmpt.ops.codecs import MOMENTS
-from fmpt.ops.stored import NOTHING, Codec, Form, codec_of
+from fmpt.ops.stored import NOTHING, BufferSpec, Codec, codec_of
 from fmpt.optim.protocol import COUNT, WHOLE, Named, Optimizer, Slot, Slots
 from fmpt.runtime.immutable import Frozen
 from fmpt.sharding.layout import flat
@@ -25,7 +25,7 @@ class Assignment(NamedTuple):
 
 
 def assign(optimizer: Optimizer, template: Template) -> Assignment:
-    entries = [entry for entry in template.entries if entry.trainable and entry.name == entry.names[0]]
+    entries = [entry for entry in template.specs if entry.trainable and entry.name == entry.names[0]]
     weights = [Named(entry.names, torch.Size(entry.shape)) for entry in entries]
     found, kinds = Assignment([], slots := {}, {}), {}  # type: ignore[var-annotated]
     for part, own in optimizer.share_out(weights) if weights else ():
@@ -38,19 +38,19 @@ def assign(optimizer: Optimizer, template: Template) -> Assignment:
     return found
 
 
-def forms(layout: Layout, slots: SlotsByWeight) -> dict[str, list[Form]]:
+def forms(layout: Layout, slots: SlotsByWeight) -> dict[str, list[BufferSpec]]:
     """For each slot that is laid out like the masters, its buckets. Where an optimizer lacks it, it holds nothing."""
     by_bucket = [_sharded(slots[bucket.weights[0].name]) for bucket in layout.trainable]
-    found: dict[str, list[Form]] = {}
+    found: dict[str, list[BufferSpec]] = {}
     for key in dict.fromkeys(key for own in by_bucket for key in own):
         found[key] = []
         for bucket, own in zip(layout.trainable, by_bucket, strict=True):
             codec = _codec(layout, own[key]) if key in own else NOTHING
-            found[key].append(Form(layout.size(bucket, "master"), torch.float32, layout.master_device, codec))
+            found[key].append(BufferSpec(layout.size(bucket, "master"), torch.float32, layout.master_device, codec))
     return found
 
 
-def wholes(slots: SlotsByWeight) -> dict[str, dict[str, Slot]]:
+def unsharded_slots(slots: SlotsByWeight) -> dict[str, dict[str, Slot]]:
     """By weight, the slots that have a shape of their own."""
     found = {name: {key: s for key, s in own.items() if s.shape is not None} for name, own in slots.items()}
     return {name: own for name, own in found.items() if own}
@@ -64,7 +64,7 @@ def first_opt_state(layout: Layout, slots: SlotsByWeight) -> Frozen:
         device = layout.master_device
         return Frozen({key: torch.zeros(s.shape or (), dtype=s.dtype, device=device) for key, s in own.items()})
 
-    if whole := wholes(slots):
+    if whole := unsharded_slots(slots):
         opt_state[WHOLE] = Frozen({name: zeros(own) for name, own in whole.items()})
     return Frozen(opt_state)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fmpt.errors import ConfigError
-from fmpt.sharding.collectives.requests import Argument, OnWholes, Sum
+from fmpt.sharding.collectives.requests import Argument, OnFullTensors, Sum
 from fmpt.sharding.layout.shard import Piece
 
 
@@ -26,7 +26,7 @@ class Weight:
     slots: dict[str, Tensor]
     count: Tensor  # of this weight's updates, this one included
     _piece: Piece
-    _wholes: list[Tensor] = field(default_factory=list)  # the slots that are not pieces
+    _unsharded_slots: list[Tensor] = field(default_factory=list)  # the slots that are not pieces
 
     def sum(self, piece: Tensor, dim: int | None = None) -> Sum:
         """Yield this to get the sum over the whole weight, or along one dimension of it, which is kept."""
@@ -36,16 +36,16 @@ class Weight:
         """This rank's piece of a tensor that broadcasts to the weight's shape. Do not write to it."""
         return self._piece.of(whole)
 
-    def whole(self, function: Callable[..., Any], *tensors: Tensor) -> OnWholes:
+    def whole(self, function: Callable[..., Any], *tensors: Tensor) -> OnFullTensors:
         """Yield this to have one rank call `function` with the whole of each piece or slot in `tensors`.
 
         What it changes in place reaches every rank, except a change to `grad`.
         """
         arguments = []
         for tensor in tensors:
-            is_piece = not any(tensor is slot for slot in self._wholes)
+            is_piece = not any(tensor is slot for slot in self._unsharded_slots)
             arguments.append(Argument(self._checked(tensor) if is_piece else tensor, is_piece, tensor is not self.grad))
-        return OnWholes(self._piece, function, arguments)
+        return OnFullTensors(self._piece, function, arguments)
 
     def _checked(self, piece: Any) -> Tensor:
         if not isinstance(piece, Tensor) or piece.shape != self.master.shape or not piece.is_contiguous():

@@ -25,10 +25,10 @@ class Adapted:
         self.prefix = next(name for name, module in self.index.modules.items() if module is self.inner)
         copied, memo = copy_model(ModelIndex(self.inner), {}, HOST)
         self.base = Template.of_blanks(adapters.take_off(copied.model))
-        slots = [*self.index.weight_slots(), *self.index.buffer_slots()]
-        ours = {(id(memo.get(id(slot.module))), slot.key): slot.name for slot in reversed(slots)}
-        slots = [*self.base.index.weight_slots(), *self.base.index.buffer_slots()]
-        self.names = {slot.name: ours[id(slot.module), slot.key] for slot in slots}  # by the name in `base`
+        refs = [*self.index.weight_refs(), *self.index.buffer_refs()]
+        ours = {(id(memo.get(id(ref.module))), ref.key): ref.name for ref in reversed(refs)}
+        refs = [*self.base.index.weight_refs(), *self.base.index.buffer_refs()]
+        self.names = {ref.name: ours[id(ref.module), ref.key] for ref in refs}  # by the name in `base`
         self.groups = by_block(self.base.index)
         self.blocks = [block for block in self.groups if block != OUTSIDE]
         self._own_groups = by_block(self.index, [dotted(self.prefix, block) for block in self.blocks])
@@ -82,7 +82,7 @@ class Adapted:
 
     def adapts_a_tied_weight(self) -> bool:
         """Merging then gives its names different values."""
-        tied = [entry.name for entry in self.base.entries if len(entry.names) > 1]
+        tied = [spec.name for spec in self.base.specs if len(spec.names) > 1]
         return any(dotted(self.prefix, name) not in self.index.weights for name in tied)
 
     def _is_touched(self, block: str) -> bool:

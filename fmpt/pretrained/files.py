@@ -23,7 +23,7 @@ DTYPE_CODES = {
 DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 
-class Stored:
+class SafetensorsFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.blanks: dict[str, Tensor] = {}  # by key, a meta tensor of the same shape and dtype

@@ -59,7 +59,7 @@ def _by_unit(index: ModelIndex, wanted: Collection[str]) -> dict[str, list[tuple
     """For each block, and each module outside the blocks: the name, the dict and the key of its wanted tensors."""
     blocks = set(find_blocks(index))
     units: dict[str, list[tuple[str, dict[str, Any], str]]] = {}
-    for slots, owned_by in ((index.weight_slots(), own_parameters), (index.buffer_slots(), own_buffers)):
+    for slots, owned_by in ((index.weight_refs(), own_parameters), (index.buffer_refs(), own_buffers)):
         for name, module, key, _ in slots:
             if name in wanted:
                 owner = name.rpartition(".")[0]

@@ -12,7 +12,7 @@ from fmpt.errors import CheckpointError, listing
 from fmpt.model.huggingface import conversions, is_from
 from fmpt.model.huggingface.conversions import Conversion
 from fmpt.model.template import Template
-from fmpt.pretrained.files import Stored
+from fmpt.pretrained.files import SafetensorsFolder
 from fmpt.sharding.layout.split import Box
 
 Read = Callable[[Box], Tensor]
@@ -21,7 +21,7 @@ Read = Callable[[Box], Tensor]
 class Pretrained:
     """A mismatch is refused before any weight is read."""
 
-    def __init__(self, stored: Stored, template: Template) -> None:
+    def __init__(self, stored: SafetensorsFolder, template: Template) -> None:
         self.stored, self.index = stored, template.index
         keys, converting = conversions.match(self.index.model, stored.blanks, self.index.tensors)
         self._sources: dict[str, str | Conversion] = dict(keys)
@@ -30,7 +30,7 @@ class Pretrained:
             made = self._dry_run(conversion)
             self._sources |= dict.fromkeys(made, conversion)
             self._blanks |= made
-        held = [entry.names for entry in template.entries if entry.name == entry.names[0]]
+        held = [spec.names for spec in template.specs if spec.name == spec.names[0]]
         held += template.buffer_names.values()
         absent = [names[0] for names in held if not any(name in self._sources for name in names)]
         self.new = [name for name in absent if name not in template.transient and not self._is_not_expected(name)]

@@ -11,7 +11,7 @@ from fmpt.errors import listing
 from fmpt.model.huggingface import adapters, constants, folders
 from fmpt.model.template import Template
 from fmpt.pretrained.adapters import Adapted
-from fmpt.pretrained.files import Stored
+from fmpt.pretrained.files import SafetensorsFolder
 from fmpt.pretrained.initialisers import initialise
 from fmpt.pretrained.names import Pretrained, Read
 
@@ -19,7 +19,7 @@ from fmpt.pretrained.names import Pretrained, Read
 class Sources:
     """`template` is the one to go on with, since a file may untie weights, and tells what dtypes they had."""
 
-    def __init__(self, template: Template, stored: Stored | None) -> None:
+    def __init__(self, template: Template, stored: SafetensorsFolder | None) -> None:
         self.template = template
         self.file = None if stored is None else Pretrained(stored, template)
         if self.file is not None:
@@ -49,7 +49,7 @@ class Sources:
 class UnderAnAdapter(Sources):
     """The file, if there is one, holds the base model."""
 
-    def __init__(self, template: Template, stored: Stored | None) -> None:
+    def __init__(self, template: Template, stored: SafetensorsFolder | None) -> None:
         self.template, self.file = template, None
         self._stored: set[str] = set()
         if stored is not None:
@@ -102,7 +102,7 @@ class UnderAnAdapter(Sources):
 
 
 def sources(template: Template, weights: Path | None) -> Sources:
-    stored = None if weights is None else Stored(weights)
+    stored = None if weights is None else SafetensorsFolder(weights)
     constants.fill_attributes(template.index.modules, template.index.tensors.values())
     if not adapters.is_adapted(template.index.model):
         return Sources(template, stored)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fmpt._compat import BACKEND_SELECT, TemporaryKernels, aten_operator, has_kernel, pass_through, random_operators
-from fmpt.runtime.scopes import shadowed
+from fmpt.runtime.scopes import patched
 
 States = dict[torch.Generator, Tensor]
 _OUTSIDE = 0  # the stream of all threads that are in no call
@@ -116,11 +116,11 @@ def _intercept() -> contextlib.ExitStack:
     """Have random operators, and torch's functions that read or set a generator, swap in their thread's stream."""
     stack = contextlib.ExitStack()
     stack.enter_context(_swapping_kernels())
-    stack.enter_context(shadowed(vars(torch.random), {"default_generator": _Swapping(torch.default_generator)}))
+    stack.enter_context(patched(vars(torch.random), {"default_generator": _Swapping(torch.default_generator)}))
     if torch.cuda.is_available():
         torch.cuda.init()
         generators = tuple(map(_Swapping, torch.cuda.default_generators))
-        stack.enter_context(shadowed(vars(torch.cuda), {"default_generators": generators}))
+        stack.enter_context(patched(vars(torch.cuda), {"default_generators": generators}))
     return stack
 
 

@@ -40,15 +40,15 @@ def _grad_mode(enabled: bool) -> Iterator[None]:
         yield
 
 
-def profiled(stage: str) -> Scope:
+def profiled(name: str) -> Scope:
     """It costs nothing when no profiler runs."""
     if profiler_is_on():
-        return record_function(f"fmpt.{stage}")
+        return record_function(f"fmpt.{name}")
     return NOTHING
 
 
 @contextlib.contextmanager
-def shadowed(owner: dict[str, Any], changes: Mapping[str, Any]) -> Iterator[None]:
+def patched(owner: dict[str, Any], changes: Mapping[str, Any]) -> Iterator[None]:
     before = {key: owner[key] for key in changes if key in owner}
     owner.update(changes)
     try:

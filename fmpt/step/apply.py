@@ -14,7 +14,7 @@ from fmpt.model.index import ModelIndex
 from fmpt.runtime import rng
 from fmpt.runtime.batch import for_loss, map_leaves
 from fmpt.runtime.interrupts import let_through, uninterrupted
-from fmpt.runtime.lazy.tensor import Lazy
+from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.runtime.pool import Pool
 from fmpt.runtime.scopes import autocast, grad_mode
 from fmpt.sharding.collectives import expected
@@ -22,7 +22,7 @@ from fmpt.sharding.collectives.expected import Collectives
 from fmpt.sharding.comm.devices import as_current
 from fmpt.sharding.comm.group import ALONE
 from fmpt.sharding.comm.mesh import READERS
-from fmpt.sharding.comm.vote import Agreement, RowCheck
+from fmpt.sharding.comm.vote import RowCheck, Vote
 from fmpt.sharding.layout.layout import HOST
 from fmpt.state import State, conformed, layout_of, ready, require_state
 from fmpt.step.call import Call, other_states
@@ -38,22 +38,24 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     layout = layout_of(require_state(state, "fmpt.apply"))
     collective = any(layout_of(each).exchanges for each in (state, *args) if isinstance(each, State))
     world = layout.mesh.world if collective else ALONE
-    with Agreement(world, "fmpt.apply") as agreement:
+    with Vote(world, "fmpt.apply") as vote:
         require_function("fn", fn, "the model")
         # Where new weights are gathered, remaking them would need the other ranks.
         own = conformed(state) if layout.gathers_new_weights else ready(state)
         states = [own, *other_states(state, args)]
         layouts = list(map(layout_of, states))
-        spare, rows = expected.spare(layouts), RowCheck(layout.mesh, [args, kwargs])
-        agreement.numbers = [rows.balance]
-    rows.require_alike(agreement.tally.total[0])
+        dummy_buffer, rows = expected.dummy_buffer(layouts), RowCheck(layout.mesh, [args, kwargs])
+        vote.numbers = [rows.balance]
+    rows.require_alike(vote.result.total[0])
 
     seed = None
     if layout.mesh.ranks > layout.mesh.data_ranks:  # ranks with the same rows must sample alike
-        seed = layout.mesh.group(*READERS).share(int(torch.randint(1 << 50, (), device=HOST)))[0]
+        seed = layout.mesh.group(*READERS).all_gather_object(int(torch.randint(1 << 50, (), device=HOST)))[0]
     pool, results = Pool(), []
-    collectives = Collectives(world, [each.params for each in states], pool, spare, expected.vectors(layouts), False)
-    call = Call("fmpt.apply", states, args, layout.policy.model_stages, collectives, pool, training=False)
+    collectives = Collectives(
+        world, [each.params for each in states], pool, dummy_buffer, expected.vectors(layouts), False
+    )
+    call = Call("fmpt.apply", states, args, layout.policy.model_hooks, collectives, pool, training=False)
 
     def body() -> None:
         with contextlib.ExitStack() as stack:
@@ -79,6 +81,6 @@ def _owned(call: Call, leaf: Any) -> Any:
         return copy_model(index, weights, call.layout.device)[0].model
     if not isinstance(leaf, Tensor):
         return leaf
-    if isinstance(leaf, Lazy | nn.Parameter) or any(bound.binding.holds(leaf) for bound in call.bound):
+    if isinstance(leaf, LazyTensor | nn.Parameter) or any(bound.binding.is_weight(leaf) for bound in call.bound):
         return leaf.detach().clone()
     return leaf

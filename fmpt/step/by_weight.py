@@ -19,19 +19,19 @@ from fmpt.optim.slots import SlotsByWeight
 from fmpt.optim.weight import Weight
 from fmpt.runtime.immutable import Frozen
 from fmpt.sharding.collectives import requests
-from fmpt.sharding.collectives.requests import OnWholes, Sum
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.collectives.requests import OnFullTensors, Sum
+from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout import masters
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import Bucket, Layout
 from fmpt.sharding.layout.shard import Piece
-from fmpt.step.groups import Job, Part
+from fmpt.step.groups import ParamGroup, UpdateInputs
 from fmpt.step.transaction import StepTransaction
 
 _MOST_AT_ONCE = 1 << 27  # values on one rank, beyond which no further bucket joins a batch
 
 
-class ByWeight(Part):
+class ByWeightGroup(ParamGroup):
     def __init__(self, layout: Layout, optimizer: Optimizer, names: Sequence[str], slots: SlotsByWeight) -> None:
         super().__init__(layout, optimizer, names)
         self._slots = slots
@@ -41,24 +41,28 @@ class ByWeight(Part):
         return self.settings.rows(step)
 
     @torch.no_grad()
-    def write(self, job: Job, lr: Tensor, rows: list[Row], live: Tensor, transaction: StepTransaction) -> None:
+    def write(
+        self, inputs: UpdateInputs, lr: Tensor, rows: list[Row], live: Tensor, transaction: StepTransaction
+    ) -> None:
         """A GPU updates every weight, and then chooses. So the host need not wait to learn which are `live`."""
         wanted = live.tolist() if live.is_cpu else [True] * len(live)
         for buckets in self._batches():
-            with Agreement(self.layout.mesh.world, transaction.call):
+            with Vote(self.layout.mesh.world, transaction.call):
                 updates = []
                 for piece in (self._pieces[w.name] for bucket in buckets for w in bucket.weights if wanted[w.index]):
                     settings = dict(rows[self.settings.row_of[piece.weight.index]])
                     settings["lr"] = lr * settings.pop("lr_scale")
-                    updates.append(_Update(piece, job, self._slots, live[piece.weight.index], self.optimizer, settings))
-            self._run(updates, transaction.call, int(job.key))
+                    updates.append(
+                        _Update(piece, inputs, self._slots, live[piece.weight.index], self.optimizer, settings)
+                    )
+            self._run(updates, transaction.call, int(inputs.key))
             transaction.has_written |= bool(updates)
-            for bucket in buckets if job.new is not job.old else ():
-                _carry_over(job, bucket)
+            for bucket in buckets if inputs.new is not inputs.old else ():
+                _carry_over(inputs, bucket)
             while updates:
                 updates.pop().write_back()
             for bucket in buckets:
-                masters.round_into(job.new.params, job.new.master, bucket)
+                masters.round_into(inputs.new.params, inputs.new.master, bucket)
 
     def _batches(self) -> Iterator[list[Bucket]]:
         """Each has work for every stage, since all ranks go through them together."""
@@ -84,20 +88,20 @@ class ByWeight(Part):
         totals: Callable[[], list[Tensor]] = list
         while True:
             answers = iter(totals())
-            with Agreement(mesh.world, call) as agreement:
+            with Vote(mesh.world, call) as vote:
                 asked = [request for update in updates for request in update.go_on(answers)]
                 totals = requests.add_up(mesh, [each for each in asked if isinstance(each, Sum)])
-                jobs = [each for each in asked if isinstance(each, OnWholes)]
-                run_on_wholes = requests.run_on_wholes(mesh, jobs, call, key)
-                agreement.same = "\n".join(f"an optimizer that asks for {each}" for each in asked)
+                jobs = [each for each in asked if isinstance(each, OnFullTensors)]
+                run_on_full_tensors = requests.run_on_full_tensors(mesh, jobs, call, key)
+                vote.same = "\n".join(f"an optimizer that asks for {each}" for each in asked)
             if not asked:
                 return
-            run_on_wholes()
+            run_on_full_tensors()
 
 
-def _carry_over(job: Job, bucket: Bucket) -> None:
+def _carry_over(inputs: UpdateInputs, bucket: Bucket) -> None:
     """Start a new state's bucket as a copy of the old one's."""
-    old, new = ([each.params, each.master, *each.moments.values()] for each in job[:2])
+    old, new = ([each.params, each.master, *each.moments.values()] for each in inputs[:2])
     for source, target in zip(old, new, strict=True):
         map_arrays(Tensor.copy_, target.stored[bucket.index], source.stored[bucket.index])
 
@@ -106,21 +110,30 @@ class _Update:
     """One weight's, from reading its piece to writing it back."""
 
     def __init__(
-        self, piece: Piece, job: Job, slots: SlotsByWeight, live: Tensor, optimizer: Optimizer, settings: Row
+        self,
+        piece: Piece,
+        inputs: UpdateInputs,
+        slots: SlotsByWeight,
+        live: Tensor,
+        optimizer: Optimizer,
+        settings: Row,
     ) -> None:
-        self.piece, self.job, self.live, self.name = piece, job, live, optimizer.name
+        self.piece, self.inputs, self.live, self.name = piece, inputs, live, optimizer.name
         weight, device = piece.weight, piece.layout.device
-        pieces, self._wholes = {}, {}
+        pieces, self._unsharded_slots = {}, {}
         for key, slot in slots[weight.name].items():
             if slot.shape is None:
-                pieces[key] = self._read(job.old.moments[key])
+                pieces[key] = self._read(inputs.old.moments[key])
             else:
-                self._wholes[key] = job.wholes[weight.name][key].to(device, slot.dtype, copy=True)
-        grad = self._read(job.sums).mul_(job.factor)
+                self._unsharded_slots[key] = inputs.unsharded_slots[weight.name][key].to(device, slot.dtype, copy=True)
+        grad = self._read(inputs.sums).mul_(inputs.factor)
         if not live.is_cpu:
             grad.masked_fill_(~live, 0)
-        own, count = (self._read(job.old.master), grad, pieces | self._wholes), job.updates[weight.index] + 1
-        self.weight = Weight(weight.name, weight.size, *own, count, piece, list(self._wholes.values()))
+        own, count = (
+            (self._read(inputs.old.master), grad, pieces | self._unsharded_slots),
+            inputs.updates[weight.index] + 1,
+        )
+        self.weight = Weight(weight.name, weight.size, *own, count, piece, list(self._unsharded_slots.values()))
         self._steps = self._each_step(optimizer.update, settings)
         self._asked: Any = None
 
@@ -133,7 +146,7 @@ class _Update:
             self._asked = None
             return []
         asked = _listed(self._asked)
-        if not asked or not all(isinstance(each, Sum | OnWholes) for each in asked):
+        if not asked or not all(isinstance(each, Sum | OnFullTensors) for each in asked):
             raise ConfigError(
                 f"The update of {self.name} yielded a {type(self._asked).__name__}. Yield what weight.sum or "
                 "weight.whole gives, or several of those in a tuple."
@@ -141,14 +154,14 @@ class _Update:
         return asked
 
     def write_back(self) -> None:
-        job, weight = self.job, self.weight
-        self._write(job.new.master, weight.master)
-        for key in weight.slots.keys() - self._wholes.keys():
-            self._write(job.new.moments[key], weight.slots[key])
-        if self._wholes:
-            old = job.wholes[weight.name]
+        inputs, weight = self.inputs, self.weight
+        self._write(inputs.new.master, weight.master)
+        for key in weight.slots.keys() - self._unsharded_slots.keys():
+            self._write(inputs.new.moments[key], weight.slots[key])
+        if self._unsharded_slots:
+            old = inputs.unsharded_slots[weight.name]
             chosen = {key: torch.where(self.live, weight.slots[key], old[key].to(self.live.device)) for key in old}
-            job.wholes[weight.name] = Frozen({key: value.to(old[key]) for key, value in chosen.items()})
+            inputs.unsharded_slots[weight.name] = Frozen({key: value.to(old[key]) for key, value in chosen.items()})
 
     def _each_step(self, update: Callable[..., Any], settings: Row) -> Any:
         result = update(self.weight, **settings)

@@ -20,11 +20,11 @@ from fmpt.runtime.pool import Pool, of_this_call
 from fmpt.runtime.scopes import NOTHING, Scope, autocast
 from fmpt.sharding.collectives.expected import Collectives
 from fmpt.sharding.comm.connections import Disconnected
-from fmpt.sharding.comm.group import Tally
+from fmpt.sharding.comm.group import VoteResult
 from fmpt.sharding.layout.layout import Layout
 from fmpt.state import State, edits_of, layout_of, ready, template_of
 from fmpt.step.explain import explained
-from fmpt.step.transform import ModelStages
+from fmpt.step.transform import ModelHooks
 from fmpt.transforms.amp import arithmetic
 
 # For `fmpt.gather`, which is called from inside a loss and so has no other way to find its ranks.
@@ -55,20 +55,20 @@ def other_states(state: State, args: Iterable[Any]) -> list[State]:
 
 
 class Call:
-    """`states[0]` is the call's own, and runs through `stages`. The others arrive as frozen models."""
+    """`states[0]` is the call's own, and runs through `hooks`. The others arrive as frozen models."""
 
     def __init__(
         self,
         name: str,
         states: list[State],
         args: tuple,
-        stages: ModelStages,
+        hooks: ModelHooks,
         collectives: Collectives,
         pool: Pool,
         training: bool,
     ) -> None:
         self.name, self.states, self.collectives, self.training = name, states, collectives, training
-        self.layout, self._stages, self.pool = layout_of(states[0]), stages, pool
+        self.layout, self._hooks, self.pool = layout_of(states[0]), hooks, pool
         self.args = args
         self.bound: list[Bound] = []
         self.microbatch = 0  # the number of the one that is running
@@ -77,7 +77,7 @@ class Call:
         self.buffers: dict[str, torch.Tensor] = {}  # as training has left them
         self.edits: Edits = ()
 
-    def run(self, body: Callable[[], None], numbers: Callable[[], Sequence[float]] = tuple) -> Tally:
+    def run(self, body: Callable[[], None], numbers: Callable[[], Sequence[float]] = tuple) -> VoteResult:
         """Run `body` while the states are `bound`, then vote. Gives the tally of all ranks' `numbers()`."""
         token, weights_token = current.set(self), current_weight.set(self._current_weight)
         pool_token = of_this_call.set(self.pool)
@@ -121,13 +121,13 @@ class Call:
             return
         state = self.states[number]
         layout, template, edits = layout_of(state), template_of(state), edits_of(state)
-        stages = layout.policy.model_stages if number else self._stages
-        idle = template.idle_copies((layout, stages.kind))
+        hooks = layout.policy.model_hooks if number else self._hooks
+        idle = template.idle_copies((layout, hooks.kind))
         try:
             copy = idle.pop()
         except IndexError:
-            make = template.home.working_copy if template.home else functools.partial(WorkingCopy, template)
-            copy = make(layout, stages.prepare)
+            make = template.live.working_copy if template.live else functools.partial(WorkingCopy, template)
+            copy = make(layout, hooks.prepare)
         addressed = copy.addressed[self.training]
         binding = Binding(state.params, number, self.collectives, addressed)
 
@@ -139,12 +139,12 @@ class Call:
                 self.buffers = _checked_buffers(state, copy.buffers())
 
         try:
-            binding.weights = stages.bind(binding, None)
+            binding.weights = hooks.bind(binding, None)
             copy.call(with_model, binding.weights, state.buffers, edits)
             addressed.learn(binding.copied())
             if self.training and number == 0:
-                _refuse_lost_hooks(copy, binding, stages)
-                self.edits = copy.edits(edits, layout, binding.holds)
+                _refuse_lost_hooks(copy, binding, hooks)
+                self.edits = copy.edits(edits, layout, binding.is_weight)
             # A copy whose call has raised is not used again, since it may be in any condition.
             if copy.restore():
                 idle.append(copy)
@@ -201,12 +201,12 @@ def _checked_buffers(state: State, buffers: dict[str, Any]) -> dict[str, torch.T
     return {name: buffers[name] for name in state.buffers}
 
 
-def _refuse_lost_hooks(copy: WorkingCopy, binding: Binding, stages: ModelStages) -> None:
+def _refuse_lost_hooks(copy: WorkingCopy, binding: Binding, hooks: ModelHooks) -> None:
     """A hook on a weight ends with the call, which is right only if every call registers it."""
     hooked, (step, before) = binding.hooked_by_the_model(), copy.hooked
-    copy.hooked = stages, hooked
-    if step is stages and before - hooked:
+    copy.hooked = hooks, hooked
+    if step is hooks and before - hooked:
         raise ModelError(
             f"An earlier step put a gradient hook on {min(before - hooked)}, and this one has not. Each step has new "
-            "parameters, so register the hook in every forward, or use the adjust stage of a transform."
+            "parameters, so register the hook in every forward, or use the adjust hook of a transform."
         )

@@ -98,7 +98,7 @@ def carry(
     """`old` under another layout, one bucket at a time. What `old` lacks starts afresh. Collective."""
     master, params = masters.blank(layout)
     for bucket in layout_of(old).buckets:
-        for weight, whole in (old.master if bucket.trainable else old.params).wholes(bucket):
+        for weight, whole in (old.master if bucket.trainable else old.params).full_tensors(bucket):
             target = layout.named[weight.name]
             (master if layout.buckets[target.bucket].trainable else params).fill(target, whole.__getitem__)
     buffers = {name: buffer.to(layout.device) for name, buffer in old.buffers.items()}
@@ -131,18 +131,18 @@ def _carried_opt_state(old: State, new: State, slots: SlotsByWeight) -> Frozen:
     counts = dict(zip(old.master, old.opt_state["count"].tolist(), strict=True))
     carried["count"] = carried["count"].new_tensor([counts[name] if name in kept else 0 for name in new.master])
     if WHOLE in carried:
-        wholes = dict(carried[WHOLE])
-        for name in kept & wholes.keys():
+        full_tensors = dict(carried[WHOLE])
+        for name in kept & full_tensors.keys():
             before = old.opt_state[WHOLE][name]
-            wholes[name] = Frozen({key: before[key].to(fresh) for key, fresh in wholes[name].items()})
-        carried[WHOLE] = Frozen(wholes)
+            full_tensors[name] = Frozen({key: before[key].to(fresh) for key, fresh in full_tensors[name].items()})
+        carried[WHOLE] = Frozen(full_tensors)
     return Frozen(carried)
 
 
 def _copy(source: Flat, target: Flat, names: set[str]) -> Flat:
     for bucket in source.layout.buckets[: len(source.stored)]:
         if names.intersection(bucket.names) and codec_of(source.stored[bucket.index]) != NOTHING:
-            for weight, whole in source.wholes(bucket):
+            for weight, whole in source.full_tensors(bucket):
                 if weight.name in names:
                     target.fill(target.layout.named[weight.name], whole.__getitem__)
     return target

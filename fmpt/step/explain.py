@@ -10,7 +10,7 @@ from fmpt.sharding.layout.layout import dtype_name
 from fmpt.state import State, layout_of, template_of
 
 _DOUBLE = re.compile("double|float64", re.IGNORECASE)
-_NARROW = re.compile(r"BFloat16|\bHalf\b|torch\.b?float16")
+_HALF = re.compile(r"BFloat16|\bHalf\b|torch\.b?float16")
 
 
 def explained(error: RuntimeError, state: State) -> Exception:
@@ -34,7 +34,7 @@ def explained(error: RuntimeError, state: State) -> Exception:
             f"{listing(doubles, 4)} are float64, but a state holds weights in float32, and this model needs more: "
             f"{text}. Call .float() on the model and on its inputs."
         )
-    elif dtype != torch.float32 and _NARROW.search(text):
+    elif dtype != torch.float32 and _HALF.search(text):
         return ModelError(
             f"An operator of the model does not work in {dtype_name(dtype)}: {text}. Run that part inside "
             "torch.autocast(device_type, enabled=False) on .float() inputs. To a custom autograd Function or "

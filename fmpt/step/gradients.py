@@ -1,4 +1,4 @@
-"""The plain `gradients` stage: the passes over each microbatch, and then the sums over the ranks."""
+"""The plain `gradients` hook: the passes over each microbatch, and then the sums over the ranks."""
 
 import functools
 import math
@@ -23,20 +23,20 @@ from fmpt.transforms.pipeline import trace
 
 
 def gradients(recipe: Recipe, transaction: StepTransaction, state: State, batch: Any, *args: Any) -> Grads:
-    workload = agree(recipe, transaction.call, state, batch, args, training=True)
-    transaction.expect_update(workload.states[0])
-    make = functools.partial(TrainingPasses, recipe, transaction.call, workload)
-    return _finished(trace.run(recipe, transaction.call, workload, True, make), transaction, workload.weight)
+    plan = agree(recipe, transaction.call, state, batch, args, training=True)
+    transaction.expect_update(plan.states[0])
+    make = functools.partial(TrainingPasses, recipe, transaction.call, plan)
+    return _finished(trace.run(recipe, transaction.call, plan, True, make), transaction, plan.weight)
 
 
 def in_window(
     recipe: Recipe, transaction: StepTransaction, window: Window, state: State, batch: Any, *args: Any
 ) -> Grads | None:
     """One call of a window. The last gives the gradient of them all, with its own loss."""
-    workload = agree(recipe, transaction.call, state, batch, args, training=True)
-    window.add(workload.weight)
-    workload = workload._replace(key=(workload.key, window.is_open, window.spans_calls))
-    passes = TrainingPasses(recipe, transaction.call, workload, Schedule(), window)
+    plan = agree(recipe, transaction.call, state, batch, args, training=True)
+    window.add(plan.weight)
+    plan = plan._replace(key=(plan.key, window.is_open, window.spans_calls))
+    passes = TrainingPasses(recipe, transaction.call, plan, Schedule(), window)
     passes.run()
     if not window.is_open:
         grads = _finished(passes, transaction, window.weight)
@@ -48,7 +48,7 @@ def in_window(
 
 
 def _require_reached(passes: Passes) -> None:
-    if passes.workload.weight and not passes.reached:
+    if passes.plan.weight and not passes.reached:
         raise LossError(
             "The loss depends on no trainable weight. Compute it from the model that loss_fn receives, and do not "
             "detach it, rebuild it with torch.tensor, or run under torch.no_grad."
@@ -61,7 +61,7 @@ def _finished(passes: TrainingPasses, transaction: StepTransaction, weight: floa
         passes.buffers.broadcast()
 
     state, layout = passes.state, passes.layout
-    summing = totals.Totals(layout, passes.means.size + 1 + len(layout.trained), transaction.debts)
+    summing = totals.Totals(layout, passes.means.size + 1 + len(layout.trained), transaction.pending_collectives)
     _require_reached(passes)
     with profiled("norm"):
         own = totals.squares(passes.sums), passes.reducer.local.used_flags()
@@ -90,10 +90,10 @@ def _finished(passes: TrainingPasses, transaction: StepTransaction, weight: floa
 
 def evaluate(recipe: Recipe, transaction: StepTransaction, state: State, batch: Any, *args: Any) -> Evaluation:
     """The forward passes alone, in eval mode."""
-    workload = agree(recipe, transaction.call, state, batch, args, training=False)
-    make = functools.partial(Passes, recipe, transaction.call, workload, training=False)
-    passes = trace.run(recipe, transaction.call, workload, False, make)
-    summing = totals.Totals(passes.layout, passes.means.size, transaction.debts)
+    plan = agree(recipe, transaction.call, state, batch, args, training=False)
+    make = functools.partial(Passes, recipe, transaction.call, plan, training=False)
+    passes = trace.run(recipe, transaction.call, plan, False, make)
+    summing = totals.Totals(passes.layout, passes.means.size, transaction.pending_collectives)
     values, _ = summing.add_up(passes.means.values())
     loss, aux = means(values, passes.means.paths)
-    return Evaluation(loss, loss.new_full((), workload.weight), aux)
+    return Evaluation(loss, loss.new_full((), plan.weight), aux)

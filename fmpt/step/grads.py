@@ -13,7 +13,7 @@ from fmpt.errors import StateError, invalid, require_number
 from fmpt.model.attributes import Edits
 from fmpt.runtime.interrupts import uninterrupted
 from fmpt.sharding.collectives import totals
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout.conform import conform_weights
 from fmpt.sharding.layout.flat import Flat
 from fmpt.state import State, Static, has_weights_of, layout_of, static_of
@@ -66,7 +66,7 @@ class Grads:
         The norm is theirs, and if they are not finite the step is skipped.
         """
         layout = self._sums.layout
-        with Agreement(layout.mesh.world, "grads.with_values", only_errors=True):
+        with Vote(layout.mesh.world, "grads.with_values", only_errors=True):
             like = self.values if isinstance(values, dict) else self._sums
             sums = conform_weights("grads.values", values, like).map_buckets(lambda part: part.to(layout.device))
         squares = _squares(sums, "grads.with_values")
@@ -111,9 +111,9 @@ def effects_of(grads: Grads) -> Effects:
 
 
 def require_fitting(state: State, grads: object) -> Grads:
-    """What a `gradients` stage gave for `state`. It may have been taken at other weights, as in two-pass methods."""
+    """What a `gradients` hook gave for `state`. It may have been taken at other weights, as in two-pass methods."""
     if not isinstance(grads, Grads) or grads._sums.layout != layout_of(state):
-        raise StateError("A gradients stage must return the Grads that its inner stage gave, or some made from them.")
+        raise StateError("A gradients hook must return the Grads that its inner hook gave, or some made from them.")
     return grads
 
 
@@ -138,6 +138,6 @@ def require_grads_of(state: State, grads: object) -> None:
 @uninterrupted
 def _squares(sums: Flat, call: str) -> Tensor:
     world = sums.layout.mesh.world
-    with Agreement(world, call):
+    with Vote(world, call):
         own = totals.squares_by_weight(sums)
     return world.sum(own)

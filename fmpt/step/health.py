@@ -10,7 +10,7 @@ import torch
 
 from fmpt.errors import DivergedError, listing
 from fmpt.runtime.scalars import HostCopy, as_number_on_cpu, as_tensor, negated
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, notes_of, with_fields
 from fmpt.step.grads import Grads, raw_sums
 
@@ -22,11 +22,11 @@ class Counters(NamedTuple):
     step: int
     stuck: int
     lr_factor: float
-    may_have_unreached: bool  # false spares a look at each weight's count, for which a GPU would be waited for
+    may_have_unused: bool  # false spares a look at each weight's count, for which a GPU would be waited for
 
 
 def count_stuck(state: State, grads: Grads) -> State:
-    """The plain `finish` stage. A batch that weighs nothing neither ends nor lengthens a run of skips."""
+    """The plain `finish` hook. A batch that weighs nothing neither ends nor lengthens a run of skips."""
     before = as_number_on_cpu(state.scaler.stuck)
     stuck = before * as_number_on_cpu(grads.skipped) + negated(as_number_on_cpu(grads.finite))
     if type(stuck) is int and stuck == before:
@@ -39,8 +39,8 @@ def count_stuck(state: State, grads: Grads) -> State:
 def send_counters(state: State) -> None:
     """Start to copy a new state's counters to the host."""
     if state.step.is_cuda:
-        unreached = state.opt_state["count"].min() == 0
-        notes_of(state)["counters"] = HostCopy([state.step, state.scaler.stuck, state.lr_factor, unreached])
+        unused = state.opt_state["count"].min() == 0
+        notes_of(state)["counters"] = HostCopy([state.step, state.scaler.stuck, state.lr_factor, unused])
 
 
 def counters(state: State) -> Counters:
@@ -49,8 +49,8 @@ def counters(state: State) -> Counters:
         return Counters(int(state.step.item()), int(state.scaler.stuck.item()), state.lr_factor.item(), True)
     if "counters" not in notes_of(state):
         send_counters(state)
-    step, stuck, lr_factor, unreached = notes_of(state)["counters"].numbers()
-    return Counters(int(step), int(stuck), lr_factor, bool(unreached))
+    step, stuck, lr_factor, unused = notes_of(state)["counters"].numbers()
+    return Counters(int(step), int(stuck), lr_factor, bool(unused))
 
 
 def check(state: State, grads: Grads, stuck: int) -> None:
@@ -58,7 +58,7 @@ def check(state: State, grads: Grads, stuck: int) -> None:
     if stuck < PATIENCE or (notes_of(state).get("told") and grads.finite):
         return
     notes_of(state)["told"] = True
-    with Agreement(layout_of(state).mesh.world, "step"):
+    with Vote(layout_of(state).mesh.world, "step"):
         own = [name for name, part in raw_sums(grads).items() if not part.isfinite().all()]
     names = layout_of(state).mesh.world.union(own)
     if not grads.loss.isfinite():

@@ -18,7 +18,7 @@ from fmpt.optim.slots import assign
 from fmpt.pretrained.sources import Sources, sources
 from fmpt.runtime import rng
 from fmpt.sharding.comm.mesh import join
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout import four_bits, masters
 from fmpt.sharding.layout.layout import Layout
 from fmpt.sharding.layout.split import Box
@@ -38,7 +38,7 @@ def init(
     template: Template | None = None,
 ) -> State:
     world = join().world
-    with Agreement(world, "step.init") as agreement:
+    with Vote(world, "step.init") as vote:
         if seed is not None:
             require_count("seed", seed, least=0, most=1 << 256)
         if isinstance(model, State):
@@ -59,9 +59,9 @@ def init(
         layout = recipe.layout(template)
         if any(bucket.codec for bucket in layout.buckets):
             four_bits.operators()
-        agreement.same = "\n".join([recipe.text, layout.text, template.text, f"weights from {source}"])
+        vote.same = "\n".join([recipe.text, layout.text, template.text, f"weights from {source}"])
 
-    key = world.share(torch.initial_seed() if seed is None else int(seed))[0]
+    key = world.all_gather_object(torch.initial_seed() if seed is None else int(seed))[0]
     slots = assign(recipe.optimizer, template).slots
     if isinstance(model, State):
         state = contents.carry(model, template, layout, slots, recipe.init)
@@ -115,12 +115,12 @@ class _Values:
     def fill(self, model: ModelIndex, origin: Sources, seed: int) -> None:
         """Each tensor from the file if it is there, else from rank 0's model, else from the model's initialisers."""
         given, names = model.tensors, [*self.params, *self.buffers]
-        replaced = set(self.world.share([name for name in names if origin.replaces(name, given)])[0])
+        replaced = set(self.world.all_gather_object([name for name in names if origin.replaces(name, given)])[0])
         for name in names:
             if name not in replaced:
                 self._put(name, self._of_rank_zero(name, given[name].detach()).__getitem__)
         groups = [*(bucket.names for bucket in self.layout.buckets), self.buffers]
-        with Agreement(self.world, "step.init"):
+        with Vote(self.world, "step.init"):
             for name, read in origin.readers([list(filter(replaced.__contains__, group)) for group in groups], seed):
                 self._put(name, read)
 

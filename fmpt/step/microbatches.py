@@ -10,8 +10,8 @@ from fmpt.runtime import batch as batches
 from fmpt.runtime.scopes import profiled
 from fmpt.sharding.collectives import expected
 from fmpt.sharding.comm.mesh import STAGE
-from fmpt.sharding.comm.order import Spare
-from fmpt.sharding.comm.vote import Agreement, RowCheck, digest
+from fmpt.sharding.comm.order import DummyBuffer
+from fmpt.sharding.comm.vote import RowCheck, Vote, digest
 from fmpt.state import State, layout_of, ready, template_of
 from fmpt.step.call import other_states
 from fmpt.step.recipe import Recipe
@@ -25,7 +25,7 @@ class Microbatch(NamedTuple):
     weight: float
 
 
-class Workload(NamedTuple):
+class BatchPlan(NamedTuple):
     states: list[State]  # the call's own, then those among `args`
     args: tuple
     microbatches: list[Microbatch]  # those of this rank that weigh something
@@ -33,15 +33,15 @@ class Workload(NamedTuple):
     fewest: int  # microbatches that any rank has
     most: int
     key: Hashable  # equal for calls that should make the same collectives
-    spare: Spare
-    is_new: bool = False  # whether a pipeline has yet to be rehearsed on some rank's kind of batch
+    dummy_buffer: DummyBuffer
+    is_new: bool = False  # whether a pipeline has yet to be traced on some rank's kind of batch
 
 
-def agree(recipe: Recipe, call: str, state: State, batch: Any, args: tuple, training: bool) -> Workload:
+def agree(recipe: Recipe, call: str, state: State, batch: Any, args: tuple, training: bool) -> BatchPlan:
     states = [ready(state), *other_states(state, args)]
     layouts = list(map(layout_of, states))
     mesh = layouts[0].mesh
-    with profiled("agree"), Agreement(mesh.world, call) as agreement:
+    with profiled("agree"), Vote(mesh.world, call) as vote:
         fitted = recipe.fitted(states[0])
         if any(layout.mesh.stages > 1 for layout in layouts[1:]):
             raise StateError(
@@ -56,24 +56,28 @@ def agree(recipe: Recipe, call: str, state: State, batch: Any, args: tuple, trai
         microbatches = [Microbatch(at, pieces[at], weight) for at, weight in enumerate(weights) if weight]
         if recipe.weight is None and len(pieces) * mesh.data_ranks > 1:
             recipe.labels.look_at(pieces)
-        spare = expected.spare(layouts)
+        dummy_buffer = expected.dummy_buffer(layouts)
         if mesh.ranks == 1:
-            return Workload(states, args, microbatches, sum(weights), len(microbatches), len(microbatches), 0, spare)
+            return BatchPlan(
+                states, args, microbatches, sum(weights), len(microbatches), len(microbatches), 0, dummy_buffer
+            )
 
         rows = RowCheck(mesh, [list(pieces), weights], args)
-        own_weight = sum(weights) if mesh.speaks_for_its_rows else 0
-        agreement.same = "\n".join([recipe.text, *(layout.text for layout in layouts)])
+        own_weight = sum(weights) if mesh.is_batch_leader else 0
+        vote.same = "\n".join([recipe.text, *(layout.text for layout in layouts)])
         orders = mesh.balance(recipe.orders.version, *STAGE)
-        is_new = mesh.stages > 1 and kind_of(microbatches, args) not in {None, *fitted.routes[training].rehearsed}
-        agreement.numbers = [own_weight, len(microbatches), orders, rows.balance, rows.shapes, is_new]
+        is_new = mesh.stages > 1 and kind_of(microbatches, args) not in {None, *fitted.routes[training].traced}
+        vote.numbers = [own_weight, len(microbatches), orders, rows.balance, rows.shapes, is_new]
 
-    tally = agreement.tally
-    rows.require_alike(tally.total[_ROWS])
-    if tally.total[_ORDERS]:
+    result = vote.result
+    rows.require_alike(result.total[_ROWS])
+    if result.total[_ORDERS]:
         recipe.orders.forget()
-    fewest, most = int(tally.least[_COUNT]), int(tally.most[_COUNT])
-    key = training, digest(agreement.same), fewest, most, tally.total[_SHAPES]
-    return Workload(states, args, microbatches, tally.total[_WEIGHT], fewest, most, key, spare, bool(tally.most[_NEW]))
+    fewest, most = int(result.least[_COUNT]), int(result.most[_COUNT])
+    key = training, digest(vote.same), fewest, most, result.total[_SHAPES]
+    return BatchPlan(
+        states, args, microbatches, result.total[_WEIGHT], fewest, most, key, dummy_buffer, bool(result.most[_NEW])
+    )
 
 
 def kind_of(microbatches: list[Microbatch], args: tuple) -> Hashable:

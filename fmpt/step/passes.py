@@ -25,7 +25,7 @@ from fmpt.state import layout_of, template_of
 from fmpt.step import attention
 from fmpt.step.call import Call
 from fmpt.step.metrics import Means
-from fmpt.step.microbatches import Microbatch, Workload
+from fmpt.step.microbatches import BatchPlan, Microbatch
 from fmpt.step.recipe import Recipe
 from fmpt.step.window import Window
 
@@ -35,16 +35,18 @@ _REACHED, _AUX = range(2)  # the places of the numbers in the vote after the pas
 class Schedule:
     """The plain order of the passes: each microbatch goes forward and backward through the whole model in turn."""
 
-    def collectives(self, passes: "Passes", learnt: Sequence[Op] | None) -> Collectives:
-        workload, params = passes.workload, [state.params for state in passes.workload.states]
-        needs = learnt or expected.needs([each.layout for each in params], workload.most, passes.has_backward)
+    def collectives(self, passes: "Passes", recorded: Sequence[Op] | None) -> Collectives:
+        plan, params = passes.plan, [state.params for state in passes.plan.states]
+        order = recorded or expected.expected_collectives(
+            [each.layout for each in params], plan.most, passes.has_backward
+        )
         if not passes.reduces:
-            needs = [op for op in needs if op.kind != Kind.REDUCE]
+            order = [op for op in order if op.kind != Kind.REDUCE]
         world = passes.layout.mesh.world
-        return Collectives(world, params, passes.recipe.pool, workload.spare, needs, learnt is not None)
+        return Collectives(world, params, passes.recipe.pool, plan.dummy_buffer, order, recorded is not None)
 
     def run(self, passes: "Passes") -> None:
-        for microbatch in passes.workload.microbatches:
+        for microbatch in passes.plan.microbatches:
             passes.backward_from_loss(microbatch, passes.loss(microbatch, *passes.forward(microbatch)))
             passes.collectives.end_microbatch()
 
@@ -59,26 +61,24 @@ class Passes:
     reduces = True  # False where gradients stay on this rank until a later call
     seed_generators: Callable[[int], None]  # while it runs
 
-    def __init__(self, recipe: Recipe, name: str, workload: Workload, schedule: Schedule, training: bool) -> None:
-        self.recipe, self.workload, self.schedule = recipe, workload, schedule
-        self.state, self.layout = workload.states[0], layout_of(workload.states[0])
+    def __init__(self, recipe: Recipe, name: str, plan: BatchPlan, schedule: Schedule, training: bool) -> None:
+        self.recipe, self.plan, self.schedule = recipe, plan, schedule
+        self.state, self.layout = plan.states[0], layout_of(plan.states[0])
         self.means, self.reached = Means(self.layout.device), False
-        self.collectives = schedule.collectives(self, recipe.orders.get(workload.key))
-        self.call = Call(
-            name, workload.states, workload.args, recipe.model_stages, self.collectives, recipe.pool, training
-        )
-        self.call.microbatch_counts = workload.fewest, workload.most
+        self.collectives = schedule.collectives(self, recipe.orders.get(plan.key))
+        self.call = Call(name, plan.states, plan.args, recipe.model_hooks, self.collectives, recipe.pool, training)
+        self.call.microbatch_counts = plan.fewest, plan.most
         self._args: list[Any] = []
 
     def run(self) -> None:
         """Afterwards, `reached` says whether any rank's backward has reached a weight."""
         with grad_mode(self.call.training):
-            tally = self.call.run(self._run_bound, self._numbers)
+            result = self.call.run(self._run_bound, self._numbers)
         if self.layout.mesh.ranks > 1:
-            self.collectives.teach(self.recipe.orders, self.workload.key)
-            if not tally.agreed(_AUX):
+            self.collectives.record(self.recipe.orders, self.plan.key)
+            if not result.agreed(_AUX):
                 self.means.paths = self.layout.mesh.world.union(self.means.paths)
-        self.reached = bool(tally.most[_REACHED])
+        self.reached = bool(result.most[_REACHED])
 
     def forward(self, microbatch: Microbatch) -> tuple[Tensor, Any]:
         (model, _, binding), layout = self.call.bound[0], self.layout
@@ -94,7 +94,7 @@ class Passes:
 
     def loss(self, microbatch: Microbatch, loss: Tensor, aux: Any) -> Tensor:
         """Counts what forward has given."""
-        self.means.add(loss, aux, microbatch.weight / self.workload.weight)
+        self.means.add(loss, aux, microbatch.weight / self.plan.weight)
         return loss
 
     def backward_from_loss(self, microbatch: Microbatch, loss: Tensor) -> None:
@@ -106,13 +106,13 @@ class Passes:
         """`roots` has each tensor to start from, with its gradient."""
 
     def _run_bound(self) -> None:
-        recipe, workload, copy = self.recipe, self.workload, self.call.bound[0].copy
+        recipe, plan, copy = self.recipe, self.plan, self.call.bound[0].copy
         blocks = {name: copy.module(name) for name in recipe.fitted(self.state).blocks}
-        self._args = self.call.arguments(workload.args)
+        self._args = self.call.arguments(plan.args)
         with (
             copy.random_numbers() as self.seed_generators,
             blocks_through(blocks, recipe.block),
-            criteria_on(self.layout.device, [recipe.loss_fn, *workload.args]),
+            criteria_on(self.layout.device, [recipe.loss_fn, *plan.args]),
             attention.for_any_shape if recipe.changes_shapes else NOTHING,
             interrupts.let_through(),
         ):
@@ -125,7 +125,7 @@ class Passes:
         return self.state.scaler.scale if times == 1 else self.state.scaler.scale * times
 
     def _unit(self) -> float:
-        return self.workload.weight
+        return self.plan.weight
 
     def _reached_a_weight(self) -> bool:
         return False
@@ -140,14 +140,14 @@ class TrainingPasses(Passes):
     has_backward = True
 
     def __init__(
-        self, recipe: Recipe, name: str, workload: Workload, schedule: Schedule, window: Window | None = None
+        self, recipe: Recipe, name: str, plan: BatchPlan, schedule: Schedule, window: Window | None = None
     ) -> None:
         self.window, self.is_last = window, window is None or not window.is_open
-        count = max(workload.most, 2) if window and window.spans_calls else workload.most
-        self.reduces = self.is_last or expected.reduces_each_microbatch(layout_of(workload.states[0]), count)
-        super().__init__(recipe, name, workload, schedule, training=True)
+        count = max(plan.most, 2) if window and window.spans_calls else plan.most
+        self.reduces = self.is_last or expected.reduces_each_microbatch(layout_of(plan.states[0]), count)
+        super().__init__(recipe, name, plan, schedule, training=True)
         sequencer = self.collectives.sequencer
-        self.reducer = Reducer(self.layout, recipe.reduce, sequencer, recipe.pool, workload.spare, count)
+        self.reducer = Reducer(self.layout, recipe.reduce, sequencer, recipe.pool, plan.dummy_buffer, count)
         if window and window.reducer:
             self.reducer.go_on_from(window.reducer)
 
@@ -162,7 +162,7 @@ class TrainingPasses(Passes):
             copy.checked.add(self.recipe.forward)
         for bound in self.call.bound:
             bound.binding.refuse_changes()
-        self.reducer.begin(self.is_last and microbatch is self.workload.microbatches[-1])
+        self.reducer.begin(self.is_last and microbatch is self.plan.microbatches[-1])
         if roots:
             with profiled("backward"):
                 binding.collector.during(lambda: backward(tuple(roots), tuple(roots.values())), self.reducer.take)
@@ -170,12 +170,12 @@ class TrainingPasses(Passes):
 
     def _run_bound(self) -> None:
         super()._run_bound()
-        if self.is_last and not self.workload.microbatches:  # earlier calls may have left gradients here
+        if self.is_last and not self.plan.microbatches:  # earlier calls may have left gradients here
             self.reducer.begin(last=True)
             self.reducer.flush()
 
     def _unit(self) -> float:
-        return self.window.unit if self.window else self.workload.weight
+        return self.window.unit if self.window else self.plan.weight
 
     def _reached_a_weight(self) -> bool:
         return any(self.reducer.local.used)

@@ -1,4 +1,4 @@
-"""What a step is made of: its settings, each stage inside its wrappers, and what it keeps between calls for speed."""
+"""What a step is made of: its settings, each hook inside its wrappers, and what it keeps between calls for speed."""
 
 import functools
 import weakref
@@ -19,14 +19,14 @@ from fmpt.runtime.pool import Pool
 from fmpt.schedules import describe
 from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.comm.mesh import Mesh, join
-from fmpt.sharding.comm.order import LearntOrders
+from fmpt.sharding.comm.order import RecordedOrders
 from fmpt.sharding.layout.bucketing import pack
 from fmpt.sharding.layout.layout import Layout, Policy
 from fmpt.state import State, layout_of, template_of, with_fields
 from fmpt.step import health
 from fmpt.step.groups import write
 from fmpt.step.metrics import loss_and_aux
-from fmpt.step.transform import ModelStages, Stage, Transform, nest, wrap, wrappers
+from fmpt.step.transform import Hook, ModelHooks, Transform, nest, wrap, wrappers
 from fmpt.step.updater import Updater
 from fmpt.transforms.pipeline.route import Route
 
@@ -35,7 +35,7 @@ class Fitted(NamedTuple):
     """A recipe's parts for the states of one model."""
 
     layout: Layout
-    blocks: tuple[str, ...]  # the modules to send through the `block` stage
+    blocks: tuple[str, ...]  # the modules to send through the `block` hook
     routes: dict[bool, Route]  # of a pipeline, by whether the call trains
     updater: Updater | None = None  # made when it is first needed: a step can evaluate a state of any optimizer
 
@@ -65,14 +65,14 @@ class Recipe:
         self.adjust = wrap(of("adjust"), lambda state, grads: grads)
         self.write = wrap(of("write"), write)
         self.finish = wrap(of("finish"), health.count_stuck)
-        self.model_stages = ModelStages(
+        self.model_hooks = ModelHooks(
             of("prepare"), wrap(of("prepare"), working_copy.prepare), wrap(of("bind"), binding.bind)
         )
-        # The plain stages inside these two are made for each call.
-        self.around_gradients: tuple[Stage, ...] = of("gradients")
-        self.around_update: tuple[Stage, ...] = of("update")
+        # The plain hooks inside these two are made for each call.
+        self.around_gradients: tuple[Hook, ...] = of("gradients")
+        self.around_update: tuple[Hook, ...] = of("update")
 
-        self.pool, self.orders, self.labels = Pool(), LearntOrders(), LabelCheck()
+        self.pool, self.orders, self.labels = Pool(), RecordedOrders(), LabelCheck()
         self._fitted: dict[int, Fitted] = {}
 
     def microbatches(self, index: ModelIndex, batch: Any) -> Sequence[Any]:
@@ -82,14 +82,14 @@ class Recipe:
         return self.policy(None, Policy(join(), compute_device())).mesh
 
     def layout(self, template: Template, mesh: Mesh | None = None, groups: Mapping[str, int] | None = None) -> Layout:
-        """The layout that this recipe gives a model. It carries the stages that the model needs to run on it."""
+        """The layout that this recipe gives a model. It carries the hooks that the model needs to run on it."""
         policy = self.policy(template.index, Policy(mesh or join(), compute_device()))
         if groups is None:
             groups = assign(self.optimizer, template).groups
-        return pack(template.entries, replace(policy, groups=groups, model_stages=self.model_stages))
+        return pack(template.specs, replace(policy, groups=groups, model_hooks=self.model_hooks))
 
     def blocks(self, template: Template, layout: Layout) -> tuple[str, ...]:
-        """None if nothing wraps the stage, since the plain one only calls the block."""
+        """None if nothing wraps the hook, since the plain one only calls the block."""
         if self.block is _run_block:
             return ()
         return layout.policy.blocks or find_blocks(template.index)

@@ -4,20 +4,20 @@ import contextlib
 from collections.abc import Iterator
 
 from fmpt.errors import StateError
-from fmpt.state import State, fields_of, is_alive, notes_of, require_state, static_of, take_over
+from fmpt.state import State, become, fields_of, is_alive, notes_of, require_state, static_of
 
 
-def bequeath(old: State, new: State) -> None:
+def record_latest(old: State, new: State) -> None:
     """Let `recover` find `new` from `old`. Donated states share one record, so that they form no chain."""
-    record = notes_of(old).setdefault("heir", [])
+    record = notes_of(old).setdefault("latest_state", [])
     record[:] = static_of(new), fields_of(new)  # not `new` itself, which is about to refer to the record
     if not is_alive(old):
-        notes_of(new)["heir"] = record
+        notes_of(new)["latest_state"] = record
 
 
 def recover(state: State) -> State:
     """The newest state that came of `state`, by steps that donated or by a `fit` that raised. Else `state` itself."""
-    record = notes_of(require_state(state, "fmpt.recover")).get("heir")
+    record = notes_of(require_state(state, "fmpt.recover")).get("latest_state")
     newest = State(*record) if record else state
     if not is_alive(newest):
         raise StateError(
@@ -35,5 +35,5 @@ def surviving_an_interrupt(state: State) -> Iterator[None]:
     except KeyboardInterrupt:
         if isinstance(state, State) and not is_alive(state):
             with contextlib.suppress(StateError):
-                take_over(state, recover(state))
+                become(state, recover(state))
         raise

@@ -11,7 +11,7 @@ from fmpt.report import Report, Reported
 from fmpt.runtime import interrupts
 from fmpt.runtime.batch import Microbatches, cut
 from fmpt.schedules import describe
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, ready
 from fmpt.step import gradients, recover, update
 from fmpt.step.grads import Grads, belonging_to, require_fitting, require_grads_of
@@ -37,7 +37,7 @@ class Step(Reported):
             state = ready(state)
             grads = self._gradients(transaction, state, batch, args)
             new, metrics = update.update(self._recipe, transaction, state, grads)
-        return transaction.result(new), metrics
+        return transaction.output(new), metrics
 
     @interrupts.uninterrupted
     def gradients(self, state: State, batch: Any, *args: Any) -> Grads:
@@ -53,15 +53,15 @@ class Step(Reported):
     def _update(self, state: State, grads: Grads) -> tuple[State, Metrics]:
         with StepTransaction("step.update", state, self._recipe.donate, updates=True) as transaction:
             given, state = state, ready(state)
-            with Agreement(layout_of(state).mesh.world, "step.update") as agreement:
+            with Vote(layout_of(state).mesh.world, "step.update") as vote:
                 require_grads_of(given, grads)
                 self._recipe.fitted(state)
                 self._recipe.require_trainable(state)
                 grads = update.at_own_rate(self._recipe, state, grads)
-                agreement.same = self._recipe.text
+                vote.same = self._recipe.text
             transaction.expect_update(state)
             new, metrics = update.update(self._recipe, transaction, state, grads)
-        return transaction.result(new), metrics
+        return transaction.output(new), metrics
 
     @interrupts.uninterrupted
     def evaluate(self, state: State, batch: Any, *args: Any) -> Evaluation:
@@ -107,8 +107,8 @@ class Step(Reported):
         recipe = self._recipe
         if not recipe.around_gradients:
             return gradients.gradients(recipe, transaction, state, batch, *args)
-        stage = wrap(recipe.around_gradients, functools.partial(gradients.gradients, recipe, transaction))
-        return update.at_own_rate(recipe, state, require_fitting(state, stage(state, batch, *args)))
+        hook = wrap(recipe.around_gradients, functools.partial(gradients.gradients, recipe, transaction))
+        return update.at_own_rate(recipe, state, require_fitting(state, hook(state, batch, *args)))
 
     def _report(self) -> Report:
         recipe, rows = self._recipe, []

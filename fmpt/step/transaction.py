@@ -5,7 +5,7 @@ from typing import Self
 
 from fmpt.sharding.collectives.commit import Commit
 from fmpt.sharding.comm.devices import as_current
-from fmpt.sharding.comm.vote import Agreement, Transaction
+from fmpt.sharding.comm.vote import Transaction, Vote
 from fmpt.state import State, donate, layout_of, require_state, revived
 from fmpt.step import recover
 
@@ -32,25 +32,25 @@ class StepTransaction(Transaction):
     def expect_update(self, state: State) -> None:
         """After a vote that the ranks go on from to an update of `state`, whatever may happen to one of them."""
         if self.updates:
-            self._expected = Commit(state.params, self.debts)
+            self._expected = Commit(state.params, self.pending_collectives)
 
     def commit(self, state: State) -> Commit:
         """For an update that starts now. If a transform has held a vote or made an update, the ranks meet again."""
-        if self._expected is None or not self.debts:
-            with Agreement(self.group, self.call):
+        if self._expected is None or not self.pending_collectives:
+            with Vote(self.group, self.call):
                 pass
-            self._expected = Commit(state.params, self.debts)
+            self._expected = Commit(state.params, self.pending_collectives)
         self._commits.append(self._expected)
         self._expected = None
         return self._commits[-1]
 
-    def result(self, new: State) -> State:
+    def output(self, new: State) -> State:
         """Once the scope has ended well."""
         if not self.donates:
             return new
         donate(self.state)
         new = revived(new)
-        recover.bequeath(self.state, new)
+        recover.record_latest(self.state, new)
         return new
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:

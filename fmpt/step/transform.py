@@ -1,4 +1,4 @@
-"""The protocol between a step and its transforms: the stages, and how wrappers nest around them."""
+"""The protocol between a step and its transforms: the hooks, and how wrappers nest around them."""
 
 import functools
 import math
@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from fmpt.errors import ConfigError, invalid, require_function, require_kind, require_number
 from fmpt.schedules import describe
 
-Stage = Callable[..., Any]
+Hook = Callable[..., Any]
 
 
 @dataclass(frozen=True, repr=False)
 class Transform:
-    """Wraps some of a step's stages. Each wrapper takes the `inner` stage first, then that stage's arguments.
+    """Wraps some of a step's hooks. Each wrapper takes the `inner` hook first, then that hook's arguments.
 
     Transforms nest by (`depth`, `name`), the least outermost, so the order in which they are given does not matter.
     The built-in ones have negative depths. `settings` are shown in the step's `repr` and compared between ranks.
@@ -26,20 +26,20 @@ class Transform:
     settings: Mapping[str, Any] = field(default_factory=dict)
     depth: int = 0
 
-    layout: Stage | None = None  # (index of the model, Policy) -> Policy
-    init: Stage | None = None  # (State) -> State
-    split: Stage | None = None  # (batch) -> list of microbatches
-    forward: Stage | None = None  # (model, microbatch, *args) -> (loss, aux)
-    block: Stage | None = None  # (Block, args, kwargs) -> output
-    adjust: Stage | None = None  # (State, Grads) -> Grads
-    update: Stage | None = None  # (State, Grads) -> State; void on a skip
-    write: Stage | None = None  # (shards, Rule, Coefficients) -> each index, once written
-    finish: Stage | None = None  # (State, Grads) -> State; runs on a skip too
-    prepare: Stage | None = None  # (model, Layout) -> model; once for each working copy
-    bind: Stage | None = None  # (Binding, each weight's values or None) -> the tensors that the model sees
-    gradients: Stage | None = None  # (State, batch, *args) -> Grads
-    reduce: Stage | None = None  # (GradientBucket) -> the GradientBucket to send
-    regroup: Stage | None = None  # (index of the model, list of microbatches) -> list; sees `Microbatches` too
+    layout: Hook | None = None  # (index of the model, Policy) -> Policy
+    init: Hook | None = None  # (State) -> State
+    split: Hook | None = None  # (batch) -> list of microbatches
+    forward: Hook | None = None  # (model, microbatch, *args) -> (loss, aux)
+    block: Hook | None = None  # (Block, args, kwargs) -> output
+    adjust: Hook | None = None  # (State, Grads) -> Grads
+    update: Hook | None = None  # (State, Grads) -> State; void on a skip
+    write: Hook | None = None  # (shards, Rule, Coefficients) -> each index, once written
+    finish: Hook | None = None  # (State, Grads) -> State; runs on a skip too
+    prepare: Hook | None = None  # (model, Layout) -> model; once for each working copy
+    bind: Hook | None = None  # (Binding, each weight's values or None) -> the tensors that the model sees
+    gradients: Hook | None = None  # (State, batch, *args) -> Grads
+    reduce: Hook | None = None  # (GradientBucket) -> the GradientBucket to send
+    regroup: Hook | None = None  # (index of the model, list of microbatches) -> list; sees `Microbatches` too
     _notes: list[str] = field(default_factory=list, init=False, compare=False)  # no result depends on them
 
     def __post_init__(self) -> None:
@@ -47,9 +47,9 @@ class Transform:
             raise invalid("name", self.name, "a word")
         require_kind("settings", self.settings, Mapping, "a dict")
         require_number("depth", self.depth, least=-math.inf)
-        for stage in fields(self):
-            if stage.default is None and getattr(self, stage.name) is not None:
-                require_function(stage.name, getattr(self, stage.name), "the inner stage and its arguments")
+        for hook in fields(self):
+            if hook.default is None and getattr(self, hook.name) is not None:
+                require_function(hook.name, getattr(self, hook.name), "the inner hook and its arguments")
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{key}={describe(value)}" for key, value in self.settings.items())
@@ -77,20 +77,20 @@ def nest(transforms: Iterable[Transform]) -> tuple[Transform, ...]:
     return nested
 
 
-def wrappers(transforms: Iterable[Transform], name: str) -> tuple[Stage, ...]:
-    """Those of the stage `name`."""
+def wrappers(transforms: Iterable[Transform], name: str) -> tuple[Hook, ...]:
+    """Those of the hook `name`."""
     return tuple(filter(None, (getattr(transform, name) for transform in transforms)))
 
 
-def wrap(outermost_first: tuple[Stage, ...], plain: Stage) -> Stage:
+def wrap(outermost_first: tuple[Hook, ...], plain: Hook) -> Hook:
     for wrapper in reversed(outermost_first):
         plain = functools.partial(wrapper, plain)
     return plain
 
 
-class ModelStages(NamedTuple):
-    """The stages that make a model run on a layout."""
+class ModelHooks(NamedTuple):
+    """The hooks that make a model run on a layout."""
 
-    kind: tuple[Stage, ...]  # the wrappers of `prepare`; working copies of one kind are interchangeable
-    prepare: Stage
-    bind: Stage
+    kind: tuple[Hook, ...]  # the wrappers of `prepare`; working copies of one kind are interchangeable
+    prepare: Hook
+    bind: Hook

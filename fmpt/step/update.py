@@ -1,4 +1,4 @@
-"""The second half of a step: the `adjust`, `update` and `finish` stages, and all that a skip must leave alone."""
+"""The second half of a step: the `adjust`, `update` and `finish` hooks, and all that a skip must leave alone."""
 
 import dataclasses
 import math
@@ -30,11 +30,11 @@ def update(recipe: Recipe, transaction: StepTransaction, state: State, grads: Gr
         if not 0 <= counters.lr_factor < math.inf:
             raise StateError(f"state.lr_factor is {counters.lr_factor}. Use a finite number of at least 0.")
         health.check(state, grads, counters.stuck)
-        if counters.step == health.UNUSED_PATIENCE and counters.may_have_unreached:
+        if counters.step == health.UNUSED_PATIENCE and counters.may_have_unused:
             health.warn(state)
         given, grads = grads, _skipped_unless_finite(recipe.adjust(state, grads))
         metrics = Metrics(given.loss, given.weight, given.norm, state.scaler.scale, grads.skipped, given.lr, given.aux)
-        new = _update_stage(recipe, transaction, state, grads)
+        new = _run_update_hooks(recipe, transaction, state, grads)
         new = recipe.finish(_after_the_call(state, new, grads), grads)
         health.send_counters(new)
         recipe.pool.end_step()
@@ -58,7 +58,7 @@ def _skipped_unless_finite(grads: Grads) -> Grads:
     return dataclasses.replace(grads, finite=grads.finite & sound, skipped=grads.skipped | negated(sound))
 
 
-def _update_stage(recipe: Recipe, transaction: StepTransaction, state: State, grads: Grads) -> State:
+def _run_update_hooks(recipe: Recipe, transaction: StepTransaction, state: State, grads: Grads) -> State:
     updater = recipe.updater(state)
     if not recipe.around_update:
         return updater(state, grads, transaction)

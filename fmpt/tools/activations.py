@@ -106,7 +106,7 @@ def trace(recipe: Recipe, template: Template, layout: Layout, microbatch: Any) -
                 blanks[id(blank)].register_post_accumulate_grad_hook(_drop_grad)
         batch = map_leaves(lambda _, leaf: fake(leaf) if isinstance(leaf, Tensor) else leaf, microbatch)
     index, _ = copy_model(template.index, blanks, device)
-    model = recipe.model_stages.prepare(index.model, layout)
+    model = recipe.model_hooks.prepare(index.model, layout)
     blocks = {name: index.modules[name] for name in recipe.blocks(template, layout)}
     try:
         with (

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from fmpt import optim
 from fmpt._compat import BatchNorm
-from fmpt.checkpoint.whole import Wholes
+from fmpt.checkpoint.whole import FullTensors
 from fmpt.errors import ConfigError
 from fmpt.model.bitsandbytes import as_ordinary
 from fmpt.model.copying import copy_model
 from fmpt.model.criteria import criteria_on
 from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
-from fmpt.ops.stored import Form, decoded, store
+from fmpt.ops.stored import BufferSpec, decoded, store
 from fmpt.report import Report
 from fmpt.runtime import batch as batches
 from fmpt.runtime import rng
@@ -24,7 +24,7 @@ from fmpt.runtime.batch import on_device
 from fmpt.runtime.pool import zeros
 from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.comm.mesh import join
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout.four_bits import FourBits
 from fmpt.sharding.layout.layout import aligned
 from fmpt.state import State, conformed, layout_of, template_of
@@ -73,8 +73,8 @@ def check(step: Step, model: Any, batch: Any, *args: Any) -> Check:
 
 def _check(step: Step, model: Any, batch: Any, args: tuple) -> Check:
     device = compute_device()
-    with Agreement(join().world, "fmpt.check") as agreement:
-        agreement.same = f"a batch with checksum {batches.checksum([batch])} (pass the whole batch, not a shard)"
+    with Vote(join().world, "fmpt.check") as vote:
+        vote.same = f"a batch with checksum {batches.checksum([batch])} (pass the whole batch, not a shard)"
         index = _plain_copy(model, device)
         _round_quantized(step, index)
         plain = _Plain(step, index, [_plain_argument(arg, device) for arg in args])
@@ -119,7 +119,7 @@ def _plain_copy(model: Any, device: torch.device) -> ModelIndex:
     model = model if isinstance(model, State) else as_ordinary(model)
     template = template_of(model) if isinstance(model, State) else Template.of(model)
     if isinstance(model, State):
-        source = Wholes(conformed(model), torch.float32).read(template.index.tensors)
+        source = FullTensors(conformed(model), torch.float32).read(template.index.tensors)
     else:
         source = ModelIndex(model).tensors
     if any(values.is_meta for values in source.values()):
@@ -147,7 +147,7 @@ def _round_quantized(step: Step, index: ModelIndex) -> None:
         codec = FourBits(bucket.codec.name)
         for weight in bucket.weights:
             values = index.weights[weight.name].data
-            stored = Form(aligned(values.numel()), values.dtype, values.device, codec).make(zeros)
+            stored = BufferSpec(aligned(values.numel()), values.dtype, values.device, codec).make(zeros)
             store(stored, values.flatten())
             values.copy_(decoded(stored)[: values.numel()].view_as(values))
 
@@ -243,7 +243,7 @@ def _applied(step: Step, model: Any, batch: Any, args: tuple, norm: float) -> tu
     if grads.skipped:
         return {}, layout.policy.dtype, 1.0
     momentum = new.opt_state["momentum_buffer"]
-    found = {weight.name: whole.cpu() for bucket in layout.trainable for weight, whole in momentum.wholes(bucket)}
+    found = {weight.name: whole.cpu() for bucket in layout.trainable for weight, whole in momentum.full_tensors(bucket)}
     built_in = [transform for transform in recipe_of(step).transforms if transform.depth < 0]
     adjust = wrap(wrappers(built_in, "adjust"), lambda state, grads: grads)
     plain = replace(grads, factor=torch.ones_like(grads.factor), norm=torch.full_like(grads.norm, norm))

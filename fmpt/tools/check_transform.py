@@ -53,7 +53,7 @@ def check_transform(*transforms: Transform) -> Laws:
         "layout and accumulation do not matter": trial.layouts,
         "a run survives resharding and a checkpoint": trial.resharding,
     }
-    found = {law: next(filter(None, world.share(test())), None) for law, test in laws.items()}
+    found = {law: next(filter(None, world.all_gather_object(test())), None) for law, test in laws.items()}
     broken = [law for law, difference in found.items() if difference]
     rows = [(law, f"BROKEN: {difference}" if difference else "holds") for law, difference in found.items()]
     title = f"Laws for {', '.join(map(repr, transforms))} on {world.size} rank(s)"
@@ -69,7 +69,9 @@ def _values(state: State) -> Values:
     found: Values = {}
     for path, item in contents(state).items():
         if isinstance(item, Flat):
-            found |= {f"{path}/{w.name}": x.cpu().clone() for b in item.layout.trainable for w, x in item.wholes(b)}
+            found |= {
+                f"{path}/{w.name}": x.cpu().clone() for b in item.layout.trainable for w, x in item.full_tensors(b)
+            }
         elif path != "opt_state/count":  # its order is the layout's
             found[path] = item.cpu().clone()
     return found
@@ -150,7 +152,7 @@ class _Trial:
         first, second, third = (self.build(zero=zero) for zero in (3, 0, 2))
         state = self.run(second, second.init(self.run(first, batches=slice(2))), slice(2, 3))
         world = layout_of(state).mesh.world
-        folder = world.share(tempfile.mkdtemp() if world.rank == 0 else None)[0]
+        folder = world.all_gather_object(tempfile.mkdtemp() if world.rank == 0 else None)[0]
         try:
             state = load(save(state, folder), like=third.init(self.model))
         finally:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from fmpt.optim import slots
 from fmpt.runtime.pool import KEPT
-from fmpt.sharding.collectives.expected import reduces_each_microbatch, travels_narrow
+from fmpt.sharding.collectives.expected import reduces_each_microbatch, travels_in_half
 from fmpt.sharding.comm.group import FEW, NOTE
 from fmpt.sharding.layout.layout import Bucket, Layout
 from fmpt.tools.activations import Pass
@@ -23,7 +23,7 @@ class Slots:
 
     def __init__(self, by_weight: slots.SlotsByWeight) -> None:
         self.by_weight = by_weight
-        whole = (slot for own in slots.wholes(by_weight).values() for slot in own.values())
+        whole = (slot for own in slots.unsharded_slots(by_weight).values() for slot in own.values())
         self.on_every_rank = sum(math.prod(slot.shape or ()) * slot.dtype.itemsize for slot in whole)
 
 
@@ -40,10 +40,10 @@ def held(layout: Layout, kept: Slots) -> tuple[int, int]:
 def in_flight(layout: Layout) -> int:
     """Scratch buffers. For each size of bucket a few are kept; of the huge ones, one is in use at a time."""
     ranks, eager, depth = layout.mesh.shards, "grads" in layout.sharded, layout.overlap
-    narrow, own = travels_narrow(layout, microbatches=2), list(filter(layout.holds, layout.buckets))
-    bins = Counter(b.size * (b.dtype.itemsize if narrow else 4) for b in layout.updated)
+    half, own = travels_in_half(layout, microbatches=2), list(filter(layout.on_this_stage, layout.buckets))
+    bins = Counter(b.size * (b.dtype.itemsize if half else 4) for b in layout.updated)
     gathered = Counter(b.form(b.size, layout.device).nbytes for b in own if "params" in layout.sharded)
-    has_inboxes = ranks <= FEW and (narrow or layout.device.type == "cpu")
+    has_inboxes = ranks <= FEW and (half or layout.device.type == "cpu")
     buffers = [(size // ranks, (ranks - 1) * min(count, depth)) for size, count in bins.items() if has_inboxes]
     buffers += [(size, min(count - 1, 1 + depth)) for size, count in bins.items() if eager]
     buffers += [(size, min(count, 1 + depth)) for size, count in gathered.items()]
@@ -80,7 +80,7 @@ def traffic(layout: Layout, microbatches: int, passed_on: int, per_machine: int)
     neighbours = (mesh.stage > 0) + (mesh.stage < mesh.stages - 1)
     messages = (passed_on + NOTE * neighbours) * microbatches
     exchanges = [_Exchange(messages, mesh.stages, mesh.ranks // mesh.stages, in_pairs=False)]
-    for bucket in filter(layout.holds, layout.buckets):
+    for bucket in filter(layout.on_this_stage, layout.buckets):
         exchanges += _among_shards(layout, bucket, microbatches)
     for bucket in layout.updated:
         total = 4 * layout.size(bucket, "master")
@@ -91,14 +91,14 @@ def traffic(layout: Layout, microbatches: int, passed_on: int, per_machine: int)
 
 
 def _among_shards(layout: Layout, bucket: Bucket, microbatches: int) -> Iterator[_Exchange]:
-    shards, narrow = layout.mesh.shards, travels_narrow(layout, microbatches)
+    shards, half = layout.mesh.shards, travels_in_half(layout, microbatches)
     is_direct = layout.device.type == "cpu" and shards <= FEW
     others, weights = (shards - 1) / shards, bucket.form(bucket.size, layout.device).nbytes
     if "params" in layout.sharded:
         yield _Exchange(others * weights * 2 * microbatches, shards, 1, is_direct)
     if not bucket.trainable:
         return
-    width = bucket.dtype.itemsize if narrow else 4
+    width = bucket.dtype.itemsize if half else 4
     reductions = microbatches if reduces_each_microbatch(layout, microbatches) else 1
     yield _Exchange(others * bucket.size * width * reductions, shards, 1, is_direct or width < 4)
     if layout.gathers_new_weights:

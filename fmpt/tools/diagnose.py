@@ -16,13 +16,13 @@ from fmpt.errors import listing
 from fmpt.model.guards import nodes_behind
 from fmpt.report import Report
 from fmpt.runtime.batch import leaves
-from fmpt.runtime.lazy.tensor import Lazy
+from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.sharding.layout.flat import Flat
 from fmpt.state import State, layout_of, require_state
 from fmpt.step.call import current
 from fmpt.step.grads import raw_sums
 from fmpt.step.step import Step, recipe_of, variant
-from fmpt.step.transform import Stage, Transform, notes_of
+from fmpt.step.transform import Hook, Transform, notes_of
 from fmpt.tools.precision import INNERMOST, in_precision
 from fmpt.transforms.fuse.deferred import not_deferring
 
@@ -64,7 +64,9 @@ class Fault(NamedTuple):
 def _worst(values: Any) -> int:
     """2 for NaN or +inf; 1 for -inf, which masks and log-probabilities hold on purpose; 0 if all are finite."""
     found = [
-        x for _, x in leaves(values) if isinstance(x, Tensor) and x.is_floating_point() and not isinstance(x, Lazy)
+        x
+        for _, x in leaves(values)
+        if isinstance(x, Tensor) and x.is_floating_point() and not isinstance(x, LazyTensor)
     ]
     found = [x.detach().to_dense() for x in found]
     return 2 if any(not (x < torch.inf).all() for x in found) else int(any(x.isinf().any() for x in found))
@@ -75,7 +77,7 @@ class Probe:
         self.faults: list[Fault] = []  # in the order in which they arose
         self.transform = Transform("fmpt.probe", depth=INNERMOST, forward=self._forward)
 
-    def _forward(self, inner: Stage, model: Any, microbatch: Any, *args: Any) -> Any:
+    def _forward(self, inner: Hook, model: Any, microbatch: Any, *args: Any) -> Any:
         call = current.get()
         trace = _Trace(call.microbatch, self.faults)
         for path, leaf in leaves(microbatch):
@@ -165,16 +167,16 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
     while not seen.finite and usable > 1 and (seen.fault is None or seen.fault[0].phase == BACKWARD):
         usable = max(usable / 4, 1)
         seen = _replay(step, state.replace(scaler=state.scaler._replace(scale=torch.tensor(usable))), batch, args)
-    wide, underflow = None, 0.0
+    fp32, underflow = None, 0.0
     if layout.policy.dtype == torch.float16 and first.weight:
         other = variant(step, [in_precision(torch.bfloat16)], optim.sgd(0))
-        wide = _replay(other, other.init(state), batch, args)
-        underflow = _lost(seen.sums, wide.sums)
+        fp32 = _replay(other, other.init(state), batch, args)
+        underflow = _lost(seen.sums, fp32.sums)
 
     spoilt = [name for name, part in itertools.chain(state.params.items(), state.buffers.items()) if part.isnan().any()]
     spoilt += [name for name, part in state.master.items() if part.isinf().any()]
     spoilt = layout.mesh.world.union(spoilt)
-    cause, found = _cause(first, seen, wide, bool(spoilt))
+    cause, found = _cause(first, seen, fp32, bool(spoilt))
     fault, rank = found or (None, None)
     where = None
     if cause == "weights":
@@ -189,7 +191,7 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
     if fault:
         rows.append(("rank, microbatch", f"{rank}, {fault.microbatch}"))
     rows += [("computing in", layout.settings), ("loss scale", f"{scale:g}")]
-    if wide:
+    if fp32:
         rows.append(("underflow", f"{underflow:.2%} of gradient values are lost at scale {usable:g}"))
     if cause == "none" and underflow >= 0.05:
         remedy = 'Many gradients underflow. Raise the scale, or use amp="bf16".'
@@ -206,7 +208,7 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
     )
 
 
-def _cause(first: _Replay, lowest: _Replay, wide: _Replay | None, spoilt: bool) -> tuple[str, tuple[Fault, int] | None]:
+def _cause(first: _Replay, lowest: _Replay, fp32: _Replay | None, spoilt: bool) -> tuple[str, tuple[Fault, int] | None]:
     """From the step as it is, at the `lowest` scale that was tried, and in bf16. Also gives the fault to blame."""
     if first.finite:
         return "none" if first.weight else "empty", None
@@ -215,13 +217,13 @@ def _cause(first: _Replay, lowest: _Replay, wide: _Replay | None, spoilt: bool) 
     found = lowest.fault
     if lowest.finite:
         found = first.fault
-    elif wide and not wide.finite:
-        found = wide.fault
+    elif fp32 and not fp32.finite:
+        found = fp32.fault
     if found and found[0].phase == INPUT:
         return "input", found
     if lowest.finite:
         return "scale", found
-    if wide and wide.finite:
+    if fp32 and fp32.finite:
         return "overflow", found
     if found is None or found[0].phase == BACKWARD:
         return "gradient", found
@@ -232,17 +234,17 @@ def _replay(step: Step, state: State, batch: Any, args: tuple) -> _Replay:
     probe = Probe()
     with torch.compiler.set_stance("force_eager"), not_deferring():  # the probe must see each module's values
         grads = variant(step, [probe.transform]).gradients(state, batch, *args)
-    found = layout_of(state).mesh.world.share(min(probe.faults, default=None))
+    found = layout_of(state).mesh.world.all_gather_object(min(probe.faults, default=None))
     faults = [(Fault(*fault), rank) for rank, fault in enumerate(found) if fault]
     first = min(faults, key=lambda fault: (fault[0][:2], fault[1]), default=None)
     return _Replay(bool(grads.finite), float(grads.weight), first, raw_sums(grads))
 
 
-def _lost(narrow: Flat, wide: Flat) -> float:
-    pairs = list(zip(narrow.buckets, wide.buckets, strict=True))
+def _lost(half: Flat, fp32: Flat) -> float:
+    pairs = list(zip(half.buckets, fp32.buckets, strict=True))
     counts = [
         sum(int(((a == 0) & (b.abs() > 0)).sum()) for a, b in pairs),
         sum(int((b.abs() > 0).sum()) for _, b in pairs),
     ]
-    lost, total = narrow.layout.mesh.world.poll(counts).total[:2]
+    lost, total = half.layout.mesh.world.all_reduce_host(counts).total[:2]
     return lost / max(total, 1)

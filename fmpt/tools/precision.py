@@ -10,13 +10,13 @@ import torch
 from fmpt.runtime.scaler import Scaler
 from fmpt.sharding.layout.layout import Policy
 from fmpt.state import State
-from fmpt.step.transform import Stage, Transform
+from fmpt.step.transform import Hook, Transform
 
 INNERMOST = 1000
 
 
 def with_exact_moments() -> Transform:
-    def layout(inner: Stage, index: Any, policy: Policy) -> Policy:
+    def layout(inner: Hook, index: Any, policy: Policy) -> Policy:
         return inner(index, replace(policy, moment_bits=32))
 
     return Transform("fmpt.with_exact_moments", depth=INNERMOST, layout=layout)
@@ -25,10 +25,10 @@ def with_exact_moments() -> Transform:
 def in_precision(dtype: torch.dtype) -> Transform:
     """Compute in `dtype`, which needs no loss scale."""
 
-    def layout(inner: Stage, index: Any, policy: Policy) -> Policy:
+    def layout(inner: Hook, index: Any, policy: Policy) -> Policy:
         return inner(index, replace(policy, dtype=dtype, loss_scale=1.0, master_bits=None))
 
-    def init(inner: Stage, state: State) -> State:
+    def init(inner: Hook, state: State) -> State:
         return inner(state.replace(scaler=Scaler.start(1, state.step.device)))
 
     return Transform("fmpt.in_precision", settings={"dtype": dtype}, depth=INNERMOST, layout=layout, init=init)

@@ -27,7 +27,7 @@ from fmpt.optim.slots import slots_in
 from fmpt.sharding.comm.connections import start_group
 from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.comm.mesh import Mesh, join
-from fmpt.sharding.comm.vote import Agreement, is_echo
+from fmpt.sharding.comm.vote import Vote, is_echo
 from fmpt.sharding.layout import flat
 from fmpt.sharding.layout.bucketing import pack
 from fmpt.sharding.layout.flat import Flat, is_flat
@@ -93,10 +93,10 @@ def _whole(state: State) -> State:
     if old.mesh.ranks == 1 and old.device == HOST:
         return state
     if old.is_spread:
-        with Agreement(old.mesh.world, "fmpt.launch to return a sharded state"):
+        with Vote(old.mesh.world, "fmpt.launch to return a sharded state"):
             pass
     alone = dataclasses.replace(old.policy, mesh=Mesh(), device=HOST, splits={}, pairs=(), stages={}, staged={})
-    layout = pack(template_of(state).entries, alone)
+    layout = pack(template_of(state).specs, alone)
 
     def blank(item: Any) -> Any:
         return flat.plain_zeros(layout, item.kind) if isinstance(item, Flat) else item.to(HOST)
@@ -123,7 +123,7 @@ def _run(folder: Path, rank: int, ranks: int) -> None:
     # Every rank pickles its result, because gathering a sharded state takes them all.
     with open(folder / "result" if rank == 0 else os.devnull, "wb") as file:
         Pickler(file, classes).dump(result)
-    with Agreement(world, "nothing more, since its function has returned"):
+    with Vote(world, "nothing more, since its function has returned"):
         pass
 
 

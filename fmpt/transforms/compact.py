@@ -7,7 +7,7 @@ import torch
 
 from fmpt.errors import ConfigError, invalid
 from fmpt.sharding.layout.layout import Policy
-from fmpt.step.transform import Stage, Transform
+from fmpt.step.transform import Hook, Transform
 
 
 def compact(master: int = 24, moments: int = 8) -> Transform:
@@ -20,7 +20,7 @@ def compact(master: int = 24, moments: int = 8) -> Transform:
     if type(moments) is not int or moments not in (8, 32):
         raise invalid("moments", moments, "8 or 32 bits")
 
-    def layout(inner: Stage, index: Any, policy: Policy) -> Policy:
+    def layout(inner: Hook, index: Any, policy: Policy) -> Policy:
         policy = inner(index, replace(policy, master_bits=master, moment_bits=moments))
         if policy.dtype == torch.float32 and policy.master_bits and (master, moments) != (32, 8):
             raise ConfigError(

@@ -24,11 +24,11 @@ from fmpt.model.blocks import Block, find_blocks
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.functions import keeps_none
 from fmpt.runtime.lazy.source import changed_in_place
-from fmpt.runtime.lazy.tensor import Lazy
-from fmpt.runtime.scopes import shadowed
+from fmpt.runtime.lazy.tensor import LazyTensor
+from fmpt.runtime.scopes import patched
 from fmpt.sharding.collectives.split_weight import SplitWeight
 from fmpt.sharding.layout.layout import Policy
-from fmpt.step.transform import Stage, Transform
+from fmpt.step.transform import Hook, Transform
 from fmpt.transforms.tensor_parallel.pairs import is_in_a_pair
 from fmpt.transforms.tensor_parallel.plan import only_multiplies
 from fmpt.transforms.tensor_parallel.traced import TracedPart, whole_in_and_out
@@ -42,13 +42,13 @@ def compile_blocks() -> Transform:
     return Transform("compile", depth=-20, layout=_layout, block=_block)
 
 
-def _layout(inner: Stage, index: ModelIndex | None, policy: Policy) -> Policy:
+def _layout(inner: Hook, index: ModelIndex | None, policy: Policy) -> Policy:
     if index and not policy.blocks and not find_blocks(index):
         warnings.warn("compile=True found no repeated blocks in the model, so nothing is compiled.", stacklevel=2)
     return inner(index, policy)
 
 
-def _block(inner: Stage, block: Block, args: tuple, kwargs: dict) -> Any:
+def _block(inner: Hook, block: Block, args: tuple, kwargs: dict) -> Any:
     reseeds = drops_out_in_a_pair(block.module)
     compiled = block
     if not switches_autocast(block.module):
@@ -68,7 +68,7 @@ def _compiled(reseeds: bool) -> Any:
 class _Dense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:
-        if not isinstance(weight, Lazy):
+        if not isinstance(weight, LazyTensor):
             return weight.data
         return (weight.values_for_a_kernel() if weight.source.is_resident else weight.values()).data
 
@@ -83,9 +83,9 @@ def compilable(name: str, block: nn.Module, reseeds: bool) -> Iterator[None]:
     traced = _traced_layers(block, with_pairs=not reseeds or compiler_keeps_random_order())
     with contextlib.ExitStack() as stack:
         for prefix, layer in block.named_modules(prefix=name):
-            slots, attributes = _stand_ins(prefix, layer, dense, layer in traced, reseeds)
-            stack.enter_context(shadowed(own_parameters(layer), slots))
-            stack.enter_context(shadowed(vars(layer), attributes))
+            slots, attributes = _replacements(prefix, layer, dense, layer in traced, reseeds)
+            stack.enter_context(patched(own_parameters(layer), slots))
+            stack.enter_context(patched(vars(layer), attributes))
             if "forward" in vars(layer) and layer is not block:
                 stack.enter_context(_with_forward_in_its_class(layer))
         # Under recomputation nothing is kept anyway, and our hooks would hide the recomputation's.
@@ -99,12 +99,12 @@ class _DenseWeights:
     """What autograd saves of a lazy weight is a note to fetch it again, so it is still freed after forward."""
 
     def __init__(self) -> None:
-        self.lazy: dict[int, Lazy] = {}  # by the id of the storage of the bucket that a weight was found in
+        self.lazy: dict[int, LazyTensor] = {}  # by the id of the storage of the bucket that a weight was found in
         self._made: list[tuple[str, Tensor, int]] = []
 
     def of(self, name: str, weight: Tensor) -> Tensor:
         values = _Dense.apply(weight)
-        if type(weight) is Lazy and not weight.source.is_resident:
+        if type(weight) is LazyTensor and not weight.source.is_resident:
             self.lazy[id(values.untyped_storage())] = weight
         self._made.append((name, values, version(values)))
         return values
@@ -130,7 +130,7 @@ class _DenseWeights:
                 raise changed_in_place(name)
 
 
-def _stand_ins(
+def _replacements(
     prefix: str, layer: nn.Module, dense: _DenseWeights, is_traced: bool, reseeds: bool
 ) -> tuple[dict, dict]:
     """What takes the place of a layer's parameters, and of its attributes."""
@@ -138,7 +138,7 @@ def _stand_ins(
     attributes: dict[str, Any] = {}
     parts: dict[str, Any] = dict.fromkeys(own_parameters(layer))
     for key, weight in own_parameters(layer).items():
-        if type(weight) in (nn.Parameter, Lazy):
+        if type(weight) in (nn.Parameter, LazyTensor):
             slots[key] = dense.of(f"{prefix}.{key}", weight)
         elif isinstance(weight, SplitWeight):
             slots[key], attributes[key] = None, weight  # the compiler's scan of parameters would break on it

@@ -12,16 +12,16 @@ from torch import Tensor
 from fmpt.ops.operands import Coefficients, Rule, Update
 from fmpt.ops.stored import Encoded
 from fmpt.sharding.layout.layout import HOST, Policy
-from fmpt.step.transform import Stage, Transform
+from fmpt.step.transform import Hook, Transform
 
 
 def offload() -> Transform:
     """Keep masters and moments in host memory. Copies to and from the GPU overlap the update."""
 
-    def layout(inner: Stage, index: Any, policy: Policy) -> Policy:
+    def layout(inner: Hook, index: Any, policy: Policy) -> Policy:
         return inner(index, replace(policy, offload=True))
 
-    def write(inner: Stage, shards: Sequence[Update], rule: Rule, coefficients: Coefficients) -> Iterator[int]:
+    def write(inner: Hook, shards: Sequence[Update], rule: Rule, coefficients: Coefficients) -> Iterator[int]:
         down, up = _Lane(coefficients.factor.device), _Lane(coefficients.factor.device)
         staged: dict[int, Tensor] = {}
 

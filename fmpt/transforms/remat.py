@@ -18,7 +18,7 @@ from fmpt.model.copying import VALUES, attributes_of, slots_of
 from fmpt.model.index import ModelIndex
 from fmpt.model.snapshots import Snapshot, snapshots_of
 from fmpt.sharding.layout.layout import Policy
-from fmpt.step.transform import Stage, Transform
+from fmpt.step.transform import Hook, Transform
 
 _CONTAINERS = {dict, OrderedDict, list, set, deque}
 _PLAIN = frozenset(VALUES)
@@ -32,7 +32,7 @@ def remat(blocks: Blocks = None) -> Transform:
     """
     require_blocks(blocks)
 
-    def layout(inner: Stage, index: ModelIndex | None, policy: Policy) -> Policy:
+    def layout(inner: Hook, index: ModelIndex | None, policy: Policy) -> Policy:
         found = find_blocks(index, blocks) if index else ()
         if index and not found:
             warnings.warn(
@@ -40,15 +40,15 @@ def remat(blocks: Blocks = None) -> Transform:
             )
         return inner(index, replace(policy, blocks=found))
 
-    def block(inner: Stage, block: Block, args: tuple, kwargs: dict) -> Any:
+    def block(inner: Hook, block: Block, args: tuple, kwargs: dict) -> Any:
         if not torch.is_grad_enabled():
             return inner(block, args, kwargs)
-        first, before, moment = [(args, kwargs)], _snapshot((args, kwargs), {}), Moment(block.module)
+        first, before, before_the_block = [(args, kwargs)], _snapshot((args, kwargs), {}), BlockSnapshot(block.module)
 
         def run(*tensors: Tensor) -> Any:
             if first:
                 return inner(block, *first.pop())
-            with moment.revisited():
+            with before_the_block.revisited():
                 return inner(block, *_snapshot(before, {}))
 
         # Passing the tensors tells checkpoint which device's random numbers to replay.
@@ -77,7 +77,7 @@ def _snapshot(value: Any, memo: dict[int, Any]) -> Any:
     return changed
 
 
-class Moment:
+class BlockSnapshot:
     """The attributes, hooks, weights and buffers of a module and its descendants, and what those lead to."""
 
     def __init__(self, block: nn.Module) -> None:

@@ -13,13 +13,13 @@ from fmpt.errors import BatchError, invalid, listing, require_flag
 from fmpt.model.huggingface import batches as their_names
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.batch import IGNORED, leaves, map_leaves, row_count
-from fmpt.step.transform import Stage, Transform, tell
+from fmpt.step.transform import Hook, Transform, tell
 
 _MOST_PLACES = 256  # at which sorted rows may be parted
 Row = tuple[int, int, int]  # its length, its microbatch, and its number there
 
 
-class Padded:
+class PaddedBatch:
     """`obstacle` says why its padding cannot be cut. Leaves go by their paths, as `map_leaves` gives them."""
 
     def __init__(self, batch: Any, mask: str, named: Collection[str], has_a_decoder: bool) -> None:
@@ -153,10 +153,10 @@ def unpad(mask: str = "attention_mask", *, along: Collection[str] = (), regroup:
 
     require_flag("regroup", regroup)
 
-    def cut_padding(inner: Stage, index: ModelIndex, microbatches: list[Any]) -> list[Any]:
-        kinds: dict[Hashable, list[Padded]] = {}
+    def cut_padding(inner: Hook, index: ModelIndex, microbatches: list[Any]) -> list[Any]:
+        kinds: dict[Hashable, list[PaddedBatch]] = {}
         regrouped, has_a_decoder = [], their_names.has_a_decoder(index.roots.values())
-        for piece in (Padded(batch, mask, along, has_a_decoder) for batch in microbatches):
+        for piece in (PaddedBatch(batch, mask, along, has_a_decoder) for batch in microbatches):
             if piece.obstacle is None and piece.rows:
                 kinds.setdefault(piece.kind() if regroup else id(piece), []).append(piece)
                 continue
@@ -176,7 +176,7 @@ def unpad(mask: str = "attention_mask", *, along: Collection[str] = (), regroup:
     return transform
 
 
-def _regrouped(pieces: list[Padded]) -> list[Any]:
+def _regrouped(pieces: list[PaddedBatch]) -> list[Any]:
     if len(pieces) == 1:  # its rows keep their order
         return [_cut(pieces[0])]
     fills = {path: fill for piece in pieces for path, fill in piece.fills.items()}
@@ -223,12 +223,12 @@ def _borders(lengths: Sequence[int], count: int, most_rows: int, most_positions:
     return [0, *places[chosen].tolist()]
 
 
-def _cut(piece: Padded) -> Any:
+def _cut(piece: PaddedBatch) -> Any:
     length = max(int(piece.lengths.max()), 1)
     return map_leaves(lambda path, leaf: leaf[:, :length].contiguous() if path in piece.along else leaf, piece.batch)
 
 
-def _joined(pieces: list[Padded], rows: list[Row], fills: dict[str, Tensor]) -> Any:
+def _joined(pieces: list[PaddedBatch], rows: list[Row], fills: dict[str, Tensor]) -> Any:
     length, numbers = rows[0][0], [[row for _, at, row in rows if at == each] for each in range(len(pieces))]
     sources = [(piece, own) for piece, own in zip(pieces, numbers, strict=True) if own]
 

@@ -196,5 +196,5 @@ def test_a_module_added_by_prepare_has_no_state_to_count_in():
 
     wrap = fmpt.Transform("wrap", prepare=lambda inner, model, layout: inner(Counting(model), layout))
     step = fmpt.build_step(models.mse, wrap)
-    with pytest.raises(fmpt.ModelError, match="that a prepare stage added"):
+    with pytest.raises(fmpt.ModelError, match="that a prepare hook added"):
         step(step.init(models.mlp()), BATCH)

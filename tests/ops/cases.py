@@ -8,7 +8,7 @@ import torch
 from fmpt.ops import reference
 from fmpt.ops.codecs import CORRECTIONS, MOMENTS
 from fmpt.ops.operands import TILE, Coefficients, Rule, Settings, Softmax, Update
-from fmpt.ops.stored import Form, decoded, map_arrays, store
+from fmpt.ops.stored import BufferSpec, decoded, map_arrays, store
 from fmpt.runtime.pool import zeros
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -82,7 +82,7 @@ def coefficients(columns, settings, device):
 
 
 def encoded(values, codec, dtype=None):
-    stored = Form(len(values), torch.float32, values.device, codec).make(zeros)
+    stored = BufferSpec(len(values), torch.float32, values.device, codec).make(zeros)
     stored = replace(stored, base=dtype and torch.zeros_like(values, dtype=dtype))
     store(stored, values)
     return stored

@@ -9,7 +9,7 @@ from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
 from fmpt.runtime.lazy.source import Source
-from fmpt.runtime.lazy.tensor import Lazy
+from fmpt.runtime.lazy.tensor import LazyTensor
 
 USES = {
     "rows": lambda x, w, b: F.linear(x, w, b),
@@ -31,7 +31,7 @@ USES = {
 
 
 def lazy(values):
-    return Lazy(values.to("meta"), values.device, Source(lambda: values, "weight")).as_parameter(True)
+    return LazyTensor(values.to("meta"), values.device, Source(lambda: values, "weight")).as_parameter(True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -62,9 +62,9 @@ def test_batched_gradients():
 
 def test_the_weight_is_fetched_once_in_each_pass_and_not_kept_between():
     values, fetched = torch.randn(3, 4), []
-    weight = Lazy(values.to("meta"), values.device, Source(lambda: fetched.append(1) or values, "weight"))
+    weight = LazyTensor(values.to("meta"), values.device, Source(lambda: fetched.append(1) or values, "weight"))
     product = F.linear(torch.ones(2, 4, requires_grad=True), weight.as_parameter(True))
-    assert len(fetched) == 1 and [type(each) for each in product.grad_fn.saved_tensors] == [torch.Tensor, Lazy]
+    assert len(fetched) == 1 and [type(each) for each in product.grad_fn.saved_tensors] == [torch.Tensor, LazyTensor]
     product.sum().backward()
     assert len(fetched) == 2
 

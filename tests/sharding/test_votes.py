@@ -26,7 +26,7 @@ def test_a_vote_among_any_number_of_ranks_takes_logarithmically_many_rounds():
         for size in range(rank() + 1, MANY + 1):
             group = dataclasses.replace(join().world, size=size, tag=100 + 10 * size)
             with mock.patch.object(Connections, "start", autospec=True, side_effect=Connections.start) as start:
-                tally = group.poll([rank() + 0.5, (rank() - 3) ** 2])
+                tally = group.all_reduce_host([rank() + 0.5, (rank() - 3) ** 2])
             squares = [(other - 3) ** 2 for other in range(size)]
             want = [[0.5, min(squares)], [size - 0.5, max(squares)], [size**2 / 2, sum(squares)]]
             assert [list(numbers[:2]) for numbers in tally] == want
@@ -72,7 +72,7 @@ def host_messages(step, state, *args):
     with counted() as calls:
         second, _ = step(state, batch, *args)
     assert same_bits(first, second)
-    return sum(name in ("poll", "announce") for name, _ in calls)
+    return sum(name in ("all_reduce_host", "announce") for name, _ in calls)
 
 
 @pytest.mark.parametrize(

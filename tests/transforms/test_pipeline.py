@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 import fmpt
-from fmpt.transforms.pipeline.remote import Absent
+from fmpt.transforms.pipeline.remote import RemoteTensor
 from fmpt.transforms.pipeline.remote import plain as values_of
 from tests import models
 from tests.laws import test_zoo
@@ -431,7 +431,7 @@ def test_other_stages_weights_have_no_memory_during_a_step():
         sizes = []
 
         def loss_fn(model, batch):
-            absent = [weight for weight in model.parameters() if isinstance(weight, Absent)]
+            absent = [weight for weight in model.parameters() if isinstance(weight, RemoteTensor)]
             sizes[:] = [values_of(weight).untyped_storage().nbytes() for weight in absent]
             return models.mse(model, batch)
 

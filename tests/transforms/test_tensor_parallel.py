@@ -89,8 +89,10 @@ def per_block(make, tp, mode):
         state = step.init(make(layers))
         with counted() as calls:
             step(state, {key: value[:4] for key, value in models.text()[0].items()})
-        closing = [at for at, (name, _) in enumerate(calls) if name == "poll"][1]
-        counts.append(collections.Counter(call for call in calls[:closing] if call[0] not in ("poll", "announce")))
+        closing = [at for at, (name, _) in enumerate(calls) if name == "all_reduce_host"][1]
+        counts.append(
+            collections.Counter(call for call in calls[:closing] if call[0] not in ("all_reduce_host", "announce"))
+        )
     return dict(counts[1] - counts[0])
 
 
@@ -109,9 +111,9 @@ def test_2d_moves_the_blocks_that_summa_moves():
             want["broadcast", block] += 2 * q
             want["sum", block] += q
     want.update({("sum", 2 * 96 // q): 1, ("sum", 2 * 128 // q): 1})  # the gradients of two split biases
-    assert {call: n for call, n in got.items() if call[0] != "stack"} == dict(want)
+    assert {call: n for call, n in got.items() if call[0] != "all_gather"} == dict(want)
     # Whole activations at the edges of each pair, and whole sequences for attention. The MLP's hidden stays split.
-    assert sum(n for (name, _), n in got.items() if name == "stack") == 10
+    assert sum(n for (name, _), n in got.items() if name == "all_gather") == 10
 
 
 def test_a_product_in_2d_is_rounded_once():

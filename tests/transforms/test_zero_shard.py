@@ -74,8 +74,8 @@ def test_ranks_on_one_path_vote_three_times_and_send_what_the_model_of_traffic_s
             state = step.init(model)
             with counted() as calls:
                 step(state, models.text()[0])
-            assert sum(name == "poll" for name, _ in calls) == 3
-            shares = {"scatter": (ranks - 1) / ranks, "gather": (ranks - 1) / ranks, "exchange": ranks - 1}
+            assert sum(name == "all_reduce_host" for name, _ in calls) == 3
+            shares = {"scatter": (ranks - 1) / ranks, "all_gather_into": (ranks - 1) / ranks, "exchange": ranks - 1}
             total = sum(nbytes * shares.get(name, 0) for name, nbytes in calls)
             assert total / size_of(model) == pytest.approx(sent(zero, ranks, accum), rel=0.08)
 

@@ -27,7 +27,7 @@ _ZERO_IGNORED = """
     allgather_sequential compute_grad_norm retain_gpu_grad_partition_until_step parameter_alignment reflow
 """
 _OFFLOAD_IGNORED = "pin_memory nvme_path buffer_* max_in_cpu pipeline* fast_init ratio super_offload cpuadam_cores_perc"
-_NARROW_STATE = "*_master_weights_and_grads bf16_optimizer_states"
+_HALF_STATE = "*_master_weights_and_grads bf16_optimizer_states"
 
 
 def read(top: Section, config: Config, ranks: int) -> None:
@@ -74,8 +74,8 @@ def _precision(top: Section) -> object:
         "hysteresis": fp16.get("hysteresis", int, 2) or 1,
         "min_scale": fp16.get("min_loss_scale", float, 1) or 2**-24,
     }
-    fp16.close("auto_cast consecutive_hysteresis", _NARROW_STATE)
-    bf16.close("immediate_grad_update check_grad_overflow", _NARROW_STATE)
+    fp16.close("auto_cast consecutive_hysteresis", _HALF_STATE)
+    bf16.close("immediate_grad_update check_grad_overflow", _HALF_STATE)
     autocast.close("dtype lower_precision_safe_modules")
     if "fp16" in on:
         return made(amp, "fp16", **({"loss_scale": fixed} if fixed else rules))
@@ -118,9 +118,11 @@ def _optimizer(top: Section, config: Config) -> None:
         with_schedule = ", with lr=config.schedule" if scheduler.values else ""
         config.notes.append(f"The file names no optimizer. Pass your own to build_step{with_schedule}.")
     elif str(name).lower() in ("adam", "adamw"):
-        adamw, torchs = name.lower() == "adamw", params.get("torch_adam", bool, False)
+        adamw, from_torch = name.lower() == "adamw", params.get("torch_adam", bool, False)
         decoupled = params.get("adam_w_mode", bool, True) or adamw
-        config.keywords["optimizer"] = optimizers.adam(params, rate, decoupled, 0.01 if decoupled and torchs else 0.0)
+        config.keywords["optimizer"] = optimizers.adam(
+            params, rate, decoupled, 0.01 if decoupled and from_torch else 0.0
+        )
     elif name == "SGD":
         config.keywords["optimizer"] = optimizers.sgd(params, rate)
     elif str(name).lower() == "lamb":

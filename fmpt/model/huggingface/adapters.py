@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fmpt._compat import own_children, own_parameters
 from fmpt.model.huggingface import is_from
-from fmpt.runtime.scopes import shadowed
+from fmpt.runtime.scopes import patched
 
 
 def is_adapted(model: object) -> bool:
@@ -89,7 +89,7 @@ def _with_the_sum(wrapper: Any, active: list[str]) -> contextlib.AbstractContext
     weight = wrapper.get_param()
     for adapter in filter(wrapper.lora_A.__contains__, active):
         weight = weight + wrapper.get_delta_weight(adapter).to(weight.dtype)
-    return shadowed(own_parameters(wrapper.get_base_layer()), {wrapper.parameter_name: weight})
+    return patched(own_parameters(wrapper.get_base_layer()), {wrapper.parameter_name: weight})
 
 
 def own_modules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from fmpt.runtime.functions import around_functions
-from fmpt.runtime.lazy.tensor import Lazy, holds
+from fmpt.runtime.lazy.tensor import LazyTensor, holds
 
 
 @contextlib.contextmanager
@@ -22,7 +22,7 @@ def true_addresses() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _holding(weights: list[Lazy]) -> Iterator[None]:
+def _holding(weights: list[LazyTensor]) -> Iterator[None]:
     with contextlib.ExitStack() as scope:
         scope.callback(holds.reset, holds.set((*holds.get(), scope)))
         for weight in weights:
@@ -31,7 +31,7 @@ def _holding(weights: list[Lazy]) -> Iterator[None]:
 
 
 def _apply(apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    weights = [item for arg in (*args, *kwargs.values()) for item in _items(arg) if isinstance(item, Lazy)]
+    weights = [item for arg in (*args, *kwargs.values()) for item in _items(arg) if isinstance(item, LazyTensor)]
     if not weights:
         return apply(*args, **kwargs)
     with _holding(weights):
@@ -49,7 +49,7 @@ def _items(arg: Any) -> Any:
     return arg if isinstance(arg, list | tuple) else [arg]
 
 
-def _hold_in_backward(node: Any, weights: list[Lazy]) -> None:
+def _hold_in_backward(node: Any, weights: list[LazyTensor]) -> None:
     scope = contextlib.ExitStack()
 
     def before(grads: tuple) -> None:

@@ -39,8 +39,8 @@ class Source:
         if scope in self._scopes:
             return
         if not self._scopes:
-            self._lending = contextlib.ExitStack()
-            self._lending.enter_context(self._lent())
+            self._holding = contextlib.ExitStack()
+            self._holding.enter_context(self._held_and_sealed())
         self._scopes |= {scope}
         scope.callback(self._leave, scope)
 
@@ -59,7 +59,7 @@ class Source:
         raise changed_in_place(self.label)
 
     @contextlib.contextmanager
-    def _lent(self) -> Iterator[None]:
+    def _held_and_sealed(self) -> Iterator[None]:
         self._hold(self.fetch())
         try:
             with sealed(self.label, self.for_a_kernel()):
@@ -70,7 +70,7 @@ class Source:
     def _leave(self, scope: contextlib.ExitStack) -> None:
         self._scopes -= {scope}
         if not self._scopes:
-            self._lending.close()
+            self._holding.close()
 
     def _hold(self, whole: Tensor | None) -> None:
         self.held, self.alias = whole, None if whole is None else raw_alias(whole)
@@ -115,7 +115,7 @@ class Resident(Source):
     def end(self) -> None:
         self._hold(None)
 
-    def _lent(self) -> Any:
+    def _held_and_sealed(self) -> Any:
         return contextlib.nullcontext() if self.has_moved() else sealed(self.label, self.original)
 
     def _refuse(self) -> NoReturn:

@@ -30,7 +30,7 @@ from fmpt.runtime.lazy.source import Source, changed_in_place
 holds: contextvars.ContextVar[tuple[contextlib.ExitStack, ...]] = contextvars.ContextVar("fmpt_holds", default=())
 
 
-class Lazy(Tensor):
+class LazyTensor(Tensor):
     """A view, with the geometry of the meta tensor `like`, of the contiguous weight that `source` gives."""
 
     like: Tensor
@@ -38,7 +38,7 @@ class Lazy(Tensor):
     is_view: bool  # and not the whole weight as it is
 
     @staticmethod
-    def __new__(cls: Any, like: Tensor, device: torch.device, source: Source, is_view: bool = False) -> "Lazy":
+    def __new__(cls: Any, like: Tensor, device: torch.device, source: Source, is_view: bool = False) -> "LazyTensor":
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):  # a view of an ordinary tensor must be one too
                 return cls(like, device, source, is_view)
@@ -51,7 +51,7 @@ class Lazy(Tensor):
     def __init__(self, *args: Any) -> None:
         pass
 
-    def as_parameter(self, requires_grad: bool) -> "Lazy":
+    def as_parameter(self, requires_grad: bool) -> "LazyTensor":
         """Make this very tensor a parameter."""
         mark_as_parameter(self)
         if requires_grad:
@@ -83,10 +83,12 @@ class Lazy(Tensor):
     def point_at(self, whole: Tensor | None) -> None:
         """Only C++ and `data_ptr()` see this memory. Operators still come through Python."""
         with as_plain_tensors():
-            set_memory(self, _without_memory(Lazy, self.like, self.device) if whole is None else self._within(whole))
+            set_memory(
+                self, _without_memory(LazyTensor, self.like, self.device) if whole is None else self._within(whole)
+            )
 
-    def view_as_described(self, like: Tensor) -> "Lazy":
-        return Lazy(like, self.device, self.source, True)
+    def view_as_described(self, like: Tensor) -> "LazyTensor":
+        return LazyTensor(like, self.device, self.source, True)
 
     def being_written(self) -> contextlib.AbstractContextManager:
         """The scope in which an operator writes to what the source gives."""
@@ -105,7 +107,7 @@ class Lazy(Tensor):
         if len(types) > 1 and (others := _other_subclasses(types)):
             return others[0].__torch_function__(function, others, args, kwargs)  # as if this class had no such method
         with as_plain_tensors():
-            if function is torch.nn.functional.linear and len(args) > 1 and type(args[1]) is Lazy:
+            if function is torch.nn.functional.linear and len(args) > 1 and type(args[1]) is LazyTensor:
                 product = linear(*args, **kwargs)
                 if product is not None:
                     return product
@@ -119,18 +121,18 @@ class Lazy(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = args[0]
-        if isinstance(first, Lazy) and is_pure_view(op):
+        if isinstance(first, LazyTensor) and is_pure_view(op):
             like = op(first.like, *args[1:], **kwargs)
             if isinstance(like, list | tuple):
                 return list(map(first.view_as_described, like))
             if _is_geometry_alone(like, first.like):
                 return first.view_as_described(like)
         if not written_arguments(op):
-            return _on_values(op, args, kwargs, Lazy.values if op.is_view else Lazy.values_for_a_kernel)
+            return _on_values(op, args, kwargs, LazyTensor.values if op.is_view else LazyTensor.values_for_a_kernel)
         with contextlib.ExitStack() as stack:
             for tensor in _written(op, args, kwargs):
                 stack.enter_context(tensor.being_written())
-            return _on_values(op, args, kwargs, Lazy.values)
+            return _on_values(op, args, kwargs, LazyTensor.values)
 
     def __deepcopy__(self, memo: dict) -> Tensor:
         values = self.values().detach().clone()
@@ -160,7 +162,7 @@ class Lazy(Tensor):
         self.source.give_an_address(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Lazy({self.source.label}, shape={list(self.shape)}, dtype={self.dtype})"
+        return f"LazyTensor({self.source.label}, shape={list(self.shape)}, dtype={self.dtype})"
 
 
 def _is_in_triton() -> bool:
@@ -169,7 +171,7 @@ def _is_in_triton() -> bool:
 
 
 def _other_subclasses(types: tuple) -> tuple:
-    return tuple(kind for kind in types if kind is not Tensor and not issubclass(kind, Lazy))
+    return tuple(kind for kind in types if kind is not Tensor and not issubclass(kind, LazyTensor))
 
 
 def _without_memory(kind: Any, like: Tensor, device: torch.device) -> Any:
@@ -180,15 +182,15 @@ def _without_memory(kind: Any, like: Tensor, device: torch.device) -> Any:
     return tensor
 
 
-def _on_values(op: Any, args: tuple, kwargs: dict, read: Callable[[Lazy], Tensor]) -> Any:
+def _on_values(op: Any, args: tuple, kwargs: dict, read: Callable[[LazyTensor], Tensor]) -> Any:
     return op(*[fetched(arg, read) for arg in args], **{key: fetched(value, read) for key, value in kwargs.items()})
 
 
-def _written(op: Any, args: tuple, kwargs: dict) -> Iterator[Lazy]:
+def _written(op: Any, args: tuple, kwargs: dict) -> Iterator[LazyTensor]:
     for at, name in written_arguments(op):
         written = args[at] if at < len(args) else kwargs.get(name)
         for tensor in written if isinstance(written, list) else [written]:
-            if isinstance(tensor, Lazy):
+            if isinstance(tensor, LazyTensor):
                 yield tensor
 
 
@@ -197,7 +199,7 @@ def _is_geometry_alone(view: Tensor, base: Tensor) -> bool:
     return view.dtype == base.dtype and not view.is_neg() and not view.is_conj()
 
 
-def fetched(value: Any, read: Callable[[Lazy], Tensor] = Lazy.values) -> Any:
-    if isinstance(value, Lazy):
+def fetched(value: Any, read: Callable[[LazyTensor], Tensor] = LazyTensor.values) -> Any:
+    if isinstance(value, LazyTensor):
         return read(value)
     return [fetched(item, read) for item in value] if isinstance(value, list) else value

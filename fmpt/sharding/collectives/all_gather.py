@@ -10,10 +10,10 @@ from fmpt.ops.stored import Stored, arrays_of
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.comm.group import ALONE, Wait
 from fmpt.sharding.comm.mesh import PIPE, SHARD
-from fmpt.sharding.comm.order import Spare
+from fmpt.sharding.comm.order import DummyBuffer
 from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
 from fmpt.sharding.layout.flat import Flat
-from fmpt.sharding.layout.layout import KEPT, Bucket, Layout, Weight
+from fmpt.sharding.layout.layout import KEPT, Bucket, Layout, ParamInfo
 
 Unit = dict[int, Stored]  # whole buckets, by index
 
@@ -35,8 +35,10 @@ class Gatherer:
     If it `borrows`, every stage of a pipeline gets every unit. Otherwise a stage gets only its own.
     """
 
-    def __init__(self, models: Sequence[Flat], sequencer: Sequencer, pool: Pool, spare: Spare, borrows: bool) -> None:
-        self.models, self.sequencer, self.pool, self.spare = models, sequencer, pool, spare
+    def __init__(
+        self, models: Sequence[Flat], sequencer: Sequencer, pool: Pool, dummy_buffer: DummyBuffer, borrows: bool
+    ) -> None:
+        self.models, self.sequencer, self.pool, self.dummy_buffer = models, sequencer, pool, dummy_buffer
         self.borrows, self.depth = borrows, models[0].layout.overlap
         self._arriving: deque[_Arriving] = deque()
         self._kept: list[dict[int, Unit]] = [{} for _ in models]  # by unit, the least recently used first
@@ -45,7 +47,7 @@ class Gatherer:
         """Unit 0, which the caller holds for the whole call."""
         return self._claim(Op(Kind.GATHER, model, 0))
 
-    def fetch(self, model: int, weight: Weight) -> Tensor:
+    def fetch(self, model: int, weight: ParamInfo) -> Tensor:
         kept, bucket = self._kept[model], self.models[model].layout.buckets[weight.bucket]
         unit = bucket.unit
         if unit in kept:
@@ -74,25 +76,25 @@ class Gatherer:
                 waits.append(self._fill(model.layout, bucket, whole, own))
         self._arriving.append(_Arriving(op, unit, waits))
 
-    def stand_in(self, op: Op) -> None:
+    def issue_dummy(self, op: Op) -> None:
         model = self.models[op.model]
         for bucket in self._buckets(op):
             arrays = bucket.form(bucket.size, model.layout.device).arrays
             for array, own in zip(arrays, arrays_of(model.stored[bucket.index]), strict=True):
-                self._fill(model.layout, bucket, self.spare.take(*array), own)()
+                self._fill(model.layout, bucket, self.dummy_buffer.take(*array), own)()
 
     def _buckets(self, op: Op) -> list[Bucket]:
         layout = self.models[op.model].layout
-        return [bucket for bucket in layout.units.get(op.target, ()) if self.borrows or layout.holds(bucket)]
+        return [bucket for bucket in layout.units.get(op.target, ()) if self.borrows or layout.on_this_stage(bucket)]
 
     def _fill(self, layout: Layout, bucket: Bucket, whole: Tensor, own: Tensor) -> Wait:
         shards = layout.mesh.group(SHARD) if "params" in layout.sharded else ALONE
         if not self.borrows or len(bucket.stages) == layout.mesh.stages:
-            return shards.gather(whole, own)
-        if layout.holds(bucket):
+            return shards.all_gather_into(whole, own)
+        if layout.on_this_stage(bucket):
             shards.piece(whole).copy_(own)
         layout.mesh.group(PIPE).broadcast(shards.piece(whole), bucket.stages[0])
-        return shards.gather(whole)
+        return shards.all_gather_into(whole)
 
     def drop(self) -> None:
         self.end_microbatch()

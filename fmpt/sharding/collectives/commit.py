@@ -13,20 +13,20 @@ from torch import Tensor
 from fmpt.runtime.scalars import as_number_on_cpu, as_tensor
 from fmpt.sharding.comm.group import Wait
 from fmpt.sharding.comm.mesh import SHARD
-from fmpt.sharding.comm.vote import StandIn
+from fmpt.sharding.comm.vote import DummyCollective
 from fmpt.sharding.layout.flat import Flat
 
 
 class Commit:
     """From the moment that it is made, this rank owes its part. `params` are those of the state before the update."""
 
-    def __init__(self, params: Flat, debts: deque[StandIn]) -> None:
-        self.layout, self._params, self._debts = params.layout, params, debts
+    def __init__(self, params: Flat, pending_collectives: deque[DummyCollective]) -> None:
+        self.layout, self._params, self._pending_collectives = params.layout, params, pending_collectives
         self._failures: Tensor | None = None
         self._begun = False
         self._unpublished = deque(self.layout.updated if self.layout.gathers_new_weights else ())
         self._waits: list[Wait] = []
-        debts.append(self._stand_in)
+        pending_collectives.append(self._issue_dummy)
 
     def begin(self, params: Flat) -> Any:
         """From here on `params` are written. Gives whether every rank has come this far, as a flag."""
@@ -41,11 +41,11 @@ class Commit:
         """Start to all-gather the next bucket, of which this rank has written its part."""
         if self._unpublished:
             whole = self._params.stored[self._unpublished[0].index]
-            self._waits.append(self.layout.mesh.group(SHARD).gather(whole))
+            self._waits.append(self.layout.mesh.group(SHARD).all_gather_into(whole))
             self._unpublished.popleft()
 
     def end(self) -> None:
-        self._debts.pop()
+        self._pending_collectives.pop()
         self._publish_the_rest()
 
     def wrote(self) -> bool:
@@ -61,7 +61,7 @@ class Commit:
         while self._waits:
             self._waits.pop()()
 
-    def _stand_in(self) -> None:
+    def _issue_dummy(self) -> None:
         if self._failures is None:
             self._failures = self._count_failures(1)
             if self._failures == self.layout.mesh.ranks:

@@ -8,18 +8,18 @@ from typing import NoReturn
 
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.collectives.all_gather import Gatherer
-from fmpt.sharding.collectives.grid import GridStandIn
-from fmpt.sharding.comm.group import ALONE, FEW, Group, Tally
+from fmpt.sharding.collectives.grid import DummyGridCollectives
+from fmpt.sharding.comm.group import ALONE, FEW, Group, VoteResult
 from fmpt.sharding.comm.mesh import GRID
-from fmpt.sharding.comm.order import LearntOrders, Spare, path_digest, prefetched
+from fmpt.sharding.comm.order import DummyBuffer, RecordedOrders, path_digest, prefetched
 from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
-from fmpt.sharding.comm.vote import raise_together, stand_in
+from fmpt.sharding.comm.vote import issue_dummy, raise_together
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import KEPT, Layout, Visit
 
 
 class Collectives:
-    """`needs` are those that the call is expected to make, and `learnt` says that an earlier call made them.
+    """`order` are those that the call is expected to make, and `recorded` says that an earlier call made them.
 
     Every handler exists from the start, so a rank that fails before it has bound a weight can still follow the others.
     With `stage`, only those ranks make the same collectives, and they need no weights but their own.
@@ -30,52 +30,57 @@ class Collectives:
         world: Group,
         models: Sequence[Flat],
         pool: Pool,
-        spare: Spare,
-        needs: Sequence[Op],
-        learnt: bool,
+        dummy_buffer: DummyBuffer,
+        order: Sequence[Op],
+        recorded: bool,
         stage: Group | None = None,
     ) -> None:
         self.world = world
         if world.size == 1:
-            self.sequencer = Sequencer(world, ALONE, (), learnt)
+            self.sequencer = Sequencer(world, ALONE, (), recorded)
             return
         layout = models[0].layout
-        self.sequencer = Sequencer(stage or world, layout.mesh.group(*GRID), prefetched(needs, layout.overlap), learnt)
-        self.gatherer = Gatherer(models, self.sequencer, pool, spare, borrows=stage is None)
-        self.sequencer.handlers = {Kind.GATHER: self.gatherer, Kind.SPLIT: GridStandIn(layout.mesh, layout.device)}
+        self.sequencer = Sequencer(
+            stage or world, layout.mesh.group(*GRID), prefetched(order, layout.overlap), recorded
+        )
+        self.gatherer = Gatherer(models, self.sequencer, pool, dummy_buffer, borrows=stage is None)
+        self.sequencer.handlers = {
+            Kind.GATHER: self.gatherer,
+            Kind.SPLIT: DummyGridCollectives(layout.mesh, layout.device),
+        }
 
     def end_microbatch(self) -> None:
         if self.world.size > 1:
             self.gatherer.end_microbatch()
 
-    def finish(self, numbers: Sequence[float]) -> Tally:
+    def finish(self, numbers: Sequence[float]) -> VoteResult:
         """Serve the other ranks until all are done. Gives the tally of their numbers."""
         if self.world.size == 1:
-            return Tally.of(numbers)
-        tally = self.sequencer.finish([path_digest(self.sequencer.used), *numbers])
-        self._took_one_path = tally.agreed(0)
+            return VoteResult.of(numbers)
+        result = self.sequencer.finish([path_digest(self.sequencer.used), *numbers])
+        self._took_one_path = result.agreed(0)
         self.gatherer.drop()
         self.sequencer.close()
-        return tally.after(1)
+        return result.after(1)
 
-    def teach(self, orders: LearntOrders, key: Hashable) -> None:
+    def record(self, orders: RecordedOrders, key: Hashable) -> None:
         """After `finish`: keep for calls of this `key` what the layout could not predict, if that will help."""
         sequencer = self.sequencer
         if sequencer.mispredicted and orders.get(key) is not None:
             orders.distrust(key)
         elif self._took_one_path and (sequencer.mispredicted or sequencer.grid.size > 1):
-            orders.learn(key, sequencer.used)
+            orders.record(key, sequencer.used)
 
     def fail(self, call: str, error: BaseException) -> NoReturn:
         """Follow the other ranks to their next vote, and raise with them."""
         try:
-            stand_in(self.world, self.sequencer.give_up, error)
+            issue_dummy(self.world, self.sequencer.give_up, error)
         finally:
             self.sequencer.close()
         raise_together(self.world, call, error)
 
 
-def needs(layouts: Sequence[Layout], microbatches: int, training: bool) -> list[Op]:
+def expected_collectives(layouts: Sequence[Layout], microbatches: int, training: bool) -> list[Op]:
     """The gathers and reductions of a call in which a rank has at most so many `microbatches`."""
     layout = layouts[0]
     if layout.mesh.ranks == 1:
@@ -92,7 +97,7 @@ def reduces_each_microbatch(layout: Layout, microbatches: int) -> bool:
     return microbatches == 1 or "grads" in layout.sharded
 
 
-def travels_narrow(layout: Layout, microbatches: int) -> bool:
+def travels_in_half(layout: Layout, microbatches: int) -> bool:
     """Whether gradients are sent in the compute dtype, and added in fp32 by the rank that receives them."""
     mesh = layout.mesh
     has_no_receiver = mesh.shards == 1 and mesh.ranks > mesh.tp  # and yet is added to those of replicas or stages
@@ -129,11 +134,11 @@ def backward(layout: Layout, visits: Sequence[Visit], kept: int) -> list[Op]:
 
 
 def _reductions(layout: Layout, unit: int) -> list[Op]:
-    buckets = filter(layout.holds, reversed(layout.units.get(unit, ())))
+    buckets = filter(layout.on_this_stage, reversed(layout.units.get(unit, ())))
     return [Op(Kind.REDUCE, 0, bucket.index) for bucket in buckets if bucket.trainable]
 
 
-def spare(layouts: Sequence[Layout]) -> Spare:
+def dummy_buffer(layouts: Sequence[Layout]) -> DummyBuffer:
     """Room for the largest gather or reduction. Make it before the vote that starts the call."""
     sizes = [0]
     for layout in layouts:
@@ -141,4 +146,4 @@ def spare(layouts: Sequence[Layout]) -> Spare:
             sizes += [bucket.form(bucket.size, layout.device).nbytes for bucket in layout.buckets]
     if layouts[0].mesh.shards > 1:
         sizes += [bucket.size * 4 for bucket in layouts[0].trainable]
-    return Spare(max(sizes), layouts[0].device)
+    return DummyBuffer(max(sizes), layouts[0].device)

@@ -9,14 +9,14 @@ from fmpt._compat import storage_users
 from fmpt.ops import kernels
 from fmpt.ops.copies import to_device
 from fmpt.runtime.pool import Pool
-from fmpt.sharding.layout.layout import Bucket, Layout, Weight
+from fmpt.sharding.layout.layout import Bucket, Layout, ParamInfo
 
 
 class LocalGradients:
-    """Buffers are fp32 sums. If `narrow`, each takes one microbatch only, and so can be in the compute dtype."""
+    """Buffers are fp32 sums. If `half`, each takes one microbatch only, and so can be in the compute dtype."""
 
-    def __init__(self, layout: Layout, pool: Pool, narrow: bool) -> None:
-        self.layout, self.pool, self.narrow = layout, pool, narrow
+    def __init__(self, layout: Layout, pool: Pool, half: bool) -> None:
+        self.layout, self.pool, self.half = layout, pool, half
         self.open: dict[int, Tensor] = {}  # by bucket, the oldest first
         self.filled: set[int] = set()  # the weights that have a value in an open buffer
         self.used = bytearray(len(layout.trained))
@@ -24,9 +24,9 @@ class LocalGradients:
         self._packed: set[int] = set()  # open buffers that were written whole
 
     def dtype(self, bucket: Bucket) -> torch.dtype:
-        return bucket.dtype if self.narrow else torch.float32
+        return bucket.dtype if self.half else torch.float32
 
-    def add(self, weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:
+    def add(self, weights: Sequence[ParamInfo], grads: Sequence[Tensor]) -> None:
         """Add gradients of one bucket, in one launch wherever all of its buffer is written or has been."""
         bucket = self.layout.buckets[weights[0].bucket]
         first = bucket.index not in self.open
@@ -43,7 +43,7 @@ class LocalGradients:
             self.used[weight.index] = True
             self.filled.add(weight.index)
 
-    def _add_one(self, bucket: Bucket, weight: Weight, grad: Tensor) -> None:
+    def _add_one(self, bucket: Bucket, weight: ParamInfo, grad: Tensor) -> None:
         if bucket.index not in self.open:
             if weight.numel == bucket.size and grad.dtype == self.dtype(bucket) and _is_unshared(grad):
                 self.open[bucket.index] = grad.view(-1)

@@ -41,18 +41,18 @@ class Message(NamedTuple):
     root: tuple[int, ...]  # the method's further argument, if it has one
 
 
-class GridStandIn:
+class DummyGridCollectives:
     """Plays the collectives of a grid that this rank's model has not asked for."""
 
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
         self.mesh, self.device = mesh, device
 
-    def stand_in(self, op: Op) -> None:
+    def issue_dummy(self, op: Op) -> None:
         assert isinstance(op.message, Message)
         method, axis, size, dtype, root = op.message
         getattr(self.mesh.group(GRID[axis]), method)(torch.zeros(size, dtype=dtype, device=self.device), *root)
 
-    start = stand_in
+    start = issue_dummy
 
     def drop(self) -> None:
         """Each of these collectives ends before the next begins, so nothing is in flight."""
@@ -102,6 +102,6 @@ class Grid:
 
     def joined(self, part: Tensor, cut: Cut) -> Tensor:
         """`join`, below autograd."""
-        parts = self.collective("stack", cut.axis, part)
+        parts = self.collective("all_gather", cut.axis, part)
         shape = (*part.shape[: cut.dim], sum(cut.sections), *part.shape[cut.dim + 1 :])
         return split.assemble(shape, (cut,), lambda cell: parts[cell[cut.axis]])

@@ -11,21 +11,21 @@ from fmpt.errors import ConfigError
 from fmpt.ops import kernels
 from fmpt.ops.operands import plain_memory
 from fmpt.runtime.pool import Pool
-from fmpt.sharding.collectives.expected import reduces_each_microbatch, travels_narrow
+from fmpt.sharding.collectives.expected import reduces_each_microbatch, travels_in_half
 from fmpt.sharding.collectives.grad_buffers import LocalGradients
 from fmpt.sharding.comm.group import Allocate, Wait
 from fmpt.sharding.comm.mesh import GRID, REPLICA, SHARD
-from fmpt.sharding.comm.order import Spare
+from fmpt.sharding.comm.order import DummyBuffer
 from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
 from fmpt.sharding.comm.vote import or_hang_up
 from fmpt.sharding.layout.flat import Flat
-from fmpt.sharding.layout.layout import Bucket, Layout, Weight
+from fmpt.sharding.layout.layout import Bucket, Layout, ParamInfo
 
 _OPEN_UNITS = 3  # unfinished units that may wait for a gradient before the oldest is sent anyway
 
 
 class GradientBucket(NamedTuple):
-    """One bucket of this rank's gradient, ready to be summed over the data ranks, as the `reduce` stage sees it."""
+    """One bucket of this rank's gradient, ready to be summed over the data ranks, as the `reduce` hook sees it."""
 
     names: tuple[str, ...]
     values: Tensor  # flat, padded with zeros, times the loss scale; fp32 or 16-bit
@@ -37,7 +37,7 @@ class GradientBucket(NamedTuple):
 
     def with_values(self, values: Tensor) -> "GradientBucket":
         if (values.shape, values.dtype, values.device) != (self.values.shape, self.values.dtype, self.values.device):
-            raise ConfigError("A reduce stage must keep the shape, dtype and device of a bucket's values.")
+            raise ConfigError("A reduce hook must keep the shape, dtype and device of a bucket's values.")
         return self._replace(values=plain_memory(values.detach()))
 
 
@@ -59,17 +59,23 @@ class Reducer:
     def __init__(
         self,
         layout: Layout,
-        stage: Callable[[GradientBucket], GradientBucket] | None,
+        hook: Callable[[GradientBucket], GradientBucket] | None,
         sequencer: Sequencer,
         pool: Pool,
-        spare: Spare,
+        dummy_buffer: DummyBuffer,
         microbatches: int,
     ) -> None:
-        self.layout, self.stage, self.sequencer, self.pool, self.spare = layout, stage, sequencer, pool, spare
+        self.layout, self.hook, self.sequencer, self.pool, self.dummy_buffer = (
+            layout,
+            hook,
+            sequencer,
+            pool,
+            dummy_buffer,
+        )
         self.group, self.each_microbatch = layout.mesh.group(SHARD), reduces_each_microbatch(layout, microbatches)
-        self.local = LocalGradients(layout, pool, narrow=travels_narrow(layout, microbatches))
+        self.local = LocalGradients(layout, pool, half=travels_in_half(layout, microbatches))
         self._sending = False
-        self._scatter = "master" in layout.sharded  # what the stage last chose, for a rank that can no longer ask it
+        self._scatter = "master" in layout.sharded  # what the hook last chose, for a rank that can no longer ask it
         self._awaited: dict[int, set[int]] = {}  # by open bucket, the weights that this backward has not reached
         self._in_flight: deque[_InFlight] = deque()
         self._sums: dict[int, Tensor] = {}
@@ -90,7 +96,7 @@ class Reducer:
         """Get ready for one microbatch's backward."""
         self._sending = self.group.size > 1 and (self.each_microbatch or last)
 
-    def take(self, weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:
+    def take(self, weights: Sequence[ParamInfo], grads: Sequence[Tensor]) -> None:
         """Take gradients of one bucket, and send what is then ready."""
         if not self._sending:
             self.local.add(weights, grads)
@@ -118,8 +124,8 @@ class Reducer:
         return list(map(self._sum, self.layout.trainable))
 
     def _sum(self, bucket: Bucket) -> Tensor:
-        if self.group.size == 1 and self.layout.holds(bucket):
-            return self._staged(bucket, self.local.close(bucket)).values
+        if self.group.size == 1 and self.layout.on_this_stage(bucket):
+            return self._through_the_hook(bucket, self.local.close(bucket)).values
         if bucket.index not in self._sums:
             self._sums[bucket.index] = self._new_sum(bucket).zero_()
         return self._held(bucket, self._sums[bucket.index])
@@ -132,7 +138,7 @@ class Reducer:
     def _complete(self, sums: Flat) -> None:
         self._settle(0)
         if "master" not in self.layout.sharded:
-            for wait in [self.group.gather(self._sums[index]) for index in sorted(self._in_shares)]:
+            for wait in [self.group.all_gather_into(self._sums[index]) for index in sorted(self._in_shares)]:
                 wait()
         mesh, totals = self.layout.mesh, sums.buckets
         for wait in [mesh.group(REPLICA).all_reduce(totals[bucket.index]) for bucket in self.layout.updated]:
@@ -149,7 +155,7 @@ class Reducer:
     def start(self, op: Op) -> None:
         bucket = self.layout.buckets[op.target]
         self._settle(self.layout.overlap - 1)
-        _, values, self._scatter = self._staged(bucket, self._outgoing(op))
+        _, values, self._scatter = self._through_the_hook(bucket, self._outgoing(op))
         first = bucket.index not in self._sums
         in_place = first and values.dtype == torch.float32 and "grads" not in self.layout.sharded
         if first:
@@ -165,10 +171,12 @@ class Reducer:
         terms = [term for term in terms if term.data_ptr() != target.data_ptr()]
         self._in_flight.append(_InFlight(wait, values, terms, target, first and not in_place))
 
-    def stand_in(self, op: Op) -> None:
+    def issue_dummy(self, op: Op) -> None:
         bucket = self.layout.buckets[op.target]
         dtype = self.local.dtype(bucket)
-        wait, _ = self._send(bucket, self.spare.take(bucket.size, dtype), lambda size: self.spare.take(size, dtype))
+        wait, _ = self._send(
+            bucket, self.dummy_buffer.take(bucket.size, dtype), lambda size: self.dummy_buffer.take(size, dtype)
+        )
         wait()
 
     def drop(self) -> None:
@@ -186,9 +194,9 @@ class Reducer:
         self.sequencer.used.append(op)
         return self.local.close(bucket)
 
-    def _staged(self, bucket: Bucket, values: Tensor) -> GradientBucket:
+    def _through_the_hook(self, bucket: Bucket, values: Tensor) -> GradientBucket:
         ready = GradientBucket(bucket.names, values)
-        return self.stage(ready) if self.stage else ready
+        return self.hook(ready) if self.hook else ready
 
     def _backend_sums(self, bucket: Bucket) -> bool:
         """Sending terms to be added here pays only where that halves the bytes, or beats gloo's collectives."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fmpt.runtime import rng
 from fmpt.sharding.comm.mesh import REPLICA, STAGE, Mesh
-from fmpt.sharding.comm.vote import Agreement
+from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout import split
 from fmpt.sharding.layout.shard import Piece, span_of
 
@@ -31,7 +31,7 @@ class Argument(NamedTuple):
     comes_back: bool
 
 
-class OnWholes(NamedTuple):
+class OnFullTensors(NamedTuple):
     piece: Piece
     function: Callable[..., Any]
     arguments: list[Argument]
@@ -54,7 +54,7 @@ def add_up(mesh: Mesh, sums: Sequence[Sum]) -> Callable[[], list[Tensor]]:
     return communicate
 
 
-def run_on_wholes(mesh: Mesh, jobs: Sequence[OnWholes], call: str, key: int) -> Callable[[], None]:
+def run_on_full_tensors(mesh: Mesh, jobs: Sequence[OnFullTensors], call: str, key: int) -> Callable[[], None]:
     """Each job runs on one rank. Pieces travel straight to it and back. `key` seeds what a job draws."""
     if not jobs:
         return lambda: None
@@ -73,36 +73,36 @@ def run_on_wholes(mesh: Mesh, jobs: Sequence[OnWholes], call: str, key: int) -> 
                 returning[owner].append(values)
     incoming = [[inbox for job in own for inbox in job.inboxes(other)] for other in _everyone(mesh)]
     device = jobs[0].piece.layout.device
-    there = mesh.world.deal(outgoing, incoming, device)
+    there = mesh.world.all_to_all(outgoing, incoming, device)
 
     def communicate() -> None:
         there()
-        with Agreement(mesh.world, call):
+        with Vote(mesh.world, call):
             for job in own:
                 job.run(key)
             results = [[values for job in own for values in job.results(other)] for other in _everyone(mesh)]
-            back = mesh.world.deal(results, returning, device)
+            back = mesh.world.all_to_all(results, returning, device)
         back()
 
     return communicate
 
 
-def _run_here(jobs: Sequence[OnWholes], key: int) -> None:
+def _run_here(jobs: Sequence[OnFullTensors], key: int) -> None:
     for job in jobs:
         shape = job.piece.weight.shape
         _call(job, [each.tensor.view(shape) if each.is_piece else each.tensor for each in job.arguments], key)
 
 
-def _call(job: OnWholes, wholes: list[Tensor], key: int) -> None:
+def _call(job: OnFullTensors, full_tensors: list[Tensor], key: int) -> None:
     with rng.borrowed(job.piece.layout.device) as seed:
         seed(rng.derive(key, job.piece.weight.name))
-        job.function(*wholes)
+        job.function(*full_tensors)
 
 
 class _Assembly:
     """A job on the rank that runs it."""
 
-    def __init__(self, job: OnWholes, mesh: Mesh) -> None:
+    def __init__(self, job: OnFullTensors, mesh: Mesh) -> None:
         self.job, self.mesh, self.weight = job, mesh, job.piece.weight
         self._parts: list[dict[tuple[int, int], Tensor]] = []  # for each argument, each grid cell's flattened part
         for argument in job.arguments:
@@ -115,12 +115,14 @@ class _Assembly:
         return [self._own_values(parts, sender) for parts in self._parts if parts]
 
     def run(self, key: int) -> None:
-        weight, wholes = self.weight, []
+        weight, full_tensors = self.weight, []
         for argument, parts in zip(self.job.arguments, self._parts, strict=True):
             shaped = {cell: part.view(weight.local_shape) for cell, part in parts.items()}
-            wholes.append(split.assemble(weight.shape, weight.split, shaped.__getitem__) if parts else argument.tensor)
-        _call(self.job, wholes, key)
-        for whole, parts in zip(wholes, self._parts, strict=True):
+            full_tensors.append(
+                split.assemble(weight.shape, weight.split, shaped.__getitem__) if parts else argument.tensor
+            )
+        _call(self.job, full_tensors, key)
+        for whole, parts in zip(full_tensors, self._parts, strict=True):
             for cell in parts if weight.split else ():
                 parts[cell] = split.take(whole, weight.split, cell).view(-1)
 
@@ -147,7 +149,7 @@ def _sends(piece: Piece, sender: Mesh, owner: Mesh) -> bool:
     return all(axis in axes or sender.cell[axis] == owner.cell[axis] for axis in range(2))
 
 
-def _shared_out(jobs: Sequence[OnWholes], mesh: Mesh) -> list[int]:
+def _shared_out(jobs: Sequence[OnFullTensors], mesh: Mesh) -> list[int]:
     """The dearest job first, each to the idlest rank of a stage that holds it. A job costs a product of matrices."""
     costs = [job.piece.weight.size.numel() * min(job.piece.weight.shape, default=1) for job in jobs]
     loads, owners, by_stage = [0] * mesh.ranks, [0] * len(jobs), mesh.members(*STAGE)

@@ -16,20 +16,20 @@ from torch.utils.hooks import RemovableHandle
 
 from fmpt._compat import as_plain_tensors
 from fmpt.runtime.lazy.source import Source
-from fmpt.runtime.lazy.tensor import Lazy, fetched
+from fmpt.runtime.lazy.tensor import LazyTensor, fetched
 from fmpt.sharding.collectives import summa
 from fmpt.sharding.collectives.grid import Grid
-from fmpt.sharding.layout.layout import Weight
+from fmpt.sharding.layout.layout import ParamInfo
 from fmpt.sharding.layout.split import Cut, take
 
 
-class SplitWeight(Lazy):
+class SplitWeight(LazyTensor):
     leaf: Tensor  # this rank's part
     cuts: dict[int, Cut]  # by dimension
     grid: Grid
 
     @classmethod
-    def over(cls, leaf: Tensor, weight: Weight, grid: Grid) -> "SplitWeight":
+    def over(cls, leaf: Tensor, weight: ParamInfo, grid: Grid) -> "SplitWeight":
         def gather() -> Tensor:
             values = fetched(leaf).detach().clone()  # sending it would end its copy on write
             for cut in weight.split:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fmpt.ops import kernels
-from fmpt.sharding.comm.vote import StandIn
+from fmpt.sharding.comm.vote import DummyCollective
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import Layout
 
@@ -16,7 +16,7 @@ def squares(sums: Flat) -> Tensor:
     """This rank's part of the sum of squares. Over all ranks, each value counts once."""
     layout, parts = sums.layout, []
     for bucket, total in zip(layout.trainable, sums.buckets, strict=True):
-        if layout.owns(bucket):
+        if layout.is_primary_copy(bucket):
             parts.append(layout.own_share(bucket, total))
     return _sum_of_squares(parts, layout.device)
 
@@ -26,7 +26,7 @@ def squares_by_weight(sums: Flat) -> Tensor:
     for weight in layout.trained:
         bucket = layout.buckets[weight.bucket]
         part = sums.read(weight, layout.share(bucket))
-        counts = layout.owns(bucket) and len(part)
+        counts = layout.is_primary_copy(bucket) and len(part)
         found.append(_sum_of_squares([part] if counts else [], layout.device))
     return torch.stack(found)
 
@@ -40,10 +40,10 @@ def _sum_of_squares(parts: list[Tensor], device: torch.device) -> Tensor:
 class Totals:
     """One sum over all ranks, of `size` numbers. From the moment that it is made, this rank owes its part."""
 
-    def __init__(self, layout: Layout, size: int, debts: deque[StandIn]) -> None:
-        self.layout, self.size, self.debts = layout, size, debts
+    def __init__(self, layout: Layout, size: int, pending_collectives: deque[DummyCollective]) -> None:
+        self.layout, self.size, self.pending_collectives = layout, size, pending_collectives
         if layout.mesh.ranks > 1:
-            debts.appendleft(self._stand_in)
+            pending_collectives.appendleft(self._issue_dummy)
 
     def add_up(self, means: list[Tensor], others: Sequence[Tensor] = ()) -> tuple[list[Tensor], Sequence[Tensor]]:
         """`means` are alike within a grid, and so count once for it. The `others` count on every rank."""
@@ -55,11 +55,11 @@ class Totals:
             own.zero_()
         parts = [own, *(other.reshape(-1) for other in others)]
         total = mesh.world.sum(torch.cat(parts))
-        self.debts.popleft()
+        self.pending_collectives.popleft()
         first, *rest = total.split([len(part) for part in parts])
         return list(first), [new.view_as(old).to(old.dtype) for new, old in zip(rest, others, strict=True)]
 
-    def _stand_in(self) -> None:
+    def _issue_dummy(self) -> None:
         self.layout.mesh.world.sum(torch.zeros(self.size, dtype=torch.float64, device=self.layout.device))
 
 

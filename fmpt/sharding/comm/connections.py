@@ -42,7 +42,7 @@ class Connections:
         self._nccl: list[Any] = []
 
     @property
-    def moment(self) -> tuple[int, int]:
+    def vote_count(self) -> tuple[int, int]:
         """Changes with each vote."""
         return id(self), self.votes
 

@@ -52,7 +52,7 @@ def keep_current_gpu() -> None:
 def settle_on_a_gpu(world: Group) -> None:
     """Give each rank its own GPU if all are on the first, where `init_process_group` leaves them. Collective."""
     index, machine = compute_device().index, [socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")]
-    indices, machines = zip(*world.share([index, machine]), strict=True)
+    indices, machines = zip(*world.all_gather_object([index, machine]), strict=True)
     if not any(indices) and 1 < machines.count(machine) <= torch.cuda.device_count():
         index = int(os.environ.get("LOCAL_RANK", machines[: world.rank].count(machine)))
     torch.cuda.set_device(index)

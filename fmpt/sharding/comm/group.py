@@ -29,13 +29,13 @@ _TENSORS, _VOTES, _ANNOUNCEMENTS = range(3)
 TAGS = 3
 
 
-class Tally(NamedTuple):
+class VoteResult(NamedTuple):
     least: Sequence[float]
     most: Sequence[float]
     total: Sequence[float]
 
     @classmethod
-    def of(cls, numbers: Sequence[float]) -> "Tally":
+    def of(cls, numbers: Sequence[float]) -> "VoteResult":
         """One rank's own vote."""
         return cls(numbers, numbers, numbers)
 
@@ -43,21 +43,21 @@ class Tally(NamedTuple):
         """Whether all ranks gave the same number `at`."""
         return self.least[at] == self.most[at]
 
-    def after(self, count: int) -> "Tally":
+    def after(self, count: int) -> "VoteResult":
         """Without the first `count` numbers."""
-        return Tally(self.least[count:], self.most[count:], self.total[count:])
+        return VoteResult(self.least[count:], self.most[count:], self.total[count:])
 
-    def merged(self, other: "Tally") -> "Tally":
+    def merged(self, other: "VoteResult") -> "VoteResult":
         least = list(map(min, self.least, other.least))
         most = list(map(max, self.most, other.most))
-        return Tally(least, most, list(map(add, self.total, other.total)))
+        return VoteResult(least, most, list(map(add, self.total, other.total)))
 
     def message(self) -> Tensor:
         data = _MESSAGE.pack(*self.least, *self.most, *self.total)
         return torch.frombuffer(bytearray(data), dtype=torch.float64)
 
     @classmethod
-    def read(cls, message: Tensor) -> "Tally":
+    def read(cls, message: Tensor) -> "VoteResult":
         values = message.tolist()
         return cls(values[:WIDTH], values[WIDTH : 2 * WIDTH], values[2 * WIDTH :])
 
@@ -78,26 +78,26 @@ class Group:
     direct: bool = True
     tag: int = 0
 
-    def poll(self, numbers: Sequence[float]) -> Tally:
+    def all_reduce_host(self, numbers: Sequence[float]) -> VoteResult:
         """A vote, by recursive doubling: log2(size) rounds of one message. All ranks get the same bits."""
         if self.size == 1:
-            return Tally.of(numbers)
+            return VoteResult.of(numbers)
         self.connections.votes += 1
-        tally = Tally.of([*numbers, *[0] * (WIDTH - len(numbers))])
+        result = VoteResult.of([*numbers, *[0] * (WIDTH - len(numbers))])
         core = 1 << (self.size.bit_length() - 1)  # the ranks beyond this power of two vote through a proxy
         if self.rank >= core:
-            return self._trade(tally, self.rank - core)
+            return self._trade(result, self.rank - core)
         has_client = self.rank + core < self.size
         if has_client:
-            inbox = tally.message()
+            inbox = result.message()
             self._start(lambda: [self.host.recv([inbox], self.rank + core, self.tag + _VOTES)])()
-            tally = tally.merged(Tally.read(inbox))
+            result = result.merged(VoteResult.read(inbox))
         for bit in range(core.bit_length() - 1):
-            tally = tally.merged(self._trade(tally, self.rank ^ (1 << bit)))
+            result = result.merged(self._trade(result, self.rank ^ (1 << bit)))
         if has_client:
-            result = tally.message()
-            self._start(lambda: [self.host.send([result], self.rank + core, self.tag + _VOTES)])()
-        return tally
+            outbox = result.message()
+            self._start(lambda: [self.host.send([outbox], self.rank + core, self.tag + _VOTES)])()
+        return result
 
     def announce(self, number: float) -> Callable[[], list[float]]:
         """Start to tell each rank a number, directly. Unlike a vote it needs no relay, so the caller may go on."""
@@ -111,15 +111,15 @@ class Group:
 
         return result
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Every rank's `value`, which travels as JSON. Its cost grows with the ranks, so a step does without."""
-        return list(map(json.loads, self.share_bytes(json.dumps(value).encode())))
+        return list(map(json.loads, self.all_gather_bytes(json.dumps(value).encode())))
 
-    def share_bytes(self, data: bytes) -> list[bytes]:
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
         if self.size == 1:
             return [data]
         message = len(data).to_bytes(8) + data
-        longest = int(self.poll([len(message)]).most[0])
+        longest = int(self.all_reduce_host([len(message)]).most[0])
         mine = torch.frombuffer(bytearray(message.ljust(longest)), dtype=torch.uint8)
         everyones = mine.new_empty(self.size, longest)
         self._start(lambda: [all_gather(everyones.view(-1), mine, self.host)])()
@@ -127,7 +127,7 @@ class Group:
 
     def union(self, values: Iterable[Any]) -> list[Any]:
         """All ranks' `values`, each once, in the order of the ranks. A list among them arrives as a tuple."""
-        everyones = itertools.chain(*self.share(list(values)))
+        everyones = itertools.chain(*self.all_gather_object(list(values)))
         return list(dict.fromkeys(tuple(value) if isinstance(value, list) else value for value in everyones))
 
     def piece(self, whole: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ class Group:
             return whole
         return whole.view(self.size, -1)[self.rank]
 
-    def gather(self, whole: Tensor, mine: Tensor | None = None) -> Wait:
+    def all_gather_into(self, whole: Tensor, mine: Tensor | None = None) -> Wait:
         """Start to fill the flat `whole` with every rank's piece. By default this rank's is in place already."""
         if not self.direct:
             target = whole.view(torch.uint8)  # NCCL has no int16
@@ -167,9 +167,11 @@ class Group:
             incoming = self._inboxes(mine, empty)
             return self._swap(self.device, _TENSORS, [mine] * self.size, incoming), incoming
         inbox = empty(self.size * len(mine))
-        return self.gather(inbox, mine), [inbox]
+        return self.all_gather_into(inbox, mine), [inbox]
 
-    def deal(self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[Tensor]], device: Any) -> Wait:
+    def all_to_all(
+        self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[Tensor]], device: Any
+    ) -> Wait:
         """Get ready to send each rank its contiguous tensors, and fill those from it. Only the result sends."""
         sent, expected = ([sum(tensor.nbytes for tensor in each) for each in side] for side in (outgoing, incoming))
         parts = [_bytes(tensor) for each in outgoing for tensor in each]
@@ -192,11 +194,11 @@ class Group:
         """Start to sum the contiguous `whole` over the ranks, in place."""
         return self._start(lambda: [dist.all_reduce(whole, group=self.device, async_op=True)], whole)
 
-    def stack(self, values: Tensor) -> Tensor:
+    def all_gather(self, values: Tensor) -> Tensor:
         """Every rank's `values`, along a new first dimension."""
         stacked = values.new_empty((self.size, *values.shape))
         if stacked.numel():
-            self.gather(stacked.view(-1), values.resolve_conj().resolve_neg().contiguous().view(-1))()
+            self.all_gather_into(stacked.view(-1), values.resolve_conj().resolve_neg().contiguous().view(-1))()
         return stacked
 
     def sum(self, values: Tensor, root: int | None = None) -> Tensor:
@@ -212,7 +214,7 @@ class Group:
             wait()
             torch.add(*terms, out=total.view(-1))
         elif self.direct and values.numel() <= _SMALL:
-            torch.sum(self.stack(values), 0, out=total)
+            torch.sum(self.all_gather(values), 0, out=total)
         else:
             self.all_reduce(total.copy_(values))()
         return total
@@ -238,14 +240,14 @@ class Group:
         data = _bytes(values)
         return self._start(lambda: [dist.irecv(data, group=self.device, group_src=1 - self.rank)], data)
 
-    def tell(self, value: Any) -> Wait:
+    def send_object(self, value: Any) -> Wait:
         """In a group of two: start to send JSON to the other rank's host. A short text takes one message."""
         text = json.dumps(value).encode()
         data = torch.frombuffer(bytearray((len(text).to_bytes(8) + text).ljust(NOTE)), dtype=torch.uint8)
         parts = [part for part in data.tensor_split([NOTE]) if len(part)]
         return self._start(lambda: [self.host.send([part], 1 - self.rank, _ANNOUNCEMENTS) for part in parts], data)
 
-    def listen(self) -> Any:
+    def recv_object(self) -> Any:
         """What the other rank has told."""
         first = self._heard(NOTE)
         size = 8 + int.from_bytes(first[:8])
@@ -265,11 +267,11 @@ class Group:
         inboxes.insert(self.rank, own)
         return inboxes
 
-    def _trade(self, tally: Tally, peer: int) -> Tally:
-        mine, tag = tally.message(), self.tag + _VOTES
+    def _trade(self, result: VoteResult, peer: int) -> VoteResult:
+        mine, tag = result.message(), self.tag + _VOTES
         theirs = torch.empty_like(mine)
         self._start(lambda: [self.host.recv([theirs], peer, tag), self.host.send([mine], peer, tag)])()
-        return Tally.read(theirs)
+        return VoteResult.read(theirs)
 
     def _swap(self, group: Any, channel: int, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
         def post() -> list[Any]:

@@ -149,12 +149,12 @@ class Mesh:
         return self.cell == (0, 0)
 
     @cached_property
-    def speakers(self) -> list[int]:
+    def batch_leaders(self) -> list[int]:
         """For each data rank in order, one of the ranks that read its rows."""
         return self.members(*DATA)[0]
 
     @property
-    def speaks_for_its_rows(self) -> bool:
+    def is_batch_leader(self) -> bool:
         return self.leads_grid and self.stage == 0
 
 

@@ -12,19 +12,19 @@ from fmpt.sharding.comm.sequencer import DONE, Kind, Op
 _MOST = 256  # orders kept. Under tensor parallelism each shape of batch has its own.
 
 
-def prefetched(needs: Sequence[Op], depth: int) -> list[Op]:
-    """`needs`, with each gather moved forward by `depth` gathers, so that it travels while earlier ones are used."""
-    if DONE in needs:
-        parts = itertools.groupby(needs, DONE.__eq__)
+def prefetched(order: Sequence[Op], depth: int) -> list[Op]:
+    """`order`, with each gather moved forward by `depth` gathers, so that it travels while earlier ones are used."""
+    if DONE in order:
+        parts = itertools.groupby(order, DONE.__eq__)
         return [op for are_votes, ops in parts for op in (ops if are_votes else prefetched(list(ops), depth))]
-    gathers = (op for op in needs if op.kind == Kind.GATHER)
-    order = list(itertools.islice(gathers, depth))
-    for op in needs:
+    gathers = (op for op in order if op.kind == Kind.GATHER)
+    moved = list(itertools.islice(gathers, depth))
+    for op in order:
         if op.kind == Kind.GATHER:
-            order += itertools.islice(gathers, 1)
+            moved += itertools.islice(gathers, 1)
         else:
-            order.append(op)
-    return order
+            moved.append(op)
+    return moved
 
 
 def path_digest(used: Iterable[Op]) -> int:
@@ -32,33 +32,33 @@ def path_digest(used: Iterable[Op]) -> int:
     return _short_hash(tuple(op[:3] for op in used if op.kind != Kind.SPLIT))
 
 
-class LearntOrders:
+class RecordedOrders:
     """What calls of each kind needed, where the layout could not predict it. All ranks learn at the same moments.
 
     An order that fails once is not learnt again, since a miss costs more than starting from the layout's.
     """
 
     def __init__(self) -> None:
-        self._needs: dict[Hashable, Sequence[Op] | None] = {}
+        self._orders: dict[Hashable, Sequence[Op] | None] = {}
         self.version = 0  # equal on ranks that have learnt the same
 
     def get(self, key: Hashable) -> Sequence[Op] | None:
-        return self._needs.get(key)
+        return self._orders.get(key)
 
-    def learn(self, key: Hashable, used: Sequence[Op]) -> None:
-        if key in self._needs:
+    def record(self, key: Hashable, used: Sequence[Op]) -> None:
+        if key in self._orders:
             return
-        if len(self._needs) == _MOST:
-            del self._needs[next(iter(self._needs))]
-        self._needs[key] = used
+        if len(self._orders) == _MOST:
+            del self._orders[next(iter(self._orders))]
+        self._orders[key] = used
         self.version = _short_hash((self.version, key, path_digest(used)))
 
     def distrust(self, key: Hashable) -> None:
-        self._needs[key] = None
+        self._orders[key] = None
         self.version = _short_hash((self.version, key))
 
     def forget(self) -> None:
-        self._needs.clear()
+        self._orders.clear()
         self.version = 0
 
 
@@ -67,7 +67,7 @@ def _short_hash(value: Hashable) -> int:
     return hash(value) % (1 << 32)
 
 
-class Spare:
+class DummyBuffer:
     """Pages of host memory cost nothing until they are touched, so they are held. On a GPU that would be a waste.
 
     There the allocation only shows that the largest message fits, as it will again once a failed call has unwound.

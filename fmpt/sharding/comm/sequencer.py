@@ -1,7 +1,7 @@
 """Keeps the collectives of one call in one order on all ranks, whatever path each takes, and if one of them fails.
 
 A call starts with a predicted order, and every rank plays all of it: with zeros where it has nothing to give, and
-with stand-ins once it has failed. So while the prediction holds, the only vote is the one that ends the call. A rank
+with dummies once it has failed. So while the prediction holds, the only vote is the one that ends the call. A rank
 that needs something which is not ahead plays the rest, and then the ranks vote for each further collective.
 
 Tensor-parallel collectives have the sizes of activations, which only an earlier call can predict. Without that, the
@@ -16,8 +16,8 @@ from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from fmpt.errors import ModelError, RankError
-from fmpt.sharding.comm.group import Group, Tally
-from fmpt.sharding.comm.vote import PeerFailed, StandIn, digest
+from fmpt.sharding.comm.group import Group, VoteResult
+from fmpt.sharding.comm.vote import DummyCollective, PeerFailed, digest
 
 _PARTED = "another rank failed or took another path"
 
@@ -58,7 +58,7 @@ class Handler(Protocol):
     def start(self, op: Op) -> None:
         """Start the collective. If this raises, nothing was sent."""
 
-    def stand_in(self, op: Op) -> None:
+    def issue_dummy(self, op: Op) -> None:
         """Take part in it with worthless values, in as little memory as can be."""
 
     def drop(self) -> None:
@@ -77,7 +77,7 @@ class Sequencer:
         self._splits = 0  # tensor-parallel collectives made with real values
         self._skipped_a_split = False
         self._farewell: Callable[[], object] | None = None  # waits for the answers to this rank's last announcement
-        self._owed: StandIn | None = None  # for the collective that the other ranks are in
+        self._committed: DummyCollective | None = None  # for the collective that the other ranks are in
         self._failed = self._ended = self._closed = False
 
     def upcoming(self, kind: Kind) -> Op | None:
@@ -93,13 +93,13 @@ class Sequencer:
         """Start an `upcoming` collective."""
         self._require_in_step()
         self._reach(op)
-        self._play(op)
+        self._issue(op)
 
     def need(self, op: Op) -> None:
         """Start a gather or a reduction, wherever it is in the order."""
         if not self._wait_for_turn(op):
             self._vote_for(op)
-        self._play(op)
+        self._issue(op)
 
     @contextlib.contextmanager
     def split(self, message: Hashable) -> Iterator[None]:
@@ -108,43 +108,43 @@ class Sequencer:
         self._wait_for_turn(op)
         self.used.append(op)
         self._splits += 1
-        with self.owing(functools.partial(self.handlers[Kind.SPLIT].stand_in, op)):
+        with self.committed(functools.partial(self.handlers[Kind.SPLIT].issue_dummy, op)):
             yield
 
-    def meet(self, what: object, number: float) -> Tally:
+    def meet(self, what: object, number: float) -> VoteResult:
         """Wait until every rank has come here for the same `what`. Gives the tally of their numbers."""
         numbers = [digest(repr(what)), number]
         while True:
             if self._wait_for_turn(MEET):
-                tally = self.world.poll([MEET.ballot, *numbers])
+                result = self.world.all_reduce_host([MEET.ballot, *numbers])
             else:
-                tally = self._vote_for(MEET, numbers)
-            if tally.agreed(0):  # else a rank was only passing through, and will come again
+                result = self._vote_for(MEET, numbers)
+            if result.agreed(0):  # else a rank was only passing through, and will come again
                 break
-        if not tally.agreed(1):
+        if not result.agreed(1):
             raise PeerFailed(_PARTED)
         self.used.append(MEET)
-        return tally.after(2)
+        return result.after(2)
 
     @contextlib.contextmanager
-    def owing(self, stand_in: StandIn) -> Iterator[None]:
-        """The scope of a collective that the others are committed to. If it raises, `give_up` runs the stand-in."""
-        self._owed = stand_in
+    def committed(self, dummy: DummyCollective) -> Iterator[None]:
+        """The scope of a collective that the others are committed to. If it raises, `give_up` issues `dummy`."""
+        self._committed = dummy
         yield
-        self._owed = None
+        self._committed = None
 
-    def finish(self, numbers: Sequence[float]) -> Tally:
+    def finish(self, numbers: Sequence[float]) -> VoteResult:
         """Serve the other ranks until all are done. Gives the tally of their numbers."""
         self._require_in_step()
         if not self._announcing:
-            self._play_the_rest()
-            tally = self._vote_for(ANNOUNCE if self._skipped_a_split else DONE, numbers)
+            self._issue_the_rest()
+            result = self._vote_for(ANNOUNCE if self._skipped_a_split else DONE, numbers)
         if self._announcing:
             self._farewell = self._start_announcing(DONE)
-            self._play_the_rest()
+            self._issue_the_rest()
             self._farewell()
-            tally = self._vote_for(DONE, numbers)
-        return tally.after(1)
+            result = self._vote_for(DONE, numbers)
+        return result.after(1)
 
     def go_on(self) -> None:
         """End one part of the call as `finish` would, and start the next."""
@@ -162,13 +162,13 @@ class Sequencer:
             handler.drop()
         if self._ended:
             return
-        if self._owed:
-            self._owed()
-        self._play_the_rest()
+        if self._committed:
+            self._committed()
+        self._issue_the_rest()
         with contextlib.suppress(PeerFailed):
             if self._farewell:
                 self._farewell()
-        self.world.poll([FAILED.ballot])
+        self.world.all_reduce_host([FAILED.ballot])
 
     def close(self) -> None:
         """After the call. The handlers refer back to this, and a cycle would keep their buffers alive."""
@@ -185,7 +185,7 @@ class Sequencer:
         """The model may have caught an error of ours and gone on, as code that retries on a lack of memory does."""
         if self._closed:
             raise ModelError("A sharded or split weight was used after its call had ended. Keep a clone of it.")
-        if self._owed:
+        if self._committed:
             raise RankError("The model caught an error from inside a collective. Let it pass, and catch it outside.")
         if self._ended or self._farewell:
             raise PeerFailed(_PARTED)
@@ -209,38 +209,38 @@ class Sequencer:
             first = self.ahead.popleft()
             if first == op and not self._skipped_a_split:
                 return True
-            self._play(first)
+            self._issue(first)
         return False
 
-    def _play_the_rest(self) -> None:
+    def _issue_the_rest(self) -> None:
         while self.ahead:
-            self._play(self.ahead.popleft())
+            self._issue(self.ahead.popleft())
 
-    def _play(self, op: Op) -> None:
+    def _issue(self, op: Op) -> None:
         if op == MEET:
-            self.world.poll([DONE.ballot])
+            self.world.all_reduce_host([DONE.ballot])
             return
         handler = self.handlers[op.kind]
         self._skipped_a_split |= op.kind == Kind.SPLIT
         if self._failed:
-            handler.stand_in(op)
+            handler.issue_dummy(op)
             return
-        with self.owing(functools.partial(handler.stand_in, op)):
+        with self.committed(functools.partial(handler.issue_dummy, op)):
             handler.start(op)
 
-    def _vote_for(self, wanted: Op, numbers: Sequence[float] = ()) -> Tally:
+    def _vote_for(self, wanted: Op, numbers: Sequence[float] = ()) -> VoteResult:
         """Vote until `wanted` wins, or ANNOUNCE does, and play the other winners."""
         while True:
-            tally = self.world.poll([wanted.ballot, *numbers])
-            winner = Op.of_ballot(int(tally.least[0]))
+            result = self.world.all_reduce_host([wanted.ballot, *numbers])
+            winner = Op.of_ballot(int(result.least[0]))
             self.mispredicted |= winner != DONE
             self._announcing |= winner == ANNOUNCE
-            self._ended = winner == FAILED or (winner == MEET and not tally.agreed(0))
+            self._ended = winner == FAILED or (winner == MEET and not result.agreed(0))
             if self._ended:
                 raise PeerFailed(_PARTED)
             if winner in (wanted, ANNOUNCE):
-                return tally
-            self._play(winner)
+                return result
+            self._issue(winner)
 
     def _announce(self, op: Op) -> None:
         try:

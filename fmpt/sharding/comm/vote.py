@@ -18,14 +18,16 @@ from fmpt.errors import BatchError, ConfigError, RankError
 from fmpt.runtime import interrupts
 from fmpt.runtime.batch import checksum, shapes
 from fmpt.sharding.comm.connections import Disconnected
-from fmpt.sharding.comm.group import Group, Tally
+from fmpt.sharding.comm.group import Group, VoteResult
 from fmpt.sharding.comm.mesh import READERS, Mesh
 
 _FAILED, _CALL, _SAME, _SIGNAL, _OWN = range(5)  # the places of a vote's numbers
 _VOTES_WHILE_A_SIGNAL_SPREADS = 20
-StandIn = Callable[[], object]  # takes this rank's part in some collectives, without the values that they were for
+DummyCollective = Callable[
+    [], object
+]  # takes this rank's part in some collectives, without the values that they were for
 
-_debts: contextvars.ContextVar[deque[StandIn]] = contextvars.ContextVar("fmpt_debts")
+_pending_collectives: contextvars.ContextVar[deque[DummyCollective]] = contextvars.ContextVar("fmpt_debts")
 
 
 class PeerFailed(RankError):
@@ -41,11 +43,11 @@ def digest(text: str) -> int:
     return zlib.crc32(text.encode())
 
 
-class Agreement:
+class Vote:
     """A scope that all ranks leave together, by one vote, and with an error if any of them raised one.
 
     Ranks must be in the same `call`, and leave equal lines in `same`. Up to six `numbers` travel with the vote, and
-    give `tally`. With `only_errors`, a rank that succeeds does not vote, and one that fails joins the others' next.
+    give `result`. With `only_errors`, a rank that succeeds does not vote, and one that fails joins the others' next.
     """
 
     def __init__(self, group: Group, call: str, only_errors: bool = False) -> None:
@@ -57,65 +59,67 @@ class Agreement:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.tally = Tally.of(self.numbers)
+        self.result = VoteResult.of(self.numbers)
         if self.group.size == 1 or (self.only_errors and error is None):
             return
         if isinstance(error, interrupts.Forced):
             self.group.connections.hang_up()  # it may have broken into a collective
         if not isinstance(error, Exception | KeyboardInterrupt | None) or is_known_to_all(error, self.group):
             return
-        _pay_debts(self.group, error)
-        tally = self._vote(error)
-        interrupts.note_vote(tally.most[_SIGNAL])
-        if tally.most[_FAILED] or not tally.agreed(_CALL) or not tally.agreed(_SAME):
+        _issue_pending(self.group, error)
+        result = self._vote(error)
+        interrupts.note_vote(result.most[_SIGNAL])
+        if result.most[_FAILED] or not result.agreed(_CALL) or not result.agreed(_SAME):
             raise_together(self.group, self.call, error, self.same)
-        self.tally = tally.after(_OWN)
+        self.result = result.after(_OWN)
 
-    def _vote(self, error: BaseException | None) -> Tally:
+    def _vote(self, error: BaseException | None) -> VoteResult:
         """Ctrl-C may find one rank between two calls, and another in the second. That one leaves it, to catch up."""
         votes_left = _VOTES_WHILE_A_SIGNAL_SPREADS
         while True:
             own = interrupts.own()
-            tally = self.group.poll([error is not None, digest(self.call), digest(self.same), own, *self.numbers])
-            if tally.most[_FAILED] or tally.agreed(_CALL) or not votes_left:
-                return tally
+            result = self.group.all_reduce_host(
+                [error is not None, digest(self.call), digest(self.same), own, *self.numbers]
+            )
+            if result.most[_FAILED] or result.agreed(_CALL) or not votes_left:
+                return result
             if own:
                 raise interrupts.stop_for(own)
-            if tally.most[_SIGNAL]:  # the rank that leaves will count from the start, in its next call
+            if result.most[_SIGNAL]:  # the rank that leaves will count from the start, in its next call
                 votes_left = _VOTES_WHILE_A_SIGNAL_SPREADS
                 continue
             votes_left -= 1
             time.sleep(interrupts.SPREAD / _VOTES_WHILE_A_SIGNAL_SPREADS)
 
 
-class Transaction(Agreement):
-    """A `Agreement` with collectives inside. Other ranks go on into them if this one fails, so it must follow.
+class Transaction(Vote):
+    """A `Vote` with collectives inside. Other ranks go on into them if this one fails, so it must follow.
 
-    `debts` has a stand-in for each, in order. Code that starts the real collective removes its stand-in. Those that
+    `pending_collectives` has a dummy for each, in order. Code that starts the real one removes its dummy. Those that
     are left run before any vote, so a rank that votes early meets the others there.
     """
 
     def __enter__(self) -> Self:
         if self.group.size > 1:
-            _pay_debts(self.group, None)  # those of a call in which this one is nested
-        self.debts: deque[StandIn] = deque()
-        self._token = _debts.set(self.debts)
+            _issue_pending(self.group, None)  # those of a call in which this one is nested
+        self.pending_collectives: deque[DummyCollective] = deque()
+        self._token = _pending_collectives.set(self.pending_collectives)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
             super().__exit__(kind, error, trace)
         finally:
-            _debts.reset(self._token)
+            _pending_collectives.reset(self._token)
 
 
-def _pay_debts(group: Group, error: BaseException | None) -> None:
-    debts = _debts.get(None)
-    while debts:
-        stand_in(group, debts.popleft(), error)
+def _issue_pending(group: Group, error: BaseException | None) -> None:
+    pending_collectives = _pending_collectives.get(None)
+    while pending_collectives:
+        issue_dummy(group, pending_collectives.popleft(), error)
 
 
-def stand_in(group: Group, action: StandIn, error: BaseException | None) -> None:
+def issue_dummy(group: Group, action: DummyCollective, error: BaseException | None) -> None:
     """After `error`, if any, run what the other ranks are waiting for."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         traceback.clear_frames(error.__traceback__)  # they hold the activations and the gradients
@@ -123,15 +127,15 @@ def stand_in(group: Group, action: StandIn, error: BaseException | None) -> None
     or_hang_up(group, action, error)
 
 
-def or_hang_up(group: Group, action: StandIn, error: BaseException | None = None) -> None:
-    """Run collectives that have no stand-in. If that fails, hang up, so that the others do not wait for ever."""
+def or_hang_up(group: Group, action: DummyCollective, error: BaseException | None = None) -> None:
+    """Run collectives that have no dummy. If that fails, hang up, so that the others do not wait for ever."""
     try:
         action()
     except Exception as second:
         group.connections.hang_up()
         failure = error or second
         failure.add_note("This rank could not tell the others, and has disconnected from them. Restart the job.")
-        vars(failure)["known_after"] = group.connections.moment
+        vars(failure)["known_after"] = group.connections.vote_count
         raise failure from None
 
 
@@ -139,15 +143,15 @@ def is_known_to_all(error: BaseException | None, group: Group) -> bool:
     """Whether every rank is raising already. An error that is raised again after a later vote is news again."""
     if isinstance(error, Disconnected | interrupts.Forced) or hasattr(error, "is_a_held_signal"):
         return True
-    return getattr(error, "known_after", None) == group.connections.moment
+    return getattr(error, "known_after", None) == group.connections.vote_count
 
 
 def raise_together(group: Group, call: str, error: BaseException | None, same: str = "") -> NoReturn:
     """Raise on every rank what went wrong on any. A rank that failed raises its own error."""
     own = None if isinstance(error, PeerFailed) else error
-    reports = group.share([call, own and [type(own).__name__, str(own)], same])
+    reports = group.all_gather_object([call, own and [type(own).__name__, str(own)], same])
     failure: BaseException = own or _explained(call, *zip(*reports, strict=True))
-    vars(failure)["known_after"] = group.connections.moment
+    vars(failure)["known_after"] = group.connections.vote_count
     raise failure
 
 
@@ -203,7 +207,7 @@ class RowCheck:
     def require_alike(self, total_balance: float) -> None:
         if not total_balance:
             return
-        marks = self.mesh.world.share(self._mark)
+        marks = self.mesh.world.all_gather_object(self._mark)
         group = "pipeline" if self.mesh.stages > 1 else "tensor-parallel group"
         for first, *others in self.mesh.members(*READERS):
             for rank in others:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fmpt.errors import StateError, listing, require_count, require_number, suggestion
 from fmpt.ops.codecs import Correction
 from fmpt.ops.operands import plain_memory
-from fmpt.ops.stored import Form, Stored, codec_of, decoded, form_of, map_arrays, store
+from fmpt.ops.stored import BufferSpec, Stored, codec_of, decoded, form_of, map_arrays, store
 from fmpt.runtime import pool
 from fmpt.runtime.immutable import Frozen
 from fmpt.runtime.scaler import Scaler
@@ -55,7 +55,7 @@ def conform_weights(name: str, value: Any, like: Flat) -> Flat:
     return Flat(like.layout, like.kind, buckets)
 
 
-def _in_form(name: str, bucket: Stored, form: Form) -> Stored:
+def _in_form(name: str, bucket: Stored, form: BufferSpec) -> Stored:
     if form.codec and form_of(bucket) == form:
         return bucket
     values = decoded(bucket)

@@ -9,13 +9,24 @@ import torch
 from torch import Tensor
 
 from fmpt.errors import StateError, suggestion
-from fmpt.ops.stored import NOTHING, Encoded, Form, Stored, arrays_of, codec_of, decoded, form_of, map_arrays, store
+from fmpt.ops.stored import (
+    NOTHING,
+    BufferSpec,
+    Encoded,
+    Stored,
+    arrays_of,
+    codec_of,
+    decoded,
+    form_of,
+    map_arrays,
+    store,
+)
 from fmpt.runtime import pool, rng
 from fmpt.runtime.immutable import Lease
 from fmpt.sharding.comm.mesh import GRID, PIPE, SHARD
 from fmpt.sharding.layout import split
 from fmpt.sharding.layout.four_bits import FourBits
-from fmpt.sharding.layout.layout import Bucket, Layout, Weight
+from fmpt.sharding.layout.layout import Bucket, Layout, ParamInfo
 
 
 class Flat(Mapping[str, Tensor]):
@@ -50,10 +61,10 @@ class Flat(Mapping[str, Tensor]):
         return tuple(map(decoded, self.stored))
 
     @property
-    def weights(self) -> tuple[Weight, ...]:
+    def weights(self) -> tuple[ParamInfo, ...]:
         return self.layout.weights if self.kind == "params" else self.layout.trained
 
-    def held_weights(self) -> list[Weight]:
+    def held_weights(self) -> list[ParamInfo]:
         """Without those that only read as zeros, as a moment does for weights of another optimizer."""
         stored = self.stored
         return [weight for weight in self.weights if codec_of(stored[weight.bucket]) != NOTHING]
@@ -79,7 +90,7 @@ class Flat(Mapping[str, Tensor]):
         new.lease = self.lease.renewed()
         return new
 
-    def held(self, weight: Weight, within: slice | None = None) -> tuple[Any, slice]:
+    def held(self, weight: ParamInfo, within: slice | None = None) -> tuple[Any, slice]:
         """What this rank stores of `weight`, and which of the flattened weight's elements those are.
 
         `within` narrows that to a part of the bucket.
@@ -91,13 +102,13 @@ class Flat(Mapping[str, Tensor]):
             return torch.empty(0, dtype=form_of(bucket).dtype, device=bucket.device), slice(first, first)
         return bucket[start - span.start : stop - span.start], slice(first, first + stop - start)
 
-    def read(self, weight: Weight, within: slice | None = None) -> Tensor:
+    def read(self, weight: ParamInfo, within: slice | None = None) -> Tensor:
         """The values of that, flat."""
         stored, span = self.held(weight, within)
         return decoded(stored)[: span.stop - span.start]
 
     @contextlib.contextmanager
-    def writing(self, weight: Weight) -> Iterator[tuple[Tensor, int]]:
+    def writing(self, weight: ParamInfo) -> Iterator[tuple[Tensor, int]]:
         """While building a state: flat memory for this rank's part of `weight`, and the index of its first element."""
         stored, span = self.held(weight)
         if isinstance(stored, Tensor):
@@ -107,7 +118,7 @@ class Flat(Mapping[str, Tensor]):
         yield values, span.start
         store(stored, values)
 
-    def fill(self, weight: Weight, read: Callable[[split.Box], Tensor]) -> None:
+    def fill(self, weight: ParamInfo, read: Callable[[split.Box], Tensor]) -> None:
         """While building a state: write this rank's part of `weight`, given a reader of the whole weight."""
         (stored, span), cell = self.held(weight), self.layout.mesh.cell
         if isinstance(codec := codec_of(stored), FourBits):
@@ -125,16 +136,16 @@ class Flat(Mapping[str, Tensor]):
                 noise.fill(weight, torch.randn(weight.shape, generator=generator, device=generator.device).__getitem__)
         return noise
 
-    def wholes(self, bucket: Bucket) -> Iterator[tuple[Weight, Tensor]]:
+    def full_tensors(self, bucket: Bucket) -> Iterator[tuple[ParamInfo, Tensor]]:
         """The whole weights of one bucket, which may be views. Collective unless each rank holds them."""
         values, mesh = decoded(self.stored[bucket.index]), self.layout.mesh
         if len(bucket.stages) < mesh.stages:
             values = self._from_its_stage(bucket, values)
         if self.kind in self.layout.sharded:
-            values = mesh.group(SHARD).stack(values.to(self.layout.device)).view(-1)
+            values = mesh.group(SHARD).all_gather(values.to(self.layout.device)).view(-1)
         cells = values.view(1, 1, -1)
         if bucket.axes:
-            cells = mesh.group(*GRID).stack(values.to(self.layout.device)).view(*mesh.grid, -1)
+            cells = mesh.group(*GRID).all_gather(values.to(self.layout.device)).view(*mesh.grid, -1)
         for weight in bucket.weights:
             parts = {cell: weight.within(cells[cell]) for cell in split.owners(weight.split)}
             yield weight, split.assemble(weight.shape, weight.split, parts.__getitem__)
@@ -142,7 +153,7 @@ class Flat(Mapping[str, Tensor]):
     def _from_its_stage(self, bucket: Bucket, own: Tensor) -> Tensor:
         layout = self.layout
         values = torch.empty(bucket.size // layout.parts(self.kind), dtype=own.dtype, device=layout.device)
-        if layout.holds(bucket):
+        if layout.on_this_stage(bucket):
             values.copy_(own)
         layout.mesh.group(PIPE).broadcast(values, bucket.stages[0])
         return values
@@ -156,10 +167,10 @@ class Flat(Mapping[str, Tensor]):
             raise KeyError(f"No weight {name!r} here. It is frozen: read state.params.")
         return self._leaf(weight)
 
-    def _leaf(self, weight: Weight) -> Any:
+    def _leaf(self, weight: ParamInfo) -> Any:
         if self._stored is None:
             return self._leaves[weight.index]
-        if self.kind in self.layout.sharded or not self.layout.holds(self.layout.buckets[weight.bucket]):
+        if self.kind in self.layout.sharded or not self.layout.on_this_stage(self.layout.buckets[weight.bucket]):
             return self.read(weight)
         return self.read(weight).view(weight.local_shape)
 
@@ -207,7 +218,7 @@ def storage(tree: Any) -> list[Any]:
     return leaves
 
 
-def zeros(layout: Layout, kind: str, forms: Iterable[Form]) -> Flat:
+def zeros(layout: Layout, kind: str, forms: Iterable[BufferSpec]) -> Flat:
     return Flat(layout, kind, [form.make(pool.zeros) for form in forms])
 
 
@@ -222,7 +233,7 @@ def _packed(layout: Layout, kind: str, leaves: tuple[Any, ...]) -> Flat:
         first = leaves[bucket.weights[0].index]
         if not isinstance(first, Tensor):
             raise _misshapen(bucket.weights[0], first, "a tensor")
-        forms.append(Form(layout.size(bucket, kind), first.dtype, first.device))
+        forms.append(BufferSpec(layout.size(bucket, kind), first.dtype, first.device))
     packed = zeros(layout, kind, forms)
     for weight, leaf in zip(packed.weights, leaves, strict=True):
         slot = packed[weight.name]
@@ -235,7 +246,7 @@ def _packed(layout: Layout, kind: str, leaves: tuple[Any, ...]) -> Flat:
     return packed
 
 
-def _misshapen(weight: Weight, leaf: Any, wanted: str) -> StateError:
+def _misshapen(weight: ParamInfo, leaf: Any, wanted: str) -> StateError:
     found = f"a {type(leaf).__name__}"
     if isinstance(leaf, Tensor):
         found = f"a {leaf.dtype} tensor of shape {list(leaf.shape)}"

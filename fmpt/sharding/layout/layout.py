@@ -14,21 +14,21 @@ from torch import Tensor
 from fmpt.errors import ConfigError, listing
 from fmpt.ops.codecs import CORRECTIONS
 from fmpt.ops.operands import ALIGN, TILE
-from fmpt.ops.stored import Form
+from fmpt.ops.stored import BufferSpec
 from fmpt.sharding.comm.group import FEW
 from fmpt.sharding.comm.mesh import REPLICA, SHARD, Mesh
 from fmpt.sharding.layout.four_bits import FourBits
 from fmpt.sharding.layout.split import Shape, Split, local_shape
 
 HOST = torch.device("cpu")
-SLOTS = "master", "grads", "params"  # moments are laid out as the masters are
+SHARDABLE = "master", "grads", "params"  # moments are laid out as the masters are
 LARGEST = 1 << 22  # values. No bucket is larger, but for a lone weight, a block at level 3, or many ranks.
 KEPT = 2  # gathered units in use. With two, a weight that blocks share is not gathered again for each.
 
 
 @dataclass(frozen=True)
 class Policy:
-    """The choices that a layout is made from. The `layout` stage of a transform changes them."""
+    """The choices that a layout is made from. The `layout` hook of a transform changes them."""
 
     mesh: Mesh
     device: torch.device
@@ -46,14 +46,14 @@ class Policy:
     pairs: tuple[Any, ...] = ()  # the column and row layers between which activations stay split
     stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by name of a weight, if not all hold it
     staged: Mapping[str, int] = field(default_factory=dict)  # the blocks of a pipeline, and the stage that runs each
-    blocks: tuple[str, ...] = field(default=(), compare=False)  # for the `block` stage, if not the repeated ones
-    model_stages: Any = field(default=None, compare=False)  # of the step that chose all this, for calls without one
+    blocks: tuple[str, ...] = field(default=(), compare=False)  # for the `block` hook, if not the repeated ones
+    model_hooks: Any = field(default=None, compare=False)  # of the step that chose all this, for calls without one
 
-    def shard(self, slot: str) -> "Policy":
-        """With `slot` cut along the "shard" axis, and with it the slots that must be cut first."""
-        if slot not in SLOTS:
-            raise ConfigError(f"There is no slot {slot!r} to shard. Use {listing(map(repr, SLOTS))}.")
-        return replace(self, sharded=self.sharded | set(SLOTS[: SLOTS.index(slot) + 1]))
+    def shard(self, kind: str) -> "Policy":
+        """With `kind` cut along the "shard" axis, and with it the slots that must be cut first."""
+        if kind not in SHARDABLE:
+            raise ConfigError(f"There is no {kind!r} to shard. Use {listing(map(repr, SHARDABLE))}.")
+        return replace(self, sharded=self.sharded | set(SHARDABLE[: SHARDABLE.index(kind) + 1]))
 
     def holders(self, names: Iterable[str]) -> tuple[int, ...]:
         """The stages that hold the weight of these names."""
@@ -70,7 +70,7 @@ class Visit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Weight:
+class ParamInfo:
     names: tuple[str, ...]  # several if it is tied
     shape: Shape  # of the whole weight
     split: Split
@@ -117,7 +117,7 @@ class Bucket:
     """One flat buffer of weights that are alike. Each shard of it is an equal, aligned part."""
 
     index: int
-    weights: tuple[Weight, ...]
+    weights: tuple[ParamInfo, ...]
     size: int
     dtype: torch.dtype
     trainable: bool
@@ -149,16 +149,16 @@ class Bucket:
         """Whether it holds a large stack of matrices. Those may be most of a model, too much to copy even once."""
         return any(len(weight.shape) == 3 and weight.numel >= LARGEST for weight in self.weights)
 
-    def read(self, whole: Any, weight: Weight) -> Tensor:
+    def read(self, whole: Any, weight: ParamInfo) -> Tensor:
         """One weight as the model computes with it, from all of this bucket's compute weights."""
         if self.codec is None:
             return weight.within(whole)
         values = self.codec.expand(whole[weight.offset : weight.offset + weight.numel], self.dtype)
         return values[: weight.numel].view(weight.local_shape)
 
-    def form(self, size: int, device: torch.device) -> Form:
+    def form(self, size: int, device: torch.device) -> BufferSpec:
         """Of so many of its compute weights."""
-        return Form(size, torch.float32 if self.codec else self.dtype, device, self.codec)
+        return BufferSpec(size, torch.float32 if self.codec else self.dtype, device, self.codec)
 
     @cached_property
     def gaps(self) -> list[slice]:
@@ -192,23 +192,23 @@ class Layout:
         return HOST if self.policy.offload else self.device
 
     @cached_property
-    def weights(self) -> tuple[Weight, ...]:
+    def weights(self) -> tuple[ParamInfo, ...]:
         return tuple(weight for bucket in self.buckets for weight in bucket.weights)
 
     @cached_property
     def trainable(self) -> tuple[Bucket, ...]:
         return tuple(bucket for bucket in self.buckets if bucket.trainable)
 
-    def holds(self, bucket: Bucket) -> bool:
+    def on_this_stage(self, bucket: Bucket) -> bool:
         return self.mesh.stage in bucket.stages
 
     @cached_property
     def updated(self) -> tuple[Bucket, ...]:
         """The trainable buckets that this rank holds."""
-        return tuple(filter(self.holds, self.trainable))
+        return tuple(filter(self.on_this_stage, self.trainable))
 
     @cached_property
-    def trained(self) -> tuple[Weight, ...]:
+    def trained(self) -> tuple[ParamInfo, ...]:
         return tuple(weight for bucket in self.trainable for weight in bucket.weights)
 
     @cached_property
@@ -243,7 +243,7 @@ class Layout:
         return 1 if self.device.type == "cpu" and self.mesh.shards <= FEW else 2
 
     @cached_property
-    def named(self) -> dict[str, Weight]:
+    def named(self) -> dict[str, ParamInfo]:
         return {name: weight for weight in self.weights for name in weight.names}
 
     @cached_property
@@ -283,18 +283,18 @@ class Layout:
         """Whether reading a whole master needs other ranks."""
         return bool(self.sharded) or self.exchanges
 
-    def span(self, bucket: Bucket, slot: str) -> slice:
+    def span(self, bucket: Bucket, kind: str) -> slice:
         """The part of a bucket that this rank holds of a slot."""
-        if slot in self.sharded or not self.holds(bucket):
+        if kind in self.sharded or not self.on_this_stage(bucket):
             return self.share(bucket)
         return slice(0, bucket.size)
 
-    def parts(self, slot: str) -> int:
+    def parts(self, kind: str) -> int:
         """Into how many a slot's buckets are cut."""
-        return self.mesh.shards if slot in self.sharded else 1
+        return self.mesh.shards if kind in self.sharded else 1
 
-    def size(self, bucket: Bucket, slot: str) -> int:
-        span = self.span(bucket, slot)
+    def size(self, bucket: Bucket, kind: str) -> int:
+        span = self.span(bucket, kind)
         return span.stop - span.start
 
     def share(self, bucket: Bucket, mesh: Mesh | None = None) -> slice:
@@ -309,7 +309,7 @@ class Layout:
             return self.mesh.group(SHARD).piece(values)
         return values
 
-    def owns(self, bucket: Bucket) -> bool:
+    def is_primary_copy(self, bucket: Bucket) -> bool:
         """Whether this rank's copy is the one that counts, among those of other stages, replicas and grid cells."""
         mesh = self.mesh
         if mesh.ranks > mesh.shards and (mesh.stage != bucket.stages[0] or mesh.index(REPLICA)):
@@ -319,14 +319,14 @@ class Layout:
     def master_is_view(self, bucket: Bucket) -> bool:
         return bucket.dtype == torch.float32 and not self.policy.offload
 
-    def forms(self, kind: str) -> list[Form]:
+    def forms(self, kind: str) -> list[BufferSpec]:
         """How this rank holds each bucket of "params" or "master". A master that is a view needs no memory."""
         if kind == "params":
             return [bucket.form(self.size(bucket, kind), self.device) for bucket in self.buckets]
         correction, forms = CORRECTIONS.get(self.policy.master_bits or 0), []
         for bucket in self.trainable:
             codec = None if bucket.dtype == torch.float32 else correction
-            forms.append(Form(self.size(bucket, kind), torch.float32, self.master_device, codec))
+            forms.append(BufferSpec(self.size(bucket, kind), torch.float32, self.master_device, codec))
         return forms
 
     @cached_property

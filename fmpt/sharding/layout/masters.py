@@ -58,4 +58,4 @@ def publish(master: Flat, params: Flat) -> None:
     for bucket in layout.updated:
         round_into(params, master, bucket)
         if layout.gathers_new_weights:
-            layout.mesh.group(SHARD).gather(params.stored[bucket.index])()
+            layout.mesh.group(SHARD).all_gather_into(params.stored[bucket.index])()

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.layout import split
-from fmpt.sharding.layout.layout import Layout, Weight
+from fmpt.sharding.layout.layout import Layout, ParamInfo
 
 
-def span_of(layout: Layout, weight: Weight, mesh: Mesh, slot: str = "master") -> slice:
+def span_of(layout: Layout, weight: ParamInfo, mesh: Mesh, slot: str = "master") -> slice:
     """The elements that the rank of `mesh` holds of a slot, in its grid cell's flattened part of the weight."""
     bucket = layout.buckets[weight.bucket]
     if slot not in layout.sharded and mesh.stage in bucket.stages:
@@ -23,7 +23,7 @@ def span_of(layout: Layout, weight: Weight, mesh: Mesh, slot: str = "master") ->
 class Piece:
     """A shard starts and ends anywhere, so the first and the last row are filled up with padding."""
 
-    def __init__(self, layout: Layout, weight: Weight, slot: str = "master") -> None:
+    def __init__(self, layout: Layout, weight: ParamInfo, slot: str = "master") -> None:
         self.layout, self.weight, self.slot = layout, weight, slot
         span, (_, *others) = span_of(layout, weight, layout.mesh, slot), weight.local_shape or (1,)
         width = max(math.prod(others), 1)
@@ -62,7 +62,7 @@ class Piece:
         dims = range(len(shape)) if dim is None else [range(len(shape))[dim]]
         total = piece.new_zeros([1 if at in dims else size for at, size in enumerate(shape)], dtype=dtype)
         is_first_copy = self.slot in layout.sharded or layout.mesh.shard == 0
-        if is_first_copy and layout.owns(layout.buckets[self.weight.bucket]):
+        if is_first_copy and layout.is_primary_copy(layout.buckets[self.weight.bucket]):
             if self._own != slice(0, piece.numel()):
                 piece = self._without_others(piece.clone())
             for there, here in self._boxes():

@@ -20,7 +20,7 @@ from fmpt.runtime.scopes import Scope, autocast
 from fmpt.sharding.layout.layout import Layout, Policy
 from fmpt.state import State, with_fields
 from fmpt.step.grads import Grads
-from fmpt.step.transform import Stage, Transform
+from fmpt.step.transform import Hook, Transform
 from fmpt.transforms.amp import cpu
 from fmpt.transforms.amp.regions import fp32_where_autocast_is_off, in_fp32
 from fmpt.transforms.amp.rules import autocast_rules
@@ -59,15 +59,15 @@ def amp(
     dynamic = dtype == "fp16" and loss_scale is None
     first = float(init_scale if dynamic else loss_scale or 1)
 
-    def layout(inner: Stage, index: Any, policy: Policy) -> Policy:
+    def layout(inner: Hook, index: Any, policy: Policy) -> Policy:
         if index:
             policy = replace(policy, fp32=fp32_weights(index, _DTYPES[dtype]))
         return inner(index, replace(policy, dtype=_DTYPES[dtype], loss_scale=None if dynamic else first))
 
-    def init(inner: Stage, state: State) -> State:
+    def init(inner: Hook, state: State) -> State:
         return inner(state.replace(scaler=Scaler.start(first, state.step.device)))
 
-    def rescale(inner: Stage, state: State, grads: Grads) -> State:
+    def rescale(inner: Hook, state: State, grads: Grads) -> State:
         state = inner(state, grads)
         scale, clean, overflows, stuck = state.scaler
         overflowed = ~grads.finite
@@ -91,7 +91,7 @@ def amp(
     return Transform("amp", settings=settings, depth=-90, layout=layout, prepare=_prepare, init=init, finish=finish)
 
 
-def _prepare(inner: Stage, model: Any, layout: Layout) -> Any:
+def _prepare(inner: Hook, model: Any, layout: Layout) -> Any:
     if layout.policy.dtype == torch.float32:
         return inner(model, layout)
     index = ModelIndex(model)
@@ -127,9 +127,9 @@ def _fp32_modules(index: ModelIndex, dtype: torch.dtype) -> Iterator[nn.Module]:
 
 def arithmetic(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Scope:
     """The scope of both passes. It keeps 16-bit weights from costing accuracy, and has both devices compute alike."""
-    narrow = dtypes - {torch.float32}
-    if narrow:
-        return _in_16_bits(device, narrow, pool)
+    half = dtypes - {torch.float32}
+    if half:
+        return _in_16_bits(device, half, pool)
     return autocast(device, torch.float32)
 
 

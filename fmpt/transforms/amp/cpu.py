@@ -41,17 +41,17 @@ class Widen(QuietDispatchMode):
         kwargs = kwargs or {}
         if op in _INTO and args[0].dtype == self.dtype and args[0].is_cpu:
             others = {key: value for key, value in kwargs.items() if key != "out"}
-            return kwargs["out"].copy_(_INTO[op](*map(self._wide, args), **others))
+            return kwargs["out"].copy_(_INTO[op](*map(self._as_fp32, args), **others))
         if op not in _PRODUCTS or args[0].dtype != self.dtype or not args[0].is_cpu:
             return op(*args, **kwargs)
-        result = op(*map(self._wide, args), **{key: self._wide(value) for key, value in kwargs.items()})
+        result = op(*map(self._as_fp32, args), **{key: self._as_fp32(value) for key, value in kwargs.items()})
         if op is CPU_ATTENTION:  # its second result, the log-sum-exp, is fp32 in every precision
             return result[0].to(self.dtype), result[1]
         if isinstance(result, Tensor):
             return result.to(self.dtype)
         return tuple(None if part is None else part.to(self.dtype) for part in result)
 
-    def _wide(self, value: Any) -> Any:
+    def _as_fp32(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or value.dtype != self.dtype:
             return value
         if value.numel() < _LARGE or value.dim() != 2 or not (value.is_contiguous() or value.t().is_contiguous()):

@@ -20,7 +20,7 @@ from fmpt.runtime.functions import around_functions
 from fmpt.runtime.lazy.seals import sealed
 from fmpt.runtime.scopes import ProcessWide, WithoutAutocast
 
-_NARROW = (torch.float16, torch.bfloat16)
+_HALF = (torch.float16, torch.bfloat16)
 # A view of a weight stays one, so that a write to it shows. It is widened where it is read.
 _VIEWS = {"view", "reshape", "flatten", "t", "transpose", "permute", "detach", "narrow", "select", "diagonal"}
 _VIEWS |= {"squeeze", "unsqueeze", "expand", "chunk", "split", "unbind"}
@@ -82,9 +82,9 @@ class _Widening(TorchFunctionMode):
             return function(*args, **kwargs)
         asked = getattr(function.__self__, "__name__", "") if name == "__get__" else name
         result = self._result(function, name, asked, args, kwargs)
-        if asked in ("detach", "data") and args and _is_narrow_weight(args[0]):
+        if asked in ("detach", "data") and args and _is_half_weight(args[0]):
             _detached[result] = _weight_of(args[0])
-        elif name in _NO_COPY_IN_FP32 and args and _is_narrow_weight(args[0]):
+        elif name in _NO_COPY_IN_FP32 and args and _is_half_weight(args[0]):
             _casts[result] = True
         elif name == "data_ptr" and _casts.pop(args[0], False):
             self._copies.keep(args[0])
@@ -93,9 +93,9 @@ class _Widening(TorchFunctionMode):
     def _result(self, function: Any, name: str, asked: str, args: tuple, kwargs: dict) -> Any:
         if _is_a_view(name, args):
             return function(*args, **kwargs)
-        if asked in _ABOUT_ITS_MEMORY and _is_narrow_weight(args[0]):
+        if asked in _ABOUT_ITS_MEMORY and _is_half_weight(args[0]):
             return function(self._copies.of(args[0]))
-        if asked == "dtype" and _is_narrow_weight(args[0]):
+        if asked == "dtype" and _is_half_weight(args[0]):
             return torch.float32
         if name == "__get__" or name in _ABOUT_ITS_MEMORY:
             return function(*args)
@@ -114,7 +114,7 @@ class _Widening(TorchFunctionMode):
             given = list(args)
             with outside_function_modes():
                 for at, arg in enumerate(args):
-                    if _is_narrow_weight(arg):
+                    if _is_half_weight(arg):
                         given[at] = arg.float()
                         stack.enter_context(sealed(_described(arg), given[at]))
             return apply(*given, **kwargs)
@@ -138,7 +138,7 @@ def _runs_in_fp32(name: str, args: tuple, kwargs: dict) -> bool:
     if written is not None:
         return getattr(written, "dtype", None) == torch.float32
     operands = list(_tensors([*args, *kwargs.values()]))
-    return any(operand.dtype == torch.float32 or _is_narrow_weight(operand) for operand in operands)
+    return any(operand.dtype == torch.float32 or _is_half_weight(operand) for operand in operands)
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:
@@ -149,8 +149,8 @@ def _tensors(values: Any) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
-def _is_narrow_weight(value: Any) -> bool:
-    if not isinstance(value, Tensor) or value.dtype not in _NARROW:
+def _is_half_weight(value: Any) -> bool:
+    if not isinstance(value, Tensor) or value.dtype not in _HALF:
         return False
     return isinstance(_weight_of(value), nn.Parameter)
 
@@ -162,11 +162,11 @@ def _weight_of(view: Tensor) -> Tensor:
 
 
 def _widened_if_weight(value: Any) -> Any:
-    return value.float() if _is_narrow_weight(value) else value
+    return value.float() if _is_half_weight(value) else value
 
 
 def widened(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.dtype in _NARROW:
+    if isinstance(value, Tensor) and value.dtype in _HALF:
         return value.float()
     if type(value) in (list, tuple):
         return type(value)(map(widened, value))

@@ -85,8 +85,8 @@ def _run_in(choose: Callable[[tuple], torch.dtype], op: Any, /, *args: Any, **kw
 
 
 def _widest(kind: str, args: tuple) -> torch.dtype:
-    wide = any(isinstance(arg, Tensor) and arg.dtype == torch.float32 for arg in args)
-    return torch.float32 if wide else torch.get_autocast_dtype(kind)
+    is_fp32 = any(isinstance(arg, Tensor) and arg.dtype == torch.float32 for arg in args)
+    return torch.float32 if is_fp32 else torch.get_autocast_dtype(kind)
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
@@ -95,13 +95,13 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     return [_cast(item, dtype) for item in value] if isinstance(value, list) else value
 
 
-def wide_sums() -> dict[str, Rule]:
+def fp32_sums() -> dict[str, Rule]:
     rules: dict[str, Rule] = {"embedding": _rows, "embedding_bag": _bags, "embedding_bag.padding_idx": _bags}
     rules |= dict.fromkeys(["index.Tensor", "take", "gather", "index_select"], _elements)
-    return {name: functools.partial(_if_narrow, rule) for name, rule in rules.items()}
+    return {name: functools.partial(_if_half, rule) for name, rule in rules.items()}
 
 
-def _if_narrow(rule: Rule, op: Any, table: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def _if_half(rule: Rule, op: Any, table: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if table.dtype in (torch.float16, torch.bfloat16):
         return rule(op, table, *args, **kwargs)
     return op(table, *args, **kwargs)
@@ -188,7 +188,7 @@ def autocast_rules(device: torch.device) -> Iterator[None]:
 def _kernels(kind: str) -> TemporaryKernels:
     """Where torch has a rule of its own, that one stays."""
     key, kernels = AUTOCAST_KEYS[kind], {}
-    for name, rule in (one_policy(kind) | wide_sums()).items():
+    for name, rule in (one_policy(kind) | fp32_sums()).items():
         if not has_kernel(name, key):
             kernels[name] = functools.partial(_run, kind, rule, aten_operator(name))
     return TemporaryKernels(key, kernels)

@@ -20,7 +20,7 @@ from fmpt.sharding.layout.split import Cut
 
 # Each chunk passes over the whole weight and its gradient, so small ones are slow. Large ones cost memory.
 _FEWEST_ROWS, _FEWEST_CHUNKS = 256, 4
-_MOST_NARROW_TERMS = 4  # so many roundings of a 16-bit sum cost about one bit
+_MOST_HALF_TERMS = 4  # so many roundings of a 16-bit sum cost about one bit
 _MOST_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 
@@ -171,7 +171,7 @@ class _Gradients:
     def __init__(self, head: Head, needs: tuple[bool, ...], chunks: int) -> None:
         self.head, self.needs, self.chunks, self.terms = head, needs, chunks, len(head.inputs)
         self._found: dict[int, Tensor] = {}  # by the operand's place
-        self._narrow: dict[int, Tensor] = {}  # one chunk's 16-bit gradient of a weight
+        self._half: dict[int, Tensor] = {}  # one chunk's 16-bit gradient of a weight
 
     def add(self, span: slice, grad: Tensor) -> None:
         for at, (inputs, weight) in enumerate(zip(self.head.inputs, self.head.weights, strict=True)):
@@ -186,17 +186,17 @@ class _Gradients:
 
     def _add_to_weight(self, at: int, grad: Tensor, inputs: Tensor) -> None:
         shape, first = (grad.shape[1], inputs.shape[1]), at not in self._found
-        is_narrow_sum = grad.dtype != torch.float32 and self.chunks > _MOST_NARROW_TERMS
+        is_half_sum = grad.dtype != torch.float32 and self.chunks > _MOST_HALF_TERMS
         if first:
-            like = grad.new_empty(0, dtype=torch.float32) if is_narrow_sum else grad
+            like = grad.new_empty(0, dtype=torch.float32) if is_half_sum else grad
             self._found[at] = recycled(shape, like)
         total = self._found[at]
-        if first and is_narrow_sum:
-            self._narrow[at] = recycled(shape, grad)
-        if is_narrow_sum:
-            torch.mm(grad.T, inputs, out=self._narrow[at])
+        if first and is_half_sum:
+            self._half[at] = recycled(shape, grad)
+        if is_half_sum:
+            torch.mm(grad.T, inputs, out=self._half[at])
             if not is_fake(total):
-                kernels(total.device).add(total.view(-1), [self._narrow[at]], first)
+                kernels(total.device).add(total.view(-1), [self._half[at]], first)
         elif first:
             torch.mm(grad.T, inputs, out=total)
         else:
@@ -207,8 +207,8 @@ class _Gradients:
         for at, operand in enumerate(self.head.operands):
             if operand is None or not self.needs[at]:
                 found.append(None)
-            elif at in self._narrow:
-                found.append(self._narrow.pop(at).copy_(self._found.pop(at)))
+            elif at in self._half:
+                found.append(self._half.pop(at).copy_(self._found.pop(at)))
             elif at in self._found:
                 found.append(self._found.pop(at).to(operand.dtype))
             else:

@@ -12,9 +12,9 @@ from fmpt.model.binding import Binding
 from fmpt.model.blocks import Blocks, require_blocks
 from fmpt.model.index import ModelIndex
 from fmpt.sharding.layout.layout import Policy
-from fmpt.step.transform import Stage, Transform
+from fmpt.step.transform import Hook, Transform
 from fmpt.transforms.pipeline.placement import Cuts, place
-from fmpt.transforms.pipeline.remote import Absent
+from fmpt.transforms.pipeline.remote import RemoteTensor
 
 
 def pipeline(mesh: DeviceMesh | int, cuts: Cuts = None, blocks: Blocks = None) -> Transform:
@@ -30,7 +30,7 @@ def pipeline(mesh: DeviceMesh | int, cuts: Cuts = None, blocks: Blocks = None) -
     if cuts is not None and not (is_listed and len(cuts) == stages - 1):
         raise invalid("cuts", cuts, f"a list of {stages - 1} block(s), by name or by number, one for each later stage")
 
-    def layout(inner: Stage, index: ModelIndex | None, policy: Policy) -> Policy:
+    def layout(inner: Hook, index: ModelIndex | None, policy: Policy) -> Policy:
         policy = replace(policy, mesh=policy.mesh.with_stages(stages))
         if index is None or stages == 1:
             return inner(index, policy)
@@ -42,21 +42,23 @@ def pipeline(mesh: DeviceMesh | int, cuts: Cuts = None, blocks: Blocks = None) -
     return Transform("pipeline", settings=settings, depth=-75, layout=layout, bind=_bind)
 
 
-def _bind(inner: Stage, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
-    """A rank that runs the whole model, as in `apply`, borrows the other stages' weights. Else they are absent."""
+def _bind(inner: Hook, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
+    """A rank that runs the whole model, as in `apply`, borrows the other stages' weights. Else they are remote."""
     layout = binding.layout
     if layout.mesh.stages == 1:
         return inner(binding, values)
     borrows = binding.collectives.gatherer.borrows
-    buckets = [bucket for bucket in layout.buckets if borrows or layout.holds(bucket)]
+    buckets = [bucket for bucket in layout.buckets if borrows or layout.on_this_stage(bucket)]
     if borrows or "params" in layout.sharded:
         present = binding.gathered(buckets)
     else:
         present = {bucket.index: binding.views(bucket, binding.params.stored[bucket.index]) for bucket in buckets}
     values = []
     for bucket in layout.buckets:
-        absent = (Absent.like(weight.shape, bucket.dtype, layout.device, weight.name) for weight in bucket.weights)
-        values += present.get(bucket.index, absent)
+        remote = (
+            RemoteTensor.like(weight.shape, bucket.dtype, layout.device, weight.name) for weight in bucket.weights
+        )
+        values += present.get(bucket.index, remote)
     return inner(binding, values)
 
 

@@ -15,11 +15,11 @@ from fmpt.ops.copies import to_device
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.collectives.expected import Collectives
 from fmpt.sharding.collectives.totals import SharedBuffers
-from fmpt.sharding.comm.group import Group, Tally, Wait
+from fmpt.sharding.comm.group import Group, VoteResult, Wait
 from fmpt.sharding.comm.mesh import STAGE, Mesh
-from fmpt.sharding.comm.order import Spare
+from fmpt.sharding.comm.order import DummyBuffer
 from fmpt.sharding.comm.sequencer import Op
-from fmpt.sharding.comm.vote import PeerFailed, raise_together, stand_in
+from fmpt.sharding.comm.vote import PeerFailed, issue_dummy, raise_together
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import Layout
 from fmpt.transforms.pipeline.remote import Missing, plain
@@ -29,7 +29,7 @@ Message = tuple[Any, dict[str, Tensor]]  # JSON, and tensors by name
 _DONE, _STOPPED, _MISSED, _FAILED = range(4)  # how a rank has ended. The worst counts.
 
 
-class Neighbour:
+class P2PChannel:
     """In one call, `count` messages go each way. Each direction has its own group, so neither holds up the other."""
 
     def __init__(self, there: Group, back: Group, device: torch.device, count: int) -> None:
@@ -41,11 +41,11 @@ class Neighbour:
     def send(self, text: Any, tensors: dict[str, Tensor]) -> None:
         forms = [[name, tensor.requires_grad, *form_of(tensor)] for name, tensor in tensors.items()]
         values = [self._as_plain_memory(tensor) for tensor in tensors.values() if tensor.numel()]
-        self._sending.append([self._there.tell([self._read, text, forms]), *map(self._there.send, values)])
+        self._sending.append([self._there.send_object([self._read, text, forms]), *map(self._there.send, values)])
         self._sent += 1
 
     def receive(self) -> Message:
-        note = self._back.listen()
+        note = self._back.recv_object()
         if note is None:
             self._read = self._count
             raise PeerFailed("another stage failed")
@@ -58,7 +58,7 @@ class Neighbour:
     def abandon(self) -> None:
         """After a failure, before waiting for anyone."""
         if self._sent < self._count:
-            self._sending.append([self._there.tell(None)])
+            self._sending.append([self._there.send_object(None)])
             self._sent += 1
 
     def drain(self) -> None:
@@ -93,15 +93,15 @@ class Neighbour:
                 wait()
 
 
-def neighbours(mesh: Mesh, device: torch.device, count: int) -> tuple[Neighbour | None, Neighbour | None]:
+def channels_of(mesh: Mesh, device: torch.device, count: int) -> tuple[P2PChannel | None, P2PChannel | None]:
     """Give the stages before and after this one."""
     before = after = None
     if mesh.stage > 0 and (channels := mesh.channels(mesh.stage - 1)):
         down, up = channels
-        before = Neighbour(up, down, device, count)
+        before = P2PChannel(up, down, device, count)
     if mesh.stage < mesh.stages - 1 and (channels := mesh.channels(mesh.stage)):
         down, up = channels
-        after = Neighbour(down, up, device, count)
+        after = P2PChannel(down, up, device, count)
     return before, after
 
 
@@ -109,30 +109,36 @@ class StageCollectives(Collectives):
     """The sequencer has only the ranks of this stage. All ranks meet in one more vote at the end."""
 
     def __init__(
-        self, models: Sequence[Flat], pool: Pool, spare: Spare, needs: Sequence[Op], learnt: bool, microbatches: int
+        self,
+        models: Sequence[Flat],
+        pool: Pool,
+        dummy_buffer: DummyBuffer,
+        order: Sequence[Op],
+        recorded: bool,
+        microbatches: int,
     ) -> None:
         self._layout = layout = models[0].layout
-        super().__init__(layout.mesh.world, models, pool, spare, needs, learnt, layout.mesh.group(*STAGE))
-        self.before, self.after = neighbours(layout.mesh, layout.device, microbatches)
-        self._neighbours = list(filter(None, [self.before, self.after]))
+        super().__init__(layout.mesh.world, models, pool, dummy_buffer, order, recorded, layout.mesh.group(*STAGE))
+        self.before, self.after = channels_of(layout.mesh, layout.device, microbatches)
+        self._channels = list(filter(None, [self.before, self.after]))
         self._worst: float | None = None
 
-    def end_turn(self) -> None:
+    def end_action(self) -> None:
         self.gatherer.drop()
         if votes_after_each(self._layout):
             self.sequencer.go_on()
 
-    def finish(self, numbers: Sequence[float]) -> Tally:
+    def finish(self, numbers: Sequence[float]) -> VoteResult:
         super().finish(())
-        tally = self._meet(_DONE, numbers)
+        result = self._meet(_DONE, numbers)
         if self._worst != _DONE:
             raise PeerFailed("another stage failed")
-        return tally
+        return result
 
     def fail(self, call: str, error: BaseException) -> NoReturn:
         if self._worst is None:
             try:
-                stand_in(self.world, self._wind_down, error)
+                issue_dummy(self.world, self._wind_down, error)
             finally:
                 self.sequencer.close()
             self._meet(
@@ -147,18 +153,18 @@ class StageCollectives(Collectives):
         raise missing
 
     def _wind_down(self) -> None:
-        for neighbour in self._neighbours:
-            neighbour.abandon()
+        for channel in self._channels:
+            channel.abandon()
         self.sequencer.give_up()
-        for neighbour in self._neighbours:
-            neighbour.drain()
+        for channel in self._channels:
+            channel.drain()
 
-    def _meet(self, ending: int, numbers: Sequence[float] = ()) -> Tally:
-        for neighbour in self._neighbours:
-            neighbour.close()
-        tally = self.world.poll([ending, *numbers])
-        self._worst = tally.most[0]
-        return tally.after(1)
+    def _meet(self, ending: int, numbers: Sequence[float] = ()) -> VoteResult:
+        for channel in self._channels:
+            channel.close()
+        result = self.world.all_reduce_host([ending, *numbers])
+        self._worst = result.most[0]
+        return result.after(1)
 
 
 class StageBuffers:
@@ -180,7 +186,7 @@ class StageBuffers:
         found: dict[str, Tensor] = {}
         for stage in self._stages:
             for name, new in stage.by_name.items():
-                is_void = new.isnan() | (new == self._old[name])  # NaN comes of an absent tensor
+                is_void = new.isnan() | (new == self._old[name])  # NaN comes of a remote tensor
                 found[name] = torch.where(is_void, found[name], new) if name in found else new
         return {name: found[name] for name in self._old}
 

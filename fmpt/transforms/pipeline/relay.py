@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fmpt.sharding.layout.layout import Layout
-from fmpt.transforms.pipeline.remote import Absent, Missing, arrive, arrive_as_a_weight, require_present
+from fmpt.transforms.pipeline.remote import Missing, RemoteTensor, arrive, arrive_as_a_weight, require_present
 from fmpt.transforms.pipeline.route import BlockCall, Report, Route
 
 
@@ -32,11 +32,11 @@ class Relay:
         self.is_between_blocks = True
         self._weights = weights
         for name in arrived.keys() & weights.keys():
-            if isinstance(weights[name], Absent):
+            if isinstance(weights[name], RemoteTensor):
                 arrive_as_a_weight(weights[name], arrived[name])
-            if not self._holds(name):
+            if not self._on_this_stage(name):
                 arrived[name] = weights[name]
-        self.cargo = {name: tensor for name, tensor in arrived.items() if route.goes_beyond(name, self.stage)}
+        self.to_send = {name: tensor for name, tensor in arrived.items() if route.goes_beyond(name, self.stage)}
 
     def block(self, call: BlockCall) -> Any:
         stage = self.layout.policy.staged[call.block.name]
@@ -51,7 +51,7 @@ class Relay:
         """After forward."""
         self._require_all_passed_over()
         for name in filter(self._weights.__contains__, self.route.needs):
-            if self._holds(name):
+            if self._on_this_stage(name):
                 self._load(name, self._weights[name])
 
     def gradients(self) -> dict[str, Tensor]:
@@ -73,29 +73,29 @@ class Relay:
             name, tensor = call.output_source(at), result.leaves[at]
             if self.route.goes_beyond(name, self.stage):
                 require_present(tensor)
-                self.cargo[name], copies[id(tensor)] = tensor, tensor.clone()
+                self.to_send[name], copies[id(tensor)] = tensor, tensor.clone()
         return result.output_with(copies) if copies else result.output
 
     def _pass_over(self, call: BlockCall) -> Any:
         if not self._ahead:
             raise Missing.of(f"the output of {call.name}")
         for name, tensor in call.input_sources().items():
-            if name in self.arrived and isinstance(tensor, Absent):
+            if name in self.arrived and isinstance(tensor, RemoteTensor):
                 arrive(tensor, self.arrived[name])
         return call.pass_over(self._ahead.popleft(), self.route, self._output)
 
     def _output(self, name: str, shape: list[int], dtype: str, is_cpu: bool) -> Tensor:
         if name in self.arrived:
             return self.arrived[name].clone()
-        return Absent.like(shape, getattr(torch, dtype), "cpu" if is_cpu else self.layout.device, name)
+        return RemoteTensor.like(shape, getattr(torch, dtype), "cpu" if is_cpu else self.layout.device, name)
 
     def _load(self, name: str, tensor: Tensor) -> None:
         if self.route.goes_beyond(name, self.stage):
             with torch.enable_grad():
-                self.cargo[name] = tensor.clone()
+                self.to_send[name] = tensor.clone()
 
-    def _holds(self, weight: str) -> bool:
-        return self.layout.holds(self.layout.buckets[self.layout.named[weight].bucket])
+    def _on_this_stage(self, weight: str) -> bool:
+        return self.layout.on_this_stage(self.layout.buckets[self.layout.named[weight].bucket])
 
     def _require_all_passed_over(self) -> None:
         if self._ahead:

@@ -1,6 +1,6 @@
-"""`Absent`: a tensor that another stage has. It has the form of the real one, so the model can pass over it.
+"""`RemoteTensor`: a tensor that another stage has. It has the form of the real one, so the model can pass over it.
 
-Its values are NaN, and what is computed from it is absent too. So it can never be mistaken for a result.
+Its values are NaN, and what is computed from it is remote too. So it can never be mistaken for a result.
 """
 
 import math
@@ -21,7 +21,7 @@ _FORM_OF_ANOTHER = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
 
 class Missing(ModelError):
-    """A stage needs something that it was not sent. Another rehearsal may show what."""
+    """A stage needs something that it was not sent. Another trace run may show what."""
 
     microbatch = 0
 
@@ -33,13 +33,13 @@ class Missing(ModelError):
         )
 
 
-class Absent(Tensor):
+class RemoteTensor(Tensor):
     label: str
 
     @classmethod
     def like(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str, label: str) -> Tensor:
         value = math.nan if dtype.is_floating_point or dtype.is_complex else 0
-        return _made_absent(torch.full((), value, dtype=dtype, device=device).expand(shape).detach(), label)
+        return _made_remote(torch.full((), value, dtype=dtype, device=device).expand(shape).detach(), label)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -47,21 +47,21 @@ class Absent(Tensor):
         if function.__name__ in _OF_THE_GRADIENT:
             return function(torch.zeros((), requires_grad=True), *args[1:], **kwargs)
         if function is Tensor.detach:  # as when a weight is made a parameter, which must not give it memory
-            return _made_absent(plain(args[0]), args[0].label)
+            return _made_remote(plain(args[0]), args[0].label)
         read = operands(function, args, kwargs)
-        absent = [tensor for tensor in read if isinstance(tensor, Absent)]
+        remote = [tensor for tensor in read if isinstance(tensor, RemoteTensor)]
         if not read:
             with as_plain_tensors():
                 return function(*args, **kwargs)
-        if not all(map(is_continuous, absent)):
-            raise Missing.of(absent[0].label)
-        return _computed(function, args, kwargs, read, absent[0].label if absent else None)
+        if not all(map(is_continuous, remote)):
+            raise Missing.of(remote[0].label)
+        return _computed(function, args, kwargs, read, remote[0].label if remote else None)
 
 
 def _computed(function: Any, args: tuple, kwargs: dict, read: list[Tensor], label: str | None) -> Any:
     """The function really runs, so that shapes, dtypes and the random stream come out as on the stage that has all."""
-    twins = {id(leaf): _twin(leaf) for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Absent)}
-    args, kwargs = pytree.tree_map_only(Absent, lambda leaf: twins[id(leaf)], (args, kwargs))
+    twins = {id(leaf): _twin(leaf) for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, RemoteTensor)}
+    args, kwargs = pytree.tree_map_only(RemoteTensor, lambda leaf: twins[id(leaf)], (args, kwargs))
     if label is None:
         return function(*args, **kwargs)
     given = [(twins.get(id(tensor), tensor), tensor) for tensor in read]
@@ -72,45 +72,45 @@ def _computed(function: Any, args: tuple, kwargs: dict, read: list[Tensor], labe
         raise Missing.of(label)
     for (used, tensor), before in zip(given, versions, strict=True):
         if version(used) != before:
-            _made_absent(tensor, label).data = used
+            _made_remote(tensor, label).data = used
     originals = {id(used): tensor for used, tensor in given}
     return pytree.tree_map_only(
-        Tensor, lambda new: originals[id(new)] if id(new) in originals else _made_absent(new.detach(), label), result
+        Tensor, lambda new: originals[id(new)] if id(new) in originals else _made_remote(new.detach(), label), result
     )
 
 
-def _twin(absent: Tensor) -> Tensor:
-    values = plain(absent)
-    return values if isinstance(absent, nn.Parameter) else values.contiguous()
+def _twin(remote: Tensor) -> Tensor:
+    values = plain(remote)
+    return values if isinstance(remote, nn.Parameter) else values.contiguous()
 
 
-def _made_absent(tensor: Any, label: str) -> Tensor:
-    tensor.__class__, tensor.label = Absent, label
+def _made_remote(tensor: Any, label: str) -> Tensor:
+    tensor.__class__, tensor.label = RemoteTensor, label
     return tensor
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Its values, which are NaN if it is absent."""
+    """Its values, which are NaN if it is remote."""
     with as_plain_tensors():
         return tensor.detach()
 
 
-def arrive(absent: Tensor, real: Tensor) -> None:
+def arrive(remote: Tensor, real: Tensor) -> None:
     """Make this very object a copy of `real`, for all code that holds it."""
-    absent.__class__ = Tensor
-    absent.detach_().data = torch.empty_like(real)
+    remote.__class__ = Tensor
+    remote.detach_().data = torch.empty_like(real)
     with torch.enable_grad():
-        absent.copy_(real)
+        remote.copy_(real)
 
 
-def arrive_as_a_weight(absent: Tensor, real: Tensor) -> None:
-    absent.__class__ = nn.Parameter
-    absent.data = real.detach()
+def arrive_as_a_weight(remote: Tensor, real: Tensor) -> None:
+    remote.__class__ = nn.Parameter
+    remote.data = real.detach()
 
 
 def require_present(tree: Any) -> None:
     for leaf in pytree.tree_leaves(tree):
-        if isinstance(leaf, Absent):
+        if isinstance(leaf, RemoteTensor):
             raise Missing.of(leaf.label)
 
 
@@ -135,5 +135,5 @@ def is_continuous(value: Any) -> bool:
 
 
 def decides(result: Any) -> bool:
-    """Whether it may steer the model, as a number, a mask or an index may. Such a result is never absent."""
+    """Whether it may steer the model, as a number, a mask or an index may. Such a result is never remote."""
     return not all(leaf is None or is_continuous(leaf) for leaf in pytree.tree_leaves(result))

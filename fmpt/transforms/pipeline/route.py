@@ -82,11 +82,11 @@ class Route:
     structures: dict[int, Any] = field(default_factory=dict)  # of blocks' results, by key
     has_effects: bool = False  # whether a stage needs what an earlier block has left behind
     aux_paths: list[Any] = field(default_factory=list)
-    rehearsed: set[Hashable] = field(default_factory=set)  # kinds of batch and arguments
+    traced: set[Hashable] = field(default_factory=set)  # kinds of batch and arguments
 
     @property
     def knowledge(self) -> tuple[int, ...]:
-        """Changes whenever a rehearsal shows something new."""
+        """Changes whenever a trace run shows something new."""
         return sum(self.needs.values()), len(self.structures), self.has_effects
 
     def need(self, source: str, stage: int) -> None:

@@ -25,29 +25,31 @@ from fmpt.transforms.pipeline.route import BlockCall, Route
 _INSTEAD = "which a pipeline cannot follow. Use remat=True, or checkpoint each block alone with use_reentrant=False."
 
 
-class Staged(Schedule):
+class OneForwardOneBackward(Schedule):
     def __init__(self, route: Route) -> None:
         self.route = route
 
-    def collectives(self, passes: Passes, learnt: Sequence[Op] | None) -> StageCollectives:
-        workload, params = passes.workload, [state.params for state in passes.workload.states]
-        needs = learnt or stage_needs([each.layout for each in params], workload.most, passes.has_backward)
-        count = len(workload.microbatches)
-        self._stage = StageCollectives(params, passes.recipe.pool, workload.spare, needs, learnt is not None, count)
+    def collectives(self, passes: Passes, recorded: Sequence[Op] | None) -> StageCollectives:
+        plan, params = passes.plan, [state.params for state in passes.plan.states]
+        order = recorded or expected_on_this_stage([each.layout for each in params], plan.most, passes.has_backward)
+        count = len(plan.microbatches)
+        self._stage = StageCollectives(
+            params, passes.recipe.pool, plan.dummy_buffer, order, recorded is not None, count
+        )
         return self._stage
 
     def run(self, passes: Passes) -> None:
         """A pipeline with fewer microbatches than the others sits out the first turns, so that all end together."""
-        workload, in_flight = passes.workload, deque[tuple[Relay, Tensor | None]]()
-        slots = [None] * (workload.most - len(workload.microbatches)) + workload.microbatches
+        plan, in_flight = passes.plan, deque[tuple[Relay, Tensor | None]]()
+        positions = [None] * (plan.most - len(plan.microbatches)) + plan.microbatches
         passes.means.paths = self.route.aux_paths
         with intercepted(passes) as gate:
-            for is_forward, slot in one_forward_one_backward(passes.layout.mesh, workload.most):
-                if (microbatch := slots[slot]) and is_forward:
+            for is_forward, position in one_forward_one_backward(passes.layout.mesh, plan.most):
+                if (microbatch := positions[position]) and is_forward:
                     in_flight.append(self._forward(passes, gate, microbatch))
                 elif microbatch:
                     self._backward(passes, microbatch, *in_flight.popleft())
-                self._stage.end_turn()
+                self._stage.end_action()
 
     def buffers(self, passes: Passes) -> StageBuffers:
         return StageBuffers(passes.layout, passes.state.buffers, passes.call.buffers)
@@ -65,7 +67,7 @@ class Staged(Schedule):
             raise
         if after is None:
             return relay, passes.loss(microbatch, *result)
-        after.send(relay.reports, relay.cargo)
+        after.send(relay.reports, relay.to_send)
         return relay, None
 
     def _up_to_the_next_stage(self, passes: Passes, microbatch: Microbatch, relay: Relay) -> tuple:
@@ -84,7 +86,7 @@ class Staged(Schedule):
         before, after = self._stage.before, self._stage.after
         if after is not None:
             _, grads = after.receive()
-            passes.backward(microbatch, {relay.cargo[name]: grad for name, grad in grads.items()})
+            passes.backward(microbatch, {relay.to_send[name]: grad for name, grad in grads.items()})
         elif loss is not None:
             passes.backward_from_loss(microbatch, loss)
         if before is not None:
@@ -139,32 +141,34 @@ class _Gate:
         return call.block.forward(*call.args, **call.kwargs)
 
 
-class Turn(NamedTuple):
+class ScheduleAction(NamedTuple):
     is_forward: bool
-    slot: int  # the place of its microbatch
+    position: int  # the place of its microbatch
 
 
-def one_forward_one_backward(mesh: Mesh, slots: int) -> Iterator[Turn]:
+def one_forward_one_backward(mesh: Mesh, positions: int) -> Iterator[ScheduleAction]:
     """A stage is never more microbatches ahead of its backward than there are stages after it."""
     lead = mesh.stages - 1 - mesh.stage
-    for slot in range(slots + lead):
-        if slot < slots:
-            yield Turn(True, slot)
-        if slot >= lead:
-            yield Turn(False, slot - lead)
+    for position in range(positions + lead):
+        if position < positions:
+            yield ScheduleAction(True, position)
+        if position >= lead:
+            yield ScheduleAction(False, position - lead)
 
 
-def stage_needs(layouts: Sequence[Layout], slots: int, has_backward: bool) -> list[Op]:
+def expected_on_this_stage(layouts: Sequence[Layout], positions: int, has_backward: bool) -> list[Op]:
     layout = layouts[0]
     gathers, mesh = "params" in layout.sharded, layout.mesh
-    visits = [v for v in layout.visits if v.stage <= mesh.stage and any(map(layout.holds, layout.units[v.unit]))]
+    visits = [
+        v for v in layout.visits if v.stage <= mesh.stage and any(map(layout.on_this_stage, layout.units[v.unit]))
+    ]
     there = expected.forward(layouts, visits) if gathers else []
     back = expected.backward(layout, visits, kept=0) if has_backward else []
     ops = expected.vectors(layouts) if gathers else []
-    for turn in one_forward_one_backward(mesh, slots):
-        if turn.is_forward:
+    for action in one_forward_one_backward(mesh, positions):
+        if action.is_forward:
             ops += there
-        elif turn.slot == slots - 1 or expected.reduces_each_microbatch(layout, slots):
+        elif action.position == positions - 1 or expected.reduces_each_microbatch(layout, positions):
             ops += back
         if votes_after_each(layout):
             ops.append(DONE)

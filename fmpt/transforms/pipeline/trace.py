@@ -13,34 +13,34 @@ from fmpt._compat import pytree, version, view_base
 from fmpt.errors import ModelError
 from fmpt.sharding.layout.layout import Layout
 from fmpt.state import layout_of
-from fmpt.step.microbatches import Workload, kind_of
+from fmpt.step.microbatches import BatchPlan, kind_of
 from fmpt.step.passes import Passes, Schedule
 from fmpt.step.recipe import Recipe
 from fmpt.transforms.pipeline.remote import Missing, decides, is_continuous, operands
 from fmpt.transforms.pipeline.route import BlockCall, Route
-from fmpt.transforms.pipeline.schedule import Staged, intercepted
+from fmpt.transforms.pipeline.schedule import OneForwardOneBackward, intercepted
 
 P = TypeVar("P", bound=Passes)
 _ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}  # for kernels that are not deterministic
 _OTHERWISE = "Or use zero=3 in the place of pp."
 
 
-def run(recipe: Recipe, name: str, workload: Workload, training: bool, make: Callable[[Schedule], P]) -> P:
+def run(recipe: Recipe, name: str, plan: BatchPlan, training: bool, make: Callable[[Schedule], P]) -> P:
     """Gives the passes that `make` has made, once they have run."""
-    mesh = layout_of(workload.states[0]).mesh
+    mesh = layout_of(plan.states[0]).mesh
     if mesh.stages == 1:
         return _ran(make(Schedule()))
-    route = recipe.fitted(workload.states[0]).routes[training]
-    if workload.is_new:
-        _Rehearsals(recipe, name, workload, route, training, 0).prove()
-        route.rehearsed.add(kind_of(workload.microbatches, workload.args))
+    route = recipe.fitted(plan.states[0]).routes[training]
+    if plan.is_new:
+        _Tracer(recipe, name, plan, route, training, 0).prove()
+        route.traced.add(kind_of(plan.microbatches, plan.args))
     while True:
         try:
-            return _ran(make(Staged(route)))
+            return _ran(make(OneForwardOneBackward(route)))
         except Missing as missing:  # on all ranks. A step is pure, so it can start again.
             known, number, message = route.knowledge, missing.microbatch, str(missing)
-        _Rehearsals(recipe, name, workload, route, training, number).whole()
-        if not mesh.world.poll([route.knowledge != known]).most[0]:
+        _Tracer(recipe, name, plan, route, training, number).whole()
+        if not mesh.world.all_reduce_host([route.knowledge != known]).most[0]:
             raise ModelError(message)
 
 
@@ -49,20 +49,18 @@ def _ran(passes: P) -> P:
     return passes
 
 
-class _Rehearsals:
+class _Tracer:
     """Forward passes over the microbatch of that `number`, or else over the first."""
 
-    def __init__(
-        self, recipe: Recipe, name: str, workload: Workload, route: Route, training: bool, number: int
-    ) -> None:
+    def __init__(self, recipe: Recipe, name: str, plan: BatchPlan, route: Route, training: bool, number: int) -> None:
         self.recipe, self.name, self.route, self.training = recipe, name, route, training
-        self.layout = layout_of(workload.states[0])
-        sample = [each for each in workload.microbatches if each.number == number] or workload.microbatches[:1]
-        self.workload = workload._replace(microbatches=sample, fewest=min(workload.fewest, 1), most=1)
+        self.layout = layout_of(plan.states[0])
+        sample = [each for each in plan.microbatches if each.number == number] or plan.microbatches[:1]
+        self.plan = plan._replace(microbatches=sample, fewest=min(plan.fewest, 1), most=1)
 
     def whole(self) -> float:
         """Adds to the route. Gives the loss."""
-        passes = self._run(Rehearsal(self.route))
+        passes = self._run(TraceRun(self.route))
         self.route.aux_paths = passes.means.paths
         for source, stage in self.layout.mesh.world.union(self.route.needs.items()):
             self.route.need(source, stage)
@@ -72,7 +70,7 @@ class _Rehearsals:
         """A trace sees only tensors. So the stages must also give the whole model's loss, if that is repeatable."""
         want = self.whole()
         try:
-            got = float(self._run(Staged(self.route)).means.values()[0])
+            got = float(self._run(OneForwardOneBackward(self.route)).means.values()[0])
         except Missing as missing:
             raise ModelError(str(missing)) from None
         is_last = self.layout.mesh.stage == self.layout.mesh.stages - 1
@@ -84,15 +82,15 @@ class _Rehearsals:
             )
 
     def _run(self, schedule: Schedule) -> Passes:
-        workload = self.workload._replace(key=(self.workload.key, isinstance(schedule, Staged)))
+        plan = self.plan._replace(key=(self.plan.key, isinstance(schedule, OneForwardOneBackward)))
         with torch.compiler.set_stance("force_eager"):  # a trace must see each operator
-            return _ran(Passes(self.recipe, self.name, workload, schedule, self.training))
+            return _ran(Passes(self.recipe, self.name, plan, schedule, self.training))
 
     def _differ(self, first: float, second: float) -> bool:
         return not math.isclose(first, second, rel_tol=_ROUNDING[self.layout.policy.dtype])
 
     def _anywhere(self, flag: bool) -> bool:
-        return bool(self.layout.mesh.world.poll([flag]).most[0])
+        return bool(self.layout.mesh.world.all_reduce_host([flag]).most[0])
 
 
 class Source(NamedTuple):
@@ -223,7 +221,7 @@ def _refuse_backward(nothing: None) -> NoReturn:
     )
 
 
-class Rehearsal(Schedule):
+class TraceRun(Schedule):
     """Every rank runs all blocks, on borrowed weights."""
 
     def __init__(self, route: Route) -> None:
@@ -231,7 +229,7 @@ class Rehearsal(Schedule):
 
     def run(self, passes: Passes) -> None:
         with intercepted(passes) as gate:
-            for microbatch in passes.workload.microbatches:
+            for microbatch in passes.plan.microbatches:
                 trace = Trace(self.route, passes.layout, gate.weights)
                 with trace, gate.open_to(trace.block):
                     result = passes.forward(microbatch)

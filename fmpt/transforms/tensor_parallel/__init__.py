@@ -17,7 +17,7 @@ from fmpt.sharding.collectives.grid import Grid
 from fmpt.sharding.collectives.split_weight import SplitWeight
 from fmpt.sharding.layout import split
 from fmpt.sharding.layout.layout import Layout, Policy
-from fmpt.step.transform import Stage, Transform
+from fmpt.step.transform import Hook, Transform
 from fmpt.transforms.tensor_parallel.plan import layer_roles, parse_plan, splits_and_pairs
 
 
@@ -39,7 +39,7 @@ def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str,
     grid = (side, side) if mode == "2d" else (1, size)
     given = parse_plan(plan)
 
-    def layout(inner: Stage, index: ModelIndex | None, policy: Policy) -> Policy:
+    def layout(inner: Hook, index: ModelIndex | None, policy: Policy) -> Policy:
         ours = policy.mesh.with_grid(*grid)
         if index is None or size == 1:
             return inner(index, replace(policy, mesh=ours))
@@ -57,7 +57,7 @@ def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str,
     return Transform("tensor_parallel", settings=settings, depth=-80, layout=layout, prepare=_prepare, bind=_bind)
 
 
-def _prepare(inner: Stage, model: Any, layout: Layout) -> Any:
+def _prepare(inner: Hook, model: Any, layout: Layout) -> Any:
     """Between a column layer and its row layer, activations stay split."""
     modules = ModelIndex(model).modules
     for pair in layout.policy.pairs:
@@ -65,7 +65,7 @@ def _prepare(inner: Stage, model: Any, layout: Layout) -> Any:
     return inner(model, layout)
 
 
-def _bind(inner: Stage, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
+def _bind(inner: Hook, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
     """The model sees each split weight as a whole one, which multiplies in parallel and is gathered for other uses."""
     weights = inner(binding, values)
     grid = Grid(binding.layout.mesh, binding.collectives.sequencer)
