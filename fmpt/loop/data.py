@@ -29,7 +29,6 @@ from fmpt.sharding.layout.layout import HOST
 END = object()
 _USUAL_PARTS = {"loader", "dataloader", "sampler", "batch_sampler", "dataset", "datasets", "collate_fn", "transform"}
 _GENERATORS = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-_HAS_ONE, _TOKENS, _CHECKSUM = range(3)
 
 
 def source_of(loader: Any) -> Any:
@@ -234,12 +233,12 @@ def feed(mesh: Mesh, read: Callable[[], Any], prepare: Callable[[Any], Any], com
     with Vote(mesh.world, "fmpt.fit") as vote:
         given = read()
         batch = Microbatches([]) if given is END else prepare(given)
-        vote.numbers = [given is not END, _tokens(batch), checksum_of(given) if compare else 0]
+        vote.submit(has_one=given is not END, tokens=_tokens(batch), checksum=checksum_of(given) if compare else 0)
     result = vote.result
-    if not result.most[_HAS_ONE]:
+    if not result.any("has_one"):
         return None
-    tokens = result.total[_TOKENS] * mesh.data_ranks / mesh.ranks
-    return Fed(batch, tokens, compare and result.agreed(_CHECKSUM) and bool(result.most[_CHECKSUM]))
+    tokens = result.sum("tokens") * mesh.data_ranks / mesh.ranks
+    return Fed(batch, tokens, compare and result.agreed("checksum") and bool(result.max("checksum")))
 
 
 def _tokens(batch: Any) -> float:

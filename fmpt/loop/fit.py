@@ -76,9 +76,9 @@ def fit(
             if checkpoint is not None:
                 saves_frozen = worth_saving_frozen(state) if frozen is None else frozen
                 store = Store(require_path("checkpoint", checkpoint), keep, saves_frozen)
-            vote.numbers = [digest(str(torch.initial_seed()))]
+            vote.submit(seed=digest(str(torch.initial_seed())))
         # Ranks that the user has seeded alike go on drawing alike.
-        stream = 0 if shard or vote.result.agreed(0) else mesh.data_rank
+        stream = 0 if shard or vote.result.agreed("seed") else mesh.data_rank
         resumed = store.resume(state) if store else None
         if resumed:
             start, done, place, rows = resumed

@@ -131,8 +131,8 @@ class Loop:
                     stopper = number if stops else stopper
                 if validates:
                     self.recorder.flush()
-                vote.numbers = [stopper]
-            stopper = int(vote.result.most[0])
+                vote.submit(stopper=stopper)
+            stopper = int(vote.result.max("stopper"))
         self.state, progress.memories, progress.reviewed = run.state, memories, progress.calls
         if validates:
             progress.validated = progress.calls

@@ -24,7 +24,6 @@ from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, ready, require_state
 from fmpt.step.apply import apply
 
-_HAS_ONE, _CHECKSUM = range(2)
 Output = Any  # dicts and tuples, whose leaves are tensors on the CPU or lists of JSON, with a member for each row
 
 
@@ -85,11 +84,11 @@ def _own_outputs(state: State, fn: Callable[..., Any], batches: Iterator[Any], s
         with Vote(mesh.world, "fmpt.predict") as vote:
             dealt = list(itertools.islice(batches, sharers))
             checksum = zlib.crc32(repr(list(map(data.checksum_of, dealt))).encode()) if sharers > 1 else 0
-            vote.numbers = [bool(dealt), checksum]
+            vote.submit(has_one=bool(dealt), checksum=checksum)
         interrupts.stop_if_told()
-        if not vote.result.most[_HAS_ONE]:
+        if not vote.result.any("has_one"):
             return
-        if not vote.result.agreed(_CHECKSUM):
+        if not vote.result.agreed("checksum"):
             raise BatchError("The ranks were given different batches. If each has its own rows, pass shard=False.")
         mine = dealt[mesh.data_rank % sharers :][:1]
         with Vote(mesh.world, "fmpt.predict"):

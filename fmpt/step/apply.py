@@ -45,8 +45,8 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         states = [own, *other_states(state, args)]
         layouts = list(map(layout_of, states))
         dummy_buffer, rows = expected.dummy_buffer(layouts), RowCheck(layout.mesh, [args, kwargs])
-        vote.numbers = [rows.balance]
-    rows.require_alike(vote.result.total[0])
+        vote.submit(rows=rows.balance)
+    rows.require_alike(vote.result.sum("rows"))
 
     seed = None
     if layout.mesh.ranks > layout.mesh.data_ranks:  # ranks with the same rows must sample alike

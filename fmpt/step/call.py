@@ -2,7 +2,7 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -77,13 +77,13 @@ class Call:
         self.buffers: dict[str, torch.Tensor] = {}  # as training has left them
         self.edits: Edits = ()
 
-    def run(self, body: Callable[[], None], numbers: Callable[[], Sequence[float]] = tuple) -> VoteResult:
+    def run(self, body: Callable[[], None], numbers: Callable[[], dict[str, float]] = dict) -> VoteResult:
         """Run `body` while the states are `bound`, then vote. Gives the tally of all ranks' `numbers()`."""
         token, weights_token = current.set(self), current_weight.set(self._current_weight)
         pool_token = of_this_call.set(self.pool)
         try:
             self._run_explained(body)
-            return self.collectives.finish(numbers())
+            return self.collectives.finish(**numbers())
         except (Exception, KeyboardInterrupt) as error:
             self.bound.clear()
             if self.collectives.world.size == 1 or isinstance(error, Disconnected | Forced):

@@ -41,8 +41,10 @@ class _Rows:
         self.counts: list[int] = []  # of rows, by data rank
 
     def collect(self, mine: Tensor) -> Tensor:
-        result = self.sequencer.meet(("collect", mine.shape[1:], mine.dtype, mine.requires_grad), len(mine))
-        self.counts = [len(mine)] * self.group.size if result.agreed(0) else self.group.all_gather_object(len(mine))
+        result = self.sequencer.meet(("collect", mine.shape[1:], mine.dtype, mine.requires_grad), rows=len(mine))
+        self.counts = (
+            [len(mine)] * self.group.size if result.agreed("rows") else self.group.all_gather_object(len(mine))
+        )
         shape = max(self.counts), *mine.shape[1:]
         with self.sequencer.committed(_with_zeros(self.group.all_gather, mine, shape, mine.dtype)):
             padded = mine.new_zeros(shape)
@@ -51,7 +53,7 @@ class _Rows:
         return torch.cat([rows[:count] for rows, count in zip(everyones, self.counts, strict=True)])
 
     def hand_back(self, grad: Tensor) -> Tensor:
-        self.sequencer.meet(("hand back", grad.shape), 0)
+        self.sequencer.meet(("hand back", grad.shape))
         sum_dtype = torch.promote_types(grad.dtype, torch.float32)
         with self.sequencer.committed(_with_zeros(self.group.sum, grad, grad.shape, sum_dtype)):
             total = self.group.sum(grad.to(sum_dtype))

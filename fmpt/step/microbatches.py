@@ -16,8 +16,6 @@ from fmpt.state import State, layout_of, ready, template_of
 from fmpt.step.call import other_states
 from fmpt.step.recipe import Recipe
 
-_WEIGHT, _COUNT, _ORDERS, _ROWS, _SHAPES, _NEW = range(6)  # the places of the vote's numbers
-
 
 class Microbatch(NamedTuple):
     number: int
@@ -67,16 +65,23 @@ def agree(recipe: Recipe, call: str, state: State, batch: Any, args: tuple, trai
         vote.same = "\n".join([recipe.text, *(layout.text for layout in layouts)])
         orders = mesh.balance(recipe.orders.version, *STAGE)
         is_new = mesh.stages > 1 and kind_of(microbatches, args) not in {None, *fitted.routes[training].traced}
-        vote.numbers = [own_weight, len(microbatches), orders, rows.balance, rows.shapes, is_new]
+        vote.submit(
+            weight=own_weight,
+            microbatches=len(microbatches),
+            orders=orders,
+            rows=rows.balance,
+            shapes=rows.shapes,
+            is_new=is_new,
+        )
 
     result = vote.result
-    rows.require_alike(result.total[_ROWS])
-    if result.total[_ORDERS]:
+    rows.require_alike(result.sum("rows"))
+    if result.sum("orders"):
         recipe.orders.forget()
-    fewest, most = int(result.least[_COUNT]), int(result.most[_COUNT])
-    key = training, digest(vote.same), fewest, most, result.total[_SHAPES]
+    fewest, most = int(result.min("microbatches")), int(result.max("microbatches"))
+    key = training, digest(vote.same), fewest, most, result.sum("shapes")
     return BatchPlan(
-        states, args, microbatches, result.total[_WEIGHT], fewest, most, key, dummy_buffer, bool(result.most[_NEW])
+        states, args, microbatches, result.sum("weight"), fewest, most, key, dummy_buffer, result.any("is_new")
     )
 
 

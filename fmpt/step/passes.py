@@ -29,8 +29,6 @@ from fmpt.step.microbatches import BatchPlan, Microbatch
 from fmpt.step.recipe import Recipe
 from fmpt.step.window import Window
 
-_REACHED, _AUX = range(2)  # the places of the numbers in the vote after the passes
-
 
 class Schedule:
     """The plain order of the passes: each microbatch goes forward and backward through the whole model in turn."""
@@ -76,9 +74,9 @@ class Passes:
             result = self.call.run(self._run_bound, self._numbers)
         if self.layout.mesh.ranks > 1:
             self.collectives.record(self.recipe.orders, self.plan.key)
-            if not result.agreed(_AUX):
+            if not result.agreed("aux"):
                 self.means.paths = self.layout.mesh.world.union(self.means.paths)
-        self.reached = bool(result.most[_REACHED])
+        self.reached = result.any("reached")
 
     def forward(self, microbatch: Microbatch) -> tuple[Tensor, Any]:
         (model, _, binding), layout = self.call.bound[0], self.layout
@@ -130,10 +128,10 @@ class Passes:
     def _reached_a_weight(self) -> bool:
         return False
 
-    def _numbers(self) -> Sequence[float]:
+    def _numbers(self) -> dict[str, float]:
         if self.layout.mesh.ranks == 1:
-            return [self._reached_a_weight()]
-        return [self._reached_a_weight(), digest(repr(self.means.paths))]
+            return {"reached": self._reached_a_weight()}
+        return {"reached": self._reached_a_weight(), "aux": digest(repr(self.means.paths))}
 
 
 class TrainingPasses(Passes):
@@ -180,7 +178,7 @@ class TrainingPasses(Passes):
     def _reached_a_weight(self) -> bool:
         return any(self.reducer.local.used)
 
-    def _numbers(self) -> Sequence[float]:
+    def _numbers(self) -> dict[str, float]:
         """Also allocates all that the collectives after the vote need, so that a lack of memory shows in the vote."""
         if self.is_last:
             self.sums = Flat(self.layout, "master", self.reducer.sums())

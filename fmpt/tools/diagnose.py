@@ -242,9 +242,7 @@ def _replay(step: Step, state: State, batch: Any, args: tuple) -> _Replay:
 
 def _lost(half: Flat, fp32: Flat) -> float:
     pairs = list(zip(half.buckets, fp32.buckets, strict=True))
-    counts = [
-        sum(int(((a == 0) & (b.abs() > 0)).sum()) for a, b in pairs),
-        sum(int((b.abs() > 0).sum()) for _, b in pairs),
-    ]
-    lost, total = half.layout.mesh.world.all_reduce_host(counts).total[:2]
-    return lost / max(total, 1)
+    lost = sum(int(((a == 0) & (b.abs() > 0)).sum()) for a, b in pairs)
+    nonzero = sum(int((b.abs() > 0).sum()) for _, b in pairs)
+    result = half.layout.mesh.world.all_reduce_host(lost=lost, nonzero=nonzero)
+    return result.sum("lost") / max(result.sum("nonzero"), 1)

@@ -26,10 +26,10 @@ def test_a_vote_among_any_number_of_ranks_takes_logarithmically_many_rounds():
         for size in range(rank() + 1, MANY + 1):
             group = dataclasses.replace(join().world, size=size, tag=100 + 10 * size)
             with mock.patch.object(Connections, "start", autospec=True, side_effect=Connections.start) as start:
-                tally = group.all_reduce_host([rank() + 0.5, (rank() - 3) ** 2])
+                result = group.all_reduce_host(half=rank() + 0.5, square=(rank() - 3) ** 2)
             squares = [(other - 3) ** 2 for other in range(size)]
             want = [[0.5, min(squares)], [size - 0.5, max(squares)], [size**2 / 2, sum(squares)]]
-            assert [list(numbers[:2]) for numbers in tally] == want
+            assert [[of("half"), of("square")] for of in (result.min, result.max, result.sum)] == want
             assert start.call_count <= math.log2(size) + 2
 
     on(MANY, run)

@@ -53,15 +53,15 @@ class Collectives:
         if self.world.size > 1:
             self.gatherer.end_microbatch()
 
-    def finish(self, numbers: Sequence[float]) -> VoteResult:
+    def finish(self, **numbers: float) -> VoteResult:
         """Serve the other ranks until all are done. Gives the tally of their numbers."""
         if self.world.size == 1:
-            return VoteResult.of(numbers)
-        result = self.sequencer.finish([path_digest(self.sequencer.used), *numbers])
-        self._took_one_path = result.agreed(0)
+            return self.world.all_reduce_host(**numbers)
+        result = self.sequencer.finish(path=path_digest(self.sequencer.used), **numbers)
+        self._took_one_path = result.agreed("path")
         self.gatherer.drop()
         self.sequencer.close()
-        return result.after(1)
+        return result
 
     def record(self, orders: RecordedOrders, key: Hashable) -> None:
         """After `finish`: keep for calls of this `key` what the layout could not predict, if that will help."""

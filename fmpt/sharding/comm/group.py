@@ -29,37 +29,54 @@ _TENSORS, _VOTES, _ANNOUNCEMENTS = range(3)
 TAGS = 3
 
 
-class VoteResult(NamedTuple):
-    least: Sequence[float]
-    most: Sequence[float]
-    total: Sequence[float]
+class _Reduced(NamedTuple):
+    """A vote as it travels: each number's minimum, maximum and sum so far. Its size does not grow with the ranks."""
 
-    @classmethod
-    def of(cls, numbers: Sequence[float]) -> "VoteResult":
-        """One rank's own vote."""
-        return cls(numbers, numbers, numbers)
+    minima: Sequence[float]
+    maxima: Sequence[float]
+    sums: Sequence[float]
 
-    def agreed(self, at: int) -> bool:
-        """Whether all ranks gave the same number `at`."""
-        return self.least[at] == self.most[at]
-
-    def after(self, count: int) -> "VoteResult":
-        """Without the first `count` numbers."""
-        return VoteResult(self.least[count:], self.most[count:], self.total[count:])
-
-    def merged(self, other: "VoteResult") -> "VoteResult":
-        least = list(map(min, self.least, other.least))
-        most = list(map(max, self.most, other.most))
-        return VoteResult(least, most, list(map(add, self.total, other.total)))
+    def merged(self, other: "_Reduced") -> "_Reduced":
+        minima = list(map(min, self.minima, other.minima))
+        maxima = list(map(max, self.maxima, other.maxima))
+        return _Reduced(minima, maxima, list(map(add, self.sums, other.sums)))
 
     def message(self) -> Tensor:
-        data = _MESSAGE.pack(*self.least, *self.most, *self.total)
+        data = _MESSAGE.pack(*self.minima, *self.maxima, *self.sums)
         return torch.frombuffer(bytearray(data), dtype=torch.float64)
 
     @classmethod
-    def read(cls, message: Tensor) -> "VoteResult":
+    def read(cls, message: Tensor) -> "_Reduced":
         values = message.tolist()
         return cls(values[:WIDTH], values[WIDTH : 2 * WIDTH], values[2 * WIDTH :])
+
+
+class VoteResult:
+    """What the ranks gave in a vote, by the name of each number."""
+
+    def __init__(self, names: Iterable[str], reduced: _Reduced) -> None:
+        self._names = list(names)
+        self._reduced = reduced
+
+    def min(self, name: str) -> float:
+        """Give the least that any rank gave."""
+        return self._reduced.minima[self._names.index(name)]
+
+    def max(self, name: str) -> float:
+        """Give the most that any rank gave."""
+        return self._reduced.maxima[self._names.index(name)]
+
+    def sum(self, name: str) -> float:
+        """Give the sum over the ranks."""
+        return self._reduced.sums[self._names.index(name)]
+
+    def any(self, name: str) -> bool:
+        """Tell whether any rank set this flag."""
+        return self.max(name) > 0
+
+    def agreed(self, name: str) -> bool:
+        """Tell whether all ranks gave the same."""
+        return self.min(name) == self.max(name)
 
 
 @dataclass(frozen=True)
@@ -78,26 +95,14 @@ class Group:
     direct: bool = True
     tag: int = 0
 
-    def all_reduce_host(self, numbers: Sequence[float]) -> VoteResult:
-        """A vote, by recursive doubling: log2(size) rounds of one message. All ranks get the same bits."""
+    def all_reduce_host(self, **numbers: float) -> VoteResult:
+        """Hold a vote on the hosts. All ranks must name their numbers in one order, and all get the same bits."""
+        values = list(numbers.values())
         if self.size == 1:
-            return VoteResult.of(numbers)
+            return VoteResult(numbers, _Reduced(values, values, values))
         self.connections.votes += 1
-        result = VoteResult.of([*numbers, *[0] * (WIDTH - len(numbers))])
-        core = 1 << (self.size.bit_length() - 1)  # the ranks beyond this power of two vote through a proxy
-        if self.rank >= core:
-            return self._trade(result, self.rank - core)
-        has_client = self.rank + core < self.size
-        if has_client:
-            inbox = result.message()
-            self._start(lambda: [self.host.recv([inbox], self.rank + core, self.tag + _VOTES)])()
-            result = result.merged(VoteResult.read(inbox))
-        for bit in range(core.bit_length() - 1):
-            result = result.merged(self._trade(result, self.rank ^ (1 << bit)))
-        if has_client:
-            outbox = result.message()
-            self._start(lambda: [self.host.send([outbox], self.rank + core, self.tag + _VOTES)])()
-        return result
+        values += [0] * (WIDTH - len(values))
+        return VoteResult(numbers, self._by_recursive_doubling(_Reduced(values, values, values)))
 
     def announce(self, number: float) -> Callable[[], list[float]]:
         """Start to tell each rank a number, directly. Unlike a vote it needs no relay, so the caller may go on."""
@@ -119,7 +124,7 @@ class Group:
         if self.size == 1:
             return [data]
         message = len(data).to_bytes(8) + data
-        longest = int(self.all_reduce_host([len(message)]).most[0])
+        longest = int(self.all_reduce_host(length=len(message)).max("length"))
         mine = torch.frombuffer(bytearray(message.ljust(longest)), dtype=torch.uint8)
         everyones = mine.new_empty(self.size, longest)
         self._start(lambda: [all_gather(everyones.view(-1), mine, self.host)])()
@@ -267,11 +272,28 @@ class Group:
         inboxes.insert(self.rank, own)
         return inboxes
 
-    def _trade(self, result: VoteResult, peer: int) -> VoteResult:
-        mine, tag = result.message(), self.tag + _VOTES
+    def _by_recursive_doubling(self, reduced: _Reduced) -> _Reduced:
+        """Takes log2(size) rounds of one message."""
+        core = 1 << (self.size.bit_length() - 1)  # the ranks beyond this power of two vote through a proxy
+        if self.rank >= core:
+            return self._trade(reduced, self.rank - core)
+        has_client = self.rank + core < self.size
+        if has_client:
+            inbox = reduced.message()
+            self._start(lambda: [self.host.recv([inbox], self.rank + core, self.tag + _VOTES)])()
+            reduced = reduced.merged(_Reduced.read(inbox))
+        for bit in range(core.bit_length() - 1):
+            reduced = reduced.merged(self._trade(reduced, self.rank ^ (1 << bit)))
+        if has_client:
+            outbox = reduced.message()
+            self._start(lambda: [self.host.send([outbox], self.rank + core, self.tag + _VOTES)])()
+        return reduced
+
+    def _trade(self, reduced: _Reduced, peer: int) -> _Reduced:
+        mine, tag = reduced.message(), self.tag + _VOTES
         theirs = torch.empty_like(mine)
         self._start(lambda: [self.host.recv([theirs], peer, tag), self.host.send([mine], peer, tag)])()
-        return VoteResult.read(theirs)
+        return _Reduced.read(theirs)
 
     def _swap(self, group: Any, channel: int, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
         def post() -> list[Any]:

@@ -11,7 +11,7 @@ ranks of a grid announce every collective to each other before they start it.
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -111,20 +111,20 @@ class Sequencer:
         with self.committed(functools.partial(self.handlers[Kind.SPLIT].issue_dummy, op)):
             yield
 
-    def meet(self, what: object, number: float) -> VoteResult:
+    def meet(self, what: object, **numbers: float) -> VoteResult:
         """Wait until every rank has come here for the same `what`. Gives the tally of their numbers."""
-        numbers = [digest(repr(what)), number]
+        numbers = {"purpose": digest(repr(what)), **numbers}
         while True:
             if self._wait_for_turn(MEET):
-                result = self.world.all_reduce_host([MEET.ballot, *numbers])
+                result = self.world.all_reduce_host(ballot=MEET.ballot, **numbers)
             else:
-                result = self._vote_for(MEET, numbers)
-            if result.agreed(0):  # else a rank was only passing through, and will come again
+                result = self._vote_for(MEET, **numbers)
+            if result.agreed("ballot"):  # else a rank was only passing through, and will come again
                 break
-        if not result.agreed(1):
+        if not result.agreed("purpose"):
             raise PeerFailed(_PARTED)
         self.used.append(MEET)
-        return result.after(2)
+        return result
 
     @contextlib.contextmanager
     def committed(self, dummy: DummyCollective) -> Iterator[None]:
@@ -133,22 +133,22 @@ class Sequencer:
         yield
         self._committed = None
 
-    def finish(self, numbers: Sequence[float]) -> VoteResult:
+    def finish(self, **numbers: float) -> VoteResult:
         """Serve the other ranks until all are done. Gives the tally of their numbers."""
         self._require_in_step()
         if not self._announcing:
             self._issue_the_rest()
-            result = self._vote_for(ANNOUNCE if self._skipped_a_split else DONE, numbers)
+            result = self._vote_for(ANNOUNCE if self._skipped_a_split else DONE, **numbers)
         if self._announcing:
             self._farewell = self._start_announcing(DONE)
             self._issue_the_rest()
             self._farewell()
-            result = self._vote_for(DONE, numbers)
-        return result.after(1)
+            result = self._vote_for(DONE, **numbers)
+        return result
 
     def go_on(self) -> None:
         """End one part of the call as `finish` would, and start the next."""
-        self.finish(())
+        self.finish()
         self.used.append(DONE)
         self.ahead, self._announcing = self._next_part(), self._starts_announcing
         self._skipped_a_split, self._farewell = False, None
@@ -168,7 +168,7 @@ class Sequencer:
         with contextlib.suppress(PeerFailed):
             if self._farewell:
                 self._farewell()
-        self.world.all_reduce_host([FAILED.ballot])
+        self.world.all_reduce_host(ballot=FAILED.ballot)
 
     def close(self) -> None:
         """After the call. The handlers refer back to this, and a cycle would keep their buffers alive."""
@@ -218,7 +218,7 @@ class Sequencer:
 
     def _issue(self, op: Op) -> None:
         if op == MEET:
-            self.world.all_reduce_host([DONE.ballot])
+            self.world.all_reduce_host(ballot=DONE.ballot)
             return
         handler = self.handlers[op.kind]
         self._skipped_a_split |= op.kind == Kind.SPLIT
@@ -228,14 +228,14 @@ class Sequencer:
         with self.committed(functools.partial(handler.issue_dummy, op)):
             handler.start(op)
 
-    def _vote_for(self, wanted: Op, numbers: Sequence[float] = ()) -> VoteResult:
+    def _vote_for(self, wanted: Op, **numbers: float) -> VoteResult:
         """Vote until `wanted` wins, or ANNOUNCE does, and play the other winners."""
         while True:
-            result = self.world.all_reduce_host([wanted.ballot, *numbers])
-            winner = Op.of_ballot(int(result.least[0]))
+            result = self.world.all_reduce_host(ballot=wanted.ballot, **numbers)
+            winner = Op.of_ballot(int(result.min("ballot")))
             self.mispredicted |= winner != DONE
             self._announcing |= winner == ANNOUNCE
-            self._ended = winner == FAILED or (winner == MEET and not result.agreed(0))
+            self._ended = winner == FAILED or (winner == MEET and not result.agreed("ballot"))
             if self._ended:
                 raise PeerFailed(_PARTED)
             if winner in (wanted, ANNOUNCE):

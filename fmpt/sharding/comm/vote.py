@@ -18,10 +18,9 @@ from fmpt.errors import BatchError, ConfigError, RankError
 from fmpt.runtime import interrupts
 from fmpt.runtime.batch import checksum, shapes
 from fmpt.sharding.comm.connections import Disconnected
-from fmpt.sharding.comm.group import Group, VoteResult
+from fmpt.sharding.comm.group import ALONE, Group, VoteResult
 from fmpt.sharding.comm.mesh import READERS, Mesh
 
-_FAILED, _CALL, _SAME, _SIGNAL, _OWN = range(5)  # the places of a vote's numbers
 _VOTES_WHILE_A_SIGNAL_SPREADS = 20
 DummyCollective = Callable[
     [], object
@@ -46,20 +45,25 @@ def digest(text: str) -> int:
 class Vote:
     """A scope that all ranks leave together, by one vote, and with an error if any of them raised one.
 
-    Ranks must be in the same `call`, and leave equal lines in `same`. Up to six `numbers` travel with the vote, and
-    give `result`. With `only_errors`, a rank that succeeds does not vote, and one that fails joins the others' next.
+    Ranks must be in the same `call`, and leave equal lines in `same`. Up to six numbers travel with the vote, and
+    are then in `result`. With `only_errors`, a rank that succeeds does not vote, and one that fails joins the
+    others' next.
     """
 
     def __init__(self, group: Group, call: str, only_errors: bool = False) -> None:
         self.group, self.call, self.only_errors = group, call, only_errors
         self.same = ""
-        self.numbers: Sequence[float] = ()
+        self._numbers: dict[str, float] = {}
+
+    def submit(self, **numbers: float) -> None:
+        """Have these numbers reduced over the ranks when the scope ends."""
+        self._numbers = numbers
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.result = VoteResult.of(self.numbers)
+        self.result = ALONE.all_reduce_host(**self._numbers)
         if self.group.size == 1 or (self.only_errors and error is None):
             return
         if isinstance(error, interrupts.Forced):
@@ -68,10 +72,10 @@ class Vote:
             return
         _issue_pending(self.group, error)
         result = self._vote(error)
-        interrupts.note_vote(result.most[_SIGNAL])
-        if result.most[_FAILED] or not result.agreed(_CALL) or not result.agreed(_SAME):
+        interrupts.note_vote(result.max("signal"))
+        if result.any("failed") or not result.agreed("call") or not result.agreed("same"):
             raise_together(self.group, self.call, error, self.same)
-        self.result = result.after(_OWN)
+        self.result = result
 
     def _vote(self, error: BaseException | None) -> VoteResult:
         """Ctrl-C may find one rank between two calls, and another in the second. That one leaves it, to catch up."""
@@ -79,13 +83,13 @@ class Vote:
         while True:
             own = interrupts.own()
             result = self.group.all_reduce_host(
-                [error is not None, digest(self.call), digest(self.same), own, *self.numbers]
+                failed=error is not None, call=digest(self.call), same=digest(self.same), signal=own, **self._numbers
             )
-            if result.most[_FAILED] or result.agreed(_CALL) or not votes_left:
+            if result.any("failed") or result.agreed("call") or not votes_left:
                 return result
             if own:
                 raise interrupts.stop_for(own)
-            if result.most[_SIGNAL]:  # the rank that leaves will count from the start, in its next call
+            if result.any("signal"):  # the rank that leaves will count from the start, in its next call
                 votes_left = _VOTES_WHILE_A_SIGNAL_SPREADS
                 continue
             votes_left -= 1

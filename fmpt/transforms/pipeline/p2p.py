@@ -128,9 +128,9 @@ class StageCollectives(Collectives):
         if votes_after_each(self._layout):
             self.sequencer.go_on()
 
-    def finish(self, numbers: Sequence[float]) -> VoteResult:
-        super().finish(())
-        result = self._meet(_DONE, numbers)
+    def finish(self, **numbers: float) -> VoteResult:
+        super().finish()
+        result = self._meet(_DONE, **numbers)
         if self._worst != _DONE:
             raise PeerFailed("another stage failed")
         return result
@@ -159,12 +159,12 @@ class StageCollectives(Collectives):
         for channel in self._channels:
             channel.drain()
 
-    def _meet(self, ending: int, numbers: Sequence[float] = ()) -> VoteResult:
+    def _meet(self, ending: int, **numbers: float) -> VoteResult:
         for channel in self._channels:
             channel.close()
-        result = self.world.all_reduce_host([ending, *numbers])
-        self._worst = result.most[0]
-        return result.after(1)
+        result = self.world.all_reduce_host(ending=ending, **numbers)
+        self._worst = result.max("ending")
+        return result
 
 
 class StageBuffers:

@@ -40,7 +40,7 @@ def run(recipe: Recipe, name: str, plan: BatchPlan, training: bool, make: Callab
         except Missing as missing:  # on all ranks. A step is pure, so it can start again.
             known, number, message = route.knowledge, missing.microbatch, str(missing)
         _Tracer(recipe, name, plan, route, training, number).whole()
-        if not mesh.world.all_reduce_host([route.knowledge != known]).most[0]:
+        if not mesh.world.all_reduce_host(has_learnt=route.knowledge != known).any("has_learnt"):
             raise ModelError(message)
 
 
@@ -90,7 +90,7 @@ class _Tracer:
         return not math.isclose(first, second, rel_tol=_ROUNDING[self.layout.policy.dtype])
 
     def _anywhere(self, flag: bool) -> bool:
-        return bool(self.layout.mesh.world.all_reduce_host([flag]).most[0])
+        return self.layout.mesh.world.all_reduce_host(flag=flag).any("flag")
 
 
 class Source(NamedTuple):
