@@ -1,6 +1,7 @@
 """The package keeps its shape, and the public names and signatures stay as they were released."""
 
 import ast
+import functools
 import graphlib
 import inspect
 
@@ -26,24 +27,29 @@ LAYERS = [
     *("integrations.configs", "__init__"),
     *("integrations", "cli"),
 ]
+DEPTHS = "fmpt.transforms.__init__"  # which imports nothing
 FRONT_ENDS = "fmpt.integrations.lightning", "fmpt.integrations.transformers", "fmpt.integrations.front_ends"
 FILES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "fmpt").rglob("*.py")}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def is_only_for_types(node):
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+
+
+@functools.cache
+def imports(path, for_types=True):
+    tree, found = ast.parse(path.read_text()), set()
+    tree.body = [node for node in tree.body if for_types or not is_only_for_types(node)]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
                 module = getattr(node, "module", alias.name)
                 options = [f"{module}.{alias.name}", f"{module}.{alias.name}.__init__", module, f"{module}.__init__"]
-                yield from [name for name in options if name in FILES][:1]
+                found.update([name for name in options if name in FILES][:1])
+    return found
 
 
 EDGES = sorted({(module, used) for module, path in FILES.items() for used in imports(path)})
-# The step still reaches up for these. Hooks are to take their place.
-EDGES.remove(("fmpt.step.call", "fmpt.transforms.amp.__init__"))
-EDGES.remove(("fmpt.step.gradients", "fmpt.transforms.pipeline.trace"))
-EDGES.remove(("fmpt.step.recipe", "fmpt.transforms.pipeline.route"))
 
 
 def layer_of(module):
@@ -58,8 +64,9 @@ def test_folders_import_only_downwards():
 def test_neither_files_nor_folders_import_in_a_cycle():
     files, folders = graphlib.TopologicalSorter(), graphlib.TopologicalSorter()
     for module, used in EDGES:
-        files.add(module, used)
-        if FILES[module].parent not in (FILES[used].parent, ROOT / "fmpt"):
+        if used in imports(FILES[module], for_types=False):
+            files.add(module, used)
+        if FILES[module].parent not in (FILES[used].parent, ROOT / "fmpt") and used != DEPTHS:
             folders.add(FILES[module].parent, FILES[used].parent)
     assert len(list(files.static_order())) > 100 and len(list(folders.static_order())) > 20
 
@@ -67,7 +74,9 @@ def test_neither_files_nor_folders_import_in_a_cycle():
 def test_no_transform_imports_another_but_compile_which_traces_split_layers():
     between = [pair for pair in EDGES if all(module.startswith("fmpt.transforms.") for module in pair)]
     pairs = {(module.split(".")[2], used.split(".")[2]) for module, used in between}
-    assert {(first, second) for first, second in pairs if first != second} == {("compile", "tensor_parallel")}
+    assert {(first, second) for first, second in pairs if second not in (first, "__init__")} == {
+        ("compile", "tensor_parallel")
+    }
 
 
 def test_each_file_says_what_it_is_for_and_the_tests_mirror_the_folders():

@@ -14,12 +14,12 @@ def counted():
     def counting(name):
         original = getattr(Group, name)
 
-        def method(group, values, *args, **kwargs):
+        def method(group, *args, **kwargs):
             if group.size > 1 and not depth[0]:
-                calls.append((name, getattr(values, "nbytes", 0)))
+                calls.append((name, getattr(args[0], "nbytes", 0) if args else 0))
             depth[0] += 1
             try:
-                return original(group, values, *args, **kwargs)
+                return original(group, *args, **kwargs)
             finally:
                 depth[0] -= 1
 

@@ -28,14 +28,14 @@ from fmpt.sharding.comm.devices import as_current
 from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout.layout import dtype_name
 from fmpt.state import State, layout_of, template_of, with_fields
-from fmpt.step import gradients, init
+from fmpt.step import init
 from fmpt.step.apply import apply
+from fmpt.step.gradients import Accumulator
 from fmpt.step.grads import Grads, belonging_to, effects_of
 from fmpt.step.metrics import Metrics
 from fmpt.step.step import Step, recipe_of
 from fmpt.step.transaction import StepTransaction
 from fmpt.step.transform import Transform
-from fmpt.step.window import Window
 
 _PATIENCE = 20.0  # seconds for which a rank that has failed waits for the others, who may be in the front end's calls
 _CARRIED = "opt_state", "scaler", "step", "calls", "rng"
@@ -64,13 +64,13 @@ class Attached:
         self._keywords: dict[str, Any] = {"donate": True, "weight": _as_under_ddp, "amp": _own_precision(model)}
         self._keywords |= keywords
         recipe = recipe_of(build_step(_run, *transforms, **self._keywords))
-        if recipe.around_gradients:
+        if recipe.gradients_hooks:
             raise ConfigError("attach takes one batch at a time, so none of its transforms may wrap `gradients`.")
         if recipe.mesh().stages > 1:
             raise ConfigError("attach takes one batch at a time, so a pipeline could not fill. Use zero=3 or tp=.")
         self._weights: AttachedWeights | None = None
         self._kept: dict[str, Any] = {}
-        self._window: Window | None = None
+        self._accumulator: Accumulator | None = None
         self._grads: Grads | None = None
         self.reattach()
 
@@ -119,7 +119,7 @@ class Attached:
             pass
         self._weights.restore()
         self._kept = {"layout": layout_of(self.state), **{name: getattr(self.state, name) for name in _CARRIED}}
-        self._weights = self._window = self._grads = None
+        self._weights = self._accumulator = self._grads = None
         del self._state, self._step
 
     @uninterrupted
@@ -133,31 +133,28 @@ class Attached:
         require_flag("last", last)
         if self._grads is not None:
             raise StateError("backward was called again after last=True. Call step() first.")
-        if self._window is None:
+        if self._accumulator is None:
             self._follow_the_optimizer()
-        window = self._window = self._window or Window(divisor)
-        window.is_open, calls, weight = not last, window.calls, window.weight
+            self._accumulator = Accumulator(recipe_of(self._step), divisor)
         with self._watched(loss_fn) as watched, StepTransaction("attached.backward", self.state) as transaction:
-            try:
-                grads = gradients.in_window(recipe_of(self._step), transaction, window, self.state, batch, watched)
-            except BaseException:
-                window.calls, window.weight = calls, weight
-                raise
-        if grads is not None:
-            self._grads = belonging_to(self.state, grads)
-            self._require_attached().put_buffers(effects_of(grads).buffers)  # rank 0's
+            self._accumulator.add(transaction, self.state, batch, (watched,), last)
+            if not last:
+                return
+            grads = self._accumulator.finish(transaction)
+        self._grads = belonging_to(self.state, grads)
+        self._require_attached().put_buffers(effects_of(grads).buffers)  # rank 0's
 
     @uninterrupted
     def step(self) -> Metrics | None:
         """Clip and apply what `backward` has added up, at the optimizer's present settings. None if it has not run."""
         self._require_attached()
-        if self._grads is None and self._window is not None and self._window.calls:
-            self.backward(torch.as_tensor, Microbatches([]))  # closes the window, and calls nothing
-        grads, window, self._grads, self._window = self._grads, self._window, None, None
-        if grads is None or window is None:
+        if self._grads is None and self._accumulator is not None and self._accumulator.batches:
+            self.backward(torch.as_tensor, Microbatches([]))  # completes the sums, and calls nothing
+        grads, accumulator, self._grads, self._accumulator = self._grads, self._accumulator, None, None
+        if grads is None or accumulator is None:
             return None
-        if window.calls != window.divisor:
-            grads = grads.times(window.calls / window.divisor)
+        if accumulator.batches != accumulator.divisor:
+            grads = grads.times(accumulator.batches / accumulator.divisor)
         self.state, metrics = self._step.update(self.state, grads)
         return metrics
 

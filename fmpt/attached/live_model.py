@@ -4,17 +4,16 @@ Only its weights are the state's. Its attributes, buffers, modes and random numb
 """
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from fmpt._compat import own_buffers, own_children, own_parameters
-from fmpt.model.addressed import Addressed
 from fmpt.model.attributes import Edits
 from fmpt.model.bitsandbytes import ordinary_for_now
 from fmpt.model.index import ModelIndex
+from fmpt.model.runnable import Prepare, Runnable
 from fmpt.runtime import rng
 from fmpt.runtime.lazy.source import changed_in_place
 from fmpt.runtime.scopes import NOTHING, Scope, patched
@@ -29,15 +28,17 @@ class LiveModel:
         self.as_ordinary = ordinary_for_now(model)
         self.bound: Mapping[str, Tensor] = {}
 
-    def working_copy(self, layout: Layout, prepare: Callable[[Any, Layout], Any]) -> "_PreparedLiveModel":
+    def runnable(self, layout: Layout, prepare: Prepare) -> Runnable:
+        """Prepare the model for the calls of one layout."""
         with self.as_ordinary():
             return _PreparedLiveModel(self, layout, prepare)
 
 
-class _PreparedLiveModel:
-    """Has the interface of a `WorkingCopy`. What `prepare` does to the model is in force only during a call."""
+class _PreparedLiveModel(Runnable):
+    """What `prepare` does to the model is in force only during a call."""
 
-    def __init__(self, live: LiveModel, layout: Layout, prepare: Callable[[Any, Layout], Any]) -> None:
+    def __init__(self, live: LiveModel, layout: Layout, prepare: Prepare) -> None:
+        super().__init__()
         self._live, self._layout, self._unprepared = live, layout, ModelIndex(live.model)
         self._prepared = _recorded(self._unprepared, lambda: prepare(live.model, layout))
         with self._as_prepared():
@@ -47,20 +48,24 @@ class _PreparedLiveModel:
         self._names = [weight.name for weight in layout.weights]
         self._buffer_refs = list(self._unprepared.buffer_refs())
         self._replaced: int | None = None
-        self.checked: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.hooked: tuple[object, set[str]] = None, set()
-        self.addressed = {training: Addressed(training) for training in (False, True)}
+        self._weights: Sequence[Tensor] = ()
 
-    def call(
-        self, function: Callable[[Any], Any], weights: Sequence[Tensor], buffers: Mapping[str, Tensor], edits: Edits
-    ) -> Any:
+    def bind(self, weights: Sequence[Tensor], buffers: Mapping[str, Tensor], edits: Edits) -> Any:
+        """Take the weights alone. Gives the user's model."""
+        self._weights = weights
+        return self._live.model
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Run `function` while the model is prepared, and holds the call's weights in the place of its own."""
+        weights = self._weights
+        self._weights = ()
         with self._live.as_ordinary(), self._as_prepared():
             before = [owner[key] for owner, key, _ in self._refs]
             for owner, key, at in self._refs:
                 owner[key] = weights[at]
             self._live.bound, self._replaced = dict(zip(self._names, weights, strict=True)), None
             try:
-                return function(self._live.model)
+                function()
             finally:
                 self._live.bound = {}
                 for (owner, key, at), original in zip(self._refs, before, strict=True):
@@ -84,7 +89,7 @@ class _PreparedLiveModel:
     def buffers(self) -> dict[str, Any]:
         return {ref.name: own_buffers(ref.module).get(ref.key) for ref in self._buffer_refs}
 
-    def edits(self, old: Edits, layout: Layout, is_weight: Callable[[Tensor], bool]) -> Edits:
+    def edits(self, old: Edits, is_weight: Callable[[Tensor], bool]) -> Edits:
         if self._replaced is not None:
             raise changed_in_place(self._names[self._replaced])
         return old

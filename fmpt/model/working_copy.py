@@ -4,7 +4,6 @@ Copies are kept only because making one is slow. Each is put back as it was afte
 """
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -14,19 +13,17 @@ from torch import Tensor, nn
 
 from fmpt._compat import own_buffers, own_parameters
 from fmpt.errors import ModelError
-from fmpt.model.addressed import Addressed
 from fmpt.model.attributes import Attributes, Edits
 from fmpt.model.copying import copy_model
 from fmpt.model.huggingface import adapters
 from fmpt.model.index import ModelIndex, ParamRef
+from fmpt.model.runnable import Prepare, Runnable
 from fmpt.model.snapshots import Watch
 from fmpt.model.template import Template
 from fmpt.runtime import rng
 from fmpt.runtime.lazy.source import Source, changed_in_place
 from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.sharding.layout.layout import Layout
-
-Prepare = Callable[[Any, Layout], Any]
 
 
 def prepare(model: Any, layout: Layout) -> Any:
@@ -50,8 +47,12 @@ class _Root(nn.Module):
         return function(*args)
 
 
-class WorkingCopy:
+class WorkingCopy(Runnable):
+    """A copy of the template, as the `prepare` hooks have changed it."""
+
     def __init__(self, template: Template, layout: Layout, prepare: Prepare) -> None:
+        super().__init__()
+        self._layout = layout
         self._weights = [template.index.weights[weight.name] for weight in layout.weights]
         self._tagged = [(at, vars(blank)) for at, blank in enumerate(self._weights) if vars(blank)]
         placeholders = _placeholders(template, layout)
@@ -70,24 +71,23 @@ class WorkingCopy:
         self._added = Watch(added) if added else None
         self._modules = [vars(module) for module in self.index.modules.values()]
         self._bound: list[Tensor] = []
-        self.checked: weakref.WeakSet[Any] = weakref.WeakSet()  # the losses that were seen to use this copy
-        self.hooked: tuple[object, set[str]] = None, set()  # the last step, and the weights that it put hooks on
-        self.addressed = {training: Addressed(training) for training in (False, True)}
 
-    def call(
-        self, function: Callable[[Any], Any], weights: Sequence[Tensor], buffers: Mapping[str, Tensor], edits: Edits
-    ) -> Any:
-        """`function(model)`, with `weights`, copies of `buffers`, and the attributes that `edits` describe."""
+    def bind(self, weights: Sequence[Tensor], buffers: Mapping[str, Tensor], edits: Edits) -> Any:
+        """Take `weights`, copies of `buffers`, and the attributes that `edits` describe. Gives the model."""
         for at, tags in self._tagged:
             vars(weights[at]).update(tags)
-        self._bound = bound = [*weights, *[buffers[name].clone() for name in self._buffer_names]]
+        self._bound = [*weights, *[buffers[name].clone() for name in self._buffer_names]]
         self._attributes.begin(edits, self._by_placeholder)
         model = self.index.model
         if self.index.loose:
             tensors = self._by_placeholder()
             model = optree.tree_map(lambda leaf: tensors.get(id(leaf), leaf), model, namespace="fmpt")
-        by_path = {path: bound[at] for path, (_, _, at) in self._refs.items()}
-        return torch.func.functional_call(self._root, by_path, (self._run, function, model), tie_weights=False)
+        return model
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Run `function` inside `functional_call`."""
+        by_path = {path: self._bound[at] for path, (_, _, at) in self._refs.items()}
+        torch.func.functional_call(self._root, by_path, (self._run, function), tie_weights=False)
 
     def module(self, name: str) -> nn.Module:
         """By its name in the user's model."""
@@ -113,10 +113,10 @@ class WorkingCopy:
             found[name] = own_buffers(ref.module).get(ref.key)
         return found
 
-    def edits(self, old: Edits, layout: Layout, is_weight: Callable[[Tensor], bool]) -> Edits:
+    def edits(self, old: Edits, is_weight: Callable[[Tensor], bool]) -> Edits:
         """After a call: the attributes that the model has changed, for the new state."""
         if self._replaced is not None:
-            raise changed_in_place(layout.weights[self._replaced].name)
+            raise changed_in_place(self._layout.weights[self._replaced].name)
         if self._added is not None and self._added.changed():
             raise ModelError(
                 "A module that a prepare hook added has changed an attribute or a buffer of its own, which no "
@@ -129,10 +129,10 @@ class WorkingCopy:
         self._bound = []
         return self._attributes.restore() and not (self._added and self._added.changed())
 
-    def _run(self, function: Callable[[Any], Any], model: Any) -> Any:
+    def _run(self, function: Callable[[], None]) -> None:
         self._replaced = None
         try:
-            return function(model)
+            function()
         finally:
             for owner, key, at in self._refs.values():
                 if owner.get(key) is not self._bound[at]:

@@ -22,9 +22,21 @@ def autocast(device: torch.device, dtype: torch.dtype) -> Scope:
     if dtype is not torch.float32:
         # A cast that is cached during a no_grad call would carry no gradient in the real one.
         return torch.autocast(device.type, dtype, cache_enabled=False)
+    return without_autocast(device)
+
+
+def without_autocast(device: torch.device) -> Scope:
+    """Turn off any autocast that the caller has on."""
     if any_autocast_is_on():
         return WithoutAutocast(device)
     return NOTHING
+
+
+def backward_in_this_thread(device: torch.device) -> Scope:
+    """Keep backward and recomputation in the calling thread. On a GPU they would run in one that knows of no call."""
+    if device.type == "cpu":
+        return NOTHING
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 def grad_mode(enabled: bool) -> Scope:

@@ -16,7 +16,7 @@ from fmpt.runtime.batch import for_loss, map_leaves
 from fmpt.runtime.interrupts import let_through, uninterrupted
 from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.runtime.pool import Pool
-from fmpt.runtime.scopes import autocast, grad_mode
+from fmpt.runtime.scopes import grad_mode
 from fmpt.sharding.collectives import expected
 from fmpt.sharding.collectives.expected import Collectives
 from fmpt.sharding.comm.devices import as_current
@@ -61,7 +61,7 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         with contextlib.ExitStack() as stack:
             if seed is not None:
                 stack.enter_context(rng.borrowed(layout.device))(seed)
-            stack.enter_context(autocast(layout.device, layout.policy.dtype))
+            stack.enter_context(call.forward_scope())
             stack.enter_context(criteria_on(layout.device, [fn, *args, *kwargs.values()]))
             moved, named = for_loss((args, kwargs), layout.device)
             with let_through():

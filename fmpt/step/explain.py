@@ -2,20 +2,17 @@
 
 import re
 
-import torch
-
 from fmpt._compat import ADDRESS_WAS_FORBIDDEN
 from fmpt.errors import Error, ModelError, listing
-from fmpt.sharding.layout.layout import dtype_name
 from fmpt.state import State, layout_of, template_of
 
 _DOUBLE = re.compile("double|float64", re.IGNORECASE)
-_HALF = re.compile(r"BFloat16|\bHalf\b|torch\.b?float16")
 
 
 def explained(error: RuntimeError, state: State) -> Exception:
     """A better error, or the same one."""
-    text, doubles, dtype = str(error), template_of(state).doubles, layout_of(state).policy.dtype
+    text = str(error)
+    doubles = template_of(state).doubles
     if isinstance(error, Error):
         return error
     if "on the same device" in text:
@@ -33,11 +30,5 @@ def explained(error: RuntimeError, state: State) -> Exception:
         return ModelError(
             f"{listing(doubles, 4)} are float64, but a state holds weights in float32, and this model needs more: "
             f"{text}. Call .float() on the model and on its inputs."
-        )
-    elif dtype != torch.float32 and _HALF.search(text):
-        return ModelError(
-            f"An operator of the model does not work in {dtype_name(dtype)}: {text}. Run that part inside "
-            "torch.autocast(device_type, enabled=False) on .float() inputs. To a custom autograd Function or "
-            "a script, pass weight.float() too. Or train without amp=."
         )
     return error

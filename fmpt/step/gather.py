@@ -42,9 +42,9 @@ class _Rows:
 
     def collect(self, mine: Tensor) -> Tensor:
         result = self.sequencer.meet(("collect", mine.shape[1:], mine.dtype, mine.requires_grad), rows=len(mine))
-        self.counts = (
-            [len(mine)] * self.group.size if result.agreed("rows") else self.group.all_gather_object(len(mine))
-        )
+        self.counts = [len(mine)] * self.group.size
+        if not result.agreed("rows"):
+            self.counts = self.group.all_gather_object(len(mine))
         shape = max(self.counts), *mine.shape[1:]
         with self.sequencer.committed(_with_zeros(self.group.all_gather, mine, shape, mine.dtype)):
             padded = mine.new_zeros(shape)

@@ -18,7 +18,7 @@ from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import HOST, Layout
 from fmpt.state import State
 from fmpt.step import health
-from fmpt.step.transform import Hook
+from fmpt.step.transform import Write
 
 
 class UpdateBuffers(NamedTuple):
@@ -53,7 +53,7 @@ class ParamGroup:
 
 
 class FusedGroup(ParamGroup):
-    def __init__(self, layout: Layout, optimizer: Fused, names: Sequence[str], hook: Hook) -> None:
+    def __init__(self, layout: Layout, optimizer: Fused, names: Sequence[str], hook: Write) -> None:
         super().__init__(layout, optimizer, names)
         self.rule, self.hook, self._moments = optimizer.rule, hook, list(optimizer.slots)  # type: ignore[arg-type]
         self._row_of = torch.tensor([self.settings.row_of.get(w.index, 0) for w in layout.trained], device=HOST)

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -26,9 +26,23 @@ from fmpt.state import State, layout_of, template_of, with_fields
 from fmpt.step import health
 from fmpt.step.groups import write
 from fmpt.step.metrics import loss_and_aux
-from fmpt.step.transform import Hook, ModelHooks, Transform, nest, wrap, wrappers
+from fmpt.step.transform import (
+    Adjust,
+    Forward,
+    Init,
+    MakePolicy,
+    ModelHooks,
+    NextState,
+    Regroup,
+    RunBlock,
+    Split,
+    Transform,
+    Write,
+    hooks_of,
+    nest,
+    wrap,
+)
 from fmpt.step.updater import Updater
-from fmpt.transforms.pipeline.route import Route
 
 
 class Fitted(NamedTuple):
@@ -36,7 +50,7 @@ class Fitted(NamedTuple):
 
     layout: Layout
     blocks: tuple[str, ...]  # the modules to send through the `block` hook
-    routes: dict[bool, Route]  # of a pipeline, by whether the call trains
+    observed: dict[Hashable, Any]  # what hooks have found out about the model and the loss
     updater: Updater | None = None  # made when it is first needed: a step can evaluate a state of any optimizer
 
 
@@ -53,24 +67,24 @@ class Recipe:
         self.weight, self.donate = weight, donate
         self.text = "\n".join(map(repr, [*self.transforms, optimizer, f"weight={describe(weight)}"]))
 
-        of = functools.partial(wrappers, self.transforms)
-        self.policy = wrap(of("layout"), lambda index, policy: policy)
-        self.init = wrap(of("init"), _unchanged)
-        self.split = wrap(of("split"), lambda batch: [batch])
-        self.regroup = wrap(of("regroup"), lambda index, microbatches: microbatches)
-        self.changes_shapes = bool(of("regroup"))
-        self.forward = wrap(of("forward"), lambda *args: loss_and_aux(loss_fn(*args)))
-        self.block = wrap(of("block"), _run_block)
+        of = functools.partial(hooks_of, self.transforms)
+        self.policy: MakePolicy = wrap(of("layout"), lambda index, policy: policy)
+        self.init: Init = wrap(of("init"), _unchanged)
+        self.split: Split = wrap(of("split"), lambda batch: [batch])
+        self.regroup: Regroup = wrap(of("regroup"), lambda index, microbatches: microbatches)
+        self.forward: Forward = wrap(of("forward"), lambda *args: loss_and_aux(loss_fn(*args)))
+        self.block: RunBlock = wrap(of("block"), _run_block)
         self.reduce = wrap(of("reduce"), _unchanged) if of("reduce") else None
-        self.adjust = wrap(of("adjust"), lambda state, grads: grads)
-        self.write = wrap(of("write"), write)
-        self.finish = wrap(of("finish"), health.count_stuck)
+        self.adjust: Adjust = wrap(of("adjust"), lambda state, grads: grads)
+        self.write: Write = wrap(of("write"), write)
+        self.finish: NextState = wrap(of("finish"), health.count_stuck)
         self.model_hooks = ModelHooks(
-            of("prepare"), wrap(of("prepare"), working_copy.prepare), wrap(of("bind"), binding.bind)
+            of("prepare"), wrap(of("prepare"), working_copy.prepare), wrap(of("bind"), binding.bind), of("context")
         )
-        # The plain hooks inside these two are made for each call.
-        self.around_gradients: tuple[Hook, ...] = of("gradients")
-        self.around_update: tuple[Hook, ...] = of("update")
+        # The plain functions inside these are made for each call.
+        self.gradients_hooks = of("gradients")
+        self.schedule_hooks = of("schedule")
+        self.update_hooks = of("update")
 
         self.pool, self.orders, self.labels = Pool(), RecordedOrders(), LabelCheck()
         self._fitted: dict[int, Fitted] = {}
@@ -106,8 +120,8 @@ class Recipe:
         lacking = set(self.init(with_fields(state, extras=Frozen())).extras) - set(state.extras)
         if lacking:
             raise _misfit(f"it lacks the extras {sorted(lacking)}")
-        routes = known.routes if known and known.layout == layout else {False: Route(), True: Route()}
-        known = self._fitted[id(template)] = Fitted(layout, self.blocks(template, wanted), routes)
+        observed = known.observed if known and known.layout == layout else {}
+        known = self._fitted[id(template)] = Fitted(layout, self.blocks(template, wanted), observed)
         weakref.finalize(template, _forget, weakref.ref(self), id(template))
         return known
 

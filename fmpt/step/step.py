@@ -105,9 +105,9 @@ class Step(Reported):
 
     def _gradients(self, transaction: StepTransaction, state: State, batch: Any, args: tuple) -> Grads:
         recipe = self._recipe
-        if not recipe.around_gradients:
+        if not recipe.gradients_hooks:
             return gradients.gradients(recipe, transaction, state, batch, *args)
-        hook = wrap(recipe.around_gradients, functools.partial(gradients.gradients, recipe, transaction))
+        hook = wrap(recipe.gradients_hooks, functools.partial(gradients.gradients, recipe, transaction))
         return update.at_own_rate(recipe, state, require_fitting(state, hook(state, batch, *args)))
 
     def _report(self) -> Report:

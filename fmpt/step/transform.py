@@ -1,45 +1,89 @@
-"""The protocol between a step and its transforms: the hooks, and how wrappers nest around them."""
+"""The protocol between a step and its transforms: the hooks, their types, and how they nest."""
 
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, TypeVar, cast
+
+from torch import Tensor
 
 from fmpt.errors import ConfigError, invalid, require_function, require_kind, require_number
+from fmpt.model.binding import Binding
+from fmpt.model.blocks import Block
+from fmpt.model.index import ModelIndex
+from fmpt.model.runnable import Bound, Prepare
+from fmpt.ops.operands import Coefficients, Rule, Update
+from fmpt.runtime.scopes import Scope
 from fmpt.schedules import describe
+from fmpt.sharding.collectives.reduce import GradientBucket
+from fmpt.sharding.layout.layout import Layout, Policy
+from fmpt.state import State
+from fmpt.step.grads import Grads
 
-Hook = Callable[..., Any]
+if TYPE_CHECKING:  # the passes run the hooks, so they import this file
+    from fmpt.step.passes import Job, Passes
+
+Inner = TypeVar("Inner", bound=Callable[..., Any])
+
+
+class Context(NamedTuple):
+    """One call of the model, as the `context` hook sees it."""
+
+    bound: Sequence[Bound]  # the call's own state, and then those among its arguments
+    forward_scope: Callable[[], Scope]  # is entered around each forward pass, and not around backward
+
+
+# What a hook is given as `inner`, in the order of a step.
+MakePolicy = Callable[[ModelIndex | None, Policy], Policy]
+Init = Callable[[State], State]
+Gradients = Callable[Concatenate[State, Any, ...], Grads]
+Split = Callable[[Any], list[Any]]
+Regroup = Callable[[ModelIndex, list[Any]], list[Any]]
+RunPasses = Callable[["Job"], "Passes"]
+Bind = Callable[[Binding, Sequence[Tensor] | None], list[Tensor]]
+RunInContext = Callable[[Context], None]
+Forward = Callable[Concatenate[Any, Any, ...], tuple[Tensor, Any]]
+RunBlock = Callable[[Block, tuple, dict], Any]
+Reduce = Callable[[GradientBucket], GradientBucket]
+Adjust = Callable[[State, Grads], Grads]
+NextState = Callable[[State, Grads], State]
+Write = Callable[[Iterable[Update], Rule, Coefficients], Iterator[int]]
+
+ContextHook = Callable[[RunInContext, Context], None]
+PrepareHook = Callable[[Prepare, Any, Layout], Any]
 
 
 @dataclass(frozen=True, repr=False)
 class Transform:
-    """Wraps some of a step's hooks. Each wrapper takes the `inner` hook first, then that hook's arguments.
+    """Changes a step through hooks. Each hook takes the `inner` function first, and then that function's arguments.
 
     Transforms nest by (`depth`, `name`), the least outermost, so the order in which they are given does not matter.
     The built-in ones have negative depths. `settings` are shown in the step's `repr` and compared between ranks.
+    docs/writing-a-transform.md says when each hook runs.
     """
 
     name: str
     _: KW_ONLY
     settings: Mapping[str, Any] = field(default_factory=dict)
     depth: int = 0
-
-    layout: Hook | None = None  # (index of the model, Policy) -> Policy
-    init: Hook | None = None  # (State) -> State
-    split: Hook | None = None  # (batch) -> list of microbatches
-    forward: Hook | None = None  # (model, microbatch, *args) -> (loss, aux)
-    block: Hook | None = None  # (Block, args, kwargs) -> output
-    adjust: Hook | None = None  # (State, Grads) -> Grads
-    update: Hook | None = None  # (State, Grads) -> State; void on a skip
-    write: Hook | None = None  # (shards, Rule, Coefficients) -> each index, once written
-    finish: Hook | None = None  # (State, Grads) -> State; runs on a skip too
-    prepare: Hook | None = None  # (model, Layout) -> model; once for each working copy
-    bind: Hook | None = None  # (Binding, each weight's values or None) -> the tensors that the model sees
-    gradients: Hook | None = None  # (State, batch, *args) -> Grads
-    reduce: Hook | None = None  # (GradientBucket) -> the GradientBucket to send
-    regroup: Hook | None = None  # (index of the model, list of microbatches) -> list; sees `Microbatches` too
+    layout: Callable[[MakePolicy, ModelIndex | None, Policy], Policy] | None = None
+    init: Callable[[Init, State], State] | None = None
+    split: Callable[[Split, Any], list[Any]] | None = None
+    forward: Callable[Concatenate[Forward, Any, Any, ...], tuple[Tensor, Any]] | None = None
+    block: Callable[[RunBlock, Block, tuple, dict], Any] | None = None
+    adjust: Callable[[Adjust, State, Grads], Grads] | None = None
+    update: Callable[[NextState, State, Grads], State] | None = None
+    write: Callable[[Write, Iterable[Update], Rule, Coefficients], Iterator[int]] | None = None
+    finish: Callable[[NextState, State, Grads], State] | None = None
+    prepare: PrepareHook | None = None
+    bind: Callable[[Bind, Binding, Sequence[Tensor] | None], list[Tensor]] | None = None
+    gradients: Callable[Concatenate[Gradients, State, Any, ...], Grads] | None = None
+    reduce: Callable[[Reduce, GradientBucket], GradientBucket] | None = None
+    regroup: Callable[[Regroup, ModelIndex, list[Any]], list[Any]] | None = None
+    schedule: Callable[[RunPasses, "Job"], "Passes"] | None = None
+    context: ContextHook | None = None
     _notes: list[str] = field(default_factory=list, init=False, compare=False)  # no result depends on them
 
     def __post_init__(self) -> None:
@@ -47,13 +91,25 @@ class Transform:
             raise invalid("name", self.name, "a word")
         require_kind("settings", self.settings, Mapping, "a dict")
         require_number("depth", self.depth, least=-math.inf)
-        for hook in fields(self):
-            if hook.default is None and getattr(self, hook.name) is not None:
-                require_function(hook.name, getattr(self, hook.name), "the inner hook and its arguments")
+        for name in HOOKS:
+            if getattr(self, name) is not None:
+                require_function(name, getattr(self, name), "`inner` and its arguments")
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{key}={describe(value)}" for key, value in self.settings.items())
         return f"{self.name}({settings})"
+
+
+HOOKS = tuple(each.name for each in fields(Transform) if each.default is None)
+
+
+class ModelHooks(NamedTuple):
+    """The hooks that a model needs to run on a layout. The layout carries them, for calls that have no step."""
+
+    kind: tuple[PrepareHook, ...]  # working copies that the same hooks have prepared are interchangeable
+    prepare: Prepare
+    bind: Bind
+    context: tuple[ContextHook, ...]
 
 
 def tell(transform: Transform, note: str) -> None:
@@ -64,11 +120,12 @@ def tell(transform: Transform, note: str) -> None:
 
 
 def notes_of(transforms: Iterable[Transform]) -> list[str]:
+    """List what the transforms have warned of so far."""
     return [note for transform in transforms for note in transform._notes]
 
 
 def nest(transforms: Iterable[Transform]) -> tuple[Transform, ...]:
-    """The transforms, outermost first."""
+    """Sort the transforms, outermost first."""
     nested = tuple(sorted(transforms, key=lambda transform: (transform.depth, transform.name)))
     names = [transform.name for transform in nested]
     for name in names:
@@ -77,20 +134,13 @@ def nest(transforms: Iterable[Transform]) -> tuple[Transform, ...]:
     return nested
 
 
-def wrappers(transforms: Iterable[Transform], name: str) -> tuple[Hook, ...]:
-    """Those of the hook `name`."""
+def hooks_of(transforms: Iterable[Transform], name: str) -> tuple[Callable[..., Any], ...]:
+    """Collect the transforms' hooks of one name."""
     return tuple(filter(None, (getattr(transform, name) for transform in transforms)))
 
 
-def wrap(outermost_first: tuple[Hook, ...], plain: Hook) -> Hook:
-    for wrapper in reversed(outermost_first):
-        plain = functools.partial(wrapper, plain)
+def wrap(outermost_first: Sequence[Callable[..., Any]], plain: Inner) -> Inner:
+    """Put a plain function inside hooks. Each gets the next as `inner`."""
+    for hook in reversed(outermost_first):
+        plain = cast(Inner, functools.partial(hook, plain))
     return plain
-
-
-class ModelHooks(NamedTuple):
-    """The hooks that make a model run on a layout."""
-
-    kind: tuple[Hook, ...]  # the wrappers of `prepare`; working copies of one kind are interchangeable
-    prepare: Hook
-    bind: Hook

@@ -60,7 +60,7 @@ def _skipped_unless_finite(grads: Grads) -> Grads:
 
 def _run_update_hooks(recipe: Recipe, transaction: StepTransaction, state: State, grads: Grads) -> State:
     updater = recipe.updater(state)
-    if not recipe.around_update:
+    if not recipe.update_hooks:
         return updater(state, grads, transaction)
     results: list[State] = []
 
@@ -69,7 +69,7 @@ def _run_update_hooks(recipe: Recipe, transaction: StepTransaction, state: State
         results.append(updater(state, grads, transaction))
         return results[-1]
 
-    new = wrap(recipe.around_update, plain)(state, grads)
+    new = wrap(recipe.update_hooks, plain)(state, grads)
     return _undone_on_a_skip(grads.skipped, state, results, new)
 
 

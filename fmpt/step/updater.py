@@ -26,13 +26,13 @@ from fmpt.step.by_weight import ByWeightGroup
 from fmpt.step.grads import Grads, raw_sums
 from fmpt.step.groups import FusedGroup, UpdateBuffers, UpdateInputs
 from fmpt.step.transaction import StepTransaction
-from fmpt.step.transform import Hook
+from fmpt.step.transform import Write
 
 
 class Updater:
     """The update of one layout by one optimizer, which may be made of several."""
 
-    def __init__(self, layout: Layout, assignment: Assignment, write: Hook, pool: Pool, donate: bool) -> None:
+    def __init__(self, layout: Layout, assignment: Assignment, write: Write, pool: Pool, donate: bool) -> None:
         self.layout, self.pool, self.donate = layout, pool, donate
         self._slots, self._forms = assignment.slots, slots.forms(layout, assignment.slots)
         self._codecs = {key: [form.codec for form in forms] for key, forms in self._forms.items()}

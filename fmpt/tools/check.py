@@ -30,7 +30,7 @@ from fmpt.sharding.layout.layout import aligned
 from fmpt.state import State, conformed, layout_of, template_of
 from fmpt.step.metrics import loss_and_aux
 from fmpt.step.step import Step, recipe_of, variant
-from fmpt.step.transform import notes_of, wrap, wrappers
+from fmpt.step.transform import hooks_of, notes_of, wrap
 from fmpt.tools.precision import in_precision, with_exact_moments, without_tf32
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -81,7 +81,7 @@ def _check(step: Step, model: Any, batch: Any, args: tuple) -> Check:
         want = plain.gradient(_joined(batch) if isinstance(batch, batches.Microbatches) else batch)
         pieces = _pieces(step, batch)
         cause, split_error = plain.why_cutting_matters(pieces, want) if len(pieces) > 1 else ("none", 0.0)
-        if cause == "none" and wrappers(recipe_of(step).transforms, "regroup"):
+        if cause == "none" and hooks_of(recipe_of(step).transforms, "regroup"):
             cause, split_error = plain.why_cutting_matters(_pieces(step, batch, index), want)
             cause = "none" if cause == "none" else "padding"
     got, dtype, factor = _applied(step, index.model, batch, args, _norm(want))
@@ -245,7 +245,7 @@ def _applied(step: Step, model: Any, batch: Any, args: tuple, norm: float) -> tu
     momentum = new.opt_state["momentum_buffer"]
     found = {weight.name: whole.cpu() for bucket in layout.trainable for weight, whole in momentum.full_tensors(bucket)}
     built_in = [transform for transform in recipe_of(step).transforms if transform.depth < 0]
-    adjust = wrap(wrappers(built_in, "adjust"), lambda state, grads: grads)
+    adjust = wrap(hooks_of(built_in, "adjust"), lambda state, grads: grads)
     plain = replace(grads, factor=torch.ones_like(grads.factor), norm=torch.full_like(grads.norm, norm))
     return found, layout.policy.dtype, float(adjust(state, plain).factor)
 

@@ -22,7 +22,7 @@ from fmpt.state import State, layout_of, require_state
 from fmpt.step.call import current
 from fmpt.step.grads import raw_sums
 from fmpt.step.step import Step, recipe_of, variant
-from fmpt.step.transform import Hook, Transform, notes_of
+from fmpt.step.transform import Forward, Transform, notes_of
 from fmpt.tools.precision import INNERMOST, in_precision
 from fmpt.transforms.fuse.deferred import not_deferring
 
@@ -77,12 +77,12 @@ class Probe:
         self.faults: list[Fault] = []  # in the order in which they arose
         self.transform = Transform("fmpt.probe", depth=INNERMOST, forward=self._forward)
 
-    def _forward(self, inner: Hook, model: Any, microbatch: Any, *args: Any) -> Any:
+    def _forward(self, inner: Forward, model: Any, microbatch: Any, *args: Any) -> Any:
         call = current.get()
         trace = _Trace(call.microbatch, self.faults)
         for path, leaf in leaves(microbatch):
             trace.see(INPUT, path, _worst(leaf))
-        with trace.watching(call.bound[0].copy.index.modules):
+        with trace.watching(call.bound[0].runnable.index.modules):
             loss, aux = inner(model, microbatch, *args)
         trace.see(FORWARD, "loss_fn, after the model", 2 * bool(_worst(loss)))
         trace.watch_backward(loss)

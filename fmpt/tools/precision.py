@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
+from fmpt.model.index import ModelIndex
 from fmpt.runtime.scaler import Scaler
 from fmpt.sharding.layout.layout import Policy
 from fmpt.state import State
-from fmpt.step.transform import Hook, Transform
+from fmpt.step.transform import Init, MakePolicy, Transform
 
 INNERMOST = 1000
 
 
 def with_exact_moments() -> Transform:
-    def layout(inner: Hook, index: Any, policy: Policy) -> Policy:
+    def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
         return inner(index, replace(policy, moment_bits=32))
 
     return Transform("fmpt.with_exact_moments", depth=INNERMOST, layout=layout)
@@ -25,10 +26,10 @@ def with_exact_moments() -> Transform:
 def in_precision(dtype: torch.dtype) -> Transform:
     """Compute in `dtype`, which needs no loss scale."""
 
-    def layout(inner: Hook, index: Any, policy: Policy) -> Policy:
+    def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
         return inner(index, replace(policy, dtype=dtype, loss_scale=1.0, master_bits=None))
 
-    def init(inner: Hook, state: State) -> State:
+    def init(inner: Init, state: State) -> State:
         return inner(state.replace(scaler=Scaler.start(1, state.step.device)))
 
     return Transform("fmpt.in_precision", settings={"dtype": dtype}, depth=INNERMOST, layout=layout, init=init)

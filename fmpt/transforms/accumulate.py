@@ -4,7 +4,8 @@ from typing import Any
 
 from fmpt.errors import require_count
 from fmpt.runtime.batch import cut
-from fmpt.step.transform import Hook, Transform
+from fmpt.step.transform import Split, Transform
+from fmpt.transforms import Depth
 
 _MOST = 1 << 16
 
@@ -13,7 +14,7 @@ def accumulate(n: int) -> Transform:
     """Split each batch's rows into `n` microbatches, unevenly if need be. One call is still one update."""
     require_count("accum", n, most=_MOST)
 
-    def split(inner: Hook, batch: Any) -> list[Any]:
+    def split(inner: Split, batch: Any) -> list[Any]:
         return [piece for part in cut(batch, n, range(n)) for piece in inner(part)]
 
-    return Transform("accumulate", settings={"n": n}, depth=-60, split=split)
+    return Transform("accumulate", settings={"n": n}, depth=Depth.ACCUMULATE, split=split)

@@ -1,13 +1,14 @@
 """Compact storage: no weight is held twice, and moments take 8 bits."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from fmpt.errors import ConfigError, invalid
+from fmpt.model.index import ModelIndex
 from fmpt.sharding.layout.layout import Policy
-from fmpt.step.transform import Hook, Transform
+from fmpt.step.transform import MakePolicy, Transform
+from fmpt.transforms import Depth
 
 
 def compact(master: int = 24, moments: int = 8) -> Transform:
@@ -20,7 +21,7 @@ def compact(master: int = 24, moments: int = 8) -> Transform:
     if type(moments) is not int or moments not in (8, 32):
         raise invalid("moments", moments, "8 or 32 bits")
 
-    def layout(inner: Hook, index: Any, policy: Policy) -> Policy:
+    def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
         policy = inner(index, replace(policy, master_bits=master, moment_bits=moments))
         if policy.dtype == torch.float32 and policy.master_bits and (master, moments) != (32, 8):
             raise ConfigError(
@@ -29,4 +30,4 @@ def compact(master: int = 24, moments: int = 8) -> Transform:
             )
         return policy
 
-    return Transform("compact", settings={"master": master, "moments": moments}, depth=-45, layout=layout)
+    return Transform("compact", settings={"master": master, "moments": moments}, depth=Depth.COMPACT, layout=layout)

@@ -28,7 +28,8 @@ from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.runtime.scopes import patched
 from fmpt.sharding.collectives.split_weight import SplitWeight
 from fmpt.sharding.layout.layout import Policy
-from fmpt.step.transform import Hook, Transform
+from fmpt.step.transform import MakePolicy, RunBlock, Transform
+from fmpt.transforms import Depth
 from fmpt.transforms.tensor_parallel.pairs import is_in_a_pair
 from fmpt.transforms.tensor_parallel.plan import only_multiplies
 from fmpt.transforms.tensor_parallel.traced import TracedPart, whole_in_and_out
@@ -39,16 +40,16 @@ _VARIANTS = 128
 
 def compile_blocks() -> Transform:
     """Compile each repeated block. The loss scale and the rate are outside the blocks, so they never recompile."""
-    return Transform("compile", depth=-20, layout=_layout, block=_block)
+    return Transform("compile", depth=Depth.COMPILE, layout=_layout, block=_block)
 
 
-def _layout(inner: Hook, index: ModelIndex | None, policy: Policy) -> Policy:
+def _layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
     if index and not policy.blocks and not find_blocks(index):
         warnings.warn("compile=True found no repeated blocks in the model, so nothing is compiled.", stacklevel=2)
     return inner(index, policy)
 
 
-def _block(inner: Hook, block: Block, args: tuple, kwargs: dict) -> Any:
+def _block(inner: RunBlock, block: Block, args: tuple, kwargs: dict) -> Any:
     reseeds = drops_out_in_a_pair(block.module)
     compiled = block
     if not switches_autocast(block.module):

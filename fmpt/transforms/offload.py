@@ -2,26 +2,29 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fmpt.model.index import ModelIndex
 from fmpt.ops.operands import Coefficients, Rule, Update
 from fmpt.ops.stored import Encoded
 from fmpt.sharding.layout.layout import HOST, Policy
-from fmpt.step.transform import Hook, Transform
+from fmpt.step.transform import MakePolicy, Transform, Write
+from fmpt.transforms import Depth
 
 
 def offload() -> Transform:
     """Keep masters and moments in host memory. Copies to and from the GPU overlap the update."""
 
-    def layout(inner: Hook, index: Any, policy: Policy) -> Policy:
+    def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
         return inner(index, replace(policy, offload=True))
 
-    def write(inner: Hook, shards: Sequence[Update], rule: Rule, coefficients: Coefficients) -> Iterator[int]:
+    def write(inner: Write, updates: Iterable[Update], rule: Rule, coefficients: Coefficients) -> Iterator[int]:
+        shards = list(updates)
         down, up = _Lane(coefficients.factor.device), _Lane(coefficients.factor.device)
         staged: dict[int, Tensor] = {}
 
@@ -37,10 +40,12 @@ def offload() -> Transform:
                 yield shard._replace(params=staged[index], threads=_threads(coefficients.factor.device))
 
         for index in inner(on_host(), rule, Coefficients(*(column.to(HOST) for column in coefficients))):
-            up.copy(shards[index].params, staged.pop(index)).wait()
+            params = shards[index].params
+            assert params is not None
+            up.copy(params, staged.pop(index)).wait()
             yield index
 
-    return Transform("offload", depth=-40, layout=layout, write=write)
+    return Transform("offload", depth=Depth.OFFLOAD, layout=layout, write=write)
 
 
 def _fetched(lane: "_Lane", shard: Update) -> tuple[Update, Any]:

@@ -11,7 +11,8 @@ from fmpt.model.index import ModelIndex, dotted
 from fmpt.sharding.layout import four_bits
 from fmpt.sharding.layout.layout import Policy
 from fmpt.state import State, layout_of
-from fmpt.step.transform import Hook, Transform
+from fmpt.step.transform import Init, MakePolicy, Transform
+from fmpt.transforms import Depth
 
 
 def quantize(kind: str = "nf4") -> Transform:
@@ -22,12 +23,12 @@ def quantize(kind: str = "nf4") -> Transform:
     if not isinstance(kind, str) or kind not in four_bits.KINDS:
         raise invalid("quantize's kind", kind, '"nf4" or "fp4"')
 
-    def layout(inner: Hook, index: ModelIndex | None, policy: Policy) -> Policy:
+    def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
         if index:
             policy = replace(policy, quantized=dict.fromkeys(_linear_weights(index), kind))
         return inner(index, policy)
 
-    return Transform("quantize", settings={"kind": kind}, depth=-85, layout=layout, init=_init)
+    return Transform("quantize", settings={"kind": kind}, depth=Depth.QUANTIZE, layout=layout, init=_init)
 
 
 def _linear_weights(index: ModelIndex) -> list[str]:
@@ -41,7 +42,7 @@ def _linear_weights(index: ModelIndex) -> list[str]:
     return found
 
 
-def _init(inner: Hook, state: State) -> State:
+def _init(inner: Init, state: State) -> State:
     if not any(bucket.codec for bucket in layout_of(state).buckets):
         raise ConfigError(
             "quantize= found no frozen linear weight, and weights that are trained are never quantised. Put an adapter "

@@ -18,7 +18,8 @@ from fmpt.model.copying import VALUES, attributes_of, slots_of
 from fmpt.model.index import ModelIndex
 from fmpt.model.snapshots import Snapshot, snapshots_of
 from fmpt.sharding.layout.layout import Policy
-from fmpt.step.transform import Hook, Transform
+from fmpt.step.transform import MakePolicy, RunBlock, Transform
+from fmpt.transforms import Depth
 
 _CONTAINERS = {dict, OrderedDict, list, set, deque}
 _PLAIN = frozenset(VALUES)
@@ -32,7 +33,7 @@ def remat(blocks: Blocks = None) -> Transform:
     """
     require_blocks(blocks)
 
-    def layout(inner: Hook, index: ModelIndex | None, policy: Policy) -> Policy:
+    def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
         found = find_blocks(index, blocks) if index else ()
         if index and not found:
             warnings.warn(
@@ -40,7 +41,7 @@ def remat(blocks: Blocks = None) -> Transform:
             )
         return inner(index, replace(policy, blocks=found))
 
-    def block(inner: Hook, block: Block, args: tuple, kwargs: dict) -> Any:
+    def block(inner: RunBlock, block: Block, args: tuple, kwargs: dict) -> Any:
         if not torch.is_grad_enabled():
             return inner(block, args, kwargs)
         first, before, before_the_block = [(args, kwargs)], _snapshot((args, kwargs), {}), BlockSnapshot(block.module)
@@ -55,7 +56,7 @@ def remat(blocks: Blocks = None) -> Transform:
         return checkpoint(run, *[x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)], use_reentrant=False)
 
     settings = {} if blocks is None else {"blocks": blocks}
-    return Transform("remat", settings=settings, depth=-30, layout=layout, block=block)
+    return Transform("remat", settings=settings, depth=Depth.REMAT, layout=layout, block=block)
 
 
 def _snapshot(value: Any, memo: dict[int, Any]) -> Any:

@@ -1,8 +1,9 @@
 """`unpad`: a step's rows are regrouped by length, and each microbatch loses the padding that all its rows have."""
 
+import contextlib
 import itertools
 import re
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from fmpt.errors import BatchError, invalid, listing, require_flag
 from fmpt.model.huggingface import batches as their_names
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.batch import IGNORED, leaves, map_leaves, row_count
-from fmpt.step.transform import Hook, Transform, tell
+from fmpt.runtime.scopes import ProcessWide
+from fmpt.step.transform import Context, Regroup, RunInContext, Transform, tell
+from fmpt.transforms import Depth
 
 _MOST_PLACES = 256  # at which sorted rows may be parted
 Row = tuple[int, int, int]  # its length, its microbatch, and its number there
@@ -153,7 +156,7 @@ def unpad(mask: str = "attention_mask", *, along: Collection[str] = (), regroup:
 
     require_flag("regroup", regroup)
 
-    def cut_padding(inner: Hook, index: ModelIndex, microbatches: list[Any]) -> list[Any]:
+    def cut_padding(inner: Regroup, index: ModelIndex, microbatches: list[Any]) -> list[Any]:
         kinds: dict[Hashable, list[PaddedBatch]] = {}
         regrouped, has_a_decoder = [], their_names.has_a_decoder(index.roots.values())
         for piece in (PaddedBatch(batch, mask, along, has_a_decoder) for batch in microbatches):
@@ -172,8 +175,29 @@ def unpad(mask: str = "attention_mask", *, along: Collection[str] = (), regroup:
         settings["along"] = sorted(along)
     if not regroup:
         settings["regroup"] = False
-    transform = Transform("unpad", settings=settings, depth=-55, regroup=cut_padding)
+    transform = Transform("unpad", settings=settings, depth=Depth.UNPAD, regroup=cut_padding, context=_context)
     return transform
+
+
+def _context(inner: RunInContext, context: Context) -> None:
+    """From sm_90 on, torch prefers cuDNN's attention, which takes up to a second to plan for each new shape."""
+    with _without_cudnn_attention:
+        inner(context)
+
+
+@contextlib.contextmanager
+def _turning_cudnn_attention_off() -> Iterator[None]:
+    """The memory-efficient kernel takes over, which accepts any mask. A user who has turned that off keeps cuDNN."""
+    flags = torch.backends.cuda
+    before = flags.cudnn_sdp_enabled()
+    flags.enable_cudnn_sdp(before and not flags.mem_efficient_sdp_enabled())
+    try:
+        yield
+    finally:
+        flags.enable_cudnn_sdp(before)
+
+
+_without_cudnn_attention = ProcessWide(_turning_cudnn_attention_off)
 
 
 def _regrouped(pieces: list[PaddedBatch]) -> list[Any]:

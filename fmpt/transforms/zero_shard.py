@@ -13,7 +13,8 @@ from fmpt.model.blocks import Blocks, find_blocks, require_blocks
 from fmpt.model.index import ModelIndex
 from fmpt.sharding.collectives.reduce import GradientBucket
 from fmpt.sharding.layout.layout import SHARDABLE, Policy
-from fmpt.step.transform import Hook, Transform
+from fmpt.step.transform import Bind, MakePolicy, Reduce, Transform
+from fmpt.transforms import Depth
 
 
 def zero_shard(level: int, blocks: Blocks = None, *, within: int | None = None) -> Transform:
@@ -37,24 +38,24 @@ def zero_shard(level: int, blocks: Blocks = None, *, within: int | None = None) 
         require_count("within", within, most=MOST_RANKS)
         settings["within"] = within
     if level == 0:  # nothing is sharded, so every rank is a replica already
-        return Transform("zero_shard", settings=settings, depth=-70)
+        return Transform("zero_shard", settings=settings, depth=Depth.ZERO_SHARD)
 
-    def layout(inner: Hook, index: ModelIndex | None, policy: Policy) -> Policy:
+    def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
         if within is not None:
             policy = replace(policy, mesh=policy.mesh.with_shards(within))
         if index and level == 3:
             policy = replace(policy, units=find_blocks(index, blocks))
         return inner(index, policy.shard(SHARDABLE[level - 1]))
 
-    return Transform("zero_shard", settings=settings, depth=-70, layout=layout, bind=_bind, reduce=_reduce)
+    return Transform("zero_shard", settings=settings, depth=Depth.ZERO_SHARD, layout=layout, bind=_bind, reduce=_reduce)
 
 
-def _reduce(inner: Hook, bucket: GradientBucket) -> GradientBucket:
+def _reduce(inner: Reduce, bucket: GradientBucket) -> GradientBucket:
     """A rank updates only its share of the masters, so it needs only that share of the sum."""
     return inner(bucket.scattered())
 
 
-def _bind(inner: Hook, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
+def _bind(inner: Bind, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
     if values is None and "params" in binding.layout.sharded:
         values = list(itertools.chain(*binding.gathered(binding.layout.buckets).values()))
     return inner(binding, values)

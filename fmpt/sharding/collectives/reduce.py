@@ -83,14 +83,14 @@ class Reducer:
         if self.group.size > 1:
             sequencer.handlers[Kind.REDUCE] = self
 
-    def pause(self) -> None:
-        """At the end of a call that another will go on from."""
+    def settle(self) -> None:
+        """Wait for the reductions that are in flight, at the end of a batch."""
         if self.group.size > 1:
             or_hang_up(self.layout.mesh.world, lambda: self._settle(0))
 
-    def go_on_from(self, paused: "Reducer") -> None:
-        self.local, self._sums, self._in_shares = paused.local, paused._sums, paused._in_shares
-        self._scatter = paused._scatter
+    def go_on_from(self, earlier: "Reducer") -> None:
+        self.local, self._sums, self._in_shares = earlier.local, earlier._sums, earlier._in_shares
+        self._scatter = earlier._scatter
 
     def begin(self, last: bool) -> None:
         """Get ready for one microbatch's backward."""
@@ -131,12 +131,14 @@ class Reducer:
         return self._held(bucket, self._sums[bucket.index])
 
     def complete(self, sums: Flat) -> None:
-        """Once no rank has more to send. It allocates nothing. A rank that fails even so disconnects."""
+        """Finish the sums, once no rank has more to send and all has settled.
+
+        It allocates nothing. A rank that fails even so disconnects.
+        """
         if self.layout.mesh.ranks > 1:
             or_hang_up(self.layout.mesh.world, lambda: self._complete(sums))
 
     def _complete(self, sums: Flat) -> None:
-        self._settle(0)
         if "master" not in self.layout.sharded:
             for wait in [self.group.all_gather_into(self._sums[index]) for index in sorted(self._in_shares)]:
                 wait()

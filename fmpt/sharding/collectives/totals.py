@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -61,6 +62,17 @@ class Totals:
 
     def _issue_dummy(self) -> None:
         self.layout.mesh.world.sum(torch.zeros(self.size, dtype=torch.float64, device=self.layout.device))
+
+
+class Buffers(Protocol):
+    """A model's buffers on their way to all ranks."""
+
+    @property
+    def by_name(self) -> dict[str, Tensor]:
+        """Give the buffers, which are right once `broadcast` has run."""
+
+    def broadcast(self) -> None:
+        """Send and receive them, without allocating anything."""
 
 
 class SharedBuffers:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from fmpt.sharding.comm.mesh import STAGE, Mesh
 from fmpt.sharding.comm.sequencer import DONE, Kind, Op
 
 _MOST = 256  # orders kept. Under tensor parallelism each shape of batch has its own.
@@ -41,6 +42,10 @@ class RecordedOrders:
     def __init__(self) -> None:
         self._orders: dict[Hashable, Sequence[Op] | None] = {}
         self.version = 0  # equal on ranks that have learnt the same
+
+    def balance(self, mesh: Mesh) -> int:
+        """Give a number that adds up to 0 over all ranks, if those that share an order have recorded the same."""
+        return mesh.balance(self.version, *STAGE)
 
     def get(self, key: Hashable) -> Sequence[Op] | None:
         return self._orders.get(key)

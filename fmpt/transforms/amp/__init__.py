@@ -1,6 +1,5 @@
 """Mixed precision: 16-bit compute weights over fp32 masters, and the loss scale that fp16 needs."""
 
-import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,16 +13,15 @@ from fmpt._compat import forward_pre_hooks, own_parameters
 from fmpt.errors import ConfigError, require_count, require_number, shown
 from fmpt.model.huggingface import layers
 from fmpt.model.index import ModelIndex, dotted
-from fmpt.runtime.pool import Pool
+from fmpt.model.runnable import Prepare
 from fmpt.runtime.scaler import Scaler
-from fmpt.runtime.scopes import Scope, autocast
 from fmpt.sharding.layout.layout import Layout, Policy
 from fmpt.state import State, with_fields
 from fmpt.step.grads import Grads
-from fmpt.step.transform import Hook, Transform
-from fmpt.transforms.amp import cpu
-from fmpt.transforms.amp.regions import fp32_where_autocast_is_off, in_fp32
-from fmpt.transforms.amp.rules import autocast_rules
+from fmpt.step.transform import Init, MakePolicy, NextState, Transform
+from fmpt.transforms import Depth
+from fmpt.transforms.amp.context import in_compute_dtype
+from fmpt.transforms.amp.regions import in_fp32
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _LARGEST = 2.0**100  # leaves room in fp32 for the factors that the scale is multiplied by
@@ -59,15 +57,15 @@ def amp(
     dynamic = dtype == "fp16" and loss_scale is None
     first = float(init_scale if dynamic else loss_scale or 1)
 
-    def layout(inner: Hook, index: Any, policy: Policy) -> Policy:
+    def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
         if index:
             policy = replace(policy, fp32=fp32_weights(index, _DTYPES[dtype]))
         return inner(index, replace(policy, dtype=_DTYPES[dtype], loss_scale=None if dynamic else first))
 
-    def init(inner: Hook, state: State) -> State:
+    def init(inner: Init, state: State) -> State:
         return inner(state.replace(scaler=Scaler.start(first, state.step.device)))
 
-    def rescale(inner: Hook, state: State, grads: Grads) -> State:
+    def rescale(inner: NextState, state: State, grads: Grads) -> State:
         state = inner(state, grads)
         scale, clean, overflows, stuck = state.scaler
         overflowed = ~grads.finite
@@ -88,10 +86,19 @@ def amp(
         finish = rescale
     elif loss_scale is not None:
         settings["loss_scale"] = loss_scale
-    return Transform("amp", settings=settings, depth=-90, layout=layout, prepare=_prepare, init=init, finish=finish)
+    return Transform(
+        "amp",
+        settings=settings,
+        depth=Depth.AMP,
+        layout=layout,
+        prepare=_prepare,
+        context=in_compute_dtype,
+        init=init,
+        finish=finish,
+    )
 
 
-def _prepare(inner: Hook, model: Any, layout: Layout) -> Any:
+def _prepare(inner: Prepare, model: Any, layout: Layout) -> Any:
     if layout.policy.dtype == torch.float32:
         return inner(model, layout)
     index = ModelIndex(model)
@@ -123,21 +130,3 @@ def _fp32_modules(index: ModelIndex, dtype: torch.dtype) -> Iterator[nn.Module]:
     for module in index.modules.values():
         if isinstance(module, ParametrizationList):
             yield module
-
-
-def arithmetic(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Scope:
-    """The scope of both passes. It keeps 16-bit weights from costing accuracy, and has both devices compute alike."""
-    half = dtypes - {torch.float32}
-    if half:
-        return _in_16_bits(device, half, pool)
-    return autocast(device, torch.float32)
-
-
-@contextlib.contextmanager
-def _in_16_bits(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Iterator[None]:
-    with autocast(device, torch.float32), autocast_rules(device), contextlib.ExitStack() as stack:
-        stack.enter_context(fp32_where_autocast_is_off(device))
-        for dtype in dtypes:
-            if device.type == "cpu" and not cpu.has_units(dtype):
-                stack.enter_context(cpu.Widen(dtype, pool))
-        yield

@@ -19,7 +19,8 @@ from fmpt._compat import any_transform_is_on, has_storage, innermost_function_mo
 from fmpt.model.blocks import Block
 from fmpt.model.huggingface import layers
 from fmpt.model.index import ModelIndex
-from fmpt.step.transform import Hook, Transform, tell
+from fmpt.step.transform import Forward, RunBlock, Transform, tell
+from fmpt.transforms import Depth
 from fmpt.transforms.fuse.deferred import Deferred, Outcome, deferring, not_deferring
 from fmpt.transforms.fuse.formula import Formula
 
@@ -34,7 +35,7 @@ def fuse() -> Transform:
     A loss that reads them in another way gets the real ones. A warning and the step's reports then say so.
     """
 
-    def forward(inner: Hook, model: Any, *args: Any) -> Any:
+    def forward(inner: Forward, model: Any, *args: Any) -> Any:
         mode = Deferring(_class_counts(model))
         token = _mode.set(mode)
         try:
@@ -46,7 +47,7 @@ def fuse() -> Transform:
             tell(transform, note)
         return result
 
-    transform = Transform("fuse", depth=-35, forward=forward, block=_block)
+    transform = Transform("fuse", depth=Depth.FUSE, forward=forward, block=_block)
     return transform
 
 
@@ -58,7 +59,7 @@ def _class_counts(model: Any) -> frozenset[int]:
     return _counts[model]
 
 
-def _block(inner: Hook, block: Block, args: tuple, kwargs: dict) -> Any:
+def _block(inner: RunBlock, block: Block, args: tuple, kwargs: dict) -> Any:
     mode = _mode.get(None)
     if mode is None:  # the model's own recomputation, in backward
         return inner(block, args, kwargs)

@@ -12,9 +12,11 @@ from fmpt.model.binding import Binding
 from fmpt.model.blocks import Blocks, require_blocks
 from fmpt.model.index import ModelIndex
 from fmpt.sharding.layout.layout import Policy
-from fmpt.step.transform import Hook, Transform
+from fmpt.step.transform import Bind, MakePolicy, Transform
+from fmpt.transforms import Depth
 from fmpt.transforms.pipeline.placement import Cuts, place
 from fmpt.transforms.pipeline.remote import RemoteTensor
+from fmpt.transforms.pipeline.trace import run_in_stages
 
 
 def pipeline(mesh: DeviceMesh | int, cuts: Cuts = None, blocks: Blocks = None) -> Transform:
@@ -30,7 +32,7 @@ def pipeline(mesh: DeviceMesh | int, cuts: Cuts = None, blocks: Blocks = None) -
     if cuts is not None and not (is_listed and len(cuts) == stages - 1):
         raise invalid("cuts", cuts, f"a list of {stages - 1} block(s), by name or by number, one for each later stage")
 
-    def layout(inner: Hook, index: ModelIndex | None, policy: Policy) -> Policy:
+    def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
         policy = replace(policy, mesh=policy.mesh.with_stages(stages))
         if index is None or stages == 1:
             return inner(index, policy)
@@ -39,10 +41,11 @@ def pipeline(mesh: DeviceMesh | int, cuts: Cuts = None, blocks: Blocks = None) -
 
     settings: dict[str, Any] = {"stages": stages, "cuts": cuts, "blocks": blocks}
     settings = {name: value for name, value in settings.items() if value is not None}
-    return Transform("pipeline", settings=settings, depth=-75, layout=layout, bind=_bind)
+    schedule = run_in_stages if stages > 1 else None
+    return Transform("pipeline", settings=settings, depth=Depth.PIPELINE, layout=layout, bind=_bind, schedule=schedule)
 
 
-def _bind(inner: Hook, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
+def _bind(inner: Bind, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
     """A rank that runs the whole model, as in `apply`, borrows the other stages' weights. Else they are remote."""
     layout = binding.layout
     if layout.mesh.stages == 1:

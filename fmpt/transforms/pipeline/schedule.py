@@ -66,7 +66,8 @@ class OneForwardOneBackward(Schedule):
             missing.microbatch = microbatch.number
             raise
         if after is None:
-            return relay, passes.loss(microbatch, *result)
+            passes.count(microbatch, *result)
+            return relay, result[0]
         after.send(relay.reports, relay.to_send)
         return relay, None
 
@@ -95,8 +96,9 @@ class OneForwardOneBackward(Schedule):
 
 @contextlib.contextmanager
 def intercepted(passes: Passes) -> Iterator["_Gate"]:
-    gate, copy = _Gate(passes), passes.call.bound[0].copy
-    with blocks_through({name: copy.module(name) for name in passes.layout.policy.staged}, gate):
+    gate = _Gate(passes)
+    runnable = passes.call.bound[0].runnable
+    with blocks_through({name: runnable.module(name) for name in passes.layout.policy.staged}, gate):
         yield gate
 
 

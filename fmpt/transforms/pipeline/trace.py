@@ -1,8 +1,9 @@
 """Trace runs: every rank runs the whole loss once, and notes what each stage would read of the others."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, NoReturn, TypeVar
+import re
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,53 +11,71 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fmpt._compat import pytree, version, view_base
-from fmpt.errors import ModelError
+from fmpt.errors import ModelError, StateError
+from fmpt.runtime.batch import leaves
 from fmpt.sharding.layout.layout import Layout
 from fmpt.state import layout_of
-from fmpt.step.microbatches import BatchPlan, kind_of
-from fmpt.step.passes import Passes, Schedule
-from fmpt.step.recipe import Recipe
+from fmpt.step.microbatches import BatchPlan
+from fmpt.step.passes import Job, Passes, Schedule
+from fmpt.step.transform import RunPasses
 from fmpt.transforms.pipeline.remote import Missing, decides, is_continuous, operands
 from fmpt.transforms.pipeline.route import BlockCall, Route
 from fmpt.transforms.pipeline.schedule import OneForwardOneBackward, intercepted
 
-P = TypeVar("P", bound=Passes)
 _ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}  # for kernels that are not deterministic
 _OTHERWISE = "Or use zero=3 in the place of pp."
 
 
-def run(recipe: Recipe, name: str, plan: BatchPlan, training: bool, make: Callable[[Schedule], P]) -> P:
-    """Gives the passes that `make` has made, once they have run."""
-    mesh = layout_of(plan.states[0]).mesh
-    if mesh.stages == 1:
-        return _ran(make(Schedule()))
-    route = recipe.fitted(plan.states[0]).routes[training]
-    if plan.is_new:
-        _Tracer(recipe, name, plan, route, training, 0).prove()
-        route.traced.add(kind_of(plan.microbatches, plan.args))
+def run_in_stages(inner: RunPasses, job: Job) -> Passes:
+    """The pipeline's `schedule` hook: traces a kind of batch that is new, and then runs the job as 1F1B."""
+    plan = job.plan
+    world = layout_of(plan.states[0]).mesh.world
+    _refuse_staged_arguments(plan)
+    route = job.recipe.fitted(plan.states[0]).observed.setdefault((Route, job.training), Route())
+    kind = _kind_of(plan)
+    if world.all_reduce_host(is_new=kind is not None and kind not in route.traced).any("is_new"):
+        _Tracer(inner, job, route, 0).prove()
+        route.traced.add(kind)
     while True:
         try:
-            return _ran(make(OneForwardOneBackward(route)))
-        except Missing as missing:  # on all ranks. A step is pure, so it can start again.
-            known, number, message = route.knowledge, missing.microbatch, str(missing)
-        _Tracer(recipe, name, plan, route, training, number).whole()
-        if not mesh.world.all_reduce_host(has_learnt=route.knowledge != known).any("has_learnt"):
+            return inner(job._replace(schedule=OneForwardOneBackward(route)))
+        except Missing as missing:  # on all ranks. No state has changed yet, so the passes can start again.
+            number = missing.microbatch
+            message = str(missing)
+        known = route.knowledge
+        _Tracer(inner, job, route, number).whole()
+        if not world.all_reduce_host(has_learnt=route.knowledge != known).any("has_learnt"):
             raise ModelError(message)
 
 
-def _ran(passes: P) -> P:
-    passes.run()
-    return passes
+def _refuse_staged_arguments(plan: BatchPlan) -> None:
+    if any(layout_of(state).mesh.stages > 1 for state in plan.states[1:]):
+        raise StateError(
+            "A state among the arguments is laid out as a pipeline, and only the one being stepped can be. Make it "
+            "with a step that has neither pp, tp nor zero=3."
+        )
+
+
+def _kind_of(plan: BatchPlan) -> Hashable:
+    """Equal for calls that should take one path. It has the batch's keys and flags, and which arguments are zero."""
+    if not plan.microbatches:
+        return None
+    found = leaves(plan.microbatches[0].batch)
+    keys = frozenset((re.sub(r"\[\d+\]", "", path), leaf is True, leaf is None) for path, leaf in found)
+    return keys, *(bool(arg) if isinstance(arg, int | float | None) else True for arg in plan.args)
 
 
 class _Tracer:
     """Forward passes over the microbatch of that `number`, or else over the first."""
 
-    def __init__(self, recipe: Recipe, name: str, plan: BatchPlan, route: Route, training: bool, number: int) -> None:
-        self.recipe, self.name, self.route, self.training = recipe, name, route, training
+    def __init__(self, inner: RunPasses, job: Job, route: Route, number: int) -> None:
+        self.inner = inner
+        self.route = route
+        plan = job.plan
         self.layout = layout_of(plan.states[0])
         sample = [each for each in plan.microbatches if each.number == number] or plan.microbatches[:1]
-        self.plan = plan._replace(microbatches=sample, fewest=min(plan.fewest, 1), most=1)
+        plan = plan._replace(microbatches=sample, fewest=min(plan.fewest, 1), most=1)
+        self.job = job._replace(plan=plan, accumulation=None)
 
     def whole(self) -> float:
         """Adds to the route. Gives the loss."""
@@ -82,9 +101,9 @@ class _Tracer:
             )
 
     def _run(self, schedule: Schedule) -> Passes:
-        plan = self.plan._replace(key=(self.plan.key, isinstance(schedule, OneForwardOneBackward)))
+        plan = self.job.plan._replace(key=(self.job.plan.key, isinstance(schedule, OneForwardOneBackward)))
         with torch.compiler.set_stance("force_eager"):  # a trace must see each operator
-            return _ran(Passes(self.recipe, self.name, plan, schedule, self.training))
+            return self.inner(self.job._replace(plan=plan, schedule=schedule))
 
     def _differ(self, first: float, second: float) -> bool:
         return not math.isclose(first, second, rel_tol=_ROUNDING[self.layout.policy.dtype])
@@ -234,4 +253,4 @@ class TraceRun(Schedule):
                 with trace, gate.open_to(trace.block):
                     result = passes.forward(microbatch)
                 trace.end(result)
-                passes.loss(microbatch, *result)
+                passes.count(microbatch, *result)

@@ -13,11 +13,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from fmpt.errors import MOST_RANKS, ConfigError, require_count, shown
 from fmpt.model.binding import Binding
 from fmpt.model.index import ModelIndex
+from fmpt.model.runnable import Prepare
 from fmpt.sharding.collectives.grid import Grid
 from fmpt.sharding.collectives.split_weight import SplitWeight
 from fmpt.sharding.layout import split
 from fmpt.sharding.layout.layout import Layout, Policy
-from fmpt.step.transform import Hook, Transform
+from fmpt.step.transform import Bind, MakePolicy, Transform
+from fmpt.transforms import Depth
 from fmpt.transforms.tensor_parallel.plan import layer_roles, parse_plan, splits_and_pairs
 
 
@@ -39,7 +41,7 @@ def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str,
     grid = (side, side) if mode == "2d" else (1, size)
     given = parse_plan(plan)
 
-    def layout(inner: Hook, index: ModelIndex | None, policy: Policy) -> Policy:
+    def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
         ours = policy.mesh.with_grid(*grid)
         if index is None or size == 1:
             return inner(index, replace(policy, mesh=ours))
@@ -54,10 +56,12 @@ def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str,
     settings: dict[str, Any] = {"size": size, "mode": mode}
     if plan:
         settings["plan"] = dict(plan)
-    return Transform("tensor_parallel", settings=settings, depth=-80, layout=layout, prepare=_prepare, bind=_bind)
+    return Transform(
+        "tensor_parallel", settings=settings, depth=Depth.TENSOR_PARALLEL, layout=layout, prepare=_prepare, bind=_bind
+    )
 
 
-def _prepare(inner: Hook, model: Any, layout: Layout) -> Any:
+def _prepare(inner: Prepare, model: Any, layout: Layout) -> Any:
     """Between a column layer and its row layer, activations stay split."""
     modules = ModelIndex(model).modules
     for pair in layout.policy.pairs:
@@ -65,7 +69,7 @@ def _prepare(inner: Hook, model: Any, layout: Layout) -> Any:
     return inner(model, layout)
 
 
-def _bind(inner: Hook, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
+def _bind(inner: Bind, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
     """The model sees each split weight as a whole one, which multiplies in parallel and is gathered for other uses."""
     weights = inner(binding, values)
     grid = Grid(binding.layout.mesh, binding.collectives.sequencer)

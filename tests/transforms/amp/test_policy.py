@@ -5,7 +5,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fmpt.runtime.pool import Pool
 from fmpt.runtime.scopes import autocast
-from fmpt.transforms.amp import arithmetic, cpu
+from fmpt.transforms.amp import cpu
+from fmpt.transforms.amp.context import half_arithmetic
 
 CPU = torch.device("cpu")
 
@@ -14,7 +15,7 @@ CPU = torch.device("cpu")
 def test_cpu_follows_the_cuda_policy_only_inside_a_step(dtype):
     x = torch.full((4, 4), 300.0, dtype=dtype)
     ops = [torch.sum, lambda x: x.sum(0), lambda x: x.softmax(0), lambda x: x**2, torch.exp, torch.norm]
-    with arithmetic(CPU, {dtype}, Pool()), autocast(CPU, dtype):
+    with half_arithmetic(CPU, {dtype}, Pool()), autocast(CPU, dtype):
         assert {op(x).dtype for op in ops} == {torch.float32}
         assert F.layer_norm(x.float(), (4,), x[0], x[0]).dtype == torch.float32
         assert (x.float() @ x.float()).dtype == dtype
