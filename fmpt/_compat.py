@@ -326,7 +326,6 @@ def has_avx512_without_bf16() -> bool:
 # The dispatcher
 
 AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
-BACKEND_SELECT = torch._C.DispatchKey.BackendSelect  # every operator passes it, just before its kernel
 
 
 def aten_operator(name: str) -> Any:
@@ -340,17 +339,6 @@ def has_kernel(name: str, key: Any) -> bool:
 
 def without_key(key: Any) -> AbstractContextManager:
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
-
-
-def random_operators() -> list[str]:
-    """The names of the operators that draw random numbers themselves."""
-    names = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
-    found = []
-    for name in names:
-        op = aten_operator(name)
-        if torch.Tag.nondeterministic_seeded in op.tags and not _is_composite(op):
-            found.append(name)
-    return found
 
 
 def pass_through(op: Any, key: Any, keys: Any, args: tuple, kwargs: dict) -> Any:

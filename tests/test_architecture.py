@@ -95,7 +95,7 @@ def own_names(tree):
 
 
 def test_no_module_uses_a_private_name_of_another_or_of_torch():
-    of_named_tuples_and_python = {"_replace", "_asdict", "_make", "_exit"}
+    of_named_tuples_and_python = {"_replace", "_asdict", "_make", "_exit", "_current_frames"}
     for module, path in FILES.items():
         tree = ast.parse(path.read_text())
         used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}

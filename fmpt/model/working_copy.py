@@ -23,6 +23,7 @@ from fmpt.model.template import Template
 from fmpt.runtime import rng
 from fmpt.runtime.lazy.source import Source, changed_in_place
 from fmpt.runtime.lazy.tensor import LazyTensor
+from fmpt.runtime.scopes import Scope
 from fmpt.sharding.layout.layout import Layout
 
 
@@ -103,7 +104,7 @@ class WorkingCopy(Runnable):
         for attributes, mode in zip(self._modules, modes, strict=True):
             attributes["training"] = mode
 
-    def random_numbers(self) -> rng.borrowed:
+    def random_numbers(self) -> Scope:
         return rng.borrowed(self._device)
 
     def buffers(self) -> dict[str, Any]:

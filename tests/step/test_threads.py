@@ -1,6 +1,7 @@
-"""Threads step at once, each with its own random stream, and a thread that does not use fmpt notices nothing."""
+"""Threads take turns to step, each with its own random stream, and a thread that does not use fmpt notices nothing."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fmpt
+from fmpt.runtime import rng
 from tests import models
 from tests.laws.test_unusual_models import Checkpointed
 from tests.oracle import same_bits
@@ -17,17 +19,18 @@ from tests.programs import LIMIT
 
 @pytest.mark.any_device
 @pytest.mark.parametrize("settings", [{}, {"amp": "bf16", "remat": True, "accum": 2}], ids=str)
-def test_steps_that_overlap_give_the_bits_that_they_give_alone(settings):
-    def loss_fn(model, batch, meet):
+def test_steps_in_several_threads_give_the_bits_that_they_give_alone(settings):
+    def loss_fn(model, batch):
         x = batch["x"]
         for _ in range(3):
-            meet()
+            time.sleep(0.001)  # so that another thread would get in
             x = F.dropout(x, 0.1) + torch.randn_like(x) / 10
         return models.mse(model, {**batch, "x": x})
 
     def train(state, meet):
         for batch in models.points():
-            state, _ = step(state, batch, meet)
+            meet()
+            state, _ = step(state, batch)
         return state
 
     step = fmpt.build_step(loss_fn, **settings)
@@ -38,7 +41,25 @@ def test_steps_that_overlap_give_the_bits_that_they_give_alone(settings):
         together = list(threads.map(train, starts, [barrier.wait] * len(starts)))
     assert same_bits(together, [train(state, int) for state in starts])
     assert not same_bits(together[0].master, together[2].master)
-    assert torch.equal(torch.get_rng_state(), outside) and torch.random.default_generator is torch.default_generator
+    assert torch.equal(torch.get_rng_state(), outside)
+
+
+def test_a_loss_that_waits_for_a_step_in_another_thread_gets_an_error_and_a_slow_one_does_not(monkeypatch):
+    def waits(model, batch):
+        return models.mse(model, batch) + threads.submit(plain.evaluate, state, batch).result().loss
+
+    def is_slow(model, batch):
+        others.append(threads.submit(plain, state, batch))
+        time.sleep(10 * rng.PATIENCE)
+        return models.mse(model, batch)
+
+    monkeypatch.setattr(rng, "PATIENCE", 0.02)
+    plain, (batch,), others = fmpt.build_step(models.mse), models.points(1), []
+    state = plain.init(models.mlp())
+    with ThreadPoolExecutor(1) as threads:
+        with pytest.raises(fmpt.ConfigError, match="Threads take turns"):
+            fmpt.build_step(waits)(state, batch)
+        assert same_bits(fmpt.build_step(is_slow)(state, batch)[0], others[0].result()[0])
 
 
 def test_another_threads_autocast_and_model_are_as_ever_while_steps_come_and_go():
