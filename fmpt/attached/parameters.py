@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import optree
 import torch
 from torch import Tensor, nn
 
@@ -18,62 +17,61 @@ from fmpt.attached.live_model import LiveModel
 from fmpt.checkpoint.whole import FullTensors
 from fmpt.errors import ModelError
 from fmpt.model.bitsandbytes import Quantized
-from fmpt.model.guards import HARMLESS
+from fmpt.model.guards import ParameterProxy
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.interrupts import uninterrupted
 from fmpt.runtime.lazy.source import Source
 from fmpt.runtime.lazy.tensor import LazyTensor
+from fmpt.runtime.metadata import AUTOGRAD, METADATA, name_of
 from fmpt.sharding.layout.layout import HOST
 from fmpt.state import State, layout_of, template_of
 
-_OF_THE_PARAMETER = HARMLESS | {
-    "grad",
-    "grad_fn",
-    "retains_grad",
-    "requires_grad_",
-    "is_sparse",
-    "itemsize",
-    "nelement",
-}
 _MOVES = {"to", "cpu", "cuda", "float", "half", "bfloat16"}
 _GATHERED = (
     "`with attached.whole_weights():`. That is trainer.strategy.attached in Lightning, and else trainer.attached."
 )
 
 
-class ParameterProxy(nn.Parameter):
-    """Inside a call it stands for the call's weight. Outside, it can be read and written if this rank has it whole."""
+class AttachedParameter(ParameterProxy):
+    """A weight of an attached model. Outside a call it can be read and written, if this rank has it whole."""
 
+    answers = METADATA | AUTOGRAD
     fmpt_name: str
-    fmpt_weights: Any
+    fmpt_weights: "AttachedWeights"
+
+    def resolved(self) -> Tensor:
+        """Give the call's weight inside a call, and a view of the state's outside."""
+        if self.fmpt_weights.is_in_a_call:
+            return self.fmpt_weights.live.bound[self.fmpt_name]
+        return writable(self)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        is_property = function.__name__ in ("__get__", "__set__")
-        asked = getattr(function.__self__ if is_property else function, "__name__", "")
-        with as_plain_tensors():
-            if asked in _OF_THE_PARAMETER:
-                return function(*args, **kwargs)
-            if asked in _MOVES and type(args[0]) is ParameterProxy and function(*args, **kwargs) is args[0]:
-                return args[0]
-        if function.__name__ == "__set__":
-            return _refuse_other_data(*args)
-        if asked == "copy_" and type(args[0]) is ParameterProxy and not args[0].fmpt_weights.is_in_a_call:
-            return _overwritten(*args, **kwargs)
+        asked = name_of(function)
         if asked == "_has_compatible_shallow_copy_type":
             return True
-        if asked.startswith("register_") and not args[0].fmpt_weights.is_in_a_call:
+        if asked in cls.answers or not args or type(args[0]) is not cls:
+            return super().__torch_function__(function, types, args, kwargs)
+        parameter = args[0]
+        if asked == "__set__":
+            return _set(function, *args)
+        with as_plain_tensors():
+            if asked in _MOVES and function(*args, **kwargs) is parameter:
+                return parameter
+        if asked == "copy_" and not parameter.fmpt_weights.is_in_a_call:
+            return _overwritten(*args, **kwargs)
+        if asked.startswith("register_") and not parameter.fmpt_weights.is_in_a_call:
             raise ModelError(
-                f"A gradient hook was put on {args[0].fmpt_name} between steps, and would never run. Register it "
+                f"A gradient hook was put on {parameter.fmpt_name} between steps, and would never run. Register it "
                 "inside the training step, or leave out what watches gradients."
             )
-        resolved, kwargs = optree.tree_map(_resolved, (args, kwargs))
+        resolved = parameter.resolved()
         if asked == "data":
-            return resolved[0].data
-        result = function(*resolved, **kwargs)
-        if args and type(result) is Writable and result is resolved[0]:  # `module.weight *= 2` assigns it
-            return args[0]
+            return resolved.data
+        result = super().__torch_function__(function, types, (resolved, *args[1:]), kwargs)
+        if type(result) is Writable and result is resolved:  # `module.weight *= 2` assigns it
+            return parameter
         return result
 
     def __deepcopy__(self, memo: dict) -> Any:
@@ -86,7 +84,7 @@ class ParameterProxy(nn.Parameter):
 class Writable(LazyTensor):
     """A view of `parameter` between steps."""
 
-    parameter: ParameterProxy
+    parameter: AttachedParameter
 
     def view_as_described(self, like: Tensor) -> "Writable":
         return writable(self.parameter, like)
@@ -106,7 +104,7 @@ class Writable(LazyTensor):
         return self.values().clone().__reduce_ex__(protocol)
 
 
-def writable(parameter: ParameterProxy, like: Tensor | None = None) -> Writable:
+def writable(parameter: AttachedParameter, like: Tensor | None = None) -> Writable:
     if like is None:
         like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
     read = functools.partial(parameter.fmpt_weights.values, parameter)
@@ -115,7 +113,7 @@ def writable(parameter: ParameterProxy, like: Tensor | None = None) -> Writable:
     return view
 
 
-def _overwritten(parameter: ParameterProxy, other: Tensor, non_blocking: bool = False) -> ParameterProxy:
+def _overwritten(parameter: AttachedParameter, other: Tensor, non_blocking: bool = False) -> AttachedParameter:
     """This needs none of the old values, so it works in every layout."""
     values = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
     with torch.no_grad():
@@ -123,7 +121,16 @@ def _overwritten(parameter: ParameterProxy, other: Tensor, non_blocking: bool = 
     return parameter
 
 
-def _refuse_other_data(parameter: ParameterProxy, data: Any) -> None:
+def _set(setter: Any, parameter: AttachedParameter, value: Any) -> None:
+    """`requires_grad` and `grad` are the parameter's own. Its `data` is the state's."""
+    if setter.__self__.__name__ not in AttachedParameter.answers:
+        _refuse_other_data(parameter, value)
+        return
+    with as_plain_tensors():
+        setter(parameter, value)
+
+
+def _refuse_other_data(parameter: AttachedParameter, data: Any) -> None:
     """`Module.to` assigns a weight that stays where it is to itself, and so does `weight.data *= 2`."""
     is_own_view = type(data) is Writable and data.parameter is parameter
     if data is parameter or (is_own_view and data.shape == parameter.shape and data.is_contiguous()):
@@ -134,11 +141,7 @@ def _refuse_other_data(parameter: ParameterProxy, data: Any) -> None:
     )
 
 
-def _resolved(value: Any) -> Any:
-    return value.fmpt_weights.resolve(value) if type(value) is ParameterProxy else value
-
-
-def values_of(parameter: ParameterProxy) -> Tensor:
+def values_of(parameter: AttachedParameter) -> Tensor:
     return parameter.fmpt_weights.values(parameter)
 
 
@@ -161,8 +164,8 @@ def on_the_disk(values: Tensor) -> Tensor:
         return torch.from_file(file.name, shared=False, size=values.numel(), dtype=values.dtype).view(values.shape)
 
 
-def proxies_in(module: nn.Module) -> Iterator[tuple[str, ParameterProxy]]:
-    return ((key, weight) for key, weight in own_parameters(module).items() if type(weight) is ParameterProxy)
+def proxies_in(module: nn.Module) -> Iterator[tuple[str, AttachedParameter]]:
+    return ((key, weight) for key, weight in own_parameters(module).items() if type(weight) is AttachedParameter)
 
 
 def fill_state_dict(module: nn.Module, found: dict[str, Any], prefix: str, metadata: object) -> None:
@@ -199,7 +202,7 @@ class AttachedWeights:
             codes = live.model.get_parameter(name)
             codes.data = codes.data.to(HOST)
         for name, parameter in self.parameters.items():
-            parameter.__class__, parameter.fmpt_name, parameter.fmpt_weights = ParameterProxy, name, self
+            parameter.__class__, parameter.fmpt_name, parameter.fmpt_weights = AttachedParameter, name, self
         owners = {ref.module for ref in index.weight_refs()}
         self._hooks = [module.register_state_dict_post_hook(fill_state_dict) for module in owners]
 
@@ -226,12 +229,7 @@ class AttachedWeights:
         for ref in self._buffer_refs:
             own_buffers(ref.module)[ref.key] = buffers[first_names[ref.name]]
 
-    def resolve(self, parameter: ParameterProxy) -> Tensor:
-        if self.is_in_a_call:
-            return self.live.bound[parameter.fmpt_name]
-        return writable(parameter)
-
-    def values(self, parameter: ParameterProxy) -> Tensor:
+    def values(self, parameter: AttachedParameter) -> Tensor:
         """Perhaps a view of the state."""
         values = self._at_hand(parameter.fmpt_name)
         if values is None:
@@ -241,7 +239,7 @@ class AttachedWeights:
             )
         return values.to(parameter.device, parameter.dtype)
 
-    def to_save(self, parameter: ParameterProxy) -> Tensor | None:
+    def to_save(self, parameter: AttachedParameter) -> Tensor | None:
         """Tied names get one tensor, and what will change is copied. What is in host memory stays there, to fit."""
         state, name = self._current(), parameter.fmpt_name
         if name not in self._handed_out and (values := self._at_hand(name)) is not None:
@@ -259,7 +257,7 @@ class AttachedWeights:
                 self.write(name, values)
 
     @contextlib.contextmanager
-    def editing(self, parameter: ParameterProxy) -> Iterator[None]:
+    def editing(self, parameter: AttachedParameter) -> Iterator[None]:
         """Inside, `values` gives a copy to write to, which then becomes the weight."""
         name = parameter.fmpt_name
         if name in self._edited:  # an operator writes to two views of it

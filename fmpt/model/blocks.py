@@ -13,7 +13,7 @@ from fmpt._compat import own_children, own_parameters
 from fmpt.errors import ConfigError, invalid, listing, suggestion
 from fmpt.model.huggingface import layers as their_layers
 from fmpt.model.index import ModelIndex, dotted
-from fmpt.runtime.scopes import NOTHING, Scope, patched
+from fmpt.runtime.scopes import NOTHING, Scope, wrap_forward
 
 Blocks = str | type | Sequence[str | type] | None
 OUTSIDE = ""  # in the place of a block's name: all that is in no block
@@ -39,13 +39,14 @@ def _diverted(modules: Mapping[str, nn.Module], hook: Callable[..., Any]) -> Ite
     once_each = {module: name for name, module in modules.items()}
     with contextlib.ExitStack() as stack:
         for module, name in once_each.items():
-            through = functools.partial(_through, hook, Block(name, module, module.forward))
-            stack.enter_context(patched(vars(module), {"forward": through}))
+            stack.callback(wrap_forward(module, functools.partial(_through, hook, name, module)))
         yield
 
 
-def _through(hook: Callable[..., Any], block: Block, /, *args: Any, **kwargs: Any) -> Any:
-    return hook(block, args, kwargs)
+def _through(
+    hook: Callable[..., Any], name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return hook(Block(name, module, forward), args, kwargs)
 
 
 def matches(name: str, pattern: str) -> bool:

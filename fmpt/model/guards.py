@@ -8,36 +8,79 @@ import contextvars
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import optree
 from torch import Tensor, nn
 
 from fmpt._compat import as_plain_tensors
 from fmpt.errors import LossError
+from fmpt.runtime.metadata import METADATA, name_of
 
 Originals = Mapping[str, "weakref.ref[Tensor]"]
 
-# What may be asked of such a weight, as `model.device` and `model.dtype` do.
-HARMLESS = {"device", "dtype", "layout", "shape", "ndim", "requires_grad", "is_cuda", "is_cpu", "is_meta", "is_leaf"}
-HARMLESS |= {"size", "dim", "numel", "element_size", "is_floating_point", "is_complex", "__len__"}
 
 _forbidden: contextvars.ContextVar[Sequence[Originals]] = contextvars.ContextVar("fmpt_originals", default=())
 # During a call: gives the weight that a key stands for, if the call has it.
 current_weight: contextvars.ContextVar[Callable[[Any], Tensor | None]] = contextvars.ContextVar("fmpt_weights")
 
 
-class Guarded(nn.Parameter):
-    """The class that the caller's weights have while any call runs. Outside a call they behave as ever."""
+class ParameterProxy(nn.Parameter):
+    """A parameter that is resolved by its name whenever an operator reads it. A subclass says to what."""
+
+    answers: ClassVar[frozenset[str]] = frozenset()  # what may be asked of it without resolving it
+
+    def resolved(self) -> Tensor:
+        """Give the tensor that this stands for now, which may be itself."""
+        raise NotImplementedError
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        asked = function.__self__ if function.__name__ == "__get__" else function
-        if _forbidden.get() and getattr(asked, "__name__", "") not in HARMLESS:
-            for value in optree.tree_leaves((args, kwargs)):
-                _refuse(value)
+        kwargs = kwargs or {}
+        if name_of(function) not in cls.answers:
+            args, kwargs = optree.tree_map(_resolved, (args, kwargs))
+            if cls not in map(type, optree.tree_leaves((args, kwargs))):
+                return function(*args, **kwargs)
         with as_plain_tensors():
-            return function(*args, **(kwargs or {}))
+            return function(*args, **kwargs)
+
+
+def _resolved(value: Any) -> Any:
+    if issubclass(type(value), ParameterProxy):
+        return value.resolved()
+    return value
+
+
+class CallersParameter(ParameterProxy):
+    """The class that the caller's own weights have while any call runs. Outside a call they behave as ever."""
+
+    answers = METADATA | {"is_leaf"}  # as `model.device` and `model.dtype` ask
+
+    def resolved(self) -> Tensor:
+        """Raise inside a call, in which this weight is out of date."""
+        for originals in _forbidden.get():
+            for name, reference in originals.items():
+                if reference() is self:
+                    raise _used(name)
+        return self
+
+
+class StaleParameter(ParameterProxy):
+    """A parameter that has outlived its call."""
+
+    key: Hashable
+
+    def resolved(self) -> Tensor:
+        """Give the weight of its name in the call that is running, if there is one. Elsewhere it keeps its values."""
+        find = current_weight.get(None)
+        found = find(self.key) if find else None
+        return self if found is None else found
+
+
+def mark_stale(parameter: Any, key: Hashable) -> None:
+    """Have later calls resolve `parameter` by `key`."""
+    parameter.__class__ = StaleParameter
+    parameter.key = key
 
 
 class OutOfReach:
@@ -56,9 +99,9 @@ class OutOfReach:
             for originals in self.models:
                 for reference in originals.values():
                     weight = reference()
-                    if weight is not None and type(weight) is not Guarded:
+                    if weight is not None and type(weight) is not CallersParameter:
                         self._guarded.append((weight, type(weight)))
-                        weight.__class__ = Guarded
+                        weight.__class__ = CallersParameter
         self._token = _forbidden.set(self.models)
 
     def __exit__(self, *error: object) -> None:
@@ -86,44 +129,12 @@ def refuse_in_graph(loss: Tensor, originals: Originals) -> None:
             raise _used(name)
 
 
-def _refuse(value: Any) -> None:
-    if type(value) is Guarded:
-        for originals in _forbidden.get():
-            for name, reference in originals.items():
-                if reference() is value:
-                    raise _used(name)
-
-
 def _used(name: str) -> LossError:
     return LossError(
         f"The call used {name} of the model that was given to step.init, which is not trained. Use the model that "
         "your function receives as its first argument, not a global one or one held by a closure. To use the first "
         "weights as a reference, pass the first state as a further argument."
     )
-
-
-class Stale(nn.Parameter):
-    key: Hashable
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        args, kwargs = optree.tree_map(_current, (args, kwargs or {}))
-        if not any(type(leaf) is Stale for leaf in optree.tree_leaves((args, kwargs))):
-            return function(*args, **kwargs)
-        with as_plain_tensors():
-            return function(*args, **kwargs)
-
-
-def mark_stale(parameter: Any, key: Hashable) -> None:
-    parameter.__class__, parameter.key = Stale, key
-
-
-def _current(value: Any) -> Any:
-    find = current_weight.get(None)
-    if type(value) is not Stale or find is None:
-        return value
-    found = find(value.key)
-    return value if found is None else found
 
 
 def nodes_behind(loss: Tensor) -> Iterator[Any]:

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from fmpt._compat import accumulation_hooks, forward_pre_hooks, has_gradient_hooks, view_base
 from fmpt.errors import ModelError
 from fmpt.model.bitsandbytes import Quantized
-from fmpt.model.guards import Guarded
+from fmpt.model.guards import CallersParameter
 from fmpt.model.index import ModelIndex, dotted
 
-_PLAIN = Tensor, nn.Parameter, Guarded, Quantized
+_PLAIN = Tensor, nn.Parameter, CallersParameter, Quantized
 
 
 def check_model(index: ModelIndex) -> None:

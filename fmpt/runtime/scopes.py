@@ -4,11 +4,13 @@ Each is free where there is nothing to change, which a small model notices.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.profiler import record_function
 
 from fmpt._compat import any_autocast_is_on, profiler_is_on
@@ -69,6 +71,20 @@ def patched(owner: dict[str, Any], changes: Mapping[str, Any]) -> Iterator[None]
         for key in changes.keys() - before.keys():
             owner.pop(key, None)
         owner.update(before)
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Send a module's forward through `wrapper(forward, *args, **kwargs)`. Gives a function that undoes that."""
+    attributes = vars(module)
+    earlier = attributes.get("forward")
+    attributes["forward"] = functools.partial(wrapper, module.forward)
+
+    def undo() -> None:
+        attributes.pop("forward", None)
+        if earlier is not None:
+            attributes["forward"] = earlier
+
+    return undo
 
 
 class ProcessWide:

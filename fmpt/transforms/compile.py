@@ -25,12 +25,12 @@ from fmpt.model.index import ModelIndex
 from fmpt.runtime.functions import keeps_none
 from fmpt.runtime.lazy.source import changed_in_place
 from fmpt.runtime.lazy.tensor import LazyTensor
-from fmpt.runtime.scopes import patched
+from fmpt.runtime.scopes import patched, wrap_forward
 from fmpt.sharding.collectives.split_weight import SplitWeight
 from fmpt.sharding.layout.layout import Policy
 from fmpt.step.transform import MakePolicy, RunBlock, Transform
 from fmpt.transforms import Depth
-from fmpt.transforms.tensor_parallel.pairs import is_in_a_pair
+from fmpt.transforms.tensor_parallel.pairs import has_only_a_pairs_forward, is_in_a_pair
 from fmpt.transforms.tensor_parallel.plan import only_multiplies
 from fmpt.transforms.tensor_parallel.traced import TracedPart, whole_in_and_out
 
@@ -87,6 +87,11 @@ def compilable(name: str, block: nn.Module, reseeds: bool) -> Iterator[None]:
             slots, attributes = _replacements(prefix, layer, dense, layer in traced, reseeds)
             stack.enter_context(patched(own_parameters(layer), slots))
             stack.enter_context(patched(vars(layer), attributes))
+            if layer in traced:
+                if "forward" not in vars(layer):  # else it has its pair's
+                    stack.callback(wrap_forward(layer, functools.partial(whole_in_and_out, layer)))
+            elif attributes or switches_autocast(layer):
+                stack.callback(wrap_forward(layer, _outside_the_graph()))
             if "forward" in vars(layer) and layer is not block:
                 stack.enter_context(_with_forward_in_its_class(layer))
         # Under recomputation nothing is kept anyway, and our hooks would hide the recomputation's.
@@ -148,9 +153,6 @@ def _replacements(
                 parts[key] = TracedPart(own, weight.cuts, weight.grid.mesh, reseeds)
     if is_traced:
         attributes["traced_parts"] = parts
-        attributes["forward"] = vars(layer).get("forward") or functools.partial(whole_in_and_out, layer)
-    elif attributes or switches_autocast(layer):
-        attributes["forward"] = functools.partial(_outside_the_graph(), layer.forward)
     return slots, attributes
 
 
@@ -160,7 +162,9 @@ def _traced_layers(block: nn.Module, with_pairs: bool) -> set[nn.Module]:
     for layer in block.modules():
         if layer is block or not isinstance(own_parameters(layer).get("weight"), SplitWeight):
             continue
-        if only_multiplies(layer) and ("forward" not in vars(layer) or (with_pairs and is_in_a_pair(layer))):
+        if only_multiplies(layer) and (
+            "forward" not in vars(layer) or (with_pairs and has_only_a_pairs_forward(layer))
+        ):
             found.add(layer)
     return found
 

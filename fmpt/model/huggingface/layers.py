@@ -1,6 +1,5 @@
 """What fmpt needs to know of the modules of transformers and diffusers."""
 
-import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from fmpt.model.huggingface import is_from
+from fmpt.runtime.scopes import wrap_forward
 
 # Tensor parallelism: the roles of layers, by the class of their parent, in the words of a user's plan.
 
@@ -63,8 +63,12 @@ def fuse_gelu(modules: Iterable[nn.Module]) -> None:
     torch's own operator is the same function in one pass, computed in fp32 and rounded once.
     """
     for module in modules:
-        if type(module).__name__ == "NewGELUActivation" and _is_theirs(module):
-            vars(module).setdefault("forward", functools.partial(nn.functional.gelu, approximate="tanh"))
+        if type(module).__name__ == "NewGELUActivation" and _is_theirs(module) and "forward" not in vars(module):
+            wrap_forward(module, _tanh_gelu)
+
+
+def _tanh_gelu(forward: object, /, input: torch.Tensor) -> torch.Tensor:
+    return nn.functional.gelu(input, approximate="tanh")
 
 
 def kept_in_fp32(modules: Mapping[str, nn.Module], names: Iterable[str], dtype: torch.dtype) -> list[str]:

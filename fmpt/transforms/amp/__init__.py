@@ -15,6 +15,7 @@ from fmpt.model.huggingface import layers
 from fmpt.model.index import ModelIndex, dotted
 from fmpt.model.runnable import Prepare
 from fmpt.runtime.scaler import Scaler
+from fmpt.runtime.scopes import wrap_forward
 from fmpt.sharding.layout.layout import Layout, Policy
 from fmpt.state import State, with_fields
 from fmpt.step.grads import Grads
@@ -121,7 +122,7 @@ def fp32_weights(index: ModelIndex, dtype: torch.dtype) -> frozenset[str]:
 def run_in_fp32(index: ModelIndex, dtype: torch.dtype, device: torch.device) -> None:
     """Autocast would round such a module's weights again, and its results could overflow."""
     for module in set(_fp32_modules(index, dtype)):
-        vars(module)["forward"] = functools.partial(in_fp32, device.type, module.forward)
+        wrap_forward(module, functools.partial(in_fp32, device.type))
 
 
 def _fp32_modules(index: ModelIndex, dtype: torch.dtype) -> Iterator[nn.Module]:

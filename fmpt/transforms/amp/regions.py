@@ -18,20 +18,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fmpt._compat import is_the_compilers_autocast, outside_function_modes, view_base
 from fmpt.runtime.functions import around_functions
 from fmpt.runtime.lazy.seals import sealed
+from fmpt.runtime.metadata import GRADIENT_HOOKS, ITEM_SIZE, METADATA, STRIDES, name_of
 from fmpt.runtime.scopes import ProcessWide, WithoutAutocast
 
 _HALF = (torch.float16, torch.bfloat16)
 # A view of a weight stays one, so that a write to it shows. It is widened where it is read.
 _VIEWS = {"view", "reshape", "flatten", "t", "transpose", "permute", "detach", "narrow", "select", "diagonal"}
 _VIEWS |= {"squeeze", "unsqueeze", "expand", "chunk", "split", "unbind"}
-_ABOUT_THE_TENSOR_ITSELF = {
-    *("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "__len__"),
-    *("__hash__", "__set__", "grad", "backward"),
-    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
-}
+_ABOUT_THE_TENSOR_ITSELF = (METADATA - ITEM_SIZE) | STRIDES | GRADIENT_HOOKS | {"__set__", "grad", "backward"}
 # A kernel reads from the address what the dtype promises, so these must all be of one tensor.
-_ABOUT_ITS_MEMORY = {"data_ptr", "const_data_ptr", "untyped_storage", "element_size", "itemsize", "nbytes"}
-_ABOUT_ITS_MEMORY |= {"storage_offset"}
+_ABOUT_ITS_MEMORY = ITEM_SIZE | {"data_ptr", "const_data_ptr", "untyped_storage", "nbytes", "storage_offset"}
 _CASTS = {"to", "type_as"}
 _NO_COPY_IN_FP32 = {"contiguous", "float", *_CASTS}
 
@@ -80,7 +76,7 @@ class _Widening(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if torch.is_autocast_enabled(self.device_type) or name in _ABOUT_THE_TENSOR_ITSELF:
             return function(*args, **kwargs)
-        asked = getattr(function.__self__, "__name__", "") if name == "__get__" else name
+        asked = name_of(function)
         result = self._result(function, name, asked, args, kwargs)
         if asked in ("detach", "data") and args and _is_half_weight(args[0]):
             _detached[result] = _weight_of(args[0])

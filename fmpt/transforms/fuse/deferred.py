@@ -16,13 +16,11 @@ from torch import Tensor
 from fmpt._compat import as_plain_tensors, make_wrapper_subclass, saved_tensors_are_hooked, version
 from fmpt.errors import LossError
 from fmpt.runtime.functions import keeps_none
+from fmpt.runtime.metadata import METADATA, name_of
 from fmpt.runtime.scopes import autocast, grad_mode
 from fmpt.transforms.fuse import operators
 from fmpt.transforms.fuse.formula import Formula
 
-_ASKS_FOR_NO_VALUES = {"shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_cpu", "is_meta"}
-_ASKS_FOR_NO_VALUES |= {"size", "dim", "numel", "element_size", "is_floating_point", "is_complex", "is_nested"}
-_ASKS_FOR_NO_VALUES |= {"is_sparse", "__len__", "__hash__"}
 _FACTORIES, _CASTS = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}, {"to", "type_as"}
 _NEED_THE_GRADIENT = {"register_hook", "retain_grad", "grad"}
 
@@ -103,11 +101,11 @@ class Deferred(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(function.__self__ if function.__name__ == "__get__" else function, "__name__", "")
+        name = name_of(function)
         sources = [leaf for leaf in optree.tree_leaves((args, kwargs)) if isinstance(leaf, Deferred)]
         with as_plain_tensors():
             # An autograd Function that returns its logits gives them a new node, which only autograd can follow.
-            if name in _ASKS_FOR_NO_VALUES or any(source.grad_fn is not source.node for source in sources):
+            if name in METADATA or any(source.grad_fn is not source.node for source in sources):
                 return function(*args, **kwargs)
         if name in _FACTORIES or (name in _CASTS and not isinstance(args[0], Deferred) and "other" not in kwargs):
             return function(*_with_an_empty_stand_in(args), **kwargs)

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from fmpt._compat import as_plain_tensors, pytree, version
 from fmpt.errors import ModelError
+from fmpt.runtime.metadata import GRADIENT_HOOKS, METADATA, STRIDES, name_of
 
-_OF_THE_FORM = {"size", "dim", "numel", "stride", "element_size", "is_floating_point", "is_complex", "is_contiguous"}
-_OF_THE_FORM |= {"__len__", "__hash__", "__repr__", "__set__", "requires_grad_", "get_device"}
-_OF_THE_GRADIENT = {"register_hook", "retain_grad"}
+_READ_NO_VALUES = METADATA | STRIDES | GRADIENT_HOOKS | {"requires_grad_", "__repr__", "__set__"}
 _VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}  # the properties that give values
 _FORM_OF_ANOTHER = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
@@ -44,7 +43,7 @@ class RemoteTensor(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if function.__name__ in _OF_THE_GRADIENT:
+        if function.__name__ in GRADIENT_HOOKS:
             return function(torch.zeros((), requires_grad=True), *args[1:], **kwargs)
         if function is Tensor.detach:  # as when a weight is made a parameter, which must not give it memory
             return _made_remote(plain(args[0]), args[0].label)
@@ -117,17 +116,13 @@ def require_present(tree: Any) -> None:
 def operands(function: Any, args: tuple, kwargs: dict) -> list[Tensor]:
     """The tensors whose values a function of torch reads."""
     name = function.__name__
-    if name in _OF_THE_FORM | _OF_THE_GRADIENT or (name == "__get__" and _property(function) not in _VIEWS):
+    if name in _READ_NO_VALUES or (name == "__get__" and name_of(function) not in _VIEWS):
         return []
     if name in _FORM_OF_ANOTHER:
         args, kwargs = args[:1], {}
     elif name.endswith("_like") or name.startswith("new"):
         args = args[1:]
     return [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-
-
-def _property(getter: Any) -> str:
-    return getattr(getter.__self__, "__name__", "")
 
 
 def is_continuous(value: Any) -> bool:

@@ -11,6 +11,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from fmpt._compat import own_parameters
+from fmpt.runtime.scopes import wrap_forward
 from fmpt.sharding.collectives.grid import Grid
 from fmpt.sharding.collectives.split_weight import Matrix, part_of, rows_of
 from fmpt.sharding.collectives.summa import ACROSS
@@ -23,8 +24,13 @@ def out_dim(layer: nn.Module) -> int:
 
 
 def is_in_a_pair(layer: nn.Module) -> bool:
-    function = getattr(vars(layer).get("forward"), "func", None)
-    return isinstance(getattr(function, "__self__", None), _Region)
+    """Tell whether a pair has taken over this module's forward."""
+    return "pair_forward" in vars(layer)
+
+
+def has_only_a_pairs_forward(layer: nn.Module) -> bool:
+    """Tell whether a pair has taken it over, and nothing has wrapped it since."""
+    return layer.forward is vars(layer).get("pair_forward")
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,18 @@ class Pair:
     def install(self, modules: Mapping[str, nn.Module], mesh: Mesh) -> None:
         region, parent = _Region(self, modules[self.row], mesh), modules[self.parent]
         few = {name: counts for name, *counts in self.few_heads}
-        vars(parent).update(self.attributes, forward=functools.partial(region.parent, parent.forward))
-        vars(modules[self.row])["forward"] = functools.partial(region.row, modules[self.row])
+        vars(parent).update(self.attributes)
+        _take_over(parent, region.parent)
+        _take_over(modules[self.row], functools.partial(region.row, modules[self.row]))
         for name in self.columns:
-            vars(modules[name])["forward"] = functools.partial(region.column, modules[name], few.get(name))
+            _take_over(modules[name], functools.partial(region.column, modules[name], few.get(name)))
         for name in self.shared:
-            vars(modules[name])["forward"] = functools.partial(region.shared, modules[name], modules[name].forward)
+            _take_over(modules[name], functools.partial(region.shared, modules[name]))
+
+
+def _take_over(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    wrap_forward(module, wrapper)
+    vars(module)["pair_forward"] = module.forward
 
 
 class _Region:
@@ -71,7 +83,7 @@ class _Region:
             if self.entered is not None:  # recomputation may stop halfway
                 self._leave(self.entered[0])
 
-    def column(self, layer: Any, few_heads: list[int] | None, x: Tensor) -> Tensor:
+    def column(self, layer: Any, few_heads: list[int] | None, forward: object, x: Tensor) -> Tensor:
         matrix = Matrix(part_of(layer, "weight"), out_dim(layer))
         if self.entered is None or self.entered[0] is not x:
             spread = matrix.spread(rows_of(x))  # once for Q, K and V, so their gradients are summed once
@@ -94,7 +106,7 @@ class _Region:
         by_head = rearrange(whole, "token (head width) -> token head width", head=heads)
         return rearrange(by_head[:, wanted], "token head width -> token (head width)")
 
-    def row(self, layer: Any, x: Tensor) -> Tensor:
+    def row(self, layer: Any, forward: object, x: Tensor) -> Tensor:
         matrix, lead = Matrix(part_of(layer, "weight"), out_dim(layer)), x.shape[:-1]
         x = rows_of(x)
         if self.tokens_split:

@@ -32,8 +32,8 @@ class TracedPart:
         return self.leaf
 
 
-def whole_in_and_out(layer: nn.Module, x: Tensor) -> Tensor:
-    """The forward of a split layer that is in no pair."""
+def whole_in_and_out(layer: nn.Module, forward: object, x: Tensor) -> Tensor:
+    """Take the place of `forward` in a split layer that is in no pair."""
     matrix: Any = Matrix(part_of(layer, "weight"), out_dim(layer))
     return matrix.collect(matrix.times(matrix.spread(rows_of(x))), x.shape[:-1], layer.bias)
 
