@@ -16,7 +16,7 @@ LAYERS = [
     *("sharding", "sharding.comm", "sharding.layout", "sharding.collectives"),
     *("model.huggingface", "model"),
     "pretrained",
-    *("schedules", "optim"),
+    *("optim", "schedules"),
     "state",
     "step",
     "transforms",

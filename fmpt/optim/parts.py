@@ -8,7 +8,7 @@ import torch
 from fmpt.errors import ConfigError, invalid
 from fmpt.model.blocks import is_at_or_below, no_match
 from fmpt.optim.protocol import Named, Optimizer, require_optimizer
-from fmpt.schedules import describe
+from fmpt.optim.schedules import describe
 
 Pattern = str | Callable[[str, torch.Size], bool]
 

@@ -9,7 +9,7 @@ import torch
 
 from fmpt.errors import ConfigError, invalid, require_count, require_function, require_kind, require_number
 from fmpt.ops.codecs import MOMENTS
-from fmpt.schedules import describe
+from fmpt.optim.schedules import describe
 
 Shape = tuple[int, ...]
 Setting = Any  # a value, a function of the step, or a function of a weight's name and shape that gives either

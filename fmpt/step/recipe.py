@@ -12,11 +12,11 @@ from fmpt.model.blocks import Block, find_blocks
 from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
 from fmpt.optim import Optimizer
+from fmpt.optim.schedules import describe
 from fmpt.optim.slots import assign
 from fmpt.runtime.batch import LabelCheck, Microbatches
 from fmpt.runtime.immutable import Frozen
 from fmpt.runtime.pool import Pool
-from fmpt.schedules import describe
 from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.comm.mesh import Mesh, join
 from fmpt.sharding.comm.order import RecordedOrders

@@ -7,10 +7,10 @@ from typing import Any
 
 from fmpt.errors import require_kind
 from fmpt.optim import Optimizer
+from fmpt.optim.schedules import describe
 from fmpt.report import Report, Reported
 from fmpt.runtime import interrupts
 from fmpt.runtime.batch import Microbatches, cut
-from fmpt.schedules import describe
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, ready
 from fmpt.step import gradients, recover, update

@@ -15,8 +15,8 @@ from fmpt.model.blocks import Block
 from fmpt.model.index import ModelIndex
 from fmpt.model.runnable import Bound, Prepare
 from fmpt.ops.operands import Coefficients, Rule, Update
+from fmpt.optim.schedules import describe
 from fmpt.runtime.scopes import Scope
-from fmpt.schedules import describe
 from fmpt.sharding.collectives.reduce import GradientBucket
 from fmpt.sharding.layout.layout import Layout, Policy
 from fmpt.state import State

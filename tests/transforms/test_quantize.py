@@ -139,7 +139,7 @@ def test_bytes_copies_and_what_autograd_keeps():
     planned = [fmpt.plan(model, quantize=kind).settings[0].state for kind in (None, "nf4")]
     assert planned[0] - planned[1] == (2 - 0.5625) * 2**20
     want, _ = step(state, torch.ones(2, 8))
-    assert {type(tensor).__name__ for tensor in saved if tensor.numel() == 2**20} == {"Lazy"}
+    assert {type(tensor).__name__ for tensor in saved if tensor.numel() == 2**20} == {"LazyTensor"}
     assert same_bits(step(tree_map(torch.clone, state), torch.ones(2, 8))[0], want)
     assert fmpt.check(step, model, torch.ones(2, 8)).ok
 

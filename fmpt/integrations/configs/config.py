@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fmpt import optim
+from fmpt.optim.schedules import Rate
 from fmpt.report import Report, Reported
 from fmpt.runtime.batch import Grouped, Microbatches, require_batches
-from fmpt.schedules import Rate
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Config(Reported, Mapping[str, Any]):
         arguments = "".join(f"    {key}={value!r},\n" for key, value in self.keywords.items())
         imports = ["import math"] * ("math." in arguments) + ["import fmpt"]
         if names := [name for name in ("cosine", "join", "linear") if f"{name}(" in arguments]:
-            imports.append(f"from fmpt.optim.schedules import {', '.join(names)}")
+            imports.append(f"from fmpt.schedules import {', '.join(names)}")
         # A key may hold a line break, and must not end its comment.
         lines = itertools.chain((f"# {ascii(comment)[1:-1]}" for comment in comments), imports)
         return "\n".join(lines) + f"\n\nstep = fmpt.build_step(\n    loss_fn,\n{arguments})"

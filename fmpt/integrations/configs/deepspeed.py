@@ -6,7 +6,7 @@ from fmpt.errors import ConfigError, require_count
 from fmpt.integrations.configs import optimizers, warmups
 from fmpt.integrations.configs.config import Config, made
 from fmpt.integrations.configs.section import Section
-from fmpt.schedules import Rate
+from fmpt.optim.schedules import Rate
 from fmpt.transforms.amp import amp
 
 _IGNORED = """

@@ -7,7 +7,7 @@ from fmpt import optim
 from fmpt.errors import listing, suggestion
 from fmpt.integrations.configs.config import Made, made
 from fmpt.integrations.configs.section import Section
-from fmpt.schedules import Rate
+from fmpt.optim.schedules import Rate
 
 _SPEED = "foreach fused capturable set_grad_none fp32_optimizer_states nvme_offload_*"
 

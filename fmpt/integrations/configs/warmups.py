@@ -4,7 +4,7 @@ import math
 
 from fmpt.errors import suggestion
 from fmpt.integrations.configs.section import Section
-from fmpt.schedules import Rate, Schedule, cosine, join, linear
+from fmpt.optim.schedules import Rate, Schedule, cosine, join, linear
 
 _TYPES = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
 

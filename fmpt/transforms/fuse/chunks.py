@@ -69,7 +69,7 @@ class SplitClasses(AllClasses):
 
     def combined(self, summary: Tensor) -> Tensor:
         """The rows' summaries over all classes, from each rank's over its own."""
-        everyones = self.grid.collective("stack", self.cut.axis, summary)
+        everyones = self.grid.collective("all_gather", self.cut.axis, summary)
         total = everyones.sum(0)
         total[:, 0] = everyones[:, :, 0].logsumexp(0)
         return total
