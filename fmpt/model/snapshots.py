@@ -3,19 +3,17 @@
 import copy
 import itertools
 import operator
-import pickle
-import random
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fmpt._compat import copy_on_write, has_storage, storage_address, version
 from fmpt.model.copying import attributes_of, has_slots, slots_of
+from fmpt.runtime import generators
 
 _LARGEST_ARRAY = 1 << 20  # bytes. A larger one is taken for a constant, since comparing it would slow every call.
 
@@ -172,55 +170,15 @@ class _ArrayValues(Snapshot):
         return self.owner.tobytes() != self.before.tobytes()
 
 
-class _TorchGenerator(Snapshot):
-    def read(self) -> Tensor:
-        return self.owner.get_state()
-
-    def write(self, contents: Tensor) -> None:
-        self.owner.set_state(contents.cpu())
-
-    def changed(self) -> bool:
-        return not torch.equal(self.read(), self.before)
-
-
-class _PythonGenerator(Snapshot):
-    def read(self) -> tuple:
-        return self.owner.getstate()
-
-    def write(self, contents: tuple) -> None:
-        self.owner.setstate(contents)
-
-    def changed(self) -> bool:
-        return self.read() != self.before
-
-
-class _NumpyGenerator(_PythonGenerator):
+class _GeneratorState(Snapshot):
     def read(self) -> Any:
-        return self.owner.bit_generator.state
+        return generators.get_state(self.owner)
 
     def write(self, contents: Any) -> None:
-        self.owner.bit_generator.state = contents
+        generators.set_state(self.owner, contents)
 
     def changed(self) -> bool:
-        return pickle.dumps(self.read()) != pickle.dumps(self.before)  # the state may hold arrays
-
-
-class _OldNumpyGenerator(_NumpyGenerator):
-    def read(self) -> Any:
-        return self.owner.get_state(legacy=False)
-
-    def write(self, contents: Any) -> None:
-        self.owner.set_state(contents)
-
-
-_KINDS: dict[Any, type[Snapshot]] = {
-    (list, deque, set): _Items,
-    types.CellType: _Cell,
-    np.random.RandomState: _OldNumpyGenerator,
-    torch.Generator: _TorchGenerator,
-    random.Random: _PythonGenerator,
-    np.random.Generator: _NumpyGenerator,
-}
+        return not generators.has_state(self.owner, self.before)
 
 
 def snapshots_of(value: Any) -> Iterator[Snapshot]:
@@ -233,9 +191,12 @@ def snapshots_of(value: Any) -> Iterator[Snapshot]:
         yield _ArrayValues(value)
     if has_slots(value):
         yield _Slots(value)
-    for kinds, snapshot in _KINDS.items():
-        if isinstance(value, kinds):
-            yield snapshot(value)
+    if isinstance(value, (list, deque, set)):
+        yield _Items(value)
+    if isinstance(value, types.CellType):
+        yield _Cell(value)
+    if isinstance(value, generators.KINDS):
+        yield _GeneratorState(value)
     if (attributes := attributes_of(value)) is not None:
         yield _Entries(value, attributes, "attributes")
 
