@@ -17,7 +17,6 @@ from fmpt.step.microbatches import plan_batch
 from fmpt.step.passes import Accumulation, Job, TrainingPasses, run_passes
 from fmpt.step.recipe import Recipe
 from fmpt.step.transaction import StepTransaction
-from fmpt.step.update import learning_rate
 
 
 class Accumulator:
@@ -88,7 +87,7 @@ class Accumulator:
             used=used,
             finite=as_tensor(finite, torch.bool, layout.device),
             skipped=as_tensor(skipped, torch.bool, layout.device),
-            lr=learning_rate(self.recipe, passes.state),
+            lr=self.recipe.updater(passes.state).learning_rate(passes.state),
             loss=loss,
             weight=as_tensor(float(self._weight), torch.float32, layout.device),
             aux=aux,
@@ -97,13 +96,6 @@ class Accumulator:
         if self._weight in (0, self._unit):
             return grads
         return grads.times(self._unit / self._weight)
-
-
-def gradients(recipe: Recipe, transaction: StepTransaction, state: State, batch: Any, *args: Any) -> Grads:
-    """Take the gradient of one batch. This is the plain function inside the `gradients` hooks."""
-    accumulator = Accumulator(recipe)
-    accumulator.add(transaction, state, batch, args)
-    return accumulator.finish(transaction)
 
 
 def evaluate(recipe: Recipe, transaction: StepTransaction, state: State, batch: Any, *args: Any) -> Evaluation:

@@ -3,37 +3,53 @@
 The counters reach the host one call late, so that no step waits for its own results.
 """
 
+import math
 import warnings
 from typing import NamedTuple
 
 import torch
 
-from fmpt.errors import DivergedError, listing
+from fmpt.errors import DivergedError, StateError, listing
 from fmpt.runtime.scalars import HostCopy, as_number_on_cpu, as_tensor, negated
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, notes_of, with_fields
 from fmpt.step.grads import Grads, raw_sums
 
-PATIENCE = 20
+PATIENCE = 20  # skips in a row, after which a step raises
 UNUSED_PATIENCE = 2  # updates. After these, a step looks once.
 
 
 class Counters(NamedTuple):
+    """What the host needs to know of a state."""
+
     step: int
     stuck: int
     lr_factor: float
     may_have_unused: bool  # false spares a look at each weight's count, for which a GPU would be waited for
 
 
+def check(state: State, grads: Grads) -> None:
+    """Before an update: raise if `state` only skips, and warn once of weights that have had no gradient."""
+    known = counters(state)
+    if not 0 <= known.lr_factor < math.inf:
+        raise StateError(f"state.lr_factor is {known.lr_factor}. Use a finite number of at least 0.")
+    if known.stuck >= PATIENCE:
+        _raise_diverged(state, grads, known.stuck)
+    if known.step == UNUSED_PATIENCE and known.may_have_unused:
+        warn(state)
+
+
 def count_stuck(state: State, grads: Grads) -> State:
-    """The plain `finish` hook. A batch that weighs nothing neither ends nor lengthens a run of skips."""
+    """Count the skips in a row. This is the plain function inside the `finish` hooks.
+
+    A batch that weighs nothing neither ends nor lengthens a run of skips.
+    """
     before = as_number_on_cpu(state.scaler.stuck)
     stuck = before * as_number_on_cpu(grads.skipped) + negated(as_number_on_cpu(grads.finite))
     if type(stuck) is int and stuck == before:
         return state
-    return with_fields(
-        state, scaler=state.scaler._replace(stuck=as_tensor(stuck, torch.int64, layout_of(state).device))
-    )
+    scaler = state.scaler._replace(stuck=as_tensor(stuck, torch.int64, layout_of(state).device))
+    return with_fields(state, scaler=scaler)
 
 
 def send_counters(state: State) -> None:
@@ -44,7 +60,7 @@ def send_counters(state: State) -> None:
 
 
 def counters(state: State) -> Counters:
-    """The state's counters. This waits for the step that made the state, but for nothing queued since."""
+    """Read the state's counters. This waits for the step that made the state, but for nothing queued since."""
     if state.step.is_cpu:
         return Counters(int(state.step.item()), int(state.scaler.stuck.item()), state.lr_factor.item(), True)
     if "counters" not in notes_of(state):
@@ -53,9 +69,9 @@ def counters(state: State) -> Counters:
     return Counters(int(step), int(stuck), lr_factor, bool(unused))
 
 
-def check(state: State, grads: Grads, stuck: int) -> None:
-    """Raise if `state` is stuck. Once that has been said, the same state may go on with a batch that is finite."""
-    if stuck < PATIENCE or (notes_of(state).get("told") and grads.finite):
+def _raise_diverged(state: State, grads: Grads, stuck: int) -> None:
+    """Once that has been said, the same state may go on with a batch that is finite."""
+    if notes_of(state).get("told") and grads.finite:
         return
     notes_of(state)["told"] = True
     with Vote(layout_of(state).mesh.world, "step"):
@@ -75,6 +91,7 @@ def check(state: State, grads: Grads, stuck: int) -> None:
 
 
 def warn(state: State) -> None:
+    """Warn of trainable weights that no update has reached. Plain PyTorch leaves them as they are without a word."""
     counts = state.opt_state["count"].tolist()
     names = [name for name, count in zip(state.master, counts, strict=True) if not count]
     if names and any(counts):
@@ -82,5 +99,5 @@ def warn(state: State) -> None:
             f"No gradient has reached {listing(names)} in {max(counts)} update(s). If they should learn, look for a "
             "detach, a no_grad, or a reentrant checkpoint whose inputs need no gradient. If the loss does not use "
             "them, freeze them, which also saves their memory.",
-            stacklevel=4,
+            stacklevel=6,
         )

@@ -1,4 +1,4 @@
-"""What a step is made of: its settings, each hook inside its wrappers, and what it keeps between calls for speed."""
+"""What a step is made of: its settings, its hooks, and what it keeps between calls for speed."""
 
 import functools
 import weakref
@@ -12,6 +12,7 @@ from fmpt.model.blocks import Block, find_blocks
 from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
 from fmpt.optim import Optimizer
+from fmpt.optim.fused import Fused
 from fmpt.optim.schedules import describe
 from fmpt.optim.slots import assign
 from fmpt.runtime.batch import LabelCheck, Microbatches
@@ -24,7 +25,7 @@ from fmpt.sharding.layout.bucketing import pack
 from fmpt.sharding.layout.layout import Layout, Policy
 from fmpt.state import State, layout_of, template_of, with_fields
 from fmpt.step import health
-from fmpt.step.groups import write
+from fmpt.step.by_weight import ByWeightGroup
 from fmpt.step.metrics import loss_and_aux
 from fmpt.step.transform import (
     Adjust,
@@ -33,6 +34,7 @@ from fmpt.step.transform import (
     MakePolicy,
     ModelHooks,
     NextState,
+    Reduce,
     Regroup,
     RunBlock,
     Split,
@@ -42,7 +44,7 @@ from fmpt.step.transform import (
     nest,
     wrap,
 )
-from fmpt.step.updater import Updater
+from fmpt.step.updater import FusedGroup, ParamGroup, Updater, write
 
 
 class Fitted(NamedTuple):
@@ -55,6 +57,8 @@ class Fitted(NamedTuple):
 
 
 class Recipe:
+    """A step's settings, and each plain function inside its hooks."""
+
     def __init__(
         self,
         loss_fn: Callable[..., Any],
@@ -63,54 +67,67 @@ class Recipe:
         weight: Callable[[Any], Any] | None,
         donate: bool,
     ) -> None:
-        self.loss_fn, self.transforms, self.optimizer = loss_fn, nest(transforms), optimizer
-        self.weight, self.donate = weight, donate
+        self.loss_fn = loss_fn
+        self.transforms = nest(transforms)
+        self.optimizer = optimizer
+        self.weight = weight
+        self.donate = donate
         self.text = "\n".join(map(repr, [*self.transforms, optimizer, f"weight={describe(weight)}"]))
 
-        of = functools.partial(hooks_of, self.transforms)
-        self.policy: MakePolicy = wrap(of("layout"), lambda index, policy: policy)
-        self.init: Init = wrap(of("init"), _unchanged)
-        self.split: Split = wrap(of("split"), lambda batch: [batch])
-        self.regroup: Regroup = wrap(of("regroup"), lambda index, microbatches: microbatches)
-        self.forward: Forward = wrap(of("forward"), lambda *args: loss_and_aux(loss_fn(*args)))
-        self.block: RunBlock = wrap(of("block"), _run_block)
-        self.reduce = wrap(of("reduce"), _unchanged) if of("reduce") else None
-        self.adjust: Adjust = wrap(of("adjust"), lambda state, grads: grads)
-        self.write: Write = wrap(of("write"), write)
-        self.finish: NextState = wrap(of("finish"), health.count_stuck)
+        hooks = functools.partial(hooks_of, self.transforms)
+        self.policy: MakePolicy = wrap(hooks("layout"), lambda index, policy: policy)
+        self.init: Init = wrap(hooks("init"), _unchanged)
+        self.split: Split = wrap(hooks("split"), lambda batch: [batch])
+        self.regroup: Regroup = wrap(hooks("regroup"), lambda index, microbatches: microbatches)
         self.model_hooks = ModelHooks(
-            of("prepare"), wrap(of("prepare"), working_copy.prepare), wrap(of("bind"), binding.bind), of("context")
+            kind=hooks("prepare"),
+            prepare=wrap(hooks("prepare"), working_copy.prepare),
+            bind=wrap(hooks("bind"), binding.bind),
+            context=hooks("context"),
         )
+        self.forward: Forward = wrap(hooks("forward"), lambda *args: loss_and_aux(loss_fn(*args)))
+        self.block: RunBlock = wrap(hooks("block"), _run_block)
+        self.reduce: Reduce = wrap(hooks("reduce"), _unchanged)
+        self.adjust: Adjust = wrap(hooks("adjust"), lambda state, grads: grads)
+        self.write: Write = wrap(hooks("write"), write)
+        self.finish: NextState = wrap(hooks("finish"), health.count_stuck)
         # The plain functions inside these are made for each call.
-        self.gradients_hooks = of("gradients")
-        self.schedule_hooks = of("schedule")
-        self.update_hooks = of("update")
+        self.gradients_hooks = hooks("gradients")
+        self.schedule_hooks = hooks("schedule")
+        self.update_hooks = hooks("update")
 
-        self.pool, self.orders, self.labels = Pool(), RecordedOrders(), LabelCheck()
+        self.pool = Pool()
+        self.orders = RecordedOrders()
+        self.labels = LabelCheck()
         self._fitted: dict[int, Fitted] = {}
 
     def microbatches(self, index: ModelIndex, batch: Any) -> Sequence[Any]:
-        return self.regroup(index, list(batch) if isinstance(batch, Microbatches) else self.split(batch))
+        """Cut a batch through the `split` and `regroup` hooks. A `Microbatches` is split already."""
+        if isinstance(batch, Microbatches):
+            return self.regroup(index, list(batch))
+        return self.regroup(index, self.split(batch))
 
     def mesh(self) -> Mesh:
+        """Give the mesh that the transforms make of the running ranks."""
         return self.policy(None, Policy(join(), compute_device())).mesh
 
     def layout(self, template: Template, mesh: Mesh | None = None, groups: Mapping[str, int] | None = None) -> Layout:
-        """The layout that this recipe gives a model. It carries the hooks that the model needs to run on it."""
+        """Lay out a model. The layout carries the hooks that the model needs to run on it."""
         policy = self.policy(template.index, Policy(mesh or join(), compute_device()))
         if groups is None:
             groups = assign(self.optimizer, template).groups
         return pack(template.specs, replace(policy, groups=groups, model_hooks=self.model_hooks))
 
     def blocks(self, template: Template, layout: Layout) -> tuple[str, ...]:
-        """None if nothing wraps the hook, since the plain one only calls the block."""
+        """Name the modules to send through the `block` hooks. Without such a hook there are none."""
         if self.block is _run_block:
             return ()
         return layout.policy.blocks or find_blocks(template.index)
 
     def fitted(self, state: State) -> Fitted:
-        """The parts for `state`, which must be laid out as this recipe would lay it out."""
-        template, layout = template_of(state), layout_of(state)
+        """Give the parts for `state`, which must be laid out as this recipe would lay it out."""
+        template = template_of(state)
+        layout = layout_of(state)
         known = self._fitted.get(id(template))
         if known is not None and known.layout is layout:
             return known
@@ -120,23 +137,34 @@ class Recipe:
         lacking = set(self.init(with_fields(state, extras=Frozen())).extras) - set(state.extras)
         if lacking:
             raise _misfit(f"it lacks the extras {sorted(lacking)}")
-        observed = known.observed if known and known.layout == layout else {}
-        known = self._fitted[id(template)] = Fitted(layout, self.blocks(template, wanted), observed)
+        observed = {}
+        if known is not None and known.layout == layout:
+            observed = known.observed
+        fitted = self._fitted[id(template)] = Fitted(layout, self.blocks(template, wanted), observed)
         weakref.finalize(template, _forget, weakref.ref(self), id(template))
-        return known
+        return fitted
 
     def updater(self, state: State) -> Updater:
-        fitted, template = self.fitted(state), template_of(state)
+        """Give the optimizer's update for the model of `state`."""
+        fitted = self.fitted(state)
         if fitted.updater is not None:
             return fitted.updater
+        template = template_of(state)
         assignment = assign(self.optimizer, template)
         if assignment.groups != fitted.layout.policy.groups:
             raise _misfit("it is of another optimizer, which sorts the weights in another way")
-        updater = Updater(fitted.layout, assignment, self.write, self.pool, self.donate)
+        groups: list[ParamGroup] = []
+        for optimizer, names in assignment.parts:
+            if isinstance(optimizer, Fused):
+                groups.append(FusedGroup(fitted.layout, optimizer, names, self.write))
+            else:
+                groups.append(ByWeightGroup(fitted.layout, optimizer, names, assignment.slots))
+        updater = Updater(fitted.layout, groups, assignment.slots, self.pool, self.donate)
         self._fitted[id(template)] = fitted._replace(updater=updater)
         return updater
 
     def require_trainable(self, state: State) -> None:
+        """Refuse a state that has nothing to train, or another optimizer's slots."""
         if not layout_of(state).trainable:
             raise ModelError(
                 "The model has nothing to train: every weight is frozen. Set requires_grad on some, or choose them "

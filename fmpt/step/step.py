@@ -1,4 +1,7 @@
-"""The step: a pure function of a state and a batch, in two halves. docs/architecture.md follows it from here."""
+"""The step: from a state and a batch to the next state, in two halves.
+
+The first four functions show a whole step from top to bottom, and docs/architecture.md follows them.
+"""
 
 import functools
 import os
@@ -11,9 +14,11 @@ from fmpt.optim.schedules import describe
 from fmpt.report import Report, Reported
 from fmpt.runtime import interrupts
 from fmpt.runtime.batch import Microbatches, cut
+from fmpt.runtime.scopes import profiled
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, ready
-from fmpt.step import gradients, recover, update
+from fmpt.step import health, recover, update
+from fmpt.step.gradients import Accumulator, evaluate
 from fmpt.step.grads import Grads, belonging_to, require_fitting, require_grads_of
 from fmpt.step.init import Trainable, init
 from fmpt.step.metrics import Evaluation, Metrics
@@ -22,52 +27,85 @@ from fmpt.step.transaction import StepTransaction
 from fmpt.step.transform import Transform, notes_of, wrap
 
 
+def run_step(recipe: Recipe, state: State, batch: Any, args: tuple) -> tuple[State, Metrics]:
+    """Take one step. Leaving the transaction is the third vote: all ranks have a new state, or all raise."""
+    with StepTransaction("step", state, recipe.donate, updates=True) as transaction:
+        state = ready(state)
+        grads = take_gradients(recipe, transaction, state, batch, args)
+        new, metrics = apply_gradients(recipe, transaction, state, grads)
+    return transaction.output(new), metrics
+
+
+def take_gradients(recipe: Recipe, transaction: StepTransaction, state: State, batch: Any, args: tuple) -> Grads:
+    """Take the gradient of the whole batch's loss, through the `gradients` hooks. This is the first half."""
+    plain = functools.partial(_accumulate, recipe, transaction)
+    if not recipe.gradients_hooks:
+        return plain(state, batch, *args)
+    grads = wrap(recipe.gradients_hooks, plain)(state, batch, *args)
+    return update.at_own_rate(recipe, state, require_fitting(state, grads))
+
+
+def _accumulate(recipe: Recipe, transaction: StepTransaction, state: State, batch: Any, *args: Any) -> Grads:
+    accumulator = Accumulator(recipe)
+    accumulator.add(transaction, state, batch, args)  # the first vote, forward and backward, and the second vote
+    return accumulator.finish(transaction)  # the sums over the ranks, and their norm
+
+
+def apply_gradients(recipe: Recipe, transaction: StepTransaction, state: State, grads: Grads) -> tuple[State, Metrics]:
+    """Make the next state from a gradient. This is the second half."""
+    with profiled("update"):
+        health.check(state, grads)
+        adjusted = update.skipped_unless_finite(recipe.adjust(state, grads))
+        metrics = Metrics(
+            grads.loss, grads.weight, grads.norm, state.scaler.scale, adjusted.skipped, grads.lr, grads.aux
+        )
+        new = update.run_optimizer(recipe, transaction, state, adjusted)
+        new = update.with_effects(state, new, adjusted)
+        new = recipe.finish(new, adjusted)
+        health.send_counters(new)
+        recipe.pool.end_step()
+    return new, metrics
+
+
 class Step(Reported):
-    """Made by `fmpt.build_step`. Call it as `state, metrics = step(state, batch)`."""
+    """A training step, made by `fmpt.build_step`. Call it as `state, metrics = step(state, batch)`."""
 
     def __init__(self, *settings: Any) -> None:
         self._recipe = Recipe(*settings)
 
     def __call__(self, state: State, batch: Any, *args: Any) -> tuple[State, Metrics]:
+        """Train on one batch. `args` go to `loss_fn` after it. Collective."""
         with recover.surviving_an_interrupt(state), interrupts.held():
-            return self._step(state, batch, args)
-
-    def _step(self, state: State, batch: Any, args: tuple) -> tuple[State, Metrics]:
-        with StepTransaction("step", state, self._recipe.donate, updates=True) as transaction:
-            state = ready(state)
-            grads = self._gradients(transaction, state, batch, args)
-            new, metrics = update.update(self._recipe, transaction, state, grads)
-        return transaction.output(new), metrics
+            return run_step(self._recipe, state, batch, args)
 
     @interrupts.uninterrupted
     def gradients(self, state: State, batch: Any, *args: Any) -> Grads:
-        """The first half of a step: the gradient of the whole batch's loss. `state` is never donated. Collective."""
+        """Take the gradient of the whole batch's loss: a step's first half. `state` is never donated. Collective."""
         with StepTransaction("step.gradients", state) as transaction:
-            return belonging_to(state, self._gradients(transaction, ready(state), batch, args))
+            grads = take_gradients(self._recipe, transaction, ready(state), batch, args)
+            return belonging_to(state, grads)
 
     def update(self, state: State, grads: Grads) -> tuple[State, Metrics]:
-        """The second half of a step, with `grads` that were taken at `state`. Collective."""
+        """Apply `grads`, which were taken at `state`: a step's second half. Collective."""
+        recipe = self._recipe
         with recover.surviving_an_interrupt(state), interrupts.held():
-            return self._update(state, grads)
-
-    def _update(self, state: State, grads: Grads) -> tuple[State, Metrics]:
-        with StepTransaction("step.update", state, self._recipe.donate, updates=True) as transaction:
-            given, state = state, ready(state)
-            with Vote(layout_of(state).mesh.world, "step.update") as vote:
-                require_grads_of(given, grads)
-                self._recipe.fitted(state)
-                self._recipe.require_trainable(state)
-                grads = update.at_own_rate(self._recipe, state, grads)
-                vote.same = self._recipe.text
-            transaction.expect_update(state)
-            new, metrics = update.update(self._recipe, transaction, state, grads)
-        return transaction.output(new), metrics
+            with StepTransaction("step.update", state, recipe.donate, updates=True) as transaction:
+                current = ready(state)
+                with Vote(layout_of(current).mesh.world, "step.update") as vote:
+                    require_grads_of(state, grads)
+                    recipe.fitted(current)
+                    recipe.require_trainable(current)
+                    grads = update.at_own_rate(recipe, current, grads)
+                    vote.same = recipe.text
+                transaction.expect_update(current)
+                new, metrics = apply_gradients(recipe, transaction, current, grads)
+            return transaction.output(new), metrics
 
     @interrupts.uninterrupted
     def evaluate(self, state: State, batch: Any, *args: Any) -> Evaluation:
-        """The weighted loss and aux over all ranks' rows, in eval mode and without gradients. Collective."""
+        """Average the loss and aux over all ranks' rows, in eval mode and without gradients. Collective."""
         with StepTransaction("step.evaluate", state) as transaction:
-            return gradients.evaluate(self._recipe, transaction, state, batch, *args)
+            return evaluate(self._recipe, transaction, state, batch, *args)
 
     @interrupts.uninterrupted
     def init(
@@ -78,7 +116,7 @@ class Step(Reported):
         weights: str | os.PathLike | None = None,
         trainable: Trainable = None,
     ) -> State:
-        """The first state for `model`: a module or a pytree of tensors. Given a state, lay it out for this step.
+        """Make the first state for `model`, a module or a pytree of tensors. Given a state, lay it out for this step.
 
         `seed` keys dropout, and the initialisers of a model on the meta device; it defaults to torch's own seed.
         `weights` is a safetensors file or a Hugging Face folder. `trainable` overrides `requires_grad`: it is a
@@ -88,7 +126,7 @@ class Step(Reported):
 
     @property
     def data_rank(self) -> int:
-        """Which part of the data this rank reads. Ranks of one tensor-parallel group or pipeline read the same."""
+        """Which part of the data this rank reads. Ranks that share out one model, under `tp` or `pp`, read the same."""
         return self._recipe.mesh().data_rank
 
     @property
@@ -97,21 +135,15 @@ class Step(Reported):
         return self._recipe.mesh().data_ranks
 
     def shard(self, batch: Any) -> Any:
-        """This rank's rows of a whole batch, or of each piece of a `Microbatches`."""
+        """Give this rank's rows of a whole batch, or of each piece of a `Microbatches`."""
         if isinstance(batch, Microbatches):
             return Microbatches(map(self.shard, batch))
         mesh = self._recipe.mesh()
         return cut(batch, mesh.data_ranks, [mesh.data_rank])[0]
 
-    def _gradients(self, transaction: StepTransaction, state: State, batch: Any, args: tuple) -> Grads:
-        recipe = self._recipe
-        if not recipe.gradients_hooks:
-            return gradients.gradients(recipe, transaction, state, batch, *args)
-        hook = wrap(recipe.gradients_hooks, functools.partial(gradients.gradients, recipe, transaction))
-        return update.at_own_rate(recipe, state, require_fitting(state, hook(state, batch, *args)))
-
     def _report(self) -> Report:
-        recipe, rows = self._recipe, []
+        recipe = self._recipe
+        rows = []
         for transform in recipe.transforms:
             settings = repr(transform).removeprefix(transform.name)[1:-1]
             rows.append((transform.name, settings or "on"))
@@ -126,11 +158,12 @@ class Step(Reported):
 
 
 def recipe_of(step: Step) -> Recipe:
+    """Give what a step is made of."""
     require_kind("step", step, Step, "what fmpt.build_step returns")
     return step._recipe
 
 
 def variant(step: Step, more: Iterable[Transform] = (), optimizer: Optimizer | None = None) -> Step:
-    """The same step with `more` transforms, and without donating."""
+    """Make the same step with `more` transforms, and without donating."""
     recipe = recipe_of(step)
     return Step(recipe.loss_fn, [*recipe.transforms, *more], optimizer or recipe.optimizer, recipe.weight, False)
