@@ -49,7 +49,7 @@ def build_step(
     pp: int | Transform = 1,
     **unknown: Any,
 ) -> Step:
-    """A pure training step for `loss_fn(model, batch)`, which returns a mean loss or `(loss, aux)`.
+    """Build a training step for `loss_fn(model, batch)`, which returns a mean loss or `(loss, aux)`.
 
     Most keywords are shorthand for a transform, and take that transform too. `weight(microbatch)` is the count that
     the mean loss divides by; rows by default. With `donate`, the step reuses the memory of the state that it is given.

@@ -38,7 +38,9 @@ class Static:
     __slots__ = ("bookmark", "edits", "template")
 
     def __init__(self, template: Template, edits: Edits | Callable[[], Edits] = (), bookmark: Any = None) -> None:
-        self.template, self.edits, self.bookmark = template, edits, bookmark
+        self.template = template
+        self.edits = edits
+        self.bookmark = bookmark
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self.template == other.template
@@ -84,7 +86,7 @@ class State(Reported):
     __setattr__ = __delattr__ = refuse_change
 
     def replace(self, **changes: Any) -> "State":
-        """A copy with some fields changed.
+        """Make a copy with some fields changed.
 
         `master` and `params` follow each other, and take a `tree_map` over them or a dict of the weights to change.
         Changing either is collective at ZeRO levels 1 and 2.
@@ -150,61 +152,70 @@ optree.register_pytree_node(State, State.__tree_flatten__, State.__tree_unflatte
 
 
 def require_state(value: object, call: str) -> State:
+    """Refuse anything but a state, in the name of `call`."""
     if not isinstance(value, State):
         raise StateError(f"{call} takes a State, not a {type(value).__name__}. Make one with state = step.init(model).")
     return value
 
 
 def layout_of(state: State) -> Layout:
+    """Give the state's layout, even if it was donated."""
     return state._fields["params"].layout
 
 
 def template_of(state: State) -> Template:
+    """Give the state's model, without weights."""
     return state._static.template
 
 
 def static_of(state: State) -> Static:
+    """Give what the state holds besides tensors."""
     return state._static
 
 
 def fields_of(state: State) -> dict[str, Any]:
-    """Without the check for donation."""
+    """Give the state's fields, without the check for donation."""
     return state._fields
 
 
 def notes_of(state: State) -> dict[str, Any]:
+    """Give what the host has learnt about the state. No result depends on it."""
     return state._notes
 
 
 def moments_of(state: State) -> list[str]:
+    """Name the optimizer's slots that are laid out like the masters."""
     return [name for name, moment in state.opt_state.items() if is_flat(moment)]
 
 
 def edits_of(state: State) -> Edits:
+    """Give how the model's plain attributes differ from the template's."""
     edits = state._static.edits
     return edits() if callable(edits) else edits
 
 
 def with_fields(state: State, /, **changes: Any) -> State:
-    """`replace`, for values that are known to be in their fields' forms."""
+    """Do as `replace` does, for values that are known to be in their fields' forms."""
     return State(state._static, state._fields | changes, state._trusted)
 
 
 def successor(state: State, edits: Edits | Callable[[], Edits], /, **changes: Any) -> State:
-    """`with_fields`, for a state that the gradients of this one do not belong to."""
+    """Do as `with_fields` does, for a state that the gradients of this one do not belong to."""
     return State(Static(state._static.template, edits, bookmark_of(state)), state._fields | changes, state._trusted)
 
 
 def bookmark_of(state: State) -> Any:
+    """Give where in its data `fit` left off."""
     return state._static.bookmark
 
 
 def with_bookmark(state: State, bookmark: Any) -> State:
+    """Make a copy that knows where in its data `fit` left off."""
     return State(Static(state._static.template, state._static.edits, bookmark), state._fields, state._trusted)
 
 
 def map_storage(function: Callable[..., Tensor], *states: State) -> State:
-    """`tree_map` over whole buckets as they are stored, for a function that only copies or chooses."""
+    """Map a function that only copies or chooses over whole buckets, as they are stored."""
 
     def on_node(first: Any, *others: Any) -> Any:
         if is_flat(first):
@@ -220,7 +231,7 @@ def map_storage(function: Callable[..., Tensor], *states: State) -> State:
 
 
 def has_weights_of(state: State, origin: State | None) -> bool:
-    """For a `state` that shares the `Static` of `origin`. Only a `tree_map` can have parted their weights."""
+    """Tell whether `state` has the weights of `origin`, whose `Static` it shares. A `tree_map` may part them."""
     if state is origin or state._trusted:
         return True
     if origin is None:
@@ -229,11 +240,13 @@ def has_weights_of(state: State, origin: State | None) -> bool:
 
 
 def require_alive(state: State) -> None:
+    """Raise if the state's memory was donated."""
     for part in _donated_parts(state):
         part.lease.check()
 
 
 def is_alive(state: State) -> bool:
+    """Tell whether the state's memory is still its own."""
     try:
         require_alive(state)
     except StateError:
@@ -242,7 +255,7 @@ def is_alive(state: State) -> bool:
 
 
 def become(donated: State, latest_state: State) -> None:
-    """The one change that a state ever undergoes, and only when it could no longer be read."""
+    """Turn a donated state into a later one. No state that can still be read ever changes."""
     vars(donated).update(vars(latest_state))
 
 
@@ -254,9 +267,12 @@ def donate(state: State) -> None:
 
 
 def revived(state: State) -> State:
-    """`state`, which shares memory with one that was donated, with a life of its own."""
+    """Give `state`, which shares memory with one that was donated, a life of its own."""
     fields = state._fields
-    opt_state = {name: part.renewed() if is_flat(part) else part for name, part in fields["opt_state"].items()}
+    opt_state = dict(fields["opt_state"])
+    for name, slot in opt_state.items():
+        if is_flat(slot):
+            opt_state[name] = slot.renewed()
     renewed = {
         "master": fields["master"].renewed(),
         "params": fields["params"].renewed(),
@@ -268,11 +284,12 @@ def revived(state: State) -> State:
 
 
 def conformed(state: State) -> State:
-    """`state`, with whatever `tree_map` did to its dtypes and devices undone or refused."""
+    """Undo or refuse whatever `tree_map` did to the state's dtypes and devices."""
     require_alive(state)
     if state._trusted:
         return state
-    device, blanks = layout_of(state).device, template_of(state).index.buffers
+    device = layout_of(state).device
+    blanks = template_of(state).index.buffers
     count = torch.zeros((), dtype=torch.int64, device=device)
     forms = state._fields | {
         "opt_state": {**state.opt_state, "count": count.expand(len(state.master))},
@@ -287,7 +304,7 @@ def conformed(state: State) -> State:
 
 
 def ready(state: State) -> State:
-    """`state` as a model can run on it. After a `tree_map`, that remakes `params`, collectively at levels 1 and 2."""
+    """Make `state` fit to run a model on. After a `tree_map`, that remakes `params`, collectively at levels 1 and 2."""
     if state._trusted:
         require_alive(state)
         return state
@@ -304,14 +321,18 @@ def _donated_parts(state: State) -> list[Flat]:
 @uninterrupted
 def _republished(state: State) -> State:
     """`state` with trainable compute weights made afresh from the masters."""
-    layout, given = layout_of(state), state.master.stored
+    layout = layout_of(state)
+    given = state.master.stored
     forms = layout.forms("master")
 
     def separate(bucket: Bucket) -> Stored:
         form = forms[bucket.index]
-        return form.make(pool.zeros) if form.codec else given[bucket.index]
+        if form.codec:
+            return form.make(pool.zeros)
+        return given[bucket.index]
 
-    with Vote(layout.mesh.world if layout.gathers_new_weights else ALONE, "state.replace"):
+    group = layout.mesh.world if layout.gathers_new_weights else ALONE
+    with Vote(group, "state.replace"):
         params = masters.blank_params(layout, frozen=state.params)
         master = masters.over(params, separate)
         for target, values in zip(master.stored, given, strict=True):

@@ -21,7 +21,7 @@ from fmpt.sharding.collectives import expected
 from fmpt.sharding.collectives.expected import Collectives
 from fmpt.sharding.comm.devices import as_current
 from fmpt.sharding.comm.group import ALONE
-from fmpt.sharding.comm.mesh import READERS
+from fmpt.sharding.comm.mesh import READERS, Mesh
 from fmpt.sharding.comm.vote import RowCheck, Vote
 from fmpt.sharding.layout.layout import HOST
 from fmpt.state import State, conformed, layout_of, ready, require_state
@@ -30,37 +30,21 @@ from fmpt.step.call import Call, other_states
 
 @uninterrupted
 def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`fn(model, *args, **kwargs)` in eval mode without gradients, on the state's device and in its precision.
+    """Call `fn(model, *args, **kwargs)` in eval mode without gradients, on the state's device and in its precision.
 
     Whatever `fn` does to the model ends with the call. Collective at ZeRO level 3, where ranks may do different things,
     and under `tp` or `pp`, where a group's ranks must do the same. Otherwise any one rank may call it.
     """
     layout = layout_of(require_state(state, "fmpt.apply"))
-    collective = any(layout_of(each).exchanges for each in (state, *args) if isinstance(each, State))
-    world = layout.mesh.world if collective else ALONE
-    with Vote(world, "fmpt.apply") as vote:
-        require_function("fn", fn, "the model")
-        # Where new weights are gathered, remaking them would need the other ranks.
-        own = conformed(state) if layout.gathers_new_weights else ready(state)
-        states = [own, *other_states(state, args)]
-        layouts = list(map(layout_of, states))
-        dummy_buffer, rows = expected.dummy_buffer(layouts), RowCheck(layout.mesh, [args, kwargs])
-        vote.submit(rows=rows.balance)
-    rows.require_alike(vote.result.sum("rows"))
-
-    seed = None
-    if layout.mesh.ranks > layout.mesh.data_ranks:  # ranks with the same rows must sample alike
-        seed = layout.mesh.group(*READERS).all_gather_object(int(torch.randint(1 << 50, (), device=HOST)))[0]
-    pool, results = Pool(), []
-    collectives = Collectives(
-        world, [each.params for each in states], pool, dummy_buffer, expected.vectors(layouts), False
-    )
-    call = Call("fmpt.apply", states, args, layout.policy.model_hooks, collectives, pool, training=False)
+    call = _agreed_call(state, fn, args, kwargs)
+    seed = _shared_seed(layout.mesh)
+    results = []
 
     def body() -> None:
         with contextlib.ExitStack() as stack:
             if seed is not None:
-                stack.enter_context(rng.borrowed(layout.device))(seed)
+                reseed = stack.enter_context(rng.borrowed(layout.device))
+                reseed(seed)
             stack.enter_context(call.forward_scope())
             stack.enter_context(criteria_on(layout.device, [fn, *args, *kwargs.values()]))
             moved, named = for_loss((args, kwargs), layout.device)
@@ -73,12 +57,48 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     return results[0]
 
 
+def _agreed_call(state: State, fn: object, args: tuple, kwargs: dict) -> Call:
+    """Check the arguments, together with the other ranks if a model needs them."""
+    layout = layout_of(state)
+    world = ALONE
+    for each in (state, *args):
+        if isinstance(each, State) and layout_of(each).exchanges:
+            world = layout.mesh.world
+    with Vote(world, "fmpt.apply") as vote:
+        require_function("fn", fn, "the model")
+        if layout.gathers_new_weights:  # remaking them would need the other ranks
+            own = conformed(state)
+        else:
+            own = ready(state)
+        states = [own, *other_states(state, args)]
+        layouts = list(map(layout_of, states))
+        dummy_buffer = expected.dummy_buffer(layouts)
+        rows = RowCheck(layout.mesh, [args, kwargs])
+        vote.submit(rows=rows.balance)
+    rows.require_alike(vote.result.sum("rows"))
+    pool = Pool()
+    params = [each.params for each in states]
+    collectives = Collectives(world, params, pool, dummy_buffer, expected.vectors(layouts), recorded=False)
+    return Call("fmpt.apply", states, args, layout.policy.model_hooks, collectives, pool, training=False)
+
+
+def _shared_seed(mesh: Mesh) -> int | None:
+    """Ranks that have the same rows must sample alike. Any other rank draws from the process's own stream."""
+    if mesh.ranks == mesh.data_ranks:
+        return None
+    own = int(torch.randint(1 << 50, (), device=HOST))
+    return mesh.group(*READERS).all_gather_object(own)[0]
+
+
 def _owned(call: Call, leaf: Any) -> Any:
     """A weight or a module that `fn` returns is copied, since the original ends with the call."""
     if isinstance(leaf, nn.Module):
         index = ModelIndex(leaf)
-        weights = {id(w): nn.Parameter(w.detach().clone(), w.requires_grad) for w in index.weights.values()}
-        return copy_model(index, weights, call.layout.device)[0].model
+        weights = {}
+        for weight in index.weights.values():
+            weights[id(weight)] = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+        copied, _ = copy_model(index, weights, call.layout.device)
+        return copied.model
     if not isinstance(leaf, Tensor):
         return leaf
     if isinstance(leaf, LazyTensor | nn.Parameter) or any(bound.binding.is_weight(leaf) for bound in call.bound):

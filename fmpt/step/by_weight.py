@@ -189,7 +189,9 @@ class _Update:
         inputs.unsharded_slots[weight.name] = Frozen(chosen)
 
     def _answer(self, totals: Iterator[Tensor]) -> Any:
-        answers = [next(totals) if isinstance(each, Sum) else None for each in self._asked]
+        answers: list[Tensor | None] = []
+        for request in self._asked:
+            answers.append(next(totals) if isinstance(request, Sum) else None)
         if self._asked_for_several:
             return answers
         return next(iter(answers), None)

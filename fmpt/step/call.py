@@ -117,7 +117,8 @@ class Call:
         try:
             binding.weights = hooks.bind(binding, None)
             model = runnable.bind(binding.weights, state.buffers, edits)
-            with NOTHING if self.training else runnable.in_eval_mode():
+            mode = NOTHING if self.training else runnable.in_eval_mode()
+            with mode:
                 yield Bound(model, runnable, binding)
             addressed.learn(binding.copied())
             if self.training and number == 0:

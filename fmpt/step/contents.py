@@ -44,13 +44,13 @@ def _name(path: tuple) -> str:
 
 
 def contents(state: State) -> dict[str, Any]:
-    """Each `Flat` and each other tensor, under a path such as "opt_state/exp_avg"."""
+    """List each `Flat` and each other tensor, under a path such as "opt_state/exp_avg"."""
     names, items, _ = _flatten(state)
     return dict(zip(names, items, strict=True))
 
 
 def absent(state: State) -> list[str]:
-    """Each weight that a moment holds nothing for, because its optimizer has no such slot."""
+    """List each weight that a moment holds nothing for, because its optimizer has no such slot."""
     found = []
     for path, item in contents(state).items():
         if isinstance(item, Flat):
@@ -60,6 +60,7 @@ def absent(state: State) -> list[str]:
 
 
 def with_contents(state: State, changes: dict[str, Any], edits: Edits) -> State:
+    """Give `state` with the `changes`, which go by path, and with other attributes of the model."""
     names, items, structure = _flatten(state)
     changed = structure.unflatten([changes.get(name, item) for name, item in zip(names, items, strict=True)])
     return State(Static(template_of(state), edits), fields_of(changed))
@@ -68,7 +69,7 @@ def with_contents(state: State, changes: dict[str, Any], edits: Edits) -> State:
 def first_state(
     template: Template, master: Flat, params: Flat, buffers: dict[str, Tensor], slots: SlotsByWeight
 ) -> State:
-    """A state that has taken no step. Collective: it fills `params` from `master`."""
+    """Make a state that has taken no step. Collective: it fills `params` from `master`."""
     layout = master.layout
     masters.publish(master, params)
     counter = torch.zeros((), dtype=torch.int64, device=layout.device)
@@ -88,26 +89,31 @@ def first_state(
 
 
 def keeps_scaler(old_scale: float | None, new: Layout) -> bool:
-    """A loss scale is worth carrying over only where it was found, and will be changed, by the same kind of rule."""
+    """Tell whether a loss scale is worth carrying over: it was found, and will be changed, by one kind of rule."""
     return old_scale == new.policy.loss_scale
 
 
 def carry(
     old: State, template: Template, layout: Layout, slots: SlotsByWeight, init: Callable[[State], State]
 ) -> State:
-    """`old` under another layout, one bucket at a time. What `old` lacks starts afresh. Collective."""
+    """Copy `old` into another layout, one bucket at a time. What `old` lacks starts afresh. Collective."""
     master, params = masters.blank(layout)
     for bucket in layout_of(old).buckets:
-        for weight, whole in (old.master if bucket.trainable else old.params).full_tensors(bucket):
+        source = old.master if bucket.trainable else old.params
+        for weight, whole in source.full_tensors(bucket):
             target = layout.named[weight.name]
-            (master if layout.buckets[target.bucket].trainable else params).fill(target, whole.__getitem__)
+            if layout.buckets[target.bucket].trainable:
+                master.fill(target, whole.__getitem__)
+            else:
+                params.fill(target, whole.__getitem__)
     buffers = {name: buffer.to(layout.device) for name, buffer in old.buffers.items()}
     new = init(first_state(template, master, params, buffers, slots))
 
     dropped = {"master", "params", "opt_state"}
     if not keeps_scaler(layout_of(old).policy.loss_scale, layout):
         dropped.add("scaler")
-    before, changes = contents(old), {}
+    before = contents(old)
+    changes = {}
     for path, item in contents(new).items():
         if path not in before or path.partition("/")[0] in dropped:
             continue
@@ -128,14 +134,17 @@ def _carried_opt_state(old: State, new: State, slots: SlotsByWeight) -> Frozen:
     for key, moment in carried.items():
         if is_flat(moment) and key in old.opt_state:
             _copy(old.opt_state[key], moment, kept)
-    counts = dict(zip(old.master, old.opt_state["count"].tolist(), strict=True))
-    carried["count"] = carried["count"].new_tensor([counts[name] if name in kept else 0 for name in new.master])
+    counts = dict.fromkeys(new.master, 0)
+    for name, count in zip(old.master, old.opt_state["count"].tolist(), strict=True):
+        if name in kept:
+            counts[name] = count
+    carried["count"] = carried["count"].new_tensor(list(counts.values()))
     if WHOLE in carried:
-        full_tensors = dict(carried[WHOLE])
-        for name in kept & full_tensors.keys():
+        unsharded = dict(carried[WHOLE])
+        for name in kept & unsharded.keys():
             before = old.opt_state[WHOLE][name]
-            full_tensors[name] = Frozen({key: before[key].to(fresh) for key, fresh in full_tensors[name].items()})
-        carried[WHOLE] = Frozen(full_tensors)
+            unsharded[name] = Frozen({key: before[key].to(fresh) for key, fresh in unsharded[name].items()})
+        carried[WHOLE] = Frozen(unsharded)
     return Frozen(carried)
 
 

@@ -10,7 +10,7 @@ _DOUBLE = re.compile("double|float64", re.IGNORECASE)
 
 
 def explained(error: RuntimeError, state: State) -> Exception:
-    """A better error, or the same one."""
+    """Give an error that names the remedy, or the same one if none is known."""
     text = str(error)
     doubles = template_of(state).doubles
     if isinstance(error, Error):

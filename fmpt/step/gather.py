@@ -12,7 +12,7 @@ from fmpt.step.call import Call, current
 
 
 def gather(x: Tensor) -> Tensor:
-    """The rows of `x` from all data ranks, in rank order, differentiably. Ranks may have different numbers of rows.
+    """All-gather the rows of `x` over the data ranks, in rank order, differentiably. Their counts may differ.
 
     With it a contrastive loss sees the whole batch, as on one process. It needs one microbatch on every rank.
     """
@@ -30,17 +30,19 @@ def gather(x: Tensor) -> Tensor:
     if call.layout.mesh.data_ranks == 1 or call.collectives.world.size == 1:
         return x
     rows = _Rows(call)
-    return LinearMap.apply(x, rows.collect, rows.hand_back)
+    return LinearMap.apply(x, rows.all_gather, rows.reduce_scatter)
 
 
 class _Rows:
     """The two directions of one gather."""
 
     def __init__(self, call: Call) -> None:
-        self.sequencer, self.group = call.collectives.sequencer, call.layout.mesh.group(*DATA)
+        self.sequencer = call.collectives.sequencer
+        self.group = call.layout.mesh.group(*DATA)
         self.counts: list[int] = []  # of rows, by data rank
 
-    def collect(self, mine: Tensor) -> Tensor:
+    def all_gather(self, mine: Tensor) -> Tensor:
+        """Join all data ranks' rows. This is forward."""
         result = self.sequencer.meet(("collect", mine.shape[1:], mine.dtype, mine.requires_grad), rows=len(mine))
         self.counts = [len(mine)] * self.group.size
         if not result.agreed("rows"):
@@ -52,7 +54,8 @@ class _Rows:
             everyones = self.group.all_gather(padded)
         return torch.cat([rows[:count] for rows, count in zip(everyones, self.counts, strict=True)])
 
-    def hand_back(self, grad: Tensor) -> Tensor:
+    def reduce_scatter(self, grad: Tensor) -> Tensor:
+        """Sum the gradient over the data ranks, and give that of this rank's rows. This is backward."""
         self.sequencer.meet(("hand back", grad.shape))
         sum_dtype = torch.promote_types(grad.dtype, torch.float32)
         with self.sequencer.committed(_with_zeros(self.group.sum, grad, grad.shape, sum_dtype)):

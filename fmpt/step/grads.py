@@ -46,7 +46,7 @@ class Grads:
 
     @functools.cached_property
     def sums(self) -> Flat:
-        """In fp32, laid out like `state.master`."""
+        """The sums over the ranks in fp32, laid out like `state.master`."""
         return self._sums.map_buckets(Tensor.float)
 
     @functools.cached_property
@@ -56,12 +56,12 @@ class Grads:
         return self._sums.map_buckets(lambda total: total.to(torch.float32, copy=True).mul_(self.factor).to(device))
 
     def norms(self) -> dict[str, Tensor]:
-        """Each weight's whole norm, by name. Collective."""
+        """Compute each weight's whole norm, by name. Collective."""
         norms = (_squares(self._sums, "grads.norms").sqrt() * self.factor.abs()).float()
         return dict(zip(self._sums, norms, strict=True))
 
     def with_values(self, values: Flat | dict[str, Tensor]) -> "Grads":
-        """These `values` in the place of the gradient, or of some weights' gradients. Collective.
+        """Put `values` in the place of the gradient, or of some weights' gradients. Collective.
 
         The norm is theirs, and if they are not finite the step is skipped.
         """
@@ -82,7 +82,7 @@ class Grads:
         )
 
     def times(self, factor: Any) -> "Grads":
-        """This gradient multiplied by a scalar, which touches no large buffer."""
+        """Multiply this gradient by a scalar, which touches no large buffer."""
         if not isinstance(factor, Tensor):
             require_number("factor", factor, least=-math.inf)
         elif factor.numel() != 1 or factor.is_complex():
@@ -92,7 +92,7 @@ class Grads:
         return replace(self, factor=self.factor * factor, norm=self.norm * abs(factor))
 
     def plus(self, values: Flat) -> "Grads":
-        """This gradient with `values`, laid out like the masters, added. `norm` stays as it was."""
+        """Add `values`, laid out like the masters, to this gradient. `norm` stays as it was."""
         if not isinstance(values, Flat) or (values.layout, values.kind) != (self._sums.layout, "master"):
             raise StateError("grads.plus takes values that are laid out like state.master, such as a tree_map over it.")
         sums = self.sums.map_buckets(lambda total, more: total * self.factor + more.to(total), values)
@@ -103,31 +103,37 @@ class Grads:
 
 
 def raw_sums(grads: Grads) -> Flat:
+    """Give the sums as the kernels take them, which may be in 16 bits."""
     return grads._sums
 
 
 def effects_of(grads: Grads) -> Effects:
+    """Give the buffers and attributes that came with `grads`."""
     return grads._effects
 
 
 def require_fitting(state: State, grads: object) -> Grads:
-    """What a `gradients` hook gave for `state`. It may have been taken at other weights, as in two-pass methods."""
+    """Check what a `gradients` hook gave. It may have been taken at other weights, as in two-pass methods."""
     if not isinstance(grads, Grads) or grads._sums.layout != layout_of(state):
         raise StateError("A gradients hook must return the Grads that its inner hook gave, or some made from them.")
     return grads
 
 
 def belonging_to(state: State, grads: Grads) -> Grads:
+    """Mark `grads` as taken at `state`, before a user gets them."""
     return replace(grads, _origin=weakref.ref(state), _static=static_of(state))
 
 
 def require_grads_of(state: State, grads: object) -> None:
+    """Refuse anything but the `Grads` that were taken at `state`."""
     if not isinstance(grads, Grads):
         raise StateError(
             f"step.update takes Grads, not a {type(grads).__name__}. Get grads from step.gradients(state, batch), and "
             "change them with grads.with_values(values)."
         )
-    origin = grads._origin() if grads._origin else None
+    origin = None
+    if grads._origin:
+        origin = grads._origin()
     if grads._static is not static_of(state) or not has_weights_of(state, origin):
         raise StateError(
             "These Grads were taken at another state. Update the state that step.gradients was given. To apply them "

@@ -37,35 +37,23 @@ def init(
     trainable: Trainable,
     template: Template | None = None,
 ) -> State:
-    world = join().world
-    with Vote(world, "step.init") as vote:
-        if seed is not None:
-            require_count("seed", seed, least=0, most=1 << 256)
-        if isinstance(model, State):
-            if weights is not None:
-                raise ConfigError(
-                    "weights= starts from a model, and a state has weights already. Pass one or the other."
-                )
-            model = conformed(model)
-            template, source = template_of(model), layout_of(model).settings
-        else:
-            model = as_ordinary(model)
-            origin = sources(
-                template or Template.of(model), None if weights is None else require_path("weights", weights)
-            )
-            template, source = origin.template, "a model" if weights is None else "a file"
-        if trainable is not None:
-            template = template.with_trainable(_chooser(trainable, template.index))
-        layout = recipe.layout(template)
-        if any(bucket.codec for bucket in layout.buckets):
-            four_bits.operators()
-        vote.same = "\n".join([recipe.text, layout.text, template.text, f"weights from {source}"])
-
-    key = world.all_gather_object(torch.initial_seed() if seed is None else int(seed))[0]
-    slots = assign(recipe.optimizer, template).slots
+    """Make a first state. `template` is that of `model`, if the caller has one. Collective."""
     if isinstance(model, State):
-        state = contents.carry(model, template, layout, slots, recipe.init)
-        return state if seed is None else state.replace(rng=rng.derive(key))
+        return _from_a_state(recipe, model, seed, weights, trainable)
+    with Vote(join().world, "step.init") as vote:
+        _require_seed(seed)
+        model = as_ordinary(model)
+        template = template or Template.of(model)
+        if weights is None:
+            origin = sources(template, None)
+            described = "a model"
+        else:
+            origin = sources(template, require_path("weights", weights))
+            described = "a file"
+        template, layout = _lay_out(recipe, origin.template, trainable, vote, described)
+    key = _agreed_key(seed)
+
+    slots = assign(recipe.optimizer, template).slots
     given = ModelIndex(model)
     for note in filter(None, [*_notes(template, layout), *origin.notes(given.tensors)]):
         warnings.warn(note, stacklevel=4)
@@ -73,6 +61,45 @@ def init(
     values.fill(given, origin, key)
     state = contents.first_state(template, values.master, values.params, values.buffers, slots)
     return recipe.init(state.replace(rng=rng.derive(key)))
+
+
+def _from_a_state(recipe: Recipe, old: State, seed: int | None, weights: object, trainable: Trainable) -> State:
+    with Vote(join().world, "step.init") as vote:
+        _require_seed(seed)
+        if weights is not None:
+            raise ConfigError("weights= starts from a model, and a state has weights already. Pass one or the other.")
+        old = conformed(old)
+        template, layout = _lay_out(recipe, template_of(old), trainable, vote, layout_of(old).settings)
+    key = _agreed_key(seed)
+    state = contents.carry(old, template, layout, assign(recipe.optimizer, template).slots, recipe.init)
+    if seed is None:
+        return state
+    return state.replace(rng=rng.derive(key))
+
+
+def _lay_out(
+    recipe: Recipe, template: Template, trainable: Trainable, vote: Vote, origin: str
+) -> tuple[Template, Layout]:
+    """Choose what is trained and where it lives, and have `vote` check that all ranks chose alike."""
+    if trainable is not None:
+        template = template.with_trainable(_chooser(trainable, template.index))
+    layout = recipe.layout(template)
+    if any(bucket.codec for bucket in layout.buckets):
+        four_bits.operators()  # loading them can fail on one rank
+    vote.same = "\n".join([recipe.text, layout.text, template.text, f"weights from {origin}"])
+    return template, layout
+
+
+def _require_seed(seed: int | None) -> None:
+    if seed is not None:
+        require_count("seed", seed, least=0, most=1 << 256)
+
+
+def _agreed_key(seed: int | None) -> int:
+    """That of rank 0."""
+    if seed is None:
+        seed = torch.initial_seed()
+    return join().world.all_gather_object(int(seed))[0]
 
 
 def _notes(template: Template, layout: Layout) -> Iterator[str]:
@@ -107,28 +134,35 @@ class _Values:
     """Masters, frozen weights and buffers. Besides its own part, a rank holds at most one block at a time."""
 
     def __init__(self, template: Template, layout: Layout) -> None:
-        self.template, self.layout, self.world = template, layout, layout.mesh.world
+        self.template = template
+        self.layout = layout
+        self.world = layout.mesh.world
         self.master, self.params = masters.blank(layout)
         blanks = template.index.buffers
         self.buffers = {name: torch.empty_like(blanks[name], device=layout.device) for name in template.buffer_names}
 
     def fill(self, model: ModelIndex, origin: Sources, seed: int) -> None:
-        """Each tensor from the file if it is there, else from rank 0's model, else from the model's initialisers."""
-        given, names = model.tensors, [*self.params, *self.buffers]
-        replaced = set(self.world.all_gather_object([name for name in names if origin.replaces(name, given)])[0])
+        """Take each tensor from the file if it is there, else from rank 0's model, else from its initialisers."""
+        given = model.tensors
+        names = [*self.params, *self.buffers]
+        replaced_here = [name for name in names if origin.replaces(name, given)]
+        replaced = set(self.world.all_gather_object(replaced_here)[0])
         for name in names:
             if name not in replaced:
                 self._put(name, self._of_rank_zero(name, given[name].detach()).__getitem__)
-        groups = [*(bucket.names for bucket in self.layout.buckets), self.buffers]
+        groups = [list(filter(replaced.__contains__, bucket.names)) for bucket in self.layout.buckets]
+        groups.append(list(filter(replaced.__contains__, self.buffers)))
         with Vote(self.world, "step.init"):
-            for name, read in origin.readers([list(filter(replaced.__contains__, group)) for group in groups], seed):
+            for name, read in origin.readers(groups, seed):
                 self._put(name, read)
 
     def _of_rank_zero(self, name: str, own: Tensor) -> Tensor:
         if self.world.size == 1:
             return own
-        dtype = self.template.index.buffers[name].dtype if name in self.buffers else own.dtype
-        if name not in self.buffers and own.is_floating_point():
+        dtype = own.dtype
+        if name in self.buffers:
+            dtype = self.template.index.buffers[name].dtype
+        elif own.is_floating_point():
             dtype = torch.float32
         message = torch.empty(own.shape, dtype=dtype, device=self.layout.device)
         if self.world.rank == 0:
@@ -141,5 +175,7 @@ class _Values:
             self.buffers[name].copy_(read(()))
             return
         weight = self.layout.named[name]
-        target = self.master if self.layout.buckets[weight.bucket].trainable else self.params
-        target.fill(weight, read)
+        if self.layout.buckets[weight.bucket].trainable:
+            self.master.fill(weight, read)
+        else:
+            self.params.fill(weight, read)

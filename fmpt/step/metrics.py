@@ -22,6 +22,7 @@ class Sum:
 
 
 def is_summed(value: Tensor) -> bool:
+    """Tell whether a value of a step's `aux` came from a `Sum`."""
     return value.dtype == torch.float64
 
 
@@ -29,14 +30,16 @@ class _Scalars:
     aux: Any
 
     def as_dict(self) -> dict[str, float]:
-        """Plain floats, with aux values under "aux/name". On a GPU this waits for the step."""
+        """Give plain floats, with aux values under "aux/name". On a GPU this waits for the step."""
         return on_host(self)()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value:.6g}' for name, value in self.as_dict().items())})"
+        shown = ", ".join(f"{name}={value:.6g}" for name, value in self.as_dict().items())
+        return f"{type(self).__name__}({shown})"
 
 
 def by_name(scalars: Any) -> dict[str, Tensor]:
+    """Flatten `Metrics` or an `Evaluation`, with aux values under "aux/name"."""
     named = {field.name: getattr(scalars, field.name) for field in fields(scalars) if field.name != "aux"}
     for path, value in _flatten(scalars.aux):
         named["/".join(map(str, ("aux", *path)))] = value
@@ -76,8 +79,9 @@ class Evaluation(_Scalars):
 
 
 def loss_and_aux(result: Any) -> tuple[Tensor, Any]:
-    """Check what `loss_fn` returned."""
-    loss, aux = result, None
+    """Check what `loss_fn` returned, and give the scalar loss and the aux."""
+    loss = result
+    aux = None
     if type(result) in (tuple, list) and len(result) == 2:
         loss, aux = result
     if not isinstance(loss, Tensor):
@@ -94,7 +98,9 @@ def loss_and_aux(result: Any) -> tuple[Tensor, Any]:
             f"loss_fn returned a {loss.dtype} tensor of shape {list(loss.shape)}. The loss must be a floating-point "
             "scalar: return its .mean()."
         )
-    return loss.reshape(()) if loss.ndim else loss, aux
+    if loss.ndim:
+        loss = loss.reshape(())
+    return loss, aux
 
 
 class Means:
@@ -107,10 +113,13 @@ class Means:
         self._aux: dict[Path, tuple[Tensor, float]] = {}  # a sum, and the share of the batch that is in it
 
     def add(self, loss: Tensor, aux: Any, share: float) -> None:
+        """Add one microbatch's results. `share` is its part of the whole batch's weight."""
         part = loss.detach().float()
         if share != 1:
             part = part * share
-        self._loss = part if self._loss is None else self._loss + part
+        if self._loss is not None:
+            part = self._loss + part
+        self._loss = part
         if aux is None:
             return
         for path, value in _flatten(aux):
@@ -123,10 +132,11 @@ class Means:
 
     @property
     def size(self) -> int:
+        """How many `values` there are."""
         return 1 + 2 * len(self.paths)
 
     def values(self) -> list[Tensor]:
-        """The loss, then the sum and the share of each aux value: what the ranks add up."""
+        """List what the ranks add up: the loss, and then the sum and the share of each aux value."""
         if self._loss is not None and not self.paths:
             return [self._loss]
         zero = torch.zeros((), device=self.device)
@@ -138,7 +148,7 @@ class Means:
 
 
 def means(values: list[Tensor], paths: list[Path]) -> tuple[Tensor, Any]:
-    """The loss and aux, from the sums over ranks of `Means.values`."""
+    """Make the loss and aux from the sums over ranks of `Means.values`."""
     if not paths:
         return values[0].float(), {}
     found = {}
@@ -158,7 +168,9 @@ def _scalar(path: Path, value: Any) -> Tensor:
     if isinstance(value, Tensor | int | float) and torch.as_tensor(value).numel() == 1:
         dtype = torch.float64 if _is_of_a_sum(path) else torch.float32
         return torch.as_tensor(value, dtype=dtype).detach().reshape(())
-    form = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"type {type(value).__name__}"
+    form = f"type {type(value).__name__}"
+    if isinstance(value, Tensor):
+        form = f"shape {list(value.shape)}"
     place = "".join(f"[{key!r}]" for key in path if key is not None)
     raise LossError(
         f"aux{place} has {form}. aux holds scalars, which are averaged like the loss. Reduce it in loss_fn, or compute "
@@ -182,6 +194,10 @@ def _flatten(aux: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 def _unflatten(found: dict[Path, Tensor]) -> Any:
     if () in found:
         return found[()]
-    keys = list(dict.fromkeys(path[0] for path in found))
-    nested = {key: _unflatten({path[1:]: value for path, value in found.items() if path[0] == key}) for key in keys}
-    return tuple(nested.values()) if keys and keys == list(range(len(keys))) else nested
+    branches: dict[Any, dict[Path, Tensor]] = {}
+    for path, value in found.items():
+        branches.setdefault(path[0], {})[path[1:]] = value
+    nested = {key: _unflatten(branch) for key, branch in branches.items()}
+    if nested and list(nested) == list(range(len(nested))):
+        return tuple(nested.values())
+    return nested

@@ -86,7 +86,10 @@ def run_passes(job: Job) -> "Passes":
 
 
 def _run_as_scheduled(job: Job) -> "Passes":
-    passes = Passes(job) if job.accumulation is None else TrainingPasses(job, job.accumulation)
+    if job.accumulation is None:
+        passes = Passes(job)
+    else:
+        passes = TrainingPasses(job, job.accumulation)
     passes.run()
     return passes
 

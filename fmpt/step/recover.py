@@ -16,7 +16,7 @@ def record_latest(old: State, new: State) -> None:
 
 
 def recover(state: State) -> State:
-    """The newest state that came of `state`, by steps that donated or by a `fit` that raised. Else `state` itself."""
+    """Find the newest state that came of `state`, by steps that donated or by a `fit` that raised. Else give itself."""
     record = notes_of(require_state(state, "fmpt.recover")).get("latest_state")
     newest = State(*record) if record else state
     if not is_alive(newest):
@@ -29,7 +29,7 @@ def recover(state: State) -> State:
 
 @contextlib.contextmanager
 def surviving_an_interrupt(state: State) -> Iterator[None]:
-    """An interrupt keeps the caller from receiving the result. So if `state` was donated, it becomes that result."""
+    """Have a donated `state` become the call's result, if an interrupt keeps the caller from receiving that."""
     try:
         yield
     except KeyboardInterrupt:

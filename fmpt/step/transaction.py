@@ -11,14 +11,16 @@ from fmpt.step import recover
 
 
 class StepTransaction(Transaction):
-    """Its vote is the last of a call's three. `updates` says that an update follows the gradients.
+    """The scope of a call, whose vote is the last of three. `updates` says that an update follows the gradients.
 
     Inside, the state's GPU is the current one, whichever thread calls.
     """
 
     def __init__(self, call: str, state: State, donates: bool = False, updates: bool = False) -> None:
         super().__init__(layout_of(require_state(state, call)).mesh.world, call)
-        self.state, self.donates, self.updates = state, donates, updates
+        self.state = state
+        self.donates = donates
+        self.updates = updates
         self.has_written = False  # outside a commit
         self._expected: Commit | None = None
         self._commits: list[Commit] = []
@@ -30,12 +32,12 @@ class StepTransaction(Transaction):
         return self
 
     def expect_update(self, state: State) -> None:
-        """After a vote that the ranks go on from to an update of `state`, whatever may happen to one of them."""
+        """Note that the ranks now go on to an update of `state`, whatever may happen to one of them."""
         if self.updates:
             self._expected = Commit(state.params, self.pending_collectives)
 
     def commit(self, state: State) -> Commit:
-        """For an update that starts now. If a transform has held a vote or made an update, the ranks meet again."""
+        """Begin an update. If a transform has held a vote or made an update, the ranks first meet again."""
         if self._expected is None or not self.pending_collectives:
             with Vote(self.group, self.call):
                 pass
@@ -45,7 +47,7 @@ class StepTransaction(Transaction):
         return self._commits[-1]
 
     def output(self, new: State) -> State:
-        """Once the scope has ended well."""
+        """Give the state to return once the scope has ended well, and end the life of a donated one."""
         if not self.donates:
             return new
         donate(self.state)
@@ -60,5 +62,8 @@ class StepTransaction(Transaction):
             failed = error is not None
         finally:
             self._on_device.__exit__(None, None, None)
-            if failed and self.donates and (self.has_written or any(commit.wrote() for commit in self._commits)):
+            if failed and self.donates and self._may_have_written():
                 donate(self.state)
+
+    def _may_have_written(self) -> bool:
+        return self.has_written or any(commit.wrote() for commit in self._commits)
