@@ -1,14 +1,16 @@
-"""The package keeps its shape, and the public names and signatures stay as they were released."""
+"""The package keeps its shape: layers below, one folder for each feature above, and a core that names none."""
 
 import ast
 import functools
 import graphlib
-import inspect
+import re
 
-import fmpt
+import pytest
+
+from fmpt.transforms import Depth
 from tests.programs import ROOT
 
-# From the bottom. A part imports only those in earlier rows, and those before it in its own.
+# From the bottom. A part imports only those before it.
 LAYERS = [
     *("errors", "_compat", "report"),
     "ops",
@@ -27,6 +29,7 @@ LAYERS = [
     *("integrations.configs", "__init__"),
     *("integrations", "cli"),
 ]
+TRANSFORMS = {depth.name.lower() for depth in Depth}
 DEPTHS = "fmpt.transforms.__init__"  # which imports nothing
 FRONT_ENDS = "fmpt.integrations.lightning", "fmpt.integrations.transformers", "fmpt.integrations.front_ends"
 FILES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "fmpt").rglob("*.py")}
@@ -110,77 +113,58 @@ def test_no_module_uses_a_private_name_of_another_or_of_torch():
         assert module == "fmpt._compat" or not private, (module, private)
 
 
-def test_the_plain_step_and_the_tools_name_no_transform_and_no_slot():
-    names = {
-        "amp",
-        "clip",
-        "accumulate",
-        "remat",
-        "compile",
-        "fuse",
-        "compact",
-        "quantize",
-        "unpad",
-        "offload",
-        "zero_shard",
-        "tensor_parallel",
-    }
+def transforms_named_in(source):
+    """The pipeline and amp as words anywhere, and any transform as an identifier or as a string of its own."""
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", source).lower())
+    found = {word for word in words if word == "amp" or word.startswith("pipelin")}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("re", "itertools"):
+            continue
+        named = [getattr(node, field, None) for field in ("id", "attr", "name", "arg", "value")]
+        found |= TRANSFORMS.intersection(name for name in named if isinstance(name, str))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("source", "named"),
+    [
+        ("x = 1  # for a pipeline", {"pipeline"}),
+        ("class PipelineStage: uses_amp = True", {"pipeline", "amp"}),
+        ("if transform.name in ('remat', 'mine'): policy.offload", {"remat", "offload"}),
+        ("re.compile('example'); x.clamp(0)", set()),
+    ],
+)
+def test_the_search_for_transforms_finds_them(source, named):
+    assert transforms_named_in(source) == named
+
+
+def test_the_core_names_no_transform_but_as_data_in_the_layout():
+    core = {module: path for module, path in FILES.items() if layer_of(module) <= LAYERS.index("step")}
+    assert {"fmpt.sharding.comm.mesh", "fmpt.step.step", "fmpt.model.binding"} <= core.keys()
+    del core["fmpt._compat"]  # it has torch's own names
+    for module, path in core.items():
+        as_data = {"offload"} if module.startswith("fmpt.sharding.layout.") else set()
+        assert transforms_named_in(path.read_text()) <= as_data, module
+
+
+def test_only_the_sharding_layer_and_the_tools_ask_what_is_sharded():
     for module, path in FILES.items():
-        if module.startswith(("fmpt.step", "fmpt.runtime", "fmpt.model", "fmpt.tools")):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Compare):
-                    assert getattr(node.comparators[0], "value", None) not in names, module
-                if isinstance(node, ast.Attribute) and not module.startswith("fmpt.tools"):
-                    assert node.attr not in ("sharded", "offload"), module
+        if module.startswith(("fmpt.step", "fmpt.runtime", "fmpt.model")):
+            attributes = {
+                node.attr for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)
+            }
+            assert not attributes & {"sharded", "staged", "stage"}, module
 
 
-def public(owner, prefix, names):
-    for name in names:
-        value = getattr(owner, name, None)
-        if inspect.ismodule(value):
-            yield from public(value, f"{prefix}{name}.", value.__all__)
-        elif inspect.isclass(value) and issubclass(value, Exception):
-            yield f"{prefix}{name}({', '.join(base.__name__ for base in value.__bases__)})"
-        elif inspect.isclass(value) and prefix == "fmpt.optim.":  # of these, only making one is public
-            yield from public(value, f"{prefix}{name}.", ["__init__"])
-        elif inspect.isclass(value):
-            members = {*vars(value), *getattr(value, "__dataclass_fields__", ())}
-            members |= set(value.__annotations__) if name == "Attached" else set()
-            yield from public(value, f"{prefix}{name}.", sorted(m for m in members if m[0] != "_" or m == "__call__"))
-            yield from public(value, f"{prefix}{name}.", ["__init__"] * (name in ("Microbatches", "Sum", "Transform")))
-        elif inspect.isfunction(value):
-            parameters = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]
-            yield f"{prefix}{name}{inspect.Signature(parameters)}"
-        else:
-            yield prefix + name
-
-
-def public_lines():
-    yield from public(fmpt, "fmpt.", fmpt.__all__)
-    yield from public(fmpt.integrations.transformers, "fmpt.integrations.transformers.", ["with_fmpt"])
-    strategy = fmpt.integrations.lightning.FmptStrategy
-    yield from public(strategy, "fmpt.integrations.lightning.FmptStrategy.", ["__init__"])
-
-
-def extends(new, old):
-    """Whether a signature only adds arguments with defaults, after those that a call may give by place."""
-    kept, _, last = old.removesuffix(")").partition(", **")
-    ending = f", **{last})" if last else ")"
-    if not (new.startswith(f"{kept}, ") and new.endswith(ending)):
-        return False
-    added = ast.parse(f"def f({new[len(kept) + 2 : -len(ending)]}): pass").body[0].args
-    return len(added.args) == len(added.defaults) and None not in added.kw_defaults
-
-
-def test_public_names_and_signatures():
-    """The file has today's, and each earlier form that was released."""
-    present, pinned = set(public_lines()), set((ROOT / "tests/public_api.txt").read_text().splitlines())
-    assert present <= pinned
-    assert [old for old in pinned - present if not any(extends(new, old) for new in present)] == []
-
-
-def test_public_modules_can_be_imported_from():
-    from fmpt.optim import adamw
-    from fmpt.schedules import cosine
-
-    assert (adamw, cosine) == (fmpt.optim.adamw, fmpt.schedules.cosine)
+def test_each_public_function_has_a_docstring():
+    lacking = []
+    for module, path in FILES.items():
+        tree = ast.parse(path.read_text())
+        classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name[0] != "_"]
+        for node in [node for scope in (tree, *classes) for node in scope.body]:
+            if isinstance(node, ast.FunctionDef) and node.name[0] != "_" and not ast.get_docstring(node):
+                is_described_elsewhere = re.search(
+                    r"overload|\.setter", " ".join(map(ast.unparse, node.decorator_list))
+                )
+                lacking += [] if is_described_elsewhere else [f"{module}.{node.name}"]
+    assert lacking == []

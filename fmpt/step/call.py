@@ -64,7 +64,8 @@ class Call:
         self._hooks = [hooks]  # of each state
         for other in states[1:]:
             self._hooks.append(layout_of(other).policy.model_hooks)
-        self._runs = 0
+        self._has_started = False
+        self._has_ended = False
 
     def run(self, body: Callable[[], None], numbers: Callable[[], dict[str, float]] = dict) -> VoteResult:
         """Run `body` while the states are `bound`. Then vote with all ranks on the `numbers()` that each gives."""
@@ -145,16 +146,16 @@ class Call:
         ):
             run = wrap(tuple(context_hooks), functools.partial(self._run_in_context, body))
             run(Context(self.bound, contextlib.nullcontext))
-        if not self._runs:
+        if not self._has_ended:
             raise _not_once()
         if self.training:
             self.buffers = _checked_buffers(self.states[0], own.buffers())
 
     def _run_in_context(self, body: Callable[[], None], context: Context) -> None:
         """The plain function inside the `context` hooks."""
-        if self._runs:
+        if self._has_started:
             raise _not_once()
-        self._runs += 1
+        self._has_started = True
         self.forward_scope = context.forward_scope
         try:
             body()
@@ -163,6 +164,7 @@ class Call:
             if better is error:
                 raise
             raise better from error
+        self._has_ended = True
 
     def _addresses(self) -> Scope:
         for bound in self.bound:

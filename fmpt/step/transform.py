@@ -70,20 +70,20 @@ class Transform:
     depth: int = 0
     layout: Callable[[MakePolicy, ModelIndex | None, Policy], Policy] | None = None
     init: Callable[[Init, State], State] | None = None
+    prepare: PrepareHook | None = None
+    gradients: Callable[Concatenate[Gradients, State, Any, ...], Grads] | None = None
     split: Callable[[Split, Any], list[Any]] | None = None
+    regroup: Callable[[Regroup, ModelIndex, list[Any]], list[Any]] | None = None
+    schedule: Callable[[RunPasses, "Job"], "Passes"] | None = None
+    bind: Callable[[Bind, Binding, Sequence[Tensor] | None], list[Tensor]] | None = None
+    context: ContextHook | None = None
     forward: Callable[Concatenate[Forward, Any, Any, ...], tuple[Tensor, Any]] | None = None
     block: Callable[[RunBlock, Block, tuple, dict], Any] | None = None
+    reduce: Callable[[Reduce, GradientBucket], GradientBucket] | None = None
     adjust: Callable[[Adjust, State, Grads], Grads] | None = None
     update: Callable[[NextState, State, Grads], State] | None = None
     write: Callable[[Write, Iterable[Update], Rule, Coefficients], Iterator[int]] | None = None
     finish: Callable[[NextState, State, Grads], State] | None = None
-    prepare: PrepareHook | None = None
-    bind: Callable[[Bind, Binding, Sequence[Tensor] | None], list[Tensor]] | None = None
-    gradients: Callable[Concatenate[Gradients, State, Any, ...], Grads] | None = None
-    reduce: Callable[[Reduce, GradientBucket], GradientBucket] | None = None
-    regroup: Callable[[Regroup, ModelIndex, list[Any]], list[Any]] | None = None
-    schedule: Callable[[RunPasses, "Job"], "Passes"] | None = None
-    context: ContextHook | None = None
     _notes: list[str] = field(default_factory=list, init=False, compare=False)  # no result depends on them
 
     def __post_init__(self) -> None:

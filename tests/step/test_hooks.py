@@ -1,5 +1,6 @@
-"""The protocol is enough: built-in transforms can be written from public names, and each stage runs as it says."""
+"""The protocol is enough: built-in transforms can be written from public names, and each hook runs as it says."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import fmpt
+from fmpt.step.passes import Schedule
 from tests import models
 from tests.laws.test_unusual_models import Stack
 from tests.oracle import obeys_law, same_bits
@@ -84,7 +86,7 @@ def test_either_half_of_it_alone_is_still_right(half, ranks):
 
 
 @pytest.mark.parametrize(("ranks", "settings"), [(1, {}), (2, {}), (3, {"zero": 3, "accum": 2})], ids=str)
-def test_a_reduce_stage_sees_every_weight_and_may_change_what_is_sent(ranks, settings):
+def test_a_reduce_hook_sees_every_weight_and_may_change_what_is_sent(ranks, settings):
     def run():
         seen = set()
 
@@ -117,7 +119,7 @@ def squash(model):
 
 
 @pytest.mark.parametrize("settings", [{}, {"zero": 3, "remat": True}, {"tp": 2}], ids=str)
-def test_a_prepare_stage_may_swap_layers_once_and_apply_sees_them(settings):
+def test_a_prepare_hook_may_swap_layers_once_and_apply_sees_them(settings):
     def run():
         prepared, (batch,) = [], models.points(1)
 
@@ -141,7 +143,7 @@ def test_a_prepare_stage_may_swap_layers_once_and_apply_sees_them(settings):
 
 
 @pytest.mark.parametrize("settings", [{}, {"zero": 3}, {"tp": 2, "amp": "bf16"}], ids=str)
-def test_the_block_stage_always_runs(settings):
+def test_the_block_hook_always_runs(settings):
     def run():
         seen = []
         spy = fmpt.Transform("spy", block=lambda inner, block, *rest: (seen.append(block.name), inner(block, *rest))[1])
@@ -150,3 +152,89 @@ def test_the_block_stage_always_runs(settings):
         assert seen == ["blocks.0", "blocks.1"]
 
     on(2, run)
+
+
+def noting_its_scope(seen):
+    def context(inner, context):
+        seen.append("enter")
+        inner(context)
+        seen.append("leave")
+
+    return fmpt.Transform("noting", context=context)
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("amp", [None, "bf16"])
+def test_a_context_hook_is_around_both_passes_and_apply_has_it_too(amp):
+    def loss_fn(model, batch, *teachers):
+        loss = models.mse(model, batch)
+        seen.append(("forward", torch.is_autocast_enabled(loss.device.type)))
+        if loss.requires_grad:
+            loss.register_hook(lambda grad: seen.append(("backward", torch.is_autocast_enabled(grad.device.type))))
+        return loss
+
+    def calls(function, *args):
+        seen.clear()
+        function(*args)
+        return seen
+
+    seen, (batch,) = [], models.points(1)
+    forward, backward = ("forward", amp is not None), ("backward", False)
+    step = fmpt.build_step(loss_fn, noting_its_scope(seen), amp=amp, accum=2)
+    state = step.init(models.mlp())
+    assert calls(step, state, batch) == ["enter", forward, backward, forward, backward, "leave"]
+    assert calls(step.evaluate, state, batch, state) == ["enter", forward, forward, "leave"]
+    assert calls(fmpt.apply, state, loss_fn, batch) == ["enter", forward, "leave"]
+
+
+@pytest.mark.parametrize("times", [0, 2])
+def test_a_context_hook_that_does_not_run_the_passes_once_is_refused(times):
+    miscounting = fmpt.Transform("miscounting", context=lambda inner, context: [inner(context) for _ in range(times)])
+    step, (batch,) = fmpt.build_step(models.mse, miscounting), models.points(1)
+    state = step.init(models.mlp())
+    for call in (step, step.evaluate, lambda state, batch: fmpt.apply(state, models.mse, batch)):
+        with pytest.raises(fmpt.ConfigError, match="once"):
+            call(state, batch)
+
+
+def test_a_context_hook_that_swallows_an_error_cannot_pass_off_half_a_gradient():
+    def context(inner, context):
+        with contextlib.suppress(ZeroDivisionError):
+            inner(context)
+
+    def loss_fn(model, batch):
+        return models.mse(model, batch) * (1 / next(divisors))
+
+    divisors, (batch,) = iter([1, 0]), models.points(1)
+    step = fmpt.build_step(loss_fn, fmpt.Transform("swallowing", context=context), accum=2)
+    with pytest.raises(fmpt.ConfigError, match="let its errors pass"):
+        step(step.init(models.mlp()), batch)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_schedule_hook_may_order_the_passes_its_own_way(ranks):
+    class AllForwardsFirst(Schedule):
+        def run(self, passes):
+            losses = []
+            for microbatch in passes.plan.microbatches:
+                loss, aux = passes.forward(microbatch)
+                passes.count(microbatch, loss, aux)
+                losses.append((microbatch, loss, passes.call.seed))
+            for microbatch, loss, seed in losses:
+                passes.backward(microbatch, {loss: seed})
+
+    def run():
+        def loss_fn(model, batch):
+            loss = models.mse(model, batch)
+            order.append("forward")
+            loss.register_hook(lambda grad: order.append("backward"))
+            return loss
+
+        order, model, (batch,) = [], Stack(), models.points(1)
+        gpipe = fmpt.Transform("gpipe", schedule=lambda inner, job: inner(job._replace(schedule=AllForwardsFirst())))
+        own, plain = (fmpt.build_step(loss_fn, *more, accum=2, zero=3) for more in ([gpipe], []))
+        got = own(own.init(model), own.shard(batch))[0]
+        assert order == ["forward", "forward", "backward", "backward"]
+        assert same_bits(got.master, plain(plain.init(model), plain.shard(batch))[0].master)
+
+    on(ranks, run)
