@@ -1,4 +1,4 @@
-"""A pretrained encoder with a new head, stopped early on F1. Killed and started again, it ends with the same bits.
+"""Fine-tunes an encoder with a new head, and stops early on F1. If killed, it resumes to a bit-identical result.
 
 torchrun --nproc_per_node 2 classify.py [FOLDER]
 """

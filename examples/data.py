@@ -15,7 +15,7 @@ transformers.logging.disable_progress_bar()
 
 
 def read_text(path=None):
-    """A file's text in UTF-8 or UTF-16; by default, the reference pages that come with Python."""
+    """Read a UTF-8 or UTF-16 file, or by default the reference pages that come with Python."""
     if path is None:
         return "\n".join(topics.values())
     try:
@@ -33,7 +33,7 @@ def rows_of(ids, length):
 
 
 def sentences(text, tokenizer, longest):
-    """The tokens of each sentence. A long one is cut into several rows."""
+    """Tokenize each sentence into a row. A long one is split into several rows."""
     rows = []
     for ids in tokenizer(re.split(r"(?<=[.!?]) ", " ".join(text.split())))["input_ids"]:
         rows += [ids[start : start + longest] for start in range(0, len(ids) - 1, longest)]
@@ -41,13 +41,13 @@ def sentences(text, tokenizer, longest):
 
 
 def padded(rows):
-    """One batch. Its padding has no labels."""
+    """Pad rows into one batch. The padding's labels are -100, which the loss ignores."""
     labels = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=-100)
     return {"input_ids": labels.clamp(min=0), "attention_mask": (labels != -100).long(), "labels": labels}
 
 
 def about_exceptions(tokenizer, rows=16):
-    """Batches for training, validation and a test: is a sentence from Python's pages on exceptions, or strings?"""
+    """Make training, validation and test batches that label a sentence as being about exceptions or strings."""
     about = {"exceptions", "raise", "try", "assert"}, {"string-methods", "formatstrings"}
     examples = []
     for label, names in zip((1, 0), about, strict=True):
@@ -63,7 +63,7 @@ def about_exceptions(tokenizer, rows=16):
 
 
 def byte_batches(count, rows, length, seed=0, part=slice(None)):
-    """Batches of Python's reference pages, one token a byte."""
+    """Make batches from Python's reference pages, with one token per byte."""
     text = rows_of(list(read_text().encode()[part]), length)
     picks = torch.randint(len(text), (count, rows), generator=torch.Generator().manual_seed(seed))
     return [{"input_ids": text[pick], "labels": text[pick]} for pick in picks]

@@ -1,6 +1,6 @@
-"""fp16, ZeRO-2, accumulation, clipping, recomputation, a fused loss and 2D tensor parallelism at once.
+"""fp16, ZeRO-2, gradient accumulation, clipping, activation checkpointing, a fused loss and 2D tensor parallelism.
 
-torchrun --nproc_per_node 4 examples/everything.py    (or 8, for two data ranks)
+torchrun --nproc_per_node 4 examples/everything.py    (or 8, for two data-parallel groups)
 """
 
 import argparse

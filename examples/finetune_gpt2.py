@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 on sentences, with fp16, ZeRO-2, accumulation, fuse and unpad. It runs under torchrun too."""
+"""Fine-tunes distilgpt2 with fp16, ZeRO-2, gradient accumulation, fuse and unpad. It runs under torchrun too."""
 
 import argparse
 import random

@@ -1,4 +1,4 @@
-"""LoRA on a Llama that was loaded in fp16, under the Hugging Face Trainer with fp16=True. One line is fmpt's.
+"""LoRA on a Llama that was loaded in fp16, under the Hugging Face Trainer with fp16=True. One line adds fmpt.
 
 torchrun --nproc_per_node 2 llama_trainer.py [--tiny]
 """

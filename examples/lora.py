@@ -1,4 +1,4 @@
-"""LoRA on a Llama that was loaded in fp16. Its frozen weights cost 2 bytes each."""
+"""LoRA on a Llama that was loaded in fp16. Its frozen parameters cost 2 bytes each."""
 
 import peft
 import torch

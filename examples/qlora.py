@@ -1,4 +1,7 @@
-"""QLoRA at ZeRO level 3: each rank holds its part of the base in 4 bits. torchrun --nproc_per_node 2 qlora.py"""
+"""QLoRA at ZeRO level 3: each rank holds its shard of the base model in 4 bits.
+
+torchrun --nproc_per_node 2 qlora.py
+"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Sharpness-aware minimisation: descend along the gradient that the worst nearby weights have."""
+"""Sharpness-aware minimisation: take the gradient at the worst nearby point, and apply it at the current one."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Whisper in fp16 from fp32 audio features, with offload and an exponential schedule. It learns to name two tones."""
+"""Whisper in fp16 from fp32 audio features, with CPU offload and a decaying rate. It learns to name two tones."""
 
 import data  # noqa: F401  (quietens transformers)
 import torch

@@ -1,4 +1,4 @@
-"""Whisper under Lightning, at ZeRO level 3 with offload. It learns to name tones. Only the strategy is fmpt's.
+"""Whisper under Lightning, at ZeRO level 3 with CPU offload. It learns to name tones. The strategy adds fmpt.
 
 python whisper_lightning.py [--devices 2] [--tiny]
 """
@@ -65,7 +65,7 @@ rows = torch.utils.data.TensorDataset(
 trainer = L.Trainer(
     strategy=FmptStrategy(zero=3, offload=True, fuse=True),
     devices=options.devices,
-    precision="16-mixed",  # on a CPU, Lightning takes bf16 for this
+    precision="16-mixed",  # on a CPU, Lightning uses bf16 instead
     gradient_clip_val=1.0,
     max_epochs=4,
     callbacks=[LearningRateMonitor()],

@@ -1,4 +1,7 @@
-"""distilgpt2 at ZeRO level 3, from a sharded start: torchrun --nproc_per_node 2 examples/zero3.py"""
+"""distilgpt2 at ZeRO level 3 (FSDP), without loading the full model on any rank.
+
+torchrun --nproc_per_node 2 examples/zero3.py
+"""
 
 import torch
 from data import loss_fn, read_text, rows_of
