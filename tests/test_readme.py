@@ -13,5 +13,5 @@ def test_the_first_script_learns(tmp_path):
     (tmp_path / "train.py").write_text(script)
     output = python("train.py", cwd=tmp_path)
     losses = [float(value) for value in re.findall(r"loss: (\S+)", output)]
-    assert sum(losses[-3:]) < sum(losses[:3]), output
+    assert sum(losses[-2:]) < sum(losses[:2]), output
     assert (tmp_path / "finetuned" / "model.safetensors").exists()
