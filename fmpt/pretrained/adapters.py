@@ -17,7 +17,10 @@ from fmpt.sharding.layout.layout import HOST
 
 
 class Adapted:
-    """Names in `base` are those of the folder that it came from. Adapters lengthen some, and add others."""
+    """An adapted model's template, matched with that of its `base`.
+
+    Names in `base` are those of the folder that it came from. Adapters lengthen some, and add others.
+    """
 
     def __init__(self, template: Template) -> None:
         self.index = template.index
@@ -25,36 +28,48 @@ class Adapted:
         self.prefix = next(name for name, module in self.index.modules.items() if module is self.inner)
         copied, memo = copy_model(ModelIndex(self.inner), {}, HOST)
         self.base = Template.of_blanks(adapters.take_off(copied.model))
-        refs = [*self.index.weight_refs(), *self.index.buffer_refs()]
-        ours = {(id(memo.get(id(ref.module))), ref.key): ref.name for ref in reversed(refs)}
-        refs = [*self.base.index.weight_refs(), *self.base.index.buffer_refs()]
-        self.names = {ref.name: ours[id(ref.module), ref.key] for ref in refs}  # by the name in `base`
+        ours: dict[tuple[int, str], str] = {}  # by the copy of a module, and the key in it
+        for ref in (*self.index.weight_refs(), *self.index.buffer_refs()):
+            copy = memo.get(id(ref.module))
+            ours.setdefault((id(copy), ref.key), ref.name)
+        self.names: dict[str, str] = {}  # by the name in `base`
+        for ref in (*self.base.index.weight_refs(), *self.base.index.buffer_refs()):
+            self.names[ref.name] = ours[id(ref.module), ref.key]
         self.groups = by_block(self.base.index)
         self.blocks = [block for block in self.groups if block != OUTSIDE]
         self._own_groups = by_block(self.index, [dotted(self.prefix, block) for block in self.blocks])
 
     def own_names(self, block: str) -> list[str]:
-        """Those of the adapted model's tensors in a block of the base, or `OUTSIDE` them all."""
-        return self._own_groups[dotted(self.prefix, block) if block else OUTSIDE]
+        """List the names of the adapted model's tensors in a block of the base, or `OUTSIDE` them all."""
+        if not block:
+            return self._own_groups[OUTSIDE]
+        return self._own_groups[dotted(self.prefix, block)]
 
     def started(
         self, wanted: Collection[str], base_values: Callable[[list[str]], dict[str, Tensor]], seed: int
     ) -> Iterator[tuple[str, Tensor]]:
-        """The `wanted` tensors, as PEFT makes them from the base's. It may copy those, and may change them."""
+        """Yield the `wanted` tensors, as PEFT makes them from the base's. It may copy those, and may change them."""
         waiting = set(wanted)
         touched = [block for block in self.blocks if self._is_touched(block)]
-        for parts in [[OUTSIDE, *touched[:1]], *([block] for block in touched[1:])]:
-            names = [name for part in parts for name in self.groups[part]]
+        rounds = [[OUTSIDE, *touched[:1]]]
+        rounds += [[block] for block in touched[1:]]
+        for parts in rounds:
+            names = []
+            for part in parts:
+                names += self.groups[part]
             index = self._put_on(base_values(names), parts, seed)
             check_sharing(index)  # which did not show on the meta device
             made = index.tensors
             if OUTSIDE in parts and not adapters.starts_each_layer_alone(self.index.model):
                 self._require_independent(made, base_values(names), parts, seed)
-            for name in (name for part in parts for name in self.own_names(part) if name in waiting):
-                if name in made and not made[name].is_meta and made[name].shape == self.index.tensors[name].shape:
+            for name in self._own_names_in(parts):
+                if name not in waiting or name not in made:
+                    continue
+                if not made[name].is_meta and made[name].shape == self.index.tensors[name].shape:
                     waiting.remove(name)
                     yield name, made[name].detach()
-        for block in (block for block in self.blocks if block not in touched):
+        untouched = [block for block in self.blocks if block not in touched]
+        for block in untouched:
             for name, whole in base_values(self.groups[block]).items():
                 if self.names[name] in waiting:
                     waiting.remove(self.names[name])
@@ -63,27 +78,32 @@ class Adapted:
             raise _cannot_start(f"it gave no values for {listing(sorted(waiting))}")
 
     def needed_to_merge(self, block: str) -> list[str]:
-        """Some methods keep tensors that all layers share beside the base model."""
+        """List the tensors that merging `block` reads. Some methods keep shared ones beside the base model."""
         shared = [name for name in self.own_names(OUTSIDE) if not name.startswith(self.prefix)]
         return [*self.own_names(block), *shared]
 
     def merged(self, block: str, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The base's tensors in one block, or `OUTSIDE`, from the `values` that are needed for that."""
+        """Merge the adapter into the base's tensors of one block, or `OUTSIDE`, given the `values` needed for that."""
         modules = {each: self.index.modules[dotted(self.prefix, each)] for each in self.blocks}
         others = [module for module in modules.values() if module is not modules.get(block)]
         # Merging writes in place, and must not reach another layer through a tie.
         copied = filled(self.index.model, {name: tensor.clone() for name, tensor in values.items()}, others)
+        path = dotted(self.prefix, block) if block else self.prefix
         try:
             with torch.no_grad():
-                module = adapters.merged(copied.modules[dotted(self.prefix, block) if block else self.prefix])
+                module = adapters.merged(copied.modules[path])
         except (NotImplementedError, ValueError, AttributeError) as error:
             raise ModelError(f"PEFT cannot merge this adapter ({error!r}). Export it without merge=True.") from error
         return {dotted(block, name): tensor.detach() for name, tensor in ModelIndex(module).tensors.items()}
 
     def adapts_a_tied_weight(self) -> bool:
-        """Merging then gives its names different values."""
+        """Tell whether a tied weight has an adapter. Merging then gives its names different values."""
         tied = [spec.name for spec in self.base.specs if len(spec.names) > 1]
         return any(dotted(self.prefix, name) not in self.index.weights for name in tied)
+
+    def _own_names_in(self, parts: list[str]) -> Iterator[str]:
+        for part in parts:
+            yield from self.own_names(part)
 
     def _is_touched(self, block: str) -> bool:
         return set(self.own_names(block)) != {dotted(self.prefix, name) for name in self.groups[block]}
@@ -92,8 +112,8 @@ class Adapted:
         self, made: dict[str, Tensor], values: dict[str, Tensor], parts: list[str], seed: int
     ) -> None:
         again = self._put_on(values, parts, seed, rest=1).tensors
-        for name in (name for part in parts for name in self.own_names(part) if name in made):
-            if not torch.equal(made[name], again[name]):
+        for name in self._own_names_in(parts):
+            if name in made and not torch.equal(made[name], again[name]):
                 raise _cannot_start(f"{name} depends on the weights of other blocks")
 
     def _put_on(self, values: dict[str, Tensor], parts: list[str], seed: int, rest: int = 0) -> ModelIndex:
@@ -102,8 +122,10 @@ class Adapted:
             others = [self.base.index.modules[block] for block in self.blocks if block not in parts]
             seed = rng.derive(seed, parts[-1])
         else:  # PEFT would follow a weight to the meta device, so the rest are one number that takes no memory
-            blanks = self.base.index.tensors.items()
-            values = {name: torch.full((), rest, dtype=like.dtype).expand(like.shape) for name, like in blanks} | values
+            constants = {}
+            for name, like in self.base.index.tensors.items():
+                constants[name] = torch.full((), rest, dtype=like.dtype).expand(like.shape)
+            values = constants | values
         base = filled(self.base.index.model, values, others).model
         try:
             with rng.borrowed(HOST) as reseed, HOST:

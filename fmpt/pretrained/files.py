@@ -15,15 +15,29 @@ from fmpt.model.huggingface import folders
 from fmpt.sharding.layout.split import Box
 
 DTYPE_CODES = {
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
-    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
-    **{torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16"},
-    **{torch.complex64: "C64", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.bool: "BOOL",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.complex64: "C64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
 }
 DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 
 class SafetensorsFolder:
+    """The tensors under `path`. Only the files' headers are read until it is `opened`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.blanks: dict[str, Tensor] = {}  # by key, a meta tensor of the same shape and dtype
@@ -43,7 +57,7 @@ class SafetensorsFolder:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
-        """Gives `read(key, box=())`. The files are closed afterwards, which frees their pages."""
+        """Give `read(key, box=())` for a scope. The files are closed afterwards, which frees their pages."""
         with contextlib.ExitStack() as stack:
             handles: dict[Path, Any] = {}
 
@@ -51,7 +65,9 @@ class SafetensorsFolder:
                 file = self._files[key]
                 if file not in handles:
                     handles[file] = stack.enter_context(_open(file))
-                return handles[file].get_slice(key)[box] if box else handles[file].get_tensor(key)
+                if box:
+                    return handles[file].get_slice(key)[box]
+                return handles[file].get_tensor(key)
 
             yield read
 
@@ -77,7 +93,8 @@ def _files(path: Path) -> list[Path]:
     for name in folders.WEIGHTS:
         if (path / name).exists():
             return [path / name]
-        if (index := path / f"{name}.index.json").exists():
+        index = path / f"{name}.index.json"
+        if index.exists():
             return _listed(index)
     if (path / "adapter_config.json").exists():
         raise CheckpointError(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,30 +18,38 @@ from fmpt.runtime import rng
 from fmpt.sharding.layout.layout import HOST
 
 
+class _Place(NamedTuple):
+    """Where a module keeps one of its tensors."""
+
+    name: str
+    owner: dict[str, Any]  # the module's parameters or its buffers
+    key: str
+
+
 def initialise(template: Template, wanted: Collection[str], seed: int) -> Iterator[tuple[str, Tensor]]:
-    """The `wanted` weights and buffers, whole. They depend on `seed` alone, not on ranks or layout.
+    """Yield the `wanted` weights and buffers, whole. They depend on `seed` alone, not on ranks or layout.
 
     While one block's tensors are real and the rest are on the meta device, the initialisers of its modules run, and
     then those of its ancestors, since a parent may override what a child chose.
     """
     index, _ = copy_model(template.index, {}, HOST)
     missed = [name for name in wanted if name in index.loose]
-    for unit, slots in _by_unit(index, wanted).items():
-        blanks = [owner[key] for _, owner, key in slots]
-        for (_, owner, key), blank in zip(slots, blanks, strict=True):
-            owner[key] = _unset(blank)
-        versions = [version(owner[key]) for _, owner, key in slots]
-        paths = {path for name, _, _ in slots for path in _lineage(name.rpartition(".")[0])}
+    for unit, places in _by_unit(index, wanted).items():
+        blanks = [place.owner[place.key] for place in places]
+        for place, blank in zip(places, blanks, strict=True):
+            place.owner[place.key] = _unset(blank)
+        versions = [version(place.owner[place.key]) for place in places]
         with rng.borrowed(HOST) as reseed, torch.no_grad(), HOST:
             reseed(rng.derive(seed, unit))
-            for initialiser in _initialisers(index, sorted(paths, key=lambda path: (-len(_lineage(path)), path))):
+            for initialiser in _initialisers(index, _modules_above(places)):
                 initialiser()
-        for (name, owner, key), blank, before in zip(slots, blanks, versions, strict=True):
-            values, owner[key] = owner[key], blank
+        for place, blank, before in zip(places, blanks, versions, strict=True):
+            values = place.owner[place.key]
+            place.owner[place.key] = blank
             if _is_unset(values, before):
-                missed.append(name)
+                missed.append(place.name)
             else:
-                yield name, values.detach()
+                yield place.name, values.detach()
     with rng.borrowed(HOST) as reseed, HOST:
         reseed(seed)
         constructed = constants.values(index.modules, missed)
@@ -55,21 +63,29 @@ def initialise(template: Template, wanted: Collection[str], seed: int) -> Iterat
         )
 
 
-def _by_unit(index: ModelIndex, wanted: Collection[str]) -> dict[str, list[tuple[str, dict[str, Any], str]]]:
-    """For each block, and each module outside the blocks: the name, the dict and the key of its wanted tensors."""
+def _by_unit(index: ModelIndex, wanted: Collection[str]) -> dict[str, list[_Place]]:
+    """Give the places of the wanted tensors, for each block and for each module outside the blocks."""
     blocks = set(find_blocks(index))
-    units: dict[str, list[tuple[str, dict[str, Any], str]]] = {}
-    for slots, owned_by in ((index.weight_refs(), own_parameters), (index.buffer_refs(), own_buffers)):
-        for name, module, key, _ in slots:
-            if name in wanted:
-                owner = name.rpartition(".")[0]
-                unit = next((path for path in _lineage(owner) if path in blocks), owner)
-                units.setdefault(unit, []).append((name, owned_by(module), key))
+    units: dict[str, list[_Place]] = {}
+    for refs, owned_by in ((index.weight_refs(), own_parameters), (index.buffer_refs(), own_buffers)):
+        for ref in refs:
+            if ref.name in wanted:
+                owner = ref.name.rpartition(".")[0]
+                unit = next(filter(blocks.__contains__, _lineage(owner)), owner)
+                units.setdefault(unit, []).append(_Place(ref.name, owned_by(ref.module), ref.key))
     return units
 
 
+def _modules_above(places: list[_Place]) -> list[str]:
+    """List the modules that hold these tensors, and their ancestors, the deepest first."""
+    paths: set[str] = set()
+    for place in places:
+        paths.update(_lineage(place.name.rpartition(".")[0]))
+    return sorted(paths, key=lambda path: (-len(_lineage(path)), path))
+
+
 def _lineage(path: str) -> list[str]:
-    """The root, and each module down to `path`."""
+    """List the root, and each module down to `path`."""
     keys = path.split(".") if path else []
     return [".".join(keys[:depth]) for depth in range(len(keys) + 1)]
 
@@ -87,10 +103,12 @@ def _initialisers(index: ModelIndex, paths: list[str]) -> Iterator[Callable[[], 
 
 
 def _unset(blank: Tensor) -> Tensor:
-    """A real tensor with all bits set, which as a float is NaN."""
+    """Make a real tensor with all bits set, which as a float is NaN."""
     values = torch.empty_like(blank, device=HOST, requires_grad=False)
     values.view(-1).view(torch.uint8).fill_(255)
-    return nn.Parameter(values, blank.requires_grad) if isinstance(blank, nn.Parameter) else values
+    if isinstance(blank, nn.Parameter):
+        return nn.Parameter(values, blank.requires_grad)
+    return values
 
 
 def _is_unset(values: Tensor, before: int) -> bool:

@@ -19,10 +19,11 @@ Read = Callable[[Box], Tensor]
 
 
 class Pretrained:
-    """A mismatch is refused before any weight is read."""
+    """The stored tensors, by the model's names for them. A mismatch is refused before any weight is read."""
 
     def __init__(self, stored: SafetensorsFolder, template: Template) -> None:
-        self.stored, self.index = stored, template.index
+        self.stored = stored
+        self.index = template.index
         keys, converting = conversions.match(self.index.model, stored.blanks, self.index.tensors)
         self._sources: dict[str, str | Conversion] = dict(keys)
         self._blanks = {name: stored.blanks[key] for name, key in keys.items()}
@@ -32,9 +33,15 @@ class Pretrained:
             self._blanks |= made
         held = [spec.names for spec in template.specs if spec.name == spec.names[0]]
         held += template.buffer_names.values()
-        absent = [names[0] for names in held if not any(name in self._sources for name in names)]
-        self.new = [name for name in absent if name not in template.transient and not self._is_not_expected(name)]
-        self.unused = [name for name in self._sources if name not in self.index.tensors and self._is_of_use(name)]
+        self.new: list[str] = []  # what the model expects, and the file does not hold
+        for names in held:
+            is_absent = self._sources.keys().isdisjoint(names)
+            if is_absent and names[0] not in template.transient and not self._is_not_expected(names[0]):
+                self.new.append(names[0])
+        self.unused: list[str] = []  # what the file holds, and the model has no place for
+        for name in self._sources:
+            if name not in self.index.tensors and self._is_of_use(name):
+                self.unused.append(name)
         self._refuse_a_mismatch()
         # The names of a tie that the file gives other values than the first, in groups that are alike.
         self.untied: list[list[str]] = []
@@ -46,10 +53,11 @@ class Pretrained:
         return name in self._named
 
     def dtypes(self) -> dict[str, torch.dtype]:
+        """Give the stored dtype for each name that has values."""
         return {name: self._blanks[source].dtype for name, source in self._named.items()}
 
     def readers(self, names: Iterable[str]) -> Iterator[tuple[str, Read]]:
-        """A reader of boxes for each of `names` that is stored. A converted weight is made whole first."""
+        """Yield a reader of boxes for each of `names` that is stored. A converted weight is made whole first."""
         with self.stored.opened() as read:
             converted = functools.lru_cache(1)(lambda conversion: conversion.run(read))
             for name in filter(self.__contains__, names):
@@ -60,13 +68,15 @@ class Pretrained:
                     yield name, functools.partial(read, source)
 
     def report(self) -> str:
-        """What the user should know of a file that fits only in part."""
+        """Say what the user should know of a file that fits only in part, or nothing if it fits."""
         notes = []
         if self.new:
             notes.append(f"It does not hold {listing(self.new, 20)}, which start(s) afresh and must be trained.")
         if self.unused:
             notes.append(f"The model has no place for its {listing(self.unused, 20)}.")
-        return f"{self.stored.path} fits the model in part. {' '.join(notes)}" if notes else ""
+        if not notes:
+            return ""
+        return f"{self.stored.path} fits the model in part. {' '.join(notes)}"
 
     def _dry_run(self, conversion: Conversion) -> dict[str, Tensor]:
         try:
@@ -82,20 +92,24 @@ class Pretrained:
 
     def _refuse_a_mismatch(self) -> None:
         """A Hugging Face model may have another head than its file, but not another body."""
-        tensors, missing, extra = self.index.tensors, self.new, self.unused
+        tensors = self.index.tensors
+        missing = self.new
+        extra = self.unused
         found = {_without_numbers(name) for name in self._sources if name in tensors}
         has_a_body = any("#" in name for name in found)
         if has_a_body and is_from(self.index.model, "transformers"):
             missing = [name for name in missing if _without_numbers(name) in found]
             extra = [name for name in extra if _without_numbers(name) in found or self._is_in_a_layer(name)]
-        misshapen = [
-            f"{name} ({list(blank.shape)} in the file, {list(tensors[name].shape)} in the model)"
-            for name, blank in self._blanks.items()
-            if name in tensors and blank.shape != tensors[name].shape
-        ]
-        problems = {"Missing": missing, "Extra": extra, "Misshapen": misshapen}
-        if any(problems.values()):
-            raise self._mismatch(" ".join(f"{kind}: {listing(some, 20)}." for kind, some in problems.items() if some))
+        misshapen = []
+        for name, blank in self._blanks.items():
+            if name in tensors and blank.shape != tensors[name].shape:
+                misshapen.append(f"{name} ({list(blank.shape)} in the file, {list(tensors[name].shape)} in the model)")
+        problems = []
+        for kind, names in {"Missing": missing, "Extra": extra, "Misshapen": misshapen}.items():
+            if names:
+                problems.append(f"{kind}: {listing(names, 20)}.")
+        if problems:
+            raise self._mismatch(" ".join(problems))
 
     def _is_in_a_layer(self, name: str) -> bool:
         """Such as a bias that the config has switched off, or the scale of a quantised weight."""
@@ -112,13 +126,16 @@ class Pretrained:
         groups: list[list[str]] = []
         for name in filter(self._sources.__contains__, tied):
             self._named[name] = name
-            alike = next((group for group in groups if self._are_equal(group[0], name)), None)
-            if alike is None:
-                groups.append([name])
+            for group in groups:
+                if self._are_equal(group[0], name):
+                    group.append(name)
+                    break
             else:
-                alike.append(name)
+                groups.append([name])
         if groups:
-            self._named |= {name: groups[0][0] for name in tied if name not in self._sources}
+            for name in tied:
+                if name not in self._sources:
+                    self._named[name] = groups[0][0]
             self.untied += groups[1:]
 
     def _are_equal(self, first: str, second: str) -> bool:

@@ -16,47 +16,71 @@ from fmpt.pretrained.initialisers import initialise
 from fmpt.pretrained.names import Pretrained, Read
 
 
+def sources(template: Template, weights: Path | None) -> "Sources":
+    """Choose where the first values of `template` come from, given the path in `weights=`."""
+    stored = None if weights is None else SafetensorsFolder(weights)
+    constants.fill_attributes(template.index.modules, template.index.tensors.values())
+    if not adapters.is_adapted(template.index.model):
+        return Sources(template, stored)
+    if stored is not None and not stored.blanks.keys().isdisjoint(_only_under_the_adapter(template)):
+        return Sources(template, stored)  # the adapted model's own state_dict
+    return UnderAnAdapter(template, stored)
+
+
 class Sources:
-    """`template` is the one to go on with, since a file may untie weights, and tells what dtypes they had."""
+    """Values from a file where it has them, and else from the model's initialisers.
+
+    `template` is the one to go on with, since a file may untie weights, and tells what dtypes they had.
+    """
 
     def __init__(self, template: Template, stored: SafetensorsFolder | None) -> None:
         self.template = template
-        self.file = None if stored is None else Pretrained(stored, template)
-        if self.file is not None:
+        self.file: Pretrained | None = None
+        if stored is not None:
+            self.file = Pretrained(stored, template)
             self.template = template.untied(self.file.untied).with_dtypes(self.file.dtypes())
             folders.take_generation_config(self.template.index.model, self.file.stored.path)
 
     def replaces(self, name: str, given: Mapping[str, Tensor]) -> bool:
-        """Whether the model's own value, among those `given`, is to be passed over."""
+        """Tell whether the model's own value, among those `given`, is to be passed over."""
         return given[name].is_meta or (self.file is not None and name in self.file)
 
     def notes(self, given: Mapping[str, Tensor]) -> list[str]:
-        """What the user should know of this start."""
-        return [self.file.report()] if self.file else []
+        """List what the user should know of this start."""
+        if self.file is None:
+            return []
+        return [self.file.report()]
 
     def readers(self, groups: Iterable[Collection[str]], seed: int) -> Iterator[tuple[str, Read]]:
-        """For each name in `groups`. Those of one group are read together."""
+        """Yield a reader for each name in `groups`. Those of one group are read together."""
         unread: set[str] = set()
         for names in groups:
             unread.update(names)
-            for name, read in self.file.readers(names) if self.file else ():
-                unread.remove(name)
-                yield name, read
-        for name, whole in initialise(self.template, unread, seed) if unread else ():
-            yield name, whole.__getitem__
+            if self.file is not None:
+                for name, read in self.file.readers(names):
+                    unread.remove(name)
+                    yield name, read
+        if unread:
+            for name, whole in initialise(self.template, unread, seed):
+                yield name, whole.__getitem__
 
 
 class UnderAnAdapter(Sources):
-    """The file, if there is one, holds the base model."""
+    """Values that PEFT makes from a base model's. The file, if there is one, holds that base model."""
 
     def __init__(self, template: Template, stored: SafetensorsFolder | None) -> None:
-        self.template, self.file = template, None
+        self.template = template
+        self.file = None
         self._stored: set[str] = set()
         if stored is not None:
-            names, self.file = self._adapted.names, Pretrained(stored, self._adapted.base)
-            untied = [[names[name] for name in group] for group in self.file.untied]
+            names = self._adapted.names
+            self.file = Pretrained(stored, self._adapted.base)
+            untied = []
+            for group in self.file.untied:
+                untied.append([names[name] for name in group])
             dtypes = {names[name]: dtype for name, dtype in self.file.dtypes().items()}
-            self.template, self._stored = template.untied(untied).with_dtypes(dtypes), set(dtypes)
+            self.template = template.untied(untied).with_dtypes(dtypes)
+            self._stored = set(dtypes)
             folders.take_generation_config(adapters.base_of(self.template.index.model), stored.path)
             del self._adapted
 
@@ -65,17 +89,20 @@ class UnderAnAdapter(Sources):
         return Adapted(self.template)
 
     def replaces(self, name: str, given: Mapping[str, Tensor]) -> bool:
+        """Tell whether the model's own value is passed over, as is an unchanged copy of a stored weight."""
         original = adapters.original_of(name)
         if given[name].is_meta or name in self._stored:
             return True
         return original in self._stored and not given[original].is_meta and torch.equal(given[name], given[original])
 
     def notes(self, given: Mapping[str, Tensor]) -> list[str]:
+        """List what the user should know of this start, and of where the adapter's weights come from."""
         if self.file is None:
             return []
         added = sorted(given.keys() - set(self._adapted.names.values()))
         notes = super().notes(given)
-        if fresh := [name for name in added if given[name].is_meta]:
+        fresh = [name for name in added if given[name].is_meta]
+        if fresh:
             notes.append(f"The adapter is on the meta device, so PEFT starts it afresh: {listing(fresh, 2)}.")
         elif not adapters.starts_without_the_base(self.template.index.model):
             notes.append(
@@ -85,30 +112,29 @@ class UnderAnAdapter(Sources):
         return notes
 
     def readers(self, groups: Iterable[Collection[str]], seed: int) -> Iterator[tuple[str, Read]]:
-        wanted = {name for names in groups for name in names}
+        """Yield a reader for each name in `groups`, in the order in which PEFT makes them."""
+        wanted: set[str] = set()
+        for names in groups:
+            wanted.update(names)
         if wanted:
-            for name, whole in self._adapted.started(wanted, functools.partial(self._base_values, wanted, seed), seed):
+            base_values = functools.partial(self._base_values, wanted, seed)
+            for name, whole in self._adapted.started(wanted, base_values, seed):
                 yield name, whole.__getitem__
 
     def _base_values(self, wanted: set[str], seed: int, names: list[str]) -> dict[str, Tensor]:
-        base, blanks = Sources(self._adapted.base, None), self._adapted.base.index.tensors
+        base = Sources(self._adapted.base, None)
+        blanks = self._adapted.base.index.tensors
         base.file = self.file
         first_names = {name: base.template.first_names[name] for name in names}
-        own = {
-            first for first in first_names.values() if self.template.first_names[self._adapted.names[first]] in wanted
-        }
-        values = {name: read(()).to(blanks[name].dtype, copy=True) for name, read in base.readers([sorted(own)], seed)}
+        own = set()
+        for first in first_names.values():
+            adapted_name = self._adapted.names[first]
+            if self.template.first_names[adapted_name] in wanted:
+                own.add(first)
+        values = {}
+        for name, read in base.readers([sorted(own)], seed):
+            values[name] = read(()).to(blanks[name].dtype, copy=True)
         return {name: values[first] for name, first in first_names.items() if first in values}
-
-
-def sources(template: Template, weights: Path | None) -> Sources:
-    stored = None if weights is None else SafetensorsFolder(weights)
-    constants.fill_attributes(template.index.modules, template.index.tensors.values())
-    if not adapters.is_adapted(template.index.model):
-        return Sources(template, stored)
-    if stored is not None and not stored.blanks.keys().isdisjoint(_only_under_the_adapter(template)):
-        return Sources(template, stored)  # the adapted model's own state_dict
-    return UnderAnAdapter(template, stored)
 
 
 def _only_under_the_adapter(template: Template) -> set[str]:

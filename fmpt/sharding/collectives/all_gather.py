@@ -1,4 +1,4 @@
-"""ZeRO-3: gathers a unit's weights when one is read, starts on the next units, and lets go of earlier ones."""
+"""ZeRO-3: all-gathers a unit's weights when one is read, prefetches the next units, and lets go of earlier ones."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -24,52 +24,64 @@ class _Arriving(NamedTuple):
     waits: list[Wait]
 
     def wait(self) -> Unit:
+        """Wait until all of the unit has arrived, and give it."""
         for wait in self.waits:
             wait()
         return self.unit
 
 
 class Gatherer:
-    """Serves every model of a call. Memory is freed by dropping references, so a tensor that is held stays valid.
+    """All-gathers weights for every model of a call.
 
-    If it `borrows`, every stage of a pipeline gets every unit. Otherwise a stage gets only its own.
+    Memory is freed by dropping references, so a tensor that is held stays valid. With `borrows`, every stage gets every
+    unit. Otherwise a stage gets only its own.
     """
 
     def __init__(
         self, models: Sequence[Flat], sequencer: Sequencer, pool: Pool, dummy_buffer: DummyBuffer, borrows: bool
     ) -> None:
-        self.models, self.sequencer, self.pool, self.dummy_buffer = models, sequencer, pool, dummy_buffer
-        self.borrows, self.depth = borrows, models[0].layout.overlap
+        self.models = models
+        self.sequencer = sequencer
+        self.pool = pool
+        self.dummy_buffer = dummy_buffer
+        self.borrows = borrows
+        self.depth = models[0].layout.overlap
         self._arriving: deque[_Arriving] = deque()
         self._kept: list[dict[int, Unit]] = [{} for _ in models]  # by unit, the least recently used first
 
     def vectors(self, model: int) -> Unit:
-        """Unit 0, which the caller holds for the whole call."""
+        """All-gather unit 0, which the caller holds for the whole call."""
         return self._claim(Op(Kind.GATHER, model, 0))
 
     def fetch(self, model: int, weight: ParamInfo) -> Tensor:
-        kept, bucket = self._kept[model], self.models[model].layout.buckets[weight.bucket]
+        """Give one weight of a model, after all-gathering its unit unless that is still kept."""
+        kept = self._kept[model]
+        layout = self.models[model].layout
+        bucket = layout.buckets[weight.bucket]
         unit = bucket.unit
         if unit in kept:
             kept[unit] = kept.pop(unit)
         else:
             if len(kept) == KEPT:
                 del kept[next(iter(kept))]
-            for passed in kept.keys() & self.models[model].layout.passed_at.get(unit, set()):
+            for passed in kept.keys() & layout.passed_at.get(unit, set()):
                 del kept[passed]
             kept[unit] = self._claim(Op(Kind.GATHER, model, unit))
         return bucket.read(kept[unit][bucket.index], weight)
 
     def end_microbatch(self) -> None:
-        """Each microbatch gathers the same units, which makes them easy to predict."""
+        """Let go of the kept units. Each microbatch then all-gathers the same ones, which is easy to predict."""
         for kept in self._kept:
             kept.clear()
 
     def start(self, op: Op) -> None:
+        """Start to all-gather the buckets of one unit."""
         if len(self._arriving) == self.depth:  # the oldest was for another rank, or a wrong guess
             self._arriving.popleft().wait()
-        model, waits = self.models[op.model], []
-        buckets, device = self._buckets(op), model.layout.device
+        model = self.models[op.model]
+        waits = []
+        buckets = self._buckets(op)
+        device = model.layout.device
         unit = {bucket.index: bucket.form(bucket.size, device).make(self.pool.brief) for bucket in buckets}
         for bucket in buckets:
             for whole, own in zip(arrays_of(unit[bucket.index]), arrays_of(model.stored[bucket.index]), strict=True):
@@ -77,15 +89,19 @@ class Gatherer:
         self._arriving.append(_Arriving(op, unit, waits))
 
     def issue_dummy(self, op: Op) -> None:
+        """Join the all-gathers of one unit, and keep nothing."""
         model = self.models[op.model]
         for bucket in self._buckets(op):
             arrays = bucket.form(bucket.size, model.layout.device).arrays
-            for array, own in zip(arrays, arrays_of(model.stored[bucket.index]), strict=True):
-                self._fill(model.layout, bucket, self.dummy_buffer.take(*array), own)()
+            for (length, dtype), own in zip(arrays, arrays_of(model.stored[bucket.index]), strict=True):
+                self._fill(model.layout, bucket, self.dummy_buffer.take(length, dtype), own)()
 
     def _buckets(self, op: Op) -> list[Bucket]:
         layout = self.models[op.model].layout
-        return [bucket for bucket in layout.units.get(op.target, ()) if self.borrows or layout.on_this_stage(bucket)]
+        buckets = layout.units.get(op.target, [])
+        if self.borrows:
+            return buckets
+        return list(filter(layout.on_this_stage, buckets))
 
     def _fill(self, layout: Layout, bucket: Bucket, whole: Tensor, own: Tensor) -> Wait:
         shards = layout.mesh.group(SHARD) if "params" in layout.sharded else ALONE
@@ -97,11 +113,13 @@ class Gatherer:
         return shards.all_gather_into(whole)
 
     def drop(self) -> None:
+        """Wait for the all-gathers that are in flight, and let go of all units."""
         self.end_microbatch()
         while self._arriving:
             self._arriving.popleft().wait()
 
     def _claim(self, op: Op) -> Unit:
+        """Wait for the unit of `op`, which is started now unless it was prefetched. Then prefetch the next."""
         if all(arriving.op != op for arriving in self._arriving):
             self.sequencer.need(op)
         while True:
@@ -109,7 +127,10 @@ class Gatherer:
             unit = first.wait()
             if first.op == op:
                 break
-        while len(self._arriving) < self.depth and (upcoming := self.sequencer.upcoming(Kind.GATHER)):
+        while len(self._arriving) < self.depth:
+            upcoming = self.sequencer.upcoming(Kind.GATHER)
+            if upcoming is None:
+                break
             self.sequencer.start_early(upcoming)
         self.sequencer.used.append(op)
         return unit

@@ -15,26 +15,35 @@ from fmpt.sharding.comm.group import Wait
 from fmpt.sharding.comm.mesh import SHARD
 from fmpt.sharding.comm.vote import DummyCollective
 from fmpt.sharding.layout.flat import Flat
+from fmpt.sharding.layout.layout import Bucket
 
 
 class Commit:
-    """From the moment that it is made, this rank owes its part. `params` are those of the state before the update."""
+    """The collectives of one update. Once it is made, this rank must join them, if only with a dummy.
+
+    `params` are those of the state before the update.
+    """
 
     def __init__(self, params: Flat, pending_collectives: deque[DummyCollective]) -> None:
-        self.layout, self._params, self._pending_collectives = params.layout, params, pending_collectives
+        self.layout = params.layout
+        self._params = params
+        self._pending_collectives = pending_collectives
         self._failures: Tensor | None = None
         self._begun = False
-        self._unpublished = deque(self.layout.updated if self.layout.gathers_new_weights else ())
+        self._unpublished: deque[Bucket] = deque()
+        if self.layout.gathers_new_weights:
+            self._unpublished.extend(self.layout.updated)
         self._waits: list[Wait] = []
         pending_collectives.append(self._issue_dummy)
 
     def begin(self, params: Flat) -> Any:
-        """From here on `params` are written. Gives whether every rank has come this far, as a flag."""
+        """Give a flag that tells whether every rank has come this far. From here on `params` are written."""
         everyone = True
         if self.layout.mesh.ranks > 1:
             self._failures = self._count_failures(0)
             everyone = as_number_on_cpu(self._failures) == 0
-        self._params, self._begun = params, True
+        self._params = params
+        self._begun = True
         return everyone
 
     def publish_next(self) -> None:
@@ -45,11 +54,12 @@ class Commit:
             self._unpublished.popleft()
 
     def end(self) -> None:
+        """All-gather the buckets that are left, and wait for all."""
         self._pending_collectives.pop()
         self._publish_the_rest()
 
     def wrote(self) -> bool:
-        """After an error: whether any value may have changed. On a GPU this waits for the device."""
+        """Tell, after an error, whether any value may have changed. On a GPU this waits for the device."""
         return self._begun and not self._failures
 
     def _count_failures(self, own: int) -> Tensor:

@@ -19,8 +19,9 @@ from fmpt.sharding.layout.layout import KEPT, Layout, Visit
 
 
 class Collectives:
-    """`order` are those that the call is expected to make, and `recorded` says that an earlier call made them.
+    """The sequencer of one call, with its handlers for all-gathers and for tensor-parallel collectives.
 
+    `order` has the collectives that the call is expected to make, and `recorded` says that an earlier call made them.
     Every handler exists from the start, so a rank that fails before it has bound a weight can still follow the others.
     With `stage`, only those ranks make the same collectives, and they need no weights but their own.
     """
@@ -40,9 +41,8 @@ class Collectives:
             self.sequencer = Sequencer(world, ALONE, (), recorded)
             return
         layout = models[0].layout
-        self.sequencer = Sequencer(
-            stage or world, layout.mesh.group(*GRID), prefetched(order, layout.overlap), recorded
-        )
+        grid = layout.mesh.group(*GRID)
+        self.sequencer = Sequencer(stage or world, grid, prefetched(order, layout.overlap), recorded)
         self.gatherer = Gatherer(models, self.sequencer, pool, dummy_buffer, borrows=stage is None)
         self.sequencer.handlers = {
             Kind.GATHER: self.gatherer,
@@ -50,11 +50,12 @@ class Collectives:
         }
 
     def end_microbatch(self) -> None:
+        """Let go of the weights that this microbatch has all-gathered."""
         if self.world.size > 1:
             self.gatherer.end_microbatch()
 
     def finish(self, **numbers: float) -> VoteResult:
-        """Serve the other ranks until all are done. Gives the tally of their numbers."""
+        """Serve the other ranks until all are done. Gives the vote on their numbers."""
         if self.world.size == 1:
             return self.world.all_reduce_host(**numbers)
         result = self.sequencer.finish(path=path_digest(self.sequencer.used), **numbers)
@@ -64,7 +65,7 @@ class Collectives:
         return result
 
     def record(self, orders: RecordedOrders, key: Hashable) -> None:
-        """After `finish`: keep for calls of this `key` what the layout could not predict, if that will help."""
+        """Keep for calls of this `key` what the layout could not predict, if that will help. It follows `finish`."""
         sequencer = self.sequencer
         if sequencer.mispredicted and orders.get(key) is not None:
             orders.distrust(key)
@@ -81,50 +82,62 @@ class Collectives:
 
 
 def expected_collectives(layouts: Sequence[Layout], microbatches: int, training: bool) -> list[Op]:
-    """The gathers and reductions of a call in which a rank has at most so many `microbatches`."""
+    """List the all-gathers and reductions of a call in which a rank has at most so many `microbatches`."""
     layout = layouts[0]
     if layout.mesh.ranks == 1:
         return []
-    there = forward(layouts, layout.visits) if layout.gathers else []
+    in_forward = []
+    if layout.gathers:
+        in_forward = forward(layouts, layout.visits)
     if not training:
-        return vectors(layouts) + there * microbatches
+        return vectors(layouts) + in_forward * microbatches
+    in_backward = backward(layout, layout.visits, KEPT)
     rounds = microbatches if reduces_each_microbatch(layout, microbatches) else 1
-    return vectors(layouts) + (there + backward(layout, layout.visits, KEPT)) * rounds
+    return vectors(layouts) + (in_forward + in_backward) * rounds
 
 
 def reduces_each_microbatch(layout: Layout, microbatches: int) -> bool:
-    """Otherwise a rank adds up its microbatches first, for which it must hold the whole gradient."""
+    """Tell whether each microbatch's gradient is reduced by itself.
+
+    Otherwise a rank adds up its microbatches first, for which it must hold the whole gradient.
+    """
     return microbatches == 1 or "grads" in layout.sharded
 
 
 def travels_in_half(layout: Layout, microbatches: int) -> bool:
-    """Whether gradients are sent in the compute dtype, and added in fp32 by the rank that receives them."""
+    """Tell whether gradients are sent in the compute dtype, and added in fp32 by the rank that receives them."""
     mesh = layout.mesh
     has_no_receiver = mesh.shards == 1 and mesh.ranks > mesh.tp  # and yet is added to those of replicas or stages
     return reduces_each_microbatch(layout, microbatches) and mesh.shards <= FEW and not has_no_receiver
 
 
 def vectors(layouts: Sequence[Layout]) -> list[Op]:
-    """The gathers with which a call starts."""
+    """List the all-gathers with which a call starts: unit 0 of each model that needs other ranks' weights."""
     return [Op(Kind.GATHER, model, 0) for model, layout in enumerate(layouts) if layout.gathers]
 
 
 def forward(layouts: Sequence[Layout], visits: Sequence[Visit]) -> list[Op]:
-    """Nothing is predicted when other models are sharded too, since they may be called in any order."""
+    """List the all-gathers of one forward.
+
+    None is expected when other models are sharded too, since they may be called in any order.
+    """
     if any(other.gathers for other in layouts[1:]):
         return []
     return [Op(Kind.GATHER, 0, visit.unit) for visit in visits]
 
 
 def backward(layout: Layout, visits: Sequence[Visit], kept: int) -> list[Op]:
-    """A unit's gradients are complete when backward leaves the place where forward first met it.
+    """List the all-gathers and reductions of one backward.
 
-    The last `kept` units are still there from forward.
+    A unit's gradients are complete when backward leaves the place where forward first met it. The last `kept` units are
+    still there from forward.
     """
     if layout.mesh.shards == 1:
         return []
     ops = []
-    first_visits = {visit.unit: at for at, visit in reversed(list(enumerate(visits)))}
+    first_visits: dict[int, int] = {}
+    for at, visit in enumerate(visits):
+        first_visits.setdefault(visit.unit, at)
     for at, visit in reversed(list(enumerate(visits))):
         if visit.is_read_in_backward and "params" in layout.sharded and at < len(visits) - kept:
             ops.append(Op(Kind.GATHER, 0, visit.unit))
@@ -134,12 +147,15 @@ def backward(layout: Layout, visits: Sequence[Visit], kept: int) -> list[Op]:
 
 
 def _reductions(layout: Layout, unit: int) -> list[Op]:
-    buckets = filter(layout.on_this_stage, reversed(layout.units.get(unit, ())))
-    return [Op(Kind.REDUCE, 0, bucket.index) for bucket in buckets if bucket.trainable]
+    ops = []
+    for bucket in reversed(layout.units.get(unit, ())):
+        if bucket.trainable and layout.on_this_stage(bucket):
+            ops.append(Op(Kind.REDUCE, 0, bucket.index))
+    return ops
 
 
 def dummy_buffer(layouts: Sequence[Layout]) -> DummyBuffer:
-    """Room for the largest gather or reduction. Make it before the vote that starts the call."""
+    """Make room for the largest all-gather or reduction. Call it before the vote that starts the call."""
     sizes = [0]
     for layout in layouts:
         if layout.gathers:

@@ -13,10 +13,15 @@ from fmpt.sharding.layout.layout import Bucket, Layout, ParamInfo
 
 
 class LocalGradients:
-    """Buffers are fp32 sums. If `half`, each takes one microbatch only, and so can be in the compute dtype."""
+    """This rank's gradients, in a buffer for each bucket that has had one.
+
+    Buffers are fp32 sums. If `half`, each takes one microbatch only, and so can be in the compute dtype.
+    """
 
     def __init__(self, layout: Layout, pool: Pool, half: bool) -> None:
-        self.layout, self.pool, self.half = layout, pool, half
+        self.layout = layout
+        self.pool = pool
+        self.half = half
         self.open: dict[int, Tensor] = {}  # by bucket, the oldest first
         self.filled: set[int] = set()  # the weights that have a value in an open buffer
         self.used = bytearray(len(layout.trained))
@@ -24,6 +29,7 @@ class LocalGradients:
         self._packed: set[int] = set()  # open buffers that were written whole
 
     def dtype(self, bucket: Bucket) -> torch.dtype:
+        """Give the dtype of a bucket's buffer."""
         return bucket.dtype if self.half else torch.float32
 
     def add(self, weights: Sequence[ParamInfo], grads: Sequence[Tensor]) -> None:
@@ -49,18 +55,20 @@ class LocalGradients:
                 self.open[bucket.index] = grad.view(-1)
                 return
             self.open[bucket.index] = self.new(bucket)
-        slot = self.open[bucket.index][weight.offset : weight.offset + weight.numel]
+        target = self.open[bucket.index][weight.offset : weight.offset + weight.numel]
         if weight.index not in self.filled:
-            slot.copy_(grad.view(-1))
-        elif slot.dtype == torch.float32:
-            self._kernels.add(slot, (grad,), False)
+            target.copy_(grad.view(-1))
+        elif target.dtype == torch.float32:
+            self._kernels.add(target, (grad,), False)
         else:
-            slot.add_(grad.view(-1))
+            target.add_(grad.view(-1))
 
     def used_flags(self) -> Tensor:
+        """Give a flag for each trainable weight, on the device: whether it has had a gradient."""
         return to_device(torch.frombuffer(self.used, dtype=torch.bool), self.layout.device)
 
     def new(self, bucket: Bucket) -> Tensor:
+        """Allocate an uninitialised buffer for a bucket."""
         return self.pool.empty(bucket.size, self.dtype(bucket), self.layout.device)
 
     def close(self, bucket: Bucket) -> Tensor:
@@ -83,5 +91,5 @@ class LocalGradients:
 
 
 def _is_unshared(grad: Tensor) -> bool:
-    """Through a view, autograd may give a weight the very memory of another gradient."""
+    """Tell whether `grad` alone uses its memory. Through a view, autograd may give two weights the very same."""
     return storage_users(grad.untyped_storage()) <= 2

@@ -23,12 +23,15 @@ class LinearMap(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, apply: Map, transpose: Map) -> Tensor:
-        ctx.maps = transpose, apply
+        """Apply the map."""
+        ctx.maps = apply, transpose
         return apply(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        return LinearMap.apply(grad, *ctx.maps), None, None
+        """Apply its transpose."""
+        apply, transpose = ctx.maps
+        return LinearMap.apply(grad, transpose, apply), None, None
 
 
 class Message(NamedTuple):
@@ -42,33 +45,38 @@ class Message(NamedTuple):
 
 
 class DummyGridCollectives:
-    """Plays the collectives of a grid that this rank's model has not asked for."""
+    """Joins the collectives of a grid that this rank's model has not asked for."""
 
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
-        self.mesh, self.device = mesh, device
+        self.mesh = mesh
+        self.device = device
 
     def issue_dummy(self, op: Op) -> None:
-        assert isinstance(op.message, Message)
-        method, axis, size, dtype, root = op.message
-        getattr(self.mesh.group(GRID[axis]), method)(torch.zeros(size, dtype=dtype, device=self.device), *root)
+        """Join one collective with zeros."""
+        message = op.message
+        assert isinstance(message, Message)
+        collective = getattr(self.mesh.group(GRID[message.axis]), message.method)
+        collective(torch.zeros(message.size, dtype=message.dtype, device=self.device), *message.root)
 
     start = issue_dummy
 
     def drop(self) -> None:
-        """Each of these collectives ends before the next begins, so nothing is in flight."""
+        """Do nothing: each of these collectives ends before the next begins, so none is in flight."""
 
 
 class Grid:
-    """A whole tensor is equal on all ranks of an axis, and so is its gradient."""
+    """The collectives of this rank's grid. A whole tensor is equal on all ranks of an axis, and so is its gradient."""
 
     reseeds = True  # whether pairs call `reseed`
 
     def __init__(self, mesh: Mesh, sequencer: Sequencer) -> None:
-        self.mesh, self.sequencer = mesh, sequencer
-        self.shape, self.cell = mesh.grid, mesh.cell
+        self.mesh = mesh
+        self.sequencer = sequencer
+        self.shape = mesh.grid
+        self.cell = mesh.cell
 
     def collective(self, method: str, axis: int, x: Tensor, *root: int) -> Any:
-        """A method of the group along `axis`, in its turn and below autograd."""
+        """Call a method of the group along `axis`, at its place in the call's order and below autograd."""
         with self.sequencer.split(Message(method, axis, x.numel(), x.dtype, root)):
             return getattr(self.mesh.group(GRID[axis]), method)(x, *root)
 
@@ -81,14 +89,15 @@ class Grid:
         return LinearMap.apply(x, lambda part: self.collective("sum", axis, part), Tensor.detach)
 
     def take(self, x: Tensor, cut: Cut) -> Tensor:
-        """This rank's part of a whole tensor."""
+        """Give this rank's part of a whole tensor."""
         return LinearMap.apply(x, lambda whole: self._take(whole, cut), lambda part: self.joined(part, cut))
 
     def join(self, x: Tensor, cut: Cut) -> Tensor:
-        """The whole tensor of which `x` is this rank's part."""
+        """All-gather the whole tensor of which `x` is this rank's part."""
         return LinearMap.apply(x, lambda part: self.joined(part, cut), lambda whole: self._take(whole, cut))
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """Compute this rank's block of A B, from its blocks of A and B."""
         return summa.matmul(self, a, b)
 
     @staticmethod
@@ -101,7 +110,7 @@ class Grid:
         return split.take(whole, (cut,), self.mesh.cell)
 
     def joined(self, part: Tensor, cut: Cut) -> Tensor:
-        """`join`, below autograd."""
+        """Do what `join` does, below autograd."""
         parts = self.collective("all_gather", cut.axis, part)
         shape = (*part.shape[: cut.dim], sum(cut.sections), *part.shape[cut.dim + 1 :])
         return split.assemble(shape, (cut,), lambda cell: parts[cell[cut.axis]])

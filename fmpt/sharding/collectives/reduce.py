@@ -32,10 +32,11 @@ class GradientBucket(NamedTuple):
     scatter: bool = False  # whether each rank gets only its share of the sum
 
     def scattered(self) -> "GradientBucket":
-        """To be reduce-scattered, and not all-reduced."""
+        """Mark this bucket to be reduce-scattered, and not all-reduced."""
         return self._replace(scatter=True)
 
     def with_values(self, values: Tensor) -> "GradientBucket":
+        """Give this bucket with other values, of the same shape and dtype and on the same device."""
         if (values.shape, values.dtype, values.device) != (self.values.shape, self.values.dtype, self.values.device):
             raise ConfigError("A reduce hook must keep the shape, dtype and device of a bucket's values.")
         return self._replace(values=plain_memory(values.detach()))
@@ -50,10 +51,11 @@ class _InFlight(NamedTuple):
 
 
 class Reducer:
-    """Where each microbatch is sent by itself and there are few ranks, gradients travel in the compute dtype.
+    """Takes the gradients that backward produces, and reduces each bucket when it is ready.
 
-    That is half the bytes, and the receiver adds them in fp32. Otherwise they are fp32, and the backend sums them.
-    All that is among the shards. Replicas, and stages that share a weight, add up their sums once, at the end.
+    Where each microbatch is sent by itself and there are few ranks, gradients travel in the compute dtype. That is half
+    the bytes, and the receiver adds them in fp32. Otherwise they are fp32, and the backend sums them. All that is among
+    the shards. Replicas, and stages that share a weight, add up their sums once, at the end.
     """
 
     def __init__(
@@ -65,14 +67,13 @@ class Reducer:
         dummy_buffer: DummyBuffer,
         microbatches: int,
     ) -> None:
-        self.layout, self.hook, self.sequencer, self.pool, self.dummy_buffer = (
-            layout,
-            hook,
-            sequencer,
-            pool,
-            dummy_buffer,
-        )
-        self.group, self.each_microbatch = layout.mesh.group(SHARD), reduces_each_microbatch(layout, microbatches)
+        self.layout = layout
+        self.hook = hook
+        self.sequencer = sequencer
+        self.pool = pool
+        self.dummy_buffer = dummy_buffer
+        self.group = layout.mesh.group(SHARD)
+        self.each_microbatch = reduces_each_microbatch(layout, microbatches)
         self.local = LocalGradients(layout, pool, half=travels_in_half(layout, microbatches))
         self._sending = False
         self._scatter = "master" in layout.sharded  # what the hook last chose, for a rank that can no longer ask it
@@ -89,7 +90,10 @@ class Reducer:
             or_hang_up(self.layout.mesh.world, lambda: self._settle(0))
 
     def go_on_from(self, earlier: "Reducer") -> None:
-        self.local, self._sums, self._in_shares = earlier.local, earlier._sums, earlier._in_shares
+        """Take over the buffers and the sums of an `earlier` reducer, to add further batches to them."""
+        self.local = earlier.local
+        self._sums = earlier._sums
+        self._in_shares = earlier._in_shares
         self._scatter = earlier._scatter
 
     def begin(self, last: bool) -> None:
@@ -101,7 +105,8 @@ class Reducer:
         if not self._sending:
             self.local.add(weights, grads)
             return
-        bucket, indices = self.layout.buckets[weights[0].bucket], [weight.index for weight in weights]
+        bucket = self.layout.buckets[weights[0].bucket]
+        indices = [weight.index for weight in weights]
         # A second gradient, as reentrant checkpointing gives, is grouped alike whether or not the first has left yet.
         if self._is_full(bucket.index) or (self.each_microbatch and not self.local.filled.isdisjoint(indices)):
             self.sequencer.need(Op(Kind.REDUCE, 0, bucket.index))
@@ -112,7 +117,7 @@ class Reducer:
         self._send_ready()
 
     def flush(self) -> None:
-        """After a backward: send whatever is still open."""
+        """Send whatever is still open after a backward."""
         if not self._sending:
             return
         self._awaited = {index: set() for index in self.local.open}
@@ -120,7 +125,7 @@ class Reducer:
             self.sequencer.need(Op(Kind.REDUCE, 0, self._next_open()))
 
     def sums(self) -> list[Tensor]:
-        """After the last backward: the sums, laid out like the masters. They are right once `complete` has run."""
+        """Give the sums after the last backward, laid out like the masters. They are right once `complete` has run."""
         return list(map(self._sum, self.layout.trainable))
 
     def _sum(self, bucket: Bucket) -> Tensor:
@@ -140,14 +145,19 @@ class Reducer:
 
     def _complete(self, sums: Flat) -> None:
         if "master" not in self.layout.sharded:
-            for wait in [self.group.all_gather_into(self._sums[index]) for index in sorted(self._in_shares)]:
+            waits = [self.group.all_gather_into(self._sums[index]) for index in sorted(self._in_shares)]
+            for wait in waits:
                 wait()
-        mesh, totals = self.layout.mesh, sums.buckets
-        for wait in [mesh.group(REPLICA).all_reduce(totals[bucket.index]) for bucket in self.layout.updated]:
+        mesh = self.layout.mesh
+        totals = sums.buckets
+        waits = [mesh.group(REPLICA).all_reduce(totals[bucket.index]) for bucket in self.layout.updated]
+        for wait in waits:
             wait()
         for bucket in self.layout.trainable:
-            if len(bucket.stages) > 1 and (holders := mesh.among(bucket.stages, "gradients")):
-                holders.all_reduce(totals[bucket.index])()
+            if len(bucket.stages) > 1:
+                holders = mesh.among(bucket.stages, "gradients")
+                if holders:
+                    holders.all_reduce(totals[bucket.index])()
         # A grid's copies of a weight get one gradient, so that kernels which are not deterministic cannot part them.
         for bucket in self.layout.updated:
             for at, axis in enumerate(GRID):
@@ -155,9 +165,12 @@ class Reducer:
                     mesh.group(axis).broadcast(totals[bucket.index])
 
     def start(self, op: Op) -> None:
+        """Start to reduce one bucket. Its terms are added in when it settles."""
         bucket = self.layout.buckets[op.target]
         self._settle(self.layout.overlap - 1)
-        _, values, self._scatter = self._through_the_hook(bucket, self._outgoing(op))
+        ready = self._through_the_hook(bucket, self._outgoing(op))
+        values = ready.values
+        self._scatter = ready.scatter
         first = bucket.index not in self._sums
         in_place = first and values.dtype == torch.float32 and "grads" not in self.layout.sharded
         if first:
@@ -166,7 +179,7 @@ class Reducer:
         if self._sums_whole(bucket):
             target = self._held(bucket, self._sums[bucket.index])
             if len(target) < bucket.size:
-                terms = [self.group.piece(term) for several in terms for term in several.split(bucket.size)]
+                terms = self._own_pieces(bucket, terms)
         else:
             target = self.layout.own_share(bucket, self._sums[bucket.index])
             self._in_shares.add(bucket.index)
@@ -174,21 +187,25 @@ class Reducer:
         self._in_flight.append(_InFlight(wait, values, terms, target, first and not in_place))
 
     def issue_dummy(self, op: Op) -> None:
+        """Join the reduction of one bucket with worthless values."""
         bucket = self.layout.buckets[op.target]
         dtype = self.local.dtype(bucket)
-        wait, _ = self._send(
-            bucket, self.dummy_buffer.take(bucket.size, dtype), lambda size: self.dummy_buffer.take(size, dtype)
-        )
+        values = self.dummy_buffer.take(bucket.size, dtype)
+        wait, _ = self._send(bucket, values, lambda size: self.dummy_buffer.take(size, dtype))
         wait()
 
     def drop(self) -> None:
+        """Wait for the reductions that are in flight, and free all buffers."""
         while self._in_flight:
             self._in_flight.popleft().wait()
         self.local.open.clear()
         self._sums.clear()
 
     def _outgoing(self, op: Op) -> Tensor:
-        """A sum over microbatches is sent only when it is finished, so that the order cannot change its rounding."""
+        """Give this rank's term for `op`, which is zeros if it has none ready.
+
+        A sum over microbatches is sent only when it is finished, so that the order cannot change its rounding.
+        """
         bucket = self.layout.buckets[op.target]
         if bucket.index not in self.local.open or not (self.each_microbatch or self._is_full(bucket.index)):
             return self.local.new(bucket).zero_()
@@ -218,6 +235,13 @@ class Reducer:
             return self.group.exchange(values, empty)
         return self.group.scatter(values, empty)
 
+    def _own_pieces(self, bucket: Bucket, terms: list[Tensor]) -> list[Tensor]:
+        """Give this rank's piece of each whole term. One tensor may hold several, end to end."""
+        pieces: list[Tensor] = []
+        for several in terms:
+            pieces += map(self.group.piece, several.split(bucket.size))
+        return pieces
+
     def _settle(self, most: int) -> None:
         """Add in what has been sent, until at most `most` reductions are in flight."""
         while len(self._in_flight) > most:
@@ -230,7 +254,7 @@ class Reducer:
         return self.pool.empty(self.layout.size(bucket, "master"), torch.float32, self.layout.device)
 
     def _held(self, bucket: Bucket, total: Tensor) -> Tensor:
-        """The part of a sum for which this rank has masters."""
+        """Give the part of a sum for which this rank has masters."""
         if "master" in self.layout.sharded:
             return self.layout.own_share(bucket, total)
         return total
@@ -239,7 +263,7 @@ class Reducer:
         return self._awaited.get(index) == set()
 
     def _next_open(self) -> int:
-        """The open bucket that comes first in the order, or else in backward."""
+        """Give the open bucket that comes first in the order, or else in backward."""
         for op in self.sequencer.ahead:
             if op.kind == Kind.REDUCE and op.target in self.local.open:
                 return op.target

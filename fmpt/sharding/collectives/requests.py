@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fmpt.runtime import rng
+from fmpt.sharding.collectives import summa
 from fmpt.sharding.comm.mesh import REPLICA, STAGE, Mesh
 from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout import split
@@ -19,6 +20,8 @@ from fmpt.sharding.layout.shard import Piece, span_of
 
 
 class Sum(NamedTuple):
+    """A request for the sum of a tensor over all ranks."""
+
     term: Tensor  # this rank's
 
     def __repr__(self) -> str:
@@ -26,26 +29,33 @@ class Sum(NamedTuple):
 
 
 class Argument(NamedTuple):
+    """One tensor for the function of an `OnFullTensors`."""
+
     tensor: Tensor
     is_piece: bool  # else it is whole on every rank
     comes_back: bool
 
 
 class OnFullTensors(NamedTuple):
+    """A request to run `function` on whole tensors, of which this rank holds pieces."""
+
     piece: Piece
     function: Callable[..., Any]
     arguments: list[Argument]
 
     def __repr__(self) -> str:
-        return f"{self.piece.weight.name} whole, as {[(each.tensor.dtype, *each[1:]) for each in self.arguments]}"
+        arguments = [(each.tensor.dtype, each.is_piece, each.comes_back) for each in self.arguments]
+        return f"{self.piece.weight.name} whole, as {arguments}"
 
 
 def add_up(mesh: Mesh, sums: Sequence[Sum]) -> Callable[[], list[Tensor]]:
+    """Get ready to sum all terms over the ranks, in one message."""
     terms = [each.term for each in sums]
     if mesh.ranks == 1 or not terms:
         return lambda: terms
     message = torch.cat([term.view(-1) for term in terms])
-    totals = [part.view_as(term) for part, term in zip(message.split([t.numel() for t in terms]), terms, strict=True)]
+    parts = message.split([term.numel() for term in terms])
+    totals = [part.view_as(term) for part, term in zip(parts, terms, strict=True)]
 
     def communicate() -> list[Tensor]:
         mesh.world.all_reduce(message)()
@@ -55,13 +65,16 @@ def add_up(mesh: Mesh, sums: Sequence[Sum]) -> Callable[[], list[Tensor]]:
 
 
 def run_on_full_tensors(mesh: Mesh, jobs: Sequence[OnFullTensors], call: str, key: int) -> Callable[[], None]:
-    """Each job runs on one rank. Pieces travel straight to it and back. `key` seeds what a job draws."""
+    """Get ready to run each job on one rank. Pieces travel straight to it and back. `key` seeds what a job draws."""
     if not jobs:
         return lambda: None
     if mesh.ranks == 1:
         return functools.partial(_run_here, jobs, key)
     owners = _shared_out(jobs, mesh)
-    own = [_Assembly(job, mesh) for job, owner in zip(jobs, owners, strict=True) if owner == mesh.rank]
+    own = []
+    for job, owner in zip(jobs, owners, strict=True):
+        if owner == mesh.rank:
+            own.append(_Assembly(job, mesh))
     outgoing: list[list[Tensor]] = [[] for _ in range(mesh.ranks)]
     returning: list[list[Tensor]] = [[] for _ in range(mesh.ranks)]
     for job, owner in zip(jobs, owners, strict=True):
@@ -71,7 +84,7 @@ def run_on_full_tensors(mesh: Mesh, jobs: Sequence[OnFullTensors], call: str, ke
                 outgoing[owner].append(values)
             if argument.comes_back:
                 returning[owner].append(values)
-    incoming = [[inbox for job in own for inbox in job.inboxes(other)] for other in _everyone(mesh)]
+    incoming = [_inboxes(own, sender) for sender in _everyone(mesh)]
     device = jobs[0].piece.layout.device
     there = mesh.world.all_to_all(outgoing, incoming, device)
 
@@ -80,7 +93,7 @@ def run_on_full_tensors(mesh: Mesh, jobs: Sequence[OnFullTensors], call: str, ke
         with Vote(mesh.world, call):
             for job in own:
                 job.run(key)
-            results = [[values for job in own for values in job.results(other)] for other in _everyone(mesh)]
+            results = [_results(own, receiver) for receiver in _everyone(mesh)]
             back = mesh.world.all_to_all(results, returning, device)
         back()
 
@@ -90,7 +103,13 @@ def run_on_full_tensors(mesh: Mesh, jobs: Sequence[OnFullTensors], call: str, ke
 def _run_here(jobs: Sequence[OnFullTensors], key: int) -> None:
     for job in jobs:
         shape = job.piece.weight.shape
-        _call(job, [each.tensor.view(shape) if each.is_piece else each.tensor for each in job.arguments], key)
+        full_tensors = []
+        for argument in job.arguments:
+            if argument.is_piece:
+                full_tensors.append(argument.tensor.view(shape))
+            else:
+                full_tensors.append(argument.tensor)
+        _call(job, full_tensors, key)
 
 
 def _call(job: OnFullTensors, full_tensors: list[Tensor], key: int) -> None:
@@ -103,44 +122,81 @@ class _Assembly:
     """A job on the rank that runs it."""
 
     def __init__(self, job: OnFullTensors, mesh: Mesh) -> None:
-        self.job, self.mesh, self.weight = job, mesh, job.piece.weight
+        self.job = job
+        self.mesh = mesh
+        self.weight = job.piece.weight
         self._parts: list[dict[tuple[int, int], Tensor]] = []  # for each argument, each grid cell's flattened part
         for argument in job.arguments:
-            cells = split.owners(self.weight.split) if argument.is_piece else ()
-            self._parts.append({cell: argument.tensor.new_empty(self.weight.numel) for cell in cells})
+            parts = {}
+            if argument.is_piece:
+                for cell in split.owners(self.weight.split):
+                    parts[cell] = argument.tensor.new_empty(self.weight.numel)
+            self._parts.append(parts)
 
     def inboxes(self, sender: Mesh) -> list[Tensor]:
+        """Give the memory for the pieces that `sender` sends."""
         if not _sends(self.job.piece, sender, self.mesh):
             return []
         return [self._own_values(parts, sender) for parts in self._parts if parts]
 
     def run(self, key: int) -> None:
-        weight, full_tensors = self.weight, []
+        """Put the whole tensors together, run the job on them, and cut them up again."""
+        weight = self.weight
+        full_tensors = []
         for argument, parts in zip(self.job.arguments, self._parts, strict=True):
-            shaped = {cell: part.view(weight.local_shape) for cell, part in parts.items()}
-            full_tensors.append(
-                split.assemble(weight.shape, weight.split, shaped.__getitem__) if parts else argument.tensor
-            )
+            if parts:
+                shaped = {cell: part.view(weight.local_shape) for cell, part in parts.items()}
+                full_tensors.append(split.assemble(weight.shape, weight.split, shaped.__getitem__))
+            else:
+                full_tensors.append(argument.tensor)
         _call(self.job, full_tensors, key)
+        if not weight.split:  # the whole tensors are views of the parts
+            return
         for whole, parts in zip(full_tensors, self._parts, strict=True):
-            for cell in parts if weight.split else ():
+            for cell in parts:
                 parts[cell] = split.take(whole, weight.split, cell).view(-1)
 
     def results(self, receiver: Mesh) -> list[Tensor]:
+        """Give the values that go back to `receiver`."""
         found = []
         for argument, parts in zip(self.job.arguments, self._parts, strict=True):
-            if argument.comes_back:
-                found.append(self._own_values(parts, receiver) if parts else argument.tensor)
+            if not argument.comes_back:
+                continue
+            if parts:
+                found.append(self._own_values(parts, receiver))
+            else:
+                found.append(argument.tensor)
         return found
 
     def _own_values(self, parts: dict[tuple[int, int], Tensor], mesh: Mesh) -> Tensor:
         axes = {cut.axis for cut in self.weight.split}
-        row, column = (at * (axis in axes) for axis, at in enumerate(mesh.cell))
+        row, column = mesh.cell
+        if summa.DOWN not in axes:  # the weight is not cut along this axis, so the first cell's part serves all
+            row = 0
+        if summa.ACROSS not in axes:
+            column = 0
         return parts[row, column][span_of(self.job.piece.layout, self.weight, mesh)]
 
 
+def _inboxes(jobs: Sequence[_Assembly], sender: Mesh) -> list[Tensor]:
+    inboxes = []
+    for job in jobs:
+        inboxes += job.inboxes(sender)
+    return inboxes
+
+
+def _results(jobs: Sequence[_Assembly], receiver: Mesh) -> list[Tensor]:
+    results = []
+    for job in jobs:
+        results += job.results(receiver)
+    return results
+
+
 def _sends(piece: Piece, sender: Mesh, owner: Mesh) -> bool:
-    """Of the ranks that hold the same values, the one in line with the owner sends them."""
+    """Tell whether `sender` sends its piece.
+
+    Of the ranks that hold the same values, the one in line with the owner does.
+    """
     if (sender.stage, sender.index(REPLICA)) != (owner.stage, owner.index(REPLICA)):
         return False
     if "master" not in piece.layout.sharded and sender.shard != owner.shard:
@@ -150,17 +206,23 @@ def _sends(piece: Piece, sender: Mesh, owner: Mesh) -> bool:
 
 
 def _shared_out(jobs: Sequence[OnFullTensors], mesh: Mesh) -> list[int]:
-    """The dearest job first, each to the idlest rank of a stage that holds it. A job costs a product of matrices."""
+    """Choose each job's rank: the dearest job first, each to the idlest rank of a stage that holds it.
+
+    A job costs a product of matrices.
+    """
     costs = [job.piece.weight.size.numel() * min(job.piece.weight.shape, default=1) for job in jobs]
-    loads, owners, by_stage = [0] * mesh.ranks, [0] * len(jobs), mesh.members(*STAGE)
+    loads = [0] * mesh.ranks
+    owners = [0] * len(jobs)
+    by_stage = mesh.members(*STAGE)
     for at in sorted(range(len(jobs)), key=costs.__getitem__, reverse=True):
         piece = jobs[at].piece
-        owners[at] = min(by_stage[piece.layout.buckets[piece.weight.bucket].stages[0]], key=loads.__getitem__)
+        stage = piece.layout.buckets[piece.weight.bucket].stages[0]
+        owners[at] = min(by_stage[stage], key=loads.__getitem__)
         loads[owners[at]] += costs[at]
     return owners
 
 
 @functools.cache
 def _everyone(mesh: Mesh) -> list[Mesh]:
-    """The mesh as each rank sees it."""
+    """Give the mesh as each rank sees it."""
     return [Mesh(rank, mesh.shape) for rank in range(mesh.ranks)]

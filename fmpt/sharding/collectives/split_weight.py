@@ -1,7 +1,7 @@
 """Split weights that look whole to the model.
 
 A linear layer or a lookup on such a weight runs in parallel, with whole tensors going in and out. Any other use
-gathers the weight first. So no model can get a wrong result from a weight being split, whatever it does with it.
+all-gathers the weight first. So no model can get a wrong result from a weight being split, whatever it does with it.
 """
 
 import contextlib
@@ -24,12 +24,16 @@ from fmpt.sharding.layout.split import Cut, take
 
 
 class SplitWeight(LazyTensor):
+    """A weight with its whole shape, of which this rank holds one part."""
+
     leaf: Tensor  # this rank's part
     cuts: dict[int, Cut]  # by dimension
     grid: Grid
 
     @classmethod
     def over(cls, leaf: Tensor, weight: ParamInfo, grid: Grid) -> "SplitWeight":
+        """Make the weight that the model sees, over this rank's part `leaf`."""
+
         def gather() -> Tensor:
             values = fetched(leaf).detach().clone()  # sending it would end its copy on write
             for cut in weight.split:
@@ -38,22 +42,27 @@ class SplitWeight(LazyTensor):
 
         like = torch.empty(weight.shape, dtype=leaf.dtype, device="meta")
         self: Any = cls(like, leaf.device, Source(gather, weight.name))
-        self.leaf, self.cuts, self.grid = leaf, {cut.dim: cut for cut in weight.split}, grid
+        self.leaf = leaf
+        self.cuts = {cut.dim: cut for cut in weight.split}
+        self.grid = grid
         return self.as_parameter(leaf.requires_grad)
 
     def local(self) -> Tensor:
-        """This rank's part, frozen if the model has frozen the weight that it sees."""
+        """Give this rank's part, frozen if the model has frozen the weight that it sees."""
         return self.leaf if self.requires_grad else self.leaf.detach()
 
     def hook_each_use(self, hook: Callable[[Tensor], Tensor | None]) -> "_Handles":
-        """`register_hook`. A parallel layer's gradient goes to this rank's part, so that is joined for the hook."""
-        grid, cuts = self.grid, tuple(self.cuts.values())
+        """Do what `register_hook` does. A parallel layer's gradient goes to this rank's part, so it is joined first."""
+        grid = self.grid
+        cuts = tuple(self.cuts.values())
 
         def on_own_part(grad: Tensor) -> Tensor:
             for cut in cuts:
                 grad = grid.joined(grad, cut)
             changed = hook(grad)
-            return take(grad if changed is None else changed, cuts, grid.mesh.cell)
+            if changed is not None:
+                grad = changed
+            return take(grad, cuts, grid.mesh.cell)
 
         return _Handles(self.register_hook(hook), self.leaf.register_hook(on_own_part))
 
@@ -62,8 +71,10 @@ class SplitWeight(LazyTensor):
         with as_plain_tensors():
             if op is Tensor.register_hook:
                 return args[0].hook_each_use(*args[1:], **(kwargs or {}))
-            if op in _PARALLEL and (result := _PARALLEL[op](*args, **(kwargs or {}))) is not None:
-                return result
+            if op in _PARALLEL:
+                result = _PARALLEL[op](*args, **(kwargs or {}))
+                if result is not None:
+                    return result
         return super().__torch_function__(op, types, args, kwargs)
 
 
@@ -82,15 +93,19 @@ class Matrix:
     """A split weight as the map from inputs to outputs. nn.Linear keeps outputs in dimension 0, and Conv1D in 1."""
 
     def __init__(self, weight: SplitWeight, out_dim: int) -> None:
-        self.weight, self.out_dim, self.grid = weight, out_dim, weight.grid
-        self.outputs, self.inputs = weight.cuts.get(out_dim), weight.cuts.get(1 - out_dim)
+        self.weight = weight
+        self.out_dim = out_dim
+        self.grid = weight.grid
+        self.outputs = weight.cuts.get(out_dim)
+        self.inputs = weight.cuts.get(1 - out_dim)
         self.in_blocks = len(weight.cuts) == 2
 
     def tokens(self, count: int) -> Cut:
+        """Give the cut that shares `count` rows of activations out over the grid's rows."""
         return Cut(0, summa.DOWN, self.grid.shape[summa.DOWN], (count,))
 
     def spread(self, x: Tensor) -> Tensor:
-        """What `times` takes, from whole rows of inputs."""
+        """Give what `times` takes, from whole rows of inputs."""
         if x.dtype != self.weight.leaf.dtype and torch.is_autocast_enabled(x.device.type):
             x = x.to(self.weight.leaf.dtype)  # now, so that 16 bits travel
         if self.inputs is None:
@@ -100,7 +115,7 @@ class Matrix:
         return self.grid.take(x, self.inputs._replace(dim=1, axis=summa.ACROSS))
 
     def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """This rank's part of the outputs, or its partial sum where only the inputs are split."""
+        """Compute this rank's part of the outputs, or its partial sum where only the inputs are split."""
         by_outputs = self.weight.local().movedim(self.out_dim, 0)
         if not self.in_blocks:
             return F.linear(x, by_outputs, bias)
@@ -110,7 +125,7 @@ class Matrix:
         return y + self.grid.fan_out(bias, summa.DOWN)
 
     def collect(self, y: Tensor, lead: tuple[int, ...], bias: Tensor | None) -> Tensor:
-        """Whole outputs, from what `times` gave. The bias is added here, once."""
+        """Give whole outputs, from what `times` gave. The bias is added here, once."""
         if self.outputs is None:
             y = self.grid.sum(y, summa.ACROSS)
         else:
@@ -123,11 +138,14 @@ class Matrix:
 
 
 def part_of(layer: Any, key: str) -> Any:
-    """A layer's split weight or bias, or what stands for it while its block is compiled."""
-    return layer.traced_parts[key] if hasattr(layer, "traced_parts") else getattr(layer, key)
+    """Give a layer's split weight or bias, or what stands for it while its block is compiled."""
+    if hasattr(layer, "traced_parts"):
+        return layer.traced_parts[key]
+    return getattr(layer, key)
 
 
 def rows_of(x: Tensor) -> Tensor:
+    """Flatten all dimensions of `x` but the last."""
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
@@ -145,11 +163,15 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Tensor | None:
-    return None if scales else _product(mat1, mat2, input, 1)
+    if scales:
+        return None
+    return _product(mat1, mat2, input, 1)
 
 
 def _embedding(input: Tensor, weight: SplitWeight, padding_idx: int | None = None, **options: Any) -> Tensor | None:
-    words, width, grid = weight.cuts.get(0), weight.cuts.get(1), weight.grid
+    words = weight.cuts.get(0)
+    width = weight.cuts.get(1)
+    grid = weight.grid
     if options.get("scale_grad_by_freq") or options.get("max_norm") or (words and len(words.sections) > 1):
         return None
     if words is None:
@@ -165,7 +187,9 @@ def _embedding(input: Tensor, weight: SplitWeight, padding_idx: int | None = Non
         ids = (input - first).masked_fill(elsewhere, 0)
         y = F.embedding(ids, weight.local(), own_padding)
         y = grid.sum(y.masked_fill(elsewhere.unsqueeze(-1), 0), words.axis)
-    return y if width is None else grid.join(y, width._replace(dim=input.ndim))
+    if width is None:
+        return y
+    return grid.join(y, width._replace(dim=input.ndim))
 
 
 _PARALLEL: dict[Any, Any] = {F.linear: _linear, torch.addmm: _addmm, F.embedding: _embedding}

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fmpt.runtime.functions import keeps_none
 
-DOWN, ACROSS = 0, 1  # the grid's axes: within a column, and within a row
+DOWN = 0  # the grid's axis within a column
+ACROSS = 1  # and that within a row
 
 
 def _block_of(grid: Any, mine: Tensor, axis: int, root: int) -> Tensor:
@@ -53,22 +54,32 @@ PRODUCTS = {"ab": _ab, "ab_t": _ab_t, "a_tb": _a_tb}
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, grid: Any, kind: Any, a: Tensor, b: Tensor) -> Tensor:
-        ctx.grid, ctx.kind = grid, kind
+        """Compute the product `kind` of the blocks `a` and `b`."""
+        ctx.grid = grid
+        ctx.kind = kind
         ctx.save_for_backward(a, b)
         return kind(grid, a, b)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
+        """Compute each gradient that is needed by one of the other two products."""
         a, b = ctx.saved_tensors
-        products = {
+        for_a, for_b = {
             _ab: [(_ab_t, grad, b), (_a_tb, a, grad)],
             _ab_t: [(_ab, grad, b), (_a_tb, grad, a)],
             _a_tb: [(_ab_t, b, grad), (_ab, a, grad)],
         }[ctx.kind]
-        needed = ctx.needs_input_grad[2:]
-        return None, None, *(_Product.apply(ctx.grid, *p) if n else None for p, n in zip(products, needed, strict=True))
+        _, _, needs_a, needs_b = ctx.needs_input_grad
+        grad_a = grad_b = None
+        if needs_a:
+            kind, left, right = for_a
+            grad_a = _Product.apply(ctx.grid, kind, left, right)
+        if needs_b:
+            kind, left, right = for_b
+            grad_b = _Product.apply(ctx.grid, kind, left, right)
+        return None, None, grad_a, grad_b
 
 
 def matmul(grid: Any, a: Tensor, b: Tensor) -> Tensor:
-    """This rank's block of A B, from its blocks of A and B."""
+    """Compute this rank's block of A B, from its blocks of A and B."""
     return _Product.apply(grid, _ab, a, b)

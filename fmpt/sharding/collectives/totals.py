@@ -14,8 +14,9 @@ from fmpt.sharding.layout.layout import Layout
 
 
 def squares(sums: Flat) -> Tensor:
-    """This rank's part of the sum of squares. Over all ranks, each value counts once."""
-    layout, parts = sums.layout, []
+    """Give this rank's part of the sum of squares. Over all ranks, each value counts once."""
+    layout = sums.layout
+    parts = []
     for bucket, total in zip(layout.trainable, sums.buckets, strict=True):
         if layout.is_primary_copy(bucket):
             parts.append(layout.own_share(bucket, total))
@@ -23,12 +24,16 @@ def squares(sums: Flat) -> Tensor:
 
 
 def squares_by_weight(sums: Flat) -> Tensor:
-    layout, found = sums.layout, []
+    """Give this rank's part of each trainable weight's sum of squares."""
+    layout = sums.layout
+    found = []
     for weight in layout.trained:
         bucket = layout.buckets[weight.bucket]
         part = sums.read(weight, layout.share(bucket))
-        counts = layout.is_primary_copy(bucket) and len(part)
-        found.append(_sum_of_squares([part] if counts else [], layout.device))
+        parts = []
+        if layout.is_primary_copy(bucket) and len(part):
+            parts.append(part)
+        found.append(_sum_of_squares(parts, layout.device))
     return torch.stack(found)
 
 
@@ -39,26 +44,29 @@ def _sum_of_squares(parts: list[Tensor], device: torch.device) -> Tensor:
 
 
 class Totals:
-    """One sum over all ranks, of `size` numbers. From the moment that it is made, this rank owes its part."""
+    """One sum of `size` numbers over all ranks. Once it is made, this rank must join it, if only with a dummy."""
 
     def __init__(self, layout: Layout, size: int, pending_collectives: deque[DummyCollective]) -> None:
-        self.layout, self.size, self.pending_collectives = layout, size, pending_collectives
+        self.layout = layout
+        self.size = size
+        self.pending_collectives = pending_collectives
         if layout.mesh.ranks > 1:
             pending_collectives.appendleft(self._issue_dummy)
 
     def add_up(self, means: list[Tensor], others: Sequence[Tensor] = ()) -> tuple[list[Tensor], Sequence[Tensor]]:
-        """`means` are alike within a grid, and so count once for it. The `others` count on every rank."""
+        """Sum over the ranks. `means` are alike within a grid, and count once for it. `others` count on every rank."""
         mesh = self.layout.mesh
         if mesh.ranks == 1:
             return means, others
         own = torch.stack([mean.double() for mean in means])
         if not mesh.leads_grid:
             own.zero_()
-        parts = [own, *(other.reshape(-1) for other in others)]
+        parts = [own] + [other.reshape(-1) for other in others]
         total = mesh.world.sum(torch.cat(parts))
         self.pending_collectives.popleft()
         first, *rest = total.split([len(part) for part in parts])
-        return list(first), [new.view_as(old).to(old.dtype) for new, old in zip(rest, others, strict=True)]
+        summed = [new.view_as(old).to(old.dtype) for new, old in zip(rest, others, strict=True)]
+        return list(first), summed
 
     def _issue_dummy(self) -> None:
         self.layout.mesh.world.sum(torch.zeros(self.size, dtype=torch.float64, device=self.layout.device))
@@ -79,7 +87,9 @@ class SharedBuffers:
     """Gives every rank the buffers of rank `root`, in one message for each dtype. `broadcast` allocates nothing."""
 
     def __init__(self, layout: Layout, buffers: dict[str, Tensor], root: int = 0) -> None:
-        self.layout, self.by_name, self._root = layout, dict(buffers), root
+        self.layout = layout
+        self.by_name = dict(buffers)
+        self._root = root
         self._messages: list[Tensor] = []
         if layout.mesh.ranks == 1:
             return
@@ -92,5 +102,6 @@ class SharedBuffers:
             self._messages.append(message)
 
     def broadcast(self) -> None:
+        """Send the root's buffers, or receive them."""
         for message in self._messages:
             self.layout.mesh.world.broadcast(message, self._root)

@@ -43,11 +43,11 @@ class Connections:
 
     @property
     def vote_count(self) -> tuple[int, int]:
-        """Changes with each vote."""
+        """A value that changes with each vote, and that no other `Connections` has."""
         return id(self), self.votes
 
     def gloo(self, members: list[list[int]]) -> Any:
-        """This rank's group, of those that `members` lists, or None if it is in none. Collective."""
+        """Make the groups that `members` lists, and give this rank's, or None if it is in none. Collective."""
         before = set(glob.glob("/proc/self/task/*"))
         try:
             group = self._new_group(members, "gloo")
@@ -59,13 +59,15 @@ class Connections:
                 f"group's timeout. ({_quoted(error)})"
             ) from error
         _never_preempt(set(glob.glob("/proc/self/task/*")) - before)
-        self._gloo += filter(None, [group])
+        if group:
+            self._gloo.append(group)
         return group
 
     def nccl(self, members: list[list[int]]) -> Any:
-        """As `gloo`, for tensors on a GPU."""
+        """Make groups as `gloo` does, for tensors on a GPU."""
         group = self._new_group(members, "nccl")
-        self._nccl += filter(None, [group])
+        if group:
+            self._nccl.append(group)
         return group
 
     def start(self, post: Callable[[], list[Any]]) -> list[Any]:
@@ -80,6 +82,7 @@ class Connections:
             raise
 
     def wait(self, work: Any) -> None:
+        """Wait for a posted message. If it fails, hang up and raise `Disconnected`."""
         try:
             work.wait()
         except RuntimeError as error:
@@ -93,18 +96,21 @@ class Connections:
                 # gloo cannot be asked to close, but it closes all of a group's connections when a wait times out.
                 with contextlib.suppress(RuntimeError):
                     group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-        groups, self._nccl = self._nccl, []
+        groups = self._nccl
+        self._nccl = []
         if groups:
             with contextlib.suppress(RuntimeError):
                 abort_together(groups)
 
     def _new_group(self, members: list[list[int]], backend: str) -> Any:
-        """While the default group has a `device_id`, a rank outside a new group waits in a split of NCCL's.
+        """Make groups with the default group's `device_id` cleared meanwhile.
 
-        The members of a gloo group never join that split. So the device is cleared meanwhile.
+        While it has one, a rank outside a new group waits in a split of NCCL's, which the members of a gloo group never
+        join.
         """
         world: Any = dist.group.WORLD
-        bound, world.bound_device_id = world.bound_device_id, None
+        bound = world.bound_device_id
+        world.bound_device_id = None
         try:
             return dist.new_subgroups_by_enumeration(members, self.timeout, backend=backend)[0]
         finally:
@@ -132,10 +138,10 @@ def _quoted(error: Exception) -> str:
 
 
 def _never_preempt(tasks: set[str]) -> None:
-    """gloo's event thread spins while another thread holds a connection's lock.
+    """Put gloo's threads under the batch policy, where they keep their share of the CPU but do not preempt.
 
-    If it wakes by preempting that very thread, a whole time slice is lost. Under the batch policy it keeps its share
-    of the CPU but does not preempt.
+    gloo's event thread spins while another thread holds a connection's lock. If it wakes by preempting that very
+    thread, a whole time slice is lost.
     """
     for task in tasks:
         with contextlib.suppress(OSError):
@@ -143,7 +149,7 @@ def _never_preempt(tasks: set[str]) -> None:
 
 
 def running_ranks() -> int:
-    """How many ranks there are, without joining them."""
+    """Count the ranks, without joining them."""
     if dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ.get("WORLD_SIZE", 1))
@@ -171,7 +177,7 @@ def start_group(store: Any, rank: int, ranks: int, local_rank: int) -> None:
 
 
 def _unused_part(store: Any, rank: int, ranks: int) -> Any:
-    """The store under a prefix that no earlier attempt has used.
+    """Give the store under a prefix that no earlier attempt has used.
 
     torchrun keeps its store across restarts, and with it the addresses of ranks that have died. Its count of restarts
     differs between machines, so it cannot be the prefix. Instead rank 0 invents one. The others each draw a new
@@ -187,7 +193,8 @@ def _unused_part(store: Any, rank: int, ranks: int) -> Any:
 
 
 def _answer_tickets(store: Any, prefix: str, others: int) -> None:
-    answered, deadline = 0, time.monotonic() + TIMEOUT.total_seconds()
+    answered = 0
+    deadline = time.monotonic() + TIMEOUT.total_seconds()
     while (arrived := store.add(f"{prefix}/arrived", 0)) < others:
         if time.monotonic() > deadline:
             raise RankError(f"After {TIMEOUT}, {others - arrived} rank(s) had not joined. Their output has the cause.")
@@ -198,14 +205,16 @@ def _answer_tickets(store: Any, prefix: str, others: int) -> None:
 
 
 def _leave() -> None:
-    """NCCL's orderly end waits for the other ranks, which may be waiting for this one. torchrun would never restart.
+    """End the default process group at exit, without waiting long.
 
-    After a traceback there is nothing to finish. `sys.exit(1)` leaves no trace here, so the wait is bounded too.
+    NCCL's orderly end waits for the other ranks, which may be waiting for this one. torchrun would never restart. After
+    a traceback there is nothing to finish. `sys.exit(1)` leaves no trace here, so the wait is bounded too.
     """
     if not dist.is_initialized():
         return
     crashed = hasattr(sys, "last_value")
-    ending = threading.Thread(target=abort_process_groups if crashed else dist.destroy_process_group, daemon=True)
+    end = abort_process_groups if crashed else dist.destroy_process_group
+    ending = threading.Thread(target=end, daemon=True)
     try:
         ending.start()
     except RuntimeError:  # Python 3.12 before 3.12.3 starts no thread at exit

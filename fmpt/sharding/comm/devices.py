@@ -35,6 +35,7 @@ def as_current(device: torch.device) -> contextlib.AbstractContextManager:
 
 
 def take_gpu(local_rank: int) -> None:
+    """Make the GPU of `local_rank` this thread's current one, or raise if the machine has too few."""
     gpus = torch.cuda.device_count()
     if local_rank >= gpus:
         raise ConfigError(
@@ -51,10 +52,12 @@ def keep_current_gpu() -> None:
 
 def settle_on_a_gpu(world: Group) -> None:
     """Give each rank its own GPU if all are on the first, where `init_process_group` leaves them. Collective."""
-    index, machine = compute_device().index, [socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")]
+    index = compute_device().index
+    machine = [socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")]
     indices, machines = zip(*world.all_gather_object([index, machine]), strict=True)
     if not any(indices) and 1 < machines.count(machine) <= torch.cuda.device_count():
-        index = int(os.environ.get("LOCAL_RANK", machines[: world.rank].count(machine)))
+        earlier_on_this_machine = machines[: world.rank].count(machine)
+        index = int(os.environ.get("LOCAL_RANK", earlier_on_this_machine))
     torch.cuda.set_device(index)
     keep_current_gpu()
 

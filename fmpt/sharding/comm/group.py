@@ -24,7 +24,7 @@ Allocate = Callable[[int], Tensor]  # gives that many uninitialised values
 # Up to about one machine's ranks, a message between each pair is fastest. Beyond, rings and trees send fewer.
 FEW = 8
 _SMALL = 1 << 16
-NOTE = 1 << 12  # bytes
+NOTE = 1 << 12  # bytes in the first message of `send_object`
 _TENSORS, _VOTES, _ANNOUNCEMENTS = range(3)
 TAGS = 3
 
@@ -37,16 +37,19 @@ class _Reduced(NamedTuple):
     sums: Sequence[float]
 
     def merged(self, other: "_Reduced") -> "_Reduced":
+        """Combine the votes of two sets of ranks."""
         minima = list(map(min, self.minima, other.minima))
         maxima = list(map(max, self.maxima, other.maxima))
         return _Reduced(minima, maxima, list(map(add, self.sums, other.sums)))
 
     def message(self) -> Tensor:
+        """Pack this into a tensor to send."""
         data = _MESSAGE.pack(*self.minima, *self.maxima, *self.sums)
         return torch.frombuffer(bytearray(data), dtype=torch.float64)
 
     @classmethod
     def read(cls, message: Tensor) -> "_Reduced":
+        """Unpack a `message`."""
         values = message.tolist()
         return cls(values[:WIDTH], values[WIDTH : 2 * WIDTH], values[2 * WIDTH :])
 
@@ -81,10 +84,11 @@ class VoteResult:
 
 @dataclass(frozen=True)
 class Group:
-    """`host` carries votes, which must not wait for the device. `device` carries tensors.
+    """Some ranks, and the collectives among them.
 
-    On the CPU both are one gloo group. If it has few ranks, `direct` is set: sends between pairs of ranks replace
-    gloo's own collectives, which are slower and copy more. Messages with different tags may pass each other.
+    `host` carries votes, which must not wait for the device. `device` carries tensors. On the CPU both are one gloo
+    group. If it has few ranks, `direct` is set: sends between pairs of ranks replace gloo's own collectives, which are
+    slower and copy more. Messages with different tags may pass each other.
     """
 
     rank: int = 0
@@ -117,10 +121,11 @@ class Group:
         return result
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        """Every rank's `value`, which travels as JSON. Its cost grows with the ranks, so a step does without."""
+        """Give every rank's `value`, which travels as JSON. Its cost grows with the ranks, so a step does without."""
         return list(map(json.loads, self.all_gather_bytes(json.dumps(value).encode())))
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        """Give every rank's `data`. Their lengths may differ, so the ranks first vote on the longest."""
         if self.size == 1:
             return [data]
         message = len(data).to_bytes(8) + data
@@ -128,15 +133,24 @@ class Group:
         mine = torch.frombuffer(bytearray(message.ljust(longest)), dtype=torch.uint8)
         everyones = mine.new_empty(self.size, longest)
         self._start(lambda: [all_gather(everyones.view(-1), mine, self.host)])()
-        return [row[8:][: int.from_bytes(row[:8].tobytes())].tobytes() for row in everyones.numpy()]
+        gathered = []
+        for row in everyones.numpy():
+            length = int.from_bytes(row[:8].tobytes())
+            gathered.append(row[8 : 8 + length].tobytes())
+        return gathered
 
     def union(self, values: Iterable[Any]) -> list[Any]:
-        """All ranks' `values`, each once, in the order of the ranks. A list among them arrives as a tuple."""
-        everyones = itertools.chain(*self.all_gather_object(list(values)))
-        return list(dict.fromkeys(tuple(value) if isinstance(value, list) else value for value in everyones))
+        """Give all ranks' `values`, each once, in the order of the ranks. A list among them arrives as a tuple."""
+        found = []
+        for of_one_rank in self.all_gather_object(list(values)):
+            for value in of_one_rank:
+                if isinstance(value, list):
+                    value = tuple(value)
+                found.append(value)
+        return list(dict.fromkeys(found))
 
     def piece(self, whole: Tensor) -> Tensor:
-        """This rank's equal part of a flat tensor."""
+        """Give this rank's equal part of a flat tensor."""
         if self.size == 1:
             return whole
         return whole.view(self.size, -1)[self.rank]
@@ -145,7 +159,10 @@ class Group:
         """Start to fill the flat `whole` with every rank's piece. By default this rank's is in place already."""
         if not self.direct:
             target = whole.view(torch.uint8)  # NCCL has no int16
-            source = self.piece(target) if mine is None else mine.view(torch.uint8)
+            if mine is None:
+                source = self.piece(target)
+            else:
+                source = mine.view(torch.uint8)
             return self._start(lambda: [all_gather(target, source, self.device)], target, source)
         own = self.piece(whole)
         if mine is not None:
@@ -178,14 +195,17 @@ class Group:
         self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[Tensor]], device: Any
     ) -> Wait:
         """Get ready to send each rank its contiguous tensors, and fill those from it. Only the result sends."""
-        sent, expected = ([sum(tensor.nbytes for tensor in each) for each in side] for side in (outgoing, incoming))
-        parts = [_bytes(tensor) for each in outgoing for tensor in each]
+        sent = list(map(_total_bytes, outgoing))
+        expected = list(map(_total_bytes, incoming))
+        parts = list(map(_bytes, itertools.chain.from_iterable(outgoing)))
         outbox = torch.cat([torch.empty(0, dtype=torch.uint8, device=device), *parts])
-        inbox, targets = outbox.new_empty(sum(expected)), [_bytes(tensor) for each in incoming for tensor in each]
+        inbox = outbox.new_empty(sum(expected))
+        targets = list(map(_bytes, itertools.chain.from_iterable(incoming)))
 
         def send() -> None:
             self._start(lambda: [dist.all_to_all_single(inbox, outbox, expected, sent, self.device, async_op=True)])()
-            for target, arrived in zip(targets, inbox.split([len(target) for target in targets]), strict=True):
+            arrivals = inbox.split([len(target) for target in targets])
+            for target, arrived in zip(targets, arrivals, strict=True):
                 target.copy_(arrived)
 
         return send
@@ -200,14 +220,14 @@ class Group:
         return self._start(lambda: [dist.all_reduce(whole, group=self.device, async_op=True)], whole)
 
     def all_gather(self, values: Tensor) -> Tensor:
-        """Every rank's `values`, along a new first dimension."""
+        """Give every rank's `values`, along a new first dimension."""
         stacked = values.new_empty((self.size, *values.shape))
         if stacked.numel():
             self.all_gather_into(stacked.view(-1), values.resolve_conj().resolve_neg().contiguous().view(-1))()
         return stacked
 
     def sum(self, values: Tensor, root: int | None = None) -> Tensor:
-        """The sum over ranks, with the same bits on each. With a `root`, only that rank's result is the sum."""
+        """Sum over the ranks, with the same bits on each. With a `root`, only that rank's result is the sum."""
         if self.size == 1 or not values.numel():
             return values
         total = values.new_empty(values.shape)
@@ -217,7 +237,8 @@ class Group:
         elif self.direct and self.size == 2:
             wait, terms = self.exchange(values.contiguous().view(-1), lambda size: total.view(-1))
             wait()
-            torch.add(*terms, out=total.view(-1))
+            first, second = terms
+            torch.add(first, second, out=total.view(-1))
         elif self.direct and values.numel() <= _SMALL:
             torch.sum(self.all_gather(values), 0, out=total)
         else:
@@ -237,29 +258,32 @@ class Group:
             self._start(lambda: [self.device.recv([data], root, self.tag)])()
 
     def send(self, values: Tensor) -> Wait:
-        """In a group of two: start to send the contiguous `values` to the other rank."""
+        """Start to send the contiguous `values` to the other rank, in a group of two."""
         data = _bytes(values)
         return self._start(lambda: [dist.isend(data, group=self.device, group_dst=1 - self.rank)], data)
 
     def receive(self, values: Tensor) -> Wait:
+        """Start to fill the contiguous `values` with what the other rank sends, in a group of two."""
         data = _bytes(values)
         return self._start(lambda: [dist.irecv(data, group=self.device, group_src=1 - self.rank)], data)
 
     def send_object(self, value: Any) -> Wait:
-        """In a group of two: start to send JSON to the other rank's host. A short text takes one message."""
+        """Start to send JSON to the other rank's host, in a group of two. A short text takes one message."""
         text = json.dumps(value).encode()
-        data = torch.frombuffer(bytearray((len(text).to_bytes(8) + text).ljust(NOTE)), dtype=torch.uint8)
+        message = len(text).to_bytes(8) + text
+        data = torch.frombuffer(bytearray(message.ljust(NOTE)), dtype=torch.uint8)
         parts = [part for part in data.tensor_split([NOTE]) if len(part)]
         return self._start(lambda: [self.host.send([part], 1 - self.rank, _ANNOUNCEMENTS) for part in parts], data)
 
     def recv_object(self) -> Any:
-        """What the other rank has told."""
-        first = self._heard(NOTE)
-        size = 8 + int.from_bytes(first[:8])
-        rest = self._heard(size - NOTE) if size > NOTE else b""
-        return json.loads((first + rest)[8:])
+        """Wait for what the other rank gave to `send_object`."""
+        message = self._recv_bytes(NOTE)
+        size = 8 + int.from_bytes(message[:8])
+        if size > NOTE:
+            message += self._recv_bytes(size - NOTE)
+        return json.loads(message[8:])
 
-    def _heard(self, size: int) -> bytes:
+    def _recv_bytes(self, size: int) -> bytes:
         data = torch.empty(size, dtype=torch.uint8, device="cpu")
         self._start(lambda: [self.host.recv([data], 1 - self.rank, _ANNOUNCEMENTS)])()
         return data.numpy().tobytes()
@@ -273,7 +297,7 @@ class Group:
         return inboxes
 
     def _by_recursive_doubling(self, reduced: _Reduced) -> _Reduced:
-        """Takes log2(size) rounds of one message."""
+        """Reduce a vote over the ranks, in log2(size) rounds of one message."""
         core = 1 << (self.size.bit_length() - 1)  # the ranks beyond this power of two vote through a proxy
         if self.rank >= core:
             return self._trade(reduced, self.rank - core)
@@ -290,7 +314,8 @@ class Group:
         return reduced
 
     def _trade(self, reduced: _Reduced, peer: int) -> _Reduced:
-        mine, tag = reduced.message(), self.tag + _VOTES
+        mine = reduced.message()
+        tag = self.tag + _VOTES
         theirs = torch.empty_like(mine)
         self._start(lambda: [self.host.recv([theirs], peer, tag), self.host.send([mine], peer, tag)])()
         return _Reduced.read(theirs)
@@ -298,14 +323,16 @@ class Group:
     def _swap(self, group: Any, channel: int, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
         def post() -> list[Any]:
             receives = [group.recv([incoming[peer]], peer, self.tag + channel) for peer in self._peers()]
-            return receives + [group.send([outgoing[peer]], peer, self.tag + channel) for peer in self._peers()]
+            sends = [group.send([outgoing[peer]], peer, self.tag + channel) for peer in self._peers()]
+            return receives + sends
 
         return self._start(post)
 
     def _start(self, post: Callable[[], list[Any]], *tensors: Tensor) -> Wait:
         if self.size == 1:
             return lambda: None
-        works, alive = self.connections.start(post), list(tensors)
+        works = self.connections.start(post)
+        alive = list(tensors)
 
         def wait() -> None:
             while works:  # waiting twice for a gloo send would hang
@@ -317,6 +344,10 @@ class Group:
 
 def _bytes(tensor: Tensor) -> Tensor:
     return tensor.view(-1).view(torch.uint8)
+
+
+def _total_bytes(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 ALONE = Group()

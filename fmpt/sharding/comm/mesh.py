@@ -24,7 +24,7 @@ from fmpt.sharding.comm.network import choose_interface
 AXES = PIPE, REPLICA, SHARD, ROW, COLUMN = "pipe", "replica", "shard", "row", "column"
 DATA = REPLICA, SHARD  # ZeRO cuts along the second, and keeps copies along the first
 GRID = ROW, COLUMN  # a weight's `Cut` names its axis by its place here. A grid in 1D has one row.
-STAGE = *DATA, *GRID  # the ranks that run one stage of the pipelines
+STAGE = *DATA, *GRID  # the ranks that differ along these are at one stage
 READERS = PIPE, *GRID
 _GROUPS = [AXES, STAGE, READERS, DATA, GRID, *((axis,) for axis in AXES)]
 _process_groups: "weakref.WeakKeyDictionary[Any, _ProcessGroups]" = weakref.WeakKeyDictionary()
@@ -32,29 +32,36 @@ _process_groups: "weakref.WeakKeyDictionary[Any, _ProcessGroups]" = weakref.Weak
 
 @dataclass(frozen=True)
 class Mesh:
-    """As one rank sees it."""
+    """The sizes of the axes, and the rank from which they are seen."""
 
     rank: int = 0
     shape: tuple[int, int, int, int, int] = (1, 1, 1, 1, 1)
 
     @classmethod
     def of(cls, ranks: int, rank: int = 0) -> "Mesh":
-        """With all ranks along "shard". The other axes are then taken out of that one."""
+        """Make a mesh with all ranks along "shard". The other axes are then taken out of that one."""
         return cls(rank, (1, 1, ranks, 1, 1))
 
     def with_grid(self, rows: int, columns: int) -> "Mesh":
-        return Mesh(self.rank, (*self.shape[:2], self._shards_without("tp", rows * columns), rows, columns))
+        """Give this mesh with tensor-parallel grids of `rows` x `columns` ranks."""
+        shards = self._shards_without("tp", rows * columns)
+        return Mesh(self.rank, (self.stages, self.size(REPLICA), shards, rows, columns))
 
     def with_stages(self, stages: int) -> "Mesh":
-        return Mesh(self.rank, (stages, self.size(REPLICA), self._shards_without("pp", stages), *self.grid))
+        """Give this mesh with so many stages."""
+        shards = self._shards_without("pp", stages)
+        return Mesh(self.rank, (stages, self.size(REPLICA), shards, *self.grid))
 
     def with_shards(self, shards: int) -> "Mesh":
-        return Mesh(self.rank, (self.stages, self._shards_without("within", shards), shards, *self.grid))
+        """Give this mesh with so many shards, and with the other data ranks as replicas of them."""
+        replicas = self._shards_without("within", shards)
+        return Mesh(self.rank, (self.stages, replicas, shards, *self.grid))
 
     def _shards_without(self, setting: str, size: int) -> int:
         if self.shards % size == 0:
             return self.shards // size
-        ranks, each = f"the {self.ranks} running rank(s)", self.ranks // self.shards
+        ranks = f"the {self.ranks} running rank(s)"
+        each = self.ranks // self.shards
         if each > 1:
             ranks = f"the {self.shards} group(s) of {each} that tp and pp make of {ranks}"
         raise ConfigError(
@@ -63,79 +70,95 @@ class Mesh:
         )
 
     def size(self, *axes: str) -> int:
+        """Count the ranks in one group along `axes`."""
         return math.prod(self.shape[AXES.index(axis)] for axis in axes)
 
     def index(self, axis: str) -> int:
-        """This rank's place along an axis."""
+        """Give this rank's place along an axis."""
         at = AXES.index(axis)
         return self.rank // math.prod(self.shape[at + 1 :]) % self.shape[at]
 
     def members(self, *axes: str) -> list[list[int]]:
-        """Each set of ranks that differ only along `axes`."""
+        """List each set of ranks that differ only along `axes`."""
         others = " ".join(axis for axis in AXES if axis not in axes)
         ranks: Any = np.arange(self.ranks).reshape(self.shape)
         return rearrange(ranks, f"{' '.join(AXES)} -> ({others}) ({' '.join(axes)})").tolist()
 
     def balance(self, mark: int, *axes: str) -> int:
-        """A number that adds up to nothing over all ranks, if those of each such set have one 32-bit `mark`."""
-        return mark if any(map(self.index, axes)) else (1 - self.size(*axes)) * mark
+        """Give a number that adds up to 0 over all ranks, if each group along `axes` has one 32-bit `mark`."""
+        if any(map(self.index, axes)):
+            return mark
+        return (1 - self.size(*axes)) * mark  # the group's first rank cancels the others
 
     def group(self, *axes: str) -> Group:
-        """This rank's such set. The first call for each shape of mesh is collective."""
+        """Give this rank's group along `axes`. The first call for each shape of mesh is collective."""
         if self.ranks == 1:
             return ALONE
         return _made().groups(self)[axes]
 
     def among(self, stages: tuple[int, ...], purpose: str) -> Group | None:
-        """The ranks at some `stages` of this rank's pipeline, if it is one of them. The first call is collective.
+        """Give the group of this rank and its counterparts at some `stages`, or None if it is at none of them.
 
-        Messages for different purposes never wait for each other, on NCCL either.
+        The first call is collective. Messages for different purposes never wait for each other, on NCCL either.
         """
         return _made().among(self, stages, purpose)
 
     def channels(self, stage: int) -> tuple[Group, Group] | None:
-        """The groups for messages from `stage` to the next and for those back, if this rank is at either end."""
-        down, up = (self.among((stage, stage + 1), purpose) for purpose in ("forward", "backward"))
-        return (down, up) if down and up else None
+        """Give the groups for messages from `stage` to the next and back, if this rank is at either end."""
+        down = self.among((stage, stage + 1), "forward")
+        up = self.among((stage, stage + 1), "backward")
+        if down and up:
+            return down, up
+        return None
 
     @property
     def world(self) -> Group:
+        """The group of all ranks."""
         return self.group(*AXES)
 
     @cached_property
     def ranks(self) -> int:
+        """The number of all ranks."""
         return self.size(*AXES)
 
     @cached_property
     def data_rank(self) -> int:
+        """Which part of a batch this rank reads."""
         return self.index(REPLICA) * self.shards + self.index(SHARD)
 
     @cached_property
     def data_ranks(self) -> int:
+        """The number of parts into which a batch is cut."""
         return self.size(*DATA)
 
     @cached_property
     def shard(self) -> int:
+        """Which shard of a bucket this rank holds under ZeRO."""
         return self.index(SHARD)
 
     @cached_property
     def shards(self) -> int:
+        """The number of shards into which ZeRO cuts a bucket."""
         return self.size(SHARD)
 
     @cached_property
     def stage(self) -> int:
+        """This rank's stage."""
         return self.index(PIPE)
 
     @cached_property
     def stages(self) -> int:
+        """The number of stages."""
         return self.size(PIPE)
 
     @cached_property
     def tp(self) -> int:
+        """The number of ranks in a tensor-parallel grid."""
         return self.size(*GRID)
 
     @cached_property
     def grid(self) -> tuple[int, int]:
+        """The numbers of rows and of columns in a tensor-parallel grid."""
         return self.size(ROW), self.size(COLUMN)
 
     @cached_property
@@ -155,11 +178,12 @@ class Mesh:
 
     @property
     def is_batch_leader(self) -> bool:
+        """Whether this rank is the first of those that read its rows."""
         return self.leads_grid and self.stage == 0
 
 
 def join() -> Mesh:
-    """The mesh of the default process group, which is set up first if torchrun started us."""
+    """Give the mesh of the default process group, which is set up first if torchrun started us."""
     join_torchrun()
     if not dist.is_initialized():
         return Mesh()
@@ -167,12 +191,13 @@ def join() -> Mesh:
 
 
 def divisors(*counts: int) -> list[int]:
-    """The sizes that divide all of `counts`."""
-    return [size for size in range(1, math.gcd(*counts) + 1) if math.gcd(*counts) % size == 0]
+    """List the sizes that divide all of `counts`."""
+    greatest = math.gcd(*counts)
+    return [size for size in range(1, greatest + 1) if greatest % size == 0]
 
 
 def mesh(dp: int | None = None, tp: int = 1, pp: int = 1) -> DeviceMesh:
-    """A `DeviceMesh` of all ranks, with dimensions "dp" and "tp", and "pp" before them if there are several stages.
+    """Make a `DeviceMesh` of all ranks, with dimensions "dp" and "tp", and "pp" before them if `pp` is above 1.
 
     `dp` defaults to what the others leave.
     """
@@ -181,26 +206,30 @@ def mesh(dp: int | None = None, tp: int = 1, pp: int = 1) -> DeviceMesh:
     if dp is not None:
         require_count("dp", dp)
     ours = join().with_grid(1, tp).with_stages(pp)
-    sizes = {"pp": pp} if pp > 1 else {}
+    sizes = {}
+    if pp > 1:
+        sizes["pp"] = pp
     sizes |= {"dp": dp or ours.data_ranks, "tp": tp}
     if sizes["dp"] != ours.data_ranks:
         given = " x ".join(f"{name}={size}" for name, size in sizes.items())
         raise ConfigError(f"{given} is not the {ours.ranks} running rank(s). Use dp={ours.data_ranks}.")
     ours.group(*AXES)  # settles the network interface and the GPU, which torch's own groups need too
-    alone: dict[str, Any] = {} if dist.is_initialized() else {"_init_backend": False, "_rank": 0}
+    alone: dict[str, Any] = {}
+    if not dist.is_initialized():
+        alone = {"_init_backend": False, "_rank": 0}
     ranks = torch.arange(ours.ranks, device="cpu").view(*sizes.values())
     return DeviceMesh(compute_device().type, ranks, mesh_dim_names=tuple(sizes), **alone)
 
 
 def background_group(mesh: Mesh) -> Group:
-    """All ranks again, for the one thread that works beside training. The first call is collective."""
+    """Give a second group of all ranks, for the one thread beside training. The first call is collective."""
     if mesh.ranks == 1:
         return ALONE
     return _made().background(mesh)
 
 
 class _ProcessGroups:
-    """Making a process group is a slow collective, so each is kept for as long as the default group lives."""
+    """The groups made so far. Making one is a slow collective, so each lives as long as the default group."""
 
     def __init__(self) -> None:
         self._connections = Connections(default_group_timeout(compute_device()))
@@ -208,29 +237,36 @@ class _ProcessGroups:
         self._by_members: dict[str, Group] = {}
         self._among: dict[Hashable, Group | None] = {}
         self._background: Group | None = None
-        rank, ranks = dist.get_rank(), dist.get_world_size()
+        rank = dist.get_rank()
+        ranks = dist.get_world_size()
         choose_interface(default_store(), rank, ranks)
         if compute_device().type == "cuda":
             settle_on_a_gpu(self._group([list(range(ranks))], rank))
 
     def groups(self, mesh: Mesh) -> dict[tuple[str, ...], Group]:
+        """Give this rank's groups in `mesh`, by their axes."""
         if mesh.shape not in self._by_shape:
-            self._by_shape[mesh.shape] = {
-                axes: replace(self._group(mesh.members(*axes), mesh.rank), tag=TAGS * at)
-                for at, axes in enumerate(_GROUPS)
-            }
+            groups = {}
+            for at, axes in enumerate(_GROUPS):
+                group = self._group(mesh.members(*axes), mesh.rank)
+                groups[axes] = replace(group, tag=TAGS * at)
+            self._by_shape[mesh.shape] = groups
             if mesh.stages > 1:
                 _make_communicators(mesh)
         return self._by_shape[mesh.shape]
 
     def among(self, mesh: Mesh, stages: tuple[int, ...], purpose: str) -> Group | None:
+        """Give the group for `Mesh.among`."""
         key = mesh.shape, stages, purpose
         if key not in self._among:
-            members = [[pipeline[stage] for stage in stages] for pipeline in mesh.members(PIPE)]
+            members = []
+            for by_stage in mesh.members(PIPE):
+                members.append([by_stage[stage] for stage in stages])
             self._among[key] = self._connect(members, mesh.rank)
         return self._among[key]
 
     def background(self, mesh: Mesh) -> Group:
+        """Give the group for `background_group`, which has connections of its own."""
         if self._background is None:
             connections = Connections(self._connections.timeout)
             self._background = Group(mesh.rank, mesh.ranks, connections, connections.gloo(mesh.members(*AXES)))
@@ -246,15 +282,18 @@ class _ProcessGroups:
     def _connect(self, members: list[list[int]], rank: int) -> Group | None:
         on_cpu = compute_device().type == "cpu"
         host = self._connections.gloo(members)
-        device = host if on_cpu else self._connections.nccl(members)
+        device = host
+        if not on_cpu:
+            device = self._connections.nccl(members)
         for mine in members:
             if rank in mine:
-                return Group(mine.index(rank), len(mine), self._connections, host, device, on_cpu and len(mine) <= FEW)
+                direct = on_cpu and len(mine) <= FEW
+                return Group(mine.index(rank), len(mine), self._connections, host, device, direct)
         return None
 
 
 def _make_communicators(mesh: Mesh) -> None:
-    """Send one element in each group that a pipeline's passes use, in the order of the stages.
+    """Send one element in each group that the passes use, in the order of the stages.
 
     NCCL makes a communicator at a group's first message, and may wait for ever if a send is unmatched meanwhile.
     """
@@ -263,8 +302,10 @@ def _make_communicators(mesh: Mesh) -> None:
         mesh.group(*axes).all_reduce(element)()
     for stage in range(mesh.stages - 1):
         for sender, channel in enumerate(mesh.channels(stage) or ()):
-            post = channel.send if channel.rank == sender else channel.receive
-            post(element)()
+            if channel.rank == sender:
+                channel.send(element)()
+            else:
+                channel.receive(element)()
             element.item()  # on a GPU, only the stream has waited so far
 
 

@@ -25,8 +25,7 @@ def choose_interface(store: Any, rank: int, ranks: int) -> None:
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return
     if _is_loopback(own):
-        everyones = (store.get(f"fmpt/address/{other}").decode() for other in range(ranks))
-        own = _address_towards(next((address for address in everyones if not _is_loopback(address)), own))
+        own = _address_towards(_first_outside_address(store, ranks) or own)
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == own for each in addresses):
             os.environ["GLOO_SOCKET_IFNAME"] = interface.partition(":")[0]  # "eth0:1" is a second address of eth0
@@ -34,10 +33,21 @@ def choose_interface(store: Any, rank: int, ranks: int) -> None:
 
 
 def _master_of(store: Any) -> str | None:
-    """A store in a file has none."""
+    """Give the host that serves `store`. A store in a file has none."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else None
+    if isinstance(store, dist.TCPStore):
+        return store.host
+    return None
+
+
+def _first_outside_address(store: Any, ranks: int) -> str | None:
+    """Give the address of the first rank that does not reach the master over loopback."""
+    for rank in range(ranks):
+        address = store.get(f"fmpt/address/{rank}").decode()
+        if not _is_loopback(address):
+            return address
+    return None
 
 
 def _address_towards(host: str) -> str:

@@ -1,8 +1,9 @@
 """Keeps the collectives of one call in one order on all ranks, whatever path each takes, and if one of them fails.
 
-A call starts with a predicted order, and every rank plays all of it: with zeros where it has nothing to give, and
-with dummies once it has failed. So while the prediction holds, the only vote is the one that ends the call. A rank
-that needs something which is not ahead plays the rest, and then the ranks vote for each further collective.
+A call starts with an expected order, and every rank joins every collective in it: with zeros where it has nothing to
+give, and with dummies once it has failed. So while that order holds, the only vote is the one that ends the call. A
+rank that needs an unexpected collective first finishes the expected ones. From then on, the ranks vote for each
+collective before it starts.
 
 Tensor-parallel collectives have the sizes of activations, which only an earlier call can predict. Without that, the
 ranks of a grid announce every collective to each other before they start it.
@@ -23,7 +24,7 @@ _PARTED = "another rank failed or took another path"
 
 
 class Kind(IntEnum):
-    """In a vote, the least wins."""
+    """What an `Op` does. In a vote, the least wins."""
 
     FAILED = 0
     ANNOUNCE = 1  # from now on, grids announce their collectives
@@ -35,21 +36,28 @@ class Kind(IntEnum):
 
 
 class Op(NamedTuple):
+    """One entry in the order of a call: a collective or a vote."""
+
     kind: int
     model: int = 0  # 0 is the state being stepped; states among the arguments follow
-    target: int = 0  # the unit to gather, or the bucket to reduce
+    target: int = 0  # the unit to all-gather, or the bucket to reduce
     message: Hashable = None  # what a tensor-parallel collective sends
 
     @property
     def ballot(self) -> int:
+        """This op as one number for a vote, without its message."""
         return self.kind << 48 | self.model << 32 | self.target
 
     @classmethod
     def of_ballot(cls, ballot: int) -> "Op":
-        return cls(ballot >> 48, ballot >> 32 & 0xFFFF, ballot & 0xFFFFFFFF)
+        """Give the op that a `ballot` stands for."""
+        return cls(kind=ballot >> 48, model=ballot >> 32 & 0xFFFF, target=ballot & 0xFFFFFFFF)
 
 
-FAILED, ANNOUNCE, MEET, DONE = Op(Kind.FAILED), Op(Kind.ANNOUNCE), Op(Kind.MEET), Op(Kind.DONE)
+FAILED = Op(Kind.FAILED)
+ANNOUNCE = Op(Kind.ANNOUNCE)
+MEET = Op(Kind.MEET)
+DONE = Op(Kind.DONE)
 
 
 class Handler(Protocol):
@@ -66,8 +74,11 @@ class Handler(Protocol):
 
 
 class Sequencer:
+    """Decides when each collective of one call starts. `handlers` carry them out."""
+
     def __init__(self, world: Group, grid: Group, order: Iterable[Op], knows_splits: bool) -> None:
-        self.world, self.grid = world, grid
+        self.world = world
+        self.grid = grid
         self.handlers: dict[int, Handler] = {}  # by kind
         self._later = deque(order)  # each DONE in it ends a part of the call, with a vote
         self.ahead = self._next_part()
@@ -76,12 +87,12 @@ class Sequencer:
         self._announcing = self._starts_announcing = grid.size > 1 and not knows_splits
         self._splits = 0  # tensor-parallel collectives made with real values
         self._skipped_a_split = False
-        self._farewell: Callable[[], object] | None = None  # waits for the answers to this rank's last announcement
+        self._last_answers: Callable[[], object] | None = None  # waits for the answers to its last announcement
         self._committed: DummyCollective | None = None  # for the collective that the other ranks are in
         self._failed = self._ended = self._closed = False
 
     def upcoming(self, kind: Kind) -> Op | None:
-        """The next collective of this kind, if only gathers and reductions come before it."""
+        """Give the next collective of this kind, if only all-gathers and reductions come before it."""
         for op in self.ahead:
             if op.kind == kind:
                 return op
@@ -96,26 +107,26 @@ class Sequencer:
         self._issue(op)
 
     def need(self, op: Op) -> None:
-        """Start a gather or a reduction, wherever it is in the order."""
-        if not self._wait_for_turn(op):
+        """Start an all-gather or a reduction, wherever it is in the order."""
+        if not self._advance_to(op):
             self._vote_for(op)
         self._issue(op)
 
     @contextlib.contextmanager
     def split(self, message: Hashable) -> Iterator[None]:
-        """The scope of one tensor-parallel collective, which the caller makes."""
+        """Open the scope of one tensor-parallel collective, which the caller makes."""
         op = Op(Kind.SPLIT, message=message)
-        self._wait_for_turn(op)
+        self._advance_to(op)
         self.used.append(op)
         self._splits += 1
         with self.committed(functools.partial(self.handlers[Kind.SPLIT].issue_dummy, op)):
             yield
 
     def meet(self, what: object, **numbers: float) -> VoteResult:
-        """Wait until every rank has come here for the same `what`. Gives the tally of their numbers."""
+        """Wait until every rank has come here for the same `what`. Gives the vote on their numbers."""
         numbers = {"purpose": digest(repr(what)), **numbers}
         while True:
-            if self._wait_for_turn(MEET):
+            if self._advance_to(MEET):
                 result = self.world.all_reduce_host(ballot=MEET.ballot, **numbers)
             else:
                 result = self._vote_for(MEET, **numbers)
@@ -128,21 +139,22 @@ class Sequencer:
 
     @contextlib.contextmanager
     def committed(self, dummy: DummyCollective) -> Iterator[None]:
-        """The scope of a collective that the others are committed to. If it raises, `give_up` issues `dummy`."""
+        """Open the scope of a collective that others are committed to. If it raises, `give_up` issues `dummy`."""
         self._committed = dummy
         yield
         self._committed = None
 
     def finish(self, **numbers: float) -> VoteResult:
-        """Serve the other ranks until all are done. Gives the tally of their numbers."""
+        """Serve the other ranks until all are done. Gives the vote on their numbers."""
         self._require_in_step()
         if not self._announcing:
             self._issue_the_rest()
-            result = self._vote_for(ANNOUNCE if self._skipped_a_split else DONE, **numbers)
+            wanted = ANNOUNCE if self._skipped_a_split else DONE
+            result = self._vote_for(wanted, **numbers)
         if self._announcing:
-            self._farewell = self._start_announcing(DONE)
+            self._last_answers = self._start_announcing(DONE)
             self._issue_the_rest()
-            self._farewell()
+            self._last_answers()
             result = self._vote_for(DONE, **numbers)
         return result
 
@@ -150,14 +162,16 @@ class Sequencer:
         """End one part of the call as `finish` would, and start the next."""
         self.finish()
         self.used.append(DONE)
-        self.ahead, self._announcing = self._next_part(), self._starts_announcing
-        self._skipped_a_split, self._farewell = False, None
+        self.ahead = self._next_part()
+        self._announcing = self._starts_announcing
+        self._skipped_a_split = False
+        self._last_answers = None
 
     def give_up(self) -> None:
-        """After an error: follow the other ranks to their next vote, and tell them there."""
+        """Follow the other ranks to their next vote after an error, and tell them there."""
         self._failed = True
-        if self._announcing and not self._farewell and not self._ended:
-            self._farewell = self._start_announcing(FAILED)
+        if self._announcing and not self._last_answers and not self._ended:
+            self._last_answers = self._start_announcing(FAILED)
         for handler in self.handlers.values():
             handler.drop()
         if self._ended:
@@ -166,18 +180,21 @@ class Sequencer:
             self._committed()
         self._issue_the_rest()
         with contextlib.suppress(PeerFailed):
-            if self._farewell:
-                self._farewell()
+            if self._last_answers:
+                self._last_answers()
         self.world.all_reduce_host(ballot=FAILED.ballot)
 
     def close(self) -> None:
-        """After the call. The handlers refer back to this, and a cycle would keep their buffers alive."""
+        """End the call. The handlers refer back to this, and a cycle would keep their buffers alive."""
         self.handlers.clear()
         self._closed = True
 
     def _next_part(self) -> deque[Op]:
         part: deque[Op] = deque()
-        while self._later and (op := self._later.popleft()) != DONE:
+        while self._later:
+            op = self._later.popleft()
+            if op == DONE:
+                break
             part.append(op)
         return part
 
@@ -187,11 +204,11 @@ class Sequencer:
             raise ModelError("A sharded or split weight was used after its call had ended. Keep a clone of it.")
         if self._committed:
             raise RankError("The model caught an error from inside a collective. Let it pass, and catch it outside.")
-        if self._ended or self._farewell:
+        if self._ended or self._last_answers:
             raise PeerFailed(_PARTED)
 
-    def _wait_for_turn(self, op: Op) -> bool:
-        """Whether `op` may start now. If not, the order has run out and it must win a vote."""
+    def _advance_to(self, op: Op) -> bool:
+        """Follow the order up to `op`, and tell whether it may start. If the order has run out, it must win a vote."""
         self._require_in_step()
         if self._announcing:
             self._announce(op)
@@ -201,10 +218,10 @@ class Sequencer:
         if self.grid.size == 1:
             return False
         self._vote_for(ANNOUNCE)
-        return self._wait_for_turn(op)
+        return self._advance_to(op)
 
     def _reach(self, op: Op) -> bool:
-        """Play what comes before `op`, and take it off the order. Past a skipped split, the order is worthless."""
+        """Issue what comes before `op`, and take it off the order. Past a skipped split, the order is worthless."""
         while self.ahead:
             first = self.ahead.popleft()
             if first == op and not self._skipped_a_split:
@@ -229,7 +246,7 @@ class Sequencer:
             handler.start(op)
 
     def _vote_for(self, wanted: Op, **numbers: float) -> VoteResult:
-        """Vote until `wanted` wins, or ANNOUNCE does, and play the other winners."""
+        """Vote until `wanted` wins, or ANNOUNCE does, and issue the other winners."""
         while True:
             result = self.world.all_reduce_host(ballot=wanted.ballot, **numbers)
             winner = Op.of_ballot(int(result.min("ballot")))
@@ -246,11 +263,11 @@ class Sequencer:
         try:
             self._start_announcing(op)()
         except PeerFailed:
-            self._farewell = lambda: None  # the whole grid has seen the difference, and announces nothing more
+            self._last_answers = lambda: None  # the whole grid has seen the difference, and announces nothing more
             raise
 
     def _start_announcing(self, op: Op) -> Callable[[], None]:
-        """Gives a function that waits for the rest of the grid, and raises unless all have announced the same."""
+        """Give a function that waits for the rest of the grid, and raises unless all have announced the same."""
         answers = self.grid.announce(digest(repr((op, self._splits))))
 
         def check() -> None:

@@ -22,24 +22,10 @@ from fmpt.sharding.comm.group import ALONE, Group, VoteResult
 from fmpt.sharding.comm.mesh import READERS, Mesh
 
 _VOTES_WHILE_A_SIGNAL_SPREADS = 20
-DummyCollective = Callable[
-    [], object
-]  # takes this rank's part in some collectives, without the values that they were for
+# Takes this rank's part in some collectives, without the values that they were for.
+DummyCollective = Callable[[], object]
 
-_pending_collectives: contextvars.ContextVar[deque[DummyCollective]] = contextvars.ContextVar("fmpt_debts")
-
-
-class PeerFailed(RankError):
-    """Unwinds this rank's model because another rank has failed. That rank's error is raised in its place."""
-
-
-def is_echo(error: BaseException) -> bool:
-    """Whether this error only reports what happened on another rank."""
-    return isinstance(error, Disconnected) or hasattr(error, "echo_of")
-
-
-def digest(text: str) -> int:
-    return zlib.crc32(text.encode())
+_pending_collectives: contextvars.ContextVar[deque[DummyCollective]] = contextvars.ContextVar("fmpt_pending")
 
 
 class Vote:
@@ -51,7 +37,9 @@ class Vote:
     """
 
     def __init__(self, group: Group, call: str, only_errors: bool = False) -> None:
-        self.group, self.call, self.only_errors = group, call, only_errors
+        self.group = group
+        self.call = call
+        self.only_errors = only_errors
         self.same = ""
         self._numbers: dict[str, float] = {}
 
@@ -117,6 +105,50 @@ class Transaction(Vote):
             _pending_collectives.reset(self._token)
 
 
+class RowCheck:
+    """Checks that the ranks which compute on the same rows were given the same rows.
+
+    `balance` adds up to 0 over ranks that agree. `shapes` tells apart calls whose split tensors differ in size.
+    """
+
+    def __init__(self, mesh: Mesh, batch: Any, args: Any = ()) -> None:
+        self.mesh = mesh
+        self._mark = self.balance = self.shapes = 0
+        if mesh.ranks > mesh.data_ranks:
+            self._mark = digest(repr((mesh.data_rank, checksum(batch))))
+            self.balance = mesh.balance(self._mark, *READERS)
+        if mesh.tp > 1:
+            self.shapes = digest(repr((mesh.rank, shapes([batch, args]))))
+
+    def require_alike(self, total_balance: float) -> None:
+        """Raise on every rank, naming two that differ, unless the vote's sum of `balance` was 0."""
+        if not total_balance:
+            return
+        marks = self.mesh.world.all_gather_object(self._mark)
+        setting = "pp" if self.mesh.stages > 1 else "tp"
+        for first, *others in self.mesh.members(*READERS):
+            for rank in others:
+                if marks[rank] != marks[first]:
+                    raise BatchError(
+                        f"Ranks {first} and {rank} must compute on the same rows under {setting}=, but passed "
+                        "different rows. Use step.shard(batch), or give the sampler step.data_rank and step.data_ranks."
+                    )
+
+
+class PeerFailed(RankError):
+    """Unwinds this rank's model because another rank has failed. That rank's error is raised in its place."""
+
+
+def is_echo(error: BaseException) -> bool:
+    """Tell whether this error only reports what happened on another rank."""
+    return isinstance(error, Disconnected) or hasattr(error, "echo_of")
+
+
+def digest(text: str) -> int:
+    """Hash `text` to 32 bits, which a vote carries exactly."""
+    return zlib.crc32(text.encode())
+
+
 def _issue_pending(group: Group, error: BaseException | None) -> None:
     pending_collectives = _pending_collectives.get(None)
     while pending_collectives:
@@ -124,7 +156,7 @@ def _issue_pending(group: Group, error: BaseException | None) -> None:
 
 
 def issue_dummy(group: Group, action: DummyCollective, error: BaseException | None) -> None:
-    """After `error`, if any, run what the other ranks are waiting for."""
+    """Run the collectives that the other ranks are waiting for, after `error` if there was one."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         traceback.clear_frames(error.__traceback__)  # they hold the activations and the gradients
         gc.collect()
@@ -144,7 +176,7 @@ def or_hang_up(group: Group, action: DummyCollective, error: BaseException | Non
 
 
 def is_known_to_all(error: BaseException | None, group: Group) -> bool:
-    """Whether every rank is raising already. An error that is raised again after a later vote is news again."""
+    """Tell whether every rank is raising already. An error raised again after a later vote is news again."""
     if isinstance(error, Disconnected | interrupts.Forced) or hasattr(error, "is_a_held_signal"):
         return True
     return getattr(error, "known_after", None) == group.connections.vote_count
@@ -153,8 +185,12 @@ def is_known_to_all(error: BaseException | None, group: Group) -> bool:
 def raise_together(group: Group, call: str, error: BaseException | None, same: str = "") -> NoReturn:
     """Raise on every rank what went wrong on any. A rank that failed raises its own error."""
     own = None if isinstance(error, PeerFailed) else error
-    reports = group.all_gather_object([call, own and [type(own).__name__, str(own)], same])
-    failure: BaseException = own or _explained(call, *zip(*reports, strict=True))
+    description = None
+    if own:
+        description = [type(own).__name__, str(own)]
+    reports = group.all_gather_object([call, description, same])
+    calls, failures, sames = zip(*reports, strict=True)
+    failure: BaseException = own or _explained(call, calls, failures, sames)
     vars(failure)["known_after"] = group.connections.vote_count
     raise failure
 
@@ -162,7 +198,8 @@ def raise_together(group: Group, call: str, error: BaseException | None, same: s
 def _explained(call: str, calls: Sequence[str], failures: Sequence[list[str]], sames: Sequence[str]) -> BaseException:
     for rank, failure in enumerate(failures):
         if failure:
-            return _echo(rank, calls[rank], *failure)
+            kind, message = failure
+            return _echo(rank, calls[rank], kind, message)
     for rank, other in enumerate(calls):
         if other != calls[0]:
             return RankError(
@@ -194,29 +231,3 @@ def _echo(rank: int, call: str, kind: str, message: str) -> BaseException:
         echo = RankError(f"Rank {rank} raised {kind} in {call}: {message}")
     vars(echo)["echo_of"] = rank
     return echo
-
-
-class RowCheck:
-    """`balance` adds up to nothing over ranks that agree. `shapes` tells calls whose split tensors differ in size."""
-
-    def __init__(self, mesh: Mesh, batch: Any, args: Any = ()) -> None:
-        self.mesh = mesh
-        self._mark = self.balance = self.shapes = 0
-        if mesh.ranks > mesh.data_ranks:
-            self._mark = digest(repr((mesh.data_rank, checksum(batch))))
-            self.balance = mesh.balance(self._mark, *READERS)
-        if mesh.tp > 1:
-            self.shapes = digest(repr((mesh.rank, shapes([batch, args]))))
-
-    def require_alike(self, total_balance: float) -> None:
-        if not total_balance:
-            return
-        marks = self.mesh.world.all_gather_object(self._mark)
-        group = "pipeline" if self.mesh.stages > 1 else "tensor-parallel group"
-        for first, *others in self.mesh.members(*READERS):
-            for rank in others:
-                if marks[rank] != marks[first]:
-                    raise BatchError(
-                        f"Ranks {first} and {rank} are in one {group} but passed different rows. "
-                        "Use step.shard(batch), or give the sampler step.data_rank and step.data_ranks."
-                    )

@@ -12,9 +12,12 @@ from fmpt.sharding.layout.layout import LARGEST, Bucket, Layout, ParamInfo, Poli
 from fmpt.sharding.layout.split import Shape, local_shape
 
 # A bucket holds about this share of the model, within limits: small ones waste messages, and large ones memory.
-SHARE, SMALLEST = 16, 1 << 16
+SHARE = 16
+SMALLEST = 1 << 16
 PIECE = 1 << 18  # values of a bucket for each shard, below which latency costs more than bandwidth
-_VECTOR, _ADAPTER, _ADAPTERS = 1 << 16, 1 << 20, 1 << 26  # the most values in one, and in all adapters
+_VECTOR = 1 << 16  # the most values in a vector of unit 0
+_ADAPTER = 1 << 20  # in one adapter
+_ADAPTERS = 1 << 26  # and in all adapters
 
 
 class ParamSpec(NamedTuple):
@@ -47,23 +50,38 @@ def pack(specs: Sequence[ParamSpec], policy: Policy) -> Layout:
     units = _units(weights, policy)
     kinds: dict[_Kind, list[ParamSpec]] = {}
     for spec in weights:
-        axes = frozenset(cut.axis for cut in policy.splits.get(spec.name, ()))
-        group, dtype = policy.groups.get(spec.name, 0), _dtype(spec, policy)
-        codec, stages = _codec(spec, policy), policy.holders(spec.names)
-        kind = _Kind(not spec.trainable, group, units[spec.name], dtype, axes, codec, stages)
+        kind = _Kind(
+            frozen=not spec.trainable,
+            group=policy.groups.get(spec.name, 0),
+            unit=units[spec.name],
+            dtype=_dtype(spec, policy),
+            axes=frozenset(cut.axis for cut in policy.splits.get(spec.name, ())),
+            codec=_codec(spec, policy),
+            stages=policy.holders(spec.names),
+        )
         kinds.setdefault(kind, []).append(spec)
 
     buckets: list[Bucket] = []
     count = itertools.count()
     for kind in sorted(kinds, key=lambda kind: (kind.frozen, kind.group, kind.unit)):
-        placed, offset = [], 0
+        placed = []
+        offset = 0
         for spec in kinds[kind]:
             split = policy.splits.get(spec.name, ())
             placed.append(ParamInfo(spec.names, spec.shape, split, next(count), len(buckets), offset))
             offset += aligned(placed[-1].numel)
-        size = aligned(max(offset, 1), policy.mesh.shards)
-        form = size, kind.dtype, not kind.frozen, kind.axes, kind.unit, kind.codec, kind.stages
-        buckets.append(Bucket(len(buckets), tuple(placed), *form))
+        bucket = Bucket(
+            index=len(buckets),
+            weights=tuple(placed),
+            size=aligned(max(offset, 1), policy.mesh.shards),
+            dtype=kind.dtype,
+            trainable=not kind.frozen,
+            axes=kind.axes,
+            unit=kind.unit,
+            codec=kind.codec,
+            stages=kind.stages,
+        )
+        buckets.append(bucket)
     return Layout(policy, tuple(buckets), _visits(specs, units, policy))
 
 
@@ -74,9 +92,10 @@ def _dtype(spec: ParamSpec, policy: Policy) -> torch.dtype:
 
 
 def _codec(spec: ParamSpec, policy: Policy) -> FourBits | None:
-    """A weight that is tied to one which must stay as it is stays too."""
+    """Choose a frozen weight's codec. A weight that is tied to one which must stay as it is stays too."""
     kind = spec.quantized
-    if kind is None and policy.fp32.isdisjoint(spec.names) and all(name in policy.quantized for name in spec.names):
+    is_asked_for = all(name in policy.quantized for name in spec.names)
+    if kind is None and is_asked_for and policy.fp32.isdisjoint(spec.names):
         kind = policy.quantized[spec.name]
     if kind is None or spec.trainable:
         return None
@@ -84,7 +103,7 @@ def _codec(spec: ParamSpec, policy: Policy) -> FourBits | None:
 
 
 def _visits(specs: Sequence[ParamSpec], units: dict[str, int], policy: Policy) -> tuple[Visit, ...]:
-    """Each unit as the model's order meets it, tied ones again."""
+    """List each unit as the model's order meets it, tied ones again."""
 
     def unit_of(spec: ParamSpec) -> int:
         return units[spec.names[0]]
@@ -93,34 +112,50 @@ def _visits(specs: Sequence[ParamSpec], units: dict[str, int], policy: Policy) -
     for unit, run in itertools.groupby(filter(unit_of, specs), unit_of):
         met = list(run)
         stage = policy.holders(spec.name for spec in met)[0]
-        visits.append(Visit(unit, not all(spec.lookup for spec in met), stage))
+        only_lookups = all(spec.lookup for spec in met)
+        visits.append(Visit(unit, is_read_in_backward=not only_lookups, stage=stage))
     return tuple(visits)
 
 
 def _units(weights: Sequence[ParamSpec], policy: Policy) -> dict[str, int]:
     """Number the units: one for each named module, and runs of about a bucket's size for the other weights."""
-    sizes = {e.name: math.prod(local_shape(e.shape, policy.splits.get(e.name, ()))) for e in weights}
+    sizes = {}
+    for spec in weights:
+        sizes[spec.name] = math.prod(local_shape(spec.shape, policy.splits.get(spec.name, ())))
     total = sum(sizes.values())
     sends = policy.mesh.ranks > 1 or policy.offload  # if nothing travels, fewer buckets are simply faster
     if not sends and total <= SHARE * SMALLEST:
         return dict.fromkeys(sizes, 0)
-    share = total // (SHARE if "grads" in policy.sharded else SHARE // 4)  # else small buckets save no memory
+    if "grads" in policy.sharded:
+        share = total // SHARE
+    else:  # small buckets save no memory
+        share = total // (SHARE // 4)
     least = min(PIECE * policy.mesh.shards, share)  # so that messages stay large as ranks are added
-    limit = max(min(share, LARGEST), SMALLEST, least) if sends else LARGEST
+    limit = LARGEST
+    if sends:
+        limit = max(min(share, LARGEST), SMALLEST, least)
 
-    matrices = [spec.name for spec in weights if len(spec.shape) > 1 or sizes[spec.name] > _VECTOR]
     adapters = _adapters(weights, sizes)
-    matrices = [name for name in matrices if name not in adapters]
+    matrices = []
+    for spec in weights:
+        is_vector = len(spec.shape) <= 1 and sizes[spec.name] <= _VECTOR
+        if not is_vector and spec.name not in adapters:
+            matrices.append(spec.name)
     units = dict.fromkeys(sizes, 0)
     holders = {spec.name: policy.holders(spec.names) for spec in weights}
-    unit, filled, before = 0, 0, None
+    unit = 0
+    filled = 0
+    before = None
     for names, is_module in _inseparable(matrices, set(policy.units)):
         size = sum(sizes[name] for name in names)
-        room, kind = least if is_module else limit, (is_module, holders[names[0]])
+        room = least if is_module else limit
+        kind = (is_module, holders[names[0]])
         if kind != before or filled + size > room:
-            unit, filled = unit + 1, 0
+            unit += 1
+            filled = 0
         units |= dict.fromkeys(names, unit)
-        filled, before = filled + size, kind
+        filled += size
+        before = kind
     return units
 
 
@@ -130,7 +165,8 @@ def _adapters(weights: Sequence[ParamSpec], sizes: dict[str, int]) -> set[str]:
     They join the vectors in unit 0. Sending, binding and updating each by itself would cost more than its products.
     """
     trained = {spec.name: sizes[spec.name] for spec in weights if spec.trainable}
-    size, frozen = sum(trained.values()), sum(sizes.values()) - sum(trained.values())
+    size = sum(trained.values())
+    frozen = sum(sizes.values()) - size
     room = max(min(frozen // 2, LARGEST), min(frozen // 32, _ADAPTERS))
     if size > room or any(each > _ADAPTER for each in trained.values()):
         return set()
@@ -138,14 +174,18 @@ def _adapters(weights: Sequence[ParamSpec], sizes: dict[str, int]) -> set[str]:
 
 
 def _inseparable(names: Sequence[str], modules: set[str]) -> Iterator[tuple[list[str], bool]]:
-    """The weights of each of `modules`, and each other weight alone. Also says which of the two it is."""
+    """Yield the weights of each of `modules`, and each other weight alone. Also says which of the two it is."""
 
     def module_of(name: str) -> str:
         parents = itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
-        return next((path for path in parents if path in modules), "")
+        for path in parents:
+            if path in modules:
+                return path
+        return ""
 
     for module, members in itertools.groupby(names, module_of):
         if module:
             yield list(members), True
         else:
-            yield from (([name], False) for name in members)
+            for name in members:
+                yield [name], False

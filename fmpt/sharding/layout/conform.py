@@ -17,7 +17,7 @@ from fmpt.sharding.layout.flat import Flat
 
 
 def conform(name: str, value: Any, like: Any) -> Any:
-    """`value` in the form of `like`, the field `name`."""
+    """Give `value` in the form of `like`, which is the state's field `name`."""
     if name == "extras":
         return _extras(value)
     if isinstance(like, Flat):
@@ -39,7 +39,10 @@ def conform(name: str, value: Any, like: Any) -> Any:
 
 
 def conform_weights(name: str, value: Any, like: Flat) -> Flat:
-    """`value` is a whole tree laid out as `like` is, or a dict of the weights in which to differ from `like`."""
+    """Give `value` in the form of `like`.
+
+    It is a whole tree laid out as `like` is, or a dict of the weights in which to differ from `like`.
+    """
     if isinstance(value, dict):
         value = _with_some_changed(name, like, value)
     if not isinstance(value, Flat) or (value.layout, value.kind) != (like.layout, like.kind):
@@ -49,8 +52,11 @@ def conform_weights(name: str, value: Any, like: Flat) -> Flat:
         )
     buckets: list[Stored] = []
     for bucket, form, old in zip(value.stored, like.layout.forms(like.kind), like.stored, strict=True):
-        if like.kind == "master":  # masters are encoded with their compute weights, and moments as they were
-            form = form._replace(codec=None if isinstance(codec_of(old), Correction) else codec_of(old))
+        if like.kind == "master":  # masters are encoded with their compute weights, and slots as they were
+            codec = codec_of(old)
+            if isinstance(codec, Correction):
+                codec = None
+            form = form._replace(codec=codec)
         buckets.append(_in_form(name, bucket, form))
     return Flat(like.layout, like.kind, buckets)
 
@@ -69,8 +75,9 @@ def _in_form(name: str, bucket: Stored, form: BufferSpec) -> Stored:
 
 
 def masters_following(master: Flat, params: Flat) -> Flat:
-    """Masters that round to `params`. Those that already do keep their extra digits."""
-    layout, buckets = master.layout, []
+    """Give masters that round to `params`. Those that already do keep their extra digits."""
+    layout = master.layout
+    buckets = []
     for bucket, old, values in zip(layout.trainable, map(decoded, master.stored), params.stored, strict=False):
         new = masters.own_part(layout, bucket, values).to(old.device)
         buckets.append(torch.where(old.to(new.dtype) == new, old, new))
@@ -96,7 +103,12 @@ def _with_some_changed(name: str, like: Flat, changes: dict[str, Any]) -> Flat:
         if not isinstance(values, Tensor) or values.shape != like[key].shape:
             raise StateError(f"{name}[{key!r}] must be a tensor of shape {list(like[key].shape)}.")
     touched = {like.layout.named[key].bucket for key in changes}
-    buckets = [decoded(b).clone() if at in touched else map_arrays(torch.clone, b) for at, b in enumerate(like.stored)]
+    buckets: list[Stored] = []
+    for index, bucket in enumerate(like.stored):
+        if index in touched:
+            buckets.append(decoded(bucket).clone())
+        else:
+            buckets.append(map_arrays(torch.clone, bucket))
     changed = Flat(like.layout, like.kind, buckets)
     for key, values in changes.items():
         changed[key].copy_(values.detach())

@@ -32,7 +32,7 @@ from fmpt.sharding.layout.layout import Bucket, Layout, ParamInfo
 class Flat(Mapping[str, Tensor]):
     """This rank's part of each weight, by name: in its own shape, or flat where it is sharded.
 
-    That of a weight which only other stages of a pipeline hold is empty.
+    That of a weight which only other stages hold is empty.
 
     `kind` is "params", or "master" for anything laid out like the masters. A bucket may be encoded, and then reads as
     a decoded copy. What `tree_map` makes holds its leaves as they are, until something asks for its buckets.
@@ -41,10 +41,11 @@ class Flat(Mapping[str, Tensor]):
     __slots__ = ("_leaves", "_stored", "kind", "layout", "lease")
 
     def __init__(self, layout: Layout, kind: str, stored: Iterable[Stored]) -> None:
-        self.layout, self.kind = layout, kind
+        self.layout = layout
+        self.kind = kind
         self._stored: tuple[Stored, ...] | None = tuple(stored)
         self._leaves: tuple[Any, ...] = ()
-        self.lease = Lease([each.codes if isinstance(each, Encoded) else each for each in self._stored])
+        self.lease = Lease(list(map(_first_array, self._stored)))
 
     @property
     def stored(self) -> tuple[Any, ...]:
@@ -52,7 +53,9 @@ class Flat(Mapping[str, Tensor]):
         self.lease.check()
         if self._stored is None:
             packed = _packed(self.layout, self.kind, self._leaves)
-            self._stored, self._leaves, self.lease = packed.stored, (), packed.lease
+            self._stored = packed.stored
+            self._leaves = ()
+            self.lease = packed.lease
         return self._stored
 
     @property
@@ -62,21 +65,24 @@ class Flat(Mapping[str, Tensor]):
 
     @property
     def weights(self) -> tuple[ParamInfo, ...]:
+        """The weights that it maps: all of them for "params", and else the trainable ones."""
         return self.layout.weights if self.kind == "params" else self.layout.trained
 
     def held_weights(self) -> list[ParamInfo]:
-        """Without those that only read as zeros, as a moment does for weights of another optimizer."""
+        """List the weights, without those that only read as zeros, as a slot does for another optimizer's."""
         stored = self.stored
         return [weight for weight in self.weights if codec_of(stored[weight.bucket]) != NOTHING]
 
     def map_buckets(self, function: Callable[..., Tensor], *others: "Flat") -> "Flat":
-        """`tree_map` for an elementwise function that keeps zeros, without a visit to each weight."""
-        return Flat(self.layout, self.kind, map(function, *(map(decoded, each.stored) for each in (self, *others))))
+        """Map an elementwise function that keeps zeros, as `tree_map` would, without a visit to each weight."""
+        operands = [map(decoded, each.stored) for each in (self, *others)]  # each bucket is decoded when it is reached
+        return Flat(self.layout, self.kind, map(function, *operands))
 
     def map_stored(self, function: Callable[..., Tensor], *others: "Flat") -> "Flat":
-        """For a function that only copies or chooses. Where all are encoded alike, it is given their codes."""
+        """Map a function that only copies or chooses. Where all are encoded alike, it is given their codes."""
         buckets = []
-        for alike in zip(*(each.stored for each in (self, *others)), strict=True):
+        operands = [each.stored for each in (self, *others)]
+        for alike in zip(*operands, strict=True):
             if len(set(map(codec_of, alike))) == 1:
                 buckets.append(map_arrays(function, *alike))
             else:
@@ -84,32 +90,36 @@ class Flat(Mapping[str, Tensor]):
         return Flat(self.layout, self.kind, buckets)
 
     def renewed(self) -> "Flat":
-        """The same buckets, with a life that starts now."""
+        """Give the same buckets, with a life that starts now."""
         new = object.__new__(Flat)
-        new.layout, new.kind, new._stored, new._leaves = self.layout, self.kind, self._stored, self._leaves
+        new.layout = self.layout
+        new.kind = self.kind
+        new._stored = self._stored
+        new._leaves = self._leaves
         new.lease = self.lease.renewed()
         return new
 
     def held(self, weight: ParamInfo, within: slice | None = None) -> tuple[Any, slice]:
-        """What this rank stores of `weight`, and which of the flattened weight's elements those are.
+        """Give what this rank stores of `weight`, and which of the flattened weight's elements those are.
 
-        `within` narrows that to a part of the bucket.
+        `within` limits that to a part of the bucket.
         """
         span = self.layout.span(self.layout.buckets[weight.bucket], self.kind)
         start, stop = weight.overlap(within or span)
-        bucket, first = (self._stored or self.stored)[weight.bucket], max(start - weight.offset, 0)
+        bucket = (self._stored or self.stored)[weight.bucket]
+        first = max(start - weight.offset, 0)
         if start == stop:
             return torch.empty(0, dtype=form_of(bucket).dtype, device=bucket.device), slice(first, first)
         return bucket[start - span.start : stop - span.start], slice(first, first + stop - start)
 
     def read(self, weight: ParamInfo, within: slice | None = None) -> Tensor:
-        """The values of that, flat."""
+        """Give the values of what is `held` of `weight`, flat."""
         stored, span = self.held(weight, within)
         return decoded(stored)[: span.stop - span.start]
 
     @contextlib.contextmanager
     def writing(self, weight: ParamInfo) -> Iterator[tuple[Tensor, int]]:
-        """While building a state: flat memory for this rank's part of `weight`, and the index of its first element."""
+        """Give flat memory for this rank's part of `weight`, and the index of its first element, to build a state."""
         stored, span = self.held(weight)
         if isinstance(stored, Tensor):
             yield stored, span.start
@@ -119,16 +129,18 @@ class Flat(Mapping[str, Tensor]):
         store(stored, values)
 
     def fill(self, weight: ParamInfo, read: Callable[[split.Box], Tensor]) -> None:
-        """While building a state: write this rank's part of `weight`, given a reader of the whole weight."""
-        (stored, span), cell = self.held(weight), self.layout.mesh.cell
-        if isinstance(codec := codec_of(stored), FourBits):
+        """Write this rank's part of `weight` while building a state, given a reader of the whole weight."""
+        stored, span = self.held(weight)
+        cell = self.layout.mesh.cell
+        codec = codec_of(stored)
+        if isinstance(codec, FourBits):
             codec.fill(stored, span, weight.shape, weight.split, cell, read)
             return
         with self.writing(weight) as (values, start):
             split.read_span(values, start, weight.shape, weight.split, cell, read)
 
     def randn_like(self, key: int | Tensor) -> "Flat":
-        """Standard normal values that depend on `key` and on each weight's name, and not on the layout."""
+        """Draw standard normal values that depend on `key` and on each weight's name, and not on the layout."""
         noise = self.map_buckets(torch.zeros_like)
         for weight in self.weights:
             if len(noise.read(weight)):
@@ -137,8 +149,9 @@ class Flat(Mapping[str, Tensor]):
         return noise
 
     def full_tensors(self, bucket: Bucket) -> Iterator[tuple[ParamInfo, Tensor]]:
-        """The whole weights of one bucket, which may be views. Collective unless each rank holds them."""
-        values, mesh = decoded(self.stored[bucket.index]), self.layout.mesh
+        """Yield the whole weights of one bucket, which may be views. Collective unless each rank holds them."""
+        values = decoded(self.stored[bucket.index])
+        mesh = self.layout.mesh
         if len(bucket.stages) < mesh.stages:
             values = self._from_its_stage(bucket, values)
         if self.kind in self.layout.sharded:
@@ -194,7 +207,8 @@ class Flat(Mapping[str, Tensor]):
     def __tree_unflatten__(cls, static: tuple[Layout, str], leaves: Iterable[Any]) -> "Flat":
         new = object.__new__(cls)
         new.layout, new.kind = static
-        new._stored, new._leaves = None, tuple(leaves)
+        new._stored = None
+        new._leaves = tuple(leaves)
         new.lease = Lease(leaf for leaf in new._leaves if type(leaf) is Tensor and not leaf.is_sparse)
         return new
 
@@ -203,46 +217,54 @@ optree.register_pytree_node(Flat, Flat.__tree_flatten__, Flat.__tree_unflatten__
 
 
 def is_flat(node: object) -> bool:
-    """As `is_leaf`, it keeps optree from visiting each weight."""
+    """Tell whether `node` is a `Flat`. As `is_leaf`, it keeps optree from visiting each weight."""
     return type(node) is Flat
 
 
 def storage(tree: Any) -> list[Any]:
-    """The leaves of a pytree, with what each `Flat` stores in the place of its weights."""
+    """List the leaves of a pytree, with what each `Flat` stores in the place of its weights."""
     leaves: list[Any] = []
     for node in optree.tree_leaves(tree, is_leaf=is_flat, namespace="fmpt"):
         if is_flat(node):
-            leaves += [array for bucket in node.stored for array in arrays_of(bucket)]
+            for bucket in node.stored:
+                leaves += arrays_of(bucket)
         else:
             leaves.append(node)
     return leaves
 
 
 def zeros(layout: Layout, kind: str, forms: Iterable[BufferSpec]) -> Flat:
+    """Make a `Flat` of zeros, with a bucket in each of `forms`."""
     return Flat(layout, kind, [form.make(pool.zeros) for form in forms])
 
 
 def plain_zeros(layout: Layout, kind: str) -> Flat:
+    """Make a `Flat` of zeros in which no bucket is encoded."""
     return zeros(layout, kind, [form._replace(codec=None) for form in layout.forms(kind)])
 
 
+def _first_array(bucket: Stored) -> Tensor:
+    return bucket.codes if isinstance(bucket, Encoded) else bucket
+
+
 def _packed(layout: Layout, kind: str, leaves: tuple[Any, ...]) -> Flat:
-    """Plain buckets that hold `leaves`, each in the dtype and on the device of its first."""
+    """Make plain buckets that hold `leaves`, each in the dtype and on the device of its first."""
     forms = []
-    for bucket in layout.buckets if kind == "params" else layout.trainable:
+    buckets = layout.buckets if kind == "params" else layout.trainable
+    for bucket in buckets:
         first = leaves[bucket.weights[0].index]
         if not isinstance(first, Tensor):
             raise _misshapen(bucket.weights[0], first, "a tensor")
         forms.append(BufferSpec(layout.size(bucket, kind), first.dtype, first.device))
     packed = zeros(layout, kind, forms)
     for weight, leaf in zip(packed.weights, leaves, strict=True):
-        slot = packed[weight.name]
-        if not isinstance(leaf, Tensor) or (leaf.shape, leaf.dtype) != (slot.shape, slot.dtype):
-            raise _misshapen(weight, leaf, f"a {slot.dtype} tensor of shape {list(slot.shape)}")
+        target = packed[weight.name]
+        if not isinstance(leaf, Tensor) or (leaf.shape, leaf.dtype) != (target.shape, target.dtype):
+            raise _misshapen(weight, leaf, f"a {target.dtype} tensor of shape {list(target.shape)}")
         if weight.is_padded:  # padding must stay zero, or it would count in norms
-            packed.fill(weight, slot.new_ones((), device="cpu").expand(weight.shape).__getitem__)
-            leaf = leaf.to(slot.device).masked_fill(slot == 0, 0)
-        slot.copy_(leaf.detach())
+            packed.fill(weight, target.new_ones((), device="cpu").expand(weight.shape).__getitem__)
+            leaf = leaf.to(target.device).masked_fill(target == 0, 0)
+        target.copy_(leaf.detach())
     return packed
 
 

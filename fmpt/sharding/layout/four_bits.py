@@ -19,6 +19,7 @@ KINDS = "nf4", "fp4"
 
 @functools.cache
 def operators() -> Any:
+    """Give bitsandbytes' operators, or raise if it is not installed."""
     try:
         import bitsandbytes  # noqa: F401
     except ImportError:
@@ -28,7 +29,7 @@ def operators() -> Any:
 
 @dataclass(frozen=True)
 class FourBits(Codec):
-    """Each 64 values of the whole weight share a scale, their largest magnitude.
+    """A codec of 4 bits a value. Each 64 values of the whole weight share a scale, their largest magnitude.
 
     Tensor parallelism may cut such blocks. Each `run` of values that stays together then has a copy of the scale, so
     that the weight has the same values in every layout.
@@ -39,6 +40,7 @@ class FourBits(Codec):
 
     @classmethod
     def under(cls, name: str, shape: Shape, cuts: Split) -> "FourBits":
+        """Make the codec for a weight of this shape, with the longest runs that `cuts` leave whole."""
         edges = []
         for cut in cuts:
             stride = math.prod(shape[cut.dim + 1 :])
@@ -47,13 +49,17 @@ class FourBits(Codec):
         return cls(name, math.gcd(BLOCK, *edges))
 
     def arrays(self, size: int) -> tuple[Array, Array]:
+        """Give the length and dtype of the codes, and of the scales, for `size` values."""
         return (size // 2, torch.uint8), (size // self.run, torch.float32)
 
     def decode(self, stored: Encoded) -> Tensor:
+        """Give the values in fp32."""
         return self.expand(stored, torch.float32)
 
     def expand(self, stored: Encoded, dtype: torch.dtype) -> Tensor:
-        expand, codes = operators().dequantize_4bit, stored.codes.view(-1, 1)
+        """Give the values in `dtype`, flat."""
+        expand = operators().dequantize_4bit
+        codes = stored.codes.view(-1, 1)
         if self.run == BLOCK:
             return expand(codes, stored.blocks, BLOCK, self.name, (stored.size // BLOCK, BLOCK), dtype).view(-1)
         ones = stored.blocks.new_ones(stored.size // BLOCK)
@@ -61,6 +67,7 @@ class FourBits(Codec):
         return levels.view(-1, self.run).mul_(stored.blocks[:, None]).view(-1).to(dtype)
 
     def encode(self, stored: Encoded, values: Tensor, count: Tensor | None) -> None:
+        """Round `values` into `stored`. That needs whole blocks."""
         if self.run != BLOCK:
             raise StateError(
                 "Tensor parallelism cuts through the blocks of this state's 4-bit weights, so new values for them "
@@ -84,13 +91,15 @@ class FourBits(Codec):
 
         @functools.cache
         def rounded(low: int, high: int) -> tuple[Tensor, Tensor]:
-            """Each value's code and scale, for some rows."""
-            first, last = low // rows_in_step * rows_in_step, min(-(-high // rows_in_step) * rows_in_step, shape[0])
+            """Give each value's code and scale, for some rows."""
+            first = low // rows_in_step * rows_in_step
+            last = min(-(-high // rows_in_step) * rows_in_step, shape[0])
             values = read((slice(first, last), slice(0, shape[1]))).to(target.device, torch.float32, copy=True)
             codes, scales = self._rounded(values.reshape(-1))
-            each = torch.stack([codes >> 4, codes & 15], 1).view(-1), scales.repeat_interleave(BLOCK)
-            codes, scales = (part[: values.numel()].view(values.shape)[low - first : high - first] for part in each)
-            return codes, scales
+            codes = torch.stack([codes >> 4, codes & 15], 1).view(-1)
+            scales = scales.repeat_interleave(BLOCK)
+            rows = slice(low - first, high - first)
+            return codes[: values.numel()].view(values.shape)[rows], scales[: values.numel()].view(values.shape)[rows]
 
         def own(which: int, dtype: torch.dtype) -> Tensor:
             def read_part(box: Box) -> Tensor:

@@ -21,9 +21,9 @@ from fmpt.sharding.layout.four_bits import FourBits
 from fmpt.sharding.layout.split import Shape, Split, local_shape
 
 HOST = torch.device("cpu")
-SHARDABLE = "master", "grads", "params"  # moments are laid out as the masters are
+SHARDABLE = "master", "grads", "params"  # an optimizer's slots are laid out as the masters are
 LARGEST = 1 << 22  # values. No bucket is larger, but for a lone weight, a block at level 3, or many ranks.
-KEPT = 2  # gathered units in use. With two, a weight that blocks share is not gathered again for each.
+KEPT = 2  # all-gathered units in use. With two, a weight that blocks share is not all-gathered again for each.
 
 
 @dataclass(frozen=True)
@@ -35,30 +35,34 @@ class Policy:
     dtype: torch.dtype = torch.float32
     fp32: frozenset[str] = frozenset()  # the names of weights that stay so whatever the dtype
     loss_scale: float | None = 1.0  # None where it is dynamic
-    sharded: frozenset[str] = frozenset()  # the slots that are cut along the mesh's "shard" axis
+    sharded: frozenset[str] = frozenset()  # those of SHARDABLE that are cut along the mesh's "shard" axis
     offload: bool = False
     master_bits: int | None = None  # if a master is a correction to its 16-bit compute weight: the bits of both
     moment_bits: int = 32
     quantized: Mapping[str, str] = field(default_factory=dict)  # the codes for weights that turn out to be frozen
     groups: Mapping[str, int] = field(default_factory=dict)  # weights of different groups share no bucket; 0 by default
-    units: tuple[str, ...] = ()  # the modules whose weights are gathered together at level 3
+    units: tuple[str, ...] = ()  # the modules whose weights are all-gathered together at level 3
     splits: Mapping[str, Split] = field(default_factory=dict)  # by the name of the weight
     pairs: tuple[Any, ...] = ()  # the column and row layers between which activations stay split
     stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by name of a weight, if not all hold it
-    staged: Mapping[str, int] = field(default_factory=dict)  # the blocks of a pipeline, and the stage that runs each
+    staged: Mapping[str, int] = field(default_factory=dict)  # by name of a block, the stage that runs it
     blocks: tuple[str, ...] = field(default=(), compare=False)  # for the `block` hook, if not the repeated ones
     model_hooks: Any = field(default=None, compare=False)  # of the step that chose all this, for calls without one
 
     def shard(self, kind: str) -> "Policy":
-        """With `kind` cut along the "shard" axis, and with it the slots that must be cut first."""
+        """Give this policy with `kind` cut along the "shard" axis, and with it the kinds that must be cut first."""
         if kind not in SHARDABLE:
             raise ConfigError(f"There is no {kind!r} to shard. Use {listing(map(repr, SHARDABLE))}.")
-        return replace(self, sharded=self.sharded | set(SHARDABLE[: SHARDABLE.index(kind) + 1]))
+        level = SHARDABLE.index(kind) + 1
+        return replace(self, sharded=self.sharded | set(SHARDABLE[:level]))
 
     def holders(self, names: Iterable[str]) -> tuple[int, ...]:
-        """The stages that hold the weight of these names."""
+        """Give the stages that hold the weight of these names."""
         everywhere = range(self.mesh.stages)
-        return tuple(sorted({stage for name in names for stage in self.stages.get(name, everywhere)}))
+        stages: set[int] = set()
+        for name in names:
+            stages.update(self.stages.get(name, everywhere))
+        return tuple(sorted(stages))
 
 
 class Visit(NamedTuple):
@@ -71,6 +75,8 @@ class Visit(NamedTuple):
 
 @dataclass(frozen=True)
 class ParamInfo:
+    """One weight's place in a layout: its bucket, its offset there, and how tensor parallelism cuts it."""
+
     names: tuple[str, ...]  # several if it is tied
     shape: Shape  # of the whole weight
     split: Split
@@ -80,35 +86,45 @@ class ParamInfo:
 
     @property
     def name(self) -> str:
+        """The first of its names."""
         return self.names[0]
 
     @cached_property
     def size(self) -> torch.Size:
+        """The whole weight's shape, as torch gives one."""
         return torch.Size(self.shape)
 
     @cached_property
     def local_shape(self) -> Shape:
+        """The shape of the part that one rank of a grid holds."""
         return local_shape(self.shape, self.split)
 
     @cached_property
     def numel(self) -> int:
+        """The number of values in that part."""
         return math.prod(self.local_shape)
 
     @cached_property
     def strides(self) -> Shape:
+        """The strides of that part, which is contiguous."""
         return torch.empty(self.local_shape, device="meta").stride()
 
     @property
     def is_padded(self) -> bool:
-        return any(section % cut.parts for cut in self.split for section in cut.sections)
+        """Whether it does not divide over its grid, so that some parts end in zeros."""
+        for cut in self.split:  # noqa: SIM110
+            if any(section % cut.parts for section in cut.sections):
+                return True
+        return False
 
     def overlap(self, span: slice) -> tuple[int, int]:
-        """Where this weight starts and stops within a span of its bucket."""
+        """Give where this weight starts and stops within a span of its bucket."""
         start = min(max(self.offset, span.start), span.stop)
-        return start, min(max(self.offset + self.numel, start), span.stop)
+        stop = min(max(self.offset + self.numel, start), span.stop)
+        return start, stop
 
     def within(self, bucket: Tensor) -> Tensor:
-        """This weight as a view of its whole bucket."""
+        """Give this weight as a view of its whole bucket."""
         return bucket.as_strided(self.local_shape, self.strides, bucket.storage_offset() + self.offset)
 
 
@@ -122,16 +138,18 @@ class Bucket:
     dtype: torch.dtype
     trainable: bool
     axes: frozenset[int]  # the grid's axes that its weights are split over; along the others they are replicated
-    unit: int  # buckets of one unit are gathered together. Unit 0 holds the vectors, and stays for a whole call.
+    unit: int  # buckets of one unit are all-gathered together. Unit 0 holds the vectors, and stays for a whole call.
     codec: FourBits | None = None  # of frozen weights, which are expanded to `dtype` when they are read
-    stages: tuple[int, ...] = (0,)  # those that hold it. On the others its slots are empty.
+    stages: tuple[int, ...] = (0,)  # those that hold it. On the others its buffers are empty.
 
     @cached_property
     def names(self) -> tuple[str, ...]:
+        """The first name of each weight."""
         return tuple(weight.name for weight in self.weights)
 
     @cached_property
     def indices(self) -> range:
+        """The weights' indices in the layout."""
         return range(self.weights[0].index, self.weights[-1].index + 1)
 
     @cached_property
@@ -150,27 +168,35 @@ class Bucket:
         return any(len(weight.shape) == 3 and weight.numel >= LARGEST for weight in self.weights)
 
     def read(self, whole: Any, weight: ParamInfo) -> Tensor:
-        """One weight as the model computes with it, from all of this bucket's compute weights."""
+        """Give one weight as the model computes with it, from all of this bucket's compute weights."""
         if self.codec is None:
             return weight.within(whole)
         values = self.codec.expand(whole[weight.offset : weight.offset + weight.numel], self.dtype)
         return values[: weight.numel].view(weight.local_shape)
 
     def form(self, size: int, device: torch.device) -> BufferSpec:
-        """Of so many of its compute weights."""
-        return BufferSpec(size, torch.float32 if self.codec else self.dtype, device, self.codec)
+        """Describe a buffer for `size` of its compute weights."""
+        dtype = torch.float32 if self.codec else self.dtype
+        return BufferSpec(size, dtype, device, self.codec)
 
     @cached_property
     def gaps(self) -> list[slice]:
         """The padding, which always holds zeros."""
         stops = [weight.offset for weight in self.weights[1:]] + [self.size]
-        gaps = [slice(w.offset + w.numel, stop) for w, stop in zip(self.weights, stops, strict=True)]
-        return [gap for gap in gaps if gap.start < gap.stop]
+        gaps = []
+        for weight, stop in zip(self.weights, stops, strict=True):
+            start = weight.offset + weight.numel
+            if start < stop:
+                gaps.append(slice(start, stop))
+        return gaps
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Trainable buckets and weights come first, so that one index serves `params`, `master` and the moments."""
+    """A model's weights, packed into buckets by a policy.
+
+    Trainable buckets and weights come first, so that one index serves `params`, `master` and an optimizer's slots.
+    """
 
     policy: Policy
     buckets: tuple[Bucket, ...]
@@ -181,25 +207,31 @@ class Layout:
 
     @cached_property
     def mesh(self) -> Mesh:
+        """The mesh, as this rank sees it."""
         return self.policy.mesh
 
     @cached_property
     def device(self) -> torch.device:
+        """The device on which the model computes."""
         return self.policy.device
 
     @property
     def master_device(self) -> torch.device:
+        """The device that holds the masters and an optimizer's slots."""
         return HOST if self.policy.offload else self.device
 
     @cached_property
     def weights(self) -> tuple[ParamInfo, ...]:
-        return tuple(weight for bucket in self.buckets for weight in bucket.weights)
+        """All weights, by index."""
+        return _weights_of(self.buckets)
 
     @cached_property
     def trainable(self) -> tuple[Bucket, ...]:
+        """The trainable buckets of all stages."""
         return tuple(bucket for bucket in self.buckets if bucket.trainable)
 
     def on_this_stage(self, bucket: Bucket) -> bool:
+        """Tell whether this rank's stage holds `bucket`."""
         return self.mesh.stage in bucket.stages
 
     @cached_property
@@ -209,10 +241,12 @@ class Layout:
 
     @cached_property
     def trained(self) -> tuple[ParamInfo, ...]:
-        return tuple(weight for bucket in self.trainable for weight in bucket.weights)
+        """The trainable weights, by index."""
+        return _weights_of(self.trainable)
 
     @cached_property
     def units(self) -> dict[int, list[Bucket]]:
+        """The buckets of each unit."""
         units: dict[int, list[Bucket]] = {}
         for bucket in self.buckets:
             units.setdefault(bucket.unit, []).append(bucket)
@@ -224,36 +258,46 @@ class Layout:
 
         A block that shares a weight is not among them, nor one with which backward is about to start.
         """
-        order, blocks = [visit.unit for visit in self.visits], tuple(f"{name}." for name in self.policy.units)
+        order = [visit.unit for visit in self.visits]
+        blocks = tuple(f"{name}." for name in self.policy.units)
         plain = {unit for unit, count in Counter(order).items() if count == 1}
         plain &= {bucket.unit for bucket in self.buckets if bucket.names[0].startswith(blocks)}
         found: dict[int, set[int]] = {unit: set() for unit in plain}
         for first, second in itertools.pairwise(order):
             if first in plain and second in plain:
                 found[first].add(second)
-                found[second] |= {first} - set(order[-KEPT:])
+                if first not in order[-KEPT:]:
+                    found[second].add(first)
         return found
 
     @cached_property
     def overlap(self) -> int:
-        """How many gathers, and how many reductions, may be in flight while the model computes.
+        """How many all-gathers, and how many reductions, may be in flight while the model computes.
 
         A few ranks on the CPU send with the cores that they compute with, so a second one would only cost memory.
         """
-        return 1 if self.device.type == "cpu" and self.mesh.shards <= FEW else 2
+        if self.device.type == "cpu" and self.mesh.shards <= FEW:
+            return 1
+        return 2
 
     @cached_property
     def named(self) -> dict[str, ParamInfo]:
-        return {name: weight for weight in self.weights for name in weight.names}
+        """The weights, by each of their names."""
+        named = {}
+        for weight in self.weights:
+            for name in weight.names:
+                named[name] = weight
+        return named
 
     @cached_property
     def small_buckets(self) -> tuple[Bucket, ...]:
-        """Those that this rank updates, in the model's order."""
-        return tuple(sorted((bucket for bucket in self.updated if bucket.is_small), key=lambda bucket: bucket.unit))
+        """The small buckets that this rank updates, in the model's order."""
+        small = [bucket for bucket in self.updated if bucket.is_small]
+        return tuple(sorted(small, key=lambda bucket: bucket.unit))
 
     @cached_property
     def sharded(self) -> frozenset[str]:
-        """The slots of which a rank holds only its share."""
+        """The kinds of values, among `SHARDABLE`, of which a rank holds only its share."""
         if self.mesh.shards == 1:
             return frozenset()
         return self.policy.sharded
@@ -284,46 +328,53 @@ class Layout:
         return bool(self.sharded) or self.exchanges
 
     def span(self, bucket: Bucket, kind: str) -> slice:
-        """The part of a bucket that this rank holds of a slot."""
+        """Give the part of a bucket that this rank holds of one `kind` of values."""
         if kind in self.sharded or not self.on_this_stage(bucket):
             return self.share(bucket)
         return slice(0, bucket.size)
 
     def parts(self, kind: str) -> int:
-        """Into how many a slot's buckets are cut."""
+        """Count the parts into which the buckets of `kind` are cut."""
         return self.mesh.shards if kind in self.sharded else 1
 
     def size(self, bucket: Bucket, kind: str) -> int:
+        """Count the values in that `span`."""
         span = self.span(bucket, kind)
         return span.stop - span.start
 
     def share(self, bucket: Bucket, mesh: Mesh | None = None) -> slice:
-        """This rank's equal part of a bucket, or that of the rank of another `mesh`."""
+        """Give this rank's equal part of a bucket, or that of the rank of another `mesh`."""
         mesh = mesh or self.mesh
-        size = bucket.size // mesh.shards if mesh.stage in bucket.stages else 0
+        if mesh.stage not in bucket.stages:
+            return slice(0, 0)
+        size = bucket.size // mesh.shards
         return slice(size * mesh.shard, size * (mesh.shard + 1))
 
     def own_share(self, bucket: Bucket, values: Tensor) -> Tensor:
-        """That part of `values`, which are the whole bucket or that part already."""
+        """Give this rank's `share` of `values`, which are the whole bucket or that share already."""
         if self.mesh.shards > 1 and len(values) == bucket.size:
             return self.mesh.group(SHARD).piece(values)
         return values
 
     def is_primary_copy(self, bucket: Bucket) -> bool:
-        """Whether this rank's copy is the one that counts, among those of other stages, replicas and grid cells."""
+        """Tell whether this rank's copy is the one that counts, among those of stages, replicas and grid cells."""
         mesh = self.mesh
         if mesh.ranks > mesh.shards and (mesh.stage != bucket.stages[0] or mesh.index(REPLICA)):
             return False
-        return mesh.leads_grid or all(axis in bucket.axes or at == 0 for axis, at in enumerate(mesh.cell))
+        if mesh.leads_grid:
+            return True
+        return all(axis in bucket.axes or at == 0 for axis, at in enumerate(mesh.cell))
 
     def master_is_view(self, bucket: Bucket) -> bool:
+        """Tell whether this bucket's masters are its compute weights, and need no memory of their own."""
         return bucket.dtype == torch.float32 and not self.policy.offload
 
     def forms(self, kind: str) -> list[BufferSpec]:
-        """How this rank holds each bucket of "params" or "master". A master that is a view needs no memory."""
+        """Describe how this rank holds each bucket of "params" or "master". A master that is a view needs no memory."""
         if kind == "params":
             return [bucket.form(self.size(bucket, kind), self.device) for bucket in self.buckets]
-        correction, forms = CORRECTIONS.get(self.policy.master_bits or 0), []
+        correction = CORRECTIONS.get(self.policy.master_bits or 0)
+        forms = []
         for bucket in self.trainable:
             codec = None if bucket.dtype == torch.float32 else correction
             forms.append(BufferSpec(self.size(bucket, kind), torch.float32, self.master_device, codec))
@@ -336,21 +387,24 @@ class Layout:
 
     def _tiles(self, bucket: Bucket) -> Tensor:
         span = self.span(bucket, "master")
-        edges = [weight.offset for weight in bucket.weights] + [bucket.size]
-        edges = [min(max(edge, span.start), span.stop) - span.start for edge in edges]
+        offsets = [weight.offset for weight in bucket.weights] + [bucket.size]
+        edges = [min(max(offset, span.start), span.stop) - span.start for offset in offsets]
         rows = []
-        for weight, low, high in zip(bucket.weights, edges, edges[1:], strict=False):
+        for weight, (low, high) in zip(bucket.weights, itertools.pairwise(edges), strict=True):
             starts = torch.arange(low, high, TILE, device=HOST)
-            rows.append(
-                torch.stack([starts, (high - starts).clamp(max=TILE), torch.full_like(starts, weight.index)], 1)
-            )
+            lengths = (high - starts).clamp(max=TILE)
+            rows.append(torch.stack([starts, lengths, torch.full_like(starts, weight.index)], 1))
         return torch.cat(rows)
 
     @cached_property
     def settings(self) -> str:
-        policy, (rows, columns) = self.policy, self.mesh.grid
+        """The policy's choices, in one line for a user."""
+        policy = self.policy
+        rows, columns = self.mesh.grid
         tp = f"{rows}x{columns}" if rows > 1 else columns
-        scale = "" if policy.loss_scale in (None, 1) else f" at loss scale {policy.loss_scale:g}"
+        scale = ""
+        if policy.loss_scale not in (None, 1):
+            scale = f" at loss scale {policy.loss_scale:g}"
         choices = f"{dtype_name(policy.dtype)}{scale}, zero={len(policy.sharded)}, tp={tp}, offload={policy.offload}"
         if self.mesh.stages > 1:
             choices += f", pp={self.mesh.stages}"
@@ -358,26 +412,37 @@ class Layout:
             choices += f", within={self.mesh.shards}"
         if policy.master_bits:
             choices += f", compact({policy.master_bits}, {policy.moment_bits})"
-        for kind in sorted({bucket.codec.name for bucket in self.buckets if bucket.codec}):
-            choices += f", {kind}"
+        codecs = {bucket.codec.name for bucket in self.buckets if bucket.codec}
+        for name in sorted(codecs):
+            choices += f", {name}"
         return f"{choices}, {self.mesh.ranks} {self.device.type} rank(s)"
 
     @cached_property
     def text(self) -> str:
         """What must be equal on all ranks, a line a fact."""
-        facts = [
-            f"{'trainable' if bucket.trainable else 'frozen'} {' = '.join(w.names)} of shape {list(w.shape)}"
-            for bucket in self.buckets
-            for w in bucket.weights
-        ]
-        places = [f"{w.name} as {list(w.local_shape)} in bucket {w.bucket}" for w in self.weights]
-        return "\n".join([self.settings, *facts, *places])
+        lines = [self.settings]
+        for bucket in self.buckets:
+            role = "trainable" if bucket.trainable else "frozen"
+            for weight in bucket.weights:
+                lines.append(f"{role} {' = '.join(weight.names)} of shape {list(weight.shape)}")
+        for weight in self.weights:
+            lines.append(f"{weight.name} as {list(weight.local_shape)} in bucket {weight.bucket}")
+        return "\n".join(lines)
+
+
+def _weights_of(buckets: Iterable[Bucket]) -> tuple[ParamInfo, ...]:
+    weights: list[ParamInfo] = []
+    for bucket in buckets:
+        weights += bucket.weights
+    return tuple(weights)
 
 
 def aligned(size: int, ranks: int = 1) -> int:
+    """Round `size` up, so that it divides into an aligned part for each of `ranks`."""
     return -(-size // (ALIGN * ranks)) * ALIGN * ranks
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Name a dtype for a user, as in "bf16"."""
     short = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
     return short.get(dtype) or str(dtype).removeprefix("torch.")

@@ -13,35 +13,42 @@ from fmpt.sharding.layout.layout import Bucket, Layout
 
 
 def own_part(layout: Layout, bucket: Bucket, params: Tensor) -> Tensor:
-    """The part of this rank's `params` bucket that its masters stand for."""
+    """Give the part of this rank's `params` bucket that its masters stand for."""
     if layout.gathers_new_weights:
         return params[layout.span(bucket, "master")]
     return params
 
 
 def over(params: Flat, separate: Callable[[Bucket], Stored]) -> Flat:
-    """Masters that rest on `params` where they can. `separate` gives the memory that they need besides."""
-    layout, masters = params.layout, []
+    """Make masters that rest on `params` where they can. `separate` gives the memory that they need besides."""
+    layout = params.layout
+    masters = []
     for bucket, whole in zip(layout.trainable, params.stored, strict=False):
         master: Stored = own_part(layout, bucket, whole)
         if not layout.master_is_view(bucket):
             own = separate(bucket)
-            master = replace(own, base=master) if isinstance(own, Encoded) else own  # type: ignore[arg-type]
+            if isinstance(own, Encoded):
+                own = replace(own, base=master)  # type: ignore[arg-type]
+            master = own
         masters.append(master)
     return Flat(layout, "master", masters)
 
 
 def blank_params(layout: Layout, frozen: Flat | None = None) -> Flat:
-    """Zeroed compute weights. If others are given, the `frozen` ones are shared with those."""
+    """Make zeroed compute weights. If others are given, the `frozen` ones are shared with those."""
     forms = layout.forms("params")
-    made = len(forms) if frozen is None else len(layout.trainable)
-    kept = () if frozen is None else frozen.stored[made:]
-    return Flat(layout, "params", [*(form.make(pool.zeros) for form in forms[:made]), *kept])
+    shared: tuple[Stored, ...] = ()
+    if frozen is not None:
+        forms = forms[: len(layout.trainable)]
+        shared = frozen.stored[len(layout.trainable) :]
+    made = [form.make(pool.zeros) for form in forms]
+    return Flat(layout, "params", [*made, *shared])
 
 
 def blank(layout: Layout, frozen: Flat | None = None) -> tuple[Flat, Flat]:
-    """Zeroed masters, and those compute weights. Fill the masters, then call `publish`."""
-    params, forms = blank_params(layout, frozen), layout.forms("master")
+    """Make zeroed masters and compute weights. Fill the masters, then call `publish`."""
+    params = blank_params(layout, frozen)
+    forms = layout.forms("master")
     return over(params, lambda bucket: forms[bucket.index].make(pool.zeros)), params
 
 
@@ -53,7 +60,7 @@ def round_into(params: Flat, master: Flat, bucket: Bucket) -> None:
 
 
 def publish(master: Flat, params: Flat) -> None:
-    """While building a state: write the masters into the compute weights. Collective at ZeRO levels 1 and 2."""
+    """Write the masters into the compute weights, while building a state. Collective at ZeRO levels 1 and 2."""
     layout = master.layout
     for bucket in layout.updated:
         round_into(params, master, bucket)

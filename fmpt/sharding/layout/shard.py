@@ -11,43 +11,53 @@ from fmpt.sharding.layout import split
 from fmpt.sharding.layout.layout import Layout, ParamInfo
 
 
-def span_of(layout: Layout, weight: ParamInfo, mesh: Mesh, slot: str = "master") -> slice:
-    """The elements that the rank of `mesh` holds of a slot, in its grid cell's flattened part of the weight."""
+def span_of(layout: Layout, weight: ParamInfo, mesh: Mesh, kind: str = "master") -> slice:
+    """Give the elements that the rank of `mesh` holds of `kind`, in its grid cell's flattened part of the weight."""
     bucket = layout.buckets[weight.bucket]
-    if slot not in layout.sharded and mesh.stage in bucket.stages:
+    if kind not in layout.sharded and mesh.stage in bucket.stages:
         return slice(0, weight.numel)
     start, stop = weight.overlap(layout.share(bucket, mesh))
-    return slice(start - weight.offset, stop - weight.offset) if start < stop else slice(0, 0)
+    if start < stop:
+        return slice(start - weight.offset, stop - weight.offset)
+    return slice(0, 0)
 
 
 class Piece:
-    """A shard starts and ends anywhere, so the first and the last row are filled up with padding."""
+    """This rank's shard of one weight, as whole rows.
 
-    def __init__(self, layout: Layout, weight: ParamInfo, slot: str = "master") -> None:
-        self.layout, self.weight, self.slot = layout, weight, slot
-        span, (_, *others) = span_of(layout, weight, layout.mesh, slot), weight.local_shape or (1,)
+    A shard starts and ends anywhere, so the first and the last row are filled up with padding.
+    """
+
+    def __init__(self, layout: Layout, weight: ParamInfo, kind: str = "master") -> None:
+        self.layout = layout
+        self.weight = weight
+        self.kind = kind
+        span = span_of(layout, weight, layout.mesh, kind)
+        others = weight.local_shape[1:]
         width = max(math.prod(others), 1)
-        self._first, last = span.start // width, -(-span.stop // width)
+        self._first = span.start // width
+        last = -(-span.stop // width)
         self.shape = (last - self._first, *others)
         self._own = slice(span.start - self._first * width, span.stop - self._first * width)
 
     def rows(self, values: Tensor) -> Tensor:
-        """A new fp32 piece on the device, from this rank's flat values."""
+        """Make a new fp32 piece on the device, from this rank's flat values."""
         piece = torch.empty(self.shape, dtype=torch.float32, device=self.layout.device)
         self.flat(piece).copy_(values)
         return self._without_others(piece)
 
     def flat(self, piece: Tensor) -> Tensor:
-        """A view of this rank's own values in it."""
+        """Give a view of this rank's own values in `piece`."""
         return piece.view(-1)[self._own]
 
     def without_padding(self, piece: Tensor) -> Tensor:
-        """With zeros where a weight that does not divide over its grid is padded."""
+        """Give `piece` with zeros where a weight that does not divide over its grid is padded."""
         if not self.weight.is_padded:
             return piece
         return piece.where(self.of(piece.new_ones((), dtype=torch.bool)), 0)
 
     def of(self, whole: Tensor) -> Tensor:
+        """Cut this piece out of a tensor that broadcasts to the whole weight."""
         whole = whole.expand(self.weight.shape or (1,))
         if not self.weight.split:
             return whole[self._first : self._first + self.shape[0]]
@@ -57,17 +67,25 @@ class Piece:
         return piece
 
     def partial_sum(self, piece: Tensor, dim: int | None, dtype: torch.dtype = torch.float32) -> Tensor:
-        """This rank's term of a sum over the whole weight. Of the ranks that hold the same values, one counts."""
-        layout, shape = self.layout, self.weight.shape or (1,)
-        dims = range(len(shape)) if dim is None else [range(len(shape))[dim]]
-        total = piece.new_zeros([1 if at in dims else size for at, size in enumerate(shape)], dtype=dtype)
-        is_first_copy = self.slot in layout.sharded or layout.mesh.shard == 0
+        """Give this rank's term of a sum over the whole weight. Of the ranks that hold the same values, one counts."""
+        layout = self.layout
+        shape = self.weight.shape or (1,)
+        dims = list(range(len(shape)))
+        if dim is not None:
+            dims = [dims[dim]]
+        summed_shape = list(shape)
+        for at in dims:
+            summed_shape[at] = 1
+        total = piece.new_zeros(summed_shape, dtype=dtype)
+        is_first_copy = self.kind in layout.sharded or layout.mesh.shard == 0
         if is_first_copy and layout.is_primary_copy(layout.buckets[self.weight.bucket]):
             if self._own != slice(0, piece.numel()):
                 piece = self._without_others(piece.clone())
             for there, here in self._boxes():
-                place = tuple(slice(None) if at in dims else part for at, part in enumerate(there))
-                total[place].add_(piece[here].sum(tuple(dims), keepdim=True, dtype=dtype))
+                place = list(there)
+                for at in dims:
+                    place[at] = slice(None)
+                total[tuple(place)].add_(piece[here].sum(tuple(dims), keepdim=True, dtype=dtype))
         return total.view(()) if dim is None else total
 
     def _without_others(self, piece: Tensor) -> Tensor:

@@ -26,37 +26,48 @@ class Cut(NamedTuple):
 
     @property
     def length(self) -> int:
+        """The length of one rank's part of the dimension, with its padding."""
         return sum(-(-section // self.parts) for section in self.sections)
 
     def runs(self, part: int) -> Iterator[tuple[slice, slice]]:
-        """Matching ranges of the whole dimension and of one rank's part."""
+        """Yield matching ranges of the whole dimension and of one rank's part."""
         whole = local = 0
         for section in self.sections:
             share = -(-section // self.parts)
-            start, stop = min(part * share, section), min((part + 1) * share, section)
+            start = min(part * share, section)
+            stop = min((part + 1) * share, section)
             yield slice(whole + start, whole + stop), slice(local, local + stop - start)
-            whole, local = whole + section, local + share
+            whole += section
+            local += share
 
 
 Split = tuple[Cut, ...]
 
 
 def local_shape(shape: Shape, split: Split) -> Shape:
-    lengths = {cut.dim: cut.length for cut in split}
-    return tuple(lengths.get(dim, size) for dim, size in enumerate(shape))
+    """Give the shape of one rank's part of a weight."""
+    local = list(shape)
+    for cut in split:
+        local[cut.dim] = cut.length
+    return tuple(local)
 
 
 def boxes(shape: Shape, split: Split, cell: tuple[int, int]) -> Iterator[tuple[Box, Box]]:
-    """Matching boxes of the whole weight and of the part that `cell` of the grid holds."""
-    runs = {cut.dim: list(cut.runs(cell[cut.axis])) for cut in split}
-    for choice in itertools.product(*(runs.get(dim, [(slice(0, size),) * 2]) for dim, size in enumerate(shape))):
-        yield tuple(pair[0] for pair in choice), tuple(pair[1] for pair in choice)
+    """Yield matching boxes of the whole weight and of the part that `cell` of the grid holds."""
+    runs = [[(slice(0, size), slice(0, size))] for size in shape]  # by dimension; one that is not cut is one run
+    for cut in split:
+        runs[cut.dim] = list(cut.runs(cell[cut.axis]))
+    for choice in itertools.product(*runs):
+        there = tuple(whole for whole, _ in choice)
+        here = tuple(local for _, local in choice)
+        yield there, here
 
 
 def boxes_in_rows(shape: Shape, split: Split, cell: tuple[int, int], rows: slice) -> Iterator[tuple[Box, Box]]:
-    """Matching boxes of the whole weight and of some `rows` of that part."""
+    """Yield matching boxes of the whole weight and of some `rows` of the part that `cell` holds."""
     for there, here in boxes(shape, split, cell):
-        low, high = max(rows.start, here[0].start), min(rows.stop, here[0].stop)
+        low = max(rows.start, here[0].start)
+        high = min(rows.stop, here[0].stop)
         if low < high:
             shift = there[0].start - here[0].start
             yield (
@@ -66,13 +77,13 @@ def boxes_in_rows(shape: Shape, split: Split, cell: tuple[int, int], rows: slice
 
 
 def owners(split: Split) -> list[tuple[int, int]]:
-    """The cells that between them hold each element once."""
+    """List the cells that between them hold each element once."""
     parts = {cut.axis: cut.parts for cut in split}
     return list(itertools.product(range(parts.get(0, 1)), range(parts.get(1, 1))))
 
 
 def take(whole: Tensor, split: Split, cell: tuple[int, int]) -> Tensor:
-    """The part of `whole` that `cell` holds."""
+    """Give the part of `whole` that `cell` holds."""
     if not split:
         return whole
     part = whole.new_zeros(local_shape(whole.shape, split))
@@ -82,7 +93,7 @@ def take(whole: Tensor, split: Split, cell: tuple[int, int]) -> Tensor:
 
 
 def assemble(shape: Shape, split: Split, part_of: Callable[[tuple[int, int]], Tensor]) -> Tensor:
-    """The whole weight, from the part that each cell holds."""
+    """Put the whole weight together, from the part that each cell holds."""
     parts = {cell: part_of(cell) for cell in owners(split)}
     if not split:
         return parts[0, 0]
@@ -97,13 +108,18 @@ def read_span(
     target: Tensor, start: int, shape: Shape, split: Split, cell: tuple[int, int], read: Callable[[Box], Tensor]
 ) -> None:
     """Fill `target` with the flattened part of `cell` from element `start` on, reading only the rows it needs."""
-    if not shape or not target.numel():
-        target.copy_(read(()) if target.numel() else target)
+    if not target.numel():
+        return
+    if not shape:
+        target.copy_(read(()))
         return
     local = local_shape(shape, split)
     width = math.prod(local[1:])
-    first, last = start // width, -(-(start + len(target)) // width)
-    rows = torch.zeros((last - first, *local[1:]), dtype=target.dtype, device="cpu") if split else None
+    first = start // width
+    last = -(-(start + len(target)) // width)
+    rows = None
+    if split:
+        rows = torch.zeros((last - first, *local[1:]), dtype=target.dtype, device="cpu")
     for there, here in boxes_in_rows(shape, split, cell, slice(first, last)):
         if rows is None:
             rows = read(there)
