@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from fmpt._compat import forget_workers, stop_workers, watch_loader_workers
-from fmpt.loop import jsonable
+from fmpt.checkpoint import tagged
 from fmpt.runtime import rng
 from fmpt.runtime.batch import Grouped, Microbatches, checksum
 from fmpt.sharding.comm.mesh import Mesh
@@ -158,7 +158,7 @@ class Reader:
         if not stands_there or not self._is_stateful():
             return self.place
         try:
-            return self.place._replace(loader=jsonable.encode(self._source.state_dict()))
+            return self.place._replace(loader=tagged.encode(self._source.state_dict()))
         except TypeError as error:
             warnings.warn(
                 f"The loader's state_dict is not saved, since {error}. A resumed run will read and drop the earlier "
@@ -177,7 +177,7 @@ class Reader:
         jumps = place.loader is not None and self._is_stateful()
         with seeded(rng.derive(place.key, place.epoch)):
             if jumps:
-                self._source.load_state_dict(jsonable.decode(place.loader))
+                self._source.load_state_dict(tagged.decode(place.loader))
             forget_workers(self._source)  # persistent ones would carry their random streams from pass to pass
             self._batches, self._count = iter(self.loader), place.batch if jumps else 1
             batch = END if jumps else next(self._batches, END)
@@ -196,7 +196,7 @@ class Reader:
 
     def _rewind_generators(self) -> None:
         generators = generators_of(self.loader)
-        states = jsonable.decode(self.place.generators) or []
+        states = tagged.decode(self.place.generators) or []
         if [kind for kind, _ in states] == [type(generator).__name__ for generator in generators]:
             for generator, (_, state) in zip(generators, states, strict=True):
                 set_state(generator, state)
@@ -204,7 +204,7 @@ class Reader:
 
     def _generators(self) -> Any:
         generators = generators_of(self.loader)
-        return jsonable.encode([(type(each).__name__, get_state(each)) for each in generators])
+        return tagged.encode([(type(each).__name__, get_state(each)) for each in generators])
 
     def _compare_first(self, batch: Any) -> None:
         place, first = self.place, checksum_of(batch)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from fmpt.checkpoint import tagged
 from fmpt.errors import BatchError, listing, require_flag, require_function, require_number
 from fmpt.loop import data
 from fmpt.runtime import interrupts
@@ -145,31 +146,27 @@ def shared(world: Group, outputs: list[Output]) -> list[list[Output]]:
         return [outputs]
     tensors: dict[str, Tensor] = {}
 
-    def described(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {"dict": {key: described(value) for key, value in node.items()}}
-        if isinstance(node, tuple):
-            return {"tuple": list(map(described, node))}
+    def write(node: Any) -> list[Any] | None:
         if isinstance(node, Tensor):
-            tensors[str(len(tensors))] = node
-            return {"tensor": str(len(tensors) - 1)}
-        return {"list": node}
+            key = str(len(tensors))
+            tensors[key] = node
+            return ["tensor", key]
+        if _is_rows(node):
+            return ["rows", node]  # they are JSON already
+        return None
 
     with Vote(world, "fmpt.predict"):
-        description, data = described(tuple(outputs)), safetensors.torch.save(tensors)
-    everyones = zip(
-        world.all_gather_object(description), map(safetensors.torch.load, world.all_gather_bytes(data)), strict=True
-    )
-    return [list(_rebuilt(*each)) for each in everyones]
+        description = tagged.encode(tuple(outputs), write)
+        payload = safetensors.torch.save(tensors)
+    descriptions = world.all_gather_object(description)
+    payloads = world.all_gather_bytes(payload)
+    return [_received(description, payload) for description, payload in zip(descriptions, payloads, strict=True)]
 
 
-def _rebuilt(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
-    ((kind, content),) = description.items()
-    if kind == "dict":
-        return {key: _rebuilt(value, tensors) for key, value in content.items()}
-    if kind == "tuple":
-        return tuple(_rebuilt(value, tensors) for value in content)
-    return tensors[content] if kind == "tensor" else content
+def _received(description: Any, payload: bytes) -> list[Output]:
+    tensors = safetensors.torch.load(payload)
+    readers: tagged.Readers = {"tensor": lambda parts: tensors[parts[0]], "rows": lambda parts: parts[0]}
+    return list(tagged.decode(description, readers))
 
 
 def joined(outputs: Sequence[Output], pad: float) -> Output:
