@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from fmpt._compat import forget_workers, stop_workers, watch_loader_workers
 from fmpt.checkpoint import tagged
-from fmpt.runtime import rng
+from fmpt.runtime import generators, rng
 from fmpt.runtime.batch import Grouped, Microbatches, checksum
 from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.vote import Vote
@@ -28,7 +28,6 @@ from fmpt.sharding.layout.layout import HOST
 
 END = object()
 _USUAL_PARTS = {"loader", "dataloader", "sampler", "batch_sampler", "dataset", "datasets", "collate_fn", "transform"}
-_GENERATORS = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 
 def source_of(loader: Any) -> Any:
@@ -43,7 +42,7 @@ def parts_of(loader: Any) -> list[Any]:
     while waiting:
         for name, value in getattr(waiting.pop(), "__dict__", {}).items():
             for part in value if name == "datasets" and isinstance(value, list | tuple) else [value]:
-                is_a_part = name in _USUAL_PARTS or isinstance(part, DataLoader | Dataset | Sampler | _GENERATORS)
+                is_a_part = name in _USUAL_PARTS or isinstance(part, DataLoader | Dataset | Sampler | generators.KINDS)
                 if is_a_part and id(part) not in found:
                     found[id(part)] = part
                     waiting.append(part)
@@ -57,24 +56,9 @@ def set_epoch(loader: Any, epoch: int) -> None:
 
 
 def generators_of(loader: Any) -> list[Any]:
-    return [part for part in parts_of(loader) if isinstance(part, _GENERATORS) and part is not torch.default_generator]
-
-
-def get_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return generator.get_state()
-
-
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
+    return [
+        part for part in parts_of(loader) if isinstance(part, generators.KINDS) and part is not torch.default_generator
+    ]
 
 
 @contextlib.contextmanager
@@ -195,16 +179,17 @@ class Reader:
             return next(self._batches, END)
 
     def _rewind_generators(self) -> None:
-        generators = generators_of(self.loader)
-        states = tagged.decode(self.place.generators) or []
-        if [kind for kind, _ in states] == [type(generator).__name__ for generator in generators]:
-            for generator, (_, state) in zip(generators, states, strict=True):
-                set_state(generator, state)
+        present = generators_of(self.loader)
+        saved = tagged.decode(self.place.generators) or []
+        saved_kinds = [kind for kind, _ in saved]
+        if saved_kinds == [type(generator).__name__ for generator in present]:
+            for generator, (_, state) in zip(present, saved, strict=True):
+                generators.set_state(generator, state)
         self.place = self.place._replace(generators=self._generators())
 
     def _generators(self) -> Any:
-        generators = generators_of(self.loader)
-        return tagged.encode([(type(each).__name__, get_state(each)) for each in generators])
+        states = [(type(each).__name__, generators.get_state(each)) for each in generators_of(self.loader)]
+        return tagged.encode(states)
 
     def _compare_first(self, batch: Any) -> None:
         place, first = self.place, checksum_of(batch)
