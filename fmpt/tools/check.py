@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -81,9 +82,11 @@ def _check(step: Step, model: Any, batch: Any, args: tuple) -> Check:
         want = plain.gradient(_joined(batch) if isinstance(batch, batches.Microbatches) else batch)
         pieces = _pieces(step, batch)
         cause, split_error = plain.why_cutting_matters(pieces, want) if len(pieces) > 1 else ("none", 0.0)
-        if cause == "none" and hooks_of(recipe_of(step).transforms, "regroup"):
+        regroup_hooks = hooks_of(recipe_of(step).transforms, "regroup")
+        if cause == "none" and regroup_hooks:
             cause, split_error = plain.why_cutting_matters(_pieces(step, batch, index), want)
-            cause = "none" if cause == "none" else "padding"
+            if cause != "none":  # the built-in hook only cuts padding, and a user's may do anything
+                cause = "padding" if all(map(_is_built_in, regroup_hooks)) else "step"
     got, dtype, factor = _applied(step, index.model, batch, args, _norm(want))
     plain_norm, want = _norm(want), {name: grad * factor for name, grad in want.items()}
     errors = {name: float((got[name] - grad).norm()) for name, grad in want.items()} if got else {}
@@ -244,10 +247,19 @@ def _applied(step: Step, model: Any, batch: Any, args: tuple, norm: float) -> tu
         return {}, layout.policy.dtype, 1.0
     momentum = new.opt_state["momentum_buffer"]
     found = {weight.name: whole.cpu() for bucket in layout.trainable for weight, whole in momentum.full_tensors(bucket)}
-    built_in = [transform for transform in recipe_of(step).transforms if transform.depth < 0]
-    adjust = wrap(hooks_of(built_in, "adjust"), lambda state, grads: grads)
+    built_in = [hook for hook in hooks_of(recipe_of(step).transforms, "adjust") if _is_built_in(hook)]
+    adjust = wrap(built_in, lambda state, grads: grads)
     plain = replace(grads, factor=torch.ones_like(grads.factor), norm=torch.full_like(grads.norm, norm))
     return found, layout.policy.dtype, float(adjust(state, plain).factor)
+
+
+def _is_built_in(hook: object) -> bool:
+    """Tell whether a hook's code is that of one of fmpt's transforms.
+
+    A transform's name and depth are the user's to choose, and `functools.wraps` copies a function's `__module__`.
+    Its globals name the module that defined it, also after it has been pickled for `fmpt.launch`.
+    """
+    return type(hook) is FunctionType and hook.__globals__.get("__name__", "").startswith("fmpt.transforms.")
 
 
 def _sample(gradient: Gradient) -> Tensor:

@@ -4,7 +4,7 @@ import copy
 import shutil
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -113,8 +113,9 @@ class _Trial:
         return _values(self.run(step))
 
     def order(self) -> str | None:
-        backwards = build_step(_loss, clip(0.1), *self.transforms[::-1], optimizer=optim.sgd(0.1, momentum=0.9))
-        return _differs(self.result(backwards), self.result(self.build(clip(0.1))))
+        clipping = replace(clip(0.1), name="fmpt.clip")  # the user's own may be called "clip"
+        backwards = build_step(_loss, clipping, *self.transforms[::-1], optimizer=optim.sgd(0.1, momentum=0.9))
+        return _differs(self.result(backwards), self.result(self.build(clipping)))
 
     def purity(self) -> str | None:
         step = self.build(zero=3)

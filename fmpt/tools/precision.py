@@ -1,6 +1,7 @@
 """How the tools replay a step in another precision, whichever transform or flag chose its own."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from fmpt.sharding.layout.layout import Policy
 from fmpt.state import State
 from fmpt.step.transform import Init, MakePolicy, Transform
 
-INNERMOST = 1000
+INNERMOST = sys.maxsize  # a depth inside any that a user's transform may have
 
 
 def with_exact_moments() -> Transform:
