@@ -37,20 +37,84 @@ def held(layout: Layout, kept: Slots) -> tuple[int, int]:
     return (params + grads, movable) if layout.policy.offload else (params + grads + movable, 0)
 
 
+class _Buffers(NamedTuple):
+    """Scratch buffers of one size, and how many of them are in use at once."""
+
+    nbytes: int
+    copies: int
+
+
 def in_flight(layout: Layout) -> int:
-    """Scratch buffers. For each size of bucket a few are kept; of the huge ones, one is in use at a time."""
-    ranks, eager, depth = layout.mesh.shards, "grads" in layout.sharded, layout.overlap
-    half, own = travels_in_half(layout, microbatches=2), list(filter(layout.on_this_stage, layout.buckets))
-    bins = Counter(b.size * (b.dtype.itemsize if half else 4) for b in layout.updated)
-    gathered = Counter(b.form(b.size, layout.device).nbytes for b in own if "params" in layout.sharded)
-    has_inboxes = ranks <= FEW and (half or layout.device.type == "cpu")
-    buffers = [(size // ranks, (ranks - 1) * min(count, depth)) for size, count in bins.items() if has_inboxes]
-    buffers += [(size, min(count - 1, 1 + depth)) for size, count in bins.items() if eager]
-    buffers += [(size, min(count, 1 + depth)) for size, count in gathered.items()]
-    expanded = [w.numel * b.dtype.itemsize for b in own if b.codec for w in b.weights]
-    buffers += [(max(expanded), 1)] if expanded else []
-    huge = [size * count for size, count in buffers if size > KEPT and count == 1]
-    return sum(size * count for size, count in buffers) - sum(huge) + max(huge, default=0) * (len(huge) > 1)
+    """Give the bytes of a step's scratch buffers: a few for each size of bucket, and the largest of the huge lone ones.
+
+    A huge buffer is freed after use, since `Pool.brief` does not keep it and a GPU's allocator uses its memory again.
+    So those that have no twin in flight, such as an embedding's, share one place. That place is needed even if there
+    is only one: the gatherer holds the whole bucket while the model reads it, and no other figure counts that.
+    """
+    buffers = _receive_buffers(layout) + _gradient_buffers(layout)
+    buffers += _all_gather_buffers(layout) + _dequantize_buffers(layout)
+    lasting = 0
+    largest_brief = 0
+    for nbytes, copies in buffers:
+        if nbytes > KEPT and copies == 1:
+            largest_brief = max(largest_brief, nbytes)
+        else:
+            lasting += nbytes * copies
+    return lasting + largest_brief
+
+
+def _receive_buffers(layout: Layout) -> list[_Buffers]:
+    """Where a rank adds the terms of a reduction itself, it receives its share from each of the others."""
+    ranks = layout.mesh.shards
+    adds_terms = travels_in_half(layout, microbatches=2) or layout.device.type == "cpu"
+    if ranks > FEW or not adds_terms:
+        return []
+    sizes = _gradient_sizes(layout)
+    return [_Buffers(nbytes // ranks, (ranks - 1) * min(count, layout.overlap)) for nbytes, count in sizes.items()]
+
+
+def _gradient_buffers(layout: Layout) -> list[_Buffers]:
+    """Sharded gradients are whole until they have been reduced. One of each size is taken to be autograd's own."""
+    if "grads" not in layout.sharded:
+        return []
+    return [_Buffers(nbytes, min(count - 1, 1 + layout.overlap)) for nbytes, count in _gradient_sizes(layout).items()]
+
+
+def _all_gather_buffers(layout: Layout) -> list[_Buffers]:
+    """The bucket that is in use, and those that are prefetched."""
+    if "params" not in layout.sharded:
+        return []
+    sizes = Counter(_parameter_bytes(layout, bucket) for bucket in _own_buckets(layout))
+    return [_Buffers(nbytes, min(count, 1 + layout.overlap)) for nbytes, count in sizes.items()]
+
+
+def _dequantize_buffers(layout: Layout) -> list[_Buffers]:
+    """Quantized weights are expanded one at a time."""
+    sizes = []
+    for bucket in _own_buckets(layout):
+        if bucket.codec:
+            sizes += [weight.numel * bucket.dtype.itemsize for weight in bucket.weights]
+    if not sizes:
+        return []
+    return [_Buffers(max(sizes), 1)]
+
+
+def _gradient_sizes(layout: Layout) -> Counter[int]:
+    """Count the buckets by the bytes of their gradient as it is sent."""
+    half = travels_in_half(layout, microbatches=2)
+    return Counter(bucket.size * _gradient_itemsize(bucket, half) for bucket in layout.updated)
+
+
+def _gradient_itemsize(bucket: Bucket, half: bool) -> int:
+    return bucket.dtype.itemsize if half else 4
+
+
+def _parameter_bytes(layout: Layout, bucket: Bucket) -> int:
+    return bucket.form(bucket.size, layout.device).nbytes
+
+
+def _own_buckets(layout: Layout) -> list[Bucket]:
+    return list(filter(layout.on_this_stage, layout.buckets))
 
 
 class Traffic(NamedTuple):

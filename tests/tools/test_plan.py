@@ -27,6 +27,15 @@ def test_state_follows_the_table_of_bytes_and_what_init_allocates():
     assert settings[7].host == pytest.approx(3 * count, rel=0.01)
 
 
+@pytest.mark.parametrize("rows", [[1 << 15], [1 << 15, 1 << 14]], ids=["one", "two"])
+def test_the_largest_of_the_huge_lone_buffers_is_counted_once(rows):
+    with torch.device("meta"):
+        frozen = [torch.nn.Embedding(count, 1024).requires_grad_(False) for count in rows]
+        model = torch.nn.Sequential(*frozen, torch.nn.Linear(8, 8))
+    level_3 = fmpt.plan(model, 2, amp=None).settings[3]
+    assert level_3.in_flight == pytest.approx(frozen[0].weight.nbytes, rel=0.001)
+
+
 def test_activations_match_what_autograd_really_saves_and_decide_the_advice():
     ids = torch.ones(64, 32, dtype=torch.int64)
     batch, saved = {"input_ids": ids, "labels": ids}, {}
