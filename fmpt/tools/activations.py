@@ -19,8 +19,7 @@ from fmpt.runtime.batch import map_leaves
 from fmpt.runtime.scopes import autocast
 from fmpt.sharding.layout.layout import Layout
 from fmpt.step.recipe import Recipe
-from fmpt.transforms.amp.regions import fp32_where_autocast_is_off
-from fmpt.transforms.amp.rules import autocast_rules
+from fmpt.transforms.amp.context import half_arithmetic
 from fmpt.transforms.pipeline.placement import blocks_to_stage
 
 
@@ -112,8 +111,8 @@ def trace(recipe: Recipe, template: Template, layout: Layout, microbatch: Any) -
         with (
             mode,
             _Meter(list(blanks.values())) as meter,
-            autocast_rules(device),
-            fp32_where_autocast_is_off(device),
+            # With no dtypes it leaves out the fp32 products of a CPU that lacks 16-bit units, which need real memory.
+            half_arithmetic(device, dtypes=set(), pool=recipe.pool),
             blocks_through(blocks, recipe.block),
             blocks_through({name: index.modules[name] for name in blocks_to_stage(index, None)}, meter.block),
         ):
