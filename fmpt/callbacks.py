@@ -53,7 +53,8 @@ def _watching(name: str, metric: str, mode: str, min_delta: float, act: Callable
     if not isinstance(mode, str) or mode not in ("min", "max"):
         raise invalid("mode", mode, '"min" or "max"')
     require_number("min_delta", min_delta)
-    key, sign = f"validation/{metric.removeprefix('validation/')}", 1 if mode == "min" else -1
+    key = f"validation/{metric.removeprefix('validation/')}"
+    sign = 1 if mode == "min" else -1
 
     def callback(run: Run) -> None:
         if not run.validated:
@@ -64,7 +65,8 @@ def _watching(name: str, metric: str, mode: str, min_delta: float, act: Callable
             raise ConfigError(
                 f"{name} watches metric={metric!r}, and the validation gives {listing(scores) or 'none'}."
             )
-        if sign * row[key] < sign * run.memory.get("best", sign * math.inf) - min_delta:
+        best = run.memory.get("best", sign * math.inf)
+        if sign * row[key] < sign * best - min_delta:
             run.memory = {"best": row[key], "since_best": 0}
         else:
             run.memory["since_best"] = run.memory.get("since_best", 0) + 1

@@ -33,8 +33,8 @@ from fmpt.step.step import Step
 class _Bookmark(NamedTuple):
     """Where the `fit` that made a state left off."""
 
-    place: DataPosition
-    reader: Reader | None  # kept open once `fit` is called in turns, so that no turn reads the earlier ones' batches
+    position: DataPosition
+    reader: Reader | None  # kept open once `fit` is called repeatedly, so that no call reads earlier batches again
 
 
 def fit(
@@ -68,9 +68,10 @@ def fit(
         with Vote(mesh.world, "fmpt.fit") as vote:
             counts = {"steps": steps, "epochs": epochs, "keep": keep}
             counts |= {"validate_every": validate_every, "checkpoint_every": checkpoint_every}
-            _check_settings(
-                counts, {"shard": shard, "progress": progress, "frozen": False if frozen is None else frozen}
-            )
+            flags = {"shard": shard, "progress": progress}
+            if frozen is not None:
+                flags["frozen"] = frozen
+            _check_settings(counts, flags)
             _check_parts(step, batches, args, validation, log, callbacks)
             store = None
             if checkpoint is not None:
@@ -78,31 +79,47 @@ def fit(
                 store = Store(require_path("checkpoint", checkpoint), keep, saves_frozen)
             vote.submit(seed=digest(str(torch.initial_seed())))
         # Ranks that the user has seeded alike go on drawing alike.
-        stream = 0 if shard or vote.result.agreed("seed") else mesh.data_rank
+        draws_alike = shard or vote.result.agreed("seed")
+        stream = 0 if draws_alike else mesh.data_rank
         resumed = store.resume(state) if store else None
         if resumed:
-            start, done, place, rows = resumed
-            reader, first_epoch = Reader(batches, place, stream), 0
+            start, done, position, rows = resumed
+            reader = Reader(batches, position, stream)
+            first_epoch = 0
         else:
-            start, done, rows = state, Progress(), []
+            start = state
+            done = Progress()
+            rows = []
             reader = _next_reader(state, batches, stream, goes_on=steps is not None and store is None)
-            first_epoch = reader.place.epoch
+            first_epoch = reader.position.epoch
 
-        passes, by_name = epochs or (None if steps else 1), named(callbacks)
-        last_epoch = None if passes is None else first_epoch + passes - 1
-        if done.stopped_by not in by_name:
-            done.stopped_by = None
+        if steps is None and epochs is None:
+            epochs = 1
+        last_epoch = None if epochs is None else first_epoch + epochs - 1
         job = Job(
-            step, tuple(args), shard, steps, last_epoch, validation, validate_every, store, checkpoint_every, by_name
+            step=step,
+            args=tuple(args),
+            shard=shard,
+            steps=steps,
+            last_epoch=last_epoch,
+            validation=validation,
+            validate_every=validate_every,
+            store=store,
+            checkpoint_every=checkpoint_every,
+            callbacks=named(callbacks),
         )
-        loop = Loop(job, start, done, reader, Recorder(rows, log if mesh.rank == 0 else None))
+        if done.stopped_by not in job.callbacks:
+            done.stopped_by = None
+        recorder = Recorder(rows, log if mesh.rank == 0 else None)
+        loop = Loop(job, start, done, reader, recorder)
         hidden = not progress or mesh.rank > 0
-        with tqdm(total=_total(batches, steps, passes), initial=done.calls, unit="step", disable=hidden) as bar:
+        with tqdm(total=_total(batches, steps, epochs), initial=done.calls, unit="step", disable=hidden) as bar:
             return _run(loop, state, bar), History(rows)
 
 
 def _run(loop: Loop, given: State, bar: tqdm) -> State:
-    is_a_later_turn, has_ended = bookmark_of(given) is not None and loop.job.steps is not None, False
+    follows_a_fit = bookmark_of(given) is not None and loop.job.steps is not None
+    has_ended = False
     with workers_fail_only_when_read():
         try:
             loop.run(bar)
@@ -113,10 +130,12 @@ def _run(loop: Loop, given: State, bar: tqdm) -> State:
                 error.add_note(f"fmpt.recover(state) gives the state after call {loop.progress.calls}.")
             raise
         finally:
-            stays_open = has_ended and is_a_later_turn and loop.job.store is None
-            if not stays_open:
+            open_reader = None
+            if has_ended and follows_a_fit and loop.job.store is None:
+                open_reader = loop.reader
+            else:
                 loop.reader.close()
-            newest = with_bookmark(loop.state, _Bookmark(loop.reader.place, loop.reader if stays_open else None))
+            newest = with_bookmark(loop.state, _Bookmark(loop.reader.position, open_reader))
             if not has_ended or not is_alive(given):
                 recover.record_latest(given, newest)
     return newest
@@ -127,15 +146,16 @@ def _next_reader(state: State, batches: Any, stream: int, goes_on: bool) -> Read
     bookmark = bookmark_of(state)
     if bookmark is None or not goes_on:
         return Reader(batches, DataPosition(int(state.rng)), stream)
-    place, reader = bookmark
-    if reader is not None and reader.loader is batches and reader.place is place:
+    position, reader = bookmark
+    if reader is not None and reader.loader is batches and reader.position is position:
         return reader
-    return Reader(batches, place, stream, is_own_place=False)
+    return Reader(batches, position, stream, is_own_position=False)
 
 
 def _check_settings(counts: dict[str, Any], flags: dict[str, Any]) -> None:
     for name, count in counts.items():
-        require_count(name, 1 if count is None else count)
+        if count is not None:
+            require_count(name, count)
     for name, flag in flags.items():
         require_flag(name, flag)
 
@@ -158,7 +178,15 @@ def _check_parts(step: Any, batches: Any, args: Any, validation: Any, log: Any, 
 
 
 def _total(batches: Any, steps: int | None, epochs: int | None) -> int | None:
+    """The length of the progress bar, if it can be known."""
+    if epochs is None:
+        return steps
     try:
-        return min(filter(None, [steps, epochs and epochs * len(batches)]), default=None)
+        calls = epochs * len(batches)
     except TypeError:
         return steps
+    if not calls:
+        return steps
+    if steps is None:
+        return calls
+    return min(steps, calls)

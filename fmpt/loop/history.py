@@ -4,6 +4,7 @@ Metrics become rows one call late, so that reading them never makes a GPU wait. 
 of its own, so a save writes only new rows.
 """
 
+import itertools
 import json
 import os
 import re
@@ -25,58 +26,12 @@ Row = dict[str, float]
 _NAME = re.compile(r"fmpt-[0-9a-f]{16}-history\.jsonl")
 
 
-class Recorder:
-    def __init__(self, rows: list[Row], log: Callable[[Row], object] | None) -> None:
-        self.rows, self.summary, self._log = rows, "", log
-        self._waiting: Callable[[], Row] | None = None
-        self._unlogged: Row = {}
-        self._clock = time.perf_counter()
-
-    def add(self, call: int, metrics: Metrics, tokens: float) -> None:
-        seconds, arriving = time.perf_counter() - self._clock, on_host(metrics)
-
-        def row() -> Row:
-            found = {"call": call, **arriving()}
-            found["throughput"] = found["weight"] / seconds
-            if tokens:
-                found["tokens_per_second"] = tokens / seconds
-            return found
-
-        self.flush()
-        self._waiting = row
-
-    def newest(self) -> Row:
-        """The last call's row. On a GPU this waits for that call."""
-        if self._waiting:
-            row, self._waiting = self._waiting(), None
-            self.rows.append(row)
-            self._unlogged, self.summary = dict(row), _summary(row)
-        return self.rows[-1] if self.rows else {}
-
-    def amend(self, call: int, scores: Row) -> None:
-        if self.newest().get("call") != call:  # a resumed run has lost its history
-            self.rows.append({"call": call})
-        self.rows[-1] |= scores
-        self._unlogged |= {"call": call, **scores}
-
-    def flush(self) -> None:
-        """Log what has not been logged, and start the clock for the next call."""
-        self.newest()
-        row, self._unlogged, self._clock = self._unlogged, {}, time.perf_counter()
-        if row and self._log:
-            self._log(row)
-
-
-def _summary(row: Row) -> str:
-    speed = f"{tqdm.format_sizeof(row['throughput'])} items/s"
-    if "tokens_per_second" in row:
-        speed = f"{tqdm.format_sizeof(row['tokens_per_second'])} tokens/s"
-    return f"loss={row['loss']:.4g} scale={row['loss_scale']:g} lr={row['lr']:.2g} {speed}"
-
-
 @dataclass(frozen=True, repr=False)
 class History(Reported):
-    """`rows` has one dict of floats a call. `history["loss"]` is one column, from the rows that have it."""
+    """The metrics of a run.
+
+    `rows` has one dict of floats a call. `history["loss"]` is one column, from the rows that have it.
+    """
 
     rows: list[dict[str, float]] = field(default_factory=list)
 
@@ -89,29 +44,34 @@ class History(Reported):
         return [row[key] for row in self.rows if key in row]
 
     def keys(self) -> list[str]:
-        return list(dict.fromkeys(key for row in self.rows for key in row))
+        """List the columns, in the order in which they first appear."""
+        return list(dict.fromkeys(itertools.chain.from_iterable(self.rows)))
 
     def plot(self) -> Any:
-        """A matplotlib figure of the loss, gradient norm, loss scale and rate, with skipped steps marked."""
+        """Draw a matplotlib figure of the loss, gradient norm, loss scale and rate, with skipped steps marked."""
         try:
             from matplotlib import pyplot
         except ImportError:
             raise ConfigError("history.plot needs matplotlib. Install it with: pip install matplotlib") from None
         figure, axes = pyplot.subplots(2, 2, figsize=(9, 5.5), sharex=True, layout="constrained")
-        trained = [row for row in self.rows if "skipped" in row]
-        applied = [row for row in trained if not row["skipped"]]
-        skips = [row["call"] for row in trained if row["skipped"]]
+        trained = self._having("skipped")
+        applied = History([row for row in trained.rows if not row["skipped"]])
+        skips = [row["call"] for row in trained.rows if row["skipped"]]
         titles = {"loss": "loss", "grad_norm": "gradient norm", "loss_scale": "loss scale", "lr": "learning rate"}
         for plot, (key, title) in zip(axes.flat, titles.items(), strict=True):
-            rows, style = (trained, "steps-mid") if key == "loss_scale" else (applied, "default")
-            plot.plot([row["call"] for row in rows], [row[key] for row in rows], drawstyle=style, label="training")
+            if key == "loss_scale":
+                plot.plot(trained["call"], trained[key], drawstyle="steps-mid", label="training")
+            else:
+                plot.plot(applied["call"], applied[key], label="training")
             if skips:
                 marks = {"color": "tab:red", "label": "skipped", "transform": plot.get_xaxis_transform()}
                 plot.plot(skips, [0.03] * len(skips), "x", **marks)
             plot.set_title(title, loc="left")
             plot.grid(alpha=0.3)
-        if checks := [(row["call"], row["validation/loss"]) for row in self.rows if "validation/loss" in row]:
-            axes[0, 0].plot(*zip(*checks, strict=True), "o-", color="tab:orange", label="validation")
+        validated = self._having("validation/loss")
+        if validated.rows:
+            calls = validated["call"]
+            axes[0, 0].plot(calls, validated["validation/loss"], "o-", color="tab:orange", label="validation")
         axes[0, 0].legend()
         axes[1, 0].set_yscale("log", base=2)
         for plot in axes[1]:
@@ -120,20 +80,92 @@ class History(Reported):
         pyplot.close(figure)  # or a notebook would show it twice
         return figure
 
+    def _having(self, key: str) -> "History":
+        return History([row for row in self.rows if key in row])
+
     def _report(self) -> Report:
-        columns = {key: self[key] for key in self.keys() if key not in ("call", "skipped")}
-        rows = [(key, f"{values[0]:.5g}", f"{values[-1]:.5g}") for key, values in columns.items()]
+        rows = []
+        for key in self.keys():
+            if key not in ("call", "skipped"):
+                values = self[key]
+                rows.append((key, f"{values[0]:.5g}", f"{values[-1]:.5g}"))
         return Report(f"History of {len(self)} calls, {sum(self['skipped']):g} skipped", ("", "first", "last"), rows)
 
 
+class Recorder:
+    """Turns each call's metrics into a row, and gives the rows to `log`."""
+
+    def __init__(self, rows: list[Row], log: Callable[[Row], object] | None) -> None:
+        self.rows = rows
+        self.summary = ""  # of the newest row, for the progress bar
+        self._log = log
+        self._waiting: Callable[[], Row] | None = None
+        self._unlogged: Row = {}
+        self._clock = time.perf_counter()
+
+    def add(self, call: int, metrics: Metrics, tokens: float) -> None:
+        """Take a call's metrics without waiting for them, and log the row of the call before."""
+        seconds = time.perf_counter() - self._clock
+        arriving = on_host(metrics)
+
+        def row() -> Row:
+            found = {"call": call, **arriving()}
+            found["throughput"] = found["weight"] / seconds
+            if tokens:
+                found["tokens_per_second"] = tokens / seconds
+            return found
+
+        self.flush()
+        self._waiting = row
+
+    def newest(self) -> Row:
+        """Give the last call's row. On a GPU this waits for that call."""
+        if self._waiting:
+            row = self._waiting()
+            self._waiting = None
+            self.rows.append(row)
+            self._unlogged = dict(row)
+            self.summary = _summary(row)
+        return self.rows[-1] if self.rows else {}
+
+    def amend(self, call: int, scores: Row) -> None:
+        """Add a validation's scores to the row of `call`."""
+        if self.newest().get("call") != call:  # a resumed run has lost its history
+            self.rows.append({"call": call})
+        self.rows[-1] |= scores
+        self._unlogged |= {"call": call, **scores}
+
+    def flush(self) -> None:
+        """Log what has not been logged, and start the clock for the next call."""
+        self.newest()
+        row = self._unlogged
+        self._unlogged = {}
+        self._clock = time.perf_counter()
+        if row and self._log:
+            self._log(row)
+
+
+def _summary(row: Row) -> str:
+    speed = f"{tqdm.format_sizeof(row['throughput'])} items/s"
+    if "tokens_per_second" in row:
+        speed = f"{tqdm.format_sizeof(row['tokens_per_second'])} tokens/s"
+    return f"loss={row['loss']:.4g} scale={row['loss_scale']:g} lr={row['lr']:.2g} {speed}"
+
+
 class Journal:
-    """`lengths` has, for each file in order, the bytes that belong to the run. A killed run may have written more."""
+    """The history on the disk, as files of JSON lines.
+
+    `lengths` has, for each file in order, the bytes that belong to the run. A killed run may have written more.
+    """
 
     def __init__(self, root: Path, lengths: dict[str, int]) -> None:
-        self.root, self.lengths = root, dict(lengths)
-        self._name, self._written = f"fmpt-{secrets.token_hex(8)}-history.jsonl", 0
+        self.root = root
+        self.lengths = dict(lengths)
+        self._name = f"fmpt-{secrets.token_hex(8)}-history.jsonl"
+        self._written = 0
 
     def read(self) -> list[Row]:
+        """Give the rows of all files. A damaged file is left out, with a warning."""
         rows: dict[float, Row] = {}
         for name, length in list(self.lengths.items()):
             try:
@@ -150,9 +182,11 @@ class Journal:
         return list(rows.values())
 
     def write(self, rows: list[Row]) -> None:
-        """The last row that was written may have gained scores since, so it is written again."""
+        """Append the new rows. The last one that was written may have gained scores since, so it is written again."""
         with open(self.root / self._name, "a") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows[max(self._written - 1, 0) :])
+            for row in rows[max(self._written - 1, 0) :]:
+                file.write(json.dumps(row) + "\n")
             file.flush()
             os.fsync(file.fileno())
-            self.lengths[self._name], self._written = file.tell(), len(rows)
+            self.lengths[self._name] = file.tell()
+            self._written = len(rows)

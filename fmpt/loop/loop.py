@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -23,6 +23,8 @@ from fmpt.step.step import Step
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """What `fit` was asked to do."""
+
     step: Step
     args: tuple
     shard: bool
@@ -34,19 +36,29 @@ class Job:
     checkpoint_every: int | None
     callbacks: dict[str, Callback]
 
-    @property
-    def prepare(self) -> Callable[[Any], Any]:
-        return self.step.shard if self.shard else lambda batch: batch
+    def prepare(self, batch: Any) -> Any:
+        """Give this rank's rows of a batch that the loader gave."""
+        if self.shard:
+            return self.step.shard(batch)
+        return batch
 
 
 class Loop:
+    """A run in progress."""
+
     def __init__(self, job: Job, state: State, progress: Progress, reader: Reader, recorder: Recorder) -> None:
-        self.job, self.state, self.progress, self.reader, self.recorder = job, state, progress, reader, recorder
-        self._mesh, self._first_call = layout_of(state).mesh, progress.calls
+        self.job = job
+        self.state = state
+        self.progress = progress
+        self.reader = reader
+        self.recorder = recorder
+        self._mesh = layout_of(state).mesh
+        self._first_call = progress.calls
         self._saved = dataclasses.replace(progress)
         self._is_reading = False
 
     def run(self, bar: tqdm) -> None:
+        """Train to the end. If the loader fails or the run is told to stop, save before raising."""
         try:
             self._run(bar)
         except (Exception, KeyboardInterrupt, SystemExit) as error:
@@ -56,10 +68,14 @@ class Loop:
             raise
 
     def _run(self, bar: tqdm) -> None:
-        job, progress = self.job, self.progress
+        job = self.job
+        progress = self.progress
         if progress.reviewed < progress.calls:
             self._review(validates=self._is_due(job.validate_every))
-        while progress.stopped_by is None and (fed := self._next_batch()):
+        while progress.stopped_by is None:
+            fed = self._next_batch()
+            if fed is None:
+                break
             self.state, metrics = job.step(self.state, fed.batch, *job.args)
             progress.calls += 1
             self.reader.advance()
@@ -82,10 +98,11 @@ class Loop:
         return every is not None and self.progress.calls % every == 0
 
     def _next_batch(self) -> Fed | None:
-        job, reader = self.job, self.reader
+        job = self.job
+        reader = self.reader
         if job.steps is not None and self.progress.calls >= job.steps:
             return None
-        while job.last_epoch is None or reader.place.epoch <= job.last_epoch:
+        while job.last_epoch is None or reader.position.epoch <= job.last_epoch:
             self._is_reading = True
             fed = feed(self._mesh, reader.read, job.prepare, compare=self._would_show_the_same_rows())
             self._is_reading = False
@@ -97,9 +114,9 @@ class Loop:
                         stacklevel=5,
                     )
                 return fed
-            if not reader.place.batch:
+            if not reader.position.batch:
                 warnings.warn(
-                    f"fit stops after {self.progress.calls} calls: epoch {reader.place.epoch} had no batch. A "
+                    f"fit stops after {self.progress.calls} calls: epoch {reader.position.epoch} had no batch. A "
                     "generator serves one pass.",
                     stacklevel=5,
                 )
@@ -112,38 +129,46 @@ class Loop:
         if self.job.shard or self._mesh.data_ranks == 1:
             return False
         has_an_order = isinstance(source_of(self.reader.loader), DataLoader | Sequence)
-        return self.progress.calls - self._first_call == (0 if has_an_order else 1)
+        call_to_compare = 0 if has_an_order else 1
+        return self.progress.calls - self._first_call == call_to_compare
 
     def _review(self, validates: bool) -> None:
         """Validation and callbacks. If they are cut short, nothing has changed, and a resumed run repeats them."""
-        job, progress, world = self.job, self.progress, self._mesh.world
+        job = self.job
+        progress = self.progress
         validates = validates and job.validation is not None
         if validates:
             interrupts.stop_if_told()
             scores = validate(job.step, self.state, job.validation, job.prepare, job.args)
             self.recorder.amend(progress.calls, scores)
-        run, memories = Run(self.state, progress.calls, validates, self.recorder), dict(progress.memories)
-        names, stopper = list(job.callbacks), 0
+        run = Run(self.state, progress.calls, validates, self.recorder)
+        memories = dict(progress.memories)
+        names = list(job.callbacks)
+        stopper = 0  # the last callback that stops the run, counted from 1
         if validates or names:
-            with Vote(world, "fmpt.fit") as vote:
+            with Vote(self._mesh.world, "fmpt.fit") as vote:
                 for number, name in enumerate(names, 1):
                     memories[name], stops = consult(name, job.callbacks[name], run, memories.get(name, {}))
-                    stopper = number if stops else stopper
+                    if stops:
+                        stopper = number
                 if validates:
                     self.recorder.flush()
                 vote.submit(stopper=stopper)
             stopper = int(vote.result.max("stopper"))
-        self.state, progress.memories, progress.reviewed = run.state, memories, progress.calls
+        self.state = run.state
+        progress.memories = memories
+        progress.reviewed = progress.calls
         if validates:
             progress.validated = progress.calls
         if stopper:
             progress.stopped_by = names[stopper - 1]
 
     def _save(self) -> None:
+        store = self.job.store
         with Vote(self._mesh.world, "fmpt.fit"):
             self.recorder.flush()
-            is_new = self.job.store is not None and self.progress != self._saved
-            place = self.reader.exact_place() if is_new else self.reader.place
-        if self.job.store is not None and is_new:
-            self.job.store.save(self.state, self.progress, place, self.recorder.rows)
+            is_new = store is not None and self.progress != self._saved
+            position = self.reader.exact_position() if is_new else self.reader.position
+        if store is not None and is_new:
+            store.save(self.state, self.progress, position, self.recorder.rows)
             self._saved = dataclasses.replace(self.progress)

@@ -32,11 +32,11 @@ Output = Any  # dicts and tuples, whose leaves are tensors on the CPU or lists o
 def predict(
     state: State, fn: Callable[..., Any], batches: Iterable[Any], *, shard: bool = True, pad: float = -100
 ) -> Any:
-    """`fn(model, batch)` for every batch, as `apply` runs it, joined along the rows. Every rank gets all. Collective.
+    """Run `fn(model, batch)` on every batch as `apply` does, and join the outputs' rows on every rank. Collective.
 
-    With `shard`, every rank is given all the batches, and they take turns. Otherwise a rank is given its own, and the
-    rows follow rank by rank. Under a `DistributedSampler` they come in the data set's order, without its padding.
-    Tensors whose other lengths differ are filled up with `pad`.
+    With `shard`, every rank is given all the batches, and they share them out round-robin. Otherwise a rank is given
+    its own, and the rows follow rank by rank. Under a `DistributedSampler` they come in the data set's order, without
+    its padding. Tensors whose other lengths differ are filled up with `pad`.
     """
     mesh = layout_of(require_state(state, "fmpt.predict")).mesh
     with Vote(mesh.world, "fmpt.predict"):
@@ -44,27 +44,35 @@ def predict(
         require_batches("batches", batches)
         require_flag("shard", shard)
         require_number("pad", pad, least=-math.inf)
-        sampler = _distributing(batches, mesh)
-    takes_turns = shard and sampler is None
-    own = list(_own_outputs(ready(state), fn, _pieces(batches), mesh.data_ranks if takes_turns else 1))
-    everyones = shared(mesh.world, own if mesh.is_batch_leader else [])
+        sampler = _distributed_sampler(batches, mesh)
+    is_round_robin = shard and sampler is None
+    sharers = mesh.data_ranks if is_round_robin else 1
+    own = list(_own_outputs(ready(state), fn, _pieces(batches), sharers))
+    if not mesh.is_batch_leader:
+        own = []
+    everyones = _all_gathered(mesh.world, own)
     by_rank = [everyones[rank] for rank in mesh.batch_leaders]
-    if takes_turns:
-        ordered = [output for turn in itertools.zip_longest(*by_rank) for output in turn if output is not None]
+    if is_round_robin:
+        interleaved = itertools.chain.from_iterable(itertools.zip_longest(*by_rank))
+        ordered = [output for output in interleaved if output is not None]
     else:
-        ordered = list(itertools.chain(*by_rank))
+        ordered = list(itertools.chain.from_iterable(by_rank))
     if not ordered:
         raise BatchError("batches is empty, so there is nothing to predict. A generator serves only one pass.")
-    whole = joined(ordered, pad)
-    return whole if sampler is None else _in_the_data_sets_order(whole, sampler, mesh)
+    whole = _joined(ordered, pad)
+    if sampler is None:
+        return whole
+    return _in_the_data_sets_order(whole, sampler, mesh)
 
 
-def _distributing(batches: Any, mesh: Mesh) -> DistributedSampler | None:
+def _distributed_sampler(batches: Any, mesh: Mesh) -> DistributedSampler | None:
     """Also refuses a loader that would lose rows."""
-    parts = data.parts_of(batches)
-    if any(getattr(part, "drop_last", False) is True for part in parts):
-        raise BatchError("batches has drop_last=True, which would lose rows. Turn it off for predict.")
-    sampler = next((part for part in parts if isinstance(part, DistributedSampler)), None)
+    sampler = None
+    for part in data.parts_of(batches):
+        if getattr(part, "drop_last", False) is True:
+            raise BatchError("batches has drop_last=True, which would lose rows. Turn it off for predict.")
+        if sampler is None and isinstance(part, DistributedSampler):
+            sampler = part
     if sampler is not None and (sampler.rank, sampler.num_replicas) != (mesh.data_rank, mesh.data_ranks):
         raise BatchError(
             f"batches has a sampler for part {sampler.rank} of {sampler.num_replicas}, and this rank reads part "
@@ -75,47 +83,65 @@ def _distributing(batches: Any, mesh: Mesh) -> DistributedSampler | None:
 
 def _pieces(batches: Any) -> Iterator[Any]:
     for batch in data.one_pass(batches):
-        yield from batch if isinstance(batch, Microbatches) else [batch]
+        if isinstance(batch, Microbatches):
+            yield from batch
+        else:
+            yield batch
 
 
 def _own_outputs(state: State, fn: Callable[..., Any], batches: Iterator[Any], sharers: int) -> Iterator[Output]:
-    """In each round, so many `sharers` take one batch each. A rank without one still serves the others' gathers."""
+    """In each round, so many `sharers` take one batch each. A rank without one still joins the others' all-gathers."""
     mesh = layout_of(state).mesh
+
+    def outputs_of(model: Any, given: list[Any]) -> list[Any]:
+        return [fn(model, batch) for batch in given]
+
     while True:
         with Vote(mesh.world, "fmpt.predict") as vote:
-            dealt = list(itertools.islice(batches, sharers))
-            checksum = zlib.crc32(repr(list(map(data.checksum_of, dealt))).encode()) if sharers > 1 else 0
-            vote.submit(has_one=bool(dealt), checksum=checksum)
+            offered = list(itertools.islice(batches, sharers))
+            checksum = 0
+            if sharers > 1:
+                checksums = [data.checksum_of(batch) for batch in offered]
+                checksum = zlib.crc32(repr(checksums).encode())
+            vote.submit(has_one=bool(offered), checksum=checksum)
         interrupts.stop_if_told()
         if not vote.result.any("has_one"):
             return
         if not vote.result.agreed("checksum"):
             raise BatchError("The ranks were given different batches. If each has its own rows, pass shard=False.")
-        mine = dealt[mesh.data_rank % sharers :][:1]
+        at = mesh.data_rank % sharers
+        mine = offered[at : at + 1]
         with Vote(mesh.world, "fmpt.predict"):
-            results = apply(state, lambda model, given: [fn(model, batch) for batch in given], mine)
-            found = list(map(plain, results))
+            found = [_as_output(result) for result in apply(state, outputs_of, mine)]
         yield from found
 
 
 def _in_the_data_sets_order(whole: Output, sampler: DistributedSampler, mesh: Mesh) -> Output:
     everyones = mesh.world.all_gather_object(list(sampler))
-    indices = [index for rank in mesh.batch_leaders for index in everyones[rank]]
-    if row_counts(whole) != {len(indices)}:
+    indices = []
+    for rank in mesh.batch_leaders:
+        indices += everyones[rank]
+    if _row_counts(whole) != {len(indices)}:
         raise BatchError(
-            f"The samplers gave {len(indices)} examples, and fn gave {max(row_counts(whole))} rows, so their "
+            f"The samplers gave {len(indices)} examples, and fn gave {max(_row_counts(whole))} rows, so their "
             "order and padding cannot be undone. Return one row for each example, or use a loader without a sampler."
         )
-    places = {index: at for at, index in reversed(list(enumerate(indices)))}
-    return rows_at(whole, [places[index] for index in sorted(places)])
+    first_rows: dict[int, int] = {}  # by example; the sampler pads by repeating some
+    for row, index in enumerate(indices):
+        first_rows.setdefault(index, row)
+    return _rows_at(whole, [first_rows[index] for index in sorted(first_rows)])
 
 
-def plain(output: Any, path: str = "output") -> Output:
-    """What `fn` returned for one batch, in that form."""
+def _as_output(output: Any, path: str = "output") -> Output:
+    """Turn what `fn` returned for one batch into an `Output`."""
     if isinstance(output, Mapping):
-        return {str(key): plain(value, f"{path}[{key!r}]") for key, value in output.items() if value is not None}
+        members = {}
+        for key, value in output.items():
+            if value is not None:
+                members[str(key)] = _as_output(value, f"{path}[{key!r}]")
+        return members
     if isinstance(output, tuple):
-        return tuple(plain(value, f"{path}[{at}]") for at, value in enumerate(output))
+        return tuple(_as_output(value, f"{path}[{at}]") for at, value in enumerate(output))
     if isinstance(output, np.ndarray) and output.dtype.kind in "biuf":
         output = torch.from_numpy(output.copy())
     if isinstance(output, Tensor) and output.ndim:
@@ -136,12 +162,12 @@ def _is_rows(node: Any) -> bool:
     return isinstance(node, list)
 
 
-def row_counts(output: Output) -> set[int]:
+def _row_counts(output: Output) -> set[int]:
     return set(map(len, optree.tree_leaves(output, is_leaf=_is_rows)))
 
 
-def shared(world: Group, outputs: list[Output]) -> list[list[Output]]:
-    """Every rank's. They travel as JSON and safetensors."""
+def _all_gathered(world: Group, outputs: list[Output]) -> list[list[Output]]:
+    """Give every rank's outputs. They travel as JSON and safetensors."""
     if world.size == 1:
         return [outputs]
     tensors: dict[str, Tensor] = {}
@@ -169,7 +195,7 @@ def _received(description: Any, payload: bytes) -> list[Output]:
     return list(tagged.decode(description, readers))
 
 
-def joined(outputs: Sequence[Output], pad: float) -> Output:
+def _joined(outputs: Sequence[Output], pad: float) -> Output:
     forms = {str(optree.tree_structure(output, is_leaf=_is_rows)) for output in outputs}
     if len(forms) > 1:
         raise BatchError(
@@ -180,22 +206,28 @@ def joined(outputs: Sequence[Output], pad: float) -> Output:
 
 def _joined_leaf(parts: Sequence[Any], pad: float) -> Any:
     if all(map(_is_rows, parts)):
-        return [row for part in parts for row in part]
-    if len({getattr(part, "ndim", None) for part in parts}) > 1:
+        return list(itertools.chain.from_iterable(parts))
+    ndims = {getattr(part, "ndim", None) for part in parts}
+    if len(ndims) > 1:
         raise BatchError(
             "fn gave a tensor whose number of dimensions differs between batches. Do not squeeze its rows."
         )
-    largest = [max(lengths) for lengths in zip(*(part.shape[1:] for part in parts), strict=True)]
-    if all(list(part.shape[1:]) == largest for part in parts):
+    row_shapes = {part.shape[1:] for part in parts}
+    if len(row_shapes) == 1:
         return torch.cat(list(parts))
-    padded = [part.new_full((len(part), *largest), pad) for part in parts]
-    for target, part in zip(padded, parts, strict=True):
+    largest = [max(lengths) for lengths in zip(*row_shapes, strict=True)]
+    padded = []
+    for part in parts:
+        target = part.new_full((len(part), *largest), pad)
         target[tuple(map(slice, part.shape))] = part
+        padded.append(target)
     return torch.cat(padded)
 
 
-def rows_at(output: Output, places: list[int]) -> Output:
+def _rows_at(output: Output, rows: list[int]) -> Output:
     def picked(leaf: Any) -> Any:
-        return [leaf[at] for at in places] if _is_rows(leaf) else leaf[places]
+        if _is_rows(leaf):
+            return [leaf[row] for row in rows]
+        return leaf[rows]
 
     return optree.tree_map(picked, output, is_leaf=_is_rows)

@@ -16,7 +16,7 @@ from fmpt.state import State, layout_of
 
 @dataclasses.dataclass
 class Progress:
-    """All of a run but its state and its place in the data. It is JSON, and equal on all ranks."""
+    """All of a run but its state and its position in the data. It is JSON, and equal on all ranks."""
 
     calls: int = 0
     reviewed: int = 0  # the last call that the callbacks have seen
@@ -26,18 +26,24 @@ class Progress:
 
 
 def worth_saving_frozen(state: State) -> bool:
-    """Not in a run that trains an adapter or a head, where they are most of the model."""
+    """Tell whether to save frozen weights. Not in a run that trains an adapter or a head: they are most of the model."""
     layout = layout_of(state)
-    return 2 * sum(weight.size.numel() for weight in layout.trained) >= sum(w.size.numel() for w in layout.weights)
+    trained = sum(weight.size.numel() for weight in layout.trained)
+    total = sum(weight.size.numel() for weight in layout.weights)
+    return 2 * trained >= total
 
 
 class Store:
+    """A run's folder: a series of checkpoints, and the files of its history."""
+
     def __init__(self, root: Path, keep: int, frozen: bool) -> None:
-        self.root, self.keep, self.frozen = root, keep, frozen
+        self.root = root
+        self.keep = keep
+        self.frozen = frozen
         self._journal = Journal(root, {})
 
     def resume(self, like: State) -> tuple[State, Progress, DataPosition, list[Row]] | None:
-        """What the latest checkpoint holds, if there is one. Collective."""
+        """Load the latest checkpoint, if there is one. Collective."""
         mesh = layout_of(like).mesh
         with Vote(mesh.world, "fmpt.fit"):
             folder.require_writable(self.root, self.keep)
@@ -51,37 +57,35 @@ class Store:
                 "the base of that run, or give fit a new folder. If frozen weights are drawn at random, seed them or "
                 "train with fit(..., frozen=True)."
             )
-        if isinstance(meta, dict) and set(meta) == {"key", "epoch", "batch", "rows"}:  # as fmpt 0.1 first wrote it
+        if isinstance(meta, dict) and set(meta) == {"key", "epoch", "batch", "rows"}:  # format 1's short form
             calls = len(meta["rows"])
-            return (
-                state,
-                Progress(calls, calls, calls),
-                DataPosition(meta["key"], meta["epoch"], meta["batch"]),
-                meta["rows"],
-            )
+            progress = Progress(calls=calls, reviewed=calls, validated=calls)
+            return state, progress, DataPosition(meta["key"], meta["epoch"], meta["batch"]), meta["rows"]
         if not isinstance(meta, dict) or set(meta) != {"progress", "places", "history"}:
             raise CheckpointError(f"{found} was not saved by fmpt.fit. Use fmpt.load on it, and give fit a new folder.")
         self._journal = Journal(self.root, meta["history"])
-        place = _own_place([DataPosition(*place) for place in meta["places"]], mesh.data_rank, mesh.data_ranks)
-        return state, Progress(**meta["progress"]), place, self._journal.read()
+        positions = [DataPosition(*fields) for fields in meta["places"]]
+        position = _own_position(positions, mesh.data_rank, mesh.data_ranks)
+        return state, Progress(**meta["progress"]), position, self._journal.read()
 
-    def save(self, state: State, progress: Progress, place: DataPosition, rows: list[Row]) -> None:
-        """Collective."""
+    def save(self, state: State, progress: Progress, position: DataPosition, rows: list[Row]) -> None:
+        """Save a checkpoint with every rank's position, and the new rows of the history. Collective."""
         mesh = layout_of(state).mesh
         with Vote(mesh.world, "fmpt.fit"), folder.explained("save to", self.root):
             if mesh.rank == 0:
                 self._journal.write(rows)
-        places = list(dict(mesh.world.all_gather_object([mesh.data_rank, place])).values())
-        if all(each == places[0] for each in places):
-            places = places[:1]
-        meta = {"progress": dataclasses.asdict(progress), "places": places, "history": self._journal.lengths}
+        by_data_rank = dict(mesh.world.all_gather_object([mesh.data_rank, position]))
+        positions = list(by_data_rank.values())
+        if all(each == positions[0] for each in positions):
+            positions = positions[:1]
+        meta = {"progress": dataclasses.asdict(progress), "places": positions, "history": self._journal.lengths}
         save(state, self.root, meta=meta, keep=self.keep, frozen=self.frozen)
 
 
-def _own_place(places: list[DataPosition], data_rank: int, data_ranks: int) -> DataPosition:
+def _own_position(positions: list[DataPosition], data_rank: int, data_ranks: int) -> DataPosition:
     """With another number of ranks, each of which read its own rows, only the count of batches means anything."""
-    if len(places) == data_ranks:
-        return places[data_rank]
-    if len(places) == 1:
-        return places[0]
-    return places[0]._replace(loader=None)
+    if len(positions) == data_ranks:
+        return positions[data_rank]
+    if len(positions) == 1:
+        return positions[0]
+    return positions[0]._replace(loader=None)

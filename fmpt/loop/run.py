@@ -10,12 +10,18 @@ from fmpt.state import State, require_state
 
 
 class Run:
-    """Assign to `state` to replace it. `memory` is this callback's own dict of JSON, which checkpoints keep."""
+    """The run as a callback sees it, after one call.
+
+    Assign to `state` to replace it. `memory` is this callback's own dict of JSON, which checkpoints keep.
+    """
 
     def __init__(self, state: State, calls: int, validated: bool, recorder: Recorder) -> None:
-        self.state, self.calls, self.validated = state, calls, validated
+        self.state = state
+        self.calls = calls
+        self.validated = validated
         self.memory: dict[str, Any] = {}
-        self._recorder, self._stops = recorder, False
+        self._recorder = recorder
+        self._stops = False
 
     @property
     def metrics(self) -> Row:
@@ -31,7 +37,7 @@ Callback = Callable[[Run], object]
 
 
 def named(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """Under names by which a resumed run finds their memories."""
+    """Give each callback a name, by which a resumed run finds its memory."""
     found: dict[str, Callback] = {}
     for callback in callbacks:
         name = getattr(callback, "__name__", type(callback).__name__)
@@ -42,9 +48,11 @@ def named(callbacks: Sequence[Callback]) -> dict[str, Callback]:
 
 
 def consult(name: str, callback: Callback, run: Run, memory: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """Gives the callback's new memory, and whether it stops the run. `memory` is left as it was."""
-    run.memory, run._stops = json.loads(json.dumps(memory)), False
-    if (result := callback(run)) is not None and isinstance(result, State | bool):
+    """Call a callback. Give its new memory, and whether it stops the run. `memory` is left as it was."""
+    run.memory = json.loads(json.dumps(memory))
+    run._stops = False
+    result = callback(run)
+    if isinstance(result, State | bool):
         raise ConfigError(f"The callback {name} returned a value. Assign to run.state, or call run.stop().")
     require_state(run.state, f"run.state in the callback {name}")
     try:

@@ -14,11 +14,12 @@ from fmpt.step.step import Step
 
 
 def is_a_function(validation: Any) -> bool:
+    """Tell whether `validation` is a function of the state, rather than batches."""
     return callable(validation) and not hasattr(validation, "__iter__") and not hasattr(validation, "__getitem__")
 
 
 def validate(step: Step, state: State, validation: Any, prepare: Callable[[Any], Any], args: tuple) -> Row:
-    """Equal on all ranks. Collective."""
+    """Give the state's scores, which are equal on all ranks. Collective."""
     if is_a_function(validation):
         scores = _of_function(validation, state)
     else:
@@ -30,10 +31,7 @@ def _of_function(function: Callable[[State], Any], state: State) -> Row:
     world = layout_of(state).mesh.world
     with Vote(world, "fmpt.fit"):
         result = function(state)
-        try:
-            scores = {str(key): float(value) for key, value in result.items()} if isinstance(result, Mapping) else None
-        except (TypeError, ValueError, RuntimeError):
-            scores = None
+        scores = _as_floats(result)
         if scores is None:
             raise ConfigError(
                 f'validation(state) gave {shown(result)}. Return a dict of numbers, such as {{"f1": 0.9}}.'
@@ -41,18 +39,41 @@ def _of_function(function: Callable[[State], Any], state: State) -> Row:
     return world.all_gather_object(scores)[0]
 
 
+def _as_floats(result: Any) -> Row | None:
+    if not isinstance(result, Mapping):
+        return None
+    try:
+        return {str(key): float(value) for key, value in result.items()}
+    except (TypeError, ValueError, RuntimeError):
+        return None
+
+
 def _of_batches(step: Step, state: State, batches: Iterator[Any], prepare: Callable[[Any], Any], args: tuple) -> Row:
-    arriving, summed = [], set()
+    arriving = []
+    summed: set[str] = set()
     while fed := feed(layout_of(state).mesh, lambda: next(batches, END), prepare):
         interrupts.stop_if_told()
         evaluation = step.evaluate(state, fed.batch, *args)
         arriving.append(on_host(evaluation))
-        summed |= {key for key, value in by_name(evaluation).items() if is_summed(value)}
-    rows, scores = [row for row in (each() for each in arriving) if row["weight"]], {}
-    for key in dict.fromkeys(key for row in rows for key in row if key != "weight"):
-        having = [row for row in rows if key in row]
+        for key, value in by_name(evaluation).items():
+            if is_summed(value):
+                summed.add(key)
+    return _combined([wait() for wait in arriving], summed)
+
+
+def _combined(rows: list[Row], summed: set[str]) -> Row:
+    """Add up the `summed` keys, and take the weighted mean of the others. A row without weight counts for nothing."""
+    rows_by_key: dict[str, list[Row]] = {}
+    for row in rows:
+        if row["weight"]:
+            for key in row:
+                rows_by_key.setdefault(key, []).append(row)
+    rows_by_key.pop("weight", None)
+    scores = {}
+    for key, having in rows_by_key.items():
         if key in summed:
             scores[key] = sum(row[key] for row in having)
         else:
-            scores[key] = sum(row[key] * row["weight"] for row in having) / sum(row["weight"] for row in having)
+            weight = sum(row["weight"] for row in having)
+            scores[key] = sum(row[key] * row["weight"] for row in having) / weight
     return scores

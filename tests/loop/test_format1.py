@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fmpt
+from fmpt.checkpoint import tagged
+from fmpt.loop.data import DataPosition
 
 STOP = 4  # one batch into the second pass, so that no generator stands where its seed puts it
 END = 8
@@ -97,8 +99,10 @@ def test_a_folder_of_format_1_resumes(name, tmp_path):
     torch.testing.assert_close(fmpt.state_dict(state), fmpt.state_dict(want), rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("name", LOADERS)
-def test_the_position_in_the_data_is_still_written_as_format_1(name, tmp_path):
-    fitted(name, STOP, tmp_path)
-    released = fmpt.read_meta(Path(__file__).with_name("format1") / name)
-    assert fmpt.read_meta(tmp_path)["places"] == released["places"]
+def test_what_is_written_is_still_format_1(tmp_path):
+    released = Path(__file__).with_name("format1")
+    fitted("shuffled", STOP, tmp_path)
+    assert fmpt.read_meta(tmp_path)["places"] == fmpt.read_meta(released / "shuffled")["places"]
+    # The keys of this one are torchdata's, which may change.
+    loader = DataPosition(*fmpt.read_meta(released / "stateful")["places"][0]).loader
+    assert tagged.encode(tagged.decode(loader)) == loader

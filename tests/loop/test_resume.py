@@ -98,7 +98,7 @@ def test_a_nested_sampler_shuffles_each_pass_anew():
     assert loader.batch_sampler.sampler.epoch == 2
 
 
-def test_turns_read_each_batch_about_once_and_other_data_starts_at_its_beginning():
+def test_repeated_fits_read_each_batch_about_once_and_other_data_starts_at_its_beginning():
     (step, state), data = start(), Noisy()
     loader = DataLoader(data, 1)
     for _ in range(10):
