@@ -25,11 +25,11 @@ class Saving:
             self._outcome = error
 
     def done(self) -> bool:
-        """Whether `wait` would return at once."""
+        """Tell whether `wait` would return at once."""
         return not self._thread.is_alive()
 
     def wait(self) -> Path:
-        """The checkpoint's folder, once it is safe on the disk. Raises if the save failed."""
+        """Give the checkpoint's folder, once it is safe on the disk. Raises if the save failed."""
         self._thread.join()
         if self in _unseen:
             _unseen.remove(self)

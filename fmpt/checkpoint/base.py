@@ -21,7 +21,7 @@ _GOLDEN_ANGLE = 2.399963229728653
 
 
 def sketch(state: State) -> Sketch:
-    """Collective."""
+    """Give the numbers by which each frozen weight is known. Collective."""
     layout = layout_of(state)
     frozen = layout.weights[len(layout.trained) :]
     if not frozen:
@@ -29,18 +29,22 @@ def sketch(state: State) -> Sketch:
     with Vote(layout.mesh.world, "a look at the frozen weights"):
         own = torch.stack([_own_terms(state, weight) for weight in frozen])
     totals = layout.mesh.world.sum(own).tolist()
-    return {
-        weight.name: [_held_as(layout, weight), math.sqrt(squares), *projections]
-        for weight, (squares, *projections) in zip(frozen, totals, strict=True)
-    }
+    found = {}
+    for weight, (squares, *projections) in zip(frozen, totals, strict=True):
+        found[weight.name] = [_held_as(layout, weight), math.sqrt(squares), *projections]
+    return found
 
 
 def differing(stored: Sketch, present: Sketch) -> list[str]:
+    """List the weights whose sketches differ by more than rounding explains."""
     found = []
     for name, (held, *numbers) in stored.items():
         now_held, *now = present[name]
-        rounding = 0 if held == now_held else _ROUNDING.get(held, 0) + _ROUNDING.get(now_held, 0)
-        allowed = (_EXACT + rounding) * numbers[0]
+        rounding = 0.0
+        if held != now_held:
+            rounding = _ROUNDING.get(held, 0) + _ROUNDING.get(now_held, 0)
+        norm = numbers[0]
+        allowed = (_EXACT + rounding) * norm
         if any(abs(before - after) > allowed for before, after in zip(numbers, now, strict=True)):
             found.append(name)
     return found
@@ -52,8 +56,11 @@ def _held_as(layout: Layout, weight: ParamInfo) -> str:
 
 
 def _own_terms(state: State, weight: ParamInfo) -> Tensor:
-    piece, values = Piece(layout_of(state), weight, "params"), state.params.read(weight)
-    rows = piece.rows(values.abs() if values.is_complex() else values).nan_to_num_(0, 0, 0)
+    piece = Piece(layout_of(state), weight, "params")
+    values = state.params.read(weight)
+    if values.is_complex():
+        values = values.abs()
+    rows = piece.rows(values).nan_to_num_(0, 0, 0)
     projections = [_projected(piece.partial_sum(rows, dim, torch.float64)) for dim in (0, -1)]
     return torch.stack([piece.partial_sum(rows.square_(), None, torch.float64), *projections])
 

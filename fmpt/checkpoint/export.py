@@ -6,7 +6,7 @@ import functools
 import os
 import secrets
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,7 +42,8 @@ def export(state: State, path: str | os.PathLike, dtype: torch.dtype = torch.flo
     with Vote(world, "fmpt.export") as vote, folder.explained("export to", path):
         check_dtype(dtype)
         _check_merge(model, merge)
-        state, target = conformed(state), require_path("path", path)
+        state = conformed(state)
+        target = require_path("path", path)
         vote.same = f"merge={merge}"
         if world.rank == 0:
             target.mkdir(parents=True, exist_ok=True)
@@ -57,9 +58,11 @@ def export(state: State, path: str | os.PathLike, dtype: torch.dtype = torch.flo
 
 def _check_merge(model: object, merge: bool) -> None:
     require_flag("merge", merge)
-    if merge and not adapters.is_adapted(model):
+    if not merge:
+        return
+    if not adapters.is_adapted(model):
         raise ConfigError("merge=True merges a PEFT adapter into its base, and this model has none. Leave it out.")
-    if merge and (cause := adapters.why_not_merged(model)):
+    if cause := adapters.why_not_merged(model):
         raise ConfigError(f"merge=True is not possible: {cause}. Leave it out to export the adapter.")
 
 
@@ -78,35 +81,37 @@ class _Contents(NamedTuple):
 
 
 def _as_it_is(state: State) -> _Contents:
-    template, layout = template_of(state), layout_of(state)
+    template = template_of(state)
     if is_from(template.index.model, "transformers"):
         groups = list(by_block(template.index).values())
     else:
-        groups = [[name] for name in [*layout.named, *template.index.buffers]]
+        groups = [[name] for name in [*layout_of(state).named, *template.index.buffers]]
     return _Contents(template, [_Piece(names, names) for names in groups])
 
 
 def _merged(state: State) -> _Contents:
-    adapted, pieces = Adapted(template_of(state)), []
+    adapted = Adapted(template_of(state))
+    pieces = []
     for block, names in adapted.groups.items():
         pieces.append(_Piece(names, adapted.needed_to_merge(block), functools.partial(adapted.merged, block)))
     return _Contents(adapted.base, pieces, adapted.adapts_a_tied_weight())
 
 
 def _write_model(state: State, contents: _Contents, target: Path, dtype: torch.dtype) -> None:
-    (template, pieces, untied), full_tensors = contents, FullTensors(state, torch.float32)
-    model, blanks = template.index.model, template.index.tensors
-    ties = [] if untied else [*(entry.names for entry in template.specs), *template.buffer_names.values()]
-    trained = {entry.name for entry in template.specs if entry.trainable}
-    left_out = template.transient | conversions.unsaved(model, ties, trained)
-    dtypes = {name: dtype for name, blank in template.index.weights.items() if blank.is_floating_point()}
-    if dtype.itemsize < 4:
-        dtypes |= dict.fromkeys(layers.kept_in_fp32(template.index.modules, list(dtypes), dtype), torch.float32)
+    template, pieces, untied = contents
+    model = template.index.model
+    full_tensors = FullTensors(state, torch.float32)
+    left_out = _left_out(template, untied)
+    dtypes = _dtypes(template, dtype)
 
     def as_stored(names: list[str], values: Tensors) -> Tensors:
-        kept = {name: values[name].detach() for name in names if name not in left_out}
-        for name in kept.keys() & dtypes.keys():
-            kept[name] = kept[name].to(dtypes[name])
+        kept = {}
+        for name in names:
+            if name in left_out:
+                continue
+            kept[name] = values[name].detach()
+            if name in dtypes:
+                kept[name] = kept[name].to(dtypes[name])
         return conversions.as_stored(model, kept)
 
     def tensors(gathered: Iterable[Tensors]) -> Iterator[Tensor]:
@@ -115,24 +120,48 @@ def _write_model(state: State, contents: _Contents, target: Path, dtype: torch.d
 
     warn_if_rounded(state, layout_of(state).named, dtype, _KEEP_EXACT)
     gathered = (full_tensors.read(piece.read) for piece in pieces)
-    draft, final = target / f"fmpt-{secrets.token_hex(8)}.tmp", target / folders.weights_file(model)
+    draft = target / f"fmpt-{secrets.token_hex(8)}.tmp"
+    final = target / folders.weights_file(model)
     with _on_rank_zero(state, target) as is_rank_zero:
         try:
             if is_rank_zero:
-                stored = [as_stored(piece.names, blanks) for piece in pieces]
-                forms = {key: (blank.dtype, tuple(blank.shape)) for some in stored for key, blank in some.items()}
+                forms = {}
+                for piece in pieces:
+                    for key, blank in as_stored(piece.names, template.index.tensors).items():
+                        forms[key] = (blank.dtype, tuple(blank.shape))
                 files.write(draft, forms, tensors(gathered))
                 folders.write_configs(model, target, dtype, untied)
                 os.replace(draft, final)
                 Path(f"{final}.index.json").unlink(missing_ok=True)  # it would lead a reader to older weights
         finally:
-            collections.deque(gathered, 0)  # every rank takes part in every gather, even if writing has failed
+            collections.deque(gathered, 0)  # every rank takes part in every all-gather, even if writing has failed
             draft.unlink(missing_ok=True)
+
+
+def _left_out(template: Template, untied: bool) -> Set[str]:
+    """The names that the model's own `save_pretrained` would not write."""
+    ties = []
+    if not untied:
+        ties = [entry.names for entry in template.specs]
+        ties += template.buffer_names.values()
+    trained = {entry.name for entry in template.specs if entry.trainable}
+    return template.transient | conversions.unsaved(template.index.model, ties, trained)
+
+
+def _dtypes(template: Template, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """The dtype in which each floating-point weight is written."""
+    names = [name for name, blank in template.index.weights.items() if blank.is_floating_point()]
+    dtypes = dict.fromkeys(names, dtype)
+    if dtype.itemsize < 4:
+        for name in layers.kept_in_fp32(template.index.modules, names, dtype):
+            dtypes[name] = torch.float32
+    return dtypes
 
 
 def _write_adapter(state: State, target: Path, dtype: torch.dtype) -> None:
     """PEFT saves a copy in which the adapter is real. Of the base's weights, only those that it asks for are."""
-    template, full_tensors = template_of(state), FullTensors(state, dtype)
+    template = template_of(state)
+    full_tensors = FullTensors(state, dtype)
     base = set(Adapted(template).names.values()) & template.index.weights.keys()
     values = full_tensors.read(name for name in template.index.tensors if name not in base)
     asked: list[str] = []
@@ -143,7 +172,9 @@ def _write_adapter(state: State, target: Path, dtype: torch.dtype) -> None:
     asked = layout_of(state).mesh.world.all_gather_object(asked)[0]
     values |= full_tensors.read(asked)
     warn_if_rounded(state, asked, dtype, _KEEP_EXACT)
-    if lost := [entry.name for entry in template.specs if entry.trainable and entry.name in base - set(asked)]:
+    unsaved = base - set(asked)
+    lost = [entry.name for entry in template.specs if entry.trainable and entry.name in unsaved]
+    if lost:
         warnings.warn(
             f"{listing(lost, 4)} were trained, but PEFT does not save them with an adapter. Export with merge=True, "
             "or name their modules in the adapter's modules_to_save.",

@@ -21,7 +21,7 @@ _NUMBERED = re.compile(r"checkpoint-(\d{6,})")
 
 @contextlib.contextmanager
 def explained(action: str, path: object) -> Iterator[None]:
-    """Turns what the system says into an error of ours."""
+    """Turn what the system says into an error of ours."""
     try:
         yield
     except OSError as error:
@@ -32,6 +32,7 @@ def explained(action: str, path: object) -> Iterator[None]:
 
 
 def sync(folder: Path) -> None:
+    """Write the names in `folder` through to the disk."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -44,6 +45,7 @@ def _seal(body: Any) -> str:
 
 
 def commit(folder: Path, token: str, body: dict[str, Any]) -> None:
+    """Put a manifest with `body` in place, atomically. From then on the folder holds that checkpoint."""
     draft = folder / f"fmpt-{token}-manifest.tmp"
     with open(draft, "x") as file:
         file.write(json.dumps({"format": FORMAT, "checksum": _seal(body), "body": body}))
@@ -56,7 +58,7 @@ def commit(folder: Path, token: str, body: dict[str, Any]) -> None:
 
 
 def manifest(folder: Path) -> dict[str, Any]:
-    """The verified body of the folder's manifest."""
+    """Read and verify the body of the folder's manifest."""
     path = folder / MANIFEST
     try:
         with explained("read", path):
@@ -77,21 +79,35 @@ def manifest(folder: Path) -> dict[str, Any]:
 def sweep(folder: Path) -> None:
     """Delete our files that the manifest does not list: those of a replaced or an interrupted save."""
     with contextlib.suppress(CheckpointError, OSError):  # with a manifest that we cannot read, everything stays
-        listed = manifest(folder)["files"] if (folder / MANIFEST).exists() else ()
+        listed = manifest(folder)["files"] if _is_committed(folder) else ()
         for path in folder.iterdir():
             if OURS.fullmatch(path.name) and path.name not in listed:
                 path.unlink()
 
 
-def numbered(root: Path) -> list[tuple[int, Path]]:
+def _is_committed(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
+def _numbered(root: Path) -> list[tuple[int, Path]]:
     """The folders that saves with `keep` have made, oldest first."""
-    names = os.listdir(root) if root.is_dir() else []
-    return sorted((int(found[1]), root / name) for name in names if (found := _NUMBERED.fullmatch(name)))
+    if not root.is_dir():
+        return []
+    found = []
+    for name in os.listdir(root):
+        if match := _NUMBERED.fullmatch(name):
+            found.append((int(match[1]), root / name))
+    return sorted(found)
+
+
+def _series(root: Path) -> list[Path]:
+    """Those that hold a complete checkpoint."""
+    return [folder for _, folder in _numbered(root) if _is_committed(folder)]
 
 
 @contextlib.contextmanager
 def locked(root: Path, writes: bool) -> Iterator[None]:
-    """Keeps other jobs from saving in `root` meanwhile. The system releases the lock if this process dies."""
+    """Keep other jobs from saving in `root` meanwhile. The system releases the lock if this process dies."""
     descriptor = os.open(root, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # a file system without locks
@@ -104,6 +120,7 @@ def locked(root: Path, writes: bool) -> Iterator[None]:
 
 
 def require_writable(root: Path, keep: int | None) -> None:
+    """Make `root`, and raise unless a save there with `keep` could work."""
     with explained("save to", root):
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=root, buffering=0) as file:
@@ -112,28 +129,37 @@ def require_writable(root: Path, keep: int | None) -> None:
 
 
 def _require_one_kind(path: Path, keep: int | None) -> None:
-    series = [folder for _, folder in numbered(path) if (folder / MANIFEST).exists()]
-    if (path / MANIFEST).exists() if keep else series:
-        raise CheckpointError(
-            f"{path} holds {'one checkpoint' if keep else 'a series of checkpoints'} already, and a save "
-            f"{'with' if keep else 'without'} keep= would make it unclear which is the latest. Use another folder."
-        )
+    if keep and _is_committed(path):
+        holds = "one checkpoint"
+        save = "with"
+    elif not keep and _series(path):
+        holds = "a series of checkpoints"
+        save = "without"
+    else:
+        return
+    raise CheckpointError(
+        f"{path} holds {holds} already, and a save {save} keep= would make it unclear which is the latest. "
+        "Use another folder."
+    )
 
 
 def prepare(path: Path, keep: int | None) -> Path:
     """Make the folder that a save to `path` writes in."""
     _require_one_kind(path, keep)
     if keep:
-        path /= f"checkpoint-{max((number for number, _ in numbered(path)), default=0) + 1:06d}"
+        last = max((number for number, _ in _numbered(path)), default=0)
+        path /= f"checkpoint-{last + 1:06d}"
     path.mkdir(parents=True, exist_ok=True)
     sweep(path)
     return path
 
 
 def prune(root: Path, keep: int) -> None:
-    folders = [folder for _, folder in numbered(root)]
-    kept = [folder for folder in folders if (folder / MANIFEST).exists()][-keep:]
-    for folder in (folder for folder in folders if folder not in kept):
+    """Delete all of a series but its last `keep` complete checkpoints."""
+    kept = _series(root)[-keep:]
+    for _, folder in _numbered(root):
+        if folder in kept:
+            continue
         with contextlib.suppress(OSError):  # a folder that holds the user's files too stays
             (folder / MANIFEST).unlink(missing_ok=True)
             sweep(folder)
@@ -141,8 +167,11 @@ def prune(root: Path, keep: int) -> None:
 
 
 def latest(path: str | os.PathLike) -> Path | None:
-    """The newest complete checkpoint at `path`: that folder, or the last of a series in it. None if there is none."""
+    """Find the newest complete checkpoint at `path`: that folder, or the last of a series in it. Or give None."""
     root = require_path("path", path)
     with explained("read", path):
-        folders = [root, *(folder for _, folder in reversed(numbered(root)))]
-        return next((folder for folder in folders if (folder / MANIFEST).is_file()), None)
+        newest_first = [folder for _, folder in reversed(_numbered(root))]
+        for folder in [root, *newest_first]:
+            if (folder / MANIFEST).is_file():
+                return folder
+    return None

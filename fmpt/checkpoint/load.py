@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ _MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, Runti
 
 
 def load(path: str | os.PathLike, like: State) -> State:
-    """The checkpoint at `path`, or the latest of a series there, laid out as `like` is. Collective.
+    """Load the checkpoint at `path`, or the latest of a series there, laid out as `like` is. Collective.
 
     `like` is any state of the same model and optimizer, such as `step.init(model)`. It is left as it was.
     """
@@ -44,7 +44,7 @@ def load(path: str | os.PathLike, like: State) -> State:
 
 @uninterrupted
 def load_checked(path: str | os.PathLike, like: State) -> tuple[State, Any, list[str]]:
-    """Also gives the `meta`, and the frozen weights that were left out and are not the same in `like`."""
+    """Load as `load` does. Also give the `meta`, and the frozen weights that were left out and differ in `like`."""
     world = layout_of(require_state(like, "fmpt.load(like=...)")).mesh.world
     with contextlib.ExitStack() as lock:
         with Vote(world, "fmpt.load"), folder.explained("read", path):
@@ -52,19 +52,22 @@ def load_checked(path: str | os.PathLike, like: State) -> tuple[State, Any, list
             if require_path("path", path).is_dir() and world.rank == 0:
                 lock.enter_context(folder.locked(Path(path), writes=False))
         state, body = _load(path, like)
-    other_base = base.differing(body["base"], base.sketch(state)) if body.get("base") else []
+    other_base = []
+    if body.get("base"):
+        other_base = base.differing(body["base"], base.sketch(state))
     return state, body.get("meta"), other_base
 
 
 def _load(path: str | os.PathLike, like: State) -> tuple[State, dict[str, Any]]:
     with Vote(layout_of(like).mesh.world, "fmpt.load") as vote:
-        like, found = conformed(like), _find(path)
+        like = conformed(like)
+        found = _find(path)
         body = folder.manifest(found)
         vote.same = f"the checkpoint {next(iter(body['files']), '')}"
         try:
             with folder.explained("read", found):
                 _check_match(found, body, like)
-                stored = _Stored(found, body)
+                stored = _Checkpoint(found, body)
                 loaded = _read(stored, like)
                 edits = attributes.decode(body.get("attributes", []), like, stored.as_saved)
         except _MALFORMED as error:
@@ -74,7 +77,7 @@ def _load(path: str | os.PathLike, like: State) -> tuple[State, dict[str, Any]]:
 
 
 def read_meta(path: str | os.PathLike) -> Any:
-    """The `meta` that was given to `fmpt.save`. Any one rank may call this."""
+    """Read the `meta` that was given to `fmpt.save`. Any one rank may call this."""
     return folder.manifest(_find(path)).get("meta")
 
 
@@ -90,11 +93,12 @@ def _find(path: str | os.PathLike) -> Path:
 
 def _check_match(found: Path, body: dict[str, Any], like: State) -> None:
     def refuse(what: str, stored: Any, wanted: Any, remedy: str) -> None:
-        only = [
-            ("the checkpoint", [x for x in stored if x not in wanted]),
-            ("like", [x for x in wanted if x not in stored]),
-        ]
-        if causes := [f"Only {where} has {listing(names)}." for where, names in only if names]:
+        causes = []
+        if only_stored := [name for name in stored if name not in wanted]:
+            causes.append(f"Only the checkpoint has {listing(only_stored)}.")
+        if only_wanted := [name for name in wanted if name not in stored]:
+            causes.append(f"Only like has {listing(only_wanted)}.")
+        if causes:
             raise CheckpointError(f"{found} was saved with {what}. {' '.join(causes)} {remedy}")
 
     shapes = {f"{name} {list(weight['shape'])}": 0 for name, weight in body["weights"].items()}
@@ -106,20 +110,24 @@ def _check_match(found: Path, body: dict[str, Any], like: State) -> None:
     refuse("another optimizer", contents.absent(like), body.get("absent", []), carry)
 
 
-def _read(stored: "_Stored", like: State) -> dict[str, Any]:
-    layout, body = layout_of(like), stored.body
-    master, params = masters.blank(layout, frozen=None if body["frozen"] else like.params)
+def _read(stored: "_Checkpoint", like: State) -> dict[str, Any]:
+    layout = layout_of(like)
+    body = stored.body
+    kept_frozen = None if body["frozen"] else like.params
+    master, params = masters.blank(layout, frozen=kept_frozen)
     loaded: dict[str, Any] = {"master": master, "params": params}
     for path, item in contents.contents(like).items():
         if path == "params":
-            for weight in layout.weights[len(master) :] if body["frozen"] else ():
-                stored.fill(path, params, weight)
+            if body["frozen"]:
+                for weight in layout.weights[len(master) :]:
+                    stored.fill(path, params, weight)
         elif isinstance(item, Flat):
-            loaded[path] = master if path == "master" else flat.zeros(layout, item.kind, map(form_of, item.stored))
+            if path != "master":
+                loaded[path] = flat.zeros(layout, item.kind, map(form_of, item.stored))
             for weight in item.held_weights():
                 stored.fill(path, loaded[path], weight)
         else:
-            values = stored.whole(path, item)
+            values = stored.tensor(path, item)
             if path == contents.COUNT:
                 counts = dict(zip(body["trained"], values.tolist(), strict=True))
                 values = values.new_tensor([counts[name] for name in master])
@@ -128,27 +136,38 @@ def _read(stored: "_Stored", like: State) -> dict[str, Any]:
     return loaded
 
 
-class _Stored:
+class _StoredPiece(NamedTuple):
+    """A run of a tensor's elements. It starts at `start` in the flattened part that the file's grid cell holds."""
+
+    start: int
+    file: str
+
+
+class _Checkpoint:
     """A checkpoint's tensors. A file is opened only if this rank needs something in it."""
 
     def __init__(self, found: Path, body: dict[str, Any]) -> None:
-        self.found, self.body = found, body
+        self.found = found
+        self.body = body
         self.reader = functools.cache(lambda name: files.Reader(found / name, body["files"][name]))
-        self.pieces: dict[str, list[tuple[int, str]]] = {}  # by key: each piece's start and file
+        self.pieces: dict[str, list[_StoredPiece]] = {}  # by key
         for name, record in body["files"].items():
             files.check_size(found / name, record)
             for key in record["chunks"]:
-                self.pieces.setdefault(key, []).append((record["starts"].get(key, 0), name))
+                piece = _StoredPiece(record["starts"].get(key, 0), name)
+                self.pieces.setdefault(key, []).append(piece)
 
     def as_saved(self, key: str) -> Tensor:
-        dtype, shape = self.reader(self.pieces[key][0][1]).form(key)
-        return self.whole(key, torch.empty(shape, dtype=dtype, device=HOST))
+        """Read a tensor that was saved in one piece, into host memory."""
+        reader = self.reader(self.pieces[key][0].file)
+        return self.tensor(key, torch.empty(reader.shape(key), dtype=reader.dtype(key), device=HOST))
 
-    def whole(self, key: str, like: Tensor) -> Tensor:
-        reader = self.reader(self.pieces[key][0][1])
-        if reader.form(key)[1] != like.shape:
+    def tensor(self, key: str, like: Tensor) -> Tensor:
+        """Read a tensor that was saved in one piece, with the dtype and the device of `like`."""
+        reader = self.reader(self.pieces[key][0].file)
+        if reader.shape(key) != like.shape:
             raise CheckpointError(
-                f"{key} has shape {list(reader.form(key)[1])} in {self.found} and {list(like.shape)} in like. "
+                f"{key} has shape {list(reader.shape(key))} in {self.found} and {list(like.shape)} in like. "
                 "Build the model that was saved."
             )
         values = like.new_empty(like.shape)
@@ -156,43 +175,57 @@ class _Stored:
         return values
 
     def fill(self, path: str, target: Flat, weight: ParamInfo) -> None:
+        """Read this rank's part of one weight of the field `path` into `target`."""
         key = f"{path}/{weight.name}"
-        cuts = tuple(
-            split.Cut._make([*cut, tuple(sections)]) for *cut, sections in self.body["weights"][weight.name]["split"]
-        )
-        for cut in cuts:
-            if not 0 < cut.parts <= len(self.body["files"]) or sum(cut.sections) != weight.shape[cut.dim]:
-                raise files.damaged(self.found / folder.MANIFEST, f"its split of {weight.name} is impossible")
+        cuts = self._split_of(weight)
         if cuts == weight.split and not target.layout.buckets[weight.bucket].codec:
-            axes = {cut.axis for cut in cuts}
+            cell = [0, 0]  # along an axis that does not cut the weight, the first rank wrote it
+            for cut in cuts:
+                cell[cut.axis] = target.layout.mesh.cell[cut.axis]
             with target.writing(weight) as (values, start):
-                self._span(key, [at * (axis in axes) for axis, at in enumerate(target.layout.mesh.cell)], start, values)
+                self._span(key, cell, start, values)
         else:
             dtype = form_of(target.stored[weight.bucket]).dtype
             target.fill(weight, functools.partial(self._box, key, weight.shape, cuts, dtype))
 
+    def _split_of(self, weight: ParamInfo) -> split.Split:
+        """The tensor-parallel cuts under which it was saved."""
+        cuts = []
+        for dim, axis, parts, sections in self.body["weights"][weight.name]["split"]:
+            if not 0 < parts <= len(self.body["files"]) or sum(sections) != weight.shape[dim]:
+                raise files.damaged(self.found / folder.MANIFEST, f"its split of {weight.name} is impossible")
+            cuts.append(split.Cut(dim, axis, parts, tuple(sections)))
+        return tuple(cuts)
+
     def _box(self, key: str, shape: split.Shape, cuts: split.Split, dtype: torch.dtype, box: split.Box) -> Tensor:
         """A box of a whole weight that was saved under another split."""
-        local, first = split.local_shape(shape, cuts), box[0].start
+        row_shape = split.local_shape(shape, cuts)[1:]
+        first = box[0].start
         rows = torch.empty((box[0].stop - first, *shape[1:]), dtype=dtype, device=HOST)
         for cell in split.owners(cuts):
             for there, here in split.boxes(shape, cuts, cell):
-                low, high = max(first, there[0].start), min(box[0].stop, there[0].stop)
+                low = max(first, there[0].start)
+                high = min(box[0].stop, there[0].stop)
                 if low < high:
-                    part = rows.new_empty((high - low, *local[1:]))
-                    self._span(
-                        key, list(cell), (low + here[0].start - there[0].start) * math.prod(local[1:]), part.view(-1)
-                    )
+                    part = rows.new_empty((high - low, *row_shape))
+                    local_row = low + here[0].start - there[0].start
+                    self._span(key, list(cell), local_row * math.prod(row_shape), part.view(-1))
                     rows[slice(low - first, high - first), *there[1:]] = part[:, *here[1:]]
         return rows[:, *box[1:]]
 
     def _span(self, key: str, cell: list[int], start: int, target: Tensor) -> None:
-        pieces = sorted(piece for piece in self.pieces.get(key, []) if self.body["files"][piece[1]]["cell"] == cell)
-        done, stop = start, start + len(target)
-        for at, (begin, name) in enumerate(pieces):
-            if done < stop and begin <= done and (at + 1 == len(pieces) or pieces[at + 1][0] > done):
-                end = min(stop, begin + self.reader(name).form(key)[1][0])
-                self.reader(name).read(key, done - begin, target[done - start : end - start])
-                done = max(done, end)
+        """Fill the flat `target` from `start` on in what `cell` held, out of as many files as that takes."""
+        pieces = sorted(piece for piece in self.pieces.get(key, []) if self.body["files"][piece.file]["cell"] == cell)
+        done = start
+        stop = start + len(target)
+        for at, piece in enumerate(pieces):
+            if done >= stop or piece.start > done:
+                break
+            if at + 1 < len(pieces) and pieces[at + 1].start <= done:
+                continue  # it ends too early, so its file need not be opened
+            reader = self.reader(piece.file)
+            end = min(stop, piece.start + reader.shape(key)[0])
+            reader.read(key, done - piece.start, target[done - start : end - start])
+            done = max(done, end)
         if done < stop:
             raise files.damaged(self.found / folder.MANIFEST, f"it lists no file with all of {key}")

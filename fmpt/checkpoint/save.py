@@ -29,27 +29,33 @@ AnyPath = str | os.PathLike
 
 
 class _Values(NamedTuple):
-    """A tensor to write. One that is encoded is decoded only when its turn comes."""
+    """A tensor to write. One that is encoded is decoded only as it is written."""
 
     stored: Stored
     shape: tuple[int, ...]
 
     @classmethod
     def of(cls, tensor: Tensor) -> "_Values":
+        """Wrap a plain tensor."""
         return cls(tensor, tuple(tensor.shape))
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype in the file."""
         return self.stored.dtype if isinstance(self.stored, Tensor) else torch.float32
 
     def on_host(self) -> "_Values":
+        """Copy the values to host memory, still encoded."""
         return self._replace(stored=copied(self.stored, HOST))
 
     def read(self) -> Tensor:
-        return self.stored if isinstance(self.stored, Tensor) else decoded(self.stored)[: self.shape[0]]
+        """Give the values as a plain tensor."""
+        if isinstance(self.stored, Tensor):
+            return self.stored
+        return decoded(self.stored)[: self.shape[0]]
 
 
-class Part(NamedTuple):
+class _Part(NamedTuple):
     """What one rank writes."""
 
     tensors: dict[str, _Values]
@@ -93,7 +99,8 @@ def save(
             require_count("keep", keep)
         require_flag("frozen", frozen)
         require_flag("background", background)
-        root, state = require_path("path", path), conformed(state)
+        root = require_path("path", path)
+        state = conformed(state)
         edits, their_tensors = attributes.encode(state)
         body = _description(state, meta, frozen)
         part = _part(state, frozen, their_tensors)
@@ -104,8 +111,9 @@ def save(
     body["attributes"] = attributes.of_all_stages(state, edits)
     if not frozen:
         body["base"] = base.sketch(state)
-    write = functools.partial(_write, background_group(layout.mesh) if background else world, root, keep, body, part)
-    return Saving(write) if background else write()
+    if background:
+        return Saving(functools.partial(_write, background_group(layout.mesh), root, keep, body, part))
+    return _write(world, root, keep, body, part)
 
 
 def _description(state: State, meta: Any, frozen: bool) -> dict[str, Any]:
@@ -116,7 +124,7 @@ def _description(state: State, meta: Any, frozen: bool) -> dict[str, Any]:
         raise CheckpointError(f"meta must be JSON: {error}. Turn tensors into numbers or lists first.") from None
     return {
         "meta": meta,
-        "weights": {w.name: {"shape": w.shape, "split": w.split} for w in layout.weights},
+        "weights": {weight.name: {"shape": weight.shape, "split": weight.split} for weight in layout.weights},
         "trained": list(state.master),
         "frozen": bool(frozen),
         "loss_scale": layout.policy.loss_scale,
@@ -125,9 +133,11 @@ def _description(state: State, meta: Any, frozen: bool) -> dict[str, Any]:
     }
 
 
-def _part(state: State, frozen: bool, others: dict[str, Tensor]) -> Part:
+def _part(state: State, frozen: bool, others: dict[str, Tensor]) -> _Part:
     """Each value is written once. Ranks that hold the same values share out the work."""
-    layout, tensors, starts = layout_of(state), {key: _Values.of(tensor) for key, tensor in others.items()}, {}
+    layout = layout_of(state)
+    tensors = {key: _Values.of(tensor) for key, tensor in others.items()}
+    starts = {}
     for path, item in contents(state).items():
         if not isinstance(item, Flat):
             if layout.mesh.rank == 0:
@@ -139,14 +149,16 @@ def _part(state: State, frozen: bool, others: dict[str, Tensor]) -> Part:
         for bucket in filter(layout.is_primary_copy, buckets):
             share = layout.share(bucket)
             for weight in bucket.weights:
-                (stored, span), key = item.held(weight, share), f"{path}/{weight.name}"
+                stored, span = item.held(weight, share)
                 if len(stored) and codec_of(stored) != NOTHING:
-                    tensors[key], starts[key] = _Values(stored, (span.stop - span.start,)), span.start
+                    key = f"{path}/{weight.name}"
+                    tensors[key] = _Values(stored, (span.stop - span.start,))
+                    starts[key] = span.start
     by_width = sorted(tensors.items(), key=lambda entry: -entry[1].dtype.itemsize)  # which keeps each one aligned
-    return Part(dict(by_width), starts, layout.mesh.cell)
+    return _Part(dict(by_width), starts, layout.mesh.cell)
 
 
-def _write(world: Group, root: Path, keep: int | None, body: dict[str, Any], part: Part) -> Path:
+def _write(world: Group, root: Path, keep: int | None, body: dict[str, Any], part: _Part) -> Path:
     with contextlib.ExitStack() as lock:
         with Vote(world, "fmpt.save"), folder.explained("save to", root):
             chosen = None
@@ -162,16 +174,13 @@ def _write(world: Group, root: Path, keep: int | None, body: dict[str, Any], par
     return Path(where)
 
 
-def _write_into(world: Group, target: Path, token: str, body: dict[str, Any], part: Part) -> None:
+def _write_into(world: Group, target: Path, token: str, body: dict[str, Any], part: _Part) -> None:
     file = target / f"fmpt-{token}-rank{world.rank:05d}.safetensors"
     try:
         with Vote(world, "fmpt.save"), folder.explained("save to", target):
             forms = {key: (values.dtype, values.shape) for key, values in part.tensors.items()}
             record = files.write(file, forms, map(_Values.read, part.tensors.values()))
-            record |= {
-                "starts": part.starts,
-                "cell": part.cell,
-            }
+            record |= {"starts": part.starts, "cell": part.cell}
     except Disconnected:
         raise  # rank 0 may yet commit, so this rank's file must stay
     except Exception:

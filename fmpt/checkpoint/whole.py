@@ -16,13 +16,14 @@ from fmpt.state import State, conformed, layout_of, require_state, template_of
 
 @uninterrupted
 def state_dict(state: State, frozen: bool = True, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
-    """Whole weights and buffers on the CPU, under the model's own names, each owning its memory.
+    """Give whole weights and buffers on the CPU, under the model's own names, each owning its memory.
 
     `frozen=False` gives only the weights that are trained. Buffers keep their dtype. Collective if the state is
     sharded or split; otherwise any one rank may call it.
     """
     layout = layout_of(require_state(state, "fmpt.state_dict"))
-    with Vote(layout.mesh.world if layout.is_spread else ALONE, "fmpt.state_dict") as vote:
+    group = layout.mesh.world if layout.is_spread else ALONE
+    with Vote(group, "fmpt.state_dict") as vote:
         state = conformed(state)
         require_flag("frozen", frozen)
         check_dtype(dtype)
@@ -34,19 +35,30 @@ def state_dict(state: State, frozen: bool = True, dtype: torch.dtype = torch.flo
         remedy = "To leave them alone, write model.load_state_dict(fmpt.state_dict(state, frozen=False), strict=False)."
         warn_if_rounded(state, names, dtype, remedy)
     found = FullTensors(state, dtype).read(names)
-    return {name: found[name] if template.first_names[name] == name else found[name].clone() for name in names}
+    for name in names:
+        if template.first_names[name] != name:  # tied to an earlier name
+            found[name] = found[name].clone()
+    return found
 
 
 def check_dtype(dtype: object) -> None:
+    """Raise unless `dtype` is a floating-point one."""
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise invalid("dtype", dtype, "a floating-point torch dtype, such as torch.bfloat16")
 
 
 def warn_if_rounded(state: State, names: Iterable[str], dtype: torch.dtype, remedy: str) -> None:
-    """A frozen weight is held once, in its compute dtype. Asking for that dtype is asking for the rounding."""
-    layout, template, rounded = layout_of(state), template_of(state), {}
+    """Warn of those among `names` that are frozen, and held with less precision than they came with.
+
+    A frozen weight is held once, in its compute dtype. Asking for that dtype is asking for the rounding.
+    """
+    layout = layout_of(state)
+    template = template_of(state)
+    rounded = {}
     came_quantized = {entry.name for entry in template.specs if entry.quantized}
-    for name in filter(layout.named.__contains__, names):
+    for name in names:
+        if name not in layout.named:
+            continue
         bucket = layout.buckets[layout.named[name].bucket]
         if bucket.trainable or name in came_quantized:
             continue
@@ -66,23 +78,26 @@ class FullTensors:
     """Reads whole tensors into host memory. Collective: all ranks read the same names in the same order."""
 
     def __init__(self, state: State, dtype: torch.dtype) -> None:
-        self.state, self.dtype, self.layout = state, dtype, layout_of(state)
+        self.state = state
+        self.dtype = dtype
+        self.layout = layout_of(state)
         self._first_names = template_of(state).first_names
-        self._last: dict[str, Tensor] = {}  # the bucket that was gathered last, in which the next read may go on
+        self._last: dict[str, Tensor] = {}  # the bucket that was all-gathered last, in which the next read may go on
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """Tied names share one tensor."""
+        """Give a copy of each weight or buffer in `names`. Tied names share one tensor."""
         first_names = {name: self._first_names[name] for name in names}
         found = {}
-        for name in sorted(dict.fromkeys(first_names.values()), key=self._place):
+        for name in sorted(dict.fromkeys(first_names.values()), key=self._index):
             if name in self.state.buffers:
                 found[name] = self.state.buffers[name].to(HOST, copy=True)
                 continue
-            whole = self._weight(name)
-            found[name] = whole.to(HOST, self.dtype if whole.is_floating_point() else whole.dtype, copy=True)
+            full = self._weight(name)
+            dtype = self.dtype if full.is_floating_point() else full.dtype
+            found[name] = full.to(HOST, dtype, copy=True)
         return {name: found[first] for name, first in first_names.items()}
 
-    def _place(self, name: str) -> int:
+    def _index(self, name: str) -> int:
         return self.layout.named[name].index if name in self.layout.named else 0
 
     def _weight(self, name: str) -> Tensor:
@@ -90,5 +105,5 @@ class FullTensors:
             bucket = self.layout.buckets[self.layout.named[name].bucket]
             source = self.state.master if bucket.trainable else self.state.params
             self._last = {}  # first, so that two are never held
-            self._last = {weight.name: whole for weight, whole in source.full_tensors(bucket)}
+            self._last = {weight.name: full for weight, full in source.full_tensors(bucket)}
         return self._last[name]
