@@ -11,7 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-_HEADERS, _SOURCES = (sorted(Path(__file__).parent.glob(pattern)) for pattern in ("*.h", "*.c"))
+_HEADERS = sorted(Path(__file__).parent.glob("*.h"))
+_SOURCES = sorted(Path(__file__).parent.glob("*.c"))
 # No fused multiply-add: ranks on different processors must round a replicated update alike.
 _FLAGS = ["-O3", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"]
 # On Linux the library shares torch's OpenMP threads. Elsewhere a second runtime would clash with torch's.
@@ -19,23 +20,25 @@ _THREADS = [["-fopenmp"], ["-fopenmp-simd"]] if sys.platform == "linux" else [["
 
 
 def vector_units() -> str:
-    """The processor's features, or "" where they cannot be read."""
-    try:
-        with open("/proc/cpuinfo") as lines:
-            return next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    except OSError:
-        return ""
+    """Read the processor's features, or give "" where they cannot be read."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith(("flags", "Features")):
+                return line
+    return ""
 
 
 def library() -> ctypes.CDLL:
-    """The loaded kernels. Raises `OSError` if they cannot be built.
+    """Load the kernels, building them if need be. Raises `OSError` if they cannot be built.
 
     The file's name is a hash of the source, the command and the processor's features, so machines that share a
     home folder never load each other's builds. Without known features the build is a portable one. The name
     ends in a hash of the file itself.
     """
     units = vector_units()
-    command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *(["-march=native"] if units else [])]
+    command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS]
+    if units:
+        command.append("-march=native")
     text = [file.read_bytes() for file in (*_HEADERS, *_SOURCES)]
     key = hashlib.sha256(repr((text, command, platform.machine(), units)).encode()).hexdigest()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fmpt")

@@ -9,7 +9,7 @@ from fmpt.ops.stored import BLOCK, Array, Codec, Encoded
 
 
 def dither(stored: Encoded, count: Tensor | None) -> Tensor:
-    """For each place in a block, where in 256ths of a step a value rounds up.
+    """Give, for each place in a block, where in 256ths of a step a value rounds up.
 
     Rounding to the nearest would lose every change that is under half a step, as those of Adam's second moment are.
     This threshold moves by the golden ratio in each update, so any run of updates meets all thresholds about equally.
@@ -18,8 +18,8 @@ def dither(stored: Encoded, count: Tensor | None) -> Tensor:
     lanes = torch.arange(BLOCK, dtype=torch.int32, device=stored.device)
     if count is None:
         return torch.full_like(lanes, 128)
-    turn = (count * 40503 & 0xFFFF).to(lanes)
-    return (turn + lanes * 49471 + stored.codec.number * 21845 & 0xFFFF) >> 8
+    phase = (count * 40503 & 0xFFFF).to(lanes)
+    return (phase + lanes * 49471 + stored.codec.number * 21845 & 0xFFFF) >> 8
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,20 @@ class Moment(Codec):
     squares: bool
 
     def arrays(self, size: int) -> tuple[Array, Array]:
-        return (size, torch.uint8 if self.squares else torch.int8), (size // BLOCK, torch.float32)
+        """Give a byte for each value, and a float for each block."""
+        dtype = torch.uint8 if self.squares else torch.int8
+        return (size, dtype), (size // BLOCK, torch.float32)
 
     def decode(self, stored: Encoded) -> Tensor:
-        codes, largest = stored.codes.view(-1, BLOCK).float(), stored.blocks.view(torch.int32)[:, None]
+        """Give the moments in fp32."""
+        codes = stored.codes.view(-1, BLOCK).float()
+        largest = stored.blocks.view(torch.int32)[:, None]
         below_the_top = codes.abs().clamp(min=1).view(torch.int32) - self._top
         sizes = ((below_the_top << self._roots) + largest).clamp(min=0).view(torch.float32)
         return (sizes * codes.sign()).view(-1)
 
     def encode(self, stored: Encoded, values: Tensor, count: Tensor | None) -> None:
+        """Write the codes, and each block's largest magnitude."""
         values = values.view(-1, BLOCK)
         sizes = (values.view(torch.int32) & 0x7FFFFFFF).clamp(max=0x7F7FFFFF)
         largest = sizes.amax(1, keepdim=True)
@@ -76,11 +81,13 @@ class Correction(Codec):
     exact: bool
 
     def arrays(self, size: int) -> tuple[Array, Array]:
+        """Give one or two bytes for each value, and for the longer code a word of 17th bits for each block."""
         if self.exact:
             return (size, torch.int16), (size // BLOCK, torch.int64)
         return (size, torch.int8), (0, torch.int64)
 
     def decode(self, stored: Encoded) -> Tensor:
+        """Give the masters, from the compute weights and their corrections."""
         assert stored.base is not None
         bits = stored.base.to(stored.device).view(torch.int16).int()
         offset = stored.codes.int()
@@ -93,6 +100,7 @@ class Correction(Codec):
         return (size | (bits >> 15 << 31)).view(torch.float32)
 
     def encode(self, stored: Encoded, values: Tensor, count: Tensor | None) -> None:
+        """Write both the compute weights and their corrections."""
         assert stored.base is not None
         place = _place_of(values, stored.base.dtype).view(-1, BLOCK)
         if not self.exact:
@@ -125,7 +133,8 @@ def _size_at(place: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.bfloat16:
         return place
     subnormal = (place.float() * 2.0**-40).view(torch.int32)
-    normal = (place + 4 >> 3) + (112 << 23) * (1 + (place >= 0x7C000000).int())
+    normal = (place + 4 >> 3) + (112 << 23)
+    normal = torch.where(place >= 0x7C000000, normal + (112 << 23), normal)  # infinity and NaN have the top exponent
     return torch.where(place < 0x04000000, subnormal, normal)
 
 

@@ -178,14 +178,16 @@ def softmax_kernel(
 
 
 def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
+    """Add `sources` into the fp32 `total`, or overwrite it if they are the `first`."""
     n = total.numel()
+    grid = (triton.cdiv(n, TILE),)
     for values in sources:
-        add_kernel[(triton.cdiv(n, TILE),)](total, values, n, values.numel() // n, first, TILE, **_OPTIONS)
+        add_kernel[grid](total, values, n, TERMS=values.numel() // n, FIRST=first, BLOCK=TILE, **_OPTIONS)
         first = False
 
 
 def pack(total: Tensor, starts: Sequence[int], sources: Sequence[Tensor], first: bool) -> None:
-    """One launch for any number of sources, which the kernel finds by a table of their addresses."""
+    """Add each of `sources` into `total` at its start, in one launch. The kernel finds them by a table of addresses."""
     rows = array.array("q")
     for start, values in zip(starts, sources, strict=True):
         rows.extend((values.data_ptr(), start, values.numel()))
@@ -194,18 +196,20 @@ def pack(total: Tensor, starts: Sequence[int], sources: Sequence[Tensor], first:
         total.zero_()
     table = to_device(torch.frombuffer(rows, dtype=torch.int64), total.device)
     grid = len(sources), triton.cdiv(max(lengths), TILE)
-    pack_kernel[grid](total, table, _DTYPES[sources[0].dtype], first, TILE, **_OPTIONS)
+    pack_kernel[grid](total, table, DTYPE=_DTYPES[sources[0].dtype], FIRST=first, BLOCK=TILE, **_OPTIONS)
 
 
 def squares(buffers: Sequence[Tensor]) -> Tensor:
+    """Give the sum of squares in fp64."""
     blocks = [triton.cdiv(len(values), TILE) for values in buffers]
     sums = buffers[0].new_empty(sum(blocks), dtype=torch.float64)
     for values, part in zip(buffers, sums.split(blocks), strict=True):
-        squares_kernel[(len(part),)](part, values, len(values), TILE, **_OPTIONS)
+        squares_kernel[(len(part),)](sums=part, values=values, n=len(values), BLOCK=TILE, **_OPTIONS)
     return sums.sum()
 
 
 def update(shard: Update, rule: Rule, coefficients: Coefficients) -> None:
+    """Apply the optimizer to one shard."""
     master, mean, square = _slots(shard.old)
     new_master, new_mean, new_square = _slots(shard.new)
     update_kernel[(len(shard.tiles),)](
@@ -245,9 +249,11 @@ def _slots(stored: Sequence[Stored]) -> list[_Slot]:
 
 
 def softmax(job: Softmax) -> None:
+    """Summarise each row of logits, or turn them into their gradient, or both."""
     rows, classes = job.logits.shape
     softmax_kernel[(rows,)](
-        job.logits, job.labels, job.summary, job.class_weights, job.pull, float(job.scale), float(job.cap or 1),
+        logits=job.logits, labels=job.labels, summary=job.summary, class_weights=job.class_weights, pull=job.pull,
+        scale=float(job.scale), cap=float(job.cap or 1),
         CLASSES=classes, CAPPED=job.cap is not None, WEIGHTED=job.class_weights is not None, SUMMARISE=job.summarise,
         PULL=job.pull is not None, BLOCK=min(triton.next_power_of_2(classes), TILE), **_OPTIONS,
     )  # fmt: skip

@@ -16,7 +16,7 @@ _WIDE_LOAD = 8  # elements; so many 16-bit values are the 16 bytes that a GPU lo
 
 
 def plain_memory(tensor: Tensor) -> Tensor:
-    """The same values as a kernel can read them, one after another from an aligned address.
+    """Give the same values as a kernel can read them, one after another from an aligned address.
 
     Whatever autograd or a user has made passes through here on its way to a kernel. It copies only if it must.
     """
@@ -39,7 +39,7 @@ class Rule(IntEnum):
 
 
 class Settings(NamedTuple):
-    """One weight's, for a `Rule`. Momentum is `beta1`."""
+    """One weight's hyperparameters, for a `Rule`. Momentum is `beta1`."""
 
     lr_scale: float = 1.0
     decay: float = 0.0
@@ -49,8 +49,11 @@ class Settings(NamedTuple):
     nesterov: bool = False
 
     def row(self) -> list[float]:
-        """With the betas' logarithms, which are slow to take in fp64 on a GPU."""
-        return [*map(float, self), *(math.log(beta) if beta else -1e30 for beta in (self.beta1, self.beta2))]
+        """Give the row that a kernel reads. It ends in the betas' logarithms, which are slow in fp64 on a GPU."""
+        row = [float(setting) for setting in self]
+        for beta in (self.beta1, self.beta2):
+            row.append(math.log(beta) if beta else -1e30)
+        return row
 
 
 class Coefficients(NamedTuple):
@@ -75,6 +78,7 @@ class Update(NamedTuple):
 
     @property
     def in_place(self) -> bool:
+        """Whether the update overwrites the old buffers."""
         return self.old[0] is self.new[0]
 
 

@@ -18,12 +18,14 @@ class Proven:
     """Has the functions of `reference`. Each launches on `device`, whichever is the thread's current one."""
 
     def __init__(self, fused: ModuleType, device: torch.device) -> None:
-        self.fused, self.device = fused, device
+        self.fused = fused
+        self.device = device
         self.__name__ = fused.__name__
         self.chosen: dict[Variant, ModuleType] = {}
         self._told: set[str] = set()
 
     def add(self, total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
+        """Add `sources` into the fp32 `total`, or overwrite it if they are the `first`."""
         if not total.numel():
             return
         with torch.cuda.device(self.device):
@@ -32,19 +34,25 @@ class Proven:
                 first = False
 
     def pack(self, total: Tensor, starts: Sequence[int], sources: Sequence[Tensor], first: bool) -> None:
+        """Add each of `sources` into `total` at its start."""
         with torch.cuda.device(self.device):
             self._for(variants.PackKernel(total.dtype, sources[0].dtype, first)).pack(total, starts, sources, first)
 
     def squares(self, buffers: Sequence[Tensor]) -> Tensor:
+        """Give the sum of squares in fp64."""
         with torch.cuda.device(self.device):
             chosen = {self._for(variants.SquaresKernel.of(values)) for values in buffers}
-            return (reference if reference in chosen else self.fused).squares(buffers)
+            if reference in chosen:
+                return reference.squares(buffers)
+            return self.fused.squares(buffers)
 
     def update(self, shard: Update, rule: Rule, coefficients: Coefficients) -> None:
+        """Apply the optimizer to one shard."""
         with torch.cuda.device(self.device):
             self._for(variants.UpdateKernel.of(shard, rule)).update(shard, rule, coefficients)
 
     def softmax(self, job: Softmax) -> None:
+        """Summarise each row of logits, or turn them into their gradient, or both."""
         with torch.cuda.device(self.device):
             self._for(variants.SoftmaxKernel.of(job)).softmax(job)
 
@@ -73,7 +81,8 @@ class Proven:
         except Exception as error:  # what Triton raises depends on which of its tools is missing
             return f"raised {type(error).__name__}: {str(error).strip().rstrip('.')[-500:]}"
         for ours, (theirs, tolerance) in zip(found, wanted, strict=True):
-            got, want = decoded(ours).double(), decoded(theirs).double()
+            got = decoded(ours).double()
+            want = decoded(theirs).double()
             if not (got - want).abs().max() <= tolerance * want.abs().max():
                 return "disagrees with plain PyTorch on a small input"
         return None

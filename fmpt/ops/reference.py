@@ -20,7 +20,10 @@ def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
     """
     for values in sources:
         for term in values.view(-1).split(len(total)):
-            (total.copy_ if first else total.add_)(term)
+            if first:
+                total.copy_(term)
+            else:
+                total.add_(term)
             first = False
 
 
@@ -29,29 +32,37 @@ def pack(total: Tensor, starts: Sequence[int], sources: Sequence[Tensor], first:
 
     `total` is fp32, or for first values it may have their own dtype.
     """
-    slots = [total[start : start + values.numel()] for start, values in zip(starts, sources, strict=True)]
+    targets = [total[start : start + values.numel()] for start, values in zip(starts, sources, strict=True)]
+    flat = [values.view(-1) for values in sources]
     if first:
         total.zero_()
-    write = foreach_copy if first else foreach_add
-    write(slots, [values.view(-1) for values in sources])
+        foreach_copy(targets, flat)
+    else:
+        foreach_add(targets, flat)
 
 
 def squares(buffers: Sequence[Tensor]) -> Tensor:
-    """The sum of squares in fp64, which is finite exactly when every value is."""
-    return torch.stack([block.double().square().sum() for values in buffers for block in values.split(_BLOCK)]).sum()
+    """Give the sum of squares in fp64, which is finite exactly when every value is."""
+    sums = []
+    for values in buffers:
+        for block in values.split(_BLOCK):
+            sums.append(block.double().square().sum())
+    return torch.stack(sums).sum()
 
 
 def update(shard: Update, rule: Rule, coefficients: Coefficients) -> None:
     """Apply the factor and the optimizer, and write master, moments and compute weights."""
-    old_master, master, *moments = shard.old[0], *shard.new
+    old_master = shard.old[0]
+    master, *moments = shard.new
     for old, new in zip(shard.old, shard.new, strict=True):
         map_arrays(Tensor.copy_, new, old)
     if isinstance(master, Encoded):
         master = replace(master, base=shard.params.copy_(old_master.base))  # type: ignore[union-attr, arg-type]
-    coefficients = Coefficients(*(column.cpu() for column in coefficients))
+    coefficients = Coefficients._make(column.cpu() for column in coefficients)
     spans: dict[int, slice] = {}
     for start, length, weight in shard.tiles.tolist():
-        spans[weight] = slice(spans[weight].start if weight in spans else start, start + length)
+        first = spans[weight].start if weight in spans else start
+        spans[weight] = slice(first, start + length)
     for weight, span in spans.items():
         if coefficients.live[weight]:
             slots = [slot[span] for slot in (master, *moments)]
@@ -66,7 +77,8 @@ def update(shard: Update, rule: Rule, coefficients: Coefficients) -> None:
 def _update_weight(values: list[Tensor], grad: Tensor, rule: Rule, coefficients: Coefficients, at: int) -> None:
     master, *moments = values
     lr_scale, decay, beta1, beta2, eps, nesterov, _, _ = coefficients.settings[at].tolist()
-    lr, count = float(coefficients.lr) * lr_scale, int(coefficients.updates[at])
+    lr = float(coefficients.lr) * lr_scale
+    count = int(coefficients.updates[at])
     if rule in (Rule.ADAMW, Rule.LION):
         master.mul_(1 - lr * decay)
     else:
@@ -88,7 +100,8 @@ def _update_weight(values: list[Tensor], grad: Tensor, rule: Rule, coefficients:
 
 def softmax(job: Softmax) -> None:
     """Summarise each row of logits, or turn them into their gradient, or both."""
-    z, slope = job.logits.float() * job.scale, torch.full((), job.scale, device=job.logits.device)
+    z = job.logits.float() * job.scale
+    slope = torch.full((), job.scale, device=job.logits.device)
     if job.cap is not None:
         slope = slope * job.cap * (1 - z.tanh().square())
         z = job.cap * z.tanh()

@@ -25,10 +25,12 @@ class Codec(ABC):
     number: int  # by which the kernels know it, if they do
 
     @abstractmethod
-    def arrays(self, size: int) -> tuple[Array, Array]: ...
+    def arrays(self, size: int) -> tuple[Array, Array]:
+        """Give the length and the dtype of the codes and of the blocks, for `size` values."""
 
     @abstractmethod
-    def decode(self, stored: "Encoded") -> Tensor: ...
+    def decode(self, stored: "Encoded") -> Tensor:
+        """Give the values, flat and in fp32."""
 
     @abstractmethod
     def encode(self, stored: "Encoded", values: Tensor, count: Tensor | None) -> None:
@@ -42,13 +44,15 @@ class _Nothing(Codec):
     name = "nothing"
 
     def arrays(self, size: int) -> tuple[Array, Array]:
+        """Take no memory."""
         return (0, torch.uint8), (0, torch.uint8)
 
     def decode(self, stored: "Encoded") -> Tensor:
+        """Give zeros."""
         return torch.zeros(stored.size, device=stored.device)
 
     def encode(self, stored: "Encoded", values: Tensor, count: Tensor | None) -> None:
-        pass
+        """Drop the values."""
 
 
 NOTHING = _Nothing()
@@ -56,6 +60,8 @@ NOTHING = _Nothing()
 
 @dataclass(frozen=True, eq=False)
 class Encoded:
+    """A flat buffer of `size` values, as a codec holds them."""
+
     codec: Codec
     size: int
     codes: Tensor
@@ -66,8 +72,9 @@ class Encoded:
         return self.size
 
     def __getitem__(self, span: slice) -> "Encoded":
-        """A view of the blocks that `span` touches. It starts at the start of one."""
-        start, stop = span.start, -(-span.stop // BLOCK) * BLOCK
+        """Give a view of the blocks that `span` touches. It starts at the start of one."""
+        start = span.start
+        stop = -(-span.stop // BLOCK) * BLOCK
 
         def part(array: Tensor) -> Tensor:
             return array[start * len(array) // self.size : stop * len(array) // self.size]
@@ -77,6 +84,7 @@ class Encoded:
 
     @property
     def device(self) -> torch.device:
+        """The device of the codes."""
         return self.codes.device
 
 
@@ -84,7 +92,7 @@ Stored = Tensor | Encoded
 
 
 class BufferSpec(NamedTuple):
-    """Of a flat buffer. `dtype` is that of its values when they are read."""
+    """What it takes to make a flat buffer. `dtype` is that of its values when they are read."""
 
     size: int
     dtype: torch.dtype
@@ -93,36 +101,43 @@ class BufferSpec(NamedTuple):
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        return ((self.size, self.dtype),) if self.codec is None else self.codec.arrays(self.size)
+        """The length and the dtype of each tensor that holds it."""
+        if self.codec is None:
+            return ((self.size, self.dtype),)
+        return self.codec.arrays(self.size)
 
     @property
     def nbytes(self) -> int:
+        """The memory that it takes."""
         return sum(length * dtype.itemsize for length, dtype in self.arrays)
 
     def make(self, allocate: Allocate) -> Any:
+        """Make the buffer, out of tensors that `allocate` gives."""
         if self.codec is None:
             return allocate(self.size, self.dtype, self.device)
-        codes, blocks = (allocate(*array, self.device) for array in self.arrays)
+        codes, blocks = (allocate(length, dtype, self.device) for length, dtype in self.arrays)
         return Encoded(self.codec, self.size, codes, blocks)
 
 
 def form_of(stored: Stored) -> BufferSpec:
+    """Give the spec of a buffer, from which to make another like it."""
     if isinstance(stored, Tensor):
         return BufferSpec(len(stored), stored.dtype, stored.device)
     return BufferSpec(stored.size, torch.float32, stored.device, stored.codec)
 
 
 def codec_of(stored: Stored) -> Codec | None:
+    """Give a buffer's codec, or None for a plain tensor."""
     return stored.codec if type(stored) is Encoded else None
 
 
 def arrays_of(stored: Stored) -> tuple[Tensor, ...]:
-    """The memory that is its own."""
+    """Give the tensors that are a buffer's own memory."""
     return (stored,) if isinstance(stored, Tensor) else (stored.codes, stored.blocks)
 
 
 def map_arrays(function: Callable[..., Tensor], first: Stored, *others: Stored) -> Stored:
-    """For a function that only copies or chooses. All are stored alike."""
+    """Apply a function that only copies or chooses to the arrays of some buffers, which are all stored alike."""
     arrays = list(map(function, *map(arrays_of, (first, *others))))
     if isinstance(first, Tensor):
         return arrays[0]
@@ -130,7 +145,7 @@ def map_arrays(function: Callable[..., Tensor], first: Stored, *others: Stored) 
 
 
 def copied(stored: Stored, device: torch.device) -> Stored:
-    """A copy that depends on no other memory."""
+    """Give a copy that depends on no other memory."""
     copy = map_arrays(lambda array: array.to(device, copy=True), stored)
     if isinstance(copy, Encoded) and copy.base is not None:
         return replace(copy, base=copy.base.to(device, copy=True))
@@ -138,7 +153,7 @@ def copied(stored: Stored, device: torch.device) -> Stored:
 
 
 def decoded(stored: Stored) -> Tensor:
-    """A plain tensor is its own result."""
+    """Give a buffer's values. A plain tensor is its own result."""
     if isinstance(stored, Tensor):
         return stored
     values = torch.empty(stored.size, dtype=torch.float32, device=stored.device)

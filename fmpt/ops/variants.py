@@ -17,17 +17,23 @@ _EXACT, _FP32_ARITHMETIC, _FAST_EXP, _24_BITS, _8_BITS = 0.0, 1e-5, 1e-4, 1e-4, 
 
 
 class Result(NamedTuple):
+    """What a kernel wrote, and how far from the reference's it may be."""
+
     values: Stored
     tolerance: float  # as a share of the largest value
 
 
 class Variant(Protocol):
+    """All that decides which binary a launch takes."""
+
     def try_out(self, kernels: Any, put: Put) -> list[Result]:
         """Run this variant of `kernels` on a small input, which is the same every time."""
 
 
 @dataclass(frozen=True)
 class AddKernel:
+    """A variant of `add`."""
+
     dtype: torch.dtype
     terms: int
     first: bool
@@ -35,10 +41,12 @@ class AddKernel:
 
     @classmethod
     def of(cls, total: Tensor, values: Tensor, first: bool) -> "AddKernel":
+        """Give the variant that these operands need."""
         return cls(values.dtype, values.numel() // total.numel(), first, _is_ragged(total))
 
     def try_out(self, kernels: Any, put: Put) -> list[Result]:
-        size = TILE + BLOCK + self.ragged
+        """Add into more than one tile."""
+        size = _size(self.ragged)
         total = put(_noise(1, size))
         kernels.add(total, [put(_noise(2, self.terms * size).to(self.dtype))], self.first)
         return [Result(total, _FP32_ARITHMETIC)]
@@ -46,11 +54,14 @@ class AddKernel:
 
 @dataclass(frozen=True)
 class PackKernel:
+    """A variant of `pack`."""
+
     total: torch.dtype
     sources: torch.dtype
     first: bool
 
     def try_out(self, kernels: Any, put: Put) -> list[Result]:
+        """Pack a short source, and one of more than a tile."""
         total = put(_noise(1, TILE + 3 * BLOCK).to(self.total))
         sources = [put(_noise(2, size).to(self.sources)) for size in (3, TILE + 5)]
         kernels.pack(total, [0, BLOCK], sources, self.first)
@@ -59,20 +70,26 @@ class PackKernel:
 
 @dataclass(frozen=True)
 class SquaresKernel:
+    """A variant of `squares`."""
+
     dtype: torch.dtype
     ragged: bool
 
     @classmethod
     def of(cls, values: Tensor) -> "SquaresKernel":
+        """Give the variant that these operands need."""
         return cls(values.dtype, _is_ragged(values))
 
     def try_out(self, kernels: Any, put: Put) -> list[Result]:
-        values = put(_noise(1, TILE + BLOCK + self.ragged).to(self.dtype))
+        """Sum over more than one tile."""
+        values = put(_noise(1, _size(self.ragged)).to(self.dtype))
         return [Result(kernels.squares([values]), _FP32_ARITHMETIC)]
 
 
 @dataclass(frozen=True)
 class UpdateKernel:
+    """A variant of `update`."""
+
     rule: Rule
     grad: torch.dtype
     params: torch.dtype | None
@@ -81,11 +98,12 @@ class UpdateKernel:
 
     @classmethod
     def of(cls, shard: Update, rule: Rule) -> "UpdateKernel":
+        """Give the variant that these operands need."""
         params = None if shard.params is None else shard.params.dtype
         return cls(rule, shard.grad.dtype, params, tuple(map(codec_of, shard.old)), shard.in_place)
 
     def try_out(self, kernels: Any, put: Put) -> list[Result]:
-        """Two weights, of which the second is not live."""
+        """Update two weights, of which the second is not live."""
         tiles = torch.tensor([[0, 2 * BLOCK, 0], [2 * BLOCK, BLOCK, 1]], device=_HOST)
         grad = _noise(0, 3 * BLOCK).to(self.grad)
         old = new = self._slots(1, put)
@@ -118,6 +136,8 @@ class UpdateKernel:
 
 @dataclass(frozen=True)
 class SoftmaxKernel:
+    """A variant of `softmax`."""
+
     dtype: torch.dtype
     classes: int
     capped: bool
@@ -127,10 +147,13 @@ class SoftmaxKernel:
 
     @classmethod
     def of(cls, job: Softmax) -> "SoftmaxKernel":
-        capped, weighted = job.cap is not None, job.class_weights is not None
+        """Give the variant that these operands need."""
+        capped = job.cap is not None
+        weighted = job.class_weights is not None
         return cls(job.logits.dtype, job.logits.shape[1], capped, weighted, job.summarise, job.pull is not None)
 
     def try_out(self, kernels: Any, put: Put) -> list[Result]:
+        """Run on two rows."""
         job = Softmax(
             logits=put(_noise(1, 2, self.classes).to(self.dtype)),
             labels=put(torch.tensor([self.classes - 1, self.classes // 2], device=_HOST)),
@@ -155,6 +178,10 @@ def placed(stored: Stored, put: Put) -> Stored:
 
 def _is_ragged(values: Tensor) -> bool:
     return values.numel() % 16 != 0
+
+
+def _size(ragged: bool) -> int:
+    return TILE + BLOCK + 1 if ragged else TILE + BLOCK
 
 
 def _noise(seed: int, *shape: int) -> Tensor:
