@@ -150,8 +150,8 @@ class Reader:
             self.position = self.position._replace(batch=0)
             return
         warnings.warn(
-            f"The resumed run reads other data: pass {position.epoch} does not start with the batch that it started with "
-            "before. Unless the data was changed, give the loader's order and its augmentation a generator or a "
+            f"The resumed run reads other data: pass {position.epoch} does not start with the batch that it started "
+            "with before. Unless the data was changed, give the loader's order and its augmentation a generator or a "
             "set_epoch method, or give the loader state_dict and load_state_dict.",
             stacklevel=2,
         )

@@ -26,7 +26,7 @@ class Progress:
 
 
 def worth_saving_frozen(state: State) -> bool:
-    """Tell whether to save frozen weights. Not in a run that trains an adapter or a head: they are most of the model."""
+    """Tell whether to save frozen weights. Not if they are most of the model, as when training an adapter or a head."""
     layout = layout_of(state)
     trained = sum(weight.size.numel() for weight in layout.trained)
     total = sum(weight.size.numel() for weight in layout.weights)
