@@ -180,7 +180,7 @@ def softmax_kernel(
 def add(total: Tensor, sources: Sequence[Tensor], first: bool) -> None:
     """Add `sources` into the fp32 `total`, or overwrite it if they are the `first`."""
     n = total.numel()
-    grid = (triton.cdiv(n, TILE),)
+    grid = (_tile_count(n),)
     for values in sources:
         add_kernel[grid](total, values, n, TERMS=values.numel() // n, FIRST=first, BLOCK=TILE, **_OPTIONS)
         first = False
@@ -195,13 +195,13 @@ def pack(total: Tensor, starts: Sequence[int], sources: Sequence[Tensor], first:
     if first and sum(lengths) < total.numel():
         total.zero_()
     table = to_device(torch.frombuffer(rows, dtype=torch.int64), total.device)
-    grid = len(sources), triton.cdiv(max(lengths), TILE)
+    grid = len(sources), _tile_count(max(lengths))
     pack_kernel[grid](total, table, DTYPE=_DTYPES[sources[0].dtype], FIRST=first, BLOCK=TILE, **_OPTIONS)
 
 
 def squares(buffers: Sequence[Tensor]) -> Tensor:
     """Give the sum of squares in fp64."""
-    blocks = [triton.cdiv(len(values), TILE) for values in buffers]
+    blocks = [_tile_count(len(values)) for values in buffers]
     sums = buffers[0].new_empty(sum(blocks), dtype=torch.float64)
     for values, part in zip(buffers, sums.split(blocks), strict=True):
         squares_kernel[(len(part),)](sums=part, values=values, n=len(values), BLOCK=TILE, **_OPTIONS)
@@ -251,9 +251,15 @@ def _slots(stored: Sequence[Stored]) -> list[_Slot]:
 def softmax(job: Softmax) -> None:
     """Summarise each row of logits, or turn them into their gradient, or both."""
     rows, classes = job.logits.shape
+    next_power_of_2 = 1 << (classes - 1).bit_length()
     softmax_kernel[(rows,)](
         logits=job.logits, labels=job.labels, summary=job.summary, class_weights=job.class_weights, pull=job.pull,
         scale=float(job.scale), cap=float(job.cap or 1),
         CLASSES=classes, CAPPED=job.cap is not None, WEIGHTED=job.class_weights is not None, SUMMARISE=job.summarise,
-        PULL=job.pull is not None, BLOCK=min(triton.next_power_of_2(classes), TILE), **_OPTIONS,
+        PULL=job.pull is not None, BLOCK=min(next_power_of_2, TILE), **_OPTIONS,
     )  # fmt: skip
+
+
+def _tile_count(size: int) -> int:
+    """Triton's own helpers, such as `triton.cdiv`, add microseconds to each launch."""
+    return -(-size // TILE)

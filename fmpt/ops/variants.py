@@ -13,7 +13,13 @@ from fmpt.ops.stored import BLOCK, BufferSpec, Codec, Encoded, Stored, codec_of,
 
 Put = Callable[[Tensor], Tensor]  # gives a host tensor on the device of the kernels that are being tried
 _HOST = torch.device("cpu")
-_EXACT, _FP32_ARITHMETIC, _FAST_EXP, _24_BITS, _8_BITS = 0.0, 1e-5, 1e-4, 1e-4, 4e-2
+
+# Tolerances
+_EXACT = 0.0
+_FP32_ARITHMETIC = 1e-5
+_FAST_EXP = 1e-4
+_24_BITS = 1e-4
+_8_BITS = 4e-2
 
 
 class Result(NamedTuple):
