@@ -4,18 +4,21 @@ from enum import IntEnum
 
 
 class Depth(IntEnum):
-    """How the built-in transforms nest, the least outermost. A user's transform has depth 0, and so is inside all."""
+    """How the built-in transforms nest, the least outermost. A user's transform has depth 0, and so is inside all.
 
-    AMP = -90  # sets the dtype that the layouts inside it go by
+    Depth orders only hooks of the same name. A comment marks each place where one built-in relies on that order.
+    """
+
+    AMP = -90
     QUANTIZE = -85
-    TENSOR_PARALLEL = -80  # takes its ranks first, so that they are neighbours
-    PIPELINE = -75
-    ZERO_SHARD = -70  # shards over the ranks that those two leave
+    TENSOR_PARALLEL = -80
+    PIPELINE = -75  # binds before ZeRO, which would all-gather the parameters of every stage
+    ZERO_SHARD = -70  # `within` divides the data ranks that the two above leave
     ACCUMULATE = -60
     UNPAD = -55
     CLIP = -50
     COMPACT = -45
     OFFLOAD = -40
     FUSE = -35  # keeps the output layer out of the next two
-    REMAT = -30  # recomputes the compiled block
+    REMAT = -30  # recomputes the compiled block, and chooses the blocks before compile looks for some
     COMPILE = -20

@@ -15,6 +15,9 @@ def accumulate(n: int) -> Transform:
     require_count("accum", n, most=_MOST)
 
     def split(inner: Split, batch: Any) -> list[Any]:
-        return [piece for part in cut(batch, n, range(n)) for piece in inner(part)]
+        microbatches = []
+        for part in cut(batch, n, range(n)):
+            microbatches += inner(part)
+        return microbatches
 
     return Transform("accumulate", settings={"n": n}, depth=Depth.ACCUMULATE, split=split)

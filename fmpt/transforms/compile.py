@@ -60,32 +60,25 @@ def _block(inner: RunBlock, block: Block, args: tuple, kwargs: dict) -> Any:
 
 @functools.cache
 def _compiled(reseeds: bool) -> Any:
-    """The compiler's own random numbers are seeded once a graph, so a block that reseeds draws with torch's kernels."""
-    options: dict[str, Any] = {"fallback_random": True} if reseeds else {}
+    """Compile a function that calls a block's forward.
+
+    The compiler's own random numbers are seeded once a graph, so a block that reseeds draws with torch's kernels.
+    """
+    options: dict[str, Any] = {}
+    if reseeds:
+        options["fallback_random"] = True
     return torch.compile(lambda forward, /, *args, **kwargs: forward(*args, **kwargs), options=options)
-
-
-@keeps_none
-class _Dense(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
-        if not isinstance(weight, LazyTensor):
-            return weight.data
-        return (weight.values_for_a_kernel() if weight.source.is_resident else weight.values()).data
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
 
 
 @contextlib.contextmanager
 def compilable(name: str, block: nn.Module, reseeds: bool) -> Iterator[None]:
+    """Give a block plain tensors for parameters, and keep the layers that cannot be traced out of the graph."""
     dense = _DenseWeights()
     traced = _traced_layers(block, with_pairs=not reseeds or compiler_keeps_random_order())
     with contextlib.ExitStack() as stack:
         for prefix, layer in block.named_modules(prefix=name):
-            slots, attributes = _replacements(prefix, layer, dense, layer in traced, reseeds)
-            stack.enter_context(patched(own_parameters(layer), slots))
+            parameters, attributes = _replacements(prefix, layer, dense, layer in traced, reseeds)
+            stack.enter_context(patched(own_parameters(layer), parameters))
             stack.enter_context(patched(vars(layer), attributes))
             if layer in traced:
                 if "forward" not in vars(layer):  # else it has its pair's
@@ -102,13 +95,17 @@ def compilable(name: str, block: nn.Module, reseeds: bool) -> Iterator[None]:
 
 
 class _DenseWeights:
-    """What autograd saves of a lazy weight is a note to fetch it again, so it is still freed after forward."""
+    """The plain tensors of one call of a block.
+
+    What autograd saves of a lazy weight is a note to fetch it again, so it is still freed after forward.
+    """
 
     def __init__(self) -> None:
         self.lazy: dict[int, LazyTensor] = {}  # by the id of the storage of the bucket that a weight was found in
         self._made: list[tuple[str, Tensor, int]] = []
 
     def of(self, name: str, weight: Tensor) -> Tensor:
+        """Give a parameter as a plain tensor, which must not be changed in place."""
         values = _Dense.apply(weight)
         if type(weight) is LazyTensor and not weight.source.is_resident:
             self.lazy[id(values.untyped_storage())] = weight
@@ -116,79 +113,116 @@ class _DenseWeights:
         return values
 
     def pack(self, tensor: Tensor) -> Any:
-        weight = self.lazy.get(id(tensor.untyped_storage())) if type(tensor) is Tensor else None
+        """Give what autograd keeps of a tensor: for a view of a lazy weight, only where to find it."""
+        weight = None
+        if type(tensor) is Tensor:
+            weight = self.lazy.get(id(tensor.untyped_storage()))
         if weight is None or weight.dtype != tensor.dtype:
             return tensor.detach()
-        return weight, (tensor.shape, tensor.stride(), tensor.storage_offset())
+        return weight, tensor.shape, tensor.stride(), tensor.storage_offset()
 
     @staticmethod
     def unpack(saved: Any) -> Tensor:
+        """Give back the tensor that `pack` was given."""
         if isinstance(saved, Tensor):
             return saved
-        weight, geometry = saved
-        return weight.source.whole().as_strided(*geometry)
+        weight, shape, stride, offset = saved
+        return weight.source.whole().as_strided(shape, stride, offset)
 
     def refuse_changes(self) -> None:
-        """Also lets go of the weights, since autograd keeps this object for as long as it keeps `pack`."""
-        made, self._made = self._made, []
+        """Raise if the block has changed a parameter in place.
+
+        This also lets go of the weights, since autograd keeps this object for as long as it keeps `pack`.
+        """
+        made = self._made
+        self._made = []
         for name, values, before in made:
             if version(values) != before:
                 raise changed_in_place(name)
 
 
+@keeps_none
+class _Dense(torch.autograd.Function):
+    """Gives a parameter's values as a plain tensor, and passes their gradient back."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        if not isinstance(weight, LazyTensor):
+            return weight.data
+        if weight.source.is_resident:
+            return weight.values_for_a_kernel().data
+        return weight.values().data
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
 def _replacements(
     prefix: str, layer: nn.Module, dense: _DenseWeights, is_traced: bool, reseeds: bool
 ) -> tuple[dict, dict]:
-    """What takes the place of a layer's parameters, and of its attributes."""
-    slots: dict[str, Any] = {}
+    """Give what takes the place of a layer's parameters, and of its attributes."""
+    parameters: dict[str, Any] = {}
     attributes: dict[str, Any] = {}
     parts: dict[str, Any] = dict.fromkeys(own_parameters(layer))
     for key, weight in own_parameters(layer).items():
         if type(weight) in (nn.Parameter, LazyTensor):
-            slots[key] = dense.of(f"{prefix}.{key}", weight)
+            parameters[key] = dense.of(f"{prefix}.{key}", weight)
         elif isinstance(weight, SplitWeight):
-            slots[key], attributes[key] = None, weight  # the compiler's scan of parameters would break on it
+            parameters[key] = None  # the compiler's scan of parameters would break on it
+            attributes[key] = weight
             if is_traced:
                 own = dense.of(f"{prefix}.{key}", weight.local())
                 parts[key] = TracedPart(own, weight.cuts, weight.grid.mesh, reseeds)
     if is_traced:
         attributes["traced_parts"] = parts
-    return slots, attributes
+    return parameters, attributes
 
 
 def _traced_layers(block: nn.Module, with_pairs: bool) -> set[nn.Module]:
-    """The split layers that the compiler can take. It runs the others between its graphs."""
+    """Find the split layers that the compiler can take. It runs the others between its graphs."""
     found = set()
     for layer in block.modules():
         if layer is block or not isinstance(own_parameters(layer).get("weight"), SplitWeight):
             continue
-        if only_multiplies(layer) and (
-            "forward" not in vars(layer) or (with_pairs and has_only_a_pairs_forward(layer))
-        ):
+        if not only_multiplies(layer):
+            continue
+        if "forward" not in vars(layer) or (with_pairs and has_only_a_pairs_forward(layer)):
             found.add(layer)
     return found
 
 
 def drops_out_in_a_pair(block: nn.Module) -> bool:
-    """Such a block changes its random stream on the way, so that each rank's heads get their own masks."""
+    """Tell whether a block has dropout between a column layer and its row layer.
+
+    Such a block changes its random stream on the way, so that each rank's heads get their own masks.
+    """
     return any(is_in_a_pair(module) and _drops_out(module) for module in block.modules())
 
 
 def _drops_out(module: nn.Module) -> bool:
-    rates = [rate for key, rate in vars(module).items() if "drop" in key and isinstance(rate, float)]
-    rates += [child.p for child in module.children() if isinstance(child, nn.Dropout)]
-    return module.training and any(rates)
+    if not module.training:
+        return False
+    for key, rate in vars(module).items():
+        if "drop" in key and isinstance(rate, float) and rate:
+            return True
+    return any(isinstance(child, nn.Dropout) and child.p for child in module.children())
 
 
 def switches_autocast(module: nn.Module) -> bool:
-    """Such a module stays outside the graph, where its 16-bit weights are widened."""
+    """Tell whether a module's forward turns autocast on or off.
+
+    Such a module stays outside the graph, where its 16-bit weights are cast to fp32.
+    """
     return any_autocast_is_on() and _names_autocast(type(module).forward)
 
 
 @functools.lru_cache(1024)
 def _names_autocast(forward: Any) -> bool:
     code = getattr(forward, "__code__", None)
-    names = (*code.co_names, *code.co_freevars) if code else ()
+    if not code:
+        return False
+    names = (*code.co_names, *code.co_freevars)
     return any(name in ("autocast", "maybe_autocast", "autocast_instance") for name in names)
 
 
@@ -199,7 +233,10 @@ def _outside_the_graph() -> Any:
 
 @contextlib.contextmanager
 def _with_forward_in_its_class(layer: Any) -> Iterator[None]:
-    """The compiler knows a module's own `forward` by its identity, and so would compile each block apart."""
+    """Have a layer's class call the forward that was set on the layer.
+
+    The compiler knows a module's own `forward` by its identity, and so would compile each block apart.
+    """
     kind: Any = type(layer)
     attributes = vars(layer)
     attributes["own_forward"] = attributes.pop("forward")

@@ -32,12 +32,12 @@ def quantize(kind: str = "nf4") -> Transform:
 
 
 def _linear_weights(index: ModelIndex) -> list[str]:
-    spared: set[nn.Module] = set()
+    excluded: set[nn.Module] = set()
     for root in [*layers.output_layers(index.modules.values()), *adapters.own_modules(index.modules.values())]:
-        spared.update(root.modules())
+        excluded.update(root.modules())
     found = []
     for name, module in index.modules.items():
-        if is_layer(module) and not isinstance(module, nn.Embedding) and module not in spared:
+        if is_layer(module) and not isinstance(module, nn.Embedding) and module not in excluded:
             found.append(dotted(name, "weight"))
     return found
 

@@ -34,33 +34,43 @@ def remat(blocks: Blocks = None) -> Transform:
     require_blocks(blocks)
 
     def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
-        found = find_blocks(index, blocks) if index else ()
+        found: tuple[str, ...] = ()
+        if index:
+            found = find_blocks(index, blocks)
         if index and not found:
             warnings.warn(
                 "remat found no repeated blocks, so it saves nothing. Name them: fmpt.remat(blocks=...).", stacklevel=2
             )
         return inner(index, replace(policy, blocks=found))
 
-    def block(inner: RunBlock, block: Block, args: tuple, kwargs: dict) -> Any:
-        if not torch.is_grad_enabled():
-            return inner(block, args, kwargs)
-        first, before, before_the_block = [(args, kwargs)], _snapshot((args, kwargs), {}), BlockSnapshot(block.module)
+    settings = {}
+    if blocks is not None:
+        settings["blocks"] = blocks
+    return Transform("remat", settings=settings, depth=Depth.REMAT, layout=layout, block=_block)
 
-        def run(*tensors: Tensor) -> Any:
-            if first:
-                return inner(block, *first.pop())
-            with before_the_block.revisited():
-                return inner(block, *_snapshot(before, {}))
 
-        # Passing the tensors tells checkpoint which device's random numbers to replay.
-        return checkpoint(run, *[x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)], use_reentrant=False)
+def _block(inner: RunBlock, block: Block, args: tuple, kwargs: dict) -> Any:
+    if not torch.is_grad_enabled():
+        return inner(block, args, kwargs)
+    unused = [(args, kwargs)]  # the first run takes these out, so that autograd does not keep what it adds to them
+    saved_arguments = _snapshot((args, kwargs), {})
+    saved_block = BlockSnapshot(block.module)
 
-    settings = {} if blocks is None else {"blocks": blocks}
-    return Transform("remat", settings=settings, depth=Depth.REMAT, layout=layout, block=block)
+    def run(*tensors: Tensor) -> Any:
+        if unused:
+            own_args, own_kwargs = unused.pop()
+            return inner(block, own_args, own_kwargs)
+        with saved_block.revisited():
+            own_args, own_kwargs = _snapshot(saved_arguments, {})
+            return inner(block, own_args, own_kwargs)
+
+    # Passing the tensors tells checkpoint which device's random numbers to replay.
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    return checkpoint(run, *tensors, use_reentrant=False)
 
 
 def _snapshot(value: Any, memo: dict[int, Any]) -> Any:
-    """A copy of containers and plain objects that shares their tensors. A block may append to a key-value cache."""
+    """Copy containers and plain objects, and share their tensors. A block may append to a key-value cache."""
     if id(value) in memo:
         return memo[id(value)]
     if type(value) in (tuple, list):
@@ -99,7 +109,7 @@ class BlockSnapshot:
                 waiting += self._note(value)
 
     def _note(self, value: Any) -> Iterable[Any]:
-        """Gives what `value` holds."""
+        """Take a snapshot of `value`, and give what it holds."""
         if isinstance(value, nn.Parameter):
             self._trainable.append((value, value.requires_grad))
             return ()
@@ -109,14 +119,20 @@ class BlockSnapshot:
         if isinstance(value, dict | list | tuple | set | deque):
             if len(value) > _LONGEST:
                 return ()
-            members += value.values() if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                members += value.values()
+            else:
+                members += value
         self._snapshots += snapshots_of(value)
         return [*members, *(attributes_of(value) or {}).values(), *slots_of(value).values()]
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
-        """Within this, all is as it was then. Afterwards it is as it is now, whatever was done in between."""
-        filled = [snapshot for container in self._empty if container for snapshot in snapshots_of(container)]
+        """Put the block back as it was at the snapshot. Afterwards it is as it is now, whatever was done in between."""
+        filled: list[Snapshot] = []
+        for container in self._empty:
+            if container:
+                filled += snapshots_of(container)
         later = [snapshot.again() for snapshot in self._snapshots if snapshot.changed()]
         switched = [(weight, then) for weight, then in self._trainable if weight.requires_grad != then]
         self._go_back()

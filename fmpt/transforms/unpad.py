@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,14 +19,83 @@ from fmpt.step.transform import Context, Regroup, RunInContext, Transform, tell
 from fmpt.transforms import Depth
 
 _MOST_PLACES = 256  # at which sorted rows may be parted
-Row = tuple[int, int, int]  # its length, its microbatch, and its number there
+
+
+def unpad(mask: str = "attention_mask", *, along: Collection[str] = (), regroup: bool = True) -> Transform:
+    """Put rows of like length together, and cut the padding on their right. `mask` names the leaf that is 0 there.
+
+    There are never more microbatches than before, nor a larger one. A position that has a label is never cut. `along`
+    names further leaves that have a value for each position, if that does not show in their padding. With
+    `regroup=False` rows stay where they are, as a loss that pairs them needs.
+    """
+    if not isinstance(mask, str) or not mask:
+        raise invalid("mask", mask, "the name of a leaf of the batch")
+    if not isinstance(along, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in along):
+        raise invalid("along", along, "a list of the names of leaves")
+
+    require_flag("regroup", regroup)
+
+    def cut_padding(inner: Regroup, index: ModelIndex, microbatches: list[Any]) -> list[Any]:
+        has_a_decoder = their_names.has_a_decoder(index.roots.values())
+        kinds: dict[Hashable, list[PaddedBatch]] = {}
+        regrouped = []
+        for batch in microbatches:
+            piece = PaddedBatch(batch, mask, along, has_a_decoder)
+            if not piece.rows:
+                regrouped.append(batch)
+            elif piece.obstacle is not None:
+                regrouped.append(batch)
+                tell(transform, f"unpad left a microbatch as it was: {piece.obstacle}. See unpad's along=.")
+            elif regroup:
+                kinds.setdefault(piece.kind(), []).append(piece)
+            else:
+                kinds[id(piece)] = [piece]
+        for pieces in kinds.values():
+            regrouped += _regrouped(pieces)
+        return inner(index, regrouped)
+
+    settings: dict[str, Any] = {"mask": mask}
+    if along:
+        settings["along"] = sorted(along)
+    if not regroup:
+        settings["regroup"] = False
+    transform = Transform("unpad", settings=settings, depth=Depth.UNPAD, regroup=cut_padding, context=_context)
+    return transform
+
+
+def _context(inner: RunInContext, context: Context) -> None:
+    """Avoid cuDNN's attention.
+
+    From sm_90 on, torch prefers cuDNN's attention, which takes up to a second to plan for each new shape.
+    """
+    with _without_cudnn_attention:
+        inner(context)
+
+
+@contextlib.contextmanager
+def _turning_cudnn_attention_off() -> Iterator[None]:
+    """The memory-efficient kernel takes over, which accepts any mask. A user who has turned that off keeps cuDNN."""
+    flags = torch.backends.cuda
+    before = flags.cudnn_sdp_enabled()
+    flags.enable_cudnn_sdp(before and not flags.mem_efficient_sdp_enabled())
+    try:
+        yield
+    finally:
+        flags.enable_cudnn_sdp(before)
+
+
+_without_cudnn_attention = ProcessWide(_turning_cudnn_attention_off)
 
 
 class PaddedBatch:
-    """`obstacle` says why its padding cannot be cut. Leaves go by their paths, as `map_leaves` gives them."""
+    """A microbatch, with the length of each row and the leaves that run along the positions.
+
+    `obstacle` says why its padding cannot be cut. Leaves go by their paths, as `map_leaves` gives them.
+    """
 
     def __init__(self, batch: Any, mask: str, named: Collection[str], has_a_decoder: bool) -> None:
-        self.batch, self.leaves = batch, dict(leaves(batch))
+        self.batch = batch
+        self.leaves = dict(leaves(batch))
         self.mask_path = _mask_path(self.leaves, mask)
         self.mask = self.leaves[self.mask_path].cpu() != 0
         self.rows, self.width = self.mask.shape
@@ -35,6 +104,42 @@ class PaddedBatch:
         self.lengths = _extents(self.mask)
         self.fills: dict[str, Tensor] = {self.mask_path: self.leaves[self.mask_path].new_zeros(())}
         self._after = torch.arange(self.width) >= self.lengths[:, None]  # each row's padding on the right
+        roles = self._roles(named, has_a_decoder)
+        for path in sorted(roles, key=lambda path: roles[path] != "input"):
+            self._place(path, self.leaves[path], roles[path])
+        if len(self.along) == 1 and self.obstacle is None:
+            self.obstacle = f"no other leaf has the shape of {self.mask_path}"
+
+    @property
+    def may_grow(self) -> bool:
+        """Whether rows may get more padding.
+
+        With padding on the left, a loss may take the last position for the last token.
+        """
+        return bool((self.mask[:, :1].all(1) | ~self.mask.any(1)).all())
+
+    def kind(self) -> Hashable:
+        """Give a key that is equal for microbatches whose rows can be put together."""
+        fixed_width = None if self.may_grow else self.width
+        forms: list[Any] = [type(self.batch), fixed_width]
+        for path, leaf in self.leaves.items():
+            rows = row_count(leaf)
+            if rows == self.rows and isinstance(leaf, Tensor):
+                is_along = path in self.along
+                inner_shape = leaf.shape[2:] if is_along else leaf.shape[1:]
+                forms.append((path, leaf.dtype, leaf.device, is_along, inner_shape))
+            elif rows == self.rows and isinstance(leaf, list | tuple):
+                forms.append(path)
+            elif rows is not None or re.search(r"\[\d+\]$", path):
+                return id(self)  # such as an image's patches or a list of rewards, which cannot be told apart by row
+            elif isinstance(leaf, str | int | float | None):
+                forms.append((path, leaf))
+            else:
+                forms.append((path, id(leaf)))
+        return tuple(forms)
+
+    def _roles(self, named: Collection[str], has_a_decoder: bool) -> dict[str, str | None]:
+        """Say what each array beside the mask is for, as far as its name tells."""
         prefix = _name(self.mask_path).rpartition("attention_mask")[0]
         names = {_name(path) for path in self.leaves}
         roles: dict[str, str | None] = {}
@@ -43,42 +148,15 @@ class PaddedBatch:
                 roles[path] = their_names.role(_name(path), prefix, names, has_a_decoder)
                 if _name(path) in named and roles[path] != "label":
                     roles[path] = "named"
-        for path in sorted(roles, key=lambda path: roles[path] != "input"):
-            self._place(path, self.leaves[path], roles[path])
-        if len(self.along) == 1 and self.obstacle is None:
-            self.obstacle = f"no other leaf has the shape of {self.mask_path}"
-
-    @property
-    def may_grow(self) -> bool:
-        """With padding on the left, a loss may take the last position for the last token."""
-        return bool((self.mask[:, :1].all(1) | ~self.mask.any(1)).all())
-
-    def kind(self) -> Hashable:
-        """Rows of microbatches of one kind can be put together."""
-        forms: list[Any] = [type(self.batch), None if self.may_grow else self.width]
-        for path, leaf in self.leaves.items():
-            if isinstance(leaf, Tensor) and row_count(leaf) == self.rows:
-                forms.append(
-                    (path, leaf.dtype, leaf.device, path in self.along, leaf.shape[1 + (path in self.along) :])
-                )
-            elif row_count(leaf) == self.rows and isinstance(leaf, list | tuple):
-                forms.append(path)
-            elif row_count(leaf) is not None or re.search(r"\[\d+\]$", path):
-                return id(self)  # such as an image's patches or a list of rewards, which cannot be told apart by row
-            else:
-                forms.append((path, leaf if isinstance(leaf, str | int | float | None) else id(leaf)))
-        return tuple(forms)
+        return roles
 
     def _place(self, path: str, leaf: Any, role: str | None) -> None:
         if role == "apart" or not self.rows:
             return
+        has_the_masks_shape = isinstance(leaf, Tensor) and leaf.shape[:2] == self.mask.shape
         if role == "counts padding":
             self.obstacle = f"a model that takes {path} also reads the padding"
-        elif (
-            isinstance(leaf, Tensor)
-            and leaf.shape[:2] == self.mask.shape
-            and (role or self.width not in leaf.shape[2:])
-        ):
+        elif has_the_masks_shape and (role or self.width not in leaf.shape[2:]):
             self._add(path, leaf, role)
         elif role in ("input", "named") or self._may_be_by_position(leaf.shape):
             self.obstacle = f"{path} seems to run along the positions, but is no tensor of the mask's shape"
@@ -100,7 +178,7 @@ class PaddedBatch:
             self.obstacle = f"{path} has the shape of the mask, but holds more than padding where the mask is 0"
 
     def _is_padding(self, values: Tensor) -> bool:
-        """Zeros, or one id in the first leaf beside the mask, which the tokens are taken to be."""
+        """Accept zeros, or one id in the first leaf beside the mask, which the tokens are taken to be."""
         if not values.any():
             return True
         is_first = len(self.along) == 1 and values.dtype in (torch.int64, torch.int32)
@@ -115,13 +193,13 @@ class PaddedBatch:
 
 
 def _extents(marked: Tensor) -> Tensor:
-    """For each row, the length that holds all its marks."""
+    """Give for each row the length that holds all its marks."""
     places = torch.arange(1, marked.shape[1] + 1) * marked
     return torch.nn.functional.pad(places, (1, 0)).amax(1)
 
 
 def _name(path: str) -> str:
-    """The last key, field or index."""
+    """Give the last key, field or index."""
     if path.endswith("]"):
         return path[:-1].rpartition("[")[2].strip("'\"")
     return path.rpartition(".")[2]
@@ -130,106 +208,78 @@ def _name(path: str) -> str:
 def _mask_path(found: dict[str, Any], mask: str) -> str:
     paths = [path for path in found if _name(path) == mask]
     if len(paths) != 1:
-        cause = f"it has several: {listing(paths)}" if paths else f"it has only {listing(found)}"
+        cause = f"it has only {listing(found)}"
+        if paths:
+            cause = f"it has several: {listing(paths)}"
         raise BatchError(
             f"unpad needs one mask called {mask!r} in the batch, to tell padding from tokens, and {cause}. Name "
             "yours with fmpt.unpad(mask=...), or leave unpad out."
         )
-    if not isinstance(found[paths[0]], Tensor) or found[paths[0]].ndim != 2:
-        raise BatchError(f"unpad needs {paths[0]} to be a tensor of rows x positions, with 0 for padding.")
-    if found[paths[0]].is_floating_point() and bool((found[paths[0]] < 0).any()):
-        raise BatchError(f"unpad needs {paths[0]} to have 0 for padding and 1 for a token, and it has negative values.")
-    return paths[0]
+    (path,) = paths
+    leaf = found[path]
+    if not isinstance(leaf, Tensor) or leaf.ndim != 2:
+        raise BatchError(f"unpad needs {path} to be a tensor of rows x positions, with 0 for padding.")
+    if leaf.is_floating_point() and bool((leaf < 0).any()):
+        raise BatchError(f"unpad needs {path} to have 0 for padding and 1 for a token, and it has negative values.")
+    return path
 
 
-def unpad(mask: str = "attention_mask", *, along: Collection[str] = (), regroup: bool = True) -> Transform:
-    """Put rows of like length together, and cut the padding on their right. `mask` names the leaf that is 0 there.
+class Row(NamedTuple):
+    """One row of a step's batch, and where it lies."""
 
-    There are never more microbatches than before, nor a larger one. A position that has a label is never cut. `along`
-    names further leaves that have a value for each position, if that does not show in their padding. With
-    `regroup=False` rows stay where they are, as a loss that pairs them needs.
-    """
-    if not isinstance(mask, str) or not mask:
-        raise invalid("mask", mask, "the name of a leaf of the batch")
-    if not isinstance(along, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in along):
-        raise invalid("along", along, "a list of the names of leaves")
-
-    require_flag("regroup", regroup)
-
-    def cut_padding(inner: Regroup, index: ModelIndex, microbatches: list[Any]) -> list[Any]:
-        kinds: dict[Hashable, list[PaddedBatch]] = {}
-        regrouped, has_a_decoder = [], their_names.has_a_decoder(index.roots.values())
-        for piece in (PaddedBatch(batch, mask, along, has_a_decoder) for batch in microbatches):
-            if piece.obstacle is None and piece.rows:
-                kinds.setdefault(piece.kind() if regroup else id(piece), []).append(piece)
-                continue
-            regrouped.append(piece.batch)
-            if piece.rows:
-                tell(transform, f"unpad left a microbatch as it was: {piece.obstacle}. See unpad's along=.")
-        for pieces in kinds.values():
-            regrouped += _regrouped(pieces)
-        return inner(index, regrouped)
-
-    settings: dict[str, Any] = {"mask": mask}
-    if along:
-        settings["along"] = sorted(along)
-    if not regroup:
-        settings["regroup"] = False
-    transform = Transform("unpad", settings=settings, depth=Depth.UNPAD, regroup=cut_padding, context=_context)
-    return transform
-
-
-def _context(inner: RunInContext, context: Context) -> None:
-    """From sm_90 on, torch prefers cuDNN's attention, which takes up to a second to plan for each new shape."""
-    with _without_cudnn_attention:
-        inner(context)
-
-
-@contextlib.contextmanager
-def _turning_cudnn_attention_off() -> Iterator[None]:
-    """The memory-efficient kernel takes over, which accepts any mask. A user who has turned that off keeps cuDNN."""
-    flags = torch.backends.cuda
-    before = flags.cudnn_sdp_enabled()
-    flags.enable_cudnn_sdp(before and not flags.mem_efficient_sdp_enabled())
-    try:
-        yield
-    finally:
-        flags.enable_cudnn_sdp(before)
-
-
-_without_cudnn_attention = ProcessWide(_turning_cudnn_attention_off)
+    length: int
+    piece: int  # the place of its microbatch
+    number: int  # its place there
 
 
 def _regrouped(pieces: list[PaddedBatch]) -> list[Any]:
+    """Make as many microbatches as there are `pieces`, each of rows of like length."""
     if len(pieces) == 1:  # its rows keep their order
         return [_cut(pieces[0])]
-    fills = {path: fill for piece in pieces for path, fill in piece.fills.items()}
-    widths = dict.fromkeys(piece.width for piece in pieces)
-    if len(widths) > 1 and len(fills) < len(pieces[0].along):  # no row shows what a leaf is padded with
-        return [batch for width in widths for batch in _regrouped([each for each in pieces if each.width == width])]
-    rows = [
-        (max(length, 1), at, row)
-        for at, piece in enumerate(pieces)
-        for row, length in enumerate(piece.lengths.tolist())
-    ]
-    rows.sort(key=lambda row: -row[0])  # the longest first, so that its memory serves the others
+    fills: dict[str, Tensor] = {}
+    by_width: dict[int, list[PaddedBatch]] = {}
+    for piece in pieces:
+        fills.update(piece.fills)
+        by_width.setdefault(piece.width, []).append(piece)
+    if len(by_width) > 1 and len(fills) < len(pieces[0].along):  # no row shows what a leaf is padded with
+        regrouped = []
+        for of_one_width in by_width.values():
+            regrouped += _regrouped(of_one_width)
+        return regrouped
+
+    rows = _longest_first(pieces)
     most_rows = len(rows)
-    if any(_is_large(leaf) for path, leaf in pieces[0].leaves.items() if path not in pieces[0].along):
+    if _has_large_rows(pieces[0]):
         most_rows = max(piece.rows for piece in pieces)
     most_positions = max(piece.rows * piece.width for piece in pieces)
-    borders = _borders([row[0] for row in rows], len(pieces), most_rows, most_positions)
+    borders = _borders([row.length for row in rows], len(pieces), most_rows, most_positions)
     if borders is None:
-        return list(map(_cut, pieces))
+        return [_cut(piece) for piece in pieces]
     return [_joined(pieces, rows[start:stop], fills) for start, stop in itertools.pairwise(borders)]
 
 
-def _is_large(leaf: Any) -> bool:
-    """Whether a row costs memory that its length does not tell, as an image or a decoder's tokens do."""
-    return isinstance(leaf, Tensor) and leaf.ndim > 1
+def _longest_first(pieces: list[PaddedBatch]) -> list[Row]:
+    """Sort all rows, so that the memory of the longest serves the others."""
+    rows = []
+    for at, piece in enumerate(pieces):
+        for number, length in enumerate(piece.lengths.tolist()):
+            rows.append(Row(max(length, 1), at, number))
+    return sorted(rows, key=lambda row: -row.length)
+
+
+def _has_large_rows(piece: PaddedBatch) -> bool:
+    """Tell whether a row costs memory that its length does not show, as an image or a decoder's tokens do."""
+    for path, leaf in piece.leaves.items():
+        if path not in piece.along and isinstance(leaf, Tensor) and leaf.ndim > 1:
+            return True
+    return False
 
 
 def _borders(lengths: Sequence[int], count: int, most_rows: int, most_positions: int) -> list[int] | None:
-    """Where to part the falling `lengths` into `count` runs, so that the fewest positions remain. None if none fit."""
+    """Find where to part the falling `lengths` into `count` runs, so that the fewest positions remain.
+
+    None if none fit.
+    """
     places = np.unique(np.linspace(0, len(lengths), max(_MOST_PLACES // count, 1) * count + 1).round().astype(int))
     rows = places[None] - places[:, None]  # of the run from one place to another
     positions = rows * np.append(lengths, 0)[places, None]
@@ -238,7 +288,8 @@ def _borders(lengths: Sequence[int], count: int, most_rows: int, most_positions:
     starts: list[np.ndarray] = []  # for each run from the last, where it best starts if it stops at each place
     for _ in range(count - 1):
         totals = best[:, None] + costs
-        best, starts = totals.min(0), [totals.argmin(0), *starts]
+        best = totals.min(0)
+        starts.insert(0, totals.argmin(0))
     if np.isinf(best[-1]):
         return None
     chosen = [len(places) - 1]
@@ -249,18 +300,31 @@ def _borders(lengths: Sequence[int], count: int, most_rows: int, most_positions:
 
 def _cut(piece: PaddedBatch) -> Any:
     length = max(int(piece.lengths.max()), 1)
-    return map_leaves(lambda path, leaf: leaf[:, :length].contiguous() if path in piece.along else leaf, piece.batch)
+
+    def cut(path: str, leaf: Any) -> Any:
+        if path in piece.along:
+            return leaf[:, :length].contiguous()
+        return leaf
+
+    return map_leaves(cut, piece.batch)
 
 
 def _joined(pieces: list[PaddedBatch], rows: list[Row], fills: dict[str, Tensor]) -> Any:
-    length, numbers = rows[0][0], [[row for _, at, row in rows if at == each] for each in range(len(pieces))]
-    sources = [(piece, own) for piece, own in zip(pieces, numbers, strict=True) if own]
+    """Make one microbatch of `rows`, of which the first is the longest."""
+    length = rows[0].length
+    numbers: dict[int, list[int]] = {}
+    for row in rows:
+        numbers.setdefault(row.piece, []).append(row.number)
+    sources = [(pieces[at], numbers[at]) for at in sorted(numbers)]
 
     def joined(path: str, first: Any) -> Any:
         if row_count(first) is None:
             return first
         if not isinstance(first, Tensor):
-            return type(first)(piece.leaves[path][row] for piece, own in sources for row in own)
+            items = []
+            for piece, own in sources:
+                items += [piece.leaves[path][number] for number in own]
+            return type(first)(items)
         parts = [piece.leaves[path][own] for piece, own in sources]
         if path in pieces[0].along:
             parts = [_of_length(part, length, fills.get(path)) for part in parts]

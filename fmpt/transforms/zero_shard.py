@@ -18,10 +18,10 @@ from fmpt.transforms import Depth
 
 
 def zero_shard(level: int, blocks: Blocks = None, *, within: int | None = None) -> Transform:
-    """Level 1 shards masters and moments, 2 also gradients, and 3 also compute weights.
+    """Shard the state over the data ranks: at level 1 masters and moments, at 2 also gradients, at 3 also parameters.
 
-    At level 3 the weights of one block are gathered together. `blocks` names them, by patterns or classes; by
-    default they are the model's repeated modules. `within` shards among so many consecutive data ranks, such as one
+    At level 3 the parameters of one block are all-gathered together. `blocks` names the blocks, by patterns or classes;
+    by default they are the model's repeated modules. `within` shards among so many consecutive data ranks, such as one
     machine's, and replicates across those groups.
     """
     if type(level) is not int or not 0 <= level <= 3:
@@ -51,11 +51,12 @@ def zero_shard(level: int, blocks: Blocks = None, *, within: int | None = None) 
 
 
 def _reduce(inner: Reduce, bucket: GradientBucket) -> GradientBucket:
-    """A rank updates only its share of the masters, so it needs only that share of the sum."""
+    """Reduce-scatter the bucket. A rank updates only its share of the masters, so it needs only that of the sum."""
     return inner(bucket.scattered())
 
 
 def _bind(inner: Bind, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
     if values is None and "params" in binding.layout.sharded:
-        values = list(itertools.chain(*binding.gathered(binding.layout.buckets).values()))
+        by_bucket = binding.gathered(binding.layout.buckets)
+        values = list(itertools.chain.from_iterable(by_bucket.values()))
     return inner(binding, values)

@@ -26,7 +26,7 @@ from fmpt.transforms.amp.regions import in_fp32
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _LARGEST = 2.0**100  # leaves room in fp32 for the factors that the scale is multiplied by
-_MAKE_WEIGHTS = ("torch.nn.utils.weight_norm", "torch.nn.utils.spectral_norm")  # the homes of the older hooks
+_MAKE_WEIGHTS = ("torch.nn.utils.weight_norm", "torch.nn.utils.spectral_norm")  # the modules of the older hooks
 
 
 def amp(
@@ -44,7 +44,9 @@ def amp(
     fp16 scales the loss. The scale grows after `growth_interval` clean steps in a row. It backs off at each overflow
     but the first `hysteresis - 1` since it last grew, down to `min_scale`. `loss_scale` fixes it, in either dtype.
     """
-    dtype = next((name for name, value in _DTYPES.items() if value is dtype), dtype)
+    for name, value in _DTYPES.items():
+        if value is dtype:
+            dtype = name
     if not isinstance(dtype, str) or dtype not in _DTYPES:
         raise ConfigError(f'amp={shown(dtype)} is not a dtype to compute in. Use "fp16", "bf16", or None for fp32.')
     require_number("min_scale", min_scale, above=0, below=2 * _LARGEST)
@@ -55,38 +57,43 @@ def amp(
     require_count("hysteresis", hysteresis)
     if loss_scale is not None:
         require_number("loss_scale", loss_scale, above=0, below=2 * _LARGEST)
-    dynamic = dtype == "fp16" and loss_scale is None
-    first = float(init_scale if dynamic else loss_scale or 1)
+
+    settings: dict[str, Any] = {"dtype": dtype}
+    fixed_scale: float | None = 1.0
+    first_scale = 1.0
+    if loss_scale is not None:
+        settings["loss_scale"] = loss_scale
+        first_scale = fixed_scale = float(loss_scale)
+    elif dtype == "fp16":
+        settings |= {"init_scale": init_scale, "growth_factor": growth_factor, "backoff_factor": backoff_factor}
+        settings |= {"growth_interval": growth_interval, "hysteresis": hysteresis, "min_scale": min_scale}
+        fixed_scale = None
+        first_scale = float(init_scale)
 
     def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
         if index:
             policy = replace(policy, fp32=fp32_weights(index, _DTYPES[dtype]))
-        return inner(index, replace(policy, dtype=_DTYPES[dtype], loss_scale=None if dynamic else first))
+        return inner(index, replace(policy, dtype=_DTYPES[dtype], loss_scale=fixed_scale))
 
     def init(inner: Init, state: State) -> State:
-        return inner(state.replace(scaler=Scaler.start(first, state.step.device)))
+        return inner(state.replace(scaler=Scaler.start(first_scale, state.step.device)))
 
     def rescale(inner: NextState, state: State, grads: Grads) -> State:
         state = inner(state, grads)
-        scale, clean, overflows, stuck = state.scaler
+        old = state.scaler
         overflowed = ~grads.finite
-        clean = (clean + ~grads.skipped) * grads.finite
-        overflows = overflows + overflowed
+        clean = torch.where(grads.skipped, old.clean, old.clean + 1)
+        clean = torch.where(overflowed, 0, clean)
+        overflows = torch.where(overflowed, old.overflows + 1, old.overflows)
         grow = clean >= growth_interval
         back_off = overflowed & (overflows >= hysteresis)
-        new = torch.where(grow, (scale * growth_factor).clamp(max=_LARGEST), scale)
-        new = torch.where(back_off, (scale * backoff_factor).clamp(min=min_scale), new)
-        stuck = stuck * (scale <= min_scale)  # a skip that a lower scale may cure does not count
-        return with_fields(state, scaler=Scaler(new, clean * ~grow, overflows * ~grow, stuck))
+        scale = torch.where(grow, (old.scale * growth_factor).clamp(max=_LARGEST), old.scale)
+        scale = torch.where(back_off, (old.scale * backoff_factor).clamp(min=min_scale), scale)
+        stuck = torch.where(old.scale <= min_scale, old.stuck, 0)  # a skip that a lower scale may cure does not count
+        scaler = Scaler(scale, torch.where(grow, 0, clean), torch.where(grow, 0, overflows), stuck)
+        return with_fields(state, scaler=scaler)
 
-    settings: dict[str, Any] = {"dtype": dtype}
-    finish = None
-    if dynamic:
-        settings |= {"init_scale": init_scale, "growth_factor": growth_factor, "backoff_factor": backoff_factor}
-        settings |= {"growth_interval": growth_interval, "hysteresis": hysteresis, "min_scale": min_scale}
-        finish = rescale
-    elif loss_scale is not None:
-        settings["loss_scale"] = loss_scale
+    finish = rescale if fixed_scale is None else None
     return Transform(
         "amp",
         settings=settings,
@@ -110,6 +117,7 @@ def _prepare(inner: Prepare, model: Any, layout: Layout) -> Any:
 
 
 def fp32_weights(index: ModelIndex, dtype: torch.dtype) -> frozenset[str]:
+    """Name the parameters that stay in fp32: those that the model asks for, and those that weights are made from."""
     names = set(layers.kept_in_fp32(index.modules, index.weights, dtype))
     for prefix, module in index.modules.items():
         if isinstance(module, ParametrizationList):
@@ -120,14 +128,18 @@ def fp32_weights(index: ModelIndex, dtype: torch.dtype) -> frozenset[str]:
 
 
 def run_in_fp32(index: ModelIndex, dtype: torch.dtype, device: torch.device) -> None:
-    """Autocast would round such a module's weights again, and its results could overflow."""
+    """Turn autocast off in the modules that stay in fp32.
+
+    Autocast would round such a module's weights again, and its results could overflow.
+    """
     for module in set(_fp32_modules(index, dtype)):
         wrap_forward(module, functools.partial(in_fp32, device.type))
 
 
 def _fp32_modules(index: ModelIndex, dtype: torch.dtype) -> Iterator[nn.Module]:
-    for name in layers.kept_in_fp32(index.modules, [f"{name}." for name in index.modules], dtype):
-        yield index.modules[name[:-1]]
+    prefixes = [f"{name}." for name in index.modules]
+    for prefix in layers.kept_in_fp32(index.modules, prefixes, dtype):
+        yield index.modules[prefix.removesuffix(".")]
     for module in index.modules.values():
         if isinstance(module, ParametrizationList):
             yield module

@@ -24,32 +24,41 @@ _LARGE = 1 << 18
 
 @functools.cache
 def has_units(dtype: torch.dtype) -> bool:
-    """Whether torch has fast CPU products in this 16-bit dtype."""
+    """Tell whether torch has fast CPU products in this 16-bit dtype."""
     if dtype == torch.bfloat16 and has_avx512_without_bf16():
         return False  # oneDNN accepts bf16 there, and emulates it at a fifth of the speed of fp32
     return onednn_accepts(dtype)
 
 
 class Widen(QuietDispatchMode):
-    """Works below autograd, so backward is covered too and saved activations stay in 16 bits."""
+    """Runs 16-bit products in fp32.
+
+    It works below autograd, so backward is covered too and saved activations stay in 16 bits.
+    """
 
     def __init__(self, dtype: torch.dtype, pool: Pool) -> None:
         super().__init__()
-        self.dtype, self.pool = dtype, pool
+        self.dtype = dtype
+        self.pool = pool
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if op in _INTO and args[0].dtype == self.dtype and args[0].is_cpu:
-            others = {key: value for key, value in kwargs.items() if key != "out"}
-            return kwargs["out"].copy_(_INTO[op](*map(self._as_fp32, args), **others))
+            others = dict(kwargs)
+            out = others.pop("out")
+            return out.copy_(_INTO[op](*map(self._as_fp32, args), **others))
         if op not in _PRODUCTS or args[0].dtype != self.dtype or not args[0].is_cpu:
             return op(*args, **kwargs)
         result = op(*map(self._as_fp32, args), **{key: self._as_fp32(value) for key, value in kwargs.items()})
         if op is CPU_ATTENTION:  # its second result, the log-sum-exp, is fp32 in every precision
-            return result[0].to(self.dtype), result[1]
+            output, log_sum_exp = result
+            return output.to(self.dtype), log_sum_exp
         if isinstance(result, Tensor):
             return result.to(self.dtype)
-        return tuple(None if part is None else part.to(self.dtype) for part in result)
+        return tuple(map(self._as_half, result))
+
+    def _as_half(self, value: Tensor | None) -> Tensor | None:
+        return None if value is None else value.to(self.dtype)
 
     def _as_fp32(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or value.dtype != self.dtype:

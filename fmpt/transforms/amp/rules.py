@@ -60,7 +60,7 @@ _CPU_HAS_IN_FP32 = """
 # The CPU has no fp16 kernels for these, and CUDA's autocast would run them in fp16 even under bf16.
 _RECURRENT = "lstm.input lstm.data gru.input gru.data rnn_tanh.input rnn_tanh.data rnn_relu.input rnn_relu.data"
 _IN_16_BITS = "mv addmv addr einsum linalg_multi_dot"
-_IN_WIDEST = """
+_PROMOTING = """
     addcdiv addcmul atan2 bilinear cross dot vdot index_copy index_put scatter_add tensordot
     index_add masked_scatter scatter.src lerp.Scalar lerp.Tensor
 """
@@ -68,34 +68,75 @@ _IN_THE_TARGETS = "index_put_ index_add_ index_copy_ scatter_.src scatter_add_ m
 _active = contextvars.ContextVar("fmpt_rules", default=False)
 
 
+@contextlib.contextmanager
+def autocast_rules(device: torch.device) -> Iterator[None]:
+    """Add the rules to this device's autocast, for this thread."""
+    token = _active.set(True)
+    try:
+        with _kernels(device.type):
+            yield
+    finally:
+        _active.reset(token)
+
+
+@functools.cache
+def _kernels(kind: str) -> TemporaryKernels:
+    """Make a kernel of each rule. Where torch has a rule of its own, that one stays."""
+    key = AUTOCAST_KEYS[kind]
+    kernels = {}
+    for name, rule in (one_policy(kind) | fp32_sums()).items():
+        if not has_kernel(name, key):
+            kernels[name] = functools.partial(_run, kind, rule, aten_operator(name))
+    return TemporaryKernels(key, kernels)
+
+
+def _run(kind: str, rule: Rule, op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    key = AUTOCAST_KEYS[kind]
+    if not _active.get():
+        _kernels(kind).note_outsider()
+        return pass_through(op, key, keys, args, kwargs)
+    with without_key(key):
+        return rule(op, *args, **kwargs)
+
+
 def one_policy(kind: str) -> dict[str, Rule]:
-    """The rules for a kind of device. Where torch has its own, that one stays."""
+    """Give the rules that choose an operator's dtype on a kind of device, by the operator's name."""
     choices: dict[str, Callable[[tuple], torch.dtype]] = {
         f"{_CUDA_HAS_IN_FP32} {_CPU_HAS_IN_FP32} {_RECURRENT}": lambda args: torch.float32,
         _IN_16_BITS: lambda args: torch.get_autocast_dtype(kind),
-        _IN_WIDEST: functools.partial(_widest, kind),
+        _PROMOTING: functools.partial(_promoted, kind),
         _IN_THE_TARGETS: lambda args: args[0].dtype,
     }
-    return {name: functools.partial(_run_in, choose) for names, choose in choices.items() for name in names.split()}
+    rules: dict[str, Rule] = {}
+    for names, choose in choices.items():
+        for name in names.split():
+            rules[name] = functools.partial(_run_in, choose)
+    return rules
 
 
 def _run_in(choose: Callable[[tuple], torch.dtype], op: Any, /, *args: Any, **kwargs: Any) -> Any:
     dtype = choose(args)
-    return op(*[_cast(arg, dtype) for arg in args], **{name: _cast(arg, dtype) for name, arg in kwargs.items()})
+    cast_args = [_cast(arg, dtype) for arg in args]
+    cast_kwargs = {name: _cast(arg, dtype) for name, arg in kwargs.items()}
+    return op(*cast_args, **cast_kwargs)
 
 
-def _widest(kind: str, args: tuple) -> torch.dtype:
-    is_fp32 = any(isinstance(arg, Tensor) and arg.dtype == torch.float32 for arg in args)
-    return torch.float32 if is_fp32 else torch.get_autocast_dtype(kind)
+def _promoted(kind: str, args: tuple) -> torch.dtype:
+    if any(isinstance(arg, Tensor) and arg.dtype == torch.float32 for arg in args):
+        return torch.float32
+    return torch.get_autocast_dtype(kind)
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16, torch.float32):
         return value.to(dtype)
-    return [_cast(item, dtype) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_cast(item, dtype) for item in value]
+    return value
 
 
 def fp32_sums() -> dict[str, Rule]:
+    """Give the rules by which lookups sum their gradients in fp32, by the operator's name."""
     rules: dict[str, Rule] = {"embedding": _rows, "embedding_bag": _bags, "embedding_bag.padding_idx": _bags}
     rules |= dict.fromkeys(["index.Tensor", "take", "gather", "index_select"], _elements)
     return {name: functools.partial(_if_half, rule) for name, rule in rules.items()}
@@ -112,7 +153,7 @@ def _learns(table: Tensor) -> bool:
 
 
 def _rows(op: Any, table: Tensor, ids: Tensor, padding: int = -1, by_count: bool = False, sparse: bool = False) -> Any:
-    """An embedding. One place speaks for each id and collects the others' gradients, so the table is never widened."""
+    """Run an embedding. One place collects the gradients of each id, so the table is never cast to fp32."""
     if not _learns(table) or ids.is_nested:
         return op(table, ids, padding, by_count, sparse)
     flat = ids.reshape(-1)
@@ -121,17 +162,21 @@ def _rows(op: Any, table: Tensor, ids: Tensor, padding: int = -1, by_count: bool
     else:
         rows = op(table, flat, padding)  # dense, as the step needs it
     flat = flat.long()
-    speakers = flat.new_empty(table.shape[0]).scatter(0, flat, torch.arange(flat.shape[0], device=flat.device))
-    return op(rows.float(), speakers[flat].view(ids.shape), -1, by_count).to(table.dtype)
+    collectors = flat.new_empty(table.shape[0]).scatter(0, flat, torch.arange(flat.shape[0], device=flat.device))
+    return op(rows.float(), collectors[flat].view(ids.shape), -1, by_count).to(table.dtype)
 
 
 @keeps_none
 class _LargeLookup(torch.autograd.Function):
-    """Its gradient is in recycled memory. Touching so many fresh pages can take a tenth of a step."""
+    """An embedding of a large table.
+
+    Its gradient is in recycled memory. Touching so many fresh pages can take a tenth of a step.
+    """
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, ids: Tensor, padding: int) -> Tensor:
-        ctx.shape, ctx.padding = table.shape, padding
+        ctx.shape = table.shape
+        ctx.padding = padding
         ctx.save_for_backward(ids)
         return torch.embedding(table, ids)
 
@@ -154,7 +199,7 @@ def _bags(
     sample_weights: Tensor | None = None,
     *rest: Any,
 ) -> Any:
-    """An embedding bag. Its gradient is dense, since the repeats in a sparse one are rounded before they are summed."""
+    """Run an embedding bag. Its gradient is dense: the repeats in a sparse one are rounded before they are summed."""
     source = table.float() if _learns(table) else table
     if sample_weights is not None:
         sample_weights = sample_weights.to(source.dtype)
@@ -163,7 +208,7 @@ def _bags(
 
 
 def _elements(op: Any, table: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Indexing. An activation is as narrow under plain autocast, so only a weight or a view of one is widened.
+    """Index a tensor. Only a weight or its view is cast to fp32: an activation is 16-bit under plain autocast too.
 
     The compiler hides which tensors are weights, but also fuses the cast away.
     """
@@ -172,32 +217,3 @@ def _elements(op: Any, table: Tensor, *args: Any, **kwargs: Any) -> Any:
     if _learns(table) and (source.is_leaf or isinstance(table, FunctionalTensor)):
         return op(table.float(), *args, **kwargs).to(table.dtype)
     return op(table, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def autocast_rules(device: torch.device) -> Iterator[None]:
-    token = _active.set(True)
-    try:
-        with _kernels(device.type):
-            yield
-    finally:
-        _active.reset(token)
-
-
-@functools.cache
-def _kernels(kind: str) -> TemporaryKernels:
-    """Where torch has a rule of its own, that one stays."""
-    key, kernels = AUTOCAST_KEYS[kind], {}
-    for name, rule in (one_policy(kind) | fp32_sums()).items():
-        if not has_kernel(name, key):
-            kernels[name] = functools.partial(_run, kind, rule, aten_operator(name))
-    return TemporaryKernels(key, kernels)
-
-
-def _run(kind: str, rule: Rule, op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    key = AUTOCAST_KEYS[kind]
-    if not _active.get():
-        _kernels(kind).note_outsider()
-        return pass_through(op, key, keys, args, kwargs)
-    with without_key(key):
-        return rule(op, *args, **kwargs)

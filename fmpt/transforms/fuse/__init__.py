@@ -36,14 +36,15 @@ def fuse() -> Transform:
     """
 
     def forward(inner: Forward, model: Any, *args: Any) -> Any:
-        mode = Deferring(_class_counts(model))
+        mode = Deferring(_cached_class_counts(model))
         token = _mode.set(mode)
         try:
             with mode:
                 result = inner(model, *args)
         finally:
             _mode.reset(token)
-        if deferring.get() and (note := _note(mode.outcome)):
+        note = _note(mode.outcome)
+        if note and deferring.get():
             tell(transform, note)
         return result
 
@@ -51,7 +52,7 @@ def fuse() -> Transform:
     return transform
 
 
-def _class_counts(model: Any) -> frozenset[int]:
+def _cached_class_counts(model: Any) -> frozenset[int]:
     if not isinstance(model, nn.Module):
         return class_counts(model)
     if model not in _counts:
@@ -81,42 +82,49 @@ def _note(outcome: Outcome) -> str | None:
 
 
 def class_counts(model: Any) -> frozenset[int]:
-    """The widths that an output layer may have: the one that the model names, or else the likely ones."""
+    """Give the widths that an output layer may have: the one that the model names, or else the likely ones."""
     index = ModelIndex(model)
     if named := layers.output_widths(index.modules.values()):
         return frozenset(named)
-    linears = [module.out_features for module in index.modules.values() if isinstance(module, nn.Linear)]
-    longest = [max(weight.shape) for weight in index.weights.values() if weight.ndim == 2]
-    return frozenset([*linears[-1:], *sorted(longest)[-1:]])
+    likely = set()
+    linears = [module for module in index.modules.values() if isinstance(module, nn.Linear)]
+    if linears:
+        likely.add(linears[-1].out_features)
+    matrices = [weight for weight in index.weights.values() if weight.ndim == 2]
+    if matrices:
+        likely.add(max(max(matrix.shape) for matrix in matrices))
+    return frozenset(likely)
 
 
 class Deferring(TorchFunctionMode):
-    """Within this, such a product gives `Deferred` logits. To mistake another product for it costs only time."""
+    """Has a product of such a width give `Deferred` logits. To mistake another product for it costs only time."""
 
     def __init__(self, counts: frozenset[int]) -> None:
         super().__init__()
-        self.counts, self.outcome = counts, Outcome()
+        self.counts = counts
+        self.outcome = Outcome()
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        run = functools.partial(function, *args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        run = functools.partial(function, *args, **kwargs)
+        formula = None
         if function is F.linear and len(args) > 1:
-            operands = args[0], args[1], args[2] if len(args) > 2 else (kwargs or {}).get("bias")
+            bias = args[2] if len(args) > 2 else kwargs.get("bias")
+            formula = self._formula(args[0], args[1], bias)
         elif function in _MATMULS and len(args) == 2 and not kwargs and self._is_a_head(args[1], 1):
-            operands = args[0], args[1].T, None
-        else:
-            return run()
-        formula = self._formula(*operands)
+            formula = self._formula(args[0], args[1].T, None)
         if formula is None:
             return run()
         self.outcome.versions.append((args[0], version(args[0])))
         return Deferred.of(formula, run, self.outcome, owns_memory=True)
 
     def is_head(self, module: nn.Module) -> bool:
+        """Tell whether a module may be the output layer."""
         return isinstance(module, nn.Linear) and module.out_features in self.counts
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """A block's operators then cost nothing more, and the compiler does not see this mode."""
+        """Leave the mode, so that a block's operators cost nothing more and the compiler does not see it."""
         if innermost_function_mode() is not self:
             with not_deferring():
                 yield

@@ -19,70 +19,10 @@ from fmpt.sharding.collectives.split_weight import SplitWeight
 from fmpt.sharding.layout.split import Cut
 
 # Each chunk passes over the whole weight and its gradient, so small ones are slow. Large ones cost memory.
-_FEWEST_ROWS, _FEWEST_CHUNKS = 256, 4
+_FEWEST_ROWS = 256
+_FEWEST_CHUNKS = 4
 _MOST_HALF_TERMS = 4  # so many roundings of a 16-bit sum cost about one bit
 _MOST_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
-
-
-class AllClasses:
-    """Each method turns something that every rank of a grid has alike into this rank's part, or the reverse."""
-
-    is_split = False
-    first = 0
-
-    def shared(self, inputs: Tensor) -> Tensor:
-        return inputs
-
-    def own(self, by_class: Tensor) -> Tensor:
-        return by_class
-
-    def joined(self, logits: Tensor) -> Tensor:
-        return logits
-
-    def combined(self, summary: Tensor) -> Tensor:
-        return summary
-
-
-class SplitClasses(AllClasses):
-    is_split = True
-
-    def __init__(self, weight: SplitWeight) -> None:
-        self.grid, self.cut = weight.grid, weight.cuts[0]
-        ((there, _),) = self.cut.runs(self.grid.mesh.cell[self.cut.axis])
-        self.first, self.count = there.start, there.stop - there.start
-
-    def shared(self, inputs: Tensor) -> Tensor:
-        return self.grid.fan_out(inputs, self.cut.axis)
-
-    def own(self, by_class: Tensor) -> Tensor:
-        if isinstance(by_class, SplitWeight) and by_class.cuts.get(0) == self.cut:
-            part = by_class.local()
-            if 1 in by_class.cuts:
-                part = self.grid.join(part, by_class.cuts[1])
-        else:
-            part = self.grid.take(by_class, self.cut)
-        return part if len(part) == self.count else part[: self.count]  # without the padding
-
-    def joined(self, logits: Tensor) -> Tensor:
-        padded = torch.nn.functional.pad(logits, (0, self.cut.length - self.count))
-        return self.grid.join(padded, self.cut._replace(dim=1))
-
-    def combined(self, summary: Tensor) -> Tensor:
-        """The rows' summaries over all classes, from each rank's over its own."""
-        everyones = self.grid.collective("all_gather", self.cut.axis, summary)
-        total = everyones.sum(0)
-        total[:, 0] = everyones[:, :, 0].logsumexp(0)
-        return total
-
-
-def classes_of(weight: Tensor) -> AllClasses:
-    if isinstance(weight, SplitWeight) and _gives_each_rank_one_run(weight.cuts.get(0)):
-        return SplitClasses(weight)
-    return AllClasses()
-
-
-def _gives_each_rank_one_run(cut: Cut | None) -> bool:
-    return cut is not None and len(cut.sections) == 1 and cut.length * (cut.parts - 1) < cut.sections[0]
 
 
 class Head(NamedTuple):
@@ -95,13 +35,15 @@ class Head(NamedTuple):
     class_weights: Tensor | None
     scale: float
     cap: float | None
-    classes: AllClasses
+    classes: "AllClasses"
 
     @property
     def operands(self) -> list[Tensor | None]:
+        """The tensors that can get a gradient: the inputs, the weights and the bias."""
         return [*self.inputs, *self.weights, self.bias]
 
     def with_operands(self, operands: tuple) -> "Head":
+        """Give the same head over other `operands`."""
         terms = len(self.inputs)
         return self._replace(inputs=operands[:terms], weights=operands[terms:-1], bias=operands[-1])
 
@@ -109,12 +51,14 @@ class Head(NamedTuple):
 def sweep(
     head: Head, summary: Tensor | None, pull: Tensor | None, needs: tuple[bool, ...]
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Gives the rows' summaries, unless they are known. With `pull`, also the operands' gradients that it `needs`.
+    """Give the rows' summaries, unless they are known. With `pull`, also the operands' gradients that it `needs`.
 
     `pull` is the gradient of the summaries. `fmpt.ops.operands.Softmax` says what they are.
     """
     head = head._replace(weights=tuple(map(fetched, head.weights)))
-    like, classes, known = head.inputs[0], len(head.weights[0]), summary is not None
+    like = head.inputs[0]
+    classes = len(head.weights[0])
+    known = summary is not None
     if summary is None:
         summary = like.new_empty(len(like), 3, dtype=torch.float32)
     spans = list(_spans(len(like), classes, like.device))
@@ -133,20 +77,28 @@ def sweep(
         elif job.summarise:
             _run(job)
     del memory
-    return summary, gradients.result() if pull is not None else []
+    if pull is None:
+        return summary, []
+    return summary, gradients.result()
 
 
 def _spans(rows: int, classes: int, device: torch.device) -> Iterator[slice]:
-    most = min(max(rows / _FEWEST_CHUNKS, _FEWEST_ROWS), max(_MOST_LOGITS[device.type] // classes, 1))
-    each = math.ceil(rows / math.ceil(rows / most)) if rows else 1
+    if not rows:
+        return
+    wanted = max(rows / _FEWEST_CHUNKS, _FEWEST_ROWS)
+    allowed = max(_MOST_LOGITS[device.type] // classes, 1)
+    chunks = math.ceil(rows / min(wanted, allowed))
+    each = math.ceil(rows / chunks)
     for start in range(0, rows, each):
         yield slice(start, min(start + each, rows))
 
 
 def _room(spans: list[slice], classes: int, like: Tensor) -> int:
-    """On the host it is a power of two, so that batches of changing shape share a few buffers."""
+    """Size a chunk's buffer. On the host it is a power of two, so that batches of changing shape share a few."""
     size = spans[0].stop * classes if spans else 1
-    return 1 << (size - 1).bit_length() if like.is_cpu else size
+    if like.is_cpu:
+        return 1 << (size - 1).bit_length()
+    return size
 
 
 def _products(head: Head, span: slice, logits: Tensor) -> Tensor:
@@ -166,14 +118,18 @@ def _run(job: Softmax) -> None:
 
 
 class _Gradients:
-    """Those of a head's operands, from the logits' gradient a chunk at a time."""
+    """Sums the gradients of a head's operands, from the logits' gradient a chunk at a time."""
 
     def __init__(self, head: Head, needs: tuple[bool, ...], chunks: int) -> None:
-        self.head, self.needs, self.chunks, self.terms = head, needs, chunks, len(head.inputs)
+        self.head = head
+        self.needs = needs
+        self.chunks = chunks
+        self.terms = len(head.inputs)
         self._found: dict[int, Tensor] = {}  # by the operand's place
         self._half: dict[int, Tensor] = {}  # one chunk's 16-bit gradient of a weight
 
     def add(self, span: slice, grad: Tensor) -> None:
+        """Add what follows from the gradient of one chunk's logits."""
         for at, (inputs, weight) in enumerate(zip(self.head.inputs, self.head.weights, strict=True)):
             if self.needs[at]:
                 if at not in self._found:
@@ -185,7 +141,8 @@ class _Gradients:
             self._found[2 * self.terms] = self._found.get(2 * self.terms, 0) + grad.sum(0, dtype=torch.float32)
 
     def _add_to_weight(self, at: int, grad: Tensor, inputs: Tensor) -> None:
-        shape, first = (grad.shape[1], inputs.shape[1]), at not in self._found
+        shape = (grad.shape[1], inputs.shape[1])
+        first = at not in self._found
         is_half_sum = grad.dtype != torch.float32 and self.chunks > _MOST_HALF_TERMS
         if first:
             like = grad.new_empty(0, dtype=torch.float32) if is_half_sum else grad
@@ -203,6 +160,7 @@ class _Gradients:
             torch.addmm(total, grad.T, inputs, out=total)
 
     def result(self) -> list[Tensor | None]:
+        """Give each operand's gradient in its own dtype, or None if it needs none."""
         found: list[Tensor | None] = []
         for at, operand in enumerate(self.head.operands):
             if operand is None or not self.needs[at]:
@@ -214,3 +172,81 @@ class _Gradients:
             else:
                 found.append(torch.zeros(operand.shape, dtype=operand.dtype, device=operand.device))
         return found
+
+
+def classes_of(weight: Tensor) -> "AllClasses":
+    """Choose how the ranks share out the classes of an output layer with this weight."""
+    if isinstance(weight, SplitWeight) and _gives_each_rank_one_run(weight.cuts.get(0)):
+        return SplitClasses(weight)
+    return AllClasses()
+
+
+def _gives_each_rank_one_run(cut: Cut | None) -> bool:
+    return cut is not None and len(cut.sections) == 1 and cut.length * (cut.parts - 1) < cut.sections[0]
+
+
+class AllClasses:
+    """The classes of an output layer that is not split.
+
+    Each method turns something that every rank of a grid has alike into this rank's part, or the reverse.
+    """
+
+    is_split = False
+    first = 0
+
+    def shared(self, inputs: Tensor) -> Tensor:
+        """Give the inputs, for this rank to multiply by its classes' weights."""
+        return inputs
+
+    def own(self, by_class: Tensor) -> Tensor:
+        """Give this rank's classes of a tensor that has a row for each class."""
+        return by_class
+
+    def joined(self, logits: Tensor) -> Tensor:
+        """Give the logits of all classes, from this rank's."""
+        return logits
+
+    def combined(self, summary: Tensor) -> Tensor:
+        """Give the rows' summaries over all classes, from this rank's over its own."""
+        return summary
+
+
+class SplitClasses(AllClasses):
+    """The classes of an output layer of which each rank holds one run."""
+
+    is_split = True
+
+    def __init__(self, weight: SplitWeight) -> None:
+        self.grid = weight.grid
+        self.cut = weight.cuts[0]
+        ((there, _),) = self.cut.runs(self.grid.mesh.cell[self.cut.axis])
+        self.first = there.start
+        self.count = there.stop - there.start
+
+    def shared(self, inputs: Tensor) -> Tensor:
+        """Give the inputs, and all-reduce their gradient."""
+        return self.grid.fan_out(inputs, self.cut.axis)
+
+    def own(self, by_class: Tensor) -> Tensor:
+        """Give this rank's classes, without the padding."""
+        if isinstance(by_class, SplitWeight) and by_class.cuts.get(0) == self.cut:
+            part = by_class.local()
+            if 1 in by_class.cuts:
+                part = self.grid.join(part, by_class.cuts[1])
+        else:
+            part = self.grid.take(by_class, self.cut)
+        if len(part) == self.count:
+            return part
+        return part[: self.count]
+
+    def joined(self, logits: Tensor) -> Tensor:
+        """All-gather the ranks' logits."""
+        padded = torch.nn.functional.pad(logits, (0, self.cut.length - self.count))
+        return self.grid.join(padded, self.cut._replace(dim=1))
+
+    def combined(self, summary: Tensor) -> Tensor:
+        """All-gather the ranks' summaries, and reduce them to one over all classes."""
+        everyones = self.grid.collective("all_gather", self.cut.axis, summary)
+        total = everyones.sum(0)
+        total[:, 0] = everyones[:, :, 0].logsumexp(0)
+        return total

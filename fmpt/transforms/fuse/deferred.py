@@ -19,9 +19,10 @@ from fmpt.runtime.functions import keeps_none
 from fmpt.runtime.metadata import METADATA, name_of
 from fmpt.runtime.scopes import autocast, grad_mode
 from fmpt.transforms.fuse import operators
-from fmpt.transforms.fuse.formula import Formula
+from fmpt.transforms.fuse.formula import Formula, needed_gradients
 
-_FACTORIES, _CASTS = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}, {"to", "type_as"}
+_FACTORIES = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
+_CASTS = {"to", "type_as"}
 _NEED_THE_GRADIENT = {"register_hook", "retain_grad", "grad"}
 
 deferring = contextvars.ContextVar("fmpt_deferring", default=True)
@@ -30,7 +31,7 @@ _signature = functools.cache(inspect.signature)
 
 @contextlib.contextmanager
 def not_deferring() -> Iterator[None]:
-    """For making whole logits, and for a tool that must see every value."""
+    """Have output layers give real logits: to make whole ones, or for a tool that must see every value."""
     token = deferring.set(False)
     try:
         yield
@@ -47,6 +48,7 @@ class Outcome:
         self.versions: list[tuple[Tensor, int]] = []  # of the tensors that the logits follow from
 
     def require_unchanged(self) -> None:
+        """Raise if a tensor that the logits follow from has been changed in place."""
         if any(version(tensor) != before for tensor, before in self.versions):
             raise LossError(
                 "A tensor that the logits are made from was changed in place before they were read, which fuse puts "
@@ -55,7 +57,7 @@ class Outcome:
 
 
 class Deferred(Tensor):
-    """`make` gives the real tensor by the very operators that the model asked for."""
+    """Logits without values. `make` gives the real tensor by the very operators that the model asked for."""
 
     cell: list[Formula]  # its formula, which its node shares
     outcome: Outcome
@@ -74,17 +76,22 @@ class Deferred(Tensor):
 
     @classmethod
     def of(cls, formula: Formula, make: Callable[[], Tensor], outcome: Outcome, owns_memory: bool) -> "Deferred":
+        """Make the deferred logits of a formula, with a node in the autograd graph."""
         cell = [formula]
         with grad_mode(formula.learns):
             self = _InTheGraph.apply(cell, *formula.operands)
-        self.cell, self.outcome, self.owns_memory = cell, outcome, owns_memory
-        self.make, self.made, self.derived = _as_now(make, formula.rows.device), None, []
+        self.cell = cell
+        self.outcome = outcome
+        self.owns_memory = owns_memory
+        self.make = _as_now(make, formula.rows.device)
+        self.made = None
+        self.derived = []
         with as_plain_tensors():
             self.node = self.grad_fn
         return self
 
     def real_values(self, reader: str) -> Tensor:
-        """Also makes all that was derived from this, which a later change in place must not reach."""
+        """Make the logits, and all that was derived from them, which a later change in place must not reach."""
         if self.made is None:
             assert self.make is not None
             self.outcome.reader = self.outcome.reader or reader
@@ -92,7 +99,8 @@ class Deferred(Tensor):
             with _outside_any_recomputation():
                 made = self.make()
             if self.made is None:  # making the source has not made this too
-                self.made, self.make = made, None
+                self.made = made
+                self.make = None
             for reference in self.derived:
                 if (child := reference()) is not None:
                     child.real_values(reader)
@@ -108,7 +116,7 @@ class Deferred(Tensor):
             if name in METADATA or any(source.grad_fn is not source.node for source in sources):
                 return function(*args, **kwargs)
         if name in _FACTORIES or (name in _CASTS and not isinstance(args[0], Deferred) and "other" not in kwargs):
-            return function(*_with_an_empty_stand_in(args), **kwargs)
+            return function(*_with_empty_logits(args), **kwargs)
         if name in _NEED_THE_GRADIENT and any(source.outcome.was_fused for source in sources):
             raise LossError(
                 f"The loss asks for the gradient of the logits ({name}) after fuse has taken a loss from them without "
@@ -123,13 +131,15 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
-        """Below autograd, for what has passed the method above. `_InTheGraph` gets the gradient."""
+        """Give values below autograd, to what has passed the method above. `_InTheGraph` gets the gradient."""
 
         def values(leaf: Any) -> Any:
             if not isinstance(leaf, Deferred):
                 return leaf
             leaf.outcome.reader = leaf.outcome.reader or op.__name__
-            return _as_now(leaf.cell[0].whole, leaf.device)() if leaf.made is None else leaf.made.detach()
+            if leaf.made is None:
+                return _as_now(leaf.cell[0].whole, leaf.device)()
+            return leaf.made.detach()
 
         with grad_mode(False):
             args, kwargs = optree.tree_map(values, (args, kwargs or {}))
@@ -142,54 +152,72 @@ def _outside_any_recomputation() -> contextlib.AbstractContextManager:
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
-def _with_an_empty_stand_in(args: tuple) -> list:
-    """For an operator that takes only a dtype and a device from the logits."""
-    return [arg.cell[0].rows.new_empty(0, dtype=arg.dtype) if isinstance(arg, Deferred) else arg for arg in args]
+def _with_empty_logits(args: tuple) -> list:
+    """Replace the logits by an empty tensor, for an operator that takes only a dtype and a device from them."""
+    replaced = list(args)
+    for at, arg in enumerate(args):
+        if isinstance(arg, Deferred):
+            replaced[at] = arg.cell[0].rows.new_empty(0, dtype=arg.dtype)
+    return replaced
 
 
 def _recorded(name: str, function: Any, sources: list[Deferred], args: tuple, kwargs: dict) -> Any:
-    """The result of an operator without the logits' values, or None."""
+    """Give the result of an operator without the logits' values, or None."""
     rule = operators.ALIASING.get(name) or operators.COMPUTING.get(name) or operators.IN_PLACE.get(name)
-    given = [arg.cell[0] if isinstance(arg, Deferred) else arg for arg in args]
-    is_positional = sum(isinstance(arg, Formula) for arg in given) == len(sources)
+    given = [_formula_if_deferred(arg) for arg in args]
+    formulas = [arg for arg in given if isinstance(arg, Formula)]
+    is_positional = len(formulas) == len(sources)
     if rule is None or not is_positional or not _takes(rule, given, kwargs):
         return None
     if name in operators.IN_PLACE:
         return _changed_in_place(rule, function, args, given)
-    result, outcome = rule(*given, **kwargs), sources[0].outcome
+    result = rule(*given, **kwargs)
+    outcome = sources[0].outcome
     if result is None or isinstance(result, Tensor):
         outcome.require_unchanged()
-        outcome.was_fused |= result is not None
+        if result is not None:
+            outcome.was_fused = True
         return result
     if result is given[0] and name in operators.ALIASING:  # a cast to the dtype that it has
         return args[0]
-    others = optree.tree_leaves((args, kwargs))
-    outcome.versions += [(arg, version(arg)) for arg in others if type(arg) is Tensor and not arg.is_inference()]
+    for leaf in optree.tree_leaves((args, kwargs)):
+        if type(leaf) is Tensor and not leaf.is_inference():
+            outcome.versions.append((leaf, version(leaf)))
     replay = functools.cache(functools.partial(_on_real_values, name, function, args, kwargs))
 
     def derived(formula: Formula, make: Callable[[], Tensor]) -> Deferred:
         formula = replace(formula, learns=formula.learns and torch.is_grad_enabled())
-        child = Deferred.of(formula, make, outcome, name not in operators.ALIASING or formula.dtype != given[0].dtype)
+        owns_memory = name not in operators.ALIASING or formula.dtype != given[0].dtype
+        child = Deferred.of(formula, make, outcome, owns_memory)
         for source in sources:
             source.derived.append(weakref.ref(child))
         return child
 
+    def replay_part(at: int) -> Tensor:
+        return replay()[at]
+
     if isinstance(result, Formula):
         return derived(result, replay)
-    return tuple(derived(part, lambda at=at: replay()[at]) for at, part in enumerate(result))  # type: ignore[misc]
+    return tuple(derived(part, functools.partial(replay_part, at)) for at, part in enumerate(result))
+
+
+def _formula_if_deferred(value: Any) -> Any:
+    return value.cell[0] if isinstance(value, Deferred) else value
 
 
 def _changed_in_place(rule: operators.Rule, function: Any, args: tuple, given: list) -> Deferred | None:
-    """Only a change by a number, of logits that nothing else shares or was derived from."""
+    """Record only a change by a number, of logits that nothing else shares or was derived from."""
     target, *numbers = args
     if not all(isinstance(number, int | float) for number in numbers) or not target.owns_memory:
         return None
     if any(reference() is not None for reference in target.derived) or given[0].learns != torch.is_grad_enabled():
         return None
-    formula, make = rule(*given), target.make
+    formula = rule(*given)
     if formula is None:
         return None
-    target.cell[0], target.make = formula, _as_now(lambda: function(make(), *numbers), formula.rows.device)
+    make = target.make
+    target.cell[0] = formula
+    target.make = _as_now(lambda: function(make(), *numbers), formula.rows.device)
     return target
 
 
@@ -210,8 +238,9 @@ def _on_real_values(name: str, function: Any, args: tuple, kwargs: dict) -> Any:
 
 
 def _as_now(function: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """`function`, to run later with gradients and autocast as they are now."""
-    learns, dtype = torch.is_grad_enabled(), torch.float32
+    """Wrap `function`, to run later with gradients and autocast as they are now."""
+    learns = torch.is_grad_enabled()
+    dtype = torch.float32
     if torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
 
@@ -234,11 +263,12 @@ class _InTheGraph(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        (formula,), needs = ctx.cell, ctx.needs_input_grad[1:]
-        pairs = list(zip(formula.operands, needs, strict=True))
-        leaves = [operand.detach().requires_grad_() if needed else operand for operand, needed in pairs]
+        (formula,) = ctx.cell
+        needs = ctx.needs_input_grad[1:]
+        leaves = formula.operands
+        for at, needed in enumerate(needs):
+            if needed:
+                leaves[at] = leaves[at].detach().requires_grad_()
         with torch.enable_grad():
             logits = _as_now(formula.with_operands(leaves).whole, grad.device)()
-        wanted = [leaf for leaf, needed in zip(leaves, needs, strict=True) if needed]
-        found = iter(torch.autograd.grad(logits, wanted, grad))
-        return None, *(next(found) if needed else None for needed in needs)
+        return None, *needed_gradients(logits, grad, leaves, needs)

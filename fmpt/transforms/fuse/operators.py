@@ -26,7 +26,9 @@ def _with_rows(formula: Formula, rows: Tensor, axis: int) -> Formula:
 
 
 def _reshaped(formula: Formula, *sizes: Any) -> Formula | None:
-    shape = list(sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes)
+    shape = list(sizes)
+    if len(sizes) == 1 and isinstance(sizes[0], Sequence):
+        shape = list(sizes[0])
     if formula.axis != formula.rows.ndim - 1 or not shape or not all(isinstance(size, int) for size in shape):
         return None
     takes_the_rest = shape[-1] == -1 and math.prod(shape[:-1]) == formula.rows.numel() > 0
@@ -46,7 +48,9 @@ def _viewing(name: str) -> Rule:
 
     def found(formula: Formula, view: Tensor) -> Formula | None:
         axes = [axis for axis in range(view.ndim) if view.stride(axis) == 0 and view.shape[axis] == formula.classes]
-        return _with_rows(formula, view.narrow(axes[0], 0, 1).contiguous(), axes[0]) if len(axes) == 1 else None
+        if len(axes) != 1:
+            return None
+        return _with_rows(formula, view.narrow(axes[0], 0, 1).contiguous(), axes[0])
 
     def rule(formula: Formula, *args: Any, **kwargs: Any) -> Any:
         views = getattr(formula.rows.expand(formula.shape), name)(*args, **kwargs)
@@ -91,14 +95,18 @@ def _cast(formula: Formula, dtype: torch.dtype) -> Formula | None:
     """Only a cast that loses nothing."""
     if dtype == formula.dtype:
         return formula
-    return replace(formula, dtype=dtype) if dtype in (torch.float32, formula.inputs[0].dtype) else None
+    if dtype not in (torch.float32, formula.inputs[0].dtype):
+        return None
+    return replace(formula, dtype=dtype)
 
 
 def _to(formula: Formula, *args: Any, **kwargs: Any) -> Formula | None:
     if any(isinstance(arg, Formula) for arg in args) or kwargs.get("copy"):
         return None
     moved = formula.rows.new_empty(0, dtype=formula.dtype).to(*args, **kwargs)
-    return _cast(formula, moved.dtype) if moved.device == formula.rows.device else None
+    if moved.device != formula.rows.device:
+        return None
+    return _cast(formula, moved.dtype)
 
 
 def _times(formula: Any, factor: Any) -> Formula | None:
@@ -122,11 +130,15 @@ def _divided(formula: Any, divisor: Any) -> Formula | None:
 
 
 def _negated(formula: Formula) -> Formula | None:
-    return replace(formula, negated=not formula.negated) if formula.normalised else _times(formula, -1)
+    if formula.normalised:
+        return replace(formula, negated=not formula.negated)
+    return _times(formula, -1)
 
 
 def _tanh(formula: Formula) -> Formula | None:
-    return replace(formula, cap=1.0) if formula.is_linear else None
+    if not formula.is_linear:
+        return None
+    return replace(formula, cap=1.0)
 
 
 def _plus(formula: Any, other: Any) -> Formula | None:
@@ -143,11 +155,12 @@ def _plus(formula: Any, other: Any) -> Formula | None:
 
 
 def _sum_of_terms(first: Formula, second: Formula) -> Formula | None:
-    """A head and its adapter."""
+    """Add a head and its adapter."""
     alike = (first.shape, first.learns, first.inputs[0].dtype) == (second.shape, second.learns, second.inputs[0].dtype)
     if not alike or not second.is_linear or first.moved or second.moved:
         return None
-    first, second = first.with_scale_in_operands(), second.with_scale_in_operands()
+    first = first.with_scale_in_operands()
+    second = second.with_scale_in_operands()
     both = replace(first, inputs=first.inputs + second.inputs, weights=first.weights + second.weights)
     return _cast(_with_bias(both, second.bias), torch.promote_types(first.dtype, second.dtype))
 
@@ -155,7 +168,8 @@ def _sum_of_terms(first: Formula, second: Formula) -> Formula | None:
 def _with_bias(formula: Formula, bias: Tensor | None) -> Formula:
     if bias is None:
         return formula
-    return replace(formula, bias=bias.reshape(-1) + (0 if formula.bias is None else formula.bias))
+    before = 0 if formula.bias is None else formula.bias
+    return replace(formula, bias=bias.reshape(-1) + before)
 
 
 def _log_softmax(formula: Formula, dim: int | None = None, dtype: Any = None, _stacklevel: int = 3) -> Formula | None:
@@ -193,7 +207,9 @@ def _cross_entropy(
 
 
 def _nll_loss(input: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-    return _cross_entropy(input, *args, **kwargs) if isinstance(input, Formula) and input.normalised else None
+    if not isinstance(input, Formula) or not input.normalised:
+        return None
+    return _cross_entropy(input, *args, **kwargs)
 
 
 def _gather(formula: Any, dim: int, index: Any) -> Tensor | None:
@@ -203,21 +219,27 @@ def _gather(formula: Any, dim: int, index: Any) -> Tensor | None:
 
 
 def _take_along_dim(formula: Any, indices: Any, dim: int | None = None) -> Tensor | None:
-    return None if dim is None else _gather(formula, dim, indices.where(indices >= 0, indices + formula.shape[dim]))
+    if dim is None:
+        return None
+    return _gather(formula, dim, indices.where(indices >= 0, indices + formula.shape[dim]))
 
 
 def _logsumexp(formula: Formula, dim: int, keepdim: bool = False) -> Tensor | None:
     if not _is_class_axis(formula, dim) or formula.normalised:
         return None
     found = scores.log_sum_exp(formula).to(_dtype_of_a_loss(formula))
-    return found if keepdim else found.squeeze(formula.axis)
+    return _reduced(found, formula.axis, keepdim)
 
 
 def _sum(formula: Formula, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor | None:
     if not _is_class_axis(formula, dim):
         return None
     found = scores.summed(formula).to(dtype or _dtype_of_a_loss(formula))
-    return found if keepdim else found.squeeze(formula.axis)
+    return _reduced(found, formula.axis, keepdim)
+
+
+def _reduced(found: Tensor, axis: int, keepdim: bool) -> Tensor:
+    return found if keepdim else found.squeeze(axis)
 
 
 def _is_class_axis(formula: Formula, dim: object) -> bool:
@@ -225,7 +247,9 @@ def _is_class_axis(formula: Formula, dim: object) -> bool:
 
 
 def _dtype_of_a_loss(formula: Formula) -> torch.dtype:
-    return torch.float32 if torch.is_autocast_enabled(formula.rows.device.type) else formula.dtype
+    if torch.is_autocast_enabled(formula.rows.device.type):
+        return torch.float32
+    return formula.dtype
 
 
 # By name, for the operators whose result may be the same memory, or the very same tensor.

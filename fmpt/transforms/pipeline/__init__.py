@@ -39,29 +39,33 @@ def pipeline(mesh: DeviceMesh | int, cuts: Cuts = None, blocks: Blocks = None) -
         placement = place(index, stages, blocks, cuts)
         return inner(index, replace(policy, staged=placement.blocks, stages=placement.weights))
 
-    settings: dict[str, Any] = {"stages": stages, "cuts": cuts, "blocks": blocks}
-    settings = {name: value for name, value in settings.items() if value is not None}
+    settings: dict[str, Any] = {"stages": stages}
+    if cuts is not None:
+        settings["cuts"] = cuts
+    if blocks is not None:
+        settings["blocks"] = blocks
     schedule = run_in_stages if stages > 1 else None
     return Transform("pipeline", settings=settings, depth=Depth.PIPELINE, layout=layout, bind=_bind, schedule=schedule)
 
 
 def _bind(inner: Bind, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
-    """A rank that runs the whole model, as in `apply`, borrows the other stages' weights. Else they are remote."""
+    """Bind other stages' parameters as remote tensors. A rank that runs the whole model, as in `apply`, gets them."""
     layout = binding.layout
     if layout.mesh.stages == 1:
         return inner(binding, values)
-    borrows = binding.collectives.gatherer.borrows
-    buckets = [bucket for bucket in layout.buckets if borrows or layout.on_this_stage(bucket)]
-    if borrows or "params" in layout.sharded:
+    runs_all_stages = binding.collectives.gatherer.borrows
+    buckets = [bucket for bucket in layout.buckets if runs_all_stages or layout.on_this_stage(bucket)]
+    if runs_all_stages or "params" in layout.sharded:
         present = binding.gathered(buckets)
     else:
         present = {bucket.index: binding.views(bucket, binding.params.stored[bucket.index]) for bucket in buckets}
     values = []
     for bucket in layout.buckets:
-        remote = (
-            RemoteTensor.like(weight.shape, bucket.dtype, layout.device, weight.name) for weight in bucket.weights
-        )
-        values += present.get(bucket.index, remote)
+        if bucket.index in present:
+            values += present[bucket.index]
+            continue
+        for weight in bucket.weights:
+            values.append(RemoteTensor.like(weight.shape, bucket.dtype, layout.device, weight.name))
     return inner(binding, values)
 
 
@@ -72,4 +76,6 @@ def _stages(mesh: DeviceMesh) -> int:
             'The mesh must hold all ranks in order with "pp" first, since consecutive ranks form a stage. Make it with '
             "fmpt.mesh(pp=, tp=)."
         )
-    return mesh.shape[0] if names[:1] in ((), ("pp",)) else 1
+    if names and names[0] != "pp":
+        return 1
+    return mesh.shape[0]

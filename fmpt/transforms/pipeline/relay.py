@@ -1,4 +1,4 @@
-"""One microbatch on one stage: it passes over earlier blocks, runs its own, and stops at a later one."""
+"""Runs one microbatch on this stage: skips earlier stages' blocks, runs its own, and stops at a later stage's."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -17,7 +17,10 @@ class Handover(BaseException):
 
 
 class Relay:
-    """`reports` tell of the earlier stages' calls of blocks, and `arrived` has the sources that came with them."""
+    """One microbatch on this stage, with what it has received and what it will send.
+
+    `reports` tell of the earlier stages' calls of blocks, and `arrived` has the sources that came with them.
+    """
 
     def __init__(
         self,
@@ -27,8 +30,12 @@ class Relay:
         reports: list[Report],
         arrived: dict[str, Tensor],
     ) -> None:
-        self.route, self.layout, self.stage = route, layout, layout.mesh.stage
-        self.reports, self.arrived, self._ahead = list(reports), arrived, deque(reports)
+        self.route = route
+        self.layout = layout
+        self.stage = layout.mesh.stage
+        self.reports = list(reports)
+        self.arrived = arrived
+        self._ahead = deque(reports)
         self.is_between_blocks = True
         self._weights = weights
         for name in arrived.keys() & weights.keys():
@@ -39,23 +46,27 @@ class Relay:
         self.to_send = {name: tensor for name, tensor in arrived.items() if route.goes_beyond(name, self.stage)}
 
     def block(self, call: BlockCall) -> Any:
+        """Run a block of this stage, or give an earlier one's output. At a later one, end the forward pass."""
         stage = self.layout.policy.staged[call.block.name]
         if stage > self.stage:
             raise Handover
         self.is_between_blocks = False
-        output = self._run(call) if stage == self.stage else self._pass_over(call)
+        if stage == self.stage:
+            output = self._run(call)
+        else:
+            output = self._pass_over(call)
         self.is_between_blocks = True
         return output
 
     def end(self) -> None:
-        """After forward."""
+        """End the forward pass, and add the parameters that later stages need to what is sent."""
         self._require_all_passed_over()
-        for name in filter(self._weights.__contains__, self.route.needs):
-            if self._on_this_stage(name):
-                self._load(name, self._weights[name])
+        for name in self.route.needs:
+            if name in self._weights and self._on_this_stage(name):
+                self._send_if_needed(name, self._weights[name])
 
     def gradients(self) -> dict[str, Tensor]:
-        """After backward: those of what has arrived."""
+        """Take the gradients of what has arrived, after backward."""
         found = {name: tensor.grad for name, tensor in self.arrived.items() if tensor.grad is not None}
         for tensor in self.arrived.values():
             tensor.grad = None  # a weight serves the other microbatches too
@@ -65,16 +76,20 @@ class Relay:
         self._require_all_passed_over()
         require_present(call.input_sources())
         for name, tensor in call.input_sources().items():
-            self._load(name, tensor)
+            self._send_if_needed(name, tensor)
         result = call.run(self.route.has_effects)
         self.reports.append(result.report)
         copies = {}  # for the model, whose changes and hooks the next stage will make again
         for at in result.new:
-            name, tensor = call.output_source(at), result.leaves[at]
+            name = call.output_source(at)
+            tensor = result.leaves[at]
             if self.route.goes_beyond(name, self.stage):
                 require_present(tensor)
-                self.to_send[name], copies[id(tensor)] = tensor, tensor.clone()
-        return result.output_with(copies) if copies else result.output
+                self.to_send[name] = tensor
+                copies[id(tensor)] = tensor.clone()
+        if not copies:
+            return result.output
+        return result.output_with(copies)
 
     def _pass_over(self, call: BlockCall) -> Any:
         if not self._ahead:
@@ -87,9 +102,10 @@ class Relay:
     def _output(self, name: str, shape: list[int], dtype: str, is_cpu: bool) -> Tensor:
         if name in self.arrived:
             return self.arrived[name].clone()
-        return RemoteTensor.like(shape, getattr(torch, dtype), "cpu" if is_cpu else self.layout.device, name)
+        device = "cpu" if is_cpu else self.layout.device
+        return RemoteTensor.like(shape, getattr(torch, dtype), device, name)
 
-    def _load(self, name: str, tensor: Tensor) -> None:
+    def _send_if_needed(self, name: str, tensor: Tensor) -> None:
         if self.route.goes_beyond(name, self.stage):
             with torch.enable_grad():
                 self.to_send[name] = tensor.clone()
@@ -99,4 +115,5 @@ class Relay:
 
     def _require_all_passed_over(self) -> None:
         if self._ahead:
-            raise Missing.of(f"to pass over {self._ahead[0][0]}")
+            name, _, _ = self._ahead[0]
+            raise Missing.of(f"to pass over {name}")

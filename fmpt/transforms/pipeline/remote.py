@@ -26,6 +26,7 @@ class Missing(ModelError):
 
     @classmethod
     def of(cls, what: str) -> "Missing":
+        """Make the error for a stage that lacks `what`."""
         return cls(
             f"A stage of the pipeline needs {what}, which it did not get. Every stage must take the same path through "
             "the model, so branch only on the batch and on torch's random numbers. Or use zero=3 in the place of pp."
@@ -33,10 +34,13 @@ class Missing(ModelError):
 
 
 class RemoteTensor(Tensor):
+    """A tensor without its values. `label` names what another stage would have to send."""
+
     label: str
 
     @classmethod
     def like(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str, label: str) -> Tensor:
+        """Make a remote tensor of this form, over the memory of one element."""
         value = math.nan if dtype.is_floating_point or dtype.is_complex else 0
         return _made_remote(torch.full((), value, dtype=dtype, device=device).expand(shape).detach(), label)
 
@@ -54,12 +58,16 @@ class RemoteTensor(Tensor):
                 return function(*args, **kwargs)
         if not all(map(is_continuous, remote)):
             raise Missing.of(remote[0].label)
-        return _computed(function, args, kwargs, read, remote[0].label if remote else None)
+        label = remote[0].label if remote else None
+        return _computed(function, args, kwargs, read, label)
 
 
 def _computed(function: Any, args: tuple, kwargs: dict, read: list[Tensor], label: str | None) -> Any:
-    """The function really runs, so that shapes, dtypes and the random stream come out as on the stage that has all."""
-    twins = {id(leaf): _twin(leaf) for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, RemoteTensor)}
+    """Really run the function, so that shapes, dtypes and the random stream come out as on the stage that has all."""
+    twins = {}
+    for leaf in pytree.tree_leaves((args, kwargs)):
+        if isinstance(leaf, RemoteTensor):
+            twins[id(leaf)] = _twin(leaf)
     args, kwargs = pytree.tree_map_only(RemoteTensor, lambda leaf: twins[id(leaf)], (args, kwargs))
     if label is None:
         return function(*args, **kwargs)
@@ -73,9 +81,13 @@ def _computed(function: Any, args: tuple, kwargs: dict, read: list[Tensor], labe
         if version(used) != before:
             _made_remote(tensor, label).data = used
     originals = {id(used): tensor for used, tensor in given}
-    return pytree.tree_map_only(
-        Tensor, lambda new: originals[id(new)] if id(new) in originals else _made_remote(new.detach(), label), result
-    )
+
+    def as_remote(new: Tensor) -> Tensor:
+        if id(new) in originals:
+            return originals[id(new)]
+        return _made_remote(new.detach(), label)
+
+    return pytree.tree_map_only(Tensor, as_remote, result)
 
 
 def _twin(remote: Tensor) -> Tensor:
@@ -84,12 +96,13 @@ def _twin(remote: Tensor) -> Tensor:
 
 
 def _made_remote(tensor: Any, label: str) -> Tensor:
-    tensor.__class__, tensor.label = RemoteTensor, label
+    tensor.__class__ = RemoteTensor
+    tensor.label = label
     return tensor
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Its values, which are NaN if it is remote."""
+    """Give a tensor's values, which are NaN if it is remote."""
     with as_plain_tensors():
         return tensor.detach()
 
@@ -103,32 +116,36 @@ def arrive(remote: Tensor, real: Tensor) -> None:
 
 
 def arrive_as_a_weight(remote: Tensor, real: Tensor) -> None:
+    """Make this very object a parameter over the values of `real`."""
     remote.__class__ = nn.Parameter
     remote.data = real.detach()
 
 
 def require_present(tree: Any) -> None:
+    """Raise `Missing` if a leaf is remote."""
     for leaf in pytree.tree_leaves(tree):
         if isinstance(leaf, RemoteTensor):
             raise Missing.of(leaf.label)
 
 
 def operands(function: Any, args: tuple, kwargs: dict) -> list[Tensor]:
-    """The tensors whose values a function of torch reads."""
+    """List the tensors whose values a function of torch reads."""
     name = function.__name__
     if name in _READ_NO_VALUES or (name == "__get__" and name_of(function) not in _VIEWS):
         return []
     if name in _FORM_OF_ANOTHER:
-        args, kwargs = args[:1], {}
+        args = args[:1]
+        kwargs = {}
     elif name.endswith("_like") or name.startswith("new"):
         args = args[1:]
     return [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
 
 
 def is_continuous(value: Any) -> bool:
+    """Tell whether this is a tensor of real or complex numbers, and so could hold NaN."""
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
 def decides(result: Any) -> bool:
-    """Whether it may steer the model, as a number, a mask or an index may. Such a result is never remote."""
+    """Tell whether a result may steer the model, as a number, a mask or an index may. Such a one is never remote."""
     return not all(leaf is None or is_continuous(leaf) for leaf in pytree.tree_leaves(result))

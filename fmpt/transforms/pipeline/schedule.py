@@ -17,21 +17,26 @@ from fmpt.sharding.comm.sequencer import DONE, Op
 from fmpt.sharding.layout.layout import HOST, Layout
 from fmpt.step.microbatches import Microbatch
 from fmpt.step.passes import Passes, Schedule
-from fmpt.transforms.pipeline.p2p import StageBuffers, StageCollectives, votes_after_each
+from fmpt.transforms.pipeline.p2p import StageBuffers, StageCollectives, votes_after_each_action
 from fmpt.transforms.pipeline.relay import Handover, Relay
 from fmpt.transforms.pipeline.remote import Missing, require_present
-from fmpt.transforms.pipeline.route import BlockCall, Route
+from fmpt.transforms.pipeline.route import BlockCall, Report, Route
 
 _INSTEAD = "which a pipeline cannot follow. Use remat=True, or checkpoint each block alone with use_reentrant=False."
 
 
 class OneForwardOneBackward(Schedule):
+    """Runs this stage's part of each microbatch, and passes activations and gradients to its neighbours."""
+
     def __init__(self, route: Route) -> None:
         self.route = route
 
     def collectives(self, passes: Passes, recorded: Sequence[Op] | None) -> StageCollectives:
-        plan, params = passes.plan, [state.params for state in passes.plan.states]
-        order = recorded or expected_on_this_stage([each.layout for each in params], plan.most, passes.has_backward)
+        """Make the call's collectives, in the recorded order or else in the one that 1F1B leads to."""
+        plan = passes.plan
+        params = [state.params for state in plan.states]
+        layouts = [each.layout for each in params]
+        order = recorded or expected_on_this_stage(layouts, plan.most, passes.has_backward)
         count = len(plan.microbatches)
         self._stage = StageCollectives(
             params, passes.recipe.pool, plan.dummy_buffer, order, recorded is not None, count
@@ -39,40 +44,61 @@ class OneForwardOneBackward(Schedule):
         return self._stage
 
     def run(self, passes: Passes) -> None:
-        """A pipeline with fewer microbatches than the others sits out the first turns, so that all end together."""
-        plan, in_flight = passes.plan, deque[tuple[Relay, Tensor | None]]()
+        """Run this stage's actions in order.
+
+        A pipeline with fewer microbatches than the others skips the first positions, so that all end together.
+        """
+        plan = passes.plan
+        in_flight: deque[tuple[Relay, Tensor | None]] = deque()
         positions = [None] * (plan.most - len(plan.microbatches)) + plan.microbatches
         passes.means.paths = self.route.aux_paths
         with intercepted(passes) as gate:
-            for is_forward, position in one_forward_one_backward(passes.layout.mesh, plan.most):
-                if (microbatch := positions[position]) and is_forward:
+            for action in one_forward_one_backward(passes.layout.mesh, plan.most):
+                microbatch = positions[action.position]
+                if microbatch and action.is_forward:
                     in_flight.append(self._forward(passes, gate, microbatch))
                 elif microbatch:
-                    self._backward(passes, microbatch, *in_flight.popleft())
+                    relay, loss = in_flight.popleft()
+                    self._backward(passes, microbatch, relay, loss)
+                    del relay, loss  # their activations must not last through the next forward
                 self._stage.end_action()
 
     def buffers(self, passes: Passes) -> StageBuffers:
+        """Give the model's buffers, as the stages will share them."""
         return StageBuffers(passes.layout, passes.state.buffers, passes.call.buffers)
 
     def _forward(self, passes: Passes, gate: "_Gate", microbatch: Microbatch) -> tuple[Relay, Tensor | None]:
-        before, after = self._stage.before, self._stage.after
-        relay = Relay(self.route, passes.layout, gate.weights, *(before.receive() if before else ([], {})))
+        before = self._stage.before
+        after = self._stage.after
+        reports: list[Report] = []
+        arrived: dict[str, Tensor] = {}
+        if before is not None:
+            reports, arrived = before.receive()
+        relay = Relay(self.route, passes.layout, gate.weights, reports, arrived)
+        result: tuple = ()
         try:
             with gate.open_to(relay.block):
-                result = self._up_to_the_next_stage(passes, microbatch, relay) if after else passes.forward(microbatch)
+                if after is None:
+                    result = passes.forward(microbatch)
+                else:
+                    self._up_to_the_next_stage(passes, microbatch, relay)
             relay.end()
             require_present(result)
         except Missing as missing:
             missing.microbatch = microbatch.number
             raise
         if after is None:
-            passes.count(microbatch, *result)
-            return relay, result[0]
+            loss, aux = result
+            passes.count(microbatch, loss, aux)
+            return relay, loss
         after.send(relay.reports, relay.to_send)
         return relay, None
 
-    def _up_to_the_next_stage(self, passes: Passes, microbatch: Microbatch, relay: Relay) -> tuple:
-        """It may also end between blocks, at something that it lacks. If that was too soon, the next stage tells."""
+    def _up_to_the_next_stage(self, passes: Passes, microbatch: Microbatch, relay: Relay) -> None:
+        """Run the loss until it reaches a later stage's block.
+
+        It may also end between blocks, at something that it lacks. If that was too soon, the next stage tells.
+        """
         try:
             passes.forward(microbatch)
         except Handover:
@@ -80,11 +106,11 @@ class OneForwardOneBackward(Schedule):
         except Missing:
             if not relay.is_between_blocks:
                 raise
-        return ()
 
     def _backward(self, passes: Passes, microbatch: Microbatch, relay: Relay, loss: Tensor | None) -> None:
         """Where there is no backward, the empty messages still keep a stage from running ahead."""
-        before, after = self._stage.before, self._stage.after
+        before = self._stage.before
+        after = self._stage.after
         if after is not None:
             _, grads = after.receive()
             passes.backward(microbatch, {relay.to_send[name]: grad for name, grad in grads.items()})
@@ -96,6 +122,7 @@ class OneForwardOneBackward(Schedule):
 
 @contextlib.contextmanager
 def intercepted(passes: Passes) -> Iterator["_Gate"]:
+    """Send every call of a staged block through a gate."""
     gate = _Gate(passes)
     runnable = passes.call.bound[0].runnable
     with blocks_through({name: runnable.module(name) for name in passes.layout.policy.staged}, gate):
@@ -106,7 +133,8 @@ class _Gate:
     """Every call of a staged block comes through here, a recomputation in backward too."""
 
     def __init__(self, passes: Passes) -> None:
-        self._layout, self._seed = passes.layout, passes.seed_generators
+        self._layout = passes.layout
+        self._seed = passes.seed_generators
         self.weights = dict(zip(passes.state.params, passes.call.bound[0].binding.weights, strict=True))
         self._visit: Callable[[BlockCall], Any] = self._recompute
         self._counts: Counter[str] = Counter()
@@ -114,8 +142,9 @@ class _Gate:
 
     @contextlib.contextmanager
     def open_to(self, visit: Callable[[BlockCall], Any]) -> Iterator[None]:
-        """For one forward pass."""
-        self._visit, self._counts = visit, Counter()
+        """Give the calls of one forward pass to `visit`."""
+        self._visit = visit
+        self._counts = Counter()
         try:
             yield
         finally:
@@ -128,8 +157,11 @@ class _Gate:
         if is_inside_an_autograd_function():
             raise ModelError(f"{block.name} is called inside a reentrant checkpoint, {_INSTEAD}")
         self._counts[block.name] += 1
-        name = block.name if self._counts[block.name] == 1 else f"{block.name} (call {self._counts[block.name]})"
-        key, self._is_inside = int(torch.randint(1 << 62, (), device=HOST)), True
+        name = block.name
+        if self._counts[block.name] > 1:
+            name = f"{block.name} (call {self._counts[block.name]})"
+        key = int(torch.randint(1 << 62, (), device=HOST))
+        self._is_inside = True
         try:
             output = self._visit(BlockCall(name, block, args, kwargs))
         finally:
@@ -144,12 +176,17 @@ class _Gate:
 
 
 class ScheduleAction(NamedTuple):
+    """The forward or the backward pass of one microbatch."""
+
     is_forward: bool
     position: int  # the place of its microbatch
 
 
 def one_forward_one_backward(mesh: Mesh, positions: int) -> Iterator[ScheduleAction]:
-    """A stage is never more microbatches ahead of its backward than there are stages after it."""
+    """Give this stage's actions in order.
+
+    A stage is never more microbatches ahead of its backward than there are stages after it.
+    """
     lead = mesh.stages - 1 - mesh.stage
     for position in range(positions + lead):
         if position < positions:
@@ -159,19 +196,26 @@ def one_forward_one_backward(mesh: Mesh, positions: int) -> Iterator[ScheduleAct
 
 
 def expected_on_this_stage(layouts: Sequence[Layout], positions: int, has_backward: bool) -> list[Op]:
+    """List the collectives that this stage's ranks expect in one call, in order."""
     layout = layouts[0]
-    gathers, mesh = "params" in layout.sharded, layout.mesh
-    visits = [
-        v for v in layout.visits if v.stage <= mesh.stage and any(map(layout.on_this_stage, layout.units[v.unit]))
-    ]
-    there = expected.forward(layouts, visits) if gathers else []
-    back = expected.backward(layout, visits, kept=0) if has_backward else []
-    ops = expected.vectors(layouts) if gathers else []
+    mesh = layout.mesh
+    visits = []
+    for visit in layout.visits:
+        if visit.stage <= mesh.stage and any(map(layout.on_this_stage, layout.units[visit.unit])):
+            visits.append(visit)
+    ops: list[Op] = []
+    in_forward: list[Op] = []
+    in_backward: list[Op] = []
+    if "params" in layout.sharded:
+        ops += expected.vectors(layouts)
+        in_forward = expected.forward(layouts, visits)
+    if has_backward:
+        in_backward = expected.backward(layout, visits, kept=0)
     for action in one_forward_one_backward(mesh, positions):
         if action.is_forward:
-            ops += there
+            ops += in_forward
         elif action.position == positions - 1 or expected.reduces_each_microbatch(layout, positions):
-            ops += back
-        if votes_after_each(layout):
+            ops += in_backward
+        if votes_after_each_action(layout):
             ops.append(DONE)
     return ops

@@ -27,13 +27,14 @@ _OTHERWISE = "Or use zero=3 in the place of pp."
 
 
 def run_in_stages(inner: RunPasses, job: Job) -> Passes:
-    """The pipeline's `schedule` hook: traces a kind of batch that is new, and then runs the job as 1F1B."""
+    """Run a job as 1F1B, after tracing its kind of batch if that is new. This is the pipeline's `schedule` hook."""
     plan = job.plan
     world = layout_of(plan.states[0]).mesh.world
     _refuse_staged_arguments(plan)
     route = job.recipe.fitted(plan.states[0]).observed.setdefault((Route, job.training), Route())
     kind = _kind_of(plan)
-    if world.all_reduce_host(is_new=kind is not None and kind not in route.traced).any("is_new"):
+    is_new = kind is not None and kind not in route.traced
+    if world.all_reduce_host(is_new=is_new).any("is_new"):
         _Tracer(inner, job, route, 0).prove()
         route.traced.add(kind)
     while True:
@@ -57,12 +58,15 @@ def _refuse_staged_arguments(plan: BatchPlan) -> None:
 
 
 def _kind_of(plan: BatchPlan) -> Hashable:
-    """Equal for calls that should take one path. It has the batch's keys and flags, and which arguments are zero."""
+    """Key the calls that should take one path: by the batch's keys and flags, and by which arguments are zero."""
     if not plan.microbatches:
         return None
-    found = leaves(plan.microbatches[0].batch)
-    keys = frozenset((re.sub(r"\[\d+\]", "", path), leaf is True, leaf is None) for path, leaf in found)
-    return keys, *(bool(arg) if isinstance(arg, int | float | None) else True for arg in plan.args)
+    keys = set()
+    for path, leaf in leaves(plan.microbatches[0].batch):
+        without_indices = re.sub(r"\[\d+\]", "", path)
+        keys.add((without_indices, leaf is True, leaf is None))
+    are_zero = tuple(isinstance(arg, int | float | None) and not arg for arg in plan.args)
+    return frozenset(keys), are_zero
 
 
 class _Tracer:
@@ -73,12 +77,14 @@ class _Tracer:
         self.route = route
         plan = job.plan
         self.layout = layout_of(plan.states[0])
-        sample = [each for each in plan.microbatches if each.number == number] or plan.microbatches[:1]
+        sample = [each for each in plan.microbatches if each.number == number]
+        if not sample:
+            sample = plan.microbatches[:1]
         plan = plan._replace(microbatches=sample, fewest=min(plan.fewest, 1), most=1)
         self.job = job._replace(plan=plan, accumulation=None)
 
     def whole(self) -> float:
-        """Adds to the route. Gives the loss."""
+        """Trace the whole model, add what it shows to the route, and give the loss."""
         passes = self._run(TraceRun(self.route))
         self.route.aux_paths = passes.means.paths
         for source, stage in self.layout.mesh.world.union(self.route.needs.items()):
@@ -86,7 +92,10 @@ class _Tracer:
         return float(passes.means.values()[0])
 
     def prove(self) -> None:
-        """A trace sees only tensors. So the stages must also give the whole model's loss, if that is repeatable."""
+        """Trace, and check that the stages give the whole model's loss, if that is repeatable.
+
+        A trace alone is not enough, since it sees only tensors.
+        """
         want = self.whole()
         try:
             got = float(self._run(OneForwardOneBackward(self.route)).means.values()[0])
@@ -112,7 +121,26 @@ class _Tracer:
         return self.layout.mesh.world.all_reduce_host(flag=flag).any("flag")
 
 
+class TraceRun(Schedule):
+    """Has every rank run all blocks, on parameters that the other stages send it."""
+
+    def __init__(self, route: Route) -> None:
+        self.route = route
+
+    def run(self, passes: Passes) -> None:
+        """Run each microbatch forward under a trace."""
+        with intercepted(passes) as gate:
+            for microbatch in passes.plan.microbatches:
+                trace = Trace(self.route, passes.layout, gate.weights)
+                with trace, gate.open_to(trace.block):
+                    loss, aux = passes.forward(microbatch)
+                trace.end((loss, aux))
+                passes.count(microbatch, loss, aux)
+
+
 class Source(NamedTuple):
+    """A weight, or an input or an output of a block's call, that other tensors are computed from."""
+
     name: str
     stages: tuple[int, ...]  # that have it by themselves
     travels: bool = True
@@ -128,10 +156,13 @@ class Trace(TorchFunctionMode):
 
     def __init__(self, route: Route, layout: Layout, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.route, self._staged, self._last = route, layout.policy.staged, layout.mesh.stages - 1
+        self.route = route
+        self._staged = layout.policy.staged
+        self._last = layout.mesh.stages - 1
         self._marks = WeakIdKeyDictionary()  # by tensor: its sources, and its version then
         self._written = WeakIdKeyDictionary()  # by the base of views: the sources of what was written into any
-        self._previous, self._stage = "", 0  # of the last block that was called
+        self._previous = ""  # the last block that was called
+        self._stage = 0  # and its stage
         self._inside: Sources | None = None
         self._read_since: set[Source] = set()
         for name, weight in weights.items():
@@ -142,7 +173,8 @@ class Trace(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         read = operands(function, args, kwargs or {})
         marked = [tensor for tensor in read if self._sources(tensor)]
-        sources, versions = _NONE.union(*map(self._sources, marked)), list(map(version, read))
+        sources = _NONE.union(*map(self._sources, marked))
+        versions = list(map(version, read))
         result = function(*args, **(kwargs or {}))
         if not sources:
             return result
@@ -163,8 +195,10 @@ class Trace(TorchFunctionMode):
         return result
 
     def block(self, call: BlockCall) -> Any:
+        """Run a block, note what its stage needs, and mark its results as new sources."""
         self._enter(call.block.name)
-        stages, given = (self._stage,), call.input_sources()
+        stages = (self._stage,)
+        given = call.input_sources()
         self._need(_NONE.union(*map(self._sources, given.values())), self._stage)
         self._inside = frozenset([Source(call.block.name, stages, travels=False)])
         marked = {name: tensor for name, tensor in given.items() if self._sources(tensor)}
@@ -176,16 +210,20 @@ class Trace(TorchFunctionMode):
         finally:
             self._inside = None
         bare = result.without_effects()
-        self.route.structures |= {each.key: each.structure for each in (result, bare)}
+        self.route.structures[result.key] = result.structure
+        self.route.structures[bare.key] = bare.structure
         for at in result.new:
             source = Source(call.output_source(at), stages, is_an_effect=at >= len(bare.leaves))
             self._mark(result.leaves[at], frozenset([source]))
         return result.output
 
     def end(self, result: Any) -> None:
-        """The last stage is taken to need all that was read after the last block, since a fused loss reads unseen."""
-        given = [self._sources(leaf) for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
-        self._need(self._read_since.union(*given), self._last)
+        """Note what the last stage needs: all that was read after the last block, since a fused loss reads unseen."""
+        sources = set(self._read_since)
+        for leaf in pytree.tree_leaves(result):
+            if isinstance(leaf, Tensor):
+                sources |= self._sources(leaf)
+        self._need(sources, self._last)
 
     def _enter(self, block: str) -> None:
         if self._staged[block] < self._stage:
@@ -194,7 +232,9 @@ class Trace(TorchFunctionMode):
                 "way. If it runs the model twice, join the rows into one pass. If the model defines its blocks in "
                 f"another order than it calls them, list them in order: fmpt.pipeline(n, blocks=[...]). {_OTHERWISE}"
             )
-        self._previous, self._stage, self._read_since = block, self._staged[block], set()
+        self._previous = block
+        self._stage = self._staged[block]
+        self._read_since = set()
 
     def _need(self, sources: Iterable[Source], stage: int) -> None:
         for source in sorted(sources):
@@ -211,7 +251,8 @@ class Trace(TorchFunctionMode):
                     f"or blocks= in fmpt.pipeline so that it is with its first reader, or in no block. {_OTHERWISE}"
                 )
             self.route.need(source.name, stage)
-            self.route.has_effects |= source.is_an_effect
+            if source.is_an_effect:
+                self.route.has_effects = True
 
     def _need_from_here_on(self, sources: Sources) -> None:
         """Every later stage passes this place too."""
@@ -238,19 +279,3 @@ def _refuse_backward(nothing: None) -> NoReturn:
         "The loss differentiates through the model's blocks by itself, as a gradient penalty does, and a pipeline has "
         "them on different ranks. Use zero=3 in the place of pp."
     )
-
-
-class TraceRun(Schedule):
-    """Every rank runs all blocks, on borrowed weights."""
-
-    def __init__(self, route: Route) -> None:
-        self.route = route
-
-    def run(self, passes: Passes) -> None:
-        with intercepted(passes) as gate:
-            for microbatch in passes.plan.microbatches:
-                trace = Trace(self.route, passes.layout, gate.weights)
-                with trace, gate.open_to(trace.block):
-                    result = passes.forward(microbatch)
-                trace.end(result)
-                passes.count(microbatch, *result)

@@ -33,16 +33,11 @@ def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str,
     require_count("tp (or mesh)", size, most=MOST_RANKS)
     if not isinstance(mode, str) or mode not in ("1d", "2d"):
         raise ConfigError(f'tp_mode={shown(mode)} is not supported. Use "1d" or "2d".')
-    side = math.isqrt(size)
-    if mode == "2d" and side * side != size:
-        raise ConfigError(
-            f'tp={size} is not a square, as "2d" needs. Use tp={side**2} or {(side + 1) ** 2}, or mode "1d".'
-        )
-    grid = (side, side) if mode == "2d" else (1, size)
+    rows, columns = _grid(size, mode)
     given = parse_plan(plan)
 
     def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
-        ours = policy.mesh.with_grid(*grid)
+        ours = policy.mesh.with_grid(rows, columns)
         if index is None or size == 1:
             return inner(index, replace(policy, mesh=ours))
         roles = layer_roles(index, given)
@@ -61,8 +56,19 @@ def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str,
     )
 
 
+def _grid(size: int, mode: str) -> tuple[int, int]:
+    if mode == "1d":
+        return 1, size
+    side = math.isqrt(size)
+    if side * side != size:
+        raise ConfigError(
+            f'tp={size} is not a square, as "2d" needs. Use tp={side**2} or {(side + 1) ** 2}, or mode "1d".'
+        )
+    return side, side
+
+
 def _prepare(inner: Prepare, model: Any, layout: Layout) -> Any:
-    """Between a column layer and its row layer, activations stay split."""
+    """Install the pairs. Between a column layer and its row layer, activations stay split."""
     modules = ModelIndex(model).modules
     for pair in layout.policy.pairs:
         pair.install(modules, layout.mesh)
@@ -70,15 +76,16 @@ def _prepare(inner: Prepare, model: Any, layout: Layout) -> Any:
 
 
 def _bind(inner: Bind, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
-    """The model sees each split weight as a whole one, which multiplies in parallel and is gathered for other uses."""
+    """Show each split weight as a full one, which multiplies in parallel and is all-gathered for other uses."""
     weights = inner(binding, values)
     grid = Grid(binding.layout.mesh, binding.collectives.sequencer)
     for weight in binding.layout.weights:
         if weight.split and binding.is_within_reach(weight):
-            whole = weights[weight.index] = SplitWeight.over(weights[weight.index], weight, grid)
-            if whole.requires_grad:
+            full = SplitWeight.over(weights[weight.index], weight, grid)
+            weights[weight.index] = full
+            if full.requires_grad:
                 own_part = functools.partial(split.take, split=weight.split, cell=grid.mesh.cell)
-                binding.collector.watch(weight, whole, own_part)
+                binding.collector.watch(weight, full, own_part)
     return weights
 
 
@@ -89,4 +96,6 @@ def _size(mesh: DeviceMesh) -> int:
             'The mesh must hold all ranks in order with "tp" last, since consecutive ranks form a tensor-parallel '
             "group. Make it with fmpt.mesh(dp=, tp=)."
         )
-    return 1 if names and set(names) <= {"dp", "pp"} else mesh.shape[-1]
+    if names and set(names) <= {"dp", "pp"}:
+        return 1
+    return mesh.shape[-1]

@@ -18,24 +18,9 @@ from fmpt.sharding.collectives.summa import ACROSS
 from fmpt.sharding.comm.mesh import ROW, Mesh
 
 
-def out_dim(layer: nn.Module) -> int:
-    """The dimension of a layer's weight that indexes its outputs, or an embedding's words."""
-    return 0 if isinstance(layer, nn.Linear | nn.Embedding) else 1
-
-
-def is_in_a_pair(layer: nn.Module) -> bool:
-    """Tell whether a pair has taken over this module's forward."""
-    return "pair_forward" in vars(layer)
-
-
-def has_only_a_pairs_forward(layer: nn.Module) -> bool:
-    """Tell whether a pair has taken it over, and nothing has wrapped it since."""
-    return layer.forward is vars(layer).get("pair_forward")
-
-
 @dataclass(frozen=True)
 class Pair:
-    """Names are those of modules. All are children of `parent`."""
+    """Some column layers and the row layer that follows them, by name. All are children of `parent`."""
 
     parent: str
     columns: tuple[str, ...]
@@ -46,18 +31,35 @@ class Pair:
     few_heads: tuple[tuple[str, int, int], ...] = ()  # key and value layers whose heads do not divide: name, own, query
 
     def install(self, modules: Mapping[str, nn.Module], mesh: Mesh) -> None:
-        region, parent = _Region(self, modules[self.row], mesh), modules[self.parent]
-        few = {name: counts for name, *counts in self.few_heads}
+        """Give the pair's modules the forwards that keep activations split."""
+        region = _Region(self, modules[self.row], mesh)
+        parent = modules[self.parent]
+        few = {name: (heads, query_heads) for name, heads, query_heads in self.few_heads}
         vars(parent).update(self.attributes)
-        _take_over(parent, region.parent)
-        _take_over(modules[self.row], functools.partial(region.row, modules[self.row]))
+        _wrap_for_a_pair(parent, region.parent)
+        _wrap_for_a_pair(modules[self.row], functools.partial(region.row, modules[self.row]))
         for name in self.columns:
-            _take_over(modules[name], functools.partial(region.column, modules[name], few.get(name)))
+            _wrap_for_a_pair(modules[name], functools.partial(region.column, modules[name], few.get(name)))
         for name in self.shared:
-            _take_over(modules[name], functools.partial(region.shared, modules[name]))
+            _wrap_for_a_pair(modules[name], functools.partial(region.shared, modules[name]))
 
 
-def _take_over(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+def out_dim(layer: nn.Module) -> int:
+    """Give the dimension of a layer's weight that indexes its outputs, or an embedding's words."""
+    return 0 if isinstance(layer, nn.Linear | nn.Embedding) else 1
+
+
+def is_in_a_pair(layer: nn.Module) -> bool:
+    """Tell whether a pair has taken over this module's forward."""
+    return "pair_forward" in vars(layer)
+
+
+def has_only_a_pairs_forward(layer: nn.Module) -> bool:
+    """Tell whether a pair has replaced this module's forward, and nothing has wrapped it since."""
+    return layer.forward is vars(layer).get("pair_forward")
+
+
+def _wrap_for_a_pair(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     wrap_forward(module, wrapper)
     vars(module)["pair_forward"] = module.forward
 
@@ -68,62 +70,76 @@ class _Region:
     def __init__(self, pair: Pair, row_layer: Any, mesh: Mesh) -> None:
         self.row_layer = row_layer
         self.tokens_split = pair.by_token and mesh.size(ROW) > 1
-        self.entered: tuple[Tensor, Tensor] | None = None  # an input, whole and spread
+        self.input: Tensor | None = None  # of the column layers
+        self.spread: Tensor | None = None  # that input, as this rank multiplies it
         self.key: Tensor | None = None  # of random numbers, while this rank draws its own
 
     @property
     def grid(self) -> Grid:
-        """That of the call in progress."""
+        """The grid of the call in progress."""
         return part_of(self.row_layer, "weight").grid
 
     def parent(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the parent, and leave the region even if its row layer is never reached."""
         try:
             return forward(*args, **kwargs)
         finally:
-            if self.entered is not None:  # recomputation may stop halfway
-                self._leave(self.entered[0])
+            if self.input is not None:  # recomputation may stop halfway
+                self._leave(self.input)
 
-    def column(self, layer: Any, few_heads: list[int] | None, forward: object, x: Tensor) -> Tensor:
+    def column(self, layer: Any, few_heads: tuple[int, int] | None, forward: object, x: Tensor) -> Tensor:
+        """Run a column layer, and give this rank's share of its outputs."""
         matrix = Matrix(part_of(layer, "weight"), out_dim(layer))
-        if self.entered is None or self.entered[0] is not x:
+        if self.input is None or self.input is not x:
             spread = matrix.spread(rows_of(x))  # once for Q, K and V, so their gradients are summed once
-            self.entered = x, self._with_own_stream(spread) if layer.training else spread
+            if layer.training:
+                spread = self._with_own_stream(spread)
+            self.input = x
+            self.spread = spread
+        assert self.spread is not None
         bias = part_of(layer, "bias")
-        y = matrix.times(self.entered[1], None if bias is None else bias.local())
+        if bias is not None:
+            bias = bias.local()
+        y = matrix.times(self.spread, bias)
         if self.tokens_split:
             return y
         if matrix.in_blocks:
             y = self.grid.join(y, matrix.tokens(math.prod(x.shape[:-1])))
         if few_heads:
-            y = self._one_for_each_query_head(y, matrix, *few_heads)
+            heads, query_heads = few_heads
+            y = self._one_for_each_query_head(y, matrix, heads, query_heads)
         return y.view(*x.shape[:-1], y.shape[1])
 
     def _one_for_each_query_head(self, y: Tensor, matrix: Matrix, heads: int, query_heads: int) -> Tensor:
         assert matrix.outputs is not None
-        whole = self.grid.fan_out(self.grid.join(y, matrix.outputs._replace(dim=1)), ACROSS)
-        share, at = query_heads // matrix.outputs.parts, self.grid.cell[ACROSS]
+        all_heads = self.grid.fan_out(self.grid.join(y, matrix.outputs._replace(dim=1)), ACROSS)
+        share = query_heads // matrix.outputs.parts
+        at = self.grid.cell[ACROSS]
         wanted = torch.arange(at * share, (at + 1) * share, device=y.device) // (query_heads // heads)
-        by_head = rearrange(whole, "token (head width) -> token head width", head=heads)
+        by_head = rearrange(all_heads, "token (head width) -> token head width", head=heads)
         return rearrange(by_head[:, wanted], "token head width -> token (head width)")
 
     def row(self, layer: Any, forward: object, x: Tensor) -> Tensor:
-        matrix, lead = Matrix(part_of(layer, "weight"), out_dim(layer)), x.shape[:-1]
+        """Run the row layer on this rank's share of its inputs, and give its full output."""
+        matrix = Matrix(part_of(layer, "weight"), out_dim(layer))
+        lead = x.shape[:-1]
         x = rows_of(x)
         if self.tokens_split:
-            assert self.entered is not None
-            lead = self.entered[0].shape[:-1]
+            assert self.input is not None
+            lead = self.input.shape[:-1]
         elif matrix.in_blocks:
             x = self.grid.take(x, matrix.tokens(x.shape[0]))
         return matrix.collect(matrix.times(self._leave(x)), lead, layer.bias)
 
     def shared(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        slots = own_parameters(module)
-        own = {key: weight for key, weight in slots.items() if weight is not None}
-        slots.update({key: self.grid.fan_out(weight, ACROSS) for key, weight in own.items()})
+        """Run a module that serves every head, so that its parameters' gradients are summed over the ranks."""
+        parameters = own_parameters(module)
+        own = {key: weight for key, weight in parameters.items() if weight is not None}
+        parameters.update({key: self.grid.fan_out(weight, ACROSS) for key, weight in own.items()})
         try:
             return forward(*args, **kwargs)
         finally:
-            slots.update(own)
+            parameters.update(own)
 
     def _with_own_stream(self, x: Tensor) -> Tensor:
         """Dropout must differ between the heads of different ranks, and be alike again afterwards."""
@@ -131,8 +147,15 @@ class _Region:
             return x
         self.key = torch.randint(1 << 62, (), device="cpu")
         row, column = self.grid.cell
-        return self.grid.reseed(x, self.key, [column, row * self.tokens_split])
+        if not self.tokens_split:  # all rows of the grid have the same tokens
+            row = 0
+        return self.grid.reseed(x, self.key, [column, row])
 
     def _leave(self, x: Tensor) -> Tensor:
-        key, self.key, self.entered = self.key, None, None
-        return x if key is None else self.grid.reseed(x, key, [])
+        key = self.key
+        self.key = None
+        self.input = None
+        self.spread = None
+        if key is None:
+            return x
+        return self.grid.reseed(x, key, [])

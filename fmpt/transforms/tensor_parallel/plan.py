@@ -28,29 +28,23 @@ _HEAD_NORMS = ("q_norm", "k_norm")
 
 
 class Role(NamedTuple):
+    """How a plan wants one layer to be split."""
+
     kind: str  # "column", "row", "whole" or "replicate"
     sections: int = 0  # of a fused column layer; 0 where nobody has said
     by_token: bool = False
     given: bool = False  # by the user, who must be told if it cannot be honoured
 
 
-def is_plain(module: nn.Module) -> bool:
-    """Whether the module does nothing but its product, so that a pair may replace its forward."""
-    if "forward" in vars(module) or has_hooks(module):
-        return False
-    return only_multiplies(module)
-
-
-def only_multiplies(module: nn.Module) -> bool:
-    return type(module).forward is nn.Linear.forward or their_layers.is_conv1d(module)
-
-
 def parse_plan(plan: Mapping[str, str] | None) -> dict[str, Role]:
-    if not isinstance(plan, Mapping | None) or not all(isinstance(pattern, str) for pattern in plan or ()):
+    """Turn the user's plan into a role for each pattern."""
+    if plan is None:
+        return {}
+    if not isinstance(plan, Mapping) or not all(isinstance(pattern, str) for pattern in plan):
         raise ConfigError(
             'plan maps patterns of layer names to roles, such as {"mlp.up": "column", "mlp.down": "row"}.'
         )
-    return {pattern: _role(pattern, word)._replace(given=True) for pattern, word in (plan or {}).items()}
+    return {pattern: _role(pattern, word)._replace(given=True) for pattern, word in plan.items()}
 
 
 def _role(pattern: str, word: object) -> Role:
@@ -64,14 +58,14 @@ def _role(pattern: str, word: object) -> Role:
 
 
 def layer_roles(index: ModelIndex, plan: Mapping[str, Role]) -> dict[str, Role]:
-    """The role of every layer."""
+    """Choose the role of every layer."""
     layers = {name: Role("whole") for name, module in index.modules.items() if is_layer(module)}
     theirs = their_layers.own_plan(index.modules.values())
     for name in layers:
         prefix, _, key = name.rpartition(".")
         parent = index.modules.get(prefix)
         by_token = their_layers.treats_tokens_alone(parent)
-        own_word = next((word for pattern, word in theirs.items() if matches(name, pattern)), None)
+        own_word = _first_match(name, theirs)
         if known := their_layers.known_role(parent, key):
             layers[name] = _role(name, known)._replace(by_token=by_token)
         elif isinstance(own_word, str) and own_word in their_layers.THEIR_ROLES:
@@ -84,9 +78,22 @@ def layer_roles(index: ModelIndex, plan: Mapping[str, Role]) -> dict[str, Role]:
     return layers
 
 
+def _first_match(name: str, plan: Mapping[str, object]) -> object:
+    for pattern, word in plan.items():
+        if matches(name, pattern):
+            return word
+    return None
+
+
 def splits_and_pairs(
     index: ModelIndex, roles: Mapping[str, Role], mesh: Mesh
 ) -> tuple[dict[str, Split], tuple[Pair, ...]]:
+    """Work out how each parameter is split, and between which layers activations stay split."""
+    pairs = _pairs(index, roles, mesh)
+    return _splits(index, roles, pairs, mesh), pairs
+
+
+def _pairs(index: ModelIndex, roles: Mapping[str, Role], mesh: Mesh) -> tuple[Pair, ...]:
     uses = Counter(map(id, index.weights.values()))
     pairs = []
     needs_all_heads = any(map(adapters.reaches_into_attention, index.roots.values()))
@@ -100,25 +107,42 @@ def splits_and_pairs(
             pairs.append(found)
         elif any(roles[name].given for name in members):
             raise ConfigError(f'plan cannot pair {listing(members)}: {found}. Give these layers the role "whole".')
+    return tuple(pairs)
 
-    paired = {name for pair in pairs for name in pair.columns}
-    splits: dict[str, Split] = {}
+
+def _splits(index: ModelIndex, roles: Mapping[str, Role], pairs: tuple[Pair, ...], mesh: Mesh) -> dict[str, Split]:
+    """Split a tied weight as the first of its layers says. Those that the user has named come first."""
+    paired: set[str] = set()
+    for pair in pairs:
+        paired.update(pair.columns)
+    by_tensor: dict[int, Split] = {}
     settled: set[int] = set()
-    for name, role in sorted(roles.items(), key=lambda item: not item[1].given):
+    for name in sorted(roles, key=lambda name: not roles[name].given):
         layer: Any = index.modules[name]
-        if id(layer.weight) not in settled:
-            settled.add(id(layer.weight))
-            cuts = _cuts(layer, role if name in paired or role.kind != "column" else Role("whole"), mesh)
-            splits[dotted(name, "weight")] = cuts
-            if name in paired and layer.bias is not None:
-                splits[dotted(name, "bias")] = (cuts[-1]._replace(dim=0),)
-    by_tensor = {id(index.weights[name]): cuts for name, cuts in splits.items() if cuts}
-    return {name: by_tensor[id(w)] for name, w in index.weights.items() if id(w) in by_tensor}, tuple(pairs)
+        if id(layer.weight) in settled:
+            continue
+        settled.add(id(layer.weight))
+        role = roles[name]
+        if role.kind == "column" and name not in paired:
+            role = Role("whole")
+        cuts = _cuts(layer, role, mesh)
+        if cuts:
+            by_tensor[id(index.weights[dotted(name, "weight")])] = cuts
+        if name in paired and layer.bias is not None:
+            by_tensor[id(index.weights[dotted(name, "bias")])] = (cuts[-1]._replace(dim=0),)
+    splits = {}
+    for name, weight in index.weights.items():
+        if id(weight) in by_tensor:
+            splits[name] = by_tensor[id(weight)]
+    return splits
 
 
 def _cuts(layer: Any, role: Role, mesh: Mesh) -> Split:
-    (rows, columns), out = mesh.grid, out_dim(layer)
-    outputs, inputs, sections = layer.weight.shape[out], layer.weight.shape[1 - out], max(role.sections, 1)
+    rows, columns = mesh.grid
+    out = out_dim(layer)
+    outputs = _output_features(layer)
+    inputs = _input_features(layer)
+    sections = max(role.sections, 1)
     if role.kind == "replicate" or not layer.weight.numel():
         return ()
     by_outputs = Cut(out, ACROSS, columns, (outputs // sections,) * sections)
@@ -130,13 +154,17 @@ def _cuts(layer: Any, role: Role, mesh: Mesh) -> Split:
 
 
 def _candidates(roles: Mapping[str, Role]) -> Iterator[tuple[str, tuple[str, ...], str]]:
-    """A parent's only row layer goes with all its column layers. Of several, each goes with those before it."""
+    """Give each possible pair, as its parent, its column layers and its row layer.
+
+    A parent's only row layer goes with all its column layers. Of several, each goes with those before it.
+    """
     families: dict[str, list[str]] = {}
     for name, role in roles.items():
         if role.kind in ("column", "row"):
             families.setdefault(name.rpartition(".")[0], []).append(name)
     for parent, names in families.items():
-        if sum(roles[name].kind == "row" for name in names) == 1:
+        kinds = [roles[name].kind for name in names]
+        if kinds.count("row") == 1:
             names.sort(key=lambda name: roles[name].kind == "row")
         columns: list[str] = []
         for name in names:
@@ -164,48 +192,107 @@ def _obstacle(
     return None
 
 
+def is_plain(module: nn.Module) -> bool:
+    """Tell whether the module does nothing but its product, so that a pair may replace its forward."""
+    if "forward" in vars(module) or has_hooks(module):
+        return False
+    return only_multiplies(module)
+
+
+def only_multiplies(module: nn.Module) -> bool:
+    """Tell whether the module's class has the forward of a `Linear` or a `Conv1D`."""
+    return type(module).forward is nn.Linear.forward or their_layers.is_conv1d(module)
+
+
 def _pair(
     index: ModelIndex, roles: Mapping[str, Role], parent: str, columns: tuple[str, ...], row: str, mesh: Mesh
 ) -> Pair | str:
-    """The pair, or why there is none."""
-    module, ranks = index.modules[parent], mesh.grid[1]
-    weights: dict[str, Any] = {name: index.modules[name].weight for name in (*columns, row)}
-    width = weights[row].shape[1 - out_dim(index.modules[row])]
-    outputs = {name: weights[name].shape[out_dim(index.modules[name])] for name in columns}
-    counts = {key: value for key, value in vars(module).items() if type(value) is int and value > 0}
-    by_width = (width // counts[key] for key in _HEAD_WIDTHS if key in counts)
-    heads = next((counts[key] for key in _HEADS if key in counts), None) or next(by_width, 0)
-    if len(columns) == 1 and outputs[columns[0]] != width and not roles[columns[0]].sections:
+    """Make the pair, or say why there is none."""
+    module = index.modules[parent]
+    _, ranks = mesh.grid
+    width = _input_features(index.modules[row])
+    first_outputs = _output_features(index.modules[columns[0]])
+    if len(columns) == 1 and first_outputs != width and not roles[columns[0]].sections:
         raise ConfigError(
-            f"{columns[0]} gives {outputs[columns[0]]} features and {row} takes {width}, so it is fused. Give it the "
+            f"{columns[0]} gives {first_outputs} features and {row} takes {width}, so it is fused. Give it the "
             'role "column:N" if N equal parts follow each other (3 for QKV), or "column:1" if they alternate.'
         )
+    counts = {key: value for key, value in vars(module).items() if type(value) is int and value > 0}
+    heads = _head_count(counts, width)
     if heads % ranks:
-        sizes = [size**2 if mesh.grid[0] > 1 else size for size in divisors(heads) if size > 1]
-        use = f"Use tp={listing(sizes)}, or" if sizes else "Please"
-        raise ConfigError(
-            f"tp={mesh.tp} cannot split the {heads} attention heads of {parent}. {use} give its layers the role "
-            '"whole" in plan=.'
-        )
-    unit = width // heads if heads else 1
-    parts_of = {name: outputs[name] / max(roles[name].sections, 1) / unit for name in columns}
-    uneven = [name for name in columns if parts_of[name] % ranks]
-    grouped = "num_key_value_groups" in counts and all(parts_of[name] % 1 == 0 for name in uneven)
+        raise _heads_do_not_divide(parent, heads, mesh)
+
+    unit = width // heads if heads else 1  # the features that must stay on one rank
+    uneven: dict[str, float] = {}  # the column layers whose units do not divide, and how many each has
+    for name in columns:
+        units = _output_features(index.modules[name]) / max(roles[name].sections, 1) / unit
+        if units % ranks:
+            uneven[name] = units
+    grouped = "num_key_value_groups" in counts and all(units.is_integer() for units in uneven.values())
     if width % ranks or (uneven and not grouped):
         return f"their features or heads do not divide by {ranks}"
-    norms = {key: norm for key in _HEAD_NORMS if (norm := own_children(module).get(key)) is not None}
-    if any(weight.shape != (unit,) for norm in norms.values() for weight in norm.parameters()):
-        return "a norm between them spans all heads"
 
-    attributes = {key: counts[key] // ranks for key in (*_HEADS, *_KV_HEADS, "split_size") if heads and key in counts}
-    if uneven:
-        attributes |= {"num_key_value_groups": 1} | {key: heads // ranks for key in _KV_HEADS if key in counts}
+    shared = []
+    for key in _HEAD_NORMS:
+        norm = own_children(module).get(key)
+        if norm is None:
+            continue
+        if any(weight.shape != (unit,) for weight in norm.parameters()):
+            return "a norm between them spans all heads"
+        shared.append(dotted(parent, key))
+
     return Pair(
         parent,
         columns,
         row,
         by_token=not heads and all(roles[name].by_token for name in columns),
-        shared=tuple(dotted(parent, key) for key in norms),
-        attributes=tuple(attributes.items()),
-        few_heads=tuple((name, int(parts_of[name]), heads) for name in uneven),
+        shared=tuple(shared),
+        attributes=_attributes_on_one_rank(counts, heads, ranks, has_few_heads=bool(uneven)),
+        few_heads=tuple((name, int(units), heads) for name, units in uneven.items()),
     )
+
+
+def _input_features(layer: Any) -> int:
+    return layer.weight.shape[1 - out_dim(layer)]
+
+
+def _output_features(layer: Any) -> int:
+    return layer.weight.shape[out_dim(layer)]
+
+
+def _head_count(counts: Mapping[str, int], width: int) -> int:
+    """Read the number of attention heads from a module's attributes. It is 0 if they do not tell."""
+    for key in _HEADS:
+        if key in counts:
+            return counts[key]
+    for key in _HEAD_WIDTHS:
+        if key in counts:
+            return width // counts[key]
+    return 0
+
+
+def _heads_do_not_divide(parent: str, heads: int, mesh: Mesh) -> ConfigError:
+    rows, _ = mesh.grid
+    sizes = [size for size in divisors(heads) if size > 1]
+    if rows > 1:
+        sizes = [size**2 for size in sizes]
+    use = f"Use tp={listing(sizes)}, or" if sizes else "Please"
+    return ConfigError(
+        f"tp={mesh.tp} cannot split the {heads} attention heads of {parent}. {use} give its layers the role "
+        '"whole" in plan=.'
+    )
+
+
+def _attributes_on_one_rank(
+    counts: Mapping[str, int], heads: int, ranks: int, has_few_heads: bool
+) -> tuple[tuple[str, int], ...]:
+    attributes = {}
+    for key in (*_HEADS, *_KV_HEADS, "split_size"):
+        if heads and key in counts:
+            attributes[key] = counts[key] // ranks
+    if has_few_heads:  # each query head then gets its own copy of its key and value head
+        attributes["num_key_value_groups"] = 1
+        for key in _KV_HEADS:
+            if key in counts:
+                attributes[key] = heads // ranks
+    return tuple(attributes.items())

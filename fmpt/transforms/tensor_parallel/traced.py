@@ -22,13 +22,16 @@ _TRANSPOSES = {"fan_out": "sum", "sum": "fan_out", "take": "join", "join": "take
 
 
 class TracedPart:
-    """Stands for a `SplitWeight` in a `Matrix`."""
+    """This rank's part of a split weight, which takes the place of a `SplitWeight` in a `Matrix`."""
 
     def __init__(self, leaf: Tensor, cuts: dict[int, Cut], mesh: Mesh, reseeds: bool) -> None:
         register_operators()
-        self.leaf, self.cuts, self.grid = leaf, cuts, TracedGrid(mesh, reseeds)
+        self.leaf = leaf
+        self.cuts = cuts
+        self.grid = TracedGrid(mesh, reseeds)
 
     def local(self) -> Tensor:
+        """Give this rank's values."""
         return self.leaf
 
 
@@ -39,25 +42,35 @@ def whole_in_and_out(layer: nn.Module, forward: object, x: Tensor) -> Tensor:
 
 
 class TracedGrid:
+    """Has the methods of `Grid`, each as one custom operator."""
+
     def __init__(self, mesh: Mesh, reseeds: bool) -> None:
-        self.shape, self.cell, self.reseeds = mesh.grid, mesh.cell, reseeds
+        self.shape = mesh.grid
+        self.cell = mesh.cell
+        self.reseeds = reseeds
 
     def fan_out(self, x: Tensor, axis: int) -> Tensor:
+        """Give `x` as it is, and all-reduce its gradient along `axis`."""
         return torch.ops.fmpt.exchange(x, "fan_out", 0, axis, 1, [1])
 
     def sum(self, x: Tensor, axis: int) -> Tensor:
+        """All-reduce `x` along `axis`."""
         return torch.ops.fmpt.exchange(x, "sum", 0, axis, 1, [1])
 
     def take(self, x: Tensor, cut: Cut) -> Tensor:
+        """Give this rank's part of `x`."""
         return torch.ops.fmpt.exchange(x, "take", cut.dim, cut.axis, cut.parts, cut.sections)
 
     def join(self, x: Tensor, cut: Cut) -> Tensor:
+        """All-gather the ranks' parts."""
         return torch.ops.fmpt.exchange(x, "join", cut.dim, cut.axis, cut.parts, cut.sections)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """Multiply two matrices that are split into blocks, by SUMMA."""
         return torch.ops.fmpt.summa(a, b, "ab")
 
     def reseed(self, x: Tensor, key: Tensor, cell: Sequence[int]) -> Tensor:
+        """Give `x` back. What is drawn from here on is alike on the ranks that name the same `cell`."""
         return torch.ops.fmpt.reseed(x, key, cell)
 
 
@@ -84,11 +97,12 @@ def _exchanged_shape(x: Tensor, kind: str, dim: int, axis: int, parts: int, sect
 
 
 def _note_exchange(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    _, ctx.kind, *ctx.cut = inputs
+    _, ctx.kind, ctx.dim, ctx.axis, ctx.parts, ctx.sections = inputs
 
 
 def _exchange_back(ctx: Any, grad: Tensor) -> tuple:
-    return torch.ops.fmpt.exchange(grad, _TRANSPOSES[ctx.kind], *ctx.cut), None, None, None, None, None
+    grad = torch.ops.fmpt.exchange(grad, _TRANSPOSES[ctx.kind], ctx.dim, ctx.axis, ctx.parts, ctx.sections)
+    return grad, None, None, None, None, None
 
 
 def _summa(a: Tensor, b: Tensor, kind: str) -> Tensor:
@@ -96,11 +110,16 @@ def _summa(a: Tensor, b: Tensor, kind: str) -> Tensor:
 
 
 def _summa_shape(a: Tensor, b: Tensor, kind: str) -> Tensor:
-    return a.new_empty(a.shape[kind == "a_tb"], b.shape[kind != "ab_t"])
+    if kind == "a_tb":
+        return a.new_empty(a.shape[1], b.shape[1])
+    if kind == "ab_t":
+        return a.new_empty(a.shape[0], b.shape[0])
+    return a.new_empty(a.shape[0], b.shape[1])
 
 
 def _note_summa(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
+    a, b, _ = inputs
+    ctx.save_for_backward(a, b)
 
 
 def _summa_back(ctx: Any, grad: Tensor) -> tuple:
@@ -114,6 +133,7 @@ def _reseed(x: Tensor, key: Tensor, cell: Sequence[int]) -> Tensor:
 
 @functools.cache
 def register_operators() -> None:
+    """Define the custom operators in torch, once."""
     for name, run, shape, note, back in [
         ("exchange", _exchange, _exchanged_shape, _note_exchange, _exchange_back),
         ("summa", _summa, _summa_shape, _note_summa, _summa_back),
