@@ -52,8 +52,8 @@ def picked(formula: Formula, index: Tensor) -> Tensor:
     labels = index.reshape(-1)
     if len(labels) and not is_fake(labels):
         _require_classes(torch.stack(labels.aminmax()).tolist(), formula.classes)
-    of_normaliser = -1.0 if formula.normalised else -0.0
-    mix = _same_for_all(labels, of_normaliser, 1, 0) * formula.sign
+    normalisers = 1.0 if formula.normalised else 0.0  # how often the log-sum-exp is subtracted
+    mix = _same_for_all(labels, -normalisers, 1, 0) * formula.sign
     return _scores(formula, formula.rows.reshape(-1), labels, mix).view(index.shape)
 
 
@@ -66,8 +66,8 @@ def log_sum_exp(formula: Formula) -> Tensor:
 def summed(formula: Formula) -> Tensor:
     """Sum each row over the classes, as label smoothing that is written by hand does."""
     rows = formula.rows.reshape(-1)
-    of_normaliser = -formula.classes if formula.normalised else 0
-    mix = _same_for_all(rows, of_normaliser, 0, 1) * formula.sign
+    normalisers = formula.classes if formula.normalised else 0
+    mix = _same_for_all(rows, -normalisers, 0, 1) * formula.sign
     no_labels = torch.full_like(rows, -1)
     return _scores(formula, rows, no_labels, mix, mix.new_ones(formula.classes)).view(formula.rows.shape)
 

@@ -176,7 +176,8 @@ def recorded(block: nn.Module, inputs: list[Any]) -> Iterator[list[Effect]]:
 
 def replay(block: nn.Module, inputs: list[Any], effects: list[Effect]) -> None:
     """Do again what a block did on another stage: call its hooks, and fill its attributes, lists and dicts."""
-    containers, hooked = _containers(block, inputs), _hooked(block)
+    containers = _containers(block, inputs)
+    hooked = _hooked(block)
     for place, key, value in effects:
         if place in hooked:
             for hook, takes_keywords in forward_hooks(hooked[place]):

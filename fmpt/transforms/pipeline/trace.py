@@ -45,7 +45,7 @@ def run_in_stages(inner: RunPasses, job: Job) -> Passes:
             message = str(missing)
         known = route.knowledge
         _Tracer(inner, job, route, number).whole()
-        if not world.all_reduce_host(has_learnt=route.knowledge != known).any("has_learnt"):
+        if not world.all_reduce_host(has_changed=route.knowledge != known).any("has_changed"):
             raise ModelError(message)
 
 
