@@ -52,7 +52,10 @@ def attach(
 
 
 class Attached:
-    """Made by `fmpt.attach`. Every method is collective. docs/front-ends.md has the rules."""
+    """A model whose weights a state holds, made by `fmpt.attach`.
+
+    Every method is collective. docs/front-ends.md has the rules.
+    """
 
     _state: State
     optimizer: torch.optim.Optimizer | None  # may be replaced, and its groups changed, between steps
@@ -60,7 +63,9 @@ class Attached:
     def __init__(self, model: Any, optimizer: Any, transforms: Sequence[Transform], keywords: dict[str, Any]) -> None:
         require_kind("model", model, nn.Module, "a torch.nn.Module")
         require_kind("optimizer", optimizer, torch.optim.Optimizer | None, "a torch optimizer, or None to evaluate")
-        self.optimizer, self._model, self._transforms = optimizer, model, tuple(transforms)
+        self.optimizer = optimizer
+        self._model = model
+        self._transforms = tuple(transforms)
         self._keywords: dict[str, Any] = {"donate": True, "weight": _as_under_ddp, "amp": _own_precision(model)}
         self._keywords |= keywords
         recipe = recipe_of(build_step(_run, *transforms, **self._keywords))
@@ -76,35 +81,41 @@ class Attached:
 
     @property
     def state(self) -> State:
+        """The newest state, with any writes to the model's weights in it."""
         if self._weights is not None:
             self._weights.take_in_writes()
         return self._state
 
     @state.setter
     def state(self, state: State) -> None:
+        """Have the model's weights be those of `state` from now on."""
         if self._weights is not None:
             self._weights.take_in_writes()  # or reads would go on seeing what was handed out
         self._state = state
 
     @property
     def is_attached(self) -> bool:
+        """Whether a state holds the model's weights, as it does until `detach`."""
         return self._weights is not None
 
     @uninterrupted
     def reattach(self) -> None:
-        """After `detach`: take the model's weights as they are now. The optimizer's moments go on."""
+        """Take the model's weights as they are now, after `detach`. The optimizer's state goes on."""
         if self.is_attached:
             return
-        live, weights = LiveModel(self._model), ModelIndex(self._model).weights
+        live = LiveModel(self._model)
+        weights = ModelIndex(self._model).weights
         self._names = {id(weight): name for name, weight in reversed(weights.items())}
-        self._step, trained = self._built([name for name, weight in weights.items() if weight.requires_grad])
+        asking = [name for name, weight in weights.items() if weight.requires_grad]
+        self._step, trained = self._built(asking)
         with live.as_ordinary(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The model is in eval mode")  # the front end sets the mode
             template = Template.of_live_model(live, self._model)
             self.state = init.init(recipe_of(self._step), self._model, None, None, trained.__contains__, template)
         self._weights = AttachedWeights(live, lambda: self._state, may_write=self._keywords["donate"])
         self._form = self._present_form()
-        kept, self._kept = self._kept, {}
+        kept = self._kept
+        self._kept = {}
         if kept.pop("layout", None) == layout_of(self.state):
             self.state = with_fields(self.state, **kept)
         elif self.optimizer is not None and self.optimizer.state:
@@ -118,13 +129,26 @@ class Attached:
         with self._vote("attached.detach"):
             pass
         self._weights.restore()
-        self._kept = {"layout": layout_of(self.state), **{name: getattr(self.state, name) for name in _CARRIED}}
-        self._weights = self._accumulator = self._grads = None
+        self._kept = {"layout": layout_of(self.state)}
+        for name in _CARRIED:
+            self._kept[name] = getattr(self.state, name)
+        self._weights = None
+        self._accumulator = None
+        self._grads = None
         del self._state, self._step
+
+    def detach_after_an_error(self) -> None:
+        """Detach, if the other ranks come to it too. Else the model's weights stay in `state`."""
+        if self._weights is None:
+            return
+        with contextlib.suppress(RankError, StateError):
+            with self._hanging_up() as timer, self._vote("attached.detach_after_an_error"):
+                timer()
+            self.detach()
 
     @uninterrupted
     def backward(self, loss_fn: Callable[[Any], Tensor], batch: Any, *, divisor: float = 1, last: bool = True) -> None:
-        """As `(loss_fn(batch) / divisor).backward()`, with the mean over the ranks. `last` says that `step` follows.
+        """Run `(loss_fn(batch) / divisor).backward()`, with the mean over the ranks. `last` says that `step` follows.
 
         With `weight=`, the batches of one step count by their weights, over all ranks.
         """
@@ -150,7 +174,10 @@ class Attached:
         self._require_attached()
         if self._grads is None and self._accumulator is not None and self._accumulator.batches:
             self.backward(torch.as_tensor, Microbatches([]))  # completes the sums, and calls nothing
-        grads, accumulator, self._grads, self._accumulator = self._grads, self._accumulator, None, None
+        grads = self._grads
+        accumulator = self._accumulator
+        self._grads = None
+        self._accumulator = None
         if grads is None or accumulator is None:
             return None
         if accumulator.batches != accumulator.divisor:
@@ -159,7 +186,7 @@ class Attached:
         return metrics
 
     def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`fn(*args, **kwargs)`, in which the model can be run, without gradients and in the state's precision."""
+        """Call `fn(*args, **kwargs)`, in which the model can be run, without gradients and in the state's precision."""
         require_function("fn", fn, "the arguments that follow")
         if self._require_attached().is_in_a_call:
             return fn(*args, **kwargs)
@@ -167,13 +194,13 @@ class Attached:
             return apply(self.state, lambda model: watched(*args, **kwargs))
 
     def regrouped(self, batches: Sequence[Any]) -> list[Any]:
-        """One step's batches as `unpad` would regroup them, and as many. It needs no other rank."""
+        """Give one step's batches as `unpad` would regroup them, and as many. It needs no other rank."""
         self._require_attached()
         require_batches("batches", batches)
         return list(recipe_of(self._step).microbatches(template_of(self.state).index, Microbatches(batches)))
 
     def whole_weights(self, *, base: bool = True) -> contextlib.AbstractContextManager:
-        """Inside, the model's weights can be read on any one rank, and written on all, whatever the layout.
+        """Give a scope in which the model's weights can be read on any one rank, and written on all, in any layout.
 
         With `base=False`, the frozen blocks under a PEFT adapter are not gathered.
         """
@@ -181,15 +208,16 @@ class Attached:
         with self._vote("attached.whole_weights"):
             require_flag("base", base)
             left_out = set() if base else self._under_the_adapter()
-        wanted = [
-            name for name in attached_weights.parameters if name not in left_out and layout_of(self.state).is_spread
-        ]
+        wanted = []
+        if layout_of(self.state).is_spread:
+            wanted = [name for name in attached_weights.parameters if name not in left_out]
         return attached_weights.gathering(wanted)
 
     @uninterrupted
     def optimizer_state_dict(self, *, keep: bool = True) -> dict[str, Any]:
-        """What `optimizer.state_dict()` would be without fmpt. A rank that will not save it need not `keep` it."""
-        attached_weights, optimizer = self._require_attached(), self._require_optimizer()
+        """Give what `optimizer.state_dict()` would without fmpt. A rank that will not save it need not `keep` it."""
+        attached_weights = self._require_attached()
+        optimizer = self._require_optimizer()
         self._follow_the_optimizer()
         with self._vote("attached.optimizer_state_dict"):
             require_flag("keep", keep)
@@ -198,7 +226,7 @@ class Attached:
 
     @uninterrupted
     def load_optimizer_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """As `optimizer.load_state_dict`, for a dict that was made with fmpt or without."""
+        """Load the optimizer's state as `optimizer.load_state_dict` does, from a dict made with fmpt or without."""
         self._require_attached()
         if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
             raise ConfigError('saved must be an optimizer\'s state_dict, with the keys "state" and "param_groups".')
@@ -217,12 +245,19 @@ class Attached:
         return self.optimizer
 
     def _numbers(self) -> dict[str, int]:
-        parameters = [each for group in self._require_optimizer().param_groups for each in group["params"]]
-        return {self._names[id(each)]: at for at, each in enumerate(parameters) if id(each) in self._names}
+        parameters = []
+        for group in self._require_optimizer().param_groups:
+            parameters += group["params"]
+        numbers = {}
+        for number, parameter in enumerate(parameters):
+            if id(parameter) in self._names:
+                numbers[self._names[id(parameter)]] = number
+        return numbers
 
     def _built(self, asking: Sequence[str]) -> tuple[Step, set[str]]:
         """The step, and the weights that it trains, of those `asking` for gradients."""
-        chosen, trained = optim.sgd(), set(asking)
+        chosen = optim.sgd()
+        trained = set(asking)
         if self.optimizer is not None:
             numbers = group_numbers(self.optimizer, self._names)
             chosen = self._keywords.get("optimizer") or following(self.optimizer, numbers)
@@ -231,21 +266,27 @@ class Attached:
         return build_step(_run, *self._transforms, **keywords), trained
 
     def _present_form(self) -> tuple:
-        return self._require_attached().asking_for_gradients(), self.optimizer and form_of(self.optimizer)
+        asking = self._require_attached().asking_for_gradients()
+        if self.optimizer is None:
+            return asking, None
+        return asking, form_of(self.optimizer)
 
     def _follow_the_optimizer(self) -> None:
         """Callbacks freeze and thaw weights, and add groups."""
-        attached_weights, form = self._require_attached(), self._present_form()
+        attached_weights = self._require_attached()
+        form = self._present_form()
         self._require_optimizer()
         if form == self._form:
             return
-        step, trained = self._built(form[0])
+        asking, _ = form
+        step, trained = self._built(asking)
         changing = trained.symmetric_difference(self.state.master)
         values = attached_weights.full_tensors(name for name in attached_weights.parameters if name in changing)
         with as_current(layout_of(self.state).device):
             state = step.init(self.state, trainable=trained.__contains__)
         self.state = with_masters(state, {name: values[name] for name in values if name in trained})
-        self._step, self._form = step, form
+        self._step = step
+        self._form = form
         attached_weights.exact = {name: exact for name, exact in attached_weights.exact.items() if name not in trained}
         attached_weights.keep_exact(values)
 
@@ -259,7 +300,10 @@ class Attached:
     @contextlib.contextmanager
     def _vote(self, call: str) -> Iterator[None]:
         layout = layout_of(self.state)
-        with Vote(layout.mesh.world, call) if layout.is_spread else contextlib.nullcontext():
+        if not layout.is_spread:
+            yield
+            return
+        with Vote(layout.mesh.world, call):
             yield
 
     @contextlib.contextmanager
@@ -294,15 +338,6 @@ class Attached:
             for timer in timers:
                 timer.cancel()
 
-    def detach_after_an_error(self) -> None:
-        """`detach`, if the other ranks come to it too. Else the model's weights stay in `state`."""
-        if self._weights is None:
-            return
-        with contextlib.suppress(RankError, StateError):
-            with self._hanging_up() as timer, self._vote("attached.detach_after_an_error"):
-                timer()
-            self.detach()
-
 
 def _run(model: nn.Module, batch: Any, loss_fn: Callable[[Any], Tensor]) -> Tensor:
     return loss_fn(batch)
@@ -316,7 +351,11 @@ def _own_precision(model: nn.Module) -> str | None:
     """A model that was loaded in 16 bits computes in them, as it does without fmpt."""
     counts: collections.Counter[torch.dtype] = collections.Counter()
     for weight in model.parameters():
-        if not nn.parameter.is_lazy(weight):  # which is refused by name later
-            counts[weight.dtype] += weight.numel() * weight.is_floating_point()
+        if nn.parameter.is_lazy(weight):  # which is refused by name later
+            continue
+        if weight.is_floating_point():
+            counts[weight.dtype] += weight.numel()
     commonest = max(counts, key=counts.__getitem__, default=torch.float32)
-    return dtype_name(commonest) if commonest in (torch.float16, torch.bfloat16) else None
+    if commonest in (torch.float16, torch.bfloat16):
+        return dtype_name(commonest)
+    return None

@@ -35,16 +35,20 @@ class LiveModel:
 
 
 class _PreparedLiveModel(Runnable):
-    """What `prepare` does to the model is in force only during a call."""
+    """The user's model, for the calls of one layout. What `prepare` does to it is in force only during a call."""
 
     def __init__(self, live: LiveModel, layout: Layout, prepare: Prepare) -> None:
         super().__init__()
-        self._live, self._layout, self._unprepared = live, layout, ModelIndex(live.model)
+        self._live = live
+        self._layout = layout
+        self._unprepared = ModelIndex(live.model)
         self._prepared = _recorded(self._unprepared, lambda: prepare(live.model, layout))
         with self._as_prepared():
             self.index = ModelIndex(live.model)
-        refs = [ref for ref in self._unprepared.weight_refs() if ref.name in layout.named]
-        self._refs = [(own_parameters(ref.module), ref.key, layout.named[ref.name].index) for ref in refs]
+        self._refs: list[tuple[dict, str, int]] = []  # a module's parameters, a key, and which weight
+        for ref in self._unprepared.weight_refs():
+            if ref.name in layout.named:
+                self._refs.append((own_parameters(ref.module), ref.key, layout.named[ref.name].index))
         self._names = [weight.name for weight in layout.weights]
         self._buffer_refs = list(self._unprepared.buffer_refs())
         self._replaced: int | None = None
@@ -63,7 +67,8 @@ class _PreparedLiveModel(Runnable):
             before = [owner[key] for owner, key, _ in self._refs]
             for owner, key, at in self._refs:
                 owner[key] = weights[at]
-            self._live.bound, self._replaced = dict(zip(self._names, weights, strict=True)), None
+            self._live.bound = dict(zip(self._names, weights, strict=True))
+            self._replaced = None
             try:
                 function()
             finally:
@@ -74,27 +79,32 @@ class _PreparedLiveModel(Runnable):
                     owner[key] = original
 
     def module(self, name: str) -> nn.Module:
+        """Find a module by its name in the user's model."""
         return self._unprepared.modules[name]
 
     def in_eval_mode(self) -> Scope:
+        """Leave the modes alone: the front end sets them."""
         return NOTHING
 
     def random_numbers(self) -> Scope:
-        """The process's own, unless several ranks compute on the same rows and so must draw alike."""
+        """Leave the process's generators alone, unless several ranks compute on the same rows and must draw alike."""
         mesh = self._layout.mesh
         if mesh.ranks > mesh.data_ranks:
             return rng.borrowed(self._layout.device)
         return contextlib.nullcontext(lambda key: None)
 
     def buffers(self) -> dict[str, Any]:
+        """Give the model's own buffers."""
         return {ref.name: own_buffers(ref.module).get(ref.key) for ref in self._buffer_refs}
 
     def edits(self, old: Edits, is_weight: Callable[[Tensor], bool]) -> Edits:
+        """Refuse a weight that the call replaced. The model keeps its own attributes, so there are no new edits."""
         if self._replaced is not None:
             raise changed_in_place(self._names[self._replaced])
         return old
 
     def restore(self) -> bool:
+        """Do nothing, since `call` has already put the model back."""
         return True
 
     @contextlib.contextmanager
@@ -106,15 +116,21 @@ class _PreparedLiveModel(Runnable):
 
 
 def _recorded(index: ModelIndex, change: Callable[[], object]) -> list[tuple[dict, dict]]:
-    """What `change` does to the modules' attributes and children, which is undone."""
-    owners = [owner for module in set(index.modules.values()) for owner in (vars(module), own_children(module))]
+    """Record what `change` does to the modules' attributes and children, and undo it."""
+    owners: list[dict] = []
+    for module in set(index.modules.values()):
+        owners += [vars(module), own_children(module)]
     copies = list(map(dict, owners))
     found: list[tuple[dict, dict]] = []
     try:
         change()
     finally:
         for owner, before in zip(owners, copies, strict=True):
-            if changes := {key: value for key, value in owner.items() if key not in before or before[key] is not value}:
+            changes = {}
+            for key, value in owner.items():
+                if key not in before or before[key] is not value:
+                    changes[key] = value
+            if changes:
                 found.append((owner, changes))
                 owner.clear()
                 owner.update(before)

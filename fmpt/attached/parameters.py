@@ -1,6 +1,6 @@
-"""A model's parameters while a state holds their values: the same objects, with their shapes and without memory.
+"""Serves reads and writes of an attached model's parameters from the state that holds their values.
 
-Reads and writes of them are served from the state, until they are restored.
+Until they are restored, the parameters are the same objects, with their shapes and without memory.
 """
 
 import contextlib
@@ -32,18 +32,221 @@ _GATHERED = (
 )
 
 
+class AttachedWeights:
+    """Turns a model's parameters into proxies for a state's weights, and back. `current` gives the newest state."""
+
+    def __init__(self, live: LiveModel, current: Callable[[], State], may_write: bool) -> None:
+        self.live = live
+        self._current = current
+        self._may_write = may_write
+        self.exact: dict[str, Tensor] = {}  # the frozen weights that the state holds only rounded
+        self.gathered: dict[str, Tensor] = {}  # all-gathered weights, for the length of a save
+        self._handed_out: dict[str, Tensor] = {}  # by `state_dict()`, since the state was last used
+        self._edited: dict[str, Tensor] = {}  # for the length of an operator
+        state = current()
+        layout = layout_of(state)
+        with live.as_ordinary():
+            index = ModelIndex(live.model)
+            weights = {weight.name: index.weights[weight.name] for weight in layout.weights}
+            self.parameters: dict[str, Any] = {}
+            for name, parameter in weights.items():
+                if not isinstance(parameter, Quantized):
+                    self.parameters[name] = parameter
+            self._buffer_refs = list(index.buffer_refs())
+            self._buffer_dtypes = [ref.tensor.dtype for ref in self._buffer_refs]
+            self.keep_exact({name: each for name, each in self.parameters.items() if not each.is_meta})
+            for parameter in self.parameters.values():
+                _free_storage(parameter, layout.device)
+            self.put_buffers(state.buffers)
+        live.model.to(layout.device)
+        for name in weights.keys() - self.parameters.keys():  # a 4-bit layer's own codes wait in host memory
+            codes = live.model.get_parameter(name)
+            codes.data = codes.data.to(HOST)
+        for name, parameter in self.parameters.items():
+            parameter.__class__ = AttachedParameter
+            parameter.fmpt_name = name
+            parameter.fmpt_weights = self
+        owners = {ref.module for ref in index.weight_refs()}
+        self._hooks = [module.register_state_dict_post_hook(_fill_state_dict) for module in owners]
+
+    @property
+    def is_in_a_call(self) -> bool:
+        """Whether the model is running, with a call's weights bound to it."""
+        return bool(self.live.bound)
+
+    def asking_for_gradients(self) -> list[str]:
+        """Name the parameters whose `requires_grad` is set."""
+        with as_plain_tensors():
+            return [name for name, parameter in self.parameters.items() if parameter.requires_grad]
+
+    def keep_exact(self, weights: dict[str, Tensor]) -> None:
+        """Keep on disk the exact values of those frozen `weights` that the state holds only rounded."""
+        layout = layout_of(self._current())
+        for name, values in weights.items():
+            bucket = layout.buckets[layout.named[name].bucket]
+            if bucket.trainable or not values.numel():
+                continue
+            if bucket.codec or not torch.equal(values.to(bucket.dtype).to(values.dtype), values):
+                self.exact[name] = _on_the_disk(values)
+
+    def put_buffers(self, buffers: Mapping[str, Tensor]) -> None:
+        """Put `buffers`, under the names that a state gives them, into the model's modules."""
+        first_names = template_of(self._current()).first_names
+        for ref in self._buffer_refs:
+            own_buffers(ref.module)[ref.key] = buffers[first_names[ref.name]]
+
+    def values(self, parameter: "AttachedParameter") -> Tensor:
+        """Give a parameter's full values between steps, perhaps as a view of the state."""
+        values = self._at_hand(parameter.fmpt_name)
+        if values is None:
+            raise ModelError(
+                f"{parameter.fmpt_name} was used between steps, and this rank holds only a part of it. Use it in a "
+                f"training or validation step, or on all ranks inside {_GATHERED}"
+            )
+        return values.to(parameter.device, parameter.dtype)
+
+    def to_save(self, parameter: "AttachedParameter") -> Tensor | None:
+        """Give a parameter's values for `state_dict()`, or None if this rank has only a part of them.
+
+        Tied names get one tensor, and what will change is copied. What is in host memory stays there, to fit.
+        """
+        state = self._current()
+        name = parameter.fmpt_name
+        if name in self._handed_out:
+            return self._handed_out[name]
+        values = self._at_hand(name)
+        if values is None:
+            return None
+        is_trained = layout_of(state).named[name].index < len(state.master)
+        will_change = is_trained and name not in self.gathered
+        with torch.inference_mode(False):  # `data` counts its own writes, which `take_in_writes` looks for
+            self._handed_out[name] = values.to(parameter.dtype, copy=will_change).data
+        return self._handed_out[name]
+
+    def take_in_writes(self) -> None:
+        """Copy into the state what has been written to the tensors that `state_dict()` gave.
+
+        In plain PyTorch, a write to such a tensor is one to the weight. Moving averages use that.
+        """
+        handed_out = self._handed_out
+        self._handed_out = {}
+        for name, values in handed_out.items():
+            if version(values):
+                self._require_unrounded(name)
+                self.write(name, values)
+
+    @contextlib.contextmanager
+    def editing(self, parameter: "AttachedParameter") -> Iterator[None]:
+        """Give a scope in which `values` gives a copy to write to, which then becomes the weight."""
+        name = parameter.fmpt_name
+        if name in self._edited:  # an operator writes to two views of it
+            yield
+            return
+        values = self.values(parameter).clone()
+        self._require_unrounded(name)
+        self._edited[name] = values
+        try:
+            yield
+        finally:
+            del self._edited[name]
+        self.write(name, values)
+
+    @uninterrupted
+    def write(self, name: str, values: Tensor) -> None:
+        """Write a weight's full `values` into this rank's part of the state, in place. It needs no other rank."""
+        if not self._may_write:
+            raise ModelError(f"{name} was written, and donate=False promises that no state changes. Leave that out.")
+        state = self._current()
+        weight = layout_of(state).named[name]
+        state.params.fill(weight, values.__getitem__)
+        if weight.index < len(state.master):
+            state.master.fill(weight, values.__getitem__)
+        elif name in self.exact:
+            self.exact[name].copy_(values)
+        else:
+            self.keep_exact({name: values})
+        if name in self.gathered:
+            self.gathered[name] = values.to(HOST)
+        if name in self._handed_out:
+            self._handed_out[name].data.copy_(values)
+
+    def _require_unrounded(self, name: str) -> None:
+        layout = layout_of(self._current())
+        bucket = layout.buckets[layout.named[name].bucket]
+        is_rounded = bucket.dtype.itemsize < self.parameters[name].itemsize
+        if is_rounded and bucket.trainable and "master" in layout.sharded and name not in self.gathered:
+            raise ModelError(
+                f"{name} was changed between steps, and this rank has the whole of it only in 16 bits. Change it on "
+                f"all ranks inside {_GATHERED}"
+            )
+
+    def _at_hand(self, name: str) -> Tensor | None:
+        for found in (self._edited, self._handed_out, self.gathered, self.exact):
+            if name in found:
+                return found[name]
+        state = self._current()
+        layout = layout_of(state)
+        weight = layout.named[name]
+        if weight.split or "params" in layout.sharded:
+            return None
+        if weight.index < len(state.master) and "master" not in layout.sharded:
+            return state.master[name]
+        return state.params[name]
+
+    def full_tensors(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """All-gather the weights `names` into host memory, each in its parameter's dtype. Collective."""
+        state = self._current()
+        everyones = layout_of(state).mesh.world.all_gather_object(list(self.exact))
+        kept_by_all: Collection[str] = set.intersection(*map(set, everyones))
+        reader = FullTensors(state, torch.float32)
+        found = {}
+        for name in names:
+            if name in kept_by_all:
+                values = self.exact[name]
+            else:
+                values = reader.read([name])[name]
+            found[name] = values.to(self.parameters[name].dtype)
+        return found
+
+    @contextlib.contextmanager
+    def gathering(self, names: Collection[str]) -> Iterator[None]:
+        """Keep the weights `names` all-gathered for the length of the scope. Collective."""
+        self.gathered = self.full_tensors(names) if names else {}
+        try:
+            yield
+            self.take_in_writes()
+        finally:
+            self.gathered = {}
+            self._handed_out = {}
+
+    def restore(self) -> None:
+        """Make the proxies ordinary parameters again. This leaves the whole model in host memory. Collective."""
+        for name, values in self.full_tensors(self.parameters).items():
+            parameter = self.parameters[name]
+            parameter.__class__ = nn.Parameter
+            del parameter.fmpt_name, parameter.fmpt_weights
+            parameter.data = values
+        for ref, dtype in zip(self._buffer_refs, self._buffer_dtypes, strict=True):
+            buffer = own_buffers(ref.module).get(ref.key)
+            if buffer is not None:
+                own_buffers(ref.module)[ref.key] = buffer.to(dtype)
+        for hook in self._hooks:
+            hook.remove()
+        self.live.model.to(HOST)
+
+
 class AttachedParameter(ParameterProxy):
     """A weight of an attached model. Outside a call it can be read and written, if this rank has it whole."""
 
     answers = METADATA | AUTOGRAD
     fmpt_name: str
-    fmpt_weights: "AttachedWeights"
+    fmpt_weights: AttachedWeights
 
     def resolved(self) -> Tensor:
         """Give the call's weight inside a call, and a view of the state's outside."""
         if self.fmpt_weights.is_in_a_call:
             return self.fmpt_weights.live.bound[self.fmpt_name]
-        return writable(self)
+        return _writable(self)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -75,7 +278,7 @@ class AttachedParameter(ParameterProxy):
         return result
 
     def __deepcopy__(self, memo: dict) -> Any:
-        return memo.setdefault(id(self), nn.Parameter(values_of(self).clone(), self.requires_grad))
+        return memo.setdefault(id(self), nn.Parameter(self.fmpt_weights.values(self).clone(), self.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
@@ -87,13 +290,15 @@ class Writable(LazyTensor):
     parameter: AttachedParameter
 
     def view_as_described(self, like: Tensor) -> "Writable":
-        return writable(self.parameter, like)
+        """Make another view of the same parameter, with the geometry of the meta tensor `like`."""
+        return _writable(self.parameter, like)
 
     def being_written(self) -> contextlib.AbstractContextManager:
+        """Give the scope of a write, at whose end the new values go into the state."""
         return self.parameter.fmpt_weights.editing(self.parameter)
 
     def untyped_storage(self) -> Any:
-        """What saves a model asks for this first. Reading tells it if this rank has only a part."""
+        """Give the storage, or raise if this rank has only a part. What saves a model asks for this first."""
         self.values()
         return super().untyped_storage()
 
@@ -104,7 +309,7 @@ class Writable(LazyTensor):
         return self.values().clone().__reduce_ex__(protocol)
 
 
-def writable(parameter: AttachedParameter, like: Tensor | None = None) -> Writable:
+def _writable(parameter: AttachedParameter, like: Tensor | None = None) -> Writable:
     if like is None:
         like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
     read = functools.partial(parameter.fmpt_weights.values, parameter)
@@ -141,11 +346,7 @@ def _refuse_other_data(parameter: AttachedParameter, data: Any) -> None:
     )
 
 
-def values_of(parameter: AttachedParameter) -> Tensor:
-    return parameter.fmpt_weights.values(parameter)
-
-
-def free_storage(parameter: nn.Parameter, device: torch.device) -> None:
+def _free_storage(parameter: nn.Parameter, device: torch.device) -> None:
     nothing = torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
     parameter.grad = None
     if parameter.is_meta:  # whose data cannot be set
@@ -156,191 +357,20 @@ def free_storage(parameter: nn.Parameter, device: torch.device) -> None:
         parameter.data = nothing
 
 
-def on_the_disk(values: Tensor) -> Tensor:
-    """The same values in a temporary file, which takes memory only when they are read."""
+def _on_the_disk(values: Tensor) -> Tensor:
+    """Put the same values in a temporary file, which takes memory only when they are read."""
     with tempfile.NamedTemporaryFile(prefix="fmpt-") as file:
-        file.write(values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        flat = values.detach().cpu().contiguous().view(-1)
+        file.write(flat.view(torch.uint8).numpy().data)
         file.flush()
         return torch.from_file(file.name, shared=False, size=values.numel(), dtype=values.dtype).view(values.shape)
 
 
-def proxies_in(module: nn.Module) -> Iterator[tuple[str, AttachedParameter]]:
-    return ((key, weight) for key, weight in own_parameters(module).items() if type(weight) is AttachedParameter)
-
-
-def fill_state_dict(module: nn.Module, found: dict[str, Any], prefix: str, metadata: object) -> None:
-    """A hook, so that `state_dict()` and what is built on it give tensors that can be saved."""
-    for key, weight in proxies_in(module):
-        if prefix + key in found and (values := weight.fmpt_weights.to_save(weight)) is not None:
+def _fill_state_dict(module: nn.Module, found: dict[str, Any], prefix: str, metadata: object) -> None:
+    """Replace proxies by values, so that `state_dict()` and what is built on it give tensors that can be saved."""
+    for key, weight in own_parameters(module).items():
+        if type(weight) is not AttachedParameter or prefix + key not in found:
+            continue
+        values = weight.fmpt_weights.to_save(weight)
+        if values is not None:
             found[prefix + key] = values
-
-
-class AttachedWeights:
-    """`current` gives the newest state."""
-
-    def __init__(self, live: LiveModel, current: Callable[[], State], may_write: bool) -> None:
-        self.live, self._current, self._may_write = live, current, may_write
-        self.exact: dict[str, Tensor] = {}  # the frozen weights that the state holds only rounded
-        self.gathered: dict[str, Tensor] = {}  # whole weights, for the length of a save
-        self._handed_out: dict[str, Tensor] = {}  # by `state_dict()`, since the state was last used
-        self._edited: dict[str, Tensor] = {}  # for the length of an operator
-        state, layout = current(), layout_of(current())
-        with live.as_ordinary():
-            index = ModelIndex(live.model)
-            weights = {weight.name: index.weights[weight.name] for weight in layout.weights}
-            self.parameters: dict[str, Any] = {
-                n: each for n, each in weights.items() if not isinstance(each, Quantized)
-            }
-            self._buffer_refs = list(index.buffer_refs())
-            self._buffer_dtypes = [ref.tensor.dtype for ref in self._buffer_refs]
-            self.keep_exact({name: each for name, each in self.parameters.items() if not each.is_meta})
-            for parameter in self.parameters.values():
-                free_storage(parameter, layout.device)
-            self.put_buffers(state.buffers)
-        live.model.to(layout.device)
-        for name in weights.keys() - self.parameters.keys():  # a 4-bit layer's own codes wait in host memory
-            codes = live.model.get_parameter(name)
-            codes.data = codes.data.to(HOST)
-        for name, parameter in self.parameters.items():
-            parameter.__class__, parameter.fmpt_name, parameter.fmpt_weights = AttachedParameter, name, self
-        owners = {ref.module for ref in index.weight_refs()}
-        self._hooks = [module.register_state_dict_post_hook(fill_state_dict) for module in owners]
-
-    @property
-    def is_in_a_call(self) -> bool:
-        return bool(self.live.bound)
-
-    def asking_for_gradients(self) -> list[str]:
-        with as_plain_tensors():
-            return [name for name, parameter in self.parameters.items() if parameter.requires_grad]
-
-    def keep_exact(self, weights: dict[str, Tensor]) -> None:
-        layout = layout_of(self._current())
-        for name, values in weights.items():
-            bucket = layout.buckets[layout.named[name].bucket]
-            if bucket.trainable or not values.numel():
-                continue
-            if bucket.codec or not torch.equal(values.to(bucket.dtype).to(values.dtype), values):
-                self.exact[name] = on_the_disk(values)
-
-    def put_buffers(self, buffers: Mapping[str, Tensor]) -> None:
-        """As a state names them."""
-        first_names = template_of(self._current()).first_names
-        for ref in self._buffer_refs:
-            own_buffers(ref.module)[ref.key] = buffers[first_names[ref.name]]
-
-    def values(self, parameter: AttachedParameter) -> Tensor:
-        """Perhaps a view of the state."""
-        values = self._at_hand(parameter.fmpt_name)
-        if values is None:
-            raise ModelError(
-                f"{parameter.fmpt_name} was used between steps, and this rank holds only a part of it. Use it in a "
-                f"training or validation step, or on all ranks inside {_GATHERED}"
-            )
-        return values.to(parameter.device, parameter.dtype)
-
-    def to_save(self, parameter: AttachedParameter) -> Tensor | None:
-        """Tied names get one tensor, and what will change is copied. What is in host memory stays there, to fit."""
-        state, name = self._current(), parameter.fmpt_name
-        if name not in self._handed_out and (values := self._at_hand(name)) is not None:
-            will_change = name not in self.gathered and layout_of(state).named[name].index < len(state.master)
-            with torch.inference_mode(False):  # `data` counts its own writes, which `take_in_writes` looks for
-                self._handed_out[name] = values.to(parameter.dtype, copy=will_change).data
-        return self._handed_out.get(name)
-
-    def take_in_writes(self) -> None:
-        """In plain PyTorch, a write to a tensor of `state_dict()` is one to the weight. Moving averages use that."""
-        handed_out, self._handed_out = self._handed_out, {}
-        for name, values in handed_out.items():
-            if version(values):
-                self._require_unrounded(name)
-                self.write(name, values)
-
-    @contextlib.contextmanager
-    def editing(self, parameter: AttachedParameter) -> Iterator[None]:
-        """Inside, `values` gives a copy to write to, which then becomes the weight."""
-        name = parameter.fmpt_name
-        if name in self._edited:  # an operator writes to two views of it
-            yield
-            return
-        values = self.values(parameter).clone()
-        self._require_unrounded(name)
-        self._edited[name] = values
-        try:
-            yield
-        finally:
-            del self._edited[name]
-        self.write(name, values)
-
-    @uninterrupted
-    def write(self, name: str, whole: Tensor) -> None:
-        """Into this rank's part of the state, in place. It needs no other rank."""
-        if not self._may_write:
-            raise ModelError(f"{name} was written, and donate=False promises that no state changes. Leave that out.")
-        state, weight = self._current(), layout_of(self._current()).named[name]
-        state.params.fill(weight, whole.__getitem__)
-        if weight.index < len(state.master):
-            state.master.fill(weight, whole.__getitem__)
-        elif name in self.exact:
-            self.exact[name].copy_(whole)
-        else:
-            self.keep_exact({name: whole})
-        if name in self.gathered:
-            self.gathered[name] = whole.to(HOST)
-        if name in self._handed_out:
-            self._handed_out[name].data.copy_(whole)
-
-    def _require_unrounded(self, name: str) -> None:
-        layout = layout_of(self._current())
-        bucket = layout.buckets[layout.named[name].bucket]
-        is_rounded = bucket.dtype.itemsize < self.parameters[name].itemsize
-        if is_rounded and bucket.trainable and "master" in layout.sharded and name not in self.gathered:
-            raise ModelError(
-                f"{name} was changed between steps, and this rank has the whole of it only in 16 bits. Change it on "
-                f"all ranks inside {_GATHERED}"
-            )
-
-    def _at_hand(self, name: str) -> Tensor | None:
-        for found in (self._edited, self._handed_out, self.gathered, self.exact):
-            if name in found:
-                return found[name]
-        state = self._current()
-        layout, weight = layout_of(state), layout_of(state).named[name]
-        if weight.split or "params" in layout.sharded:
-            return None
-        has_master = weight.index < len(state.master) and "master" not in layout.sharded
-        return (state.master if has_master else state.params)[name]
-
-    def full_tensors(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """In host memory, each in its parameter's dtype. Collective."""
-        state = self._current()
-        everyones = layout_of(state).mesh.world.all_gather_object(list(self.exact))
-        kept_by_all: Collection[str] = set.intersection(*map(set, everyones))
-        reader, found = FullTensors(state, torch.float32), {}
-        for name in names:
-            values = self.exact[name] if name in kept_by_all else reader.read([name])[name]
-            found[name] = values.to(self.parameters[name].dtype)
-        return found
-
-    @contextlib.contextmanager
-    def gathering(self, names: Collection[str]) -> Iterator[None]:
-        self.gathered = self.full_tensors(names) if names else {}
-        try:
-            yield
-            self.take_in_writes()
-        finally:
-            self.gathered, self._handed_out = {}, {}
-
-    def restore(self) -> None:
-        """Leaves the whole model in host memory. Collective."""
-        for name, values in self.full_tensors(self.parameters).items():
-            parameter = self.parameters[name]
-            parameter.__class__ = nn.Parameter
-            del parameter.fmpt_name, parameter.fmpt_weights
-            parameter.data = values
-        for ref, dtype in zip(self._buffer_refs, self._buffer_dtypes, strict=True):
-            if (buffer := own_buffers(ref.module).get(ref.key)) is not None:
-                own_buffers(ref.module)[ref.key] = buffer.to(dtype)
-        for hook in self._hooks:
-            hook.remove()
-        self.live.model.to(HOST)

@@ -14,7 +14,10 @@ from fmpt.sharding.layout.layout import ParamInfo
 
 
 class Addressed:
-    """Of one working copy, in training or else outside it. `buckets` are those that later calls need not copy."""
+    """What one working copy has learnt of its kernels, in training or else outside it.
+
+    `buckets` are those that later calls need not copy.
+    """
 
     def __init__(self, training: bool) -> None:
         self.training = training
@@ -22,9 +25,10 @@ class Addressed:
         self.seals = Seals()
 
     def learn(self, copied: Mapping[ParamInfo, Any]) -> None:
-        """After a call: `copied` says of each weight that has left its memory whether its values have changed too.
+        """Note the buckets that a call copied without changing them. In training, refuse any change.
 
-        On a GPU this waits for the call. But a bucket that was only read is never copied again.
+        `copied` says of each weight that has left its memory whether its values have changed too. On a GPU this waits
+        for the call. But a bucket that was only read is never copied again.
         """
         if not copied:
             return
@@ -32,4 +36,6 @@ class Addressed:
         changed = [weight for weight, flag in zip(copied, flags, strict=True) if flag]
         if changed and self.training:  # plain PyTorch would have kept the change
             raise changed_in_place(changed[0].name)
-        self.buckets |= {weight.bucket for weight in copied} - {weight.bucket for weight in changed}
+        copied_buckets = {weight.bucket for weight in copied}
+        changed_buckets = {weight.bucket for weight in changed}
+        self.buckets |= copied_buckets - changed_buckets

@@ -23,6 +23,8 @@ Bound = Mapping[int, Tensor]  # by the id of a placeholder, the weight or buffer
 
 
 class Edit(NamedTuple):
+    """One change that steps have made to an object of the model."""
+
     owner: Any  # an object of the template
     kind: str  # of the snapshot that made it
     values: dict[Any, Any]
@@ -32,7 +34,7 @@ Edits = tuple[Edit, ...]
 
 
 class Attributes:
-    """Those of one working copy, which `memo` has made from the model `template`."""
+    """The plain attributes of one working copy, which `memo` has made from the model `template`."""
 
     def __init__(self, template: Any, memo: Memo, placeholders: Collection[int]) -> None:
         self._inward: dict[int, Any] = {}  # from the template's objects to the copy's
@@ -40,18 +42,17 @@ class Attributes:
         for _, original in reachable(template, lambda value: id(value) in memo or isinstance(value, tuple)):
             twin = memo.get(id(original), original)
             if twin is not original:
-                self._inward[id(original)], self._outward[id(twin)] = twin, original
+                self._inward[id(original)] = twin
+                self._outward[id(twin)] = original
         own = [twin for twin in self._inward.values() if id(twin) not in placeholders]
         self._watch = Watch(own)
         self._types = [(twin, type(twin)) for twin in own]
         self._snapshots = {(id(each.owner), each.kind): each for each in self._watch.snapshots}
         self._mutable = {id(each.owner): each.owner for each in self._watch.snapshots}
-        modules = [twin for twin in own if isinstance(twin, nn.Module)]
-        slots = {id(own_slots(module)) for module in modules for own_slots in (own_parameters, own_buffers)}
-        elsewhere = [each for each in self._watch.snapshots if id(each.owner) not in slots]
-        self._aliases = [each for each in elsewhere if self._needs_new_contents(each.before, placeholders)]
+        self._aliases = self._find_aliases(own, placeholders)
         # An iterator cannot be inspected or put back, so each call gets a copy, and is taken to have moved it.
-        self._volatile = self._holds_an_iterator = any(map(_is_iterator, own))
+        self._holds_an_iterator = any(map(_is_iterator, own))
+        self._volatile = self._holds_an_iterator
         self._applied: Watch | None = None  # what `begin` has changed, as it left it
         self._untouched = False  # `edits` has found nothing to undo
 
@@ -74,31 +75,44 @@ class Attributes:
             touched.append(owner)
         old = set(map(id, known.values()))
         new = reachable(copies, lambda value: id(value) not in old and is_not_function(value))
-        touched += [value for _, value in new if id(value) not in old]
+        for _, value in new:
+            if id(value) not in old:
+                touched.append(value)
         self._applied = Watch(touched)
         self._volatile = self._holds_an_iterator or any(map(_is_iterator, touched))
 
     def edits(self, old: Edits, bound: Callable[[], Bound], is_weight: Callable[[Tensor], bool]) -> Edits:
-        """The edits that lead to the attributes as they are now. They are `old` itself if the call changed nothing."""
+        """Give the edits that lead to the attributes as they are now.
+
+        They are `old` itself if the call changed nothing.
+        """
         changed = self._watch.changed()
         self._untouched = not changed
         if self._applied is not None and not self._volatile:
-            as_applied = _keys(self._applied.snapshots) - _keys(self._applied.changed())
-            if len(as_applied) == len(_keys(self._applied.snapshots)) and _keys(changed) <= as_applied:
+            applied = _keys(self._applied.snapshots)
+            as_applied = applied - _keys(self._applied.changed())
+            if as_applied == applied and _keys(changed) <= as_applied:
                 return old
             edited = {(id(self._inward[id(edit.owner)]), edit.kind) for edit in old}
-            changed = [each for each in changed if (id(each.owner), each.kind) not in as_applied - edited]
+            only_bound = as_applied - edited  # `begin` put weights in these, and the model left them so
+            changed = [each for each in changed if (id(each.owner), each.kind) not in only_bound]
         if not changed:
             return ()
-        known = self._outward | {id(tensor): self._outward[placeholder] for placeholder, tensor in bound().items()}
-        copies = translated([each.edit() for each in changed], known, lambda tensor: _kept(tensor, is_weight))
-        return tuple(
-            Edit(self._outward[id(each.owner)], each.kind, values) for each, values in zip(changed, copies, strict=True)
-        )
+        known = dict(self._outward)
+        for placeholder, tensor in bound().items():
+            known[id(tensor)] = self._outward[placeholder]
+        changes = [snapshot.edit() for snapshot in changed]
+        copies = translated(changes, known, lambda tensor: _kept(tensor, is_weight))
+        edits = []
+        for snapshot, values in zip(changed, copies, strict=True):
+            edits.append(Edit(self._outward[id(snapshot.owner)], snapshot.kind, values))
+        return tuple(edits)
 
     def restore(self) -> bool:
         """Undo the call. Gives whether that has worked: a module whose class was swapped stays so."""
-        untouched, self._untouched, self._applied = self._untouched, False, None
+        untouched = self._untouched
+        self._untouched = False
+        self._applied = None
         if untouched:
             return True
         changed = self._watch.changed()
@@ -106,8 +120,21 @@ class Attributes:
             snapshot.restore()
         return not changed or all(type(twin) is kind for twin, kind in self._types)
 
+    def _find_aliases(self, own: list[Any], placeholders: Collection[int]) -> list[Snapshot]:
+        """List the snapshots that each call must refill, other than of the dicts that `functional_call` binds."""
+        registries = set()
+        for twin in own:
+            if isinstance(twin, nn.Module):
+                registries.add(id(own_parameters(twin)))
+                registries.add(id(own_buffers(twin)))
+        aliases = []
+        for snapshot in self._watch.snapshots:
+            if id(snapshot.owner) not in registries and self._needs_new_contents(snapshot.before, placeholders):
+                aliases.append(snapshot)
+        return aliases
+
     def _needs_new_contents(self, contents: Any, placeholders: Collection[int]) -> bool:
-        """Whether they hold a weight, a buffer or an iterator, directly or inside what cannot be changed."""
+        """Tell whether they hold a weight, a buffer or an iterator, directly or inside what cannot be changed."""
         for _, value in reachable(contents, lambda value: id(value) not in self._mutable and is_not_function(value)):
             target = value() if isinstance(value, weakref.ref) else value
             if id(target) in placeholders or _is_iterator(target):
@@ -116,11 +143,17 @@ class Attributes:
 
 
 def moved(edits: Edits, template: Template, old: torch.device, new: torch.device) -> Edits:
-    """`edits`, for a state that goes from one device to another."""
+    """Copy `edits` for a state that goes from one device to another."""
     if not edits or old == new:
         return edits
+
+    def move(tensor: Tensor) -> Tensor:
+        if tensor.device == old:
+            return tensor.to(new)
+        return tensor
+
     known = {id(value): value for _, value in reachable(template.index.model, is_not_function)}
-    return translated(edits, known, lambda tensor: tensor.to(new) if tensor.device == old else tensor)
+    return translated(edits, known, move)
 
 
 def _is_iterator(value: Any) -> bool:
@@ -157,7 +190,7 @@ def _for_a_call(tensor: Tensor) -> Tensor:
 
 
 class Expired:
-    """In the place of a view of a weight, which would show the old values and take no gradient."""
+    """Takes the place of a view of a weight, which would show the old values and take no gradient."""
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):

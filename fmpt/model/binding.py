@@ -36,22 +36,31 @@ _MAKE: dict[type, Any] = {Tensor: new_parameter, LazyTensor: LazyTensor.as_param
 
 
 def bind(binding: "Binding", values: Sequence[Tensor] | None) -> list[Tensor]:
-    """The plain `bind` hook: a parameter over each weight's `values`, which by default are the state's own."""
+    """Make a parameter over each weight's `values`, by default the state's own. The `bind` hooks wrap this."""
     if values is None:
         buckets = binding.params.stored
-        values = [view for bucket in binding.layout.buckets for view in binding.views(bucket, buckets[bucket.index])]
+        views = []
+        for bucket in binding.layout.buckets:
+            views += binding.views(bucket, buckets[bucket.index])
+        values = views
     return binding.parameters(values)
 
 
 class Binding:
-    """`number` is 0 for the state being stepped. States among the arguments follow, and are frozen."""
+    """The parameters of one state in one call.
+
+    `number` is 0 for the state being stepped. States among the arguments follow, and are frozen.
+    """
 
     def __init__(self, params: Flat, number: int, collectives: Collectives, addressed: Addressed) -> None:
-        self.params, self.layout, self.number, self.collectives = params, params.layout, number, collectives
+        self.params = params
+        self.layout = params.layout
+        self.number = number
+        self.collectives = collectives
         self.weights: Sequence[Tensor] = ()  # as the model sees them
         self._leaves: list[Tensor] = []
         self.collector = Collector(self.layout, self._leaves)
-        self._sources: dict[int, Tensor] = {}  # the whole buckets that leaves are copies of
+        self._sources: dict[int, Tensor] = {}  # the full buckets that leaves are copies of
         self._copies: list[Tensor] = []
         self._viewed: list[ParamInfo] = []  # the weights that have memory, and their leaves and addresses
         self._viewing: list[Tensor] = []
@@ -60,12 +69,13 @@ class Binding:
         self._residents: list[tuple[ParamInfo, Resident]] = []
 
     def views(self, bucket: Bucket, whole: Stored) -> list[Tensor]:
-        """The bucket's weights, in a copy of `whole` that costs nothing unless it is written."""
+        """Give the bucket's weights, in a copy of `whole` that costs nothing unless it is written."""
         if isinstance(whole, Encoded):
             return self.lazy(bucket, functools.partial(bucket.read, whole))
         copy = copy_on_write(whole)
         self._copies.append(copy)
-        start, view = copy.storage_offset(), copy.as_strided
+        start = copy.storage_offset()
+        view = copy.as_strided
         views = [view(weight.local_shape, weight.strides, start + weight.offset) for weight in bucket.weights]
         if bucket.has_experts or bucket.index in self._addressed.buckets:
             return self._never_copied(bucket, views)
@@ -82,15 +92,17 @@ class Binding:
         return found
 
     def lazy(self, bucket: Bucket, fetch: Callable[[ParamInfo], Tensor]) -> list[Tensor]:
-        """The bucket's weights without memory, each fetched whenever it is read."""
+        """Give the bucket's weights without memory, each fetched whenever it is read."""
         found: list[Tensor] = []
         for weight, form in zip(bucket.weights, bucket.blanks, strict=True):
-            found.append(LazyTensor(form, self.layout.device, Source(functools.partial(fetch, weight), weight.name)))
+            source = Source(functools.partial(fetch, weight), weight.name)
+            found.append(LazyTensor(form, self.layout.device, source))
         return found
 
     def gathered(self, buckets: Iterable[Bucket]) -> dict[int, list[Tensor]]:
-        """By bucket, weights that come from other ranks: vectors for the whole call, and others on each read."""
-        gatherer, found = self.collectives.gatherer, {}
+        """Give, by bucket, weights that are all-gathered: vectors once for the call, and others on each read."""
+        gatherer = self.collectives.gatherer
+        found = {}
         vectors = gatherer.vectors(self.number)
         for bucket in buckets:
             if bucket.index in vectors:
@@ -100,7 +112,7 @@ class Binding:
         return found
 
     def is_within_reach(self, weight: ParamInfo) -> bool:
-        """Whether this rank holds the weight or a shard of it, or can gather it in this call."""
+        """Tell whether this rank holds the weight or a shard of it, or can gather it in this call."""
         return self.layout.on_this_stage(self.layout.buckets[weight.bucket]) or self.collectives.gatherer.borrows
 
     def parameters(self, values: Sequence[Tensor]) -> list[Tensor]:
@@ -116,7 +128,7 @@ class Binding:
         return list(self._leaves)
 
     def refuse_changes(self) -> None:
-        """Before a backward: refuse what the model or the loss has openly done to the weights."""
+        """Refuse, before a backward, what the model or the loss has openly done to the weights."""
         for weight, leaf in zip(self._viewed, self._viewing, strict=True):
             if leaf.grad is not None:
                 raise called_backward()
@@ -124,17 +136,21 @@ class Binding:
                 raise changed_in_place(weight.name)
 
     def refuse_accumulation_hooks(self) -> None:
-        """They would see one rank's gradient of one microbatch, times the loss scale, or none at all."""
+        """Refuse post-accumulate hooks other than the collector's.
+
+        They would see one rank's gradient of one microbatch, times the loss scale, or none at all.
+        """
         for weight in self.layout.trained:
+            own_hooks = 1 if weight.index in self.collector.hooked else 0
             for tensor in {self._leaves[weight.index], self.weights[weight.index]}:
-                if accumulation_hooks(tensor) > (weight.index in self.collector.hooked):
+                if accumulation_hooks(tensor) > own_hooks:
                     raise ModelError(
                         f"The call put a post-accumulate hook on {weight.name}, but a step keeps no .grad for it to "
                         "read. Use register_hook, or the adjust hook of a transform."
                     )
 
     def copied(self) -> Mapping[ParamInfo, Any]:
-        """A flag for each weight that has left its copy-on-write memory: whether its values have changed too.
+        """Give a flag for each weight that has left its copy-on-write memory: whether its values have changed too.
 
         A write through `.data` or a `_foreach` operator shows only so. So does a kernel that just asks for an address.
         """
@@ -156,29 +172,44 @@ class Binding:
     def _written_where_fetched(self) -> list[ParamInfo]:
         """A view in another dtype is of what one fetch gave, and only the weight's version shows a write to it."""
         with as_plain_tensors():
-            pairs = itertools.compress(zip(self.layout.weights, self.weights, strict=True), map(version, self.weights))
-            return [weight for weight, seen in pairs if isinstance(seen, LazyTensor) and not seen.source.is_resident]
+            versions = map(version, self.weights)
+            written = []
+            for weight, seen in itertools.compress(zip(self.layout.weights, self.weights, strict=True), versions):
+                if isinstance(seen, LazyTensor) and not seen.source.is_resident:
+                    written.append(weight)
+            return written
 
     def has_lazy_weights(self) -> bool:
+        """Tell whether the model sees any weight as a `LazyTensor`."""
         return self.layout.fetches or bool(self._residents)
 
     def is_weight(self, tensor: Tensor) -> bool:
-        """Whether `tensor` is a view of one of the weights that have memory."""
-        return has_storage(tensor) and any(tensor.untyped_storage() is copy.untyped_storage() for copy in self._copies)
+        """Tell whether `tensor` is a view of one of the weights that have memory."""
+        if not has_storage(tensor):
+            return False
+        return any(tensor.untyped_storage() is copy.untyped_storage() for copy in self._copies)
 
     def hooked_by_the_model(self) -> set[str]:
+        """Name the weights on which the model or the loss has put gradient hooks."""
         with as_plain_tensors():
             hooked = itertools.compress(self.layout.weights, map(has_gradient_hooks, self._leaves))
             return {weight.name for weight in hooked}
 
     def release(self, model: Hashable) -> None:
-        """After the call, which others know as that of `model`: deal with the leaves that something still holds."""
+        """Let go of the parameters after a call.
+
+        Those that something still holds become stale, and later calls on `model` resolve them by name.
+        """
         outliving = list(map(weakref.ref, self._viewing))
         self.collector.close()
         for _, resident in self._residents:
             resident.end()
         self._residents = []
-        self._leaves, self._viewing, self._copies, self._sources, self.weights = [], [], [], {}, []
+        self._leaves = []
+        self._viewing = []
+        self._copies = []
+        self._sources = {}
+        self.weights = []
         for weight, reference in zip(self._viewed, outliving, strict=False):
             leaf = reference()
             if leaf is None:
@@ -196,7 +227,10 @@ def _differ(now: Tensor, before: Tensor) -> Any:
 
 
 def refuse_absolute_offsets(loss: Tensor, binding: Binding) -> None:
-    """A weight does not start its storage, as it does in plain PyTorch. What lies before it is another weight."""
+    """Refuse `as_strided` at an offset before a weight's own.
+
+    A weight does not start its storage, as it does in plain PyTorch. What lies before it is another weight.
+    """
     names = {id(tensor): weight.name for tensor, weight in zip(binding.weights, binding.layout.weights, strict=True)}
     for node in nodes_behind(loss):
         offset = strided_offset(node)

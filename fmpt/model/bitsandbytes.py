@@ -26,18 +26,21 @@ _OF_THE_MODEL = "is_loaded_in_4bit", "is_4bit_serializable", "is_quantized", "qu
 
 
 class Quantized(LazyTensor):
-    """Expands to fp32 when it is read. Rounding those values again gives the same codes."""
+    """A 4-bit weight, which expands to fp32 when it is read. Rounding those values again gives the same codes."""
 
     kind: str
 
 
 def as_ordinary(model: Any) -> Any:
-    """`model` itself if it has no 4-bit layer. Else a copy that shares all its memory."""
+    """Give a copy of `model` with ordinary layers, which shares all its memory.
+
+    A model with no 4-bit layer is given back as it is.
+    """
     library = sys.modules.get("bitsandbytes")
     if library is None:
         return model
     index = ModelIndex(model)
-    layers = {name: module for name, module in index.modules.items() if isinstance(module, library.nn.Linear4bit)}
+    layers = _four_bit_layers(library, index.modules)
     if not layers:
         return model
     kept: dict[int, Any] = {id(tensor): tensor for tensor in index.tensors.values()}
@@ -51,10 +54,14 @@ def as_ordinary(model: Any) -> Any:
 
 
 def ordinary_for_now(model: nn.Module) -> Callable[[], AbstractContextManager]:
-    """Gives a scope within which `model` itself has ordinary layers in the place of its 4-bit ones."""
+    """Give a function that makes a scope within which `model` itself has ordinary layers for its 4-bit ones."""
     library = sys.modules.get("bitsandbytes")
-    modules = dict(model.named_modules()) if library else {}
-    layers = {name: module for name, module in modules.items() if isinstance(module, library.nn.Linear4bit)}  # type: ignore[union-attr]
+    if library is None:
+        return contextlib.nullcontext
+    modules = dict(model.named_modules())
+    layers = _four_bit_layers(library, modules)
+    if not layers:
+        return contextlib.nullcontext
     weights = {layer: _expanding(library, name, layer) for name, layer in layers.items()}
     adapters = [module for module in modules.values() if type(module).__module__ == _PEFTS_LAYERS]
 
@@ -68,14 +75,21 @@ def ordinary_for_now(model: nn.Module) -> Callable[[], AbstractContextManager]:
                 _change_class(module, module in weights)
             yield
 
-    return scope if layers else contextlib.nullcontext
+    return scope
+
+
+def _four_bit_layers(library: Any, modules: dict[str, nn.Module]) -> dict[str, Any]:
+    return {name: module for name, module in modules.items() if isinstance(module, library.nn.Linear4bit)}
 
 
 def _expanding(library: Any, name: str, layer: Any) -> Tensor:
     layer.state_dict()  # which undoes the packing that inference on a CPU may have left
-    codes, state = layer.weight, layer.weight.quant_state
+    codes = layer.weight
+    state = layer.weight.quant_state
     if state is None or state.blocksize != BLOCK:
-        cause = "has not been quantised yet" if state is None else f"has blocks of {state.blocksize}, and not {BLOCK}"
+        cause = "has not been quantised yet"
+        if state is not None:
+            cause = f"has blocks of {state.blocksize}, and not {BLOCK}"
         raise ModelError(f'The 4-bit layer {name} {cause}. Load the model unquantised, and pass quantize="nf4".')
     form = torch.empty(state.shape, dtype=torch.float32, device="meta")
     weight = Quantized(form, codes.device, Source(functools.partial(_values, library, codes, state), name))
@@ -92,7 +106,8 @@ def _values(library: Any, codes: Tensor, state: Any) -> Tensor:
 
 
 def _make_ordinary(module: Any, is_layer: bool) -> None:
-    for key in _OF_THE_LAYER if is_layer else _OF_THE_MODEL:
+    keys = _OF_THE_LAYER if is_layer else _OF_THE_MODEL
+    for key in keys:
         vars(module).pop(key, None)
     _change_class(module, is_layer)
     if hasattr(getattr(module, "config", None), "quantization_config"):
@@ -103,4 +118,5 @@ def _change_class(module: Any, is_layer: bool) -> None:
     if is_layer:
         module.__class__ = nn.Linear
     elif type(module).__module__ == _PEFTS_LAYERS:
-        module.__class__, module.is_target_conv_1d_layer = sys.modules["peft.tuners.lora"].Linear, False
+        module.__class__ = sys.modules["peft.tuners.lora"].Linear
+        module.is_target_conv_1d_layer = False

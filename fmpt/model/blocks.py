@@ -1,4 +1,4 @@
-"""The blocks of a model: finding the repeated ones or those that the user names, and sending them through a hook."""
+"""Finds a model's blocks, which are its repeated modules or those that the user names, and runs them through a hook."""
 
 import contextlib
 import fnmatch
@@ -27,8 +27,86 @@ class Block(NamedTuple):
     forward: Callable[..., Any]
 
 
+def find_blocks(index: ModelIndex, blocks: Blocks = None) -> tuple[str, ...]:
+    """Name the outermost modules that match the patterns or classes in `blocks`; by default, the repeated ones."""
+    found: set[str] = set()
+    if blocks is None:
+        for prefix, module in index.modules.items():
+            found.update(_repeated(prefix, module))
+    else:
+        for wanted in _listed(blocks):
+            found.update(_matching(index, wanted))
+    outermost: list[str] = []
+    for name in index.modules:  # parents come first, and a module's descendants directly follow it
+        if outermost and name.startswith(outermost[-1] + "."):
+            continue
+        if name in found:
+            outermost.append(name)
+    return tuple(outermost)
+
+
+def _matching(index: ModelIndex, wanted: str | type) -> list[str]:
+    if isinstance(wanted, type):
+        names = [name for name, module in index.modules.items() if isinstance(module, wanted)]
+    else:
+        names = [name for name in index.modules if matches(name, wanted)]
+    if not names:
+        raise no_match("blocks", wanted, index.modules)
+    return names
+
+
+def _repeated(prefix: str, parent: nn.Module) -> list[str]:
+    if isinstance(parent, nn.utils.parametrize.ParametrizationList):
+        return []
+    children = {}
+    for key, child in own_children(parent).items():
+        if child is None or type(child).forward is nn.Module.forward:
+            continue
+        if next(child.parameters(), None) is not None:
+            children[key] = child
+    kinds = Counter(map(type, children.values()))
+    repeated = [key for key, child in children.items() if kinds[type(child)] > 1]
+    if isinstance(parent, nn.Sequential | nn.ModuleDict):
+        keys = repeated
+    elif isinstance(parent, nn.ModuleList):
+        keys = list(children)
+    else:
+        # block1, block2, ... as plain attributes. An encoder and a decoder of one class are not numbered.
+        keys = [key for key in repeated if key[-1].isdigit()]
+    return [dotted(prefix, key) for key in keys]
+
+
+def by_block(index: ModelIndex, blocks: Iterable[str] | None = None) -> dict[str, list[str]]:
+    """Give the names of the weights and buffers `OUTSIDE` the blocks, and then of those in each."""
+    if blocks is None:
+        blocks = find_blocks(index)
+    groups: dict[str, list[str]] = {block: [] for block in (OUTSIDE, *blocks)}
+    for name in index.tensors:
+        block = name
+        while block not in groups:
+            block = block.rpartition(".")[0]
+        groups[block].append(name)
+    return groups
+
+
+def require_blocks(blocks: object) -> None:
+    """Refuse a value of `blocks=` that is not None, a pattern, a class, or a list of those."""
+    if blocks is None:
+        return
+    wanted = _listed(blocks)
+    is_a_list = isinstance(wanted, list | tuple | set | frozenset)
+    if not is_a_list or not all(isinstance(each, str | type) and each for each in wanted):
+        raise invalid("blocks", blocks, 'a pattern such as "h.*", a class of modules, or a list of those')
+
+
+def _listed(blocks: Any) -> Any:
+    if isinstance(blocks, str | type):
+        return [blocks]
+    return blocks
+
+
 def blocks_through(modules: Mapping[str, nn.Module], hook: Callable[..., Any]) -> Scope:
-    """Within this, the forward of each of `modules` goes through `hook(block, args, kwargs)`."""
+    """Give a scope in which the forward of each of `modules` goes through `hook(block, args, kwargs)`."""
     if not modules:
         return NOTHING
     return _diverted(modules, hook)
@@ -50,87 +128,45 @@ def _through(
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether the dotted `name` ends with `pattern`, whose wildcards stay within one part of the name."""
-    parts, wanted = name.split("."), pattern.split(".")
-    return len(parts) >= len(wanted) and all(map(fnmatch.fnmatchcase, parts[-len(wanted) :], wanted))
+    """Tell whether the dotted `name` ends with `pattern`, whose wildcards stay within one part of the name."""
+    parts = name.split(".")
+    wanted = pattern.split(".")
+    if len(parts) < len(wanted):
+        return False
+    return all(map(fnmatch.fnmatchcase, parts[-len(wanted) :], wanted))
 
 
 def is_at_or_below(name: str, pattern: str) -> bool:
-    """A pattern may name a weight, or any module above it."""
-    return any(matches(name.rsplit(".", up)[0], pattern) for up in range(name.count(".") + 1))
+    """Tell whether `pattern` matches the weight `name`, or any module above it."""
+    for up in range(name.count(".") + 1):
+        above = name.rsplit(".", up)[0]
+        if matches(above, pattern):
+            return True
+    return False
 
 
 def no_match(setting: str, pattern: object, names: Iterable[str], where: str = "in the model") -> ConfigError:
-    known = list(dict.fromkeys(".".join("*" if p.isdigit() else p for p in name.split(".")) for name in names if name))
-    hint = suggestion(str(pattern), [name.split(".", cut)[-1] for name in known for cut in range(name.count(".") + 1)])
+    """Make the error for a pattern that matches none of `names`, with the nearest one that would."""
+    patterns = [_without_numbers(name) for name in names if name]
+    known = list(dict.fromkeys(patterns))
+    endings = []
+    for name in known:
+        for cut in range(name.count(".") + 1):
+            endings.append(name.split(".", cut)[-1])
+    hint = suggestion(str(pattern), endings)
     return ConfigError(f"{setting}: {pattern!r} matches nothing {where}.{hint} It has {listing(known, 24)}.")
 
 
-def require_blocks(blocks: object) -> None:
-    wanted = [blocks] if isinstance(blocks, str | type) else blocks
-    is_listed = isinstance(wanted, list | tuple | set | frozenset) and all(
-        isinstance(each, str | type) and each for each in wanted
-    )
-    if blocks is not None and not is_listed:
-        raise invalid("blocks", blocks, 'a pattern such as "h.*", a class of modules, or a list of those')
-
-
-def find_blocks(index: ModelIndex, blocks: Blocks = None) -> tuple[str, ...]:
-    """The outermost modules that match the patterns or classes in `blocks`; by default, the repeated ones."""
-    if blocks is None:
-        found = {name for prefix, module in index.modules.items() for name in _repeated(prefix, module)}
-    else:
-        found = set()
-        for wanted in [blocks] if isinstance(blocks, str | type) else blocks:
-            named = {
-                name
-                for name, module in index.modules.items()
-                if (isinstance(module, wanted) if isinstance(wanted, type) else matches(name, wanted))
-            }
-            if not named:
-                raise no_match("blocks", wanted, index.modules)
-            found |= named
-    outermost: list[str] = []
-    for name in index.modules:  # parents come first, and a module's descendants directly follow it
-        if name in found and not (outermost and name.startswith(outermost[-1] + ".")):
-            outermost.append(name)
-    return tuple(outermost)
-
-
-def _repeated(prefix: str, parent: nn.Module) -> list[str]:
-    if isinstance(parent, nn.utils.parametrize.ParametrizationList):
-        return []
-    children = {
-        key: child
-        for key, child in own_children(parent).items()
-        if child is not None
-        and type(child).forward is not nn.Module.forward
-        and next(child.parameters(), None) is not None
-    }
-    kinds = Counter(map(type, children.values()))
-    if isinstance(parent, nn.Sequential | nn.ModuleDict):
-        children = {key: child for key, child in children.items() if kinds[type(child)] > 1}
-    elif not isinstance(parent, nn.ModuleList):
-        # block1, block2, ... as plain attributes. An encoder and a decoder of one class are not numbered.
-        children = {k: c for k, c in children.items() if kinds[type(c)] > 1 and k[-1].isdigit()}
-    return [dotted(prefix, key) for key in children]
-
-
-def by_block(index: ModelIndex, blocks: Iterable[str] | None = None) -> dict[str, list[str]]:
-    """The names of the weights and buffers `OUTSIDE` the blocks, and then of those in each."""
-    groups: dict[str, list[str]] = {
-        block: [] for block in (OUTSIDE, *(find_blocks(index) if blocks is None else blocks))
-    }
-    for name in index.tensors:
-        block = name
-        while block not in groups:
-            block = block.rpartition(".")[0]
-        groups[block].append(name)
-    return groups
+def _without_numbers(name: str) -> str:
+    parts = name.split(".")
+    for at, part in enumerate(parts):
+        if part.isdigit():
+            parts[at] = "*"
+    return ".".join(parts)
 
 
 def is_layer(module: nn.Module) -> bool:
-    """Whether the module has a matrix that can be split."""
+    """Tell whether the module has a matrix that can be split."""
     if not isinstance(module, nn.Linear | nn.Embedding) and not their_layers.is_conv1d(module):
         return False
     weight = own_parameters(module).get("weight")

@@ -18,15 +18,17 @@ Take = Callable[[Sequence[ParamInfo], Sequence[Tensor]], None]  # gradients of o
 
 
 class Collector:
-    """`leaves` are the parameters of one call, by the index of their weight."""
+    """Hands on the gradients of `leaves`, which are the parameters of one call, by the index of their weight."""
 
     def __init__(self, layout: Layout, leaves: Sequence[Tensor]) -> None:
-        self.layout, self._leaves = layout, leaves
+        self.layout = layout
+        self._leaves = leaves
         self.hooked: set[int] = set()
         self._take: Take | None = None  # set for the length of a backward
         self._ahead: list[Bucket] = []  # the small buckets that this backward has yet to reach, the next one last
 
     def add_hooks(self) -> None:
+        """Hook the first weight of each small bucket, and every weight of the other buckets that need hooks."""
         with as_plain_tensors():
             for bucket in self.layout.updated:
                 if bucket.is_small:
@@ -40,15 +42,17 @@ class Collector:
 
     def during(self, backward: Callable[[], None], take: Take) -> None:
         """Run `backward`, and give `take` every gradient that it makes."""
-        self._take, self._ahead = take, list(self.layout.small_buckets)
+        self._take = take
+        self._ahead = list(self.layout.small_buckets)
         backward()
         for bucket in reversed(self.layout.updated):
             self._collect(bucket)
         self._take = None
 
     def close(self) -> None:
-        """After the call. The hooks refer back to this, and a cycle would keep the parameters alive."""
-        self._take, self._leaves = None, ()
+        """Let go of the parameters after the call. The hooks refer back to this, and a cycle would keep them alive."""
+        self._take = None
+        self._leaves = ()
 
     def _hook(self, weight: ParamInfo, hook: Callable[[Tensor], None]) -> None:
         self.hooked.add(weight.index)
@@ -65,7 +69,8 @@ class Collector:
         while self._ahead and self._ahead[-1].unit > bucket.unit:
             passed.append(self._ahead.pop())
         for each in [*passed, bucket]:
-            if late := self._collect(each):
+            late = self._collect(each)
+            if late:
                 self._hook_each(late)
         if self._ahead and self._ahead[-1] is bucket:
             self._ahead.pop()
@@ -73,7 +78,9 @@ class Collector:
     def _collect(self, bucket: Bucket) -> list[ParamInfo]:
         """Pass on the bucket's gradients. Gives the weights that have none."""
         take = self._require_backward()
-        weights, grads, late = [], [], []
+        weights = []
+        grads = []
+        late = []
         with as_plain_tensors():
             for weight in bucket.weights:
                 leaf = self._leaves[weight.index]
@@ -91,10 +98,14 @@ class Collector:
     def _arrive(self, weight: ParamInfo, own_part: Callable[[Tensor], Tensor] | None, leaf: Tensor) -> None:
         take = self._require_backward()
         with as_plain_tensors():
-            grad, leaf.grad = leaf.grad, None
-        if grad is not None:
-            grad = plain_memory(grad)
-            take([weight], [own_part(grad) if own_part else grad])
+            grad = leaf.grad
+            leaf.grad = None
+        if grad is None:
+            return
+        grad = plain_memory(grad)
+        if own_part is not None:
+            grad = own_part(grad)
+        take([weight], [grad])
 
     def _require_backward(self) -> Take:
         if self._take is None:
@@ -103,4 +114,5 @@ class Collector:
 
 
 def called_backward() -> LossError:
+    """Make the error for a loss that has run a backward of its own."""
     return LossError("loss_fn called backward(). Return the loss instead: the step differentiates it.")

@@ -1,4 +1,4 @@
-"""Deep copies of a model, in which every reference to one of its parts leads to the copy's."""
+"""Makes deep copies of a model, in which every reference to one of its parts leads to the copy's."""
 
 import copy
 import enum
@@ -25,68 +25,8 @@ _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 _NEVER_COPIED = (type, types.ModuleType, enum.Enum, logging.Logger)
 
 
-def attributes_of(value: Any) -> dict[str, Any] | None:
-    """The `__dict__` of an ordinary object."""
-    if type(value) is OrderedDict or isinstance(value, (Tensor, *_CALLABLES, *_NEVER_COPIED)):
-        return None
-    return getattr(value, "__dict__", None)
-
-
-def slots_of(value: Any) -> dict[str, Any]:
-    """The filled `__slots__` of an object."""
-    return {name: getattr(value, name) for name in _slot_names(value.__class__) if hasattr(value, name)}
-
-
-def has_slots(value: Any) -> bool:
-    return bool(_slot_names(value.__class__))
-
-
-@functools.lru_cache(1024)
-def _slot_names(kind: type) -> list[str]:
-    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [name for base in bases for name, member in vars(base).items() if type(member) is types.MemberDescriptorType]
-
-
-def members(value: Any) -> Iterator[tuple[object, Any]]:
-    """What `value` holds directly, each under a label."""
-    if isinstance(value, dict):
-        for at, (key, member) in enumerate(value.items()):
-            yield f"key {at}", key
-            yield key if isinstance(key, str | int) else at, member
-    elif isinstance(value, list | tuple | deque | set | frozenset):
-        yield from enumerate(value)
-    elif isinstance(value, functools.partial):
-        yield from enumerate([value.func, *value.args, *value.keywords.values()])
-    elif isinstance(value, types.MethodType):
-        yield "self", value.__self__
-    elif isinstance(value, types.FunctionType):
-        yield from enumerate(value.__closure__ or ())
-    elif isinstance(value, types.CellType) and value != types.CellType():  # an empty one cannot be read
-        yield "contents", value.cell_contents
-    yield from (attributes_of(value) or {}).items()
-    yield from slots_of(value).items()
-
-
-def reachable(root: Any, enters: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
-    """Each object that `root` leads to, once, with a shortest path to it. It looks only into those that it `enters`."""
-    seen, waiting = {id(root)}, deque([("", root)])
-    while waiting:
-        path, value = waiting.popleft()
-        yield path, value
-        if not enters(value):
-            continue
-        for label, member in members(value):
-            if not isinstance(member, VALUES) and id(member) not in seen:
-                seen.add(id(member))
-                waiting.append((f"{path}/{label}", member))
-
-
-def is_not_function(value: Any) -> bool:
-    return not isinstance(value, types.FunctionType)
-
-
 def copy_model(index: ModelIndex, replacements: Mapping[int, Any], device: torch.device) -> tuple[ModelIndex, Memo]:
-    """A deep copy, with `replacements` by id. A tensor that is a plain attribute of a module goes to `device`."""
+    """Make a deep copy, with `replacements` by id. A tensor that is a plain attribute of a module goes to `device`."""
     memo = dict(replacements)
     for module in index.modules.values():
         for value in vars(module).values():
@@ -108,76 +48,48 @@ def copy_model(index: ModelIndex, replacements: Mapping[int, Any], device: torch
     return ModelIndex(copied), memo
 
 
-def skeleton(module: Any, memo: Memo) -> Any:
-    """A copy of the tree of modules alone, with the weights and buffers that `memo` has for theirs."""
-    if module is not None and id(module) not in memo:
-        copied = memo[id(module)] = object.__new__(type(module))
-        own = {id(slots(module)) for slots in (own_parameters, own_buffers, own_children)}
-        for key, value in vars(module).items():
-            if id(value) in own:
-                value = {name: skeleton(member, memo) for name, member in value.items()}
-            if key != "forward":  # it would be bound to the original
-                vars(copied)[key] = value
-    return memo.get(id(module))
+def filled(module: nn.Module, values: Mapping[str, Tensor], without: Iterable[nn.Module] = ()) -> ModelIndex:
+    """Copy a module, with `values` by name and `nn.Identity` for the modules `without`.
 
-
-class _Closures:
-    """`deepcopy` shares functions, so a hook that closes over its module would go on using the original.
-
-    Each such function gets a twin, whose cells are filled once the model has been copied.
+    Names with one value stay tied.
     """
-
-    def __init__(self, values: Iterable[Any], inside: Mapping[int, Any], memo: Memo) -> None:
-        self.inside, self.memo = inside, memo
-        self._functions: list[Any] = []
-        self._cells: list[types.CellType] = []
-        for value in values:
-            if isinstance(value, types.FunctionType):
-                self._twin(value)
-
-    def fill(self) -> None:
-        for cell in self._cells:
-            self.memo[id(cell)].cell_contents = self._copied(cell.cell_contents)
-        for function in self._functions:
-            twin: Any = self.memo[id(function)]
-            twin.__defaults__ = tuple(map(self._copied, function.__defaults__ or ()))
-            twin.__kwdefaults__ = {name: self._copied(value) for name, value in (function.__kwdefaults__ or {}).items()}
-            twin.__dict__.update({name: self._copied(value) for name, value in vars(function).items()})
-
-    def _copied(self, value: Any) -> Any:
-        return copy.deepcopy(value, self.memo) if self._leads_inside(value) else value
-
-    def _twin(self, function: Any) -> None:
-        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        cells = function.__closure__ or ()
-        if id(function) in self.memo or not any(map(self._leads_inside, [*cells, *defaults])):
-            return
-        moved = [cell for cell in cells if id(cell) not in self.memo and self._leads_inside(cell)]
-        self.memo.update({id(cell): types.CellType() for cell in moved})
-        closure = tuple(self.memo.get(id(cell), cell) for cell in cells)
-        self.memo[id(function)] = types.FunctionType(function.__code__, function.__globals__, closure=closure)
-        self._functions.append(function)
-        self._cells += moved
-        for cell in moved:
-            for _, value in reachable(cell, _is_wrapper):
-                if isinstance(value, types.FunctionType):
-                    self._twin(value)
-
-    def _leads_inside(self, root: Any) -> bool:
-        for _, value in reachable(root, _is_wrapper):
-            if id(value) in self.inside and not _is_wrapper(value) and not isinstance(value, _NEVER_COPIED):
-                return True
-        return False
+    replacements = {id(left_out): nn.Identity() for left_out in without}
+    index, _ = copy_model(ModelIndex(module), replacements, HOST)
+    parameters: dict[int, Tensor] = {}
+    for name, owner, key, blank in list(index.weight_refs()):
+        if name in values:
+            weight = nn.Parameter(values[name], blank.requires_grad)
+            own_parameters(owner)[key] = parameters.setdefault(id(values[name]), weight)
+    for name, owner, key, _ in list(index.buffer_refs()):
+        if name in values:
+            own_buffers(owner)[key] = values[name]
+    return ModelIndex(index.model)
 
 
-def _is_wrapper(value: Any) -> bool:
-    return isinstance(value, (*_CALLABLES, types.CellType, tuple))
+def skeleton(module: Any, memo: Memo) -> Any:
+    """Copy the tree of modules alone, with the weights and buffers that `memo` has for theirs."""
+    if module is None or id(module) in memo:
+        return memo.get(id(module))
+    copied = object.__new__(type(module))
+    memo[id(module)] = copied
+    registries = {id(own_parameters(module)), id(own_buffers(module)), id(own_children(module))}
+    for key, value in vars(module).items():
+        if id(value) in registries:
+            value = {name: skeleton(member, memo) for name, member in value.items()}
+        if key != "forward":  # it would be bound to the original
+            vars(copied)[key] = value
+    return copied
 
 
 def translated(value: Any, known: Mapping[int, Any], carry: Callable[[Tensor], Any]) -> Any:
-    """A deep copy of `value`, with the `known` objects replaced and each other tensor passed through `carry`."""
-    memo, new = dict(known), []
-    for _, member in reachable(value, lambda member: id(member) not in memo and is_not_function(member)):
+    """Make a deep copy of `value`, with the `known` objects replaced and each other tensor passed through `carry`."""
+    memo = dict(known)
+    new = []
+
+    def enters(member: Any) -> bool:
+        return id(member) not in memo and is_not_function(member)
+
+    for _, member in reachable(value, enters):
         if id(member) in known:
             continue
         new.append(member)
@@ -201,15 +113,134 @@ def _can_be_copied(value: Any) -> bool:
     return True
 
 
-def filled(module: nn.Module, values: Mapping[str, Tensor], without: Iterable[nn.Module] = ()) -> ModelIndex:
-    """A copy with `values`, by name, and nothing in the place of some modules. Names with one value stay tied."""
-    index, _ = copy_model(ModelIndex(module), {id(left_out): nn.Identity() for left_out in without}, HOST)
-    parameters: dict[int, Tensor] = {}
-    for name, owner, key, blank in list(index.weight_refs()):
-        if name in values:
-            weight = nn.Parameter(values[name], blank.requires_grad)
-            own_parameters(owner)[key] = parameters.setdefault(id(values[name]), weight)
-    for name, owner, key, _ in list(index.buffer_refs()):
-        if name in values:
-            own_buffers(owner)[key] = values[name]
-    return ModelIndex(index.model)
+def reachable(root: Any, enters: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+    """Yield each object that `root` leads to, once, with a shortest path to it.
+
+    It looks only into those that it `enters`.
+    """
+    seen = {id(root)}
+    waiting = deque([("", root)])
+    while waiting:
+        path, value = waiting.popleft()
+        yield path, value
+        if not enters(value):
+            continue
+        for label, member in members(value):
+            if not isinstance(member, VALUES) and id(member) not in seen:
+                seen.add(id(member))
+                waiting.append((f"{path}/{label}", member))
+
+
+def is_not_function(value: Any) -> bool:
+    """Tell whether `value` is anything but a function, for a walk that stays out of closures."""
+    return not isinstance(value, types.FunctionType)
+
+
+def members(value: Any) -> Iterator[tuple[object, Any]]:
+    """Yield what `value` holds directly, each under a label."""
+    if isinstance(value, dict):
+        for at, (key, member) in enumerate(value.items()):
+            yield f"key {at}", key
+            label = key if isinstance(key, str | int) else at
+            yield label, member
+    elif isinstance(value, list | tuple | deque | set | frozenset):
+        yield from enumerate(value)
+    elif isinstance(value, functools.partial):
+        yield from enumerate([value.func, *value.args, *value.keywords.values()])
+    elif isinstance(value, types.MethodType):
+        yield "self", value.__self__
+    elif isinstance(value, types.FunctionType):
+        yield from enumerate(value.__closure__ or ())
+    elif isinstance(value, types.CellType) and value != types.CellType():  # an empty one cannot be read
+        yield "contents", value.cell_contents
+    yield from (attributes_of(value) or {}).items()
+    yield from slots_of(value).items()
+
+
+def attributes_of(value: Any) -> dict[str, Any] | None:
+    """Give the `__dict__` of an ordinary object, and None for any other."""
+    if type(value) is OrderedDict or isinstance(value, (Tensor, *_CALLABLES, *_NEVER_COPIED)):
+        return None
+    return getattr(value, "__dict__", None)
+
+
+def slots_of(value: Any) -> dict[str, Any]:
+    """Give the filled `__slots__` of an object."""
+    return {name: getattr(value, name) for name in _slot_names(value.__class__) if hasattr(value, name)}
+
+
+def has_slots(value: Any) -> bool:
+    """Tell whether an object's class, or one of its bases, has `__slots__`."""
+    return bool(_slot_names(value.__class__))
+
+
+@functools.lru_cache(1024)
+def _slot_names(kind: type) -> list[str]:
+    names = []
+    for base in kind.__mro__:
+        if "__slots__" not in vars(base):
+            continue
+        for name, member in vars(base).items():
+            if type(member) is types.MemberDescriptorType:
+                names.append(name)
+    return names
+
+
+class _Closures:
+    """`deepcopy` shares functions, so a hook that closes over its module would go on using the original.
+
+    Each such function gets a twin, whose cells are filled once the model has been copied.
+    """
+
+    def __init__(self, values: Iterable[Any], inside: Mapping[int, Any], memo: Memo) -> None:
+        self.inside = inside
+        self.memo = memo
+        self._functions: list[Any] = []
+        self._cells: list[types.CellType] = []
+        for value in values:
+            if isinstance(value, types.FunctionType):
+                self._twin(value)
+
+    def fill(self) -> None:
+        """Fill the twins' cells, defaults and attributes, now that the model has been copied."""
+        for cell in self._cells:
+            self.memo[id(cell)].cell_contents = self._copied(cell.cell_contents)
+        for function in self._functions:
+            twin: Any = self.memo[id(function)]
+            twin.__defaults__ = tuple(map(self._copied, function.__defaults__ or ()))
+            twin.__kwdefaults__ = {name: self._copied(value) for name, value in (function.__kwdefaults__ or {}).items()}
+            twin.__dict__.update({name: self._copied(value) for name, value in vars(function).items()})
+
+    def _copied(self, value: Any) -> Any:
+        if self._leads_inside(value):
+            return copy.deepcopy(value, self.memo)
+        return value
+
+    def _twin(self, function: Any) -> None:
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        cells = function.__closure__ or ()
+        if id(function) in self.memo or not any(map(self._leads_inside, [*cells, *defaults])):
+            return
+        moved = []
+        for cell in cells:
+            if id(cell) not in self.memo and self._leads_inside(cell):
+                self.memo[id(cell)] = types.CellType()
+                moved.append(cell)
+        closure = tuple(self.memo.get(id(cell), cell) for cell in cells)
+        self.memo[id(function)] = types.FunctionType(function.__code__, function.__globals__, closure=closure)
+        self._functions.append(function)
+        self._cells += moved
+        for cell in moved:
+            for _, value in reachable(cell, _is_wrapper):
+                if isinstance(value, types.FunctionType):
+                    self._twin(value)
+
+    def _leads_inside(self, root: Any) -> bool:
+        for _, value in reachable(root, _is_wrapper):
+            if id(value) in self.inside and not _is_wrapper(value) and not isinstance(value, _NEVER_COPIED):
+                return True
+        return False
+
+
+def _is_wrapper(value: Any) -> bool:
+    return isinstance(value, (*_CALLABLES, types.CellType, tuple))

@@ -19,13 +19,16 @@ _WIDTH = 64  # members of a container that are looked at. A longer one is data.
 
 
 def criteria_on(device: torch.device, roots: Iterable[Any]) -> Scope:
-    """Within this, each module without weights that `roots` lead to has its buffers on `device`.
+    """Give a scope in which each module without weights that `roots` lead to has its buffers on `device`.
 
     Those are criteria such as `nn.CrossEntropyLoss(weight=...)`. Afterwards their buffers are where they were.
     """
     if device.type == "cpu":
         return NOTHING
-    return _with_buffers_on(device, dict.fromkeys(module for root in roots for module in _criteria(root, _DEPTH)))
+    modules: list[nn.Module] = []
+    for root in roots:
+        modules += _criteria(root, _DEPTH)
+    return _with_buffers_on(device, dict.fromkeys(modules))
 
 
 def _criteria(value: Any, depth: int) -> Iterator[nn.Module]:
@@ -39,11 +42,7 @@ def _criteria(value: Any, depth: int) -> Iterator[nn.Module]:
 
 def _used_by(value: Any) -> Iterable[Any]:
     if inspect.isfunction(value):
-        names = value.__code__.co_names
-        cells = [cell for cell in value.__closure__ or () if cell != type(cell)()]  # an empty cell cannot be read
-        named = [value.__globals__[name] for name in names if name in value.__globals__]
-        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        return [*(cell.cell_contents for cell in cells), *named, *defaults]
+        return _used_by_function(value)
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
@@ -56,13 +55,27 @@ def _used_by(value: Any) -> Iterable[Any]:
     return [member for member in getattr(value, "__dict__", {}).values() if callable(member)]
 
 
+def _used_by_function(function: Any) -> list[Any]:
+    used = []
+    for cell in function.__closure__ or ():
+        if cell != type(cell)():  # an empty cell cannot be read
+            used.append(cell.cell_contents)
+    for name in function.__code__.co_names:
+        if name in function.__globals__:
+            used.append(function.__globals__[name])
+    used += function.__defaults__ or ()
+    used += (function.__kwdefaults__ or {}).values()
+    return used
+
+
 @contextlib.contextmanager
 def _with_buffers_on(device: torch.device, modules: Iterable[nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for module in modules:
             for key, original in list(own_buffers(module).items()):
                 if original is not None and original.is_cpu:
-                    own_buffers(module)[key] = moved = to_device(original, device)
+                    moved = to_device(original, device)
+                    own_buffers(module)[key] = moved
                     stack.callback(_restore, module, key, original, moved, version(moved))
         yield
 

@@ -25,6 +25,83 @@ _forbidden: contextvars.ContextVar[Sequence[Originals]] = contextvars.ContextVar
 current_weight: contextvars.ContextVar[Callable[[Any], Tensor | None]] = contextvars.ContextVar("fmpt_weights")
 
 
+class OutOfReach:
+    """A scope in which using any weight of the caller's `models` is an error. It costs nothing for any other tensor."""
+
+    _lock = threading.Lock()
+    _scopes = 0  # of all threads
+    _guarded: list[tuple[Tensor, type]] = []  # noqa: RUF012
+
+    def __init__(self, models: Sequence[Originals]) -> None:
+        self.models = models
+
+    def __enter__(self) -> None:
+        with self._lock:
+            OutOfReach._scopes += 1
+            for originals in self.models:
+                for reference in originals.values():
+                    weight = reference()
+                    if weight is not None and type(weight) is not CallersParameter:
+                        self._guarded.append((weight, type(weight)))
+                        weight.__class__ = CallersParameter
+        self._token = _forbidden.set(self.models)
+
+    def __exit__(self, *error: object) -> None:
+        _forbidden.reset(self._token)
+        with self._lock:
+            OutOfReach._scopes -= 1
+            while self._guarded and not OutOfReach._scopes:
+                weight, kind = self._guarded.pop()
+                weight.__class__ = kind
+
+
+def unless_passed(originals: Originals, args: Sequence[Any]) -> Originals:
+    """Leave out the weights of any model among `args`. It is meant to be used, as a reference that stays as it was."""
+    passed: set[int] = set()
+    for arg in args:
+        if isinstance(arg, nn.Module):
+            passed.update(map(id, arg.parameters()))
+    if not passed:
+        return originals
+    return {name: reference for name, reference in originals.items() if id(reference()) not in passed}
+
+
+def refuse_in_graph(loss: Tensor, originals: Originals) -> None:
+    """Refuse the caller's weights in the loss's graph.
+
+    This finds them behind tensors made before the call, such as a transpose, which no guard sees.
+    """
+    names = {}
+    for name, reference in originals.items():
+        weight = reference()
+        if weight is not None:
+            names[id(weight)] = name
+    for node in nodes_behind(loss):
+        variable = getattr(node, "variable", None)
+        if names.get(id(variable)):
+            raise _used(names[id(variable)])
+
+
+def nodes_behind(loss: Tensor) -> Iterator[Any]:
+    """Yield each node of the loss's autograd graph."""
+    seen = set()
+    nodes = [loss.grad_fn]
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            nodes += [before for before, _ in node.next_functions]
+            yield node
+
+
+def _used(name: str) -> LossError:
+    return LossError(
+        f"The call used {name} of the model that was given to step.init, which is not trained. Use the model that "
+        "your function receives as its first argument, not a global one or one held by a closure. To use the first "
+        "weights as a reference, pass the first state as a further argument."
+    )
+
+
 class ParameterProxy(nn.Parameter):
     """A parameter that is resolved by its name whenever an operator reads it. A subclass says to what."""
 
@@ -73,76 +150,15 @@ class StaleParameter(ParameterProxy):
     def resolved(self) -> Tensor:
         """Give the weight of its name in the call that is running, if there is one. Elsewhere it keeps its values."""
         find = current_weight.get(None)
-        found = find(self.key) if find else None
-        return self if found is None else found
+        if find is None:
+            return self
+        found = find(self.key)
+        if found is None:
+            return self
+        return found
 
 
 def mark_stale(parameter: Any, key: Hashable) -> None:
     """Have later calls resolve `parameter` by `key`."""
     parameter.__class__ = StaleParameter
     parameter.key = key
-
-
-class OutOfReach:
-    """A scope in which using any of these weights is an error. It costs nothing for any other tensor."""
-
-    _lock = threading.Lock()
-    _scopes = 0  # of all threads
-    _guarded: list[tuple[Tensor, type]] = []  # noqa: RUF012
-
-    def __init__(self, models: Sequence[Originals]) -> None:
-        self.models = models
-
-    def __enter__(self) -> None:
-        with self._lock:
-            OutOfReach._scopes += 1
-            for originals in self.models:
-                for reference in originals.values():
-                    weight = reference()
-                    if weight is not None and type(weight) is not CallersParameter:
-                        self._guarded.append((weight, type(weight)))
-                        weight.__class__ = CallersParameter
-        self._token = _forbidden.set(self.models)
-
-    def __exit__(self, *error: object) -> None:
-        _forbidden.reset(self._token)
-        with self._lock:
-            OutOfReach._scopes -= 1
-            while self._guarded and not OutOfReach._scopes:
-                weight, kind = self._guarded.pop()
-                weight.__class__ = kind
-
-
-def unless_passed(originals: Originals, args: Sequence[Any]) -> Originals:
-    """A model that is passed as an argument is meant to be used, as a reference that stays as it was."""
-    passed = {id(weight) for arg in args if isinstance(arg, nn.Module) for weight in arg.parameters()}
-    if not passed:
-        return originals
-    return {name: reference for name, reference in originals.items() if id(reference()) not in passed}
-
-
-def refuse_in_graph(loss: Tensor, originals: Originals) -> None:
-    """Finds the caller's weights behind tensors made before the call, such as a transpose, which no guard sees."""
-    names = {id(reference()): name for name, reference in originals.items() if reference() is not None}
-    for node in nodes_behind(loss):
-        if name := names.get(id(getattr(node, "variable", None))):
-            raise _used(name)
-
-
-def _used(name: str) -> LossError:
-    return LossError(
-        f"The call used {name} of the model that was given to step.init, which is not trained. Use the model that "
-        "your function receives as its first argument, not a global one or one held by a closure. To use the first "
-        "weights as a reference, pass the first state as a further argument."
-    )
-
-
-def nodes_behind(loss: Tensor) -> Iterator[Any]:
-    """Each node of the loss's autograd graph."""
-    seen, nodes = set(), [loss.grad_fn]
-    while nodes:
-        node = nodes.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            nodes += [before for before, _ in node.next_functions]
-            yield node

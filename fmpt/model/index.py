@@ -20,11 +20,14 @@ class ParamRef(NamedTuple):
 
 
 def dotted(prefix: str, key: str) -> str:
-    return f"{prefix}.{key}" if prefix else key
+    """Join a module's name, which is empty for the root, to a key within it."""
+    if prefix:
+        return f"{prefix}.{key}"
+    return key
 
 
 class ModelIndex:
-    """A tensor or a module that the model holds twice is listed under both names."""
+    """A model's parts by name. A tensor or a module that the model holds twice is listed under both names."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -41,21 +44,26 @@ class ModelIndex:
                 self.modules.update(leaf.named_modules(prefix=name, remove_duplicate=False))
 
     def weight_refs(self) -> Iterator[ParamRef]:
+        """Yield each place in a module that holds a parameter."""
         return self._refs(own_parameters)
 
     def buffer_refs(self) -> Iterator[ParamRef]:
+        """Yield each place in a module that holds a buffer."""
         return self._refs(own_buffers)
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
+        """The modules' parameters and the pytree's own tensors, by name."""
         return self.loose | {ref.name: ref.tensor for ref in self.weight_refs()}
 
     @cached_property
     def buffers(self) -> dict[str, Tensor]:
+        """The modules' buffers, by name."""
         return {ref.name: ref.tensor for ref in self.buffer_refs()}
 
     @property
     def tensors(self) -> dict[str, Tensor]:
+        """The weights and the buffers, by name."""
         return self.weights | self.buffers
 
     def _refs(self, members: Callable[[nn.Module], dict[str, Any]]) -> Iterator[ParamRef]:

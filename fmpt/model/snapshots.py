@@ -19,7 +19,7 @@ _LARGEST_ARRAY = 1 << 20  # bytes. A larger one is taken for a constant, since c
 
 
 class Snapshot:
-    """One object's contents at one moment. An *edit* is what has changed since: a dict of the new values."""
+    """One object's contents at some time. An *edit* is what has changed since: a dict of the new values."""
 
     kind = "contents"  # an object may have a second snapshot, of its attributes
 
@@ -28,25 +28,31 @@ class Snapshot:
         self.before = self.read()
 
     def read(self) -> Any:
+        """Copy the object's contents as they are now."""
         raise NotImplementedError
 
     def write(self, contents: Any) -> None:
+        """Give the object contents that `read` gave."""
         raise NotImplementedError
 
     def changed(self) -> bool:
+        """Tell whether the object has changed since the snapshot."""
         raise NotImplementedError
 
     def edit(self) -> dict[Any, Any]:
+        """Describe what has changed since the snapshot."""
         return {"all": self.read()}
 
     def apply(self, edit: dict[Any, Any]) -> None:
+        """Make the changes that an edit describes."""
         self.write(edit["all"])
 
     def restore(self) -> None:
+        """Put the object back as it was at the snapshot."""
         self.write(self.before)
 
     def again(self) -> "Snapshot":
-        """Of the same object, now."""
+        """Take a snapshot of the same object, now."""
         later = copy.copy(self)
         later.before = later.read()
         return later
@@ -57,10 +63,11 @@ class Deleted:
 
 
 class _Entries(Snapshot):
-    """Edits are by key, so they leave alone what another layout has put in the same dict."""
+    """Of a dict. Edits are by key, so they leave alone what another layout has put in the same dict."""
 
     def __init__(self, owner: Any, entries: dict, kind: str) -> None:
-        self.container, self.kind = entries, kind
+        self.container = entries
+        self.kind = kind
         super().__init__(owner)
 
     def read(self) -> dict:
@@ -71,9 +78,9 @@ class _Entries(Snapshot):
         self.container.update(contents)
 
     def changed(self) -> bool:
-        return not _identical(self.container, self.before) or not _identical(
-            self.container.values(), self.before.values()
-        )
+        if not _identical(self.container, self.before):
+            return True
+        return not _identical(self.container.values(), self.before.values())
 
     def edit(self) -> dict[Any, Any]:
         edit = dict.fromkeys(self.before.keys() - self.container.keys(), Deleted)
@@ -102,8 +109,10 @@ class _Items(Snapshot):
 
     def write(self, contents: list) -> None:
         self.owner.clear()
-        add_all = self.owner.update if isinstance(self.owner, set) else self.owner.extend
-        add_all(contents)
+        if isinstance(self.owner, set):
+            self.owner.update(contents)
+        else:
+            self.owner.extend(contents)
 
     def changed(self) -> bool:
         return not _identical(self.owner, self.before)
@@ -182,7 +191,10 @@ class _GeneratorState(Snapshot):
 
 
 def snapshots_of(value: Any) -> Iterator[Snapshot]:
-    """None for an object that cannot change, or whose insides cannot be read."""
+    """Take each snapshot that applies to `value`.
+
+    There is none of an object that cannot change, or whose insides cannot be read.
+    """
     if isinstance(value, dict):
         yield _Entries(value, value, "contents")
     if type(value) is Tensor and has_storage(value) and not value.is_meta and value.numel():
@@ -197,7 +209,8 @@ def snapshots_of(value: Any) -> Iterator[Snapshot]:
         yield _Cell(value)
     if isinstance(value, generators.KINDS):
         yield _GeneratorState(value)
-    if (attributes := attributes_of(value)) is not None:
+    attributes = attributes_of(value)
+    if attributes is not None:
         yield _Entries(value, attributes, "attributes")
 
 
@@ -209,16 +222,27 @@ class Watch:
     """Snapshots of many objects. That no container has changed is found without a line of Python for each."""
 
     def __init__(self, objects: Iterable[Any]) -> None:
-        self.snapshots = [snapshot for value in objects for snapshot in snapshots_of(value)]
-        self._containers = [each for each in self.snapshots if isinstance(each, _Entries | _Items)]
-        self._others = [each for each in self.snapshots if not isinstance(each, _Entries | _Items)]
-        self._empty = [each.container for each in self._containers if not each.container]
-        self._filled = [each.container for each in self._containers if each.container]
-        self._views = self._filled + [container.values() for container in self._filled if isinstance(container, dict)]
-        self._lengths, self._count = list(map(len, self._filled)), sum(map(len, self._views))
+        self.snapshots: list[Snapshot] = []
+        for value in objects:
+            self.snapshots += snapshots_of(value)
+        self._others: list[Snapshot] = []  # of what is no container
+        self._empty: list[Any] = []
+        self._filled: list[Any] = []
+        for snapshot in self.snapshots:
+            if not isinstance(snapshot, (_Entries, _Items)):
+                self._others.append(snapshot)
+            elif snapshot.container:
+                self._filled.append(snapshot.container)
+            else:
+                self._empty.append(snapshot.container)
+        dict_values = [container.values() for container in self._filled if isinstance(container, dict)]
+        self._views = self._filled + dict_values
+        self._lengths = list(map(len, self._filled))
+        self._count = sum(map(len, self._views))
         self._members = self._members_now()  # kept, so that no other object can take a member's address
 
     def changed(self) -> list[Snapshot]:
+        """List the snapshots whose objects have changed."""
         suspects = self._others if self._containers_are_as_before() else self.snapshots
         return [snapshot for snapshot in suspects if snapshot.changed()]
 

@@ -24,7 +24,8 @@ class Template:
     """Static data of a state. Two templates are equal when their weights have the same names and shapes."""
 
     def __init__(self, index: ModelIndex, specs: tuple[ParamSpec, ...], dtypes: Mapping[str, torch.dtype]) -> None:
-        self.index, self.specs = index, specs
+        self.index = index
+        self.specs = specs
         self.dtypes = dtypes  # that the weights had in the model or the file that they came from
         self.buffer_names = _ties(index.buffers)  # each buffer's first name, and all its names
         self._callers: dict[str, weakref.ref[Tensor]] = {}  # the weights of the model that this was made from
@@ -33,11 +34,12 @@ class Template:
 
     @classmethod
     def of(cls, model: Any) -> "Template":
+        """Check the user's model, and copy it without its weights."""
         index = ModelIndex(model)
         check_model(index)
         specs = _specs(index)
         copied, memo = copy_model(index, _blanks(index, specs), torch.device("cpu"))
-        template = cls(copied, specs, {name: weight.dtype for name, weight in index.weights.items()})
+        template = cls(copied, specs, _dtypes(index))
         for name, weight in index.weights.items():
             if isinstance(weight, Quantized):
                 continue
@@ -49,54 +51,62 @@ class Template:
 
     @classmethod
     def of_live_model(cls, live: Any, model: nn.Module) -> "Template":
-        """It shares the model's attributes, which need not be ones that can be copied."""
+        """Make the template of an attached model.
+
+        It shares the model's attributes, which need not be ones that can be copied.
+        """
         index = ModelIndex(model)
         check_model(index)
         specs = _specs(index)
         copied = ModelIndex(skeleton(model, _blanks(index, specs)))
-        template = cls(copied, specs, {name: weight.dtype for name, weight in index.weights.items()})
+        template = cls(copied, specs, _dtypes(index))
         template.live = live
         return template
 
     @classmethod
     def of_blanks(cls, model: Any) -> "Template":
-        """For a model that is made of another template's parts."""
+        """Make the template of a model that is made of another template's parts."""
         index = ModelIndex(model)
-        return cls(index, _specs(index), {name: weight.dtype for name, weight in index.weights.items()})
+        return cls(index, _specs(index), _dtypes(index))
 
     def untied(self, groups: Sequence[Sequence[str]]) -> "Template":
-        """The same model, in which the names of each group have a tensor to themselves."""
+        """Give the same model, in which the names of each group have a tensor to themselves."""
         if not groups:
             return self
         values: dict[str, Tensor] = {}
         for names in groups:
-            values |= dict.fromkeys(names, torch.empty_like(self.index.tensors[names[0]], requires_grad=False))
+            blank = torch.empty_like(self.index.tensors[names[0]], requires_grad=False)
+            values |= dict.fromkeys(names, blank)
         index = filled(self.index.model, values)
-        old, specs = {spec.name: spec for spec in self.specs}, []
+        old = {spec.name: spec for spec in self.specs}
+        specs = []
         for spec in _specs(index):
             specs.append(spec._replace(trainable=old[spec.name].trainable, quantized=old[spec.name].quantized))
         return self._changed(index, tuple(specs), self.dtypes)
 
     def with_dtypes(self, dtypes: Mapping[str, torch.dtype]) -> "Template":
+        """Give the same model, with other dtypes on record for some weights."""
         return self._changed(self.index, self.specs, {**self.dtypes, **dtypes})
 
     def with_trainable(self, chosen: Callable[[str], bool]) -> "Template":
-        """The same model, training the floating-point weights for which any name is `chosen`."""
+        """Give the same model, training the floating-point weights for which any name is `chosen`."""
         specs = []
         for spec in self.specs:
             floating = self.index.weights[spec.name].is_floating_point()
-            specs.append(spec._replace(trainable=floating and any(map(chosen, spec.names))))
+            trainable = floating and any(map(chosen, spec.names))
+            specs.append(spec._replace(trainable=trainable))
         return self._changed(self.index, tuple(specs), self.dtypes)
 
     def _changed(
         self, index: ModelIndex, specs: tuple[ParamSpec, ...], dtypes: Mapping[str, torch.dtype]
     ) -> "Template":
         template = Template(index, specs, dtypes)
-        template._callers, template.live = self._callers, self.live
+        template._callers = self._callers
+        template.live = self.live
         return template
 
     def idle_copies(self, kind: Hashable) -> list[Any]:
-        """The working copies of one kind that no call is using."""
+        """Give the working copies of one kind that no call is using."""
         if kind not in self._idle and len(self._idle) >= _KINDS_OF_COPY:
             self._idle.pop(next(iter(self._idle)), None)
         return self._idle.setdefault(kind, [])
@@ -109,6 +119,7 @@ class Template:
 
     @cached_property
     def doubles(self) -> list[str]:
+        """The names of the weights that came in fp64."""
         return [name for name in self.index.weights if self.dtypes[name] == torch.float64]
 
     @cached_property
@@ -119,8 +130,12 @@ class Template:
     @cached_property
     def first_names(self) -> dict[str, str]:
         """By each name of a weight or a buffer, the one that a state holds it under."""
-        ties = [*(spec.names for spec in self.specs), *self.buffer_names.values()]
-        return {name: names[0] for names in ties for name in names}
+        ties = [spec.names for spec in self.specs]
+        ties += self.buffer_names.values()
+        first_names: dict[str, str] = {}
+        for names in ties:
+            first_names |= dict.fromkeys(names, names[0])
+        return first_names
 
     @cached_property
     def text(self) -> str:
@@ -142,9 +157,15 @@ def _restore(model: Any, specs: tuple[ParamSpec, ...], dtypes: Mapping[str, torc
     return Template(ModelIndex(model), specs, dtypes)
 
 
+def _dtypes(index: ModelIndex) -> dict[str, torch.dtype]:
+    return {name: weight.dtype for name, weight in index.weights.items()}
+
+
 def _specs(index: ModelIndex) -> tuple[ParamSpec, ...]:
     owners = {ref.name: ref.module for ref in index.weight_refs()}
-    ties = {name: names for names in _ties(index.weights).values() for name in names}
+    ties: dict[str, tuple[str, ...]] = {}
+    for names in _ties(index.weights).values():
+        ties |= dict.fromkeys(names, names)
     # A pytree in which nothing asks for gradients is trained whole, as in JAX.
     train_all = not index.roots and not any(weight.requires_grad for weight in index.weights.values())
     specs = []
@@ -162,7 +183,7 @@ def _specs(index: ModelIndex) -> tuple[ParamSpec, ...]:
 
 
 def _blanks(index: ModelIndex, specs: tuple[ParamSpec, ...]) -> dict[int, Tensor]:
-    """By the id of each weight and buffer, its stand-in on the meta device."""
+    """By the id of each weight and buffer, a tensor of its shape on the meta device."""
     blanks: dict[int, Tensor] = {}
     for spec in specs:
         weight = index.weights[spec.name]

@@ -13,6 +13,7 @@ _PLAIN = Tensor, nn.Parameter, CallersParameter, Quantized
 
 
 def check_model(index: ModelIndex) -> None:
+    """Raise a `ModelError` for a model that fmpt cannot train faithfully."""
     if not index.weights:
         raise ModelError(
             f"The model (a {type(index.model).__name__}) has no weights, so there is nothing to train. "
@@ -61,10 +62,17 @@ def _check_buffer(name: str, buffer: Tensor) -> None:
 
 
 def check_sharing(index: ModelIndex) -> None:
-    """A copy keeps ties between names, but not between different tensors over one memory."""
-    names = {weight: name for name, weight in index.weights.items() if weight.requires_grad and weight.data_ptr()}
+    """Refuse a tensor that shares its memory with a trained weight.
+
+    A copy keeps ties between names, but not between different tensors over one memory.
+    """
+    names = {}
+    for name, weight in index.weights.items():
+        if weight.requires_grad and weight.data_ptr():
+            names[weight] = name
     starts = {weight.data_ptr(): name for weight, name in names.items()}
-    for name, tensor in [*((name, weight) for weight, name in names.items()), *_plain_tensors(index)]:
+    trained = [(name, weight) for weight, name in names.items()]
+    for name, tensor in trained + _plain_tensors(index):
         base = view_base(tensor)
         if base is None or tensor.grad_fn is None:
             base = tensor

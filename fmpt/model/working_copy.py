@@ -28,7 +28,7 @@ from fmpt.sharding.layout.layout import Layout
 
 
 def prepare(model: Any, layout: Layout) -> Any:
-    """The plain `prepare` hook."""
+    """Change the modules that would write to their weights or move them. The `prepare` hooks wrap this."""
     modules = ModelIndex(model).modules.values()
     adapters.adapt_weights_without_writing(modules)
     for module in modules:
@@ -61,12 +61,13 @@ class WorkingCopy(Runnable):
         self.index = ModelIndex(prepare(self._unprepared.model, layout))
         self._placeholders = [placeholders[id(blank)] for blank in self._weights]
         self._placeholders += [placeholders[id(template.index.buffers[name])] for name in template.buffer_names]
-        self._buffer_names, self._device = list(template.buffer_names), layout.device
+        self._buffer_names = list(template.buffer_names)
+        self._device = layout.device
         self._root = _Root()
         self._refs: dict[str, tuple[dict, str, int]] = {}  # by path from the root: a dict, a key, and which tensor
         self._buffer_refs: dict[str, ParamRef] = {}
         self._find_the_refs()
-        self._replaced: int | None = None  # a weight that the last call took out of its slot
+        self._replaced: int | None = None  # a weight that the last call took out of its module
         self._attributes = Attributes(template.index.model, memo, set(map(id, self._placeholders)))
         added = list(_added_by_prepare(self.index, self._unprepared))
         self._added = Watch(added) if added else None
@@ -77,7 +78,8 @@ class WorkingCopy(Runnable):
         """Take `weights`, copies of `buffers`, and the attributes that `edits` describe. Gives the model."""
         for at, tags in self._tagged:
             vars(weights[at]).update(tags)
-        self._bound = [*weights, *[buffers[name].clone() for name in self._buffer_names]]
+        own_copies = [buffers[name].clone() for name in self._buffer_names]
+        self._bound = [*weights, *own_copies]
         self._attributes.begin(edits, self._by_placeholder)
         model = self.index.model
         if self.index.loose:
@@ -91,12 +93,14 @@ class WorkingCopy(Runnable):
         torch.func.functional_call(self._root, by_path, (self._run, function), tie_weights=False)
 
     def module(self, name: str) -> nn.Module:
-        """By its name in the user's model."""
-        modules = self.index.modules if name in self.index.modules else self._unprepared.modules
-        return modules[name]
+        """Find a module by its name in the user's model."""
+        if name in self.index.modules:
+            return self.index.modules[name]
+        return self._unprepared.modules[name]
 
     @contextlib.contextmanager
     def in_eval_mode(self) -> Iterator[None]:
+        """Put every module in eval mode, for the length of the scope."""
         modes = [attributes["training"] for attributes in self._modules]
         for attributes in self._modules:
             attributes["training"] = False
@@ -105,17 +109,18 @@ class WorkingCopy(Runnable):
             attributes["training"] = mode
 
     def random_numbers(self) -> Scope:
+        """Give a scope in which the call may seed torch's generators, which are put back afterwards."""
         return rng.borrowed(self._device)
 
     def buffers(self) -> dict[str, Any]:
-        """During a call: the buffers as they are now. The model may have replaced some."""
+        """Give the buffers as they are now, during a call. The model may have replaced some."""
         found: dict[str, Any] = dict(zip(self._buffer_names, self._bound[len(self._weights) :], strict=True))
         for name, ref in self._buffer_refs.items():
             found[name] = own_buffers(ref.module).get(ref.key)
         return found
 
     def edits(self, old: Edits, is_weight: Callable[[Tensor], bool]) -> Edits:
-        """After a call: the attributes that the model has changed, for the new state."""
+        """Give the attributes that the model has changed in a call, for the new state."""
         if self._replaced is not None:
             raise changed_in_place(self._layout.weights[self._replaced].name)
         if self._added is not None and self._added.changed():
@@ -126,9 +131,11 @@ class WorkingCopy(Runnable):
         return self._attributes.edits(old, self._by_placeholder, is_weight)
 
     def restore(self) -> bool:
-        """After a call. Gives whether this copy is fit for another."""
+        """Undo the call. Gives whether this copy is fit for another."""
         self._bound = []
-        return self._attributes.restore() and not (self._added and self._added.changed())
+        if not self._attributes.restore():
+            return False
+        return self._added is None or not self._added.changed()
 
     def _run(self, function: Callable[[], None]) -> None:
         self._replaced = None
@@ -137,8 +144,9 @@ class WorkingCopy(Runnable):
         finally:
             for owner, key, at in self._refs.values():
                 if owner.get(key) is not self._bound[at]:
-                    owner[key] = self._bound[at]  # so that `functional_call` finds the slot, which may be gone
-                    self._replaced = at if at < len(self._weights) else self._replaced
+                    owner[key] = self._bound[at]  # so that `functional_call` finds the key, which may be gone
+                    if at < len(self._weights):
+                        self._replaced = at
 
     def _by_placeholder(self) -> dict[int, Tensor]:
         return dict(zip(map(id, self._placeholders), self._bound, strict=True))
@@ -150,21 +158,27 @@ class WorkingCopy(Runnable):
             if id(ref.tensor) not in places:
                 _refuse_a_new_weight(ref)
                 continue
-            at, owner = places[id(ref.tensor)], own_parameters(ref.module)
-            if at >= len(self._weights):
+            at = places[id(ref.tensor)]
+            if at < len(self._weights):
+                owner = own_parameters(ref.module)
+            else:
                 owner = own_buffers(ref.module)
                 self._buffer_refs[self._buffer_names[at - len(self._weights)]] = ref
             child = children.setdefault(ref.module, f"module{len(children)}")
             self._refs[f"{child}.{ref.key}"] = owner, ref.key, at
         vars(self._root).update({child: module for module, child in children.items()})
         for leaf in self.index.loose.values():
-            at, owner = places[id(leaf)], own_parameters(self._root)
-            owner[f"leaf{at}"], self._refs[f"leaf{at}"] = leaf, (owner, f"leaf{at}", at)
+            at = places[id(leaf)]
+            owner = own_parameters(self._root)
+            owner[f"leaf{at}"] = leaf
+            self._refs[f"leaf{at}"] = (owner, f"leaf{at}", at)
 
 
 def _added_by_prepare(prepared: ModelIndex, before: ModelIndex) -> Iterator[Any]:
     for module in set(prepared.modules.values()) - set(before.modules.values()):
-        yield from (module, own_buffers(module), *own_buffers(module).values())
+        yield module
+        yield own_buffers(module)
+        yield from own_buffers(module).values()
 
 
 def _refuse_a_new_weight(ref: ParamRef) -> None:
@@ -178,7 +192,8 @@ def _placeholders(template: Template, layout: Layout) -> dict[int, Tensor]:
     """By the id of the template's own: a tensor of each weight's and buffer's form that cannot be read."""
     placeholders: dict[int, Tensor] = {}
     for weight in layout.weights:
-        blank, bucket = template.index.weights[weight.name], layout.buckets[weight.bucket]
+        blank = template.index.weights[weight.name]
+        bucket = layout.buckets[weight.bucket]
         unbound = _unbound(weight.name, blank.detach().to(bucket.dtype), layout.device)
         placeholders[id(blank)] = nn.Parameter(unbound, bucket.trainable)
     for name in template.buffer_names:

@@ -43,6 +43,7 @@ class Microbatches(Sequence[Any]):
 
 
 def require_batches(name: str, value: object) -> None:
+    """Refuse a value of the argument `name` that is not a loader or a list of batches."""
     if isinstance(value, Mapping | Tensor):
         raise BatchError(f"{name} takes a loader or a list of batches, not one batch. Write [batch].")
     if isinstance(value, str | bytes) or not (isinstance(value, Iterable) or hasattr(value, "__getitem__")):
@@ -50,7 +51,7 @@ def require_batches(name: str, value: object) -> None:
 
 
 def group(loader: Iterable[Any], n: int, drop_last: bool = False) -> Iterable[Microbatches]:
-    """`n` of the loader's batches at a time, as one batch. The last may be short, unless `drop_last` is set.
+    """Give `n` of the loader's batches at a time, as one batch. The last may be short, unless `drop_last` is set.
 
     >>> [list(batch) for batch in group(range(5), 2)]
     [[0, 1], [2, 3], [4]]
@@ -63,7 +64,7 @@ def group(loader: Iterable[Any], n: int, drop_last: bool = False) -> Iterable[Mi
 
 @dataclasses.dataclass
 class Grouped:
-    """Like a generator, but it has a length and serves more than one epoch if the loader does."""
+    """What `group` gives: like a generator, but it has a length and serves more than one epoch if the loader does."""
 
     loader: Any
     n: int
@@ -73,8 +74,12 @@ class Grouped:
     def __iter__(self) -> Iterator[Microbatches]:
         batches = iter(self.loader)
         while items := list(itertools.islice(batches, self.n)):
-            if len(items) == self.n or not self.drop_last:
-                yield Microbatches(piece for item in items for piece in cut(item, self.pieces, range(self.pieces)))
+            if self.drop_last and len(items) < self.n:
+                continue
+            microbatches = []
+            for item in items:
+                microbatches += cut(item, self.pieces, range(self.pieces))
+            yield Microbatches(microbatches)
 
     @functools.cached_property
     def _pass(self) -> Iterator[Microbatches]:
@@ -90,7 +95,7 @@ class Grouped:
 
 
 def count_tokens(batch: Any, key: Any = "labels", shift: bool = True) -> int:
-    """The labels that a token-mean loss divides by: those that are not -100.
+    """Count the labels that a token-mean loss divides by: those that are not -100.
 
     With `shift`, each row's first label is left out, as causal language models do. Use `shift=False` for
     encoder-decoder and masked models.
@@ -117,7 +122,7 @@ def count_tokens(batch: Any, key: Any = "labels", shift: bool = True) -> int:
 
 
 def map_leaves(function: Callable[[str, Any], Any], node: Any, path: str = "batch") -> Any:
-    """A copy of a batch with `function(path, leaf)` for each leaf. A list of strings is one leaf.
+    """Make a copy of a batch with `function(path, leaf)` for each leaf. A list of strings is one leaf.
 
     optree would treat a tokenizer's output and a dataclass as leaves, and sort the keys of a dict.
     """
@@ -125,7 +130,9 @@ def map_leaves(function: Callable[[str, Any], Any], node: Any, path: str = "batc
         return function(path, node)
     if isinstance(node, (list, tuple)) and not _is_text(node) and not isinstance(node, PackedSequence):
         values = [map_leaves(function, value, f"{path}[{at}]") for at, value in enumerate(node)]
-        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+        if hasattr(node, "_fields"):  # a named tuple
+            return type(node)(*values)
+        return type(node)(values)
     if isinstance(node, Mapping):
         items = {key: map_leaves(function, value, f"{path}[{key!r}]") for key, value in node.items()}
         if type(node) is dict or not hasattr(node, "__setitem__"):
@@ -136,13 +143,15 @@ def map_leaves(function: Callable[[str, Any], Any], node: Any, path: str = "batc
         return changed
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         changed = copy.copy(node)
-        for name in (field.name for field in dataclasses.fields(node)):
-            object.__setattr__(changed, name, map_leaves(function, getattr(node, name), f"{path}.{name}"))
+        for field in dataclasses.fields(node):
+            value = map_leaves(function, getattr(node, field.name), f"{path}.{field.name}")
+            object.__setattr__(changed, field.name, value)
         return changed
     return function(path, node)
 
 
 def leaves(batch: Any) -> list[tuple[str, Any]]:
+    """List the leaves of a batch, each after its path."""
     found: list[tuple[str, Any]] = []
 
     def note(path: str, leaf: Any) -> Any:
@@ -154,7 +163,7 @@ def leaves(batch: Any) -> list[tuple[str, Any]]:
 
 
 def _plain_tensors(batch: Any) -> list[Tensor]:
-    """The leaves of the usual batch, a flat dict, tuple or list of tensors, which need no walk. Else nothing."""
+    """Give the leaves of the usual batch, a flat dict, tuple or list of tensors, which need no walk. Else nothing."""
     members = batch.values() if type(batch) is dict else batch
     if type(batch) in (dict, tuple, list) and set(map(type, members)) == {Tensor}:
         return list(members)
@@ -166,6 +175,7 @@ def _is_text(node: Any) -> bool:
 
 
 def row_count(leaf: Any) -> int | None:
+    """Give the number of rows of one leaf, or None if it has no such dimension."""
     if isinstance(leaf, _ARRAYS) and leaf.ndim:
         return leaf.shape[0]
     if _is_text(leaf):
@@ -174,43 +184,77 @@ def row_count(leaf: Any) -> int | None:
 
 
 def rows(batch: Any) -> int:
-    """The default weight: the count of rows that most leaves have, or 1 if none has rows."""
-    found = _plain_tensors(batch) or [leaf for _, leaf in leaves(batch)]
+    """Give the default weight: the count of rows that most leaves have, or 1 if none has rows."""
+    found = _plain_tensors(batch)
+    if not found:
+        found = [leaf for _, leaf in leaves(batch)]
     counts = [count for count in map(row_count, found) if count is not None]
     return max(counts, key=counts.count, default=1)
 
 
 def cut(batch: Any, parts: int, wanted: Iterable[int]) -> list[Any]:
-    """The `wanted` ones of `parts` runs of rows. Earlier runs are the longer, and later ones may be empty."""
+    """Cut a batch into `parts` runs of rows, and give the `wanted` ones.
+
+    Earlier runs are the longer, and later ones may be empty.
+    """
     if parts == 1:
         return [batch]
-    found = leaves(batch)
-    counts = {path: count for path, leaf in found if (count := row_count(leaf)) is not None}
-    if len(set(counts.values())) != 1 or any(isinstance(leaf, PackedSequence) for _, leaf in found):
-        examples = {count: f"{path} has {count}" for path, count in reversed(counts.items())}
-        cause = "it has no rows"
-        if len(examples) > 1:
-            cause = f"its leaves disagree on rows ({listing(examples.values())})"
-        raise BatchError(
-            f"The batch cannot be cut into {parts}: {cause}. Give every tensor one row an example in dimension 0, "
-            "or cut it yourself and pass each rank fmpt.Microbatches([...])."
-        )
-    share, extra = divmod(next(iter(counts.values())), parts)
+    share, extra = divmod(_rows_of_every_leaf(batch, parts), parts)
+    pieces = []
+    for at in wanted:
+        start = at * share + min(at, extra)
+        stop = (at + 1) * share + min(at + 1, extra)
+        pieces.append(_slice_rows(batch, slice(start, stop)))
+    return pieces
 
-    def run(at: int) -> Any:
-        span = slice(at * share + min(at, extra), (at + 1) * share + min(at + 1, extra))
-        return map_leaves(lambda _, leaf: leaf if row_count(leaf) is None else leaf[span], batch)
 
-    return [run(at) for at in wanted]
+def _rows_of_every_leaf(batch: Any, parts: int) -> int:
+    """Give the count of rows that all leaves agree on, or refuse to cut the batch into `parts`."""
+    counts = {}
+    is_packed = False
+    for path, leaf in leaves(batch):
+        count = row_count(leaf)
+        if count is not None:
+            counts[path] = count
+        elif isinstance(leaf, PackedSequence):
+            is_packed = True
+    distinct = set(counts.values())
+    if len(distinct) == 1 and not is_packed:
+        return distinct.pop()
+    cause = "it has no rows"
+    if len(distinct) > 1:
+        one_of_each = {count: f"{path} has {count}" for path, count in reversed(counts.items())}
+        cause = f"its leaves disagree on rows ({listing(one_of_each.values())})"
+    raise BatchError(
+        f"The batch cannot be cut into {parts}: {cause}. Give every tensor one row an example in dimension 0, "
+        "or cut it yourself and pass each rank fmpt.Microbatches([...])."
+    )
+
+
+def _slice_rows(batch: Any, span: slice) -> Any:
+    def sliced(_: str, leaf: Any) -> Any:
+        if row_count(leaf) is None:
+            return leaf
+        return leaf[span]
+
+    return map_leaves(sliced, batch)
 
 
 def weigh(weight: Callable[[Any], Any] | None, microbatches: Iterable[Any]) -> list[float]:
-    """What each microbatch weighs: its rows by default. Counts that are on a GPU are read together, in one wait."""
+    """Give what each microbatch weighs: its rows by default.
+
+    Counts that are on a GPU are read together, in one wait.
+    """
     if weight is None:
         return list(map(rows, microbatches))
+    values = []
     token = _weighing.set(True)
     try:
-        values = [weight(microbatch) if rows(microbatch) else 0 for microbatch in microbatches]
+        for microbatch in microbatches:
+            if rows(microbatch):
+                values.append(weight(microbatch))
+            else:
+                values.append(0)
     finally:
         _weighing.reset(token)
     for value in values:
@@ -231,13 +275,16 @@ class LabelCheck:
     """Warns once of labels that hold -100 where microbatches are averaged by rows."""
 
     def __init__(self) -> None:
-        self._looked = self._warned = False
+        self._looked = False
+        self._warned = False
 
     def look_at(self, microbatches: Iterable[Any]) -> None:
+        """Warn if any tensor of these microbatches holds -100."""
         if self._warned:
             return
         # Reading a tensor that is on the GPU already would wait for it, so those are read in the first call only.
-        first, self._looked = not self._looked, True
+        first = not self._looked
+        self._looked = True
         for microbatch in microbatches:
             for path, leaf in leaves(microbatch):
                 if isinstance(leaf, Tensor) and (leaf.is_cpu or first) and _holds_ignored(leaf):
@@ -255,7 +302,7 @@ def _holds_ignored(leaf: Tensor) -> bool:
 
 
 def for_loss(batch: Any, device: torch.device) -> Any:
-    """The batch as `loss_fn` gets it: on the device, and its own to change."""
+    """Give the batch as `loss_fn` gets it: on the device, and its own to change."""
     tensors = _plain_tensors(batch)
     if not tensors:
         return map_leaves(lambda _, leaf: _own_copy(leaf, device), batch)
@@ -267,14 +314,21 @@ def for_loss(batch: Any, device: torch.device) -> Any:
 
 def _own_copy(leaf: Any, device: torch.device) -> Any:
     if not isinstance(leaf, Tensor):
-        return leaf.to(device) if isinstance(leaf, PackedSequence) else leaf  # type: ignore[arg-type]
-    values = leaf.detach()
-    own = values.clone() if leaf.device == device else to_device(values, device)
+        if isinstance(leaf, PackedSequence):
+            return leaf.to(device)  # type: ignore[arg-type]
+        return leaf
+    if leaf.device == device:
+        own = leaf.detach().clone()
+    else:
+        own = to_device(leaf.detach(), device)
     return own.requires_grad_(leaf.requires_grad)
 
 
 def checksum(pieces: Iterable[Any]) -> int:
-    """A number that differs, almost surely, between batches that differ. Leaves on a GPU are read in one wait."""
+    """Compute a number that differs, almost surely, between batches that differ.
+
+    Leaves on a GPU are read in one wait.
+    """
     found = [leaf for _, leaf in leaves(list(pieces))]
     tensors = [leaf.detach().to_dense() for leaf in found if isinstance(leaf, Tensor)]
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
@@ -285,23 +339,27 @@ def checksum(pieces: Iterable[Any]) -> int:
         values = values.reshape(-1).clone(memory_format=torch.contiguous_format)
         total = zlib.crc32(values.view(torch.uint8).numpy().data, total)
     for leaf in found:
-        if isinstance(leaf, np.ndarray | str | int | float) or _is_text(leaf):
-            total = zlib.crc32(repr(leaf.tolist() if isinstance(leaf, np.ndarray) else leaf).encode(), total)
+        if isinstance(leaf, np.ndarray):
+            total = zlib.crc32(repr(leaf.tolist()).encode(), total)
+        elif isinstance(leaf, str | int | float) or _is_text(leaf):
+            total = zlib.crc32(repr(leaf).encode(), total)
     return total
 
 
 def shapes(batch: Any) -> list[tuple[int, ...]]:
+    """List the shapes of a batch's tensors and arrays."""
     return [tuple(leaf.shape) for _, leaf in leaves(batch) if isinstance(leaf, _ARRAYS)]
 
 
 def on_device(argument: Any, device: torch.device) -> Any:
-    """An argument of a step with its tensors on `device`. One that has none to move stays the very same object."""
+    """Move the tensors in an argument of a step to `device`. One that has none to move stays the very same object."""
 
     def move(_: str, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
         return to_device(leaf, device)
 
-    if any(isinstance(leaf, Tensor) and leaf.device != device for _, leaf in leaves(argument)):
-        return map_leaves(move, argument)
+    for _, leaf in leaves(argument):
+        if isinstance(leaf, Tensor) and leaf.device != device:
+            return map_leaves(move, argument)
     return argument

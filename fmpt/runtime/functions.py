@@ -37,16 +37,23 @@ _wrapped_apply = ProcessWide(lambda: wrapping_function_apply(_apply))
 
 
 def keeps_none(function: Kind) -> Kind:
-    """For our own Functions, of one output. If that gets no gradient, torch would make up zeros, and weights decay."""
+    """Make one of our own Functions, of one output, pass a missing gradient on as None.
+
+    Otherwise torch would make up zeros, and the weights would decay.
+    """
     kind: Any = function
-    forward, backward = kind.forward, kind.backward
+    forward = kind.forward
+    backward = kind.backward
 
     def forward_that_asks_for_none(ctx: Any, *args: Any) -> Any:
         ctx.set_materialize_grads(False)
         return forward(ctx, *args)
 
     def backward_unless_none(ctx: Any, grad: Any) -> Any:
-        return (None,) * len(ctx.needs_input_grad) if grad is None else backward(ctx, grad)
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        return backward(ctx, grad)
 
-    kind.forward, kind.backward = staticmethod(forward_that_asks_for_none), staticmethod(backward_unless_none)
+    kind.forward = staticmethod(forward_that_asks_for_none)
+    kind.backward = staticmethod(backward_unless_none)
     return function

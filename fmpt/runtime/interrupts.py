@@ -37,11 +37,13 @@ class _Hold:
         self._since = 0.0
 
     def receive(self, number: int, frame: FrameType | None) -> None:
+        """Note a signal, as its handler. Raise at once for a second Ctrl-C, or inside `let_through`."""
         if self.own:
             if number == signal.SIGINT and time.monotonic() - self._since > _INSISTING:
                 raise Forced
             return
-        self.own, self._since = number, time.monotonic()
+        self._since = time.monotonic()  # first, since another signal may break in here
+        self.own = number
         if self.is_open:
             raise stop_for(number)
         if number == signal.SIGINT:
@@ -61,7 +63,7 @@ def _is_holding() -> bool:
 
 
 class held:
-    """A scope that raises at its end for a Ctrl-C, unless the program has a handler of its own for that.
+    """A scope that holds Ctrl-C back and raises it at its end, unless the program has a handler of its own for that.
 
     With `termination`, SIGTERM is held too, and becomes `SystemExit`.
     """
@@ -94,8 +96,10 @@ class held:
                 signal.signal(number, handler)
         if _hold.depth or isinstance(error, KeyboardInterrupt | SystemExit):
             return
-        if number := _known_to_all() or (error is not None and _hold.own):
-            raise stop_for(number)
+        if _known_to_all():
+            raise stop_for(_known_to_all())
+        if error is not None and _hold.own:
+            raise stop_for(_hold.own)
         if _hold.own:
             # The other ranks have not heard of it, and return their results. This one must first return its own.
             threading.Timer(_SOON, signal.pthread_kill, (threading.get_ident(), _hold.own)).start()
@@ -109,6 +113,8 @@ def _wait_for_own() -> None:
 
 
 def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
+    """Make `function` run inside `held`."""
+
     @functools.wraps(function)
     def inside_a_hold(*args: P.args, **kwargs: P.kwargs) -> T:
         with held():
@@ -119,7 +125,7 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
 
 @contextlib.contextmanager
 def let_through() -> Iterator[None]:
-    """Around the user's code, which may take long. Only a rank that is alone can leave it at any point."""
+    """Let Ctrl-C into the user's code, which may take long. Only a rank that is alone can leave it at any point."""
     if not _is_holding() or _hold.has_voted or _hold.depth > 1:
         yield
         return
@@ -132,33 +138,40 @@ def let_through() -> Iterator[None]:
 
 
 def own() -> int:
-    """The signal that this rank is holding back, or 0."""
-    return _hold.own if _is_holding() else 0
+    """Give the signal that this rank is holding back, or 0."""
+    if _is_holding():
+        return _hold.own
+    return 0
 
 
 def note_vote(number: float) -> None:
-    """`number` is the greatest `own()` of the ranks."""
+    """Record a vote's result: `number` is the greatest `own()` of the ranks."""
     if _is_holding():
         _hold.has_voted = True
         _hold.agreed = max(_hold.agreed, int(number))
 
 
 def _known_to_all() -> int:
-    return _hold.agreed if _hold.has_voted else _hold.own
+    if _hold.has_voted:
+        return _hold.agreed
+    return _hold.own
 
 
 def told_to_stop() -> bool:
-    """After a vote, all ranks give the same answer."""
+    """Tell whether a signal is being held back. After a vote, all ranks give the same answer."""
     return _is_holding() and bool(_known_to_all())
 
 
 def stop_if_told() -> None:
+    """Raise the signal that is being held back, if all ranks know of one."""
     if told_to_stop():
         raise stop_for(_known_to_all())
 
 
 def stop_for(number: int) -> BaseException:
-    """What a signal is raised as. The ranks need no vote on it."""
-    error = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+    """Make the exception that a signal is raised as. The ranks need no vote on it."""
+    error: BaseException = SystemExit(128 + number)
+    if number == signal.SIGINT:
+        error = KeyboardInterrupt()
     vars(error)["is_a_held_signal"] = True
     return error

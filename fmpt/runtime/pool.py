@@ -17,11 +17,11 @@ from torch import Tensor
 from fmpt._compat import storage_users
 
 _SMALL = 1 << 16  # bytes; below this, malloc recycles well enough
-KEPT = 1 << 25
+KEPT = 1 << 25  # bytes; above this, `brief` does not pool a buffer
 _PAGE = 4096
 _AGES = 3  # a step that does not donate writes where the state of two steps ago was
 # Buffers that all start on a page compete for the same cache sets, which slows a kernel that walks five at once.
-_STAGGERS = itertools.cycle([64 * (13 * turn % 61) for turn in range(61)])
+_STAGGERS = itertools.cycle([64 * (13 * number % 61) for number in range(61)])
 _Memory = tuple[torch.UntypedStorage, int]  # and where in it to start
 
 
@@ -37,13 +37,23 @@ class Pool:
         self._lock = threading.Lock()
 
     def empty(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Give an uninitialised flat tensor of `size` elements."""
         nbytes = size * dtype.itemsize
         if nbytes < _SMALL or device.type != "cpu":
             return torch.empty(size, dtype=dtype, device=device)
         with self._lock:
-            memory = self._unused(nbytes) or _allocate(nbytes)
-            self._by_age[0][nbytes].append(memory)
-            return _tensor(*memory, size, dtype)
+            storage, start = self._unused(nbytes) or _allocate(nbytes)
+            self._by_age[0][nbytes].append((storage, start))
+            return _tensor(storage, start, size, dtype)
+
+    def brief(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Give a buffer as `empty` does, for data in flight.
+
+        A huge one is not kept, or it would add to every later peak.
+        """
+        if device.type == "cpu" and size * dtype.itemsize > KEPT:
+            return _unpooled(size, dtype)
+        return self.empty(size, dtype, device)
 
     def end_step(self) -> None:
         """Let go of what recent steps have not taken. A state that still holds such a buffer keeps it."""
@@ -51,28 +61,26 @@ class Pool:
             self._by_age.appendleft(defaultdict(deque))
 
     def _unused(self, nbytes: int) -> _Memory | None:
-        """The youngest first, so that those which are not needed grow old."""
+        """Take out a buffer that has no views: the youngest first, so that those which are not needed grow old."""
         for by_size in self._by_age:
             buffers = by_size[nbytes]
-            for at, memory in enumerate(buffers):
-                if storage_users(memory[0]) == 1:
+            for at, (storage, start) in enumerate(buffers):
+                if storage_users(storage) == 1:
                     del buffers[at]
-                    return memory
+                    return storage, start
         return None
-
-    def brief(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Like `empty`, for a buffer in flight. A huge one is not kept, or it would add to every later peak."""
-        if device.type == "cpu" and size * dtype.itemsize > KEPT:
-            return _tensor(*_allocate(size * dtype.itemsize), size, dtype)
-        return self.empty(size, dtype, device)
 
 
 of_this_call: contextvars.ContextVar[Pool] = contextvars.ContextVar("fmpt_pool")
 
 
 def recycled(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Uninitialised, from the pool of the call in progress. It seems to own its storage, so autograd adds in place."""
-    size, pool = math.prod(shape), of_this_call.get(None)
+    """Give an uninitialised tensor from the running call's pool.
+
+    It seems to own its storage, so autograd adds in place.
+    """
+    size = math.prod(shape)
+    pool = of_this_call.get(None)
     if pool is None or type(like) is not Tensor or not like.is_cpu or size * like.itemsize < _SMALL:
         return like.new_empty(shape)
     memory = pool.empty(size * like.itemsize, torch.uint8, like.device).numpy()
@@ -80,14 +88,19 @@ def recycled(shape: Sequence[int], like: Tensor) -> Tensor:
 
 
 def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Flat zeros, which on the host are placed as a pool's buffers are."""
+    """Make flat zeros, which on the host are placed as a pool's buffers are."""
     if size * dtype.itemsize < _SMALL or device.type != "cpu":
         return torch.zeros(size, dtype=dtype, device=device)
-    return _tensor(*_allocate(size * dtype.itemsize), size, dtype).zero_()
+    return _unpooled(size, dtype).zero_()
+
+
+def _unpooled(size: int, dtype: torch.dtype) -> Tensor:
+    storage, start = _allocate(size * dtype.itemsize)
+    return _tensor(storage, start, size, dtype)
 
 
 def _allocate(nbytes: int) -> _Memory:
-    """It is torch's own, since no other can be copied on write."""
+    """Allocate host memory. It is torch's own, since no other can be copied on write."""
     storage = torch.empty(nbytes + _PAGE, dtype=torch.uint8, device="cpu").untyped_storage()
     if sys.platform == "linux":  # only it has huge pages on request
         ahead = storage.data_ptr() % mmap.PAGESIZE
@@ -101,6 +114,5 @@ def _tensor(storage: torch.UntypedStorage, start: int, size: int, dtype: torch.d
 
 @functools.cache
 def _madvise() -> Callable[[int, int, int], int]:
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-        ("madvise", ctypes.CDLL(None))
-    )
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return prototype(("madvise", ctypes.CDLL(None)))

@@ -1,7 +1,7 @@
 """Random numbers that are a function of the state's key, drawn without disturbing torch's own generators.
 
-Models, `torch.manual_seed` and activation checkpointing all use torch's default generators, so a call borrows those.
-A process has only one set of them, so threads take turns.
+Models, `torch.manual_seed` and activation checkpointing all use torch's default generators, so a call seeds those and
+puts them back. A process has only one set of them, so one thread steps at a time, under a lock.
 """
 
 import contextlib
@@ -16,10 +16,10 @@ import torch
 
 from fmpt.errors import ConfigError
 
-PATIENCE = 60.0  # seconds for which the thread whose turn it is may wait for another
+PATIENCE = 60.0  # seconds for which the thread that has the lock may wait for another
 
-_turn = threading.RLock()
-_borrowers: list[int] = []  # the thread whose turn it is, once for each scope that it is in
+_lock = threading.RLock()
+_holders: list[int] = []  # the thread that has the lock, once for each scope that it is in
 
 
 def derive(*parts: object) -> int:
@@ -31,9 +31,9 @@ def derive(*parts: object) -> int:
 def borrowed(device: torch.device) -> Iterator[Callable[[int], None]]:
     """Give a function that seeds the host's and the device's generators, and put both back afterwards."""
     generators = _default_generators(device)
-    _wait_for_turn()
+    _acquire()
     try:
-        _borrowers.append(threading.get_ident())
+        _holders.append(threading.get_ident())
         before = {generator: generator.get_state() for generator in generators}
         try:
             yield functools.partial(seed, device)
@@ -41,22 +41,22 @@ def borrowed(device: torch.device) -> Iterator[Callable[[int], None]]:
             for generator, state in before.items():
                 generator.set_state(state)
     finally:
-        _borrowers.pop()
-        _turn.release()
+        _holders.pop()
+        _lock.release()
 
 
 def seed(device: torch.device, key: int) -> None:
-    """Seed the borrowed generators, on the host and on `device`."""
+    """Seed the default generators of the host and of `device`, inside `borrowed`."""
     for generator in _default_generators(device):
         generator.manual_seed(key)
 
 
-def _wait_for_turn() -> None:
-    """Waits for as long as the other thread works. If that is itself waiting, it may well be for this one."""
+def _acquire() -> None:
+    """Wait for the lock for as long as its holder works. If that is itself waiting, it may well be for this thread."""
     waiting_in = None
-    while not _turn.acquire(timeout=PATIENCE / 2):
+    while not _lock.acquire(timeout=PATIENCE / 2):
         before = waiting_in
-        waiting_in = _wait_of_the_borrower()
+        waiting_in = _where_the_holder_waits()
         if waiting_in is not None and waiting_in is before:
             raise ConfigError(
                 "Threads take turns to step, and the one whose turn it is has long been waiting for another thread, "
@@ -64,9 +64,9 @@ def _wait_for_turn() -> None:
             )
 
 
-def _wait_of_the_borrower() -> FrameType | None:
-    """The frame in which it waits for an event, a queue, a future or a thread, if it does."""
-    for thread in _borrowers[:1]:
+def _where_the_holder_waits() -> FrameType | None:
+    """Give the frame in which the lock's holder waits for an event, a queue, a future or a thread, if it does."""
+    for thread in _holders[:1]:
         frame = sys._current_frames().get(thread)
         if frame is not None and frame.f_globals is vars(threading):
             return frame

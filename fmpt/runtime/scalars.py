@@ -16,11 +16,14 @@ _FP32_MAX = torch.finfo(torch.float32).max
 
 
 def as_number_on_cpu(value: Tensor) -> Any:
-    return value.item() if value.is_cpu else value
+    """Read a 0-d tensor as a Python number if it is on the CPU. On a GPU it stays a tensor."""
+    if value.is_cpu:
+        return value.item()
+    return value
 
 
 def as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`value` as a 0-d tensor. A number is written by the device, not copied to it, so nothing waits."""
+    """Give `value` as a 0-d tensor. A number is written by the device, not copied to it, so nothing waits."""
     if type(value) is Tensor:
         return value.to(dtype)
     if type(value) is float and abs(value) > _FP32_MAX and dtype is torch.float32:
@@ -29,11 +32,15 @@ def as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def negated(flag: Any) -> Any:
+    """Give `not flag`, for a bool or a 0-d tensor."""
     return flag ^ True
 
 
 def reciprocal(value: Any) -> Any:
-    return math.inf if type(value) is float and not value else 1 / value
+    """Give `1 / value`. For 0 that is infinity, for a float as for a tensor."""
+    if type(value) is float and not value:
+        return math.inf
+    return 1 / value
 
 
 class HostCopy:
@@ -52,6 +59,7 @@ class HostCopy:
             self._arrived = torch.cuda.current_stream(message.device).record_event()
 
     def numbers(self) -> list[float]:
+        """Wait for the copy, and give the values as floats."""
         if self._places:
             self._arrived.synchronize()
             for at, number in zip(self._places, self._copy.tolist(), strict=True):

@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class Scaler(NamedTuple):
+    """The loss scale, and the counters that say when it grows or shrinks."""
+
     scale: Tensor
     clean: Tensor  # updates since the last overflow or growth
     overflows: Tensor  # overflows since the scale last grew, which hysteresis counts
@@ -14,5 +16,10 @@ class Scaler(NamedTuple):
 
     @classmethod
     def start(cls, scale: float, device: torch.device) -> "Scaler":
-        counters = (torch.zeros((), dtype=torch.int64, device=device) for _ in range(3))
-        return cls(torch.tensor(scale, dtype=torch.float32, device=device), *counters)
+        """Make the scaler of a new state."""
+        return cls(
+            scale=torch.tensor(scale, dtype=torch.float32, device=device),
+            clean=torch.zeros((), dtype=torch.int64, device=device),
+            overflows=torch.zeros((), dtype=torch.int64, device=device),
+            stuck=torch.zeros((), dtype=torch.int64, device=device),
+        )

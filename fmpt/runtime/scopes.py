@@ -20,7 +20,7 @@ NOTHING = contextlib.nullcontext()
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> Scope:
-    """The scope of a forward pass. In fp32 it turns off any autocast that the caller has on."""
+    """Give the scope of a forward pass. In fp32 it turns off any autocast that the caller has on."""
     if dtype is not torch.float32:
         # A cast that is cached during a no_grad call would carry no gradient in the real one.
         return torch.autocast(device.type, dtype, cache_enabled=False)
@@ -34,6 +34,13 @@ def without_autocast(device: torch.device) -> Scope:
     return NOTHING
 
 
+class WithoutAutocast(torch.autocast):
+    """Turns autocast off for fmpt's own code, which chooses its dtypes: nothing is cast up to fp32."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device.type, enabled=False)
+
+
 def backward_in_this_thread(device: torch.device) -> Scope:
     """Keep backward and recomputation in the calling thread. On a GPU they would run in one that knows of no call."""
     if device.type == "cpu":
@@ -42,7 +49,10 @@ def backward_in_this_thread(device: torch.device) -> Scope:
 
 
 def grad_mode(enabled: bool) -> Scope:
-    """Gradients on or off, and out of inference mode, in which a working copy would be made that could never train."""
+    """Turn gradients on or off, and leave inference mode.
+
+    A working copy that was made in that mode could never train.
+    """
     if torch.is_grad_enabled() == enabled and not torch.is_inference_mode_enabled():
         return NOTHING
     return _grad_mode(enabled)
@@ -55,7 +65,7 @@ def _grad_mode(enabled: bool) -> Iterator[None]:
 
 
 def profiled(name: str) -> Scope:
-    """It costs nothing when no profiler runs."""
+    """Label a scope for torch's profiler. It costs nothing when no profiler runs."""
     if profiler_is_on():
         return record_function(f"fmpt.{name}")
     return NOTHING
@@ -63,6 +73,7 @@ def profiled(name: str) -> Scope:
 
 @contextlib.contextmanager
 def patched(owner: dict[str, Any], changes: Mapping[str, Any]) -> Iterator[None]:
+    """Apply `changes` to a dict, such as a module's attributes, for the length of the scope."""
     before = {key: owner[key] for key in changes if key in owner}
     owner.update(changes)
     try:
@@ -107,10 +118,3 @@ class ProcessWide:
             self._users -= 1
             if not self._users:
                 self._entered.close()
-
-
-class WithoutAutocast(torch.autocast):
-    """For fmpt's own code, which chooses its dtypes: nothing is widened."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device.type, enabled=False)

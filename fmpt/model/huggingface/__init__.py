@@ -2,5 +2,5 @@
 
 
 def is_from(value: object, library: str) -> bool:
-    """Whether its class, or one of the bases, is that library's."""
+    """Tell whether the class of `value`, or one of its bases, is that library's."""
     return any(base.__module__.startswith(f"{library}.") for base in type(value).__mro__)

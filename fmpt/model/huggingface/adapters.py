@@ -16,21 +16,26 @@ from fmpt.runtime.scopes import patched
 
 
 def is_adapted(model: object) -> bool:
+    """Tell whether PEFT has put an adapter on the model."""
     return bool(getattr(model, "peft_config", None))
 
 
 def base_of(model: Any) -> nn.Module:
-    """The model that PEFT was given, with the adapters' layers in it."""
+    """Give the model that PEFT was given, with the adapters' layers in it."""
     if not is_from(model, "peft"):
         return model
-    return model.get_base_model() if hasattr(model, "get_base_model") else model.base_model.model
+    if hasattr(model, "get_base_model"):
+        return model.get_base_model()
+    return model.base_model.model
 
 
 def take_off(module: Any) -> nn.Module:
     """Put the original layers back, in place. Gives what stands for `module` itself."""
-    for key in ("original_module", "base_layer", "model"):
-        if is_from(module, "peft") and isinstance(inner := getattr(module, key, None), nn.Module):
-            return take_off(inner)
+    if is_from(module, "peft"):
+        for key in ("original_module", "base_layer", "model"):
+            inner = getattr(module, key, None)
+            if isinstance(inner, nn.Module):
+                return take_off(inner)
     vars(module).pop("peft_config", None)
     for key, child in _children(module):
         own_children(module)[key] = take_off(child)
@@ -38,7 +43,7 @@ def take_off(module: Any) -> nn.Module:
 
 
 def put_on(adapted: Any, base: nn.Module) -> nn.Module:
-    """`base` with new adapters like those of `adapted`."""
+    """Give `base` with new adapters like those of `adapted`."""
     import peft
 
     model: Any = base
@@ -53,10 +58,12 @@ def put_on(adapted: Any, base: nn.Module) -> nn.Module:
 
 
 def starts_each_layer_alone(adapted: Any) -> bool:
-    """Whether a layer's adapter starts the same if the model's other blocks are not there."""
+    """Tell whether a layer's adapter starts the same if the model's other blocks are not there."""
     across_layers = ("layers_to_transform", "layer_replication", "ensure_weight_tying")
     for config in adapted.peft_config.values():
-        if config.peft_type != "LORA" or any(_is_set(getattr(config, name, None)) for name in across_layers):
+        if config.peft_type != "LORA":
+            return False
+        if any(_is_set(getattr(config, name, None)) for name in across_layers):
             return False
     return True
 
@@ -66,7 +73,7 @@ def _is_set(setting: object) -> bool:
 
 
 def starts_without_the_base(adapted: Any) -> bool:
-    """Whether it is known that the adapter's first values do not follow from the base's weights."""
+    """Tell whether it is known that the adapter's first values do not follow from the base's weights."""
     for config in adapted.peft_config.values():
         if config.peft_type != "LORA" or config.use_dora or config.trainable_token_indices:
             return False
@@ -76,9 +83,10 @@ def starts_without_the_base(adapted: Any) -> bool:
 
 
 def adapt_weights_without_writing(modules: Iterable[nn.Module]) -> None:
-    """To adapt a bare weight, as of a layer of experts, PEFT registers a parametrization in each forward.
+    """Make PEFT adapt a bare weight, as of a layer of experts, without writing to it.
 
-    That writes to the weight. Here the sum takes the weight's place for as long.
+    PEFT registers a parametrization in each forward, which writes to the weight. Here the sum takes the weight's place
+    for as long.
     """
     for module in modules:
         if type(module).__name__ == "ParamWrapper" and is_from(module, "peft"):
@@ -87,31 +95,36 @@ def adapt_weights_without_writing(modules: Iterable[nn.Module]) -> None:
 
 def _with_the_sum(wrapper: Any, active: list[str]) -> contextlib.AbstractContextManager:
     weight = wrapper.get_param()
-    for adapter in filter(wrapper.lora_A.__contains__, active):
-        weight = weight + wrapper.get_delta_weight(adapter).to(weight.dtype)
+    for adapter in active:
+        if adapter in wrapper.lora_A:
+            weight = weight + wrapper.get_delta_weight(adapter).to(weight.dtype)
     return patched(own_parameters(wrapper.get_base_layer()), {wrapper.parameter_name: weight})
 
 
 def own_modules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
-    """What PEFT has added to the layers among `modules`."""
+    """Yield what PEFT has added to the layers among `modules`."""
     for module in modules:
-        if is_from(module, "peft"):
-            names = getattr(type(module), "adapter_layer_names", ())
-            yield from (child for key, child in _children(module) if isinstance(names, tuple) and key in names)
+        names = getattr(type(module), "adapter_layer_names", ())
+        if not is_from(module, "peft") or not isinstance(names, tuple):
+            continue
+        for key, child in _children(module):
+            if key in names:
+                yield child
 
 
 def original_of(name: str) -> str:
-    """For a weight of a module that PEFT trains a copy of, the name of the weight that was copied."""
+    """Name the weight that was copied, for a weight of a module that PEFT trains a copy of."""
     return re.sub(r"\.modules_to_save\.[^.]+\.", ".original_module.", name)
 
 
 def reaches_into_attention(module: object) -> bool:
-    """Whether it has an adapter that brings keys and values of its own, for all heads."""
+    """Tell whether a module has an adapter that brings keys and values of its own, for all heads."""
     configs = getattr(module, "peft_config", {}).values()
     return any(config.peft_type in ("PREFIX_TUNING", "CARTRIDGE", "ADAPTION_PROMPT") for config in configs)
 
 
 def why_not_merged(model: Any) -> str | None:
+    """Say why the model's adapters cannot be merged into its weights, or give None if they can."""
     for config in model.peft_config.values():
         if config.is_prompt_learning or config.is_adaption_prompt:
             return f"a {config.peft_type.value} adapter adds to the input, and not to the weights"
@@ -133,19 +146,22 @@ def merged(module: Any) -> nn.Module:
 
 
 def saved_names(model: Any, tensors: Mapping[str, Tensor]) -> set[str]:
-    """The names of those of the model's `tensors` that PEFT stores as they are."""
+    """Give the names of those of the model's `tensors` that PEFT stores as they are."""
     import peft
 
     saved: set[int] = set()
     for adapter in model.peft_config:
-        saved.update(map(id, peft.get_peft_model_state_dict(model, dict(tensors), adapter).values()))
+        stored = peft.get_peft_model_state_dict(model, dict(tensors), adapter)
+        saved.update(map(id, stored.values()))
     return {name for name, tensor in tensors.items() if id(tensor) in saved}
 
 
 def save(model: Any, folder: Path) -> None:
+    """Write the model's adapters into `folder`, as its own library would."""
     if is_from(model, "diffusers"):
         for name in model.peft_config:
-            model.save_lora_adapter(folder if len(model.peft_config) == 1 else folder / name, adapter_name=name)
+            own = folder if len(model.peft_config) == 1 else folder / name
+            model.save_lora_adapter(own, adapter_name=name)
     elif hasattr(model, "save_pretrained"):
         model.save_pretrained(str(folder))
     else:
@@ -160,9 +176,8 @@ def _save_injected(model: Any, folder: Path) -> None:
     for name, config in model.peft_config.items():
         own = folder if name == "default" else folder / name
         config.save_pretrained(own)
-        safetensors.torch.save_file(
-            peft.get_peft_model_state_dict(model, adapter_name=name), own / peft.utils.SAFETENSORS_WEIGHTS_NAME
-        )
+        tensors = peft.get_peft_model_state_dict(model, adapter_name=name)
+        safetensors.torch.save_file(tensors, own / peft.utils.SAFETENSORS_WEIGHTS_NAME)
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -14,12 +14,15 @@ from fmpt.model.huggingface.versions import is_from_transformers_4
 
 
 def values(modules: Mapping[str, nn.Module], names: Collection[str]) -> dict[str, Tensor]:
-    """For those of `names` that are buffers or plain attributes, from the innermost model around each."""
+    """Work out those of `names` that are buffers or plain attributes, from the innermost model around each."""
     found: dict[str, Tensor] = {}
     for prefix, model in reversed(list(modules.items())):
         if not _follows_from_its_config(model):
             continue
-        waiting = {name: blank for name, blank in _constants(model, prefix) if name in names and name not in found}
+        waiting = {}
+        for name, blank in _constants(model, prefix):
+            if name in names and name not in found:
+                waiting[name] = blank
         if not waiting:
             continue
         for name, made in _constants(_without_weights(model), prefix):
@@ -30,10 +33,14 @@ def values(modules: Mapping[str, nn.Module], names: Collection[str]) -> dict[str
 
 def fill_attributes(modules: Mapping[str, nn.Module], held: Collection[Tensor]) -> None:
     """Give values to the plain attributes on the meta device, other than aliases of the tensors that a state holds."""
-    aliases, blanks = set(held), set()
+    aliases = set(held)
+    blanks = set()
     for prefix, model in modules.items():
-        if _follows_from_its_config(model):
-            blanks |= {name for name, tensor in _constants(model, prefix) if tensor.is_meta and tensor not in aliases}
+        if not _follows_from_its_config(model):
+            continue
+        for name, tensor in _constants(model, prefix):
+            if tensor.is_meta and tensor not in aliases:
+                blanks.add(name)
     for name, tensor in values(modules, blanks).items():
         owner, _, key = name.rpartition(".")
         setattr(modules[owner], key, tensor)

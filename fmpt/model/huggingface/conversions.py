@@ -26,22 +26,28 @@ class Conversion:
     patterns: dict[str, str] = field(default_factory=dict)  # by stored key, the converter's pattern that it matches
 
     def run(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """Read the stored tensors, and give the weights that they make, by name."""
         converter = copy.deepcopy(self.converter)
         for key, pattern in self.patterns.items():
             converter.add_tensor(self.name, key, pattern, read(key))
         made = converter.convert(self.name, model=self.model, config=self.model.config)
         if isinstance(made, tuple):  # transformers 5.0 gives its errors too
             made = made[0]
-        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+        weights = {}
+        for name, value in made.items():
+            weights[name] = value[0] if isinstance(value, list) else value
+        return weights
 
 
 class Matching(NamedTuple):
+    """Where a file's tensors belong in a model: as they are, or through conversions."""
+
     keys: dict[str, str]  # by the name that a tensor would have in the model, its key in the file
     conversions: list[Conversion]
 
 
 def match(model: Any, keys: Iterable[str], tensors: Mapping[str, Tensor]) -> Matching:
-    """Where the stored `keys` belong among the model's `tensors`."""
+    """Find where the stored `keys` belong among the model's `tensors`."""
     if not is_from(model, "transformers"):
         return Matching({key: key for key in keys}, [])
     if is_from_transformers_4(model):
@@ -52,15 +58,20 @@ def match(model: Any, keys: Iterable[str], tensors: Mapping[str, Tensor]) -> Mat
     table = get_model_conversion_mapping(model)
     renamings = [entry for entry in table if isinstance(entry, loading.WeightRenaming)]
     converters = [entry for entry in table if isinstance(entry, loading.WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    by_pattern = {}
+    for converter in converters:
+        for source_pattern in converter.source_patterns:
+            by_pattern[source_pattern] = converter
     renamed: dict[str, str] = {}
     conversions: dict[str, Conversion] = {}
     for key in sorted(keys, key=loading.dot_natural_key):  # experts are stacked in this order
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, tensors)
         if name not in tensors and key in tensors:
-            name, pattern = key, None
+            name = key
+            pattern = None
         if pattern is not None and name in tensors:
-            conversions.setdefault(name, Conversion(model, by_pattern[pattern], name)).patterns[key] = pattern
+            conversion = conversions.setdefault(name, Conversion(model, by_pattern[pattern], name))
+            conversion.patterns[key] = pattern
         else:
             renamed[key] = name
     if release("transformers") == (5, 0):
@@ -70,8 +81,12 @@ def match(model: Any, keys: Iterable[str], tensors: Mapping[str, Tensor]) -> Mat
 
 def _require_tied(model: Any, tensors: Mapping[str, Tensor], stored: Collection[str]) -> None:
     """A weight that the file leaves out because of a tie would otherwise start at random."""
-    ties = [(name, leader) for name, leader in model.all_tied_weights_keys.items() if leader in stored]
-    if loose := [name for name, leader in ties if name not in stored and tensors.get(name) is not tensors.get(leader)]:
+    loose = []
+    for name, leader in model.all_tied_weights_keys.items():
+        is_left_out = leader in stored and name not in stored
+        if is_left_out and tensors.get(name) is not tensors.get(leader):
+            loose.append(name)
+    if loose:
         raise ModelError(
             f"The config ties {listing(loose)}, but transformers 5.0 makes no ties on the meta device. Call "
             'model.tie_weights() after building the model, or run: pip install "transformers>=5.1"'
@@ -90,7 +105,7 @@ def _by_name(renamed: Mapping[str, str]) -> dict[str, str]:
 
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Some of the model's tensors as `save_pretrained` stores them. Those of one block must come together."""
+    """Give some of the model's tensors as `save_pretrained` stores them. Those of one block must come together."""
     if not is_from(model, "transformers"):
         return tensors
     if is_from_transformers_4(model):
@@ -101,14 +116,15 @@ def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def has_no_use_for(model: Any, name: str) -> bool:
-    """Whether the model says that a file may hold this tensor."""
+    """Tell whether the model says that a file may hold this tensor."""
     if not is_from(model, "transformers") and not is_from(model, "diffusers"):
         return False
-    return _among(name, [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()), *_ONCE_STORED])
+    ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return _among(name, [*ignored, *_ONCE_STORED])
 
 
 def does_not_expect(model: Any, name: str) -> bool:
-    """Whether the model says that a file may lack this tensor."""
+    """Tell whether the model says that a file may lack this tensor."""
     unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
     if is_from_transformers_4(model) and release("transformers") < (4, 52):
         unsaved = ()  # no initialiser remakes Marian's positions there, so the user must hear that they are new
@@ -116,12 +132,16 @@ def does_not_expect(model: Any, name: str) -> bool:
 
 
 def unsaved(model: Any, ties: Iterable[tuple[str, ...]], trained: Collection[str]) -> set[str]:
-    """The names that a file leaves out: those that loading ties to another, and constants that the model remakes."""
+    """Name what a file leaves out: the weights that loading ties to another, and constants that the model remakes."""
+    left_out: set[str] = set()
     if is_from(model, "diffusers"):
-        return set()
+        return left_out
     if not is_from(model, "transformers"):
-        return {name for names in ties for name in names[1:]}
-    left_out = {name for name in getattr(model, "_keys_to_ignore_on_save", None) or () if name not in trained}
+        for names in ties:
+            left_out.update(names[1:])
+        return left_out
+    constants = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    left_out = {name for name in constants if name not in trained}
     if is_from_transformers_4(model):
         return left_out | transformers4.tied_on_loading(model, ties)
     leaders = getattr(model, "all_tied_weights_keys", {})

@@ -11,23 +11,29 @@ from fmpt.errors import CheckpointError, ConfigError
 from fmpt.model.huggingface import is_from, transformers4
 from fmpt.model.huggingface.versions import is_from_transformers_4
 
-WEIGHTS = TRANSFORMERS, DIFFUSERS = "model.safetensors", "diffusion_pytorch_model.safetensors"
+TRANSFORMERS = "model.safetensors"
+DIFFUSERS = "diffusion_pytorch_model.safetensors"
+WEIGHTS = TRANSFORMERS, DIFFUSERS
 _GENERATION = "generation_config.json"
 
 
 def weights_file(model: object) -> str:
-    return DIFFUSERS if is_from(model, "diffusers") else TRANSFORMERS
+    """Name the file in which the model's library looks for its weights."""
+    if is_from(model, "diffusers"):
+        return DIFFUSERS
+    return TRANSFORMERS
 
 
 def write_configs(model: Any, folder: Path, dtype: torch.dtype, untied: bool) -> None:
-    """`untied` says that weights which the config ties have come apart."""
+    """Write the model's configs into `folder`. `untied` says that weights which the config ties have come apart."""
     if is_from(model, "diffusers"):
         model.save_config(folder)
         return
     config = copy.deepcopy(getattr(model, "config", None))
     if config is None or not hasattr(config, "save_pretrained"):
         return
-    config.architectures, config.dtype = [type(model).__name__], dtype
+    config.architectures = [type(model).__name__]
+    config.dtype = dtype
     if untied and not config.is_encoder_decoder:  # T5 reads more into this setting
         config.tie_word_embeddings = False
     generation = copy.deepcopy(getattr(model, "generation_config", None))
@@ -43,7 +49,7 @@ def write_configs(model: Any, folder: Path, dtype: torch.dtype, untied: bool) ->
 
 
 def take_generation_config(model: Any, folder: Path) -> None:
-    """As `from_pretrained` does, unless the user has given the model settings of their own."""
+    """Load the folder's generation config as `from_pretrained` does, unless the user has set one of their own."""
     if not getattr(model, "generation_config", None) or not (folder / _GENERATION).is_file():
         return
     kind = type(model.generation_config)
@@ -56,7 +62,7 @@ def take_generation_config(model: Any, folder: Path) -> None:
 
 
 def blank_causal_model(name: str) -> nn.Module:
-    """On the meta device, from a config alone."""
+    """Build a causal language model on the meta device, from a config alone."""
     try:
         import transformers
 

@@ -27,26 +27,29 @@ THEIR_ROLES = {"colwise": "column", "rowwise": "row"}
 
 
 def known_role(parent: object, key: str) -> str | None:
+    """Give the tensor-parallel role of the layer `key` of `parent`, if that is a module whose plan is known."""
     if not _is_theirs(parent):
         return None
     return _PLANS.get(type(parent).__name__, {}).get(key)
 
 
 def own_plan(modules: Iterable[nn.Module]) -> dict[str, Any]:
-    """The patterns and roles that a model brings along."""
+    """Give the patterns and roles that a model brings along."""
     plan: dict[str, Any] = {}
     for module in modules:
-        if isinstance(own := getattr(module, "_tp_plan", None), Mapping):
+        own = getattr(module, "_tp_plan", None)
+        if isinstance(own, Mapping):
             plan |= own
     return plan
 
 
 def treats_tokens_alone(parent: object) -> bool:
+    """Tell whether a module is an MLP, which computes each token without the others."""
     return type(parent).__name__.endswith("MLP")
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, whose weight is transposed."""
+    """Tell whether a module is GPT-2's linear layer, whose weight is transposed."""
     return type(module).__name__ == "Conv1D" and _is_theirs(module)
 
 
@@ -58,9 +61,9 @@ def _is_theirs(module: object) -> bool:
 
 
 def fuse_gelu(modules: Iterable[nn.Module]) -> None:
-    """GPT-2 spells its tanh GELU with `pow`, which autocast widens, so seven passes would run and be saved in fp32.
+    """Replace GPT-2's tanh GELU by torch's own operator: the same function in one pass, in fp32 and rounded once.
 
-    torch's own operator is the same function in one pass, computed in fp32 and rounded once.
+    GPT-2 spells it with `pow`, which autocast runs in fp32, so seven passes would run and be saved in fp32.
     """
     for module in modules:
         if type(module).__name__ == "NewGELUActivation" and _is_theirs(module) and "forward" not in vars(module):
@@ -72,12 +75,17 @@ def _tanh_gelu(forward: object, /, input: torch.Tensor) -> torch.Tensor:
 
 
 def kept_in_fp32(modules: Mapping[str, nn.Module], names: Iterable[str], dtype: torch.dtype) -> list[str]:
-    """Those of `names` that `from_pretrained` would hold in fp32, were it asked for `dtype`."""
+    """List those of `names` that `from_pretrained` would hold in fp32, were it asked for `dtype`."""
     found = []
     for prefix, model in modules.items():
-        if patterns := _fp32_patterns(model, dtype):
-            start, wanted = f"{prefix}." if prefix else "", re.compile("|".join(patterns))
-            found += [name for name in names if name.startswith(start) and wanted.search(name[len(start) :])]
+        patterns = _fp32_patterns(model, dtype)
+        if not patterns:
+            continue
+        start = f"{prefix}." if prefix else ""
+        wanted = re.compile("|".join(patterns))
+        for name in names:
+            if name.startswith(start) and wanted.search(name.removeprefix(start)):
+                found.append(name)
     return found
 
 
@@ -95,12 +103,19 @@ def _fp32_patterns(model: nn.Module, dtype: torch.dtype) -> list[str]:
 
 
 def output_layers(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    """Those that models name as theirs."""
-    models: list[Any] = [m for m in modules if is_from(m, "transformers") and hasattr(m, "get_output_embeddings")]
-    return [head for model in models if isinstance(head := model.get_output_embeddings(), nn.Module)]
+    """List the layers that models of transformers name as their output layers."""
+    heads = []
+    for module in modules:
+        model: Any = module
+        if is_from(model, "transformers") and hasattr(model, "get_output_embeddings"):
+            head = model.get_output_embeddings()
+            if isinstance(head, nn.Module):
+                heads.append(head)
+    return heads
 
 
 def output_widths(modules: Iterable[nn.Module]) -> set[int]:
+    """Give the widths of the output layers, which are the sizes of their vocabularies."""
     widths = [getattr(head, "out_features", None) for head in output_layers(modules)]
     return {width for width in widths if isinstance(width, int)}
 
@@ -109,12 +124,12 @@ def output_widths(modules: Iterable[nn.Module]) -> set[int]:
 
 
 def initialiser(model: object) -> Callable[[nn.Module], object] | None:
-    """The method with which a model sets the weights of one of its modules."""
+    """Give the method with which a model sets the weights of one of its modules."""
     return getattr(model, "_init_weights", None)
 
 
 def without_own_hooks(attributes: dict[Any, Any]) -> dict[Any, Any]:
-    """Leaves out the hooks with which transformers collects hidden states, and its note of them. It adds them again."""
+    """Leave out the hooks with which transformers collects hidden states, and its note of them. It adds them again."""
     kept = {}
     for key, value in attributes.items():
         is_hook = inspect.isfunction(value) and value.__module__.startswith("transformers.utils.")

@@ -19,15 +19,20 @@ _OLD_ENDINGS = {
 
 
 def names_in_model(model: Any, keys: Iterable[str], names: Collection[str]) -> dict[str, str]:
-    """By each stored key, the name that its tensor would have in the model, whose own are `names`."""
-    if rename := getattr(model, "_get_key_renaming_mapping", None):
+    """Give, by each stored key, the name that its tensor would have in the model, whose own are `names`."""
+    rename = getattr(model, "_get_key_renaming_mapping", None)
+    if rename:
         renamed = rename(list(keys), _moved_modules(model))
     else:
         renamed = {key: _with_new_ending(key) for key in keys}
-    prefix, found = f"{model.base_model_prefix}.", {}
+    prefix = f"{model.base_model_prefix}."
+    found = {}
     for key, name in renamed.items():
-        options = [name, prefix + name, name.removeprefix(prefix), key]  # the file or the model may lack the head
-        found[key] = next((option for option in options if option in names), name)
+        found[key] = name
+        for option in (name, prefix + name, name.removeprefix(prefix), key):  # the file or the model may lack the head
+            if option in names:
+                found[key] = option
+                break
     return found
 
 
@@ -39,12 +44,15 @@ def _with_new_ending(key: str) -> str:
 
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Some of the model's tensors, under the keys that `save_pretrained` gives them."""
+    """Give some of the model's tensors, under the keys that `save_pretrained` gives them."""
     old_places = {new: re.sub(r"^\^|\(.*\)", "", pattern) for pattern, new in _moved_modules(model).items()}
     stored = {}
     for name, tensor in tensors.items():
-        place = next((place for place in old_places if re.search(place, name)), None)
-        key = name if place is None else re.sub(place, old_places[place], name)
+        key = name
+        for place, old_place in old_places.items():
+            if re.search(place, name):
+                key = re.sub(place, old_place, name)
+                break
         stored[key] = tensor
     return getattr(model, "_fix_state_dict_keys_on_save", dict)(stored)
 
@@ -60,18 +68,23 @@ def _moved_modules(model: Any) -> dict[str, str]:
 
 
 def tied_on_loading(model: Any, ties: Iterable[tuple[str, ...]]) -> set[str]:
-    """The names in `ties` that a file leaves out, since `from_pretrained` ties them to another."""
+    """Give the names in `ties` that a file leaves out, since `from_pretrained` ties them to another."""
     patterns = []
     for prefix, module in model.named_modules():
         for declared in ("_tied_weights_keys", "_dynamic_tied_weights_keys"):
-            patterns += [f"{prefix}.{key}".lstrip(".") for key in getattr(module, declared, None) or ()]
+            for key in getattr(module, declared, None) or ():
+                patterns.append(f"{prefix}.{key}".lstrip("."))
+    untied: set[str] = set()
     if not _text_config(model.config).tie_word_embeddings:  # a head is declared even so, and would be lost
         head = model.get_output_embeddings()
-        own = {f"{name}.weight" for name, module in model.named_modules() if module is head}
-        ties = [tuple(name for name in names if name not in own) for names in ties]
+        untied = {f"{name}.weight" for name, module in model.named_modules() if module is head}
     left_out: set[str] = set()
-    for names in ties:
-        followers = [name for name in sorted(names) if any(re.search(pattern, name) for pattern in patterns)]
+    for tied in ties:
+        names = [name for name in tied if name not in untied]
+        followers = []
+        for name in sorted(names):
+            if any(re.search(pattern, name) for pattern in patterns):
+                followers.append(name)
         left_out.update(followers[: len(names) - 1])
     return left_out
 

@@ -11,16 +11,21 @@ _RANGES = {"transformers": ((4, 46), 6), "peft": ((0, 18), 1)}
 
 
 def release(library: str) -> tuple[int, ...]:
-    """The major and minor version of a library that has been imported."""
-    return tuple(map(int, re.findall(r"\d+", sys.modules[library].__version__)[:2]))
+    """Give the major and minor version of a library that has been imported."""
+    numbers = re.findall(r"\d+", sys.modules[library].__version__)
+    return tuple(map(int, numbers[:2]))
 
 
 def is_from_transformers_4(model: object) -> bool:
+    """Tell whether `model` is of transformers, in a release before 5."""
     return is_from(model, "transformers") and release("transformers") < (5, 0)
 
 
 def notes(model: object) -> Iterator[str]:
-    """Warnings for `step.init`. Training needs little of these libraries, so no release is refused."""
+    """Yield warnings of untried releases, for `step.init`.
+
+    Training needs little of these libraries, so no release is refused.
+    """
     used = {"transformers": is_from(adapters.base_of(model), "transformers"), "peft": adapters.is_adapted(model)}
     for library, ((major, minor), untried) in _RANGES.items():
         if used[library] and not (major, minor) <= release(library) < (untried, 0):

@@ -16,7 +16,7 @@ from fmpt.runtime.lazy.tensor import LazyTensor, holds
 
 @contextlib.contextmanager
 def true_addresses() -> Iterator[None]:
-    """The scope of a call."""
+    """Let kernels take the addresses of lazy weights, for the length of a call."""
     with around_functions(_apply), _holding([]):
         yield
 
@@ -24,19 +24,25 @@ def true_addresses() -> Iterator[None]:
 @contextlib.contextmanager
 def _holding(weights: list[LazyTensor]) -> Iterator[None]:
     with contextlib.ExitStack() as scope:
-        scope.callback(holds.reset, holds.set((*holds.get(), scope)))
+        token = holds.set((*holds.get(), scope))
+        scope.callback(holds.reset, token)
         for weight in weights:
             weight.hold(scope)
         yield
 
 
 def _apply(apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    weights = [item for arg in (*args, *kwargs.values()) for item in _items(arg) if isinstance(item, LazyTensor)]
+    weights = []
+    for arg in (*args, *kwargs.values()):
+        for item in _items(arg):
+            if isinstance(item, LazyTensor):
+                weights.append(item)
     if not weights:
         return apply(*args, **kwargs)
     with _holding(weights):
         result = apply(*args, **kwargs)
-    for output in result if isinstance(result, tuple) else [result]:
+    outputs = result if isinstance(result, tuple) else [result]
+    for output in outputs:
         if isinstance(output, Tensor) and output.grad_fn is not None:
             _hold_in_backward(output.grad_fn, weights)
             break
@@ -46,7 +52,9 @@ def _apply(apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _items(arg: Any) -> Any:
     if isinstance(arg, dict):
         return arg.values()
-    return arg if isinstance(arg, list | tuple) else [arg]
+    if isinstance(arg, list | tuple):
+        return arg
+    return [arg]
 
 
 def _hold_in_backward(node: Any, weights: list[LazyTensor]) -> None:

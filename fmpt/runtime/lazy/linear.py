@@ -24,12 +24,14 @@ def linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | N
         return None
     if saved_tensors_are_hooked() or any_transform_is_on() or forward_mode_is_on():
         return None
-    dtype, kind = weight.dtype, "cuda" if input.is_cuda else "cpu"
+    dtype = weight.dtype
+    kind = "cuda" if input.is_cuda else "cpu"
     if torch.is_autocast_enabled(kind):
         if dtype != torch.get_autocast_dtype(kind):
             return None
         input = _autocast(input, dtype)
-        bias = None if bias is None else _autocast(bias, dtype)
+        if bias is not None:
+            bias = _autocast(bias, dtype)
     return _apply(input, weight, bias)
 
 
@@ -43,20 +45,26 @@ def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
+        """Compute the product, and save the weight without its memory."""
+        _, needs_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(input if needs_weight else None, weight)
         product = F.linear(input, weight.values_for_a_kernel(), bias)
-        return product if view_base(product) is None else product.data  # autograd refuses writes to a view made here
+        if view_base(product) is None:
+            return product
+        return product.data  # autograd refuses writes to a view made here
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
+        """Compute the gradients that are needed. Only the input's fetches the weight again."""
         input, weight = ctx.saved_tensors
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad
         of_input = of_weight = of_bias = None
         if grad.is_sparse:
             grad = grad.to_dense()
-        if needs_input:
-            is_differentiated = torch.is_grad_enabled()
-            of_input = grad.matmul(weight if is_differentiated else weight.values_for_a_kernel())
+        if needs_input and torch.is_grad_enabled():  # this backward is itself differentiated
+            of_input = grad.matmul(weight)
+        elif needs_input:
+            of_input = grad.matmul(weight.values_for_a_kernel())
         if needs_weight:
             of_weight = _rows(grad).t().mm(_rows(input))
         if needs_bias:

@@ -21,7 +21,10 @@ _broken: contextvars.ContextVar[list[tuple[str, Tensor]]] = contextvars.ContextV
 
 
 class Seals:
-    """Of the calls of one model. On a GPU each is judged at the end of the next, so that the host need not wait."""
+    """Checks the sealed weights of one model's calls.
+
+    On a GPU each call is judged at the end of the next, so that the host need not wait.
+    """
 
     def __init__(self) -> None:
         self._names: list[str] = []
@@ -29,7 +32,7 @@ class Seals:
 
     @contextlib.contextmanager
     def checked(self) -> Iterator[None]:
-        """The scope of a call."""
+        """Collect the seals of one call, and raise at its end if a kernel has broken one."""
         found: list[tuple[str, Tensor]] = []
         token = _broken.set(found)
         try:
@@ -37,7 +40,8 @@ class Seals:
         finally:
             _broken.reset(token)
         self._refuse_writes()
-        self._names, self._flags = [name for name, _ in found], HostCopy([flag for _, flag in found])
+        self._names = [name for name, _ in found]
+        self._flags = HostCopy([flag for _, flag in found])
         if all(flag.is_cpu for _, flag in found):
             self._refuse_writes()
 

@@ -16,7 +16,10 @@ Fetch = Callable[[], Tensor]
 
 
 class Source:
-    """`fetch` gives the whole, contiguous weight. While that is held, `alias` is a view that does not own it."""
+    """Gives a lazy weight's values.
+
+    `fetch` gives the full, contiguous weight. While that is held, `alias` is a view that does not own it.
+    """
 
     held: Tensor | None = None
     alias: Tensor | None = None
@@ -25,14 +28,20 @@ class Source:
     _scopes: frozenset[contextlib.ExitStack] = frozenset()  # those for which it is held
 
     def __init__(self, fetch: Fetch, label: str) -> None:
-        self.fetch, self.label = fetch, label
+        self.fetch = fetch
+        self.label = label
 
     def whole(self) -> Tensor:
-        return self.fetch() if self.held is None else self.held
+        """Give the full weight: the one that is held, or else a newly fetched one."""
+        if self.held is None:
+            return self.fetch()
+        return self.held
 
     def for_a_kernel(self) -> Tensor:
-        """As `whole`, for a reader that keeps no view of it. Asking for its address copies nothing."""
-        return self.fetch() if self.alias is None else self.alias
+        """Give the full weight to a reader that keeps no view of it. Asking for its address copies nothing."""
+        if self.alias is None:
+            return self.fetch()
+        return self.alias
 
     def hold_for(self, scope: contextlib.ExitStack) -> None:
         """Keep the weight at one address until `scope` ends, and any other for which it is held."""
@@ -52,10 +61,11 @@ class Source:
         view.point_at(self.alias)
 
     def before_a_write(self) -> None:
+        """Prepare for an operator that writes to the weight. One that is fetched cannot be written."""
         raise changed_in_place(self.label)
 
     def replaced(self, view: Any, values: Tensor) -> "Source":
-        """The source of `view` once its `.data` has been set to `values`."""
+        """Give the source of `view` once its `.data` has been set to `values`."""
         raise changed_in_place(self.label)
 
     @contextlib.contextmanager
@@ -73,9 +83,11 @@ class Source:
             self._holding.close()
 
     def _hold(self, whole: Tensor | None) -> None:
-        self.held, self.alias = whole, None if whole is None else raw_alias(whole)
-        for view in list(self._views.values()) if self._views else ():
-            view.point_at(self.alias)
+        self.alias = None if whole is None else raw_alias(whole)
+        self.held = whole
+        if self._views:
+            for view in list(self._views.values()):
+                view.point_at(self.alias)
 
 
 class Resident(Source):
@@ -92,37 +104,46 @@ class Resident(Source):
         self.original = super().for_a_kernel()  # the memory that it began in
 
     def for_a_kernel(self) -> Tensor:
+        """Give the weight's present memory, without copying it."""
         if read_address(self.whole()) != read_address(super().for_a_kernel()):  # a write to a view has made a copy
             self._hold(self.held)
         return super().for_a_kernel()
 
     def hold_for(self, scope: contextlib.ExitStack) -> None:
+        """Hold the weight in its present memory until `scope` ends."""
         self.for_a_kernel()
         super().hold_for(scope)
 
     def has_moved(self) -> bool:
+        """Tell whether the weight has left the memory that it began in."""
         return read_address(self.whole()) != read_address(self.original)
 
     def before_a_write(self) -> None:
+        """Copy the weight, unless it has already left the state's memory."""
         if not self.has_moved():
             self._hold(self.whole().clone())
 
     def replaced(self, view: Any, values: Tensor) -> Source:
+        """Give a source over a copy of `values`, for `view` alone."""
         if self._views:
             self._views.pop(id(view), None)
         return Resident(values.clone(memory_format=torch.contiguous_format), self.label)
 
     def end(self) -> None:
+        """Let go of the memory, after the call. Any later read raises."""
         self._hold(None)
 
     def _held_and_sealed(self) -> Any:
-        return contextlib.nullcontext() if self.has_moved() else sealed(self.label, self.original)
+        if self.has_moved():
+            return contextlib.nullcontext()
+        return sealed(self.label, self.original)
 
     def _refuse(self) -> NoReturn:
         raise ModelError(f"{self.label} was used after its call had ended. Read it from the model, or keep a clone.")
 
 
 def changed_in_place(name: str) -> ModelError:
+    """Make the error for a weight that was written during a call."""
     return ModelError(
         f"The model or loss_fn changed the weight {name} in place, which a pure step cannot allow. Compute a changed "
         "copy instead, make it a buffer, or change it between steps with state.replace(master=...)."

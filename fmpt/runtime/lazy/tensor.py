@@ -43,7 +43,9 @@ class LazyTensor(Tensor):
             with torch.inference_mode(False):  # a view of an ordinary tensor must be one too
                 return cls(like, device, source, is_view)
         self = _without_memory(cls, like, device)
-        self.like, self.source, self.is_view = like, source, is_view
+        self.like = like
+        self.source = source
+        self.is_view = is_view
         if source.held is not None:
             source.give_an_address(self)
         return self
@@ -60,9 +62,11 @@ class LazyTensor(Tensor):
         return self
 
     def values(self) -> Tensor:
+        """Fetch this view's values, as a plain tensor."""
         return self._within(self.source.whole())
 
     def values_for_a_kernel(self) -> Tensor:
+        """Fetch this view's values for a reader that keeps no view of them, and may ask for their address."""
         return self._within(self.source.for_a_kernel())
 
     def hold(self, scope: contextlib.ExitStack) -> None:
@@ -72,8 +76,11 @@ class LazyTensor(Tensor):
 
     def _hold_for_python(self) -> None:
         """Python may keep an address for backward, or as a key, so it lasts for the call. Triton keeps none."""
-        if scopes := holds.get():
-            self.hold(scopes[-1] if _is_in_triton() else scopes[0])
+        scopes = holds.get()
+        if scopes and _is_in_triton():
+            self.hold(scopes[-1])
+        elif scopes:
+            self.hold(scopes[0])
         elif self.source.held is None:
             raise ModelError(
                 f"{self.source.label} has an address only during a call, and in that call's thread. Give the kernel "
@@ -81,17 +88,22 @@ class LazyTensor(Tensor):
             )
 
     def point_at(self, whole: Tensor | None) -> None:
-        """Only C++ and `data_ptr()` see this memory. Operators still come through Python."""
+        """Give this view memory within `whole`, or take its memory away.
+
+        Only C++ and `data_ptr()` see this memory. Operators still come through Python.
+        """
         with as_plain_tensors():
-            set_memory(
-                self, _without_memory(LazyTensor, self.like, self.device) if whole is None else self._within(whole)
-            )
+            if whole is None:
+                set_memory(self, _without_memory(LazyTensor, self.like, self.device))
+            else:
+                set_memory(self, self._within(whole))
 
     def view_as_described(self, like: Tensor) -> "LazyTensor":
+        """Make another view of the same weight, with the geometry of the meta tensor `like`."""
         return LazyTensor(like, self.device, self.source, True)
 
     def being_written(self) -> contextlib.AbstractContextManager:
-        """The scope in which an operator writes to what the source gives."""
+        """Give the scope in which an operator writes to what the source gives."""
         self.source.before_a_write()
         return contextlib.nullcontext()
 
@@ -104,17 +116,19 @@ class LazyTensor(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if len(types) > 1 and (others := _other_subclasses(types)):
-            return others[0].__torch_function__(function, others, args, kwargs)  # as if this class had no such method
+        if len(types) > 1:
+            others = _other_subclasses(types)
+            if others:  # as if this class had no such method
+                return others[0].__torch_function__(function, others, args, kwargs)
         with as_plain_tensors():
             if function is torch.nn.functional.linear and len(args) > 1 and type(args[1]) is LazyTensor:
                 product = linear(*args, **kwargs)
                 if product is not None:
                     return product
-            elif function is Tensor.data_ptr or (
-                function is Tensor.untyped_storage and args[0].source.held is not None
-            ):
-                args[0]._hold_for_python()
+            elif function is Tensor.data_ptr or function is Tensor.untyped_storage:
+                tensor = args[0]
+                if function is Tensor.data_ptr or tensor.source.held is not None:
+                    tensor._hold_for_python()
             return function(*args, **kwargs)
 
     @classmethod
@@ -128,7 +142,9 @@ class LazyTensor(Tensor):
             if _is_geometry_alone(like, first.like):
                 return first.view_as_described(like)
         if not written_arguments(op):
-            return _on_values(op, args, kwargs, LazyTensor.values if op.is_view else LazyTensor.values_for_a_kernel)
+            if op.is_view:
+                return _on_values(op, args, kwargs, LazyTensor.values)
+            return _on_values(op, args, kwargs, LazyTensor.values_for_a_kernel)
         with contextlib.ExitStack() as stack:
             for tensor in _written(op, args, kwargs):
                 stack.enter_context(tensor.being_written())
@@ -136,29 +152,36 @@ class LazyTensor(Tensor):
 
     def __deepcopy__(self, memo: dict) -> Tensor:
         values = self.values().detach().clone()
-        return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
+        if isinstance(self, nn.Parameter):
+            return nn.Parameter(values, self.requires_grad)
+        return values
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
     def tolist(self) -> Any:
+        """Give the values as nested lists."""
         return self.values().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
+        """Give the values as an array that cannot be written."""
         array = self.values().numpy(force=force)
         array.setflags(write=False)
         return array
 
     @property
     def data(self) -> Tensor:
+        """A detached view of the weight."""
         return self.detach()
 
     @data.setter
     def data(self, values: Tensor) -> None:
+        """Give this tensor a new source over `values`, where its old source allows that."""
         if (values.shape, values.dtype) != (self.shape, self.dtype):
             raise changed_in_place(self.source.label)
         self.source = self.source.replaced(self, values.detach())
-        self.like, self.is_view = torch.empty(self.shape, dtype=self.dtype, device="meta"), False
+        self.like = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        self.is_view = False
         self.source.give_an_address(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -183,13 +206,16 @@ def _without_memory(kind: Any, like: Tensor, device: torch.device) -> Any:
 
 
 def _on_values(op: Any, args: tuple, kwargs: dict, read: Callable[[LazyTensor], Tensor]) -> Any:
-    return op(*[fetched(arg, read) for arg in args], **{key: fetched(value, read) for key, value in kwargs.items()})
+    read_args = [fetched(arg, read) for arg in args]
+    read_kwargs = {key: fetched(value, read) for key, value in kwargs.items()}
+    return op(*read_args, **read_kwargs)
 
 
 def _written(op: Any, args: tuple, kwargs: dict) -> Iterator[LazyTensor]:
     for at, name in written_arguments(op):
         written = args[at] if at < len(args) else kwargs.get(name)
-        for tensor in written if isinstance(written, list) else [written]:
+        tensors = written if isinstance(written, list) else [written]
+        for tensor in tensors:
             if isinstance(tensor, LazyTensor):
                 yield tensor
 
@@ -200,6 +226,9 @@ def _is_geometry_alone(view: Tensor, base: Tensor) -> bool:
 
 
 def fetched(value: Any, read: Callable[[LazyTensor], Tensor] = LazyTensor.values) -> Any:
+    """Replace a lazy tensor, or each in a list, by its values. Anything else stays as it is."""
     if isinstance(value, LazyTensor):
         return read(value)
-    return [fetched(item, read) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [fetched(item, read) for item in value]
+    return value
