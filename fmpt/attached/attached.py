@@ -284,7 +284,8 @@ class Attached:
         values = attached_weights.full_tensors(name for name in attached_weights.parameters if name in changing)
         with as_current(layout_of(self.state).device):
             state = step.init(self.state, trainable=trained.__contains__)
-        self.state = with_masters(state, {name: values[name] for name in values if name in trained})
+        thawed = {name: values[name] for name in values if name in trained}
+        self.state = with_masters(state, thawed)
         self._step = step
         self._form = form
         attached_weights.exact = {name: exact for name, exact in attached_weights.exact.items() if name not in trained}

@@ -60,7 +60,8 @@ def following(optimizer: torch.optim.Optimizer, groups: Mapping[str, int]) -> op
         if is_passed:
             arguments[key] = setting(key)
     arguments = dict(sorted(arguments.items()))
-    _require_rebuildable(optimizer, {key: first.get(key, value) for key, value in arguments.items()})
+    of_first_group = {key: first.get(key, value) for key, value in arguments.items()}
+    _require_rebuildable(optimizer, of_first_group)
     return optim.from_torch(kind, **arguments)
 
 
@@ -80,7 +81,7 @@ def group_numbers(optimizer: torch.optim.Optimizer, names: Mapping[int, str]) ->
 
 
 def form_of(optimizer: torch.optim.Optimizer) -> Hashable:
-    """Give a value that changes when `following` must run again: with the groups' sizes, or any setting but a number."""
+    """Give a value that changes when `following` must run again: with a group's size, or any setting but a number."""
     form: list[Hashable] = [id(optimizer)]
     for group in optimizer.param_groups:
         fixed = []
@@ -124,8 +125,11 @@ def _setting(optimizer: torch.optim.Optimizer, groups: Mapping[str, int], key: s
 
 
 def _own_scalars(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    attributes = vars(optimizer).items()
-    return {key: value for key, value in attributes if isinstance(value, _SCALARS) and not key.startswith("_")}
+    scalars = {}
+    for key, value in vars(optimizer).items():
+        if isinstance(value, _SCALARS) and not key.startswith("_"):
+            scalars[key] = value
+    return scalars
 
 
 def _require_rebuildable(optimizer: torch.optim.Optimizer, arguments: dict[str, Any]) -> None:
@@ -141,7 +145,10 @@ def _require_rebuildable(optimizer: torch.optim.Optimizer, arguments: dict[str, 
             return
         cause = f"made from its own settings, it raises: {error}"
     else:
-        differing = [key for key, value in _own_scalars(optimizer).items() if getattr(again, key, value) != value]
+        differing = []
+        for key, value in _own_scalars(optimizer).items():
+            if getattr(again, key, value) != value:
+                differing.append(key)
         if not differing:
             return
         cause = f"its {listing(differing)} cannot be set from its groups"
@@ -177,7 +184,10 @@ def to_torch_state(state: State, numbers: Mapping[str, int], half: Collection[st
             ours["masters"][numbers[name]] = full.to(HOST, copy=True)
     if layout_of(state).policy.loss_scale is None:
         ours["scaler"] = {key: value.item() for key, value in state.scaler._asdict().items()}
-    by_number = {numbers[name]: own for name, own in slots.items() if own}
+    by_number = {}
+    for name, own in slots.items():
+        if own:
+            by_number[numbers[name]] = own
     return {"state": by_number, OURS: ours}
 
 
@@ -219,7 +229,9 @@ def _loaded_slots(state: State, numbers: Mapping[str, int], saved: Mapping[str, 
     counts = []
     for name, slots in slots_in(layout, state.opt_state).items():
         own = _by_slot(saved["state"].get(numbers[name], {}))
-        torch_count = own.get("step", 1 if own else 0)
+        torch_count: Tensor | int = 0
+        if own:
+            torch_count = own.get("step", 1)
         counts.append(int(saved_counts.get(numbers[name], torch_count)))
         for key, slot in slots.items():
             if slot.shape is None:
@@ -259,4 +271,7 @@ def with_masters(state: State, full_tensors: Mapping[str, Tensor]) -> State:
 
 def _by_slot(saved: Any) -> dict[str, Tensor]:
     paths, leaves, _ = optree.tree_flatten_with_path(saved)
-    return {".".join(map(str, path)): torch.as_tensor(leaf) for path, leaf in zip(paths, leaves, strict=True)}
+    slots = {}
+    for path, leaf in zip(paths, leaves, strict=True):
+        slots[".".join(map(str, path))] = torch.as_tensor(leaf)
+    return slots

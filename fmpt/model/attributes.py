@@ -47,8 +47,11 @@ class Attributes:
         own = [twin for twin in self._inward.values() if id(twin) not in placeholders]
         self._watch = Watch(own)
         self._types = [(twin, type(twin)) for twin in own]
-        self._snapshots = {(id(each.owner), each.kind): each for each in self._watch.snapshots}
-        self._mutable = {id(each.owner): each.owner for each in self._watch.snapshots}
+        self._snapshots: dict[tuple[int, str], Snapshot] = {}
+        self._mutable: dict[int, Any] = {}
+        for snapshot in self._watch.snapshots:
+            self._snapshots[id(snapshot.owner), snapshot.kind] = snapshot
+            self._mutable[id(snapshot.owner)] = snapshot.owner
         self._aliases = self._find_aliases(own, placeholders)
         # An iterator cannot be inspected or put back, so each call gets a copy, and is taken to have moved it.
         self._holds_an_iterator = any(map(_is_iterator, own))

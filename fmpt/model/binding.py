@@ -68,18 +68,18 @@ class Binding:
         self._addressed = addressed
         self._residents: list[tuple[ParamInfo, Resident]] = []
 
-    def views(self, bucket: Bucket, whole: Stored) -> list[Tensor]:
-        """Give the bucket's weights, in a copy of `whole` that costs nothing unless it is written."""
-        if isinstance(whole, Encoded):
-            return self.lazy(bucket, functools.partial(bucket.read, whole))
-        copy = copy_on_write(whole)
+    def views(self, bucket: Bucket, full: Stored) -> list[Tensor]:
+        """Give the bucket's weights, in a copy of `full` that costs nothing unless it is written."""
+        if isinstance(full, Encoded):
+            return self.lazy(bucket, functools.partial(bucket.read, full))
+        copy = copy_on_write(full)
         self._copies.append(copy)
         start = copy.storage_offset()
         view = copy.as_strided
         views = [view(weight.local_shape, weight.strides, start + weight.offset) for weight in bucket.weights]
         if bucket.has_experts or bucket.index in self._addressed.buckets:
             return self._never_copied(bucket, views)
-        self._sources[bucket.index] = whole
+        self._sources[bucket.index] = full
         self._viewed += bucket.weights
         return views
 

@@ -36,9 +36,9 @@ class Collector:
                 elif bucket.unit or bucket.axes:
                     self._hook_each(bucket.weights)
 
-    def watch(self, weight: ParamInfo, whole: Tensor, own_part: Callable[[Tensor], Tensor]) -> None:
-        """Also pass on this rank's part of the gradients of `whole`, which stands for `weight`."""
-        whole.register_post_accumulate_grad_hook(functools.partial(self._arrive, weight, own_part))
+    def watch(self, weight: ParamInfo, full: Tensor, own_part: Callable[[Tensor], Tensor]) -> None:
+        """Also pass on this rank's part of the gradients of `full`, which stands for `weight`."""
+        full.register_post_accumulate_grad_hook(functools.partial(self._arrive, weight, own_part))
 
     def during(self, backward: Callable[[], None], take: Take) -> None:
         """Run `backward`, and give `take` every gradient that it makes."""

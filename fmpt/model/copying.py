@@ -56,13 +56,13 @@ def filled(module: nn.Module, values: Mapping[str, Tensor], without: Iterable[nn
     replacements = {id(left_out): nn.Identity() for left_out in without}
     index, _ = copy_model(ModelIndex(module), replacements, HOST)
     parameters: dict[int, Tensor] = {}
-    for name, owner, key, blank in list(index.weight_refs()):
-        if name in values:
-            weight = nn.Parameter(values[name], blank.requires_grad)
-            own_parameters(owner)[key] = parameters.setdefault(id(values[name]), weight)
-    for name, owner, key, _ in list(index.buffer_refs()):
-        if name in values:
-            own_buffers(owner)[key] = values[name]
+    for ref in list(index.weight_refs()):
+        if ref.name in values:
+            weight = nn.Parameter(values[ref.name], ref.tensor.requires_grad)
+            own_parameters(ref.module)[ref.key] = parameters.setdefault(id(values[ref.name]), weight)
+    for ref in list(index.buffer_refs()):
+        if ref.name in values:
+            own_buffers(ref.module)[ref.key] = values[ref.name]
     return ModelIndex(index.model)
 
 
@@ -208,13 +208,16 @@ class _Closures:
         for function in self._functions:
             twin: Any = self.memo[id(function)]
             twin.__defaults__ = tuple(map(self._copied, function.__defaults__ or ()))
-            twin.__kwdefaults__ = {name: self._copied(value) for name, value in (function.__kwdefaults__ or {}).items()}
-            twin.__dict__.update({name: self._copied(value) for name, value in vars(function).items()})
+            twin.__kwdefaults__ = self._copied_values(function.__kwdefaults__ or {})
+            twin.__dict__.update(self._copied_values(vars(function)))
 
     def _copied(self, value: Any) -> Any:
         if self._leads_inside(value):
             return copy.deepcopy(value, self.memo)
         return value
+
+    def _copied_values(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self._copied(value) for name, value in named.items()}
 
     def _twin(self, function: Any) -> None:
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]

@@ -129,7 +129,7 @@ class Template:
 
     @cached_property
     def first_names(self) -> dict[str, str]:
-        """By each name of a weight or a buffer, the one that a state holds it under."""
+        """The name that a state holds a weight or a buffer under, by each of its names."""
         ties = [spec.names for spec in self.specs]
         ties += self.buffer_names.values()
         first_names: dict[str, str] = {}
@@ -178,7 +178,16 @@ def _specs(index: ModelIndex) -> tuple[ParamSpec, ...]:
         trainable = weight.is_floating_point() and (weight.requires_grad or train_all)
         lookup = isinstance(owners.get(name), nn.Embedding)
         quantized = weight.kind if isinstance(weight, Quantized) else None
-        specs.append(ParamSpec(name, ties[name], tuple(weight.shape), trainable, dtype, lookup, quantized))
+        spec = ParamSpec(
+            name=name,
+            names=ties[name],
+            shape=tuple(weight.shape),
+            trainable=trainable,
+            dtype=dtype,
+            lookup=lookup,
+            quantized=quantized,
+        )
+        specs.append(spec)
     return tuple(specs)
 
 
@@ -189,8 +198,9 @@ def _blanks(index: ModelIndex, specs: tuple[ParamSpec, ...]) -> dict[int, Tensor
         weight = index.weights[spec.name]
         blank = torch.empty(spec.shape, dtype=spec.dtype or torch.float32, device="meta")
         blanks[id(weight)] = nn.Parameter(blank, spec.trainable)
-    for _, module, _, buffer in index.buffer_refs():
-        is_statistic = isinstance(module, NORMS) and buffer.is_floating_point()
+    for ref in index.buffer_refs():
+        buffer = ref.tensor
+        is_statistic = isinstance(ref.module, NORMS) and buffer.is_floating_point()
         dtype = torch.float32 if is_statistic else buffer.dtype
         blanks[id(buffer)] = torch.empty(buffer.shape, dtype=dtype, device="meta")
     return blanks

@@ -55,12 +55,15 @@ class WorkingCopy(Runnable):
         super().__init__()
         self._layout = layout
         self._weights = [template.index.weights[weight.name] for weight in layout.weights]
-        self._tagged = [(at, vars(blank)) for at, blank in enumerate(self._weights) if vars(blank)]
+        self._tagged = []  # the weights that have attributes of their own, and those attributes
+        for at, blank in enumerate(self._weights):
+            if vars(blank):
+                self._tagged.append((at, vars(blank)))
         placeholders = _placeholders(template, layout)
         self._unprepared, memo = copy_model(template.index, placeholders, layout.device)
         self.index = ModelIndex(prepare(self._unprepared.model, layout))
-        self._placeholders = [placeholders[id(blank)] for blank in self._weights]
-        self._placeholders += [placeholders[id(template.index.buffers[name])] for name in template.buffer_names]
+        buffers = [template.index.buffers[name] for name in template.buffer_names]
+        self._placeholders = [placeholders[id(blank)] for blank in self._weights + buffers]
         self._buffer_names = list(template.buffer_names)
         self._device = layout.device
         self._root = _Root()

@@ -330,9 +330,14 @@ def checksum(pieces: Iterable[Any]) -> int:
     Leaves on a GPU are read in one wait.
     """
     found = [leaf for _, leaf in leaves(list(pieces))]
-    tensors = [leaf.detach().to_dense() for leaf in found if isinstance(leaf, Tensor)]
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+    copies = []
+    gpus = set()
+    for leaf in found:
+        if isinstance(leaf, Tensor):
+            copies.append(leaf.detach().to_dense().to("cpu", non_blocking=True))
+            if leaf.is_cuda:
+                gpus.add(leaf.device)
+    for device in gpus:
         torch.cuda.current_stream(device).synchronize()
     total = 0
     for values in copies:

@@ -52,9 +52,13 @@ class HostCopy:
 
     def __init__(self, values: Sequence[Any]) -> None:
         self._values = list(values)
-        self._places = [at for at, value in enumerate(values) if isinstance(value, Tensor) and value.is_cuda]
+        self._places = []  # of the values that are on a GPU
+        for at, value in enumerate(values):
+            if isinstance(value, Tensor) and value.is_cuda:
+                self._places.append(at)
         if self._places:
-            message = torch.stack([values[at].detach().reshape(()).double() for at in self._places])
+            doubles = [values[at].detach().reshape(()).double() for at in self._places]
+            message = torch.stack(doubles)
             self._copy = message.to("cpu", non_blocking=True)
             self._arrived = torch.cuda.current_stream(message.device).record_event()
 

@@ -181,4 +181,6 @@ def _save_injected(model: Any, folder: Path) -> None:
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    return ((key, child) for key, child in list(own_children(module).items()) if child is not None)
+    for key, child in list(own_children(module).items()):
+        if child is not None:
+            yield key, child

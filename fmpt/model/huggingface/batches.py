@@ -15,7 +15,8 @@ _ROLES = {
 
 def has_a_decoder(models: Iterable[object]) -> bool:
     """Tell whether labels belong to another sequence than the inputs."""
-    return any(getattr(getattr(model, "config", None), "is_encoder_decoder", False) for model in models)
+    configs = [getattr(model, "config", None) for model in models]
+    return any(getattr(config, "is_encoder_decoder", False) for config in configs)
 
 
 def role(name: str, prefix: str, names: Collection[str], with_decoder: bool) -> str | None:

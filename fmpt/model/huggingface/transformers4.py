@@ -45,7 +45,9 @@ def _with_new_ending(key: str) -> str:
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Give some of the model's tensors, under the keys that `save_pretrained` gives them."""
-    old_places = {new: re.sub(r"^\^|\(.*\)", "", pattern) for pattern, new in _moved_modules(model).items()}
+    old_places = {}
+    for pattern, new_place in _moved_modules(model).items():
+        old_places[new_place] = re.sub(r"^\^|\(.*\)", "", pattern)  # without its anchor and its groups
     stored = {}
     for name, tensor in tensors.items():
         key = name

@@ -82,9 +82,9 @@ class Source:
         if not self._scopes:
             self._holding.close()
 
-    def _hold(self, whole: Tensor | None) -> None:
-        self.alias = None if whole is None else raw_alias(whole)
-        self.held = whole
+    def _hold(self, full: Tensor | None) -> None:
+        self.alias = None if full is None else raw_alias(full)
+        self.held = full
         if self._views:
             for view in list(self._views.values()):
                 view.point_at(self.alias)
@@ -98,9 +98,9 @@ class Resident(Source):
 
     is_resident = True
 
-    def __init__(self, whole: Tensor, label: str) -> None:
+    def __init__(self, full: Tensor, label: str) -> None:
         super().__init__(self._refuse, label)
-        self._hold(whole)
+        self._hold(full)
         self.original = super().for_a_kernel()  # the memory that it began in
 
     def for_a_kernel(self) -> Tensor:

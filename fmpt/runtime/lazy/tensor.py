@@ -87,16 +87,16 @@ class LazyTensor(Tensor):
                 "weight.clone()."
             )
 
-    def point_at(self, whole: Tensor | None) -> None:
-        """Give this view memory within `whole`, or take its memory away.
+    def point_at(self, full: Tensor | None) -> None:
+        """Give this view memory within `full`, or take its memory away.
 
         Only C++ and `data_ptr()` see this memory. Operators still come through Python.
         """
         with as_plain_tensors():
-            if whole is None:
+            if full is None:
                 set_memory(self, _without_memory(LazyTensor, self.like, self.device))
             else:
-                set_memory(self, self._within(whole))
+                set_memory(self, self._within(full))
 
     def view_as_described(self, like: Tensor) -> "LazyTensor":
         """Make another view of the same weight, with the geometry of the meta tensor `like`."""
@@ -107,11 +107,11 @@ class LazyTensor(Tensor):
         self.source.before_a_write()
         return contextlib.nullcontext()
 
-    def _within(self, whole: Tensor) -> Tensor:
+    def _within(self, full: Tensor) -> Tensor:
         if not self.is_view:
-            return whole
+            return full
         like = self.like
-        return whole.as_strided(like.shape, like.stride(), whole.storage_offset() + like.storage_offset())
+        return full.as_strided(like.shape, like.stride(), full.storage_offset() + like.storage_offset())
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
