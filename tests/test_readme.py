@@ -5,13 +5,17 @@ Its block is marked `py`, because test_docs.py runs the first `python` block bef
 
 import re
 
-from tests.programs import ROOT, python
+import pytest
+
+from tests.programs import ROOT
 
 
-def test_the_first_script_learns(tmp_path):
+@pytest.mark.real_buckets
+def test_the_first_script_learns(tmp_path, monkeypatch, capsys):
     script = re.findall(r"```py\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
-    (tmp_path / "train.py").write_text(script)
-    output = python("train.py", cwd=tmp_path)
-    losses = [float(value) for value in re.findall(r"loss: (\S+)", output)]
-    assert sum(losses[-2:]) < sum(losses[:2]), output
+    monkeypatch.chdir(tmp_path)
+    exec(script, {"__name__": "__main__"})
+    losses = [float(value) for value in re.findall(r"loss: (\d+\.\d+)", capsys.readouterr().out)]
+    assert len(losses) == 5
+    assert losses[-1] < losses[0]
     assert (tmp_path / "finetuned" / "model.safetensors").exists()
