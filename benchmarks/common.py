@@ -55,7 +55,6 @@ MODELS = {
     "llama-deep": lambda: llama(768, 16, 4096),
     "gpt2-124m": lambda: gpt2(768, 12, 50257),
     "gpt2-88m": lambda: gpt2(768, 12, 4096),
-    "gpt2-deep": lambda: gpt2(768, 16, 4096),
     "gpt2-500m": lambda: gpt2(1280, 24, 24000),
     "llama-400m": lambda: llama(1280, 16, 32000),
     "llama-1b": lambda: llama(2048, 18, 32000),

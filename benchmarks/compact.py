@@ -1,35 +1,15 @@
-"""Peak memory and step time with compact storage, and the state under quantize: python -m benchmarks.compact"""
+"""Step time with compact storage, and the size of the state under quantize: python -m benchmarks.compact"""
 
 import argparse
 import functools
-import os
 
 import peft
-import torch
-import torch.distributed as dist
 
 import fmpt
-from benchmarks import common, memory, trainers
+from benchmarks import common, trainers
 
 MODEL = "gpt2-88m"
 STORAGE = {"plain": False, "compact(32, 32)": fmpt.compact(32, 32), "compact": True}
-CASES = {1: [(0, 2), (0, 1)], 2: [(2, 2), (3, 2)]}  # by ranks, the levels and counts of microbatches
-
-
-def peaks():
-    ranks, rows = dist.get_world_size(), []
-    with torch.device("meta"):
-        count = sum(weight.numel() for weight in common.build(MODEL).parameters())
-    for zero, accum in CASES[ranks]:
-        name, peer = "autocast", trainers.autocast
-        if ranks > 1:
-            name, peer = "FSDP2", functools.partial(trainers.fsdp2, zero=zero)
-        each = functools.partial(memory.peak, model=MODEL, ids=common.tokens(accum, 32), accum=accum)
-        ours = [each(functools.partial(trainers.ours, zero=zero, compact=how)) for how in STORAGE.values()]
-        theirs = each(peer)
-        figures = [f"{held / count:.2f} ({held / theirs:.2f}x)" for held in ours]
-        rows.append([str(ranks), str(zero), str(accum), f"{name} {theirs / count:.2f}", *figures])
-    return rows
 
 
 def times():
@@ -55,7 +35,7 @@ def quantized():
 
 
 def main():
-    parts = ["memory", "time", "quantize"]
+    parts = ["time", "quantize"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=parts, choices=parts)
     options = parser.parse_args()
@@ -65,10 +45,6 @@ def main():
     if "quantize" in options.parts:
         rows = quantized()
         common.publish("quantize", rows, ["bf16, MiB", "nf4, MiB", "ratio"], rows)
-    if "memory" in options.parts:
-        os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or the workers' freed memory would stay resident
-        rows = [row for ranks in CASES for row in fmpt.launch(peaks, ranks)]
-        common.publish("compact", rows, ["ranks", "zero", "accum", "peer", *STORAGE], rows)
 
 
 if __name__ == "__main__":

@@ -11,10 +11,11 @@ import torch.distributed as dist
 
 import fmpt
 from benchmarks import common, front_ends, memory, trainers
-from fmpt.transforms.amp import cpu
 
 ROWS, MICROBATCHES = 16, 4
 WARM_UP = 3  # steps, over which the losses are compared
+# Left out on a CPU unless asked for: they take many minutes there, and `trainers.products` does not reach their products.
+GPU_PEERS = ["compiled loop", "Trainer", "TRL", "TRL, not recomputing"]
 OURS = functools.partial(trainers.ours, fuse=True, unpad=True, weight=fmpt.count_tokens)
 
 
@@ -99,21 +100,23 @@ def peaks(model, dtype):
 
 
 def main():
-    has_units = torch.cuda.is_available() or cpu.has_units(torch.bfloat16)
     parts = ["ragged", "16x128", "sharded", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=parts, choices=parts)
-    parser.add_argument("--models", nargs="+", default=["distilgpt2", "qwen2"], choices=common.MODELS)
-    parser.add_argument("--dtype", default="bf16" if has_units else "fp32", choices=["bf16", "fp32"])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--without", nargs="+", default=[], metavar="TRAINER")
+    parser.add_argument("--models", nargs="+", default=["distilgpt2"], choices=common.MODELS)
+    parser.add_argument("--dtype", default="bf16", choices=["bf16", "fp32"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--without", nargs="*", default=[] if torch.cuda.is_available() else GPU_PEERS, metavar="TRAINER"
+    )
     options = parser.parse_args()
     cases = [(1, plan, 0) for plan in WORKLOADS if plan in options.parts]
-    cases += [(2, "ragged", zero) for zero in (2, 3) if "sharded" in options.parts]
+    if "sharded" in options.parts:
+        cases.append((2, "ragged", 3))
     rows, header = [], ["model", "workload", "ranks", "zero", "trainer", "ms", "of fmpt's time"]
     for (ranks, plan, zero), model in itertools.product(cases, options.models):
         rows += fmpt.launch(measure, ranks, (model, plan, zero, options))
-        common.publish("finetune", rows, header, rows)  # each time, since the whole takes half an hour
+        common.publish("finetune", rows, header, rows)  # each time, since the whole takes minutes
     if "memory" in options.parts:
         os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or the worker's freed memory would stay resident
         rows = fmpt.launch(peaks, 1, (options.models[-1], options.dtype))

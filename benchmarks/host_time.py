@@ -94,8 +94,10 @@ def measure(zero, messages, precisions, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--zero", type=int, nargs="+", default=[0, 3])
-    parser.add_argument("--precision", nargs="+", default=list(DTYPES), choices=DTYPES)
-    parser.add_argument("--rounds", type=int, default=2 if common.SMALL else 25)
+    parser.add_argument(
+        "--precision", nargs="+", default=list(DTYPES) if torch.cuda.is_available() else ["fp32"], choices=DTYPES
+    )
+    parser.add_argument("--rounds", type=int, default=2 if common.SMALL else 15)
     options = parser.parse_args()
 
     times = {}

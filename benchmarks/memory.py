@@ -12,6 +12,13 @@ import fmpt
 from benchmarks import common, trainers
 from fmpt.sharding.comm.devices import compute_device
 
+VARIANTS = {"fmpt": {}, "compact=True": {"compact": True}, "donate=False": {"donate": False}}
+PLANS = [  # the model, ZeRO level, remat, microbatches, and the rows and length of each
+    ("gpt2-124m", 0, False, 2, 1, 32),
+    ("gpt2-124m", 3, False, 2, 1, 32),
+    ("llama", 3, False, 1, 32, 128),
+]
+
 
 def peak(make, model, ids, accum=1, on_meta=False, warm_up=None):
     """The most bytes that any rank holds in a step, above what it held before the model was built.
@@ -47,37 +54,35 @@ def planned(model, ranks, ids, **keywords):
 
 
 def levels(model):
-    ranks, ids, rows = dist.get_world_size(), common.tokens(1, 32), []
+    """Give a row of peak bytes per parameter for each ZeRO level, with two microbatches of 32 tokens."""
+    ranks = dist.get_world_size()
+    ids = common.tokens(2, 32)
     with torch.device("meta"):
         count = sum(weight.numel() for weight in common.build(model).parameters())
+
+    def per_parameter(make):
+        return f"{peak(make, model, ids, accum=2) / count:.1f}"
+
+    rows = []
     for zero in range(4 if ranks > 1 else 1):
-        makers = trainers.at_level(ranks, zero) | {"kept": functools.partial(trainers.ours, zero=zero, donate=False)}
-        found = {name: peak(make, model, ids) / count for name, make in makers.items()}
-        design = [18 if ranks > 1 else 16, 6 + 12 / ranks, 2 + 16 / ranks, 18 / ranks][zero]
-        own = [design, found.pop("fmpt"), found.pop("kept")]
-        rows.append(
-            [
-                model,
-                str(ranks),
-                str(zero),
-                *(f"{n:.1f}" for n in own),
-                ", ".join(f"{k} {n:.1f}" for k, n in found.items()),
-            ]
-        )
+        peers = trainers.at_level(ranks, zero)
+        ours = peers.pop("fmpt")
+        state = [18, 6 + 12 / ranks, 2 + 16 / ranks, 18 / ranks][zero]
+        own = [per_parameter(functools.partial(ours, **keywords)) for keywords in VARIANTS.values()]
+        theirs = ", ".join(f"{name} {per_parameter(make)}" for name, make in peers.items())
+        rows.append([str(ranks), str(zero), f"{state:.0f}", *own, theirs])
     return rows
 
 
 def plans():
-    ranks, rows = dist.get_world_size(), []
-    cases = [("gpt2-124m", zero, (2, 32), False) for zero in range(4)]
-    cases += [("gpt2-124m", 2, (2, 512), False), ("gpt2-124m", 3, (2, 512), True), ("llama", 3, (32, 128), False)]
-    for model, zero, (count, length), remat in cases:
-        ids, keywords = common.tokens(count, length), {"zero": zero, "remat": remat}
-        accum = 2 if length == 32 else 1
-        measured = peak(functools.partial(trainers.ours, **keywords), model, ids, accum)
-        guess = planned(model, ranks, ids[: count // accum], **keywords)
-        sizes = [f"{guess / 2**20:.0f}", f"{measured / 2**20:.0f}", f"{guess / measured - 1:+.0%}"]
-        rows.append([model, str(zero), str(remat), f"{accum} x {count // accum}x{length}", *sizes])
+    """Give a row for each of `PLANS`, with the peak that `fmpt.plan` predicts and the measured one."""
+    rows = []
+    for model, zero, remat, accum, count, length in PLANS:
+        ids = common.tokens(accum * count, length)
+        measured = peak(functools.partial(trainers.ours, zero=zero, remat=remat), model, ids, accum)
+        guess = planned(model, dist.get_world_size(), ids[:count], zero=zero, remat=remat)
+        sizes = [f"{guess / 2**20:.0f}", f"{measured / 2**20:.0f}", f"{guess / measured - 1:+.1%}"]
+        rows.append([model, str(zero), str(remat), f"{accum} x {count}x{length}", *sizes])
     return rows
 
 
@@ -96,17 +101,17 @@ def drift():
 def main():
     parts = ["levels", "plan", "large", "drift"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=parts, choices=parts)
-    parser.add_argument("--models", nargs="+", default=["gpt2-deep"], choices=common.MODELS)
-    parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2, 4])
+    parser.add_argument("--parts", nargs="+", default=["levels", "plan"], choices=parts)
+    parser.add_argument("--model", default="gpt2-88m", choices=common.MODELS)
+    parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
     options = parser.parse_args()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or the workers' freed memory would stay resident
 
     if "levels" in options.parts:
-        rows = [
-            row for model in options.models for ranks in options.ranks for row in fmpt.launch(levels, ranks, (model,))
-        ]
-        common.publish("memory", rows, ["model", "ranks", "zero", "state alone", "fmpt", "not donating", "peers"], rows)
+        rows = []
+        for ranks in options.ranks:
+            rows += fmpt.launch(levels, ranks, (options.model,))
+            common.publish("memory", rows, ["ranks", "zero", "state alone", *VARIANTS, "peers"], rows)
     if "plan" in options.parts:
         rows = fmpt.launch(plans, 2)
         common.publish(

@@ -25,7 +25,7 @@ def few_tokens(generator, accum=1):
     return [finetune.full(4, 32, generator)[0] for _ in range(accum)]
 
 
-WORKLOADS = {"4x32": few_tokens, "4 x 4x32": lambda generator: few_tokens(generator, 4), "ragged": finetune.ragged}
+WORKLOADS = {"4x32": few_tokens, "4 x 4x32": lambda generator: few_tokens(generator, 4)}
 
 
 class Module(L.LightningModule):
@@ -102,12 +102,13 @@ def train(front_end, model, plan, how, count, clock):
         front_end(common.build(model), steps, how, clock)
 
 
-SMALL_GPT2 = "gpt2-fused-gelu"
+MODEL = "gpt2-fused-gelu"
 CASES = [  # the model, workload, ranks, fmpt's keywords, the front end's own way, a run's turns, and a turn's steps
-    *[(each, SMALL_GPT2, "4x32", 1, {}, "stock", 12, 4) for each in (lightning, hugging_face)],
-    *[(each, SMALL_GPT2, "4 x 4x32", 2, {}, "DDP", 8, 2) for each in (lightning, hugging_face)],
-    (lightning, SMALL_GPT2, "4x32", 2, {"zero": 3}, "FSDP2", 8, 3),
-    (hugging_face, "distilgpt2", "ragged", 1, {"fuse": True, "unpad": True}, "stock", 3, 2),
+    (lightning, MODEL, "4x32", 1, {}, "stock", 12, 3),
+    (hugging_face, MODEL, "4x32", 1, {}, "stock", 12, 3),
+    (lightning, MODEL, "4 x 4x32", 2, {}, "DDP", 8, 2),
+    (hugging_face, MODEL, "4 x 4x32", 2, {}, "DDP", 8, 2),
+    (lightning, MODEL, "4x32", 2, {"zero": 3}, "FSDP2", 12, 2),
 ]
 
 
@@ -127,7 +128,7 @@ def measure(front_end, model, plan, ranks, keywords, peer, count, steps_a_turn, 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=4)
+    parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)))
     options = parser.parse_args()
     rows = [measure(*CASES[at], options.runs) for at in options.cases]

@@ -1,5 +1,6 @@
 """What a step costs besides arithmetic: on a 3-layer MLP, and as weights multiply: python -m benchmarks.overhead"""
 
+import argparse
 import functools
 import time
 
@@ -56,8 +57,8 @@ def growth():
     return starts, common.interleaved(runs, 7, 1)
 
 
-def main():
-    times = {width: mlp(width) for width in (32, 256)}
+def publish_mlp():
+    times = {32: mlp(32)}
     spread = functools.partial(common.spread, unit=1e-6)
     rows = [
         [
@@ -70,14 +71,28 @@ def main():
     common.publish(
         "mlp", times, ["width", "fmpt, us", "plain loop", "with fused AdamW", "over plain", "over fused"], rows
     )
+
+
+def publish_precisions():
     times = precisions()
     rows = [[name, common.spread(each), f"{common.ratio(times, name, 'fp32'):.2f}"] for name, each in times.items()]
     common.publish("precisions", times, ["precision", "ms", "of fp32's time"], rows)
+
+
+def publish_growth():
     starts, steps = fmpt.launch(growth, 1 if torch.cuda.device_count() == 1 else 2)
     rows = [[str(n), f"{1e3 * starts[n] / n:.2f}", f"{1e3 * steps[n]['median'] / n:.3f}"] for n in (200, 2000)]
     common.publish(
         "growth", [starts, steps], ["weights", "start-up and first step, ms a weight", "step, ms a weight"], rows
     )
+
+
+def main():
+    parts = {"mlp": publish_mlp, "precisions": publish_precisions, "growth": publish_growth}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", default=["mlp"], choices=parts)
+    for name in parser.parse_args().parts:
+        parts[name]()
 
 
 if __name__ == "__main__":

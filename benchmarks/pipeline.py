@@ -83,15 +83,12 @@ def peak(make, rows, length):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=["speed", "memory"], choices=["speed", "memory"])
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--parts", nargs="+", default=["speed"], choices=["speed", "memory"])
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     if "speed" in options.parts:
         model = functools.partial(common.build, "llama")
-        rows = [
-            [f"{MICROBATCHES} x {count}x{length}", *fmpt.launch(speed, 2, (model, count, length, options.rounds))]
-            for count, length in [(1, 32), (2, 128)]
-        ]
+        rows = [[f"{MICROBATCHES} x 1x32", *fmpt.launch(speed, 2, (model, 1, 32, options.rounds))]]
         common.publish("pipeline", rows, ["microbatches", "fmpt, ms", "Schedule1F1B, ms", "ratio"], rows)
     if "memory" in options.parts:
         os.environ["MALLOC_MMAP_THRESHOLD_"], rows = "65536", []

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import itertools
 
 import torch
 import torch.distributed as dist
@@ -10,12 +9,21 @@ import torch.distributed as dist
 import fmpt
 from benchmarks import common, trainers
 
+CASES = [  # the ranks, the rows x length of one rank's batch, and the ZeRO level
+    (1, "4x32", 0),
+    (2, "4x32", 0),
+    (2, "4x32", 1),
+    (2, "4x32", 2),
+    (2, "4x32", 3),
+    (1, "8x128", 0),
+    (2, "8x128", 3),
+]
+
 
 def measure(model, shape, accum, zero, dtype, rounds):
     ranks, rows, length = dist.get_world_size(), *map(int, shape.split("x"))
     makers = trainers.at_level(ranks, zero)
-    makers |= {"fmpt, not donating": functools.partial(trainers.ours, zero=zero, donate=False)} if accum == 1 else {}
-    makers |= {"floor": trainers.floor}
+    makers["floor"] = trainers.floor
     runs = {
         name: make(common.build(model), accum, "bf16" if dtype == "bf16" else None) for name, make in makers.items()
     }
@@ -23,81 +31,64 @@ def measure(model, shape, accum, zero, dtype, rounds):
     ids = common.tokens(rows, length)
 
     common.check_losses({name: train for name, train in runs.items() if name != "floor"}, ids)
-    repeats = 1 if rows * length > 1024 else 2
-    seconds = common.interleaved({name: functools.partial(train, ids) for name, train in runs.items()}, rounds, repeats)
+    seconds = common.interleaved({name: functools.partial(train, ids) for name, train in runs.items()}, rounds, 1)
     case = {"model": model, "ranks": ranks, "tokens": shape, "accum": accum, "zero": zero, "dtype": dtype}
-    peer = min(
-        (name for name in seconds if not name.startswith(("fmpt", "floor"))), key=lambda name: seconds[name]["median"]
-    )
+    peers = [name for name in seconds if name not in ("fmpt", "floor")]
+    peer = min(peers, key=lambda name: seconds[name]["median"])
     return case | {"seconds": seconds, "peer": peer, "ratio": common.ratio(seconds, peer, "fmpt")}
 
 
-def plot(results, name):
+def measure_each(cases, options):
+    return [measure(options.model, shape, options.accum, zero, options.dtype, options.rounds) for shape, zero in cases]
+
+
+def row(result):
+    seconds = result["seconds"]
+    peers = [name for name in seconds if name not in ("fmpt", "floor")]
+    ratios = ", ".join(f"{name} {common.ratio(seconds, name, 'fmpt'):.2f}x" for name in peers)
+    case = [str(result[key]) for key in ("ranks", "tokens", "zero")]
+    return [*case, common.spread(seconds["fmpt"]), f"{common.ratio(seconds, 'floor', 'fmpt'):.2f}x", ratios]
+
+
+def plot(results):
+    """Draw a bar for each case: fmpt's speed over that of the fastest peer."""
     from matplotlib import pyplot
 
-    shown = [r for r in results if (r["model"], r["accum"]) == (results[0]["model"], results[0]["accum"])]
-    shapes = list(dict.fromkeys(r["tokens"] for r in shown))
-    figure, axes = pyplot.subplots(
-        1, len(shapes), figsize=(5 * len(shapes), 3.2), sharex=True, squeeze=False, layout="constrained"
-    )
-    for panel, shape in zip(axes[0], shapes, strict=True):
-        cases = [r for r in shown if r["tokens"] == shape][::-1]
-        labels = [f"{r['ranks']} rank{'s' * (r['ranks'] > 1)}, zero {r['zero']}\nvs {r['peer']}" for r in cases]
-        panel.bar_label(panel.barh(labels, [r["ratio"] for r in cases], height=0.6), fmt="%.2fx", padding=3)
-        panel.axvline(1, color="black", linewidth=0.8)
-        panel.set(title=f"{cases[0]['model']}, {shape} tokens a rank", xlabel="speed of fmpt over the fastest peer")
-        panel.margins(x=0.15)
-        panel.tick_params(axis="y", labelsize=8)
-    figure.savefig(common.RESULTS / f"{name}.png", dpi=110)
+    labels = []
+    for result in results:
+        ranks = "1 rank" if result["ranks"] == 1 else f"{result['ranks']} ranks"
+        labels.append(f"{ranks}, {result['tokens']} tokens, zero={result['zero']}\nvs {result['peer']}")
+    figure, axes = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
+    bars = axes.barh(labels, [result["ratio"] for result in results], height=0.6)
+    axes.bar_label(bars, fmt="%.2fx", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xlabel="speed of fmpt over the fastest peer")
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.tick_params(axis="y", labelsize=8)
+    figure.savefig(common.RESULTS / "speed.png", dpi=110)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=["gpt2", "llama"], choices=common.MODELS)
-    parser.add_argument("--tokens", nargs="+", default=["4x32", "16x128"], help="rows x length of one rank's batch")
-    parser.add_argument("--accum", nargs="+", type=int, default=[1, 4])
-    parser.add_argument("--ranks", nargs="+", type=int, default=[1] if torch.cuda.device_count() == 1 else [1, 2])
-    parser.add_argument("--zero", nargs="+", type=int, default=[0, 1, 2, 3])
+    parser.add_argument("--model", default="llama", choices=common.MODELS)
+    parser.add_argument("--tokens", nargs="+", default=["4x32", "8x128"], choices=["4x32", "8x128"])
+    parser.add_argument("--accum", type=int, default=1)
+    parser.add_argument(
+        "--ranks", nargs="+", type=int, choices=[1, 2], default=[1] if torch.cuda.device_count() == 1 else [1, 2]
+    )
     parser.add_argument("--dtype", default="bf16", choices=["bf16", "fp32"])
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--name", default="speed", help="of the files that are written")
     options = parser.parse_args()
 
     results = []
     for ranks in options.ranks:
-        cases = list(
-            itertools.product(options.models, options.tokens, options.accum, options.zero if ranks > 1 else [0])
-        )
-        results += fmpt.launch(
-            lambda cases: [measure(*case, options.dtype, options.rounds) for case in cases], ranks, (cases,)
-        )
-    header = [
-        "model",
-        "ranks",
-        "tokens",
-        "accum",
-        "zero",
-        "fmpt, ms",
-        "fastest peer, ms",
-        "ratio",
-        "not donating",
-        "others, ms",
-    ]
-    rows = [
-        [
-            *(str(r[key]) for key in header[:5]),
-            common.spread(r["seconds"]["fmpt"]),
-            f"{r['peer']} {common.spread(r['seconds'][r['peer']])}",
-            f"{r['ratio']:.2f}x",
-            f"{common.ratio(r['seconds'], 'fmpt, not donating', 'fmpt') - 1:+.0%}" if r["accum"] == 1 else "",
-            ", ".join(
-                f"{n} {1e3 * s['median']:.1f}" for n, s in r["seconds"].items() if n != r["peer"] and "fmpt" not in n
-            ),
-        ]
-        for r in results
-    ]
-    common.publish(options.name, results, header, rows)
-    plot(results, options.name)
+        cases = [(shape, zero) for count, shape, zero in CASES if count == ranks and shape in options.tokens]
+        results += fmpt.launch(measure_each, ranks, (cases, options))
+    results.sort(key=lambda result: result["tokens"])
+    header = ["ranks", "tokens", "zero", "fmpt, ms", "floor", "peers"]
+    common.publish("speed", results, header, [row(result) for result in results])
+    plot(results)
 
 
 if __name__ == "__main__":

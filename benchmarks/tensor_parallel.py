@@ -48,20 +48,11 @@ def measure():
         "torch": torchs(common.build("llama")),
     }
     common.share_fmpts_scheduling()
-    rows = []
-    for shape in [(4, 32), (16, 128)]:
-        ids = common.tokens(*shape)
-        dist.broadcast(ids, 0)
-        common.check_losses(runs, ids)
-        seconds = common.interleaved({name: functools.partial(train, ids) for name, train in runs.items()}, 9, 1)
-        rows.append(
-            [
-                "{}x{}".format(*shape),
-                *map(common.spread, seconds.values()),
-                f"{common.ratio(seconds, 'torch', 'fmpt'):.2f}x",
-            ]
-        )
-    return rows
+    ids = common.tokens(4, 32)
+    dist.broadcast(ids, 0)
+    common.check_losses(runs, ids)
+    seconds = common.interleaved({name: functools.partial(train, ids) for name, train in runs.items()}, 11, 1)
+    return [["4x32", *map(common.spread, seconds.values()), f"{common.ratio(seconds, 'torch', 'fmpt'):.2f}x"]]
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def main():
         torch._foreach_copy_(casts, masters)
 
     others = tuple(zeros(SIZE, torch.float32, device) for _ in range(3))
-    spare = others[0]
+    scratch = others[0]
     runs = {  # with the bytes that each moves for a parameter
         "torch: unscale, norm, clip, fused AdamW, cast": (theirs, 54),
         "fmpt: norm, fused update": (ours, 34),
@@ -67,8 +67,8 @@ def main():
         "update kernel, not donating": (functools.partial(fused.update, shard._replace(new=others), rule, table), 30),
         "update kernel, compact": (functools.partial(fused.update, compact, rule, table), 14.25),
         "norm kernel": (functools.partial(fused.squares, [grad]), 4),
-        "add kernel": (functools.partial(fused.add, spare, [params], False), 10),
-        "a plain copy": (functools.partial(spare.copy_, master), 8),
+        "add kernel": (functools.partial(fused.add, scratch, [params], False), 10),
+        "a plain copy": (functools.partial(scratch.copy_, master), 8),
     }
     seconds = common.interleaved({name: run for name, (run, _) in runs.items()}, *((2, 1) if common.SMALL else (15, 3)))
     speeds = {name: nbytes * SIZE / seconds[name]["median"] / 1e9 for name, (_, nbytes) in runs.items()}

@@ -1,4 +1,4 @@
-"""Where a step's time goes, from the profiler's ranges, beside the floor: python -m benchmarks.stages"""
+"""Where a step's time goes, from the profiler's ranges, beside the floor: python -m benchmarks.breakdown"""
 
 import statistics
 from collections import Counter
@@ -10,13 +10,16 @@ from torch.profiler import profile, record_function
 import fmpt
 from benchmarks import common, trainers
 
-STAGES = ["agree", "forward", "backward", "reduce", "norm", "update"]
+PARTS = ["agree", "forward", "backward", "reduce", "norm", "update"]
 ROUNDS = 21
 
 
 def measure(zero):
     ids = common.tokens(4, 32)
-    runs = {"step": trainers.ours(common.build("gpt2"), 1, zero=zero), "floor": trainers.floor(common.build("gpt2"), 1)}
+    runs = {
+        "step": trainers.ours(common.build("llama"), 1, zero=zero),
+        "floor": trainers.floor(common.build("llama"), 1),
+    }
     rounds = []
     for _ in range(ROUNDS):
         spent = Counter()
@@ -28,7 +31,7 @@ def measure(zero):
             for event in found.events():
                 spent[event.name] += event.time_range.elapsed_us() / 1e3
         rounds.append(spent)
-    times = [statistics.median(spent[f"fmpt.{name}"] for spent in rounds) for name in [*STAGES, *runs]]
+    times = [statistics.median(spent[f"fmpt.{name}"] for spent in rounds) for name in [*PARTS, *runs]]
     return [str(dist.get_world_size()), str(zero), *(f"{ms:.1f}" for ms in times)]
 
 
@@ -36,7 +39,7 @@ def main():
     rows = fmpt.launch(lambda: [measure(0)], 1)
     if torch.cuda.device_count() != 1:
         rows += fmpt.launch(lambda: [measure(zero) for zero in range(4)], 2)
-    common.publish("stages", rows, ["ranks", "zero", *STAGES, "whole step", "floor"], rows)
+    common.publish("breakdown", rows, ["ranks", "zero", *PARTS, "whole step", "floor"], rows)
 
 
 if __name__ == "__main__":
