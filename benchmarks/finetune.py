@@ -14,7 +14,7 @@ from benchmarks import common, front_ends, memory, trainers
 
 ROWS, MICROBATCHES = 16, 4
 WARM_UP = 3  # steps, over which the losses are compared
-# Left out on a CPU unless asked for: they take many minutes there, and `trainers.products` does not reach their products.
+# Left out on a CPU unless asked for: they take many minutes there, and `trainers.products` may not reach them.
 GPU_PEERS = ["compiled loop", "Trainer", "TRL", "TRL, not recomputing"]
 OURS = functools.partial(trainers.ours, fuse=True, unpad=True, weight=fmpt.count_tokens)
 
