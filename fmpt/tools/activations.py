@@ -40,16 +40,20 @@ class Part(NamedTuple):
 
 
 class Pass(NamedTuple):
+    """The memory and arithmetic of one microbatch's forward and backward."""
+
     peak: int = 0  # bytes of activations, and of gradients that autograd has not yet handed over
     flops: float = 0
     blocks: Mapping[str, Mark] = {}  # as each is entered
     end: Mark = Mark()  # of forward
 
     def in_stages(self, staged: Mapping[str, int]) -> list[Part]:
-        """Backward is taken to divide as forward does."""
-        stages = range(1, max(staged.values(), default=0) + 1)
-        later = ((mark for name, mark in self.blocks.items() if staged[name] >= stage) for stage in stages)
-        marks = [Mark(), *(next(each, self.end) for each in later), self.end]
+        """Divide the pass among the stages. Backward is taken to divide as forward does."""
+        marks = [Mark()]
+        for stage in range(1, max(staged.values(), default=0) + 1):
+            later = [mark for name, mark in self.blocks.items() if staged[name] >= stage]
+            marks.append(later[0] if later else self.end)
+        marks.append(self.end)
         times = self.flops / (self.end.flops or 1)
         return [
             Part(last.kept - first.kept, (last.flops - first.flops) * times, first.carried + last.carried)
@@ -67,11 +71,10 @@ class _Meter(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = op(*args, **(kwargs or {}))
         for tensor in optree.tree_leaves(result):
-            if (
-                isinstance(tensor, Tensor)
-                and not tensor.is_sparse
-                and id(storage := tensor.untyped_storage()) not in self.sizes
-            ):
+            if not isinstance(tensor, Tensor) or tensor.is_sparse:
+                continue
+            storage = tensor.untyped_storage()
+            if id(storage) not in self.sizes:
                 self.sizes[id(storage)] = storage.nbytes()
                 self.now += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage))
@@ -81,6 +84,7 @@ class _Meter(TorchDispatchMode):
         return result
 
     def block(self, block: Block, args: tuple, kwargs: dict) -> Any:
+        """Run a block, and mark how far forward had come when it was first entered."""
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         carried = [tensor for tensor in tensors if tensor.requires_grad] or tensors[:1]
         self.blocks.setdefault(block.name, Mark(self.now, self.flops, sum(tensor.nbytes for tensor in carried)))
@@ -91,6 +95,7 @@ class _Meter(TorchDispatchMode):
 
 
 def trace(recipe: Recipe, template: Template, layout: Layout, microbatch: Any) -> Pass:
+    """Run one microbatch forward and backward on fake tensors, and measure it."""
     device = layout.device
 
     def fake(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -99,7 +104,8 @@ def trace(recipe: Recipe, template: Template, layout: Layout, microbatch: Any) -
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         blanks = {id(blank): fake(blank) for blank in template.index.buffers.values()}
         for weight in layout.weights:
-            bucket, blank = layout.buckets[weight.bucket], template.index.weights[weight.name]
+            bucket = layout.buckets[weight.bucket]
+            blank = template.index.weights[weight.name]
             blanks[id(blank)] = nn.Parameter(fake(blank, bucket.dtype), bucket.trainable)
             if bucket.trainable:
                 blanks[id(blank)].register_post_accumulate_grad_hook(_drop_grad)
@@ -135,9 +141,16 @@ def _drop_grad(weight: Tensor) -> None:
 
 
 def any_loss(model: Callable[..., Any], batch: Any) -> Tensor:
-    """The model's own loss if it gives one, or else the mean of its first output."""
-    output = (
-        model(**batch) if hasattr(batch, "keys") else model(*batch) if isinstance(batch, tuple | list) else model(batch)
-    )
+    """Give the model's own loss if it has one, or else the mean of its first output."""
+    if hasattr(batch, "keys"):
+        output = model(**batch)
+    elif isinstance(batch, tuple | list):
+        output = model(*batch)
+    else:
+        output = model(batch)
     loss = getattr(output, "loss", None)
-    return loss if loss is not None else (output if isinstance(output, Tensor) else output[0]).float().mean()
+    if loss is not None:
+        return loss
+    if not isinstance(output, Tensor):
+        output = output[0]
+    return output.float().mean()

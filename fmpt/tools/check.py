@@ -57,6 +57,8 @@ Gradient = dict[str, Tensor]
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Check(Report):
+    """What `fmpt.check` found: how far the step's gradient is from the plain one, and why."""
+
     ok: bool
     error: float  # as a share of the gradient's norm
     tolerance: float
@@ -79,60 +81,93 @@ def _check(step: Step, model: Any, batch: Any, args: tuple) -> Check:
         index = _plain_copy(model, device)
         _round_quantized(step, index)
         plain = _Plain(step, index, [_plain_argument(arg, device) for arg in args])
-        want = plain.gradient(_joined(batch) if isinstance(batch, batches.Microbatches) else batch)
-        pieces = _pieces(step, batch)
-        cause, split_error = plain.why_cutting_matters(pieces, want) if len(pieces) > 1 else ("none", 0.0)
-        regroup_hooks = hooks_of(recipe_of(step).transforms, "regroup")
-        if cause == "none" and regroup_hooks:
-            cause, split_error = plain.why_cutting_matters(_pieces(step, batch, index), want)
-            if cause != "none":  # the built-in hook only cuts padding, and a user's may do anything
-                cause = "padding" if all(map(_is_built_in, regroup_hooks)) else "step"
-    got, dtype, factor = _applied(step, index.model, batch, args, _norm(want))
-    plain_norm, want = _norm(want), {name: grad * factor for name, grad in want.items()}
-    errors = {name: float((got[name] - grad).norm()) for name, grad in want.items()} if got else {}
-    error, tolerance = _distance(got, want) if got else float("nan"), TOLERANCES[dtype]
+        whole_batch = _joined(batch) if isinstance(batch, batches.Microbatches) else batch
+        want = plain.gradient(whole_batch)
+        cause, split_error = _effect_of_cutting(step, plain, batch, want)
+    plain_norm = _norm(want)
+    got, dtype, factor = _applied(step, index.model, batch, args, plain_norm)
+    want = {name: grad * factor for name, grad in want.items()}
+    tolerance = TOLERANCES[dtype]
     if not got:
-        cause = "skipped"
-    elif cause != "none" or not error < tolerance:
+        return _report(step, "skipped", float("nan"), tolerance, split_error, rows=[])
+    error = _distance(got, want)
+    if cause != "none" or not error < tolerance:
         # In fp32 nothing hides in rounding. It also clears a loss that joins the ranks' rows with fmpt.gather.
-        again = got
+        in_fp32 = got
         if dtype != torch.float32:
-            again = _applied(variant(step, [in_precision(torch.float32)]), index.model, batch, args, plain_norm)[0]
-        if again and _distance(again, want) < TOLERANCES[torch.float32]:
-            cause, split_error = "none" if error < tolerance else "precision", 0
+            in_fp32, _, _ = _applied(variant(step, [in_precision(torch.float32)]), index.model, batch, args, plain_norm)
+        if in_fp32 and _distance(in_fp32, want) < TOLERANCES[torch.float32]:
+            cause = "none" if error < tolerance else "precision"
+            split_error = 0
         elif cause == "none":
             cause = "step"
-    worst = sorted(errors, key=errors.__getitem__, reverse=True)[:5]
-    rows = [(name, f"{errors[name] / _norm(want):.1e}", f"{_distance(got, {name: want[name]}):.1e}") for name in worst]
+    return _report(step, cause, error, tolerance, split_error, _worst_weights(got, want))
+
+
+def _effect_of_cutting(step: Step, plain: "_Plain", batch: Any, want: Gradient) -> tuple[str, float]:
+    """Give the cause and the size of the error that the step's microbatches make even in plain PyTorch."""
+    cause = "none"
+    error = 0.0
+    pieces = _pieces(step, batch)
+    if len(pieces) > 1:
+        cause, error = plain.why_cutting_matters(pieces, want)
+    regroup_hooks = hooks_of(recipe_of(step).transforms, "regroup")
+    if cause != "none" or not regroup_hooks:
+        return cause, error
+    cause, error = plain.why_cutting_matters(_pieces(step, batch, plain.index), want)
+    if cause == "none":
+        return cause, error
+    if all(map(_is_built_in, regroup_hooks)):  # the built-in hook only cuts padding, and a user's may do anything
+        return "padding", error
+    return "step", error
+
+
+def _worst_weights(got: Gradient, want: Gradient) -> list[tuple[str, str, str]]:
+    errors = {name: float((got[name] - grad).norm()) for name, grad in want.items()}
+    rows = []
+    for name in sorted(errors, key=errors.__getitem__, reverse=True)[:5]:
+        of_the_whole = errors[name] / _norm(want)
+        of_its_own = _distance(got, {name: want[name]})
+        rows.append((name, f"{of_the_whole:.1e}", f"{of_its_own:.1e}"))
+    return rows
+
+
+def _report(step: Step, cause: str, error: float, tolerance: float, split_error: float, rows: list) -> Check:
     verdict = "holds" if cause == "none" else "FAILS"
     title = f"The law {verdict}: the gradient is off by {error:.1e} of its norm (tolerance {tolerance:g})."
     notes = [_CAUSES[cause]]
-    notes += [f"Cutting the batch alone changes the fp32 gradient by {split_error:.1e}."] if split_error >= 1e-4 else []
+    if split_error >= 1e-4:
+        notes.append(f"Cutting the batch alone changes the fp32 gradient by {split_error:.1e}.")
     notes += notes_of(recipe_of(step).transforms)
     header = ("worst weights", "of the whole norm", "of their own")
     return Check(title, header, rows, notes, ok=cause == "none", error=error, tolerance=tolerance, cause=cause)
 
 
 def _plain_argument(arg: Any, device: torch.device) -> Any:
-    return _plain_copy(arg, device).model if isinstance(arg, State) else on_device(arg, device)
+    if isinstance(arg, State):
+        return _plain_copy(arg, device).model
+    return on_device(arg, device)
 
 
 def _plain_copy(model: Any, device: torch.device) -> ModelIndex:
     """The model in fp32, with all randomness off but BatchNorm as it was. A state gives its model, frozen."""
-    model = model if isinstance(model, State) else as_ordinary(model)
-    template = template_of(model) if isinstance(model, State) else Template.of(model)
     if isinstance(model, State):
+        template = template_of(model)
         source = FullTensors(conformed(model), torch.float32).read(template.index.tensors)
     else:
+        model = as_ordinary(model)
+        template = Template.of(model)
         source = ModelIndex(model).tensors
     if any(values.is_meta for values in source.values()):
         raise ConfigError("fmpt.check needs real weights for the plain result. Build a small version of the model.")
     real = {}
     for name, blank in template.index.tensors.items():
-        if name in source:
-            values = source[name].detach().to(device, blank.dtype, copy=True)
-            trainable = blank.requires_grad and not isinstance(model, State)
-            real[id(blank)] = nn.Parameter(values, trainable) if isinstance(blank, nn.Parameter) else values
+        if name not in source:
+            continue
+        values = source[name].detach().to(device, blank.dtype, copy=True)
+        if isinstance(blank, nn.Parameter):
+            values = nn.Parameter(values, blank.requires_grad and not isinstance(model, State))
+        real[id(blank)] = values
     index, _ = copy_model(template.index, real, device)
     for module in index.modules.values():
         if isinstance(module, nn.RNNBase):
@@ -143,7 +178,7 @@ def _plain_copy(model: Any, device: torch.device) -> ModelIndex:
 
 
 def _round_quantized(step: Step, index: ModelIndex) -> None:
-    """The law is about the model that a step computes with."""
+    """Round the weights that the step quantizes, since the law is about the model that a step computes with."""
     for bucket in recipe_of(step).layout(Template.of_blanks(index.model), groups={}).buckets:
         if bucket.codec is None:
             continue
@@ -164,8 +199,11 @@ def _pieces(step: Step, batch: Any, regrouped_for: ModelIndex | None = None) -> 
             own = [batches.cut(item, step.data_ranks, [rank])[0] for item in batch]
         else:
             own = recipe.split(batches.cut(batch, step.data_ranks, [rank])[0])
-        cut += recipe.regroup(regrouped_for, own) if regrouped_for else own
-    return [(piece, weight) for piece, weight in zip(cut, batches.weigh(recipe.weight, cut), strict=True) if weight]
+        if regrouped_for:
+            own = recipe.regroup(regrouped_for, own)
+        cut += own
+    weights = batches.weigh(recipe.weight, cut)
+    return [(piece, weight) for piece, weight in zip(cut, weights, strict=True) if weight]
 
 
 def _joined(pieces: batches.Microbatches) -> Any:
@@ -174,7 +212,9 @@ def _joined(pieces: batches.Microbatches) -> Any:
     def join_rows(path: str, leaf: Any) -> Any:
         if isinstance(leaf, Tensor) and leaf.ndim:
             return torch.cat([column[path] for column in columns])
-        return [item for column in columns for item in column[path]] if isinstance(leaf, list | tuple) else leaf
+        if isinstance(leaf, list | tuple):
+            return [item for column in columns for item in column[path]]
+        return leaf
 
     try:
         return batches.map_leaves(join_rows, pieces[0])
@@ -186,34 +226,35 @@ class _Plain:
     """Plain PyTorch: none of the step's machinery but its loss."""
 
     def __init__(self, step: Step, index: ModelIndex, args: list[Any]) -> None:
-        self.loss_fn, self.index, self.args = recipe_of(step).loss_fn, index, args
-        self.weights = {
-            name: w for w, name in {w: n for n, w in reversed(index.weights.items()) if w.requires_grad}.items()
-        }
+        self.loss_fn = recipe_of(step).loss_fn
+        self.index = index
+        self.args = args
+        first_names = {weight: name for name, weight in reversed(index.weights.items())}  # a tied weight has several
+        self.weights = {name: weight for weight, name in first_names.items() if weight.requires_grad}
 
     def gradient(self, batch: Any) -> Gradient:
+        """Give the gradient of the loss of `batch`, on the CPU."""
         device = compute_device()
         with torch.enable_grad(), rng.borrowed(device), criteria_on(device, [self.loss_fn, *self.args]):
-            loss = loss_and_aux(self.loss_fn(self.index.model, batches.for_loss(batch, device), *self.args))[0]
+            loss, _ = loss_and_aux(self.loss_fn(self.index.model, batches.for_loss(batch, device), *self.args))
             if loss.requires_grad:
                 loss.backward()
-        found = {
-            n: torch.zeros_like(w, device="cpu") if w.grad is None else w.grad.to_dense().cpu()
-            for n, w in self.weights.items()
-        }
-        for weight in self.weights.values():
+        found = {}
+        for name, weight in self.weights.items():
+            if weight.grad is None:
+                found[name] = torch.zeros_like(weight, device="cpu")
+            else:
+                found[name] = weight.grad.to_dense().cpu()
             weight.grad = None
         return found
 
     def why_cutting_matters(self, pieces: list[tuple[Any, float]], want: Gradient) -> tuple[str, float]:
-        """Whether the weighted mean of the pieces' gradients is the whole one; and if not, whether another mean is."""
-        total, mean, samples = (
-            sum(weight for _, weight in pieces),
-            {n: torch.zeros_like(g) for n, g in want.items()},
-            [],
-        )
+        """Tell whether the weighted mean of the pieces' gradients is the whole one, or else whether another mean is."""
         if not pieces:
             return "none", 0.0
+        total = sum(weight for _, weight in pieces)
+        mean = {name: torch.zeros_like(grad) for name, grad in want.items()}
+        samples = []
         for piece, weight in pieces:
             gradient = self.gradient(piece)
             samples.append(_sample(gradient))
@@ -221,12 +262,14 @@ class _Plain:
         error = _distance(mean, want)
         if error < TOLERANCES[torch.float32]:
             return "none", error
-        columns, target = torch.stack(samples, 1).nan_to_num(), _sample(want).nan_to_num()
+        columns = torch.stack(samples, 1).nan_to_num()
+        target = _sample(want).nan_to_num()
         shares = torch.linalg.lstsq(columns, target[:, None], driver="gelsd").solution[:, 0]
         if (columns @ shares - target).norm() < 1e-4 * target.norm() and abs(shares.sum() - 1) < 1e-3:
             return "weight", error
-        normed = any(isinstance(module, BatchNorm) and module.training for module in self.index.modules.values())
-        return "batchnorm" if normed else "coupled", error
+        if any(isinstance(module, BatchNorm) and module.training for module in self.index.modules.values()):
+            return "batchnorm", error
+        return "coupled", error
 
 
 def _applied(step: Step, model: Any, batch: Any, args: tuple, norm: float) -> tuple[Gradient, torch.dtype, float]:
@@ -246,7 +289,10 @@ def _applied(step: Step, model: Any, batch: Any, args: tuple, norm: float) -> tu
     if grads.skipped:
         return {}, layout.policy.dtype, 1.0
     momentum = new.opt_state["momentum_buffer"]
-    found = {weight.name: whole.cpu() for bucket in layout.trainable for weight, whole in momentum.full_tensors(bucket)}
+    found = {}
+    for bucket in layout.trainable:
+        for weight, values in momentum.full_tensors(bucket):
+            found[weight.name] = values.cpu()
     built_in = [hook for hook in hooks_of(recipe_of(step).transforms, "adjust") if _is_built_in(hook)]
     adjust = wrap(built_in, lambda state, grads: grads)
     plain = replace(grads, factor=torch.ones_like(grads.factor), norm=torch.full_like(grads.norm, norm))

@@ -32,6 +32,8 @@ Values = dict[str, Tensor]
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Laws(Report):
+    """What `fmpt.check_transform` found: which of the laws are broken."""
+
     ok: bool
     broken: list[str]
 
@@ -43,7 +45,8 @@ def check_transform(*transforms: Transform) -> Laws:
     """
     for transform in transforms:
         require_kind("transforms", transform, Transform, "a fmpt.Transform")
-    trial, world = _Trial(transforms), join().world
+    trial = _Trial(transforms)
+    world = join().world
     laws: dict[str, Callable[[], str | None]] = {
         "the order of transforms does not matter": trial.order,
         "a step is pure": trial.purity,
@@ -53,9 +56,15 @@ def check_transform(*transforms: Transform) -> Laws:
         "layout and accumulation do not matter": trial.layouts,
         "a run survives resharding and a checkpoint": trial.resharding,
     }
-    found = {law: next(filter(None, world.all_gather_object(test())), None) for law, test in laws.items()}
-    broken = [law for law, difference in found.items() if difference]
-    rows = [(law, f"BROKEN: {difference}" if difference else "holds") for law, difference in found.items()]
+    broken = []
+    rows = []
+    for law, test in laws.items():
+        differences = [difference for difference in world.all_gather_object(test()) if difference]
+        if differences:
+            broken.append(law)
+            rows.append((law, f"BROKEN: {differences[0]}"))
+        else:
+            rows.append((law, "holds"))
     title = f"Laws for {', '.join(map(repr, transforms))} on {world.size} rank(s)"
     return Laws(title, (), rows, ok=not broken, broken=broken)
 
@@ -69,9 +78,9 @@ def _values(state: State) -> Values:
     found: Values = {}
     for path, item in contents(state).items():
         if isinstance(item, Flat):
-            found |= {
-                f"{path}/{w.name}": x.cpu().clone() for b in item.layout.trainable for w, x in item.full_tensors(b)
-            }
+            for bucket in item.layout.trainable:
+                for weight, values in item.full_tensors(bucket):
+                    found[f"{path}/{weight.name}"] = values.cpu().clone()
         elif path != "opt_state/count":  # its order is the layout's
             found[path] = item.cpu().clone()
     return found
@@ -79,10 +88,10 @@ def _values(state: State) -> Values:
 
 def _differs(got: Values, want: Values, tolerance: float = 0, but: tuple[str, ...] = ()) -> str | None:
     for path, values in want.items():
-        if (
-            not path.startswith(but)
-            and not (got[path].double() - values.double()).norm() <= tolerance * values.double().norm()
-        ):
+        if path.startswith(but):
+            continue
+        distance = (got[path].double() - values.double()).norm()
+        if not distance <= tolerance * values.double().norm():  # a NaN differs too
             return f"{path} differs"
     return None
 
@@ -101,59 +110,81 @@ class _Trial:
         self.plain = self.result(self.build())
 
     def build(self, *others: Transform, **keywords: Any) -> Step:
+        """Build a step that has the user's transforms."""
         return build_step(_loss, *self.transforms, *others, optimizer=optim.sgd(0.1, momentum=0.9), **keywords)
 
     def run(self, step: Step, state: State | None = None, batches: slice = slice(None)) -> State:
+        """Train on some of the batches, from `state` or from the start."""
         state = state or step.init(self.model, seed=0)
         for batch in self.batches[batches]:
             state, _ = step(state, step.shard(batch))
         return state
 
     def result(self, step: Step) -> Values:
+        """Give all values of the state after a whole run."""
         return _values(self.run(step))
 
     def order(self) -> str | None:
+        """Give the transforms forwards and backwards."""
         clipping = replace(clip(0.1), name="fmpt.clip")  # the user's own may be called "clip"
         backwards = build_step(_loss, clipping, *self.transforms[::-1], optimizer=optim.sgd(0.1, momentum=0.9))
         return _differs(self.result(backwards), self.result(self.build(clipping)))
 
     def purity(self) -> str | None:
+        """Run from a state and from its copy. The state must stay as it was, and the results must be equal."""
         step = self.build(zero=3)
         state = self.run(step)
-        before, first = _values(state), _values(self.run(step, state))
-        return _differs(_values(state), before) or _differs(
-            _values(self.run(step, map_storage(torch.clone, state))), first
-        )
+        before = _values(state)
+        first = _values(self.run(step, state))
+        if difference := _differs(_values(state), before):
+            return difference
+        second = _values(self.run(step, map_storage(torch.clone, state)))
+        return _differs(second, first)
 
     def donation(self) -> str | None:
-        return _differs(*(self.result(self.build(zero=2, donate=donate)) for donate in (True, False)))  # type: ignore[arg-type]
+        """Run with and without donating."""
+        donating = self.result(self.build(zero=2, donate=True))
+        keeping = self.result(self.build(zero=2, donate=False))
+        return _differs(donating, keeping)
 
     def skip(self) -> str | None:
+        """Take a step on a batch of NaNs."""
         step = self.build(zero=3, donate=True)
         state = self.run(step)
-        before, (after, _) = _values(state), step(copy.deepcopy(state), step.shard(self.batches[0] * torch.nan))
+        before = _values(state)
+        after, _ = step(copy.deepcopy(state), step.shard(self.batches[0] * torch.nan))
         return _differs(_values(after), before, but=("scaler", "calls", "rng"))
 
     def scale(self) -> str | None:
-        low, high = (self.result(self.build(amp=amp("bf16", loss_scale=scale))) for scale in (1, 1024))
+        """Run at two loss scales."""
+        low = self.result(self.build(amp=amp("bf16", loss_scale=1)))
+        high = self.result(self.build(amp=amp("bf16", loss_scale=1024)))
         return _differs(high, low, 1e-4, but=("scaler",))
 
     def layouts(self) -> str | None:
-        tp = 2 - join().ranks % 2
+        """Run at each ZeRO level, and with tensor parallelism."""
+        tp = 1 if join().ranks % 2 else 2
         settings: list[dict[str, Any]] = [
             {"zero": 1, "accum": 3},
             {"zero": 2, "offload": True},
             {"zero": 3, "remat": True},
             {"tp": tp},
         ]
-        found = [(each, _differs(self.result(self.build(**each)), self.plain, 1e-4)) for each in settings]
-        return next((f"{difference} with {each}" for each, difference in found if difference), None)
+        for keywords in settings:
+            if difference := _differs(self.result(self.build(**keywords)), self.plain, 1e-4):
+                return f"{difference} with {keywords}"
+        return None
 
     def resharding(self) -> str | None:
-        first, second, third = (self.build(zero=zero) for zero in (3, 0, 2))
-        state = self.run(second, second.init(self.run(first, batches=slice(2))), slice(2, 3))
+        """Change the ZeRO level twice in a run, the second time through a checkpoint."""
+        first = self.build(zero=3)
+        second = self.build(zero=0)
+        third = self.build(zero=2)
+        state = self.run(first, batches=slice(2))
+        state = self.run(second, second.init(state), slice(2, 3))
         world = layout_of(state).mesh.world
-        folder = world.all_gather_object(tempfile.mkdtemp() if world.rank == 0 else None)[0]
+        own_folder = tempfile.mkdtemp() if world.rank == 0 else None
+        folder = world.all_gather_object(own_folder)[0]
         try:
             state = load(save(state, folder), like=third.init(self.model))
         finally:

@@ -3,7 +3,6 @@
 docs/scale.md has the model of the traffic in words.
 """
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -23,18 +22,28 @@ class Slots:
 
     def __init__(self, by_weight: slots.SlotsByWeight) -> None:
         self.by_weight = by_weight
-        whole = (slot for own in slots.unsharded_slots(by_weight).values() for slot in own.values())
-        self.on_every_rank = sum(math.prod(slot.shape or ()) * slot.dtype.itemsize for slot in whole)
+        self.on_every_rank = 0  # bytes
+        for own in slots.unsharded_slots(by_weight).values():
+            for slot in own.values():
+                self.on_every_rank += math.prod(slot.shape or ()) * slot.dtype.itemsize
 
 
 def held(layout: Layout, kept: Slots) -> tuple[int, int]:
-    """On the device, and on the host. Gradient sums are whole below level 2, as with several microbatches."""
-    params, shards = sum(form.nbytes for form in layout.forms("params")), layout.forms("master")
+    """Give the bytes that a rank holds on the device, and on the host.
+
+    Gradient sums are whole below level 2, as with several microbatches.
+    """
+    params = sum(spec.nbytes for spec in layout.forms("params"))
     grads = sum(4 * layout.size(bucket, "grads") for bucket in layout.trainable)
-    forms = [form for form, bucket in zip(shards, layout.trainable, strict=True) if not layout.master_is_view(bucket)]
-    movable = sum(form.nbytes for form in itertools.chain(forms, *slots.forms(layout, kept.by_weight).values()))
-    movable += kept.on_every_rank
-    return (params + grads, movable) if layout.policy.offload else (params + grads + movable, 0)
+    movable = kept.on_every_rank
+    for spec, bucket in zip(layout.forms("master"), layout.trainable, strict=True):
+        if not layout.master_is_view(bucket):
+            movable += spec.nbytes
+    for specs in slots.forms(layout, kept.by_weight).values():
+        movable += sum(spec.nbytes for spec in specs)
+    if layout.policy.offload:
+        return params + grads, movable
+    return params + grads + movable, 0
 
 
 class _Buffers(NamedTuple):
@@ -118,6 +127,8 @@ def _own_buckets(layout: Layout) -> list[Bucket]:
 
 
 class Traffic(NamedTuple):
+    """The bytes that are sent in a step."""
+
     inside: float  # bytes from one rank to the others of its machine
     across: float  # from one whole machine to the others
 
@@ -131,20 +142,25 @@ class _Exchange(NamedTuple):
     in_pairs: bool  # each sends to each. Otherwise all goes round a ring, which leaves a machine once.
 
     def crossing(self, per_machine: int) -> float:
-        """The share of the bytes that leave their machine."""
+        """Give the share of the bytes that leave their machine."""
         together = min(max(per_machine // self.stride, 1), self.ranks)
         if together == self.ranks:
             return 0
-        return (self.ranks - together) / (self.ranks - 1) if self.in_pairs else 1 / together
+        if self.in_pairs:
+            return (self.ranks - together) / (self.ranks - 1)
+        return 1 / together
 
 
 def traffic(layout: Layout, microbatches: int, passed_on: int, per_machine: int) -> Traffic:
-    """For this rank's stage, which sends its neighbours `passed_on` bytes for a microbatch, both ways together."""
+    """Give what this rank's stage sends in a step.
+
+    For a microbatch it sends its neighbours `passed_on` bytes, both ways together.
+    """
     mesh = layout.mesh
-    neighbours = (mesh.stage > 0) + (mesh.stage < mesh.stages - 1)
+    neighbours = sum(0 <= stage < mesh.stages for stage in (mesh.stage - 1, mesh.stage + 1))
     messages = (passed_on + NOTE * neighbours) * microbatches
     exchanges = [_Exchange(messages, mesh.stages, mesh.ranks // mesh.stages, in_pairs=False)]
-    for bucket in filter(layout.on_this_stage, layout.buckets):
+    for bucket in _own_buckets(layout):
         exchanges += _among_shards(layout, bucket, microbatches)
     for bucket in layout.updated:
         total = 4 * layout.size(bucket, "master")
@@ -155,20 +171,22 @@ def traffic(layout: Layout, microbatches: int, passed_on: int, per_machine: int)
 
 
 def _among_shards(layout: Layout, bucket: Bucket, microbatches: int) -> Iterator[_Exchange]:
-    shards, half = layout.mesh.shards, travels_in_half(layout, microbatches)
+    shards = layout.mesh.shards
     is_direct = layout.device.type == "cpu" and shards <= FEW
-    others, weights = (shards - 1) / shards, bucket.form(bucket.size, layout.device).nbytes
+    others = (shards - 1) / shards
+    weights = _parameter_bytes(layout, bucket)
     if "params" in layout.sharded:
         yield _Exchange(others * weights * 2 * microbatches, shards, 1, is_direct)
     if not bucket.trainable:
         return
-    width = bucket.dtype.itemsize if half else 4
+    width = _gradient_itemsize(bucket, travels_in_half(layout, microbatches))
     reductions = microbatches if reduces_each_microbatch(layout, microbatches) else 1
     yield _Exchange(others * bucket.size * width * reductions, shards, 1, is_direct or width < 4)
     if layout.gathers_new_weights:
         yield _Exchange(others * weights, shards, 1, is_direct)
     elif not layout.sharded:  # every rank needs the whole sum. Two swap whole gradients.
-        yield _Exchange(others * bucket.size * (width if shards == 2 else 4), shards, 1, is_direct)
+        returned_width = width if shards == 2 else 4
+        yield _Exchange(others * bucket.size * returned_width, shards, 1, is_direct)
 
 
 def _all_reduce(nbytes: int, ranks: int, stride: int) -> _Exchange:
@@ -176,6 +194,8 @@ def _all_reduce(nbytes: int, ranks: int, stride: int) -> _Exchange:
 
 
 class Cluster(NamedTuple):
+    """The machines, and how fast they compute and send."""
+
     per_machine: int  # ranks
     inside: float  # bytes a second from one rank to the others of its machine
     across: float  # from one whole machine to the others
@@ -184,10 +204,10 @@ class Cluster(NamedTuple):
 
 @dataclass(frozen=True)
 class Setting:
-    """The bytes that are held are those of the stage which holds most."""
+    """One choice of keywords and its cost. The bytes that are held are those of the stage which holds most."""
 
     keywords: dict[str, Any]  # for `build_step`
-    state: int  # weights, masters, moments and gradients on the device
+    state: int  # weights, masters, slots and gradients on the device
     in_flight: int
     activations: int
     host: int  # what offload moves off the device
@@ -196,12 +216,17 @@ class Setting:
 
     @property
     def total(self) -> int:
+        """The peak bytes on a rank's device."""
         return self.state + self.in_flight + self.activations
 
 
 def estimate(keywords: dict[str, Any], layout: Layout, slots: Slots, traced: Pass, cluster: Cluster | None) -> Setting:
-    """Nothing is taken to overlap. Stages wait for the slowest, and for the first microbatch to come through."""
-    stages, microbatches = _at_each_stage(layout), keywords.get("accum", 1)
+    """Work out the cost of one choice of keywords, and with a `cluster` its time.
+
+    Nothing is taken to overlap. Stages wait for the slowest, and for the first microbatch to come through.
+    """
+    stages = _at_each_stage(layout)
+    microbatches = keywords.get("accum", 1)
     parts = traced.in_stages(layout.policy.staged)
     by_stage = []
     for at, (stage, part) in enumerate(zip(stages, parts, strict=True)):
@@ -221,9 +246,11 @@ def estimate(keywords: dict[str, Any], layout: Layout, slots: Slots, traced: Pas
 
 
 def _at_each_stage(layout: Layout) -> list[Layout]:
-    """As its first rank sees it, with only its own buckets."""
-    mesh, found = layout.mesh, []
+    """Give the layout as each stage's first rank sees it, with only its own buckets."""
+    mesh = layout.mesh
+    found = []
     for stage in range(mesh.stages):
         policy = replace(layout.policy, mesh=replace(mesh, rank=stage * mesh.ranks // mesh.stages))
-        found.append(Layout(policy, tuple(bucket for bucket in layout.buckets if stage in bucket.stages), ()))
+        buckets = tuple(bucket for bucket in layout.buckets if stage in bucket.stages)
+        found.append(Layout(policy, buckets, ()))
     return found

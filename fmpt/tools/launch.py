@@ -75,9 +75,12 @@ def _worker(folder: Path, rank: int, ranks: int, lifeline: int) -> Any:
         "OMP_NUM_THREADS": str(max(torch.get_num_threads() // ranks, 1)),
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
         **os.environ,
-        **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
-        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks)),
-        **{"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONIOENCODING": "utf-8"},
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "PYTHONIOENCODING": "utf-8",
     }
     command = [
         sys.executable,
@@ -111,7 +114,8 @@ def _watch(workers: list[subprocess.Popen]) -> None:
             ready = pipes.select(0.05)
             for key, _ in ready:
                 if data := os.read(key.fd, 1 << 16):
-                    print(key.data[1].decode(data), end="", file=key.data[0], flush=True)
+                    stream, decoder = key.data
+                    print(decoder.decode(data), end="", file=stream, flush=True)
                 else:
                     pipes.unregister(key.fileobj)
             if None not in codes and not ready:
@@ -124,17 +128,18 @@ def _first_failure(folder: Path, workers: list[subprocess.Popen]) -> RankError:
     """A rank that died, or else the first whose error was not an echo of another rank's."""
     failures = []
     for rank, worker in enumerate(workers):
-        code, report = worker.poll(), folder / f"error{rank}"
+        code = worker.poll()
+        report = folder / f"error{rank}"
         if code == 1 and report.exists():
             echo, when, trace = json.loads(report.read_text())
             failures.append((echo, when, f"Rank {rank} failed, so all were stopped.\n\n{trace}"))
         elif code:
-            how = (
-                f"was killed by signal {-code} ({signal.strsignal(-code)})"
-                if code < 0
-                else f"exited with status {code}"
-            )
+            if code < 0:
+                how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+            else:
+                how = f"exited with status {code}"
             hint = " The system sends that signal when memory runs out." if code == -signal.SIGKILL else ""
             output = (folder / f"output{rank}").read_text(errors="replace")[-2000:]
             failures.append((False, 0, f"Rank {rank} {how}, so all were stopped.{hint}\n{output}".rstrip()))
-    return RankError(min(failures)[2])
+    _, _, message = min(failures)
+    return RankError(message)

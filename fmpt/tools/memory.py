@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fmpt.model.blocks import is_layer
+from fmpt.model.index import dotted
 from fmpt.ops.stored import Encoded, arrays_of
 from fmpt.report import Report, size_text
 from fmpt.sharding.layout.flat import Flat
@@ -17,24 +18,31 @@ from fmpt.transforms.tensor_parallel.pairs import out_dim
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Memory(Report):
+    """What `fmpt.memory` found: the bytes of a state on this rank."""
+
     total: int
     bytes: dict[tuple[str, str, str], int]  # by field, dtype and device
 
 
 def memory(state: State) -> Memory:
-    """The bytes that `state` holds on this rank, by field, dtype and device. Shared memory counts once."""
-    layout, seen = layout_of(require_state(state, "fmpt.memory")), set()
+    """Count the bytes that `state` holds on this rank, by field, dtype and device. Shared memory counts once."""
+    layout = layout_of(require_state(state, "fmpt.memory"))
+    seen = set()
     held: Counter[tuple[str, str, str]] = Counter()
     for path, item in sorted(contents(state).items(), key=lambda entry: entry[0] != "params"):
-        for at, stored in enumerate(item.stored if isinstance(item, Flat) else [item]):
-            field = _field(path, item) + " (frozen)" * (at >= len(layout.trainable) and path == "params")
+        buffers = item.stored if isinstance(item, Flat) else [item]
+        for at, stored in enumerate(buffers):
+            field = _field(path, item)
+            if path == "params" and at >= len(layout.trainable):
+                field += " (frozen)"
             kind = stored.codec.name if isinstance(stored, Encoded) else dtype_name(stored.dtype)
             for storage in map(Tensor.untyped_storage, arrays_of(stored)):
                 if storage.nbytes() and storage.data_ptr() not in seen:
                     seen.add(storage.data_ptr())
                     held[field, kind, str(stored.device)] += storage.nbytes()
     total = sum(held.values())
-    rows = [*((*key, size_text(nbytes)) for key, nbytes in held.items()), ("total", "", "", size_text(total))]
+    rows = [(field, kind, device, size_text(nbytes)) for (field, kind, device), nbytes in held.items()]
+    rows.append(("total", "", "", size_text(total)))
     notes = ["A step adds gradients and activations, and a second state unless it donates."]
     title = f"Memory on rank {layout.mesh.rank} ({layout.settings})"
     return Memory(title, ("field", "dtype", "device", "size"), rows, notes, total=total, bytes=dict(held))
@@ -43,21 +51,31 @@ def memory(state: State) -> Memory:
 def _field(path: str, item: object) -> str:
     if isinstance(item, Flat):
         return path
-    return next((field for field in ("buffers", "opt_state/whole") if path.startswith(f"{field}/")), "other")
+    for field in ("buffers", "opt_state/whole"):
+        if path.startswith(f"{field}/"):
+            return field
+    return "other"
 
 
 def splits(state: State) -> Report:
-    """Each layer, how tensor parallelism split it, and the shape that one rank holds."""
-    layout, index = layout_of(require_state(state, "fmpt.splits")), template_of(state).index
+    """List each layer, how tensor parallelism split it, and the shape that one rank holds."""
+    layout = layout_of(require_state(state, "fmpt.splits"))
+    index = template_of(state).index
     roles: dict[str, str] = {}
     for pair in layout.policy.pairs:
         roles |= dict.fromkeys(pair.columns, f"column, paired with {pair.row}")
         roles[pair.row] = f"row, paired with {', '.join(pair.columns)}"
     rows = []
     for name, module in index.modules.items():
-        if is_layer(module):
-            weight = layout.named[f"{name}.weight" if name else "weight"]
+        if not is_layer(module):
+            continue
+        weight = layout.named[dotted(name, "weight")]
+        if name in roles:
+            how = roles[name]
+        elif weight.split:
             by = ["outputs" if cut.dim == out_dim(module) else "inputs" for cut in weight.split]
-            how = roles.get(name, f"by {' and '.join(by)}; whole tensors in and out" if by else "replicated")
-            rows.append((name, str(list(weight.shape)), str(list(weight.local_shape)), how))
+            how = f"by {' and '.join(by)}; whole tensors in and out"
+        else:
+            how = "replicated"
+        rows.append((name, str(list(weight.shape)), str(list(weight.local_shape)), how))
     return Report(f"Layers ({layout.settings})", ("layer", "whole", "on a rank", "split"), rows)

@@ -37,6 +37,8 @@ _SHOWN = 12  # rows, of the many layouts of a cluster
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Plan(Report):
+    """What `fmpt.plan` found: the cost of each setting, and the best."""
+
     settings: list[Setting]  # the fastest first
     best: dict[str, Any] | None  # the keywords of the first that fits
 
@@ -59,7 +61,7 @@ def plan(
     bandwidths: Sequence[float | str] | None = None,
     flops: float = 4e14,
 ) -> Plan:
-    """A rank's peak bytes at each ZeRO level, with and without `remat` and `offload`, and the cheapest that fits.
+    """Give a rank's peak bytes at each ZeRO level, with and without `remat` and `offload`, and the cheapest that fits.
 
     `model` may be on the meta device. `memory` is a rank's, in bytes or as "80GiB". `batch` is one microbatch of one
     rank, of which only shapes are read; without it activations are left out. All settings donate, and have the
@@ -75,23 +77,30 @@ def plan(
     if loss_fn is not None:
         require_function("loss_fn", loss_fn, "a model and a batch")
     limit = None if memory is None else _bytes("memory", memory)
-    cluster, template = _cluster(ranks, per_machine, bandwidths, flops), Template.of(as_ordinary(model))
-    loss_fn, mesh = loss_fn or activations.any_loss, Mesh.of(ranks)
-    remats = [False, True] if batch is not None and find_blocks(template.index) else [False]
-    passes, remarks = dict.fromkeys(remats, activations.Pass()), []
+    cluster = _cluster(ranks, per_machine, bandwidths, flops)
+    template = Template.of(as_ordinary(model))
+    loss_fn = loss_fn or activations.any_loss
+    mesh = Mesh.of(ranks)
+    remats = [False]
+    if batch is not None and find_blocks(template.index):
+        remats.append(True)
     given: dict[str, Any] = {"fuse": fuse, "unpad": unpad, "compact": compact}
     given = {name: value for name, value in given.items() if value is not False}
     if quantize is not None:
         given["quantize"] = quantize
     assignment = slots.assign(optimizer, template)
     kept = cost.Slots(assignment.slots)
-    for remat in remats if batch is not None else ():
-        recipe = recipe_of(build_step(loss_fn, amp=amp, remat=remat, **given))
-        (microbatch,) = recipe.regroup(template.index, [batch])
-        passes[remat] = activations.trace(recipe, template, recipe.layout(template, mesh), microbatch)
-        remarks = notes_of(recipe.transforms)
+    passes = dict.fromkeys(remats, activations.Pass())
+    remarks = ["Activations and arithmetic are not counted: pass batch=."]
+    if batch is not None:
+        for remat in remats:
+            recipe = recipe_of(build_step(loss_fn, amp=amp, remat=remat, **given))
+            (microbatch,) = recipe.regroup(template.index, [batch])
+            passes[remat] = activations.trace(recipe, template, recipe.layout(template, mesh), microbatch)
+            remarks = notes_of(recipe.transforms)
 
-    settings, spreads = [], list(_spreads(ranks, cluster, len(blocks_to_stage(template.index, None)), accum))
+    settings = []
+    spreads = list(_spreads(ranks, cluster, len(blocks_to_stage(template.index, None)), accum))
     for offload, spread in itertools.product([False, True], spreads):
         step = build_step(loss_fn, amp=amp, offload=offload, **spread, **given)
         layout = recipe_of(step).layout(template, mesh, assignment.groups)
@@ -99,49 +108,67 @@ def plan(
             keywords = {"amp": amp, **spread, "remat": remat, "offload": offload, "donate": True, **given}
             settings.append(estimate(keywords, layout, kept, passes[remat], cluster))
     settings.sort(key=lambda each: (each.keywords["offload"], each.seconds or 0, each.keywords["remat"]))
-    if batch is None:
-        remarks.append("Activations and arithmetic are not counted: pass batch=.")
     count = sum(weight.numel for weight in layout.weights)
     return _report(f"{count:,} parameters on {ranks} rank(s)", settings, limit, remarks)
 
 
 def _spreads(ranks: int, cluster: Cluster | None, blocks: int, accum: int) -> Iterator[dict[str, Any]]:
-    """Stages and groups are whole machines, unless there is only one."""
-    machine = cluster.per_machine if cluster else ranks
-    depths = divisors(ranks // machine if ranks > machine else ranks) if cluster else [1]
-    for pp in (depth for depth in depths if depth <= max(blocks, 1)):
+    """Give each way to spread a model over the ranks. Stages and groups are whole machines, unless there is one."""
+    machine = ranks
+    stage_counts = [1]
+    if cluster:
+        machine = cluster.per_machine
+        most_stages = ranks // machine if ranks > machine else ranks
+        stage_counts = [count for count in divisors(most_stages) if count <= max(blocks, 1)]
+    for pp in stage_counts:
         data_ranks = ranks // pp
         groups = [size for size in divisors(data_ranks)[:-1] if size % machine == 0 and size > 1]
-        levels: list[Any] = list(range(4 if data_ranks > 1 else 1))
-        levels += [zero_shard(level, within=size) for level in (1, 2, 3) for size in groups]
-        more = {name: count for name, count in {"pp": pp, "accum": accum * pp}.items() if count > 1}
-        yield from ({"zero": level, **more} for level in levels)
+        levels: list[Any] = [0]
+        if data_ranks > 1:
+            levels += [1, 2, 3]
+        for level, size in itertools.product((1, 2, 3), groups):
+            levels.append(zero_shard(level, within=size))
+        more = {}
+        if pp > 1:
+            more["pp"] = pp
+        if accum * pp > 1:
+            more["accum"] = accum * pp
+        for zero in levels:
+            yield {"zero": zero, **more}
 
 
 def _report(title: str, settings: list[Setting], limit: float | None, remarks: list[str]) -> Plan:
     fitting = [setting for setting in settings if limit is None or setting.total <= limit]
-    best, is_timed = fitting[0].keywords if fitting else None, settings[0].seconds is not None
-    listed = (fitting or sorted(settings, key=lambda setting: setting.total))[:_SHOWN] if is_timed else settings
+    is_timed = settings[0].seconds is not None
+    listed = settings
+    if is_timed:
+        listed = fitting or sorted(settings, key=lambda setting: setting.total)
+        listed = listed[:_SHOWN]
     rows = [_row(setting, limit) for setting in listed]
-    notes = [
-        f"The cheapest that fits: {', '.join(f'{key}={value!r}' for key, value in best.items())}."
-        if best
-        else "Nothing fits. Use more ranks or tp=, smaller microbatches, compact=True, or LoRA with quantize=.",
-        "The device's own runtime comes on top.",
-        *remarks,
-    ]
+    best = None
+    advice = "Nothing fits. Use more ranks or tp=, smaller microbatches, compact=True, or LoRA with quantize=."
+    if fitting:
+        best = fitting[0].keywords
+        keywords = ", ".join(f"{key}={value!r}" for key, value in best.items())
+        advice = f"The cheapest that fits: {keywords}."
+    notes = [advice, "The device's own runtime comes on top.", *remarks]
     if is_timed:
         notes.append(f"{len(fitting)} of {len(settings)} settings fit. Times are a model, without latency or overlap.")
-    title += f" of {size_text(limit)}" if limit else ""
+    if limit:
+        title += f" of {size_text(limit)}"
     return Plan(title, list(rows[0]), [list(row.values()) for row in rows], notes, settings=settings, best=best)
 
 
 def _row(setting: Setting, limit: float | None) -> dict[str, str]:
-    keywords, zero = setting.keywords, setting.keywords["zero"]
+    keywords = setting.keywords
+    zero = keywords["zero"]
     sharding = zero.settings if isinstance(zero, Transform) else {"level": zero}
     row = {"zero": str(sharding["level"]), "remat": str(keywords["remat"]), "offload": str(keywords["offload"])}
-    sizes = {"state": setting.state, "in flight": setting.in_flight, "activations": setting.activations}
-    row |= {name: size_text(size) for name, size in {**sizes, "total": setting.total, "host": setting.host}.items()}
+    row["state"] = size_text(setting.state)
+    row["in flight"] = size_text(setting.in_flight)
+    row["activations"] = size_text(setting.activations)
+    row["total"] = size_text(setting.total)
+    row["host"] = size_text(setting.host)
     if setting.seconds is not None and setting.across is not None:
         row = {"pp": str(keywords.get("pp", 1)), "within": str(sharding.get("within", "")), **row}
         row |= {"leaves a machine": size_text(setting.across), "seconds": f"{setting.seconds:.3g}"}
@@ -169,8 +196,10 @@ def _rate(rate: float | str) -> float:
     if not isinstance(rate, str):
         return _bytes("bandwidths", rate)
     size = re.sub(r"(/s|ps)\s*$", "", rate)
-    bits, in_bits = re.subn(r"(?<=[KMGT])b(it)?$", "", size)
-    return _bytes("bandwidths", bits) / (8 if in_bits else 1)
+    size, in_bits = re.subn(r"(?<=[KMGT])b(it)?$", "", size)
+    if in_bits:
+        return _bytes("bandwidths", size) / 8
+    return _bytes("bandwidths", size)
 
 
 def _bytes(name: str, size: float | str) -> float:
@@ -178,6 +207,8 @@ def _bytes(name: str, size: float | str) -> float:
         found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(I?)B?\s*", size.upper())
         if not found:
             raise ConfigError(f'{name}={shown(size)} is not a size. Write bytes as a number, or "24GB" or "80GiB".')
-        size = float(found[1]) * (1024 if found[3] else 1000) ** ("KMGT".index(found[2]) + 1)
+        number, prefix, is_binary = found.groups()
+        base = 1024 if is_binary else 1000
+        size = float(number) * base ** ("KMGT".index(prefix) + 1)
     require_number(name, size, least=1024)
     return size

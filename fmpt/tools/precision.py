@@ -18,6 +18,8 @@ INNERMOST = sys.maxsize  # a depth inside any that a user's transform may have
 
 
 def with_exact_moments() -> Transform:
+    """Keep the optimizer's slots in fp32."""
+
     def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
         return inner(index, replace(policy, moment_bits=32))
 

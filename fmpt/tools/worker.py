@@ -36,17 +36,62 @@ from fmpt.state import State, Static, edits_of, fields_of, layout_of, ready, tem
 from fmpt.step import contents
 
 
+def main() -> None:
+    """Run the job in the folder that the command line names, and leave its result or its error there."""
+    folder = Path(sys.argv[1])
+    rank = int(os.environ["RANK"])
+    threading.Thread(target=_end_with_parent, args=(int(sys.argv[2]),), daemon=True).start()
+    status = 0
+    try:
+        _run(folder, rank, int(os.environ["WORLD_SIZE"]))
+    except BaseException as error:
+        status = 1
+        (folder / f"error{rank}").write_text(json.dumps([is_echo(error), time.time(), traceback.format_exc()]))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # without waiting for a process group whose other ranks may be gone
+
+
+def _run(folder: Path, rank: int, ranks: int) -> None:
+    start_group(dist.FileStore(str(folder / "store"), ranks), rank, ranks, rank)
+    world = join().world
+    with open(folder / "job", "rb") as file:
+        job = pickle.Unpickler(file)
+        function, args, seed = job.load()
+        classes = job.load()
+    torch.manual_seed(seed)
+    result = function(*args)
+    finish()
+    # Every rank pickles its result, because gathering a sharded state takes them all.
+    target = folder / "result" if rank == 0 else os.devnull
+    with open(target, "wb") as file:
+        Pickler(file, classes).dump(result)
+    with Vote(world, "nothing more, since its function has returned"):
+        pass
+
+
+def _end_with_parent(lifeline: int) -> None:
+    os.read(lifeline, 1)  # returns only when the parent has closed its end, or has died
+    os.killpg(0, signal.SIGKILL)
+
+
 class Pickler(cloudpickle.Pickler):
-    """`known` classes are sent by number. Sent back by value, they would overwrite the notebook's own methods."""
+    """Pickles a job or its result for another process.
+
+    `known` classes are sent by number. Sent back by value, they would overwrite the notebook's own methods.
+    """
 
     def __init__(self, file: IO[bytes], known: tuple[type, ...] = ()) -> None:
         super().__init__(file)
-        self.known, self.classes = {id(kind): at for at, kind in enumerate(known)}, []  # type: ignore[var-annotated]
+        self.known = {id(kind): at for at, kind in enumerate(known)}
+        self.classes: list[type] = []  # those that have been pickled
 
     def persistent_id(self, thing: Any) -> int | None:
+        """Give the number of a known class."""
         return self.known.get(id(thing))
 
     def reducer_override(self, thing: Any) -> Any:
+        """Send a state whole, and what is on a GPU to the receiver's own device."""
         if isinstance(thing, State):
             state = _whole(ready(thing))
             return _state, (template_of(state), edits_of(state), fields_of(state))
@@ -64,11 +109,14 @@ class Pickler(cloudpickle.Pickler):
 
 
 class Unpickler(pickle.Unpickler):
+    """Reads what `Pickler` wrote with the same `known` classes."""
+
     def __init__(self, file: IO[bytes], known: tuple[type, ...]) -> None:
         super().__init__(file)
         self.known = known
 
     def persistent_load(self, at: int) -> type:
+        """Give the known class of this number."""
         return self.known[at]
 
 
@@ -99,43 +147,10 @@ def _whole(state: State) -> State:
     layout = pack(template_of(state).specs, alone)
 
     def blank(item: Any) -> Any:
-        return flat.plain_zeros(layout, item.kind) if isinstance(item, Flat) else item.to(HOST)
+        if isinstance(item, Flat):
+            return flat.plain_zeros(layout, item.kind)
+        return item.to(HOST)
 
     extras = optree.tree_map(blank, state.extras, is_leaf=is_flat, namespace="fmpt")
     slots = slots_in(old, state.opt_state)
     return contents.carry(state, template_of(state), layout, slots, lambda fresh: with_fields(fresh, extras=extras))
-
-
-def _end_with_parent(lifeline: int) -> None:
-    os.read(lifeline, 1)  # returns only when the parent has closed its end, or has died
-    os.killpg(0, signal.SIGKILL)
-
-
-def _run(folder: Path, rank: int, ranks: int) -> None:
-    start_group(dist.FileStore(str(folder / "store"), ranks), rank, ranks, rank)
-    world = join().world
-    with open(folder / "job", "rb") as file:
-        job = pickle.Unpickler(file)
-        (function, args, seed), classes = job.load(), job.load()
-    torch.manual_seed(seed)
-    result = function(*args)
-    finish()
-    # Every rank pickles its result, because gathering a sharded state takes them all.
-    with open(folder / "result" if rank == 0 else os.devnull, "wb") as file:
-        Pickler(file, classes).dump(result)
-    with Vote(world, "nothing more, since its function has returned"):
-        pass
-
-
-def main() -> None:
-    folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
-    threading.Thread(target=_end_with_parent, args=(int(sys.argv[2]),), daemon=True).start()
-    status = 0
-    try:
-        _run(folder, rank, int(os.environ["WORLD_SIZE"]))
-    except BaseException as error:
-        status = 1
-        (folder / f"error{rank}").write_text(json.dumps([is_echo(error), time.time(), traceback.format_exc()]))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)  # without waiting for a process group whose other ranks may be gone
