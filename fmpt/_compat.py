@@ -25,22 +25,24 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
 def all_gather(whole: Tensor, mine: Tensor, group: Any) -> Any:
-    """Starts it. torch 2.13 renamed this collective and the next, and warns of the old names."""
+    """Start an all-gather. torch 2.13 renamed this collective and the next, and warns of the old names."""
     start = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     return start(whole, mine, group=group, async_op=True)
 
 
 def reduce_scatter(mine: Tensor, whole: Tensor, group: Any) -> Any:
+    """Start a reduce-scatter."""
     start = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     return start(mine, whole, group=group, async_op=True)
 
 
 def default_group_timeout(device: torch.device) -> timedelta:
-    """What the user gave `init_process_group`. A new group does not inherit it, and no public call reads it."""
+    """Give the timeout of `init_process_group`. A new group does not inherit it, and no public call reads it."""
     return dist.distributed_c10d._get_default_group()._get_backend(device).options._timeout
 
 
 def default_store() -> Any:
+    """Give the key-value store of the default process group."""
     return dist.distributed_c10d._get_default_store()
 
 
@@ -56,11 +58,11 @@ def abort_together(groups: Sequence[Any]) -> None:
 
 
 def abort_process_groups() -> None:
-    """Unlike `destroy_process_group`, this does not wait for the other ranks."""
+    """Abort all process groups. Unlike `destroy_process_group`, this does not wait for the other ranks."""
     dist.distributed_c10d._abort_process_group()
 
 
-# Modules. The public iterators drop duplicates and empty slots, and cannot be written through.
+# Data loaders
 
 
 def forget_workers(loader: object) -> None:
@@ -77,50 +79,60 @@ def stop_workers(batches: object) -> None:
 
 
 def watch_loader_workers() -> None:
-    """torch installs its handler for SIGCHLD once, with the first loader that has workers. Have it do so now."""
+    """Have torch install its handler for SIGCHLD now. It does so once, with the first loader that has workers."""
     torch.utils.data._utils.signal_handling._set_SIGCHLD_handler()
 
 
+# Modules. The public iterators drop duplicates and entries of None, and cannot be written through.
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Give the dict in which a module keeps its own parameters."""
     return module._parameters
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """Give the dict in which a module keeps its own buffers."""
     return module._buffers
 
 
 def own_children(module: nn.Module) -> dict[str, Any]:
+    """Give the dict in which a module keeps its children."""
     return module._modules
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Tell whether a module's buffer is part of its `state_dict`."""
     return buffer not in module._non_persistent_buffers_set
 
 
 def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    """List a module's forward pre-hooks."""
     return list(module._forward_pre_hooks.values())
 
 
 def forward_hooks(module: nn.Module) -> list[tuple[Any, bool]]:
-    """Each with whether it takes the keyword arguments too."""
+    """List a module's forward hooks, each with whether it takes the keyword arguments too."""
     return [(hook, key in module._forward_hooks_with_kwargs) for key, hook in module._forward_hooks.items()]
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Tell whether a module has any forward or backward hook."""
     return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
 
 
 def has_gradient_hooks(weight: Tensor) -> bool:
+    """Tell whether `register_hook` has added a hook to a weight."""
     return bool(weight._backward_hooks)
 
 
 def accumulation_hooks(weight: Tensor) -> int:
-    """How many `register_post_accumulate_grad_hook` has added."""
+    """Count the hooks that `register_post_accumulate_grad_hook` has added."""
     return len(weight._post_accumulate_grad_hooks or ())
 
 
 def own_initialisers(module: nn.Module) -> list[Callable[[], object]]:
-    """Some of torch's own layers, such as attention, keep theirs under a private name."""
+    """List a module's initialisers. Some of torch's layers, such as attention, keep theirs under a private name."""
     return [getattr(module, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(module, name)]
 
 
@@ -135,12 +147,13 @@ view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 use_count = Tensor._use_count  # type: ignore[attr-defined]
 storage_address = torch._C._data_address  # type: ignore[attr-defined]
 is_zero_tensor = Tensor._is_zerotensor  # zeros with no memory, which autograd gives for a constant's derivative
-foreach_copy, foreach_add = torch._foreach_copy_, torch._foreach_add_  # one launch for many small tensors
+foreach_copy = torch._foreach_copy_  # one launch for many small tensors
+foreach_add = torch._foreach_add_
 _cloning = threading.Lock()
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
-    """A copy that shares the memory until either is written, by any means, or is asked for `data_ptr()`."""
+    """Make a copy that shares the memory until either is written, by any means, or is asked for `data_ptr()`."""
     with _cloning:  # the first clone of a storage changes it, without the GIL
         try:
             return torch._lazy_clone(tensor)
@@ -151,7 +164,7 @@ def copy_on_write(tensor: Tensor) -> Tensor:
 
 
 def is_inside_a_transform(tensor: Tensor) -> bool:
-    """Whether it was made inside `torch.func.vmap`, `grad` or the like, and means nothing outside."""
+    """Tell whether a tensor was made inside `torch.func.vmap`, `grad` or the like, and means nothing outside."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
@@ -159,28 +172,29 @@ any_transform_is_on = torch._C._are_functorch_transforms_active
 
 
 def has_storage(tensor: Tensor) -> bool:
+    """Tell whether a tensor is dense and has a storage to ask for."""
     return tensor.layout == torch.strided and not is_inside_a_transform(tensor)
 
 
 def read_address(tensor: Tensor) -> int:
-    """`data_ptr()` for a kernel that only reads, which therefore need not copy memory that is shared."""
+    """Give `data_ptr()` for a kernel that only reads, which therefore need not copy memory that is shared."""
     return storage_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
 
 
 def raw_alias(tensor: Tensor) -> Tensor:
-    """A contiguous tensor's twin over the same memory, that is never copied on write and does not keep it alive."""
+    """Make a contiguous tensor's twin over the same memory, which is never copied on write nor keeps it alive."""
     nbytes = tensor.numel() * tensor.itemsize
     storage = torch._C._construct_storage_from_data_pointer(read_address(tensor), tensor.device, nbytes)
     return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
-    """Counts the tensors over a storage, and its Python object."""
+    """Count the tensors over a storage, and its Python object."""
     return torch._C._storage_Use_Count(storage._cdata)
 
 
 def new_parameter(values: Tensor, requires_grad: bool) -> Tensor:
-    """`nn.Parameter(values)` with a version counter of its own, where views of one bucket would share theirs."""
+    """Make `nn.Parameter(values)` with a version counter of its own, where views of one bucket would share theirs."""
     return Tensor._make_subclass(nn.Parameter, values.data, requires_grad)
 
 
@@ -195,27 +209,29 @@ outside_function_modes = torch._C.DisableTorchFunction
 
 
 def innermost_function_mode() -> Any:
+    """Give the `TorchFunctionMode` that was entered last, or None."""
     return torch.overrides._get_current_function_mode()
 
 
 def is_fake(tensor: Tensor) -> bool:
+    """Tell whether a tensor is a `FakeTensor`, which has a shape and no values."""
     return isinstance(tensor, FakeTensor)
 
 
 def mark_as_parameter(tensor: Tensor) -> None:
-    """Makes `isinstance(tensor, nn.Parameter)` true of a subclass."""
+    """Make `isinstance(tensor, nn.Parameter)` true of a subclass."""
     vars(tensor)["_is_param"] = True
 
 
 @functools.cache
 def is_pure_view(op: Any) -> bool:
-    """Composite operators such as `reshape` and `to` are marked as views, though they may copy."""
+    """Tell whether an operator always gives a view. Composites such as `reshape` are marked so, but may copy."""
     return op.is_view and not _is_composite(op) and op is not torch.ops.aten.view.dtype
 
 
 @functools.cache
 def written_arguments(op: Any) -> list[tuple[int, str]]:
-    """The position and the name of each argument that an operator changes."""
+    """Give the position and the name of each argument that an operator changes."""
     return [(at, argument.name) for at, argument in enumerate(op._schema.arguments) if argument.is_write]
 
 
@@ -230,6 +246,7 @@ class QuietDispatchMode(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
+        """Tell torch that it may compile under this mode, which then does not see inside the compiled code."""
         return True
 
     @classmethod
@@ -245,20 +262,24 @@ next_node_number = torch.autograd._get_sequence_nr
 
 
 def node_number(node: Any) -> int:
+    """Give the number of an autograd node, which counts up as nodes are made."""
     return node._sequence_nr()
 
 
 def strided_offset(node: Any) -> int | None:
-    """The `storage_offset` that was given to `as_strided`, if that is what made the node."""
-    return node._saved_storage_offset if node.name() == "AsStridedBackward0" else None
+    """Give the `storage_offset` that was passed to `as_strided`, if that is what made the node."""
+    if node.name() == "AsStridedBackward0":
+        return node._saved_storage_offset
+    return None
 
 
 def is_the_compilers_autocast(autocast: object) -> bool:
+    """Tell whether an autocast scope is the one that torch.compile enters for a traced region."""
     return type(autocast).__name__ == "_UnmanagedAutocast"
 
 
 def backward(roots: tuple[Tensor, ...], seeds: tuple[Tensor, ...]) -> None:
-    """`torch.autograd.backward` without its checks of shapes, which import sympy and cost as much as a small layer."""
+    """Run `torch.autograd.backward` without its checks of shapes, which import sympy and cost a small layer's time."""
     if set(map(type, roots)) == {Tensor}:
         _engine_run_backward(roots, seeds, False, False, (), allow_unreachable=True, accumulate_grad=True)
     else:
@@ -266,12 +287,12 @@ def backward(roots: tuple[Tensor, ...], seeds: tuple[Tensor, ...]) -> None:
 
 
 def is_inside_an_autograd_function() -> bool:
-    """In the `forward` of one, as under a reentrant checkpoint. `no_grad` leaves this flag on."""
+    """Tell whether the `forward` of one is running, as under a reentrant checkpoint. `no_grad` leaves this flag on."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:
-    """An autograd Function's `apply` without torch's Python in front, which serves only `torch.func`."""
+    """Give an autograd Function's `apply` without torch's Python in front, which serves only `torch.func`."""
     return super(_SingleLevelFunction, function).apply
 
 
@@ -290,19 +311,22 @@ def wrapping_function_apply(wrapper: Callable[..., Any]) -> Iterator[None]:
 
 
 def forward_mode_is_on() -> bool:
+    """Tell whether a level of forward-mode differentiation is open."""
     return torch.autograd.forward_ad._current_level >= 0
 
 
 def saved_tensors_are_hooked() -> bool:
+    """Tell whether `saved_tensors_hooks` are in force."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def recompile_limit(at_least: int) -> AbstractContextManager:
+    """Let torch.compile make `at_least` so many variants of a function, within a scope."""
     return torch._dynamo.config.patch(recompile_limit=max(torch._dynamo.config.recompile_limit, at_least))
 
 
 def compiler_keeps_random_order() -> bool:
-    """Whether random operators run in the program's order under `fallback_random`, as in torch 2.13."""
+    """Tell whether random operators run in the program's order under `fallback_random`, as in torch 2.13."""
     from torch._inductor.fx_passes import post_grad
 
     return hasattr(post_grad, "_chain_random_ops_for_ordering")
@@ -315,11 +339,13 @@ CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_
 
 
 def onednn_accepts(dtype: torch.dtype) -> bool:
+    """Tell whether oneDNN takes this 16-bit dtype on this CPU."""
     name = "_is_mkldnn_fp16_supported" if dtype == torch.float16 else "_is_mkldnn_bf16_supported"
     return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, name)())
 
 
 def has_avx512_without_bf16() -> bool:
+    """Tell whether this CPU has AVX-512 but not its bf16 instructions."""
     return torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
 
 
@@ -329,20 +355,23 @@ AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.Dispa
 
 
 def aten_operator(name: str) -> Any:
+    """Find an operator by a name such as "add.Tensor"."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
 def has_kernel(name: str, key: Any) -> bool:
+    """Tell whether an aten operator has a kernel on the dispatch `key`."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
 
 
 def without_key(key: Any) -> AbstractContextManager:
+    """Skip the kernels of a dispatch `key`, within a scope."""
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
 
 
 def pass_through(op: Any, key: Any, keys: Any, args: tuple, kwargs: dict) -> Any:
-    """From a kernel on `key`: what would have happened without it."""
+    """Do, from a kernel on `key`, what would have happened without that kernel."""
     if not torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PythonDispatcher):
         return op.redispatch(keys.remove(key), *args, **kwargs)
     # The compiler's dispatcher would come back to the same kernel for ever.
@@ -361,13 +390,16 @@ class TemporaryKernels:
     """
 
     def __init__(self, key: Any, kernels: Mapping[str, Callable[..., Any]]) -> None:
-        self._key, self._kernels = key, kernels
-        self._lock, self._users = threading.Lock(), 0
+        self._key = key
+        self._kernels = kernels
+        self._lock = threading.Lock()
+        self._users = 0
         self._library: Any = None
         self._outsiders: set[threading.Thread] = set()
         self._retired: deque[list[Any]] = deque(maxlen=64)
 
     def note_outsider(self) -> None:
+        """Keep the kernels for as long as this thread lives, which has reached one from outside the scope."""
         self._outsiders.add(threading.current_thread())
 
     def __enter__(self) -> None:

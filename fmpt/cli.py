@@ -14,6 +14,7 @@ from fmpt.model.huggingface import folders
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and give its exit status."""
     parser = argparse.ArgumentParser(prog="fmpt", description="Plan a run's memory, or translate a config file.")
     parser.add_argument("--version", action="version", version=fmpt.__version__)
     commands = parser.add_subparsers(required=True)
@@ -55,8 +56,19 @@ def _plan(options: argparse.Namespace) -> Any:
     ids = torch.empty(options.rows, options.tokens, dtype=torch.int64, device="meta")
     amp = None if options.amp == "none" else options.amp
     batch = {"input_ids": ids, "labels": ids}
-    more = {name: getattr(options, name) for name in ("fuse", "compact", "accum", "per_machine", "bandwidths", "flops")}
-    return fmpt.plan(model, options.ranks, options.memory, batch, amp=amp, **more)
+    return fmpt.plan(
+        model,
+        options.ranks,
+        options.memory,
+        batch,
+        amp=amp,
+        fuse=options.fuse,
+        compact=options.compact,
+        accum=options.accum,
+        per_machine=options.per_machine,
+        bandwidths=options.bandwidths,
+        flops=options.flops,
+    )
 
 
 def _config(options: argparse.Namespace) -> str:

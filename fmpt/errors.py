@@ -53,47 +53,54 @@ class CheckpointError(Error):
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:
-    """The first few of `names`, for a message."""
+    """Join the first few of `names`, for a message."""
     names = [str(name) for name in names]
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    first = ", ".join(names[:most])
+    if len(names) > most:
+        return f"{first} and {len(names) - most} more"
+    return first
 
 
 def suggestion(word: object, known: Iterable[str], cutoff: float = 0.7) -> str:
-    """A sentence that offers the nearest known word, or nothing."""
+    """Give a sentence that offers the nearest known word, or nothing."""
     close = difflib.get_close_matches(str(word)[:200], list(known), n=1, cutoff=cutoff)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def shown(value: object) -> str:
-    """A value for a message, however large it is."""
+    """Write a value for a message, briefly however large it is."""
     if isinstance(value, int) and abs(value) >= 10**30:
-        return f"about {'-' * (value < 0)}10**{int(math.log10(abs(value)))}"
+        sign = "-" if value < 0 else ""
+        return f"about {sign}10**{int(math.log10(abs(value)))}"
     return reprlib.repr(value)
 
 
 def invalid(name: str, value: object, wanted: str) -> ConfigError:
+    """Make the error for a setting that is not what is `wanted`."""
     return ConfigError(f"{name}={shown(value)} is not valid. Use {wanted}.")
 
 
 def require_kind(name: str, value: object, kind: Any, wanted: str) -> None:
+    """Refuse a setting that is not an instance of `kind`."""
     if not isinstance(value, kind):
         raise invalid(name, value, wanted)
 
 
 def require_flag(name: str, value: object) -> None:
-    """0 and 1 will do. A word such as "no" would count as true."""
+    """Refuse a setting that is not True, False, 0 or 1. A word such as "no" would count as true."""
     if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
         raise invalid(name, value, "True or False")
 
 
 def require_path(name: str, value: Any) -> Path:
+    """Give a setting as a `Path`, or refuse it."""
     if not isinstance(value, str | os.PathLike) or not 0 < len(os.fspath(value)) < 4096 or "\0" in str(value):
         raise invalid(name, value, "a path, as a str or a Path")
     return Path(value)
 
 
 def require_function(name: str, value: object, takes: str) -> None:
+    """Refuse a setting that cannot be called. `takes` names its arguments, for the message."""
     if not callable(value):
         raise invalid(name, value, f"a function of {takes}")
 
@@ -110,11 +117,15 @@ def require_number(
     name: str, value: object, least: float = 0, *, above: float = -math.inf, below: float = math.inf
 ) -> None:
     """Refuse a setting that is not a finite number in its range."""
-    is_number = isinstance(value, Real) and not isinstance(value, bool) and -_FP32_MAX < value < _FP32_MAX  # type: ignore[operator]
-    number = float(value) if is_number else math.nan  # type: ignore[arg-type]
-    if not (number >= least and above < number < below):
-        low = f" above {above:g}" if above >= least else f" of at least {least:g}"
-        if max(least, above) == -math.inf:
-            low = ""
-        high = f" and below {below:g}" if below < math.inf else ""
-        raise invalid(name, value, f"a finite number{low}{high}")
+    if isinstance(value, Real) and not isinstance(value, bool) and -_FP32_MAX < value < _FP32_MAX:  # type: ignore[operator]
+        number = float(value)
+        if number >= least and above < number < below:
+            return
+    wanted = "a finite number"
+    if least > above:
+        wanted += f" of at least {least:g}"
+    elif above > -math.inf:
+        wanted += f" above {above:g}"
+    if below < math.inf:
+        wanted += f" and below {below:g}"
+    raise invalid(name, value, wanted)

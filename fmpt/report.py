@@ -7,20 +7,26 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """A title, a table, and notes below it."""
+
     title: str
     header: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
     notes: Sequence[str] = ()
 
     def __repr__(self) -> str:
-        rows = [[_printable(cell) for cell in row] for row in ([self.header] if self.header else []) + list(self.rows)]
+        table = list(self.rows)
+        if self.header:
+            table.insert(0, self.header)
+        rows = [list(map(_printable, row)) for row in table]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join([_printable(self.title), *lines, *map(_printable, self.notes)])
 
     def _repr_html_(self) -> str:
         def line(tag: str, row: Sequence[str]) -> str:
-            return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in row) + "</tr>"
+            cells = "".join(f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in row)
+            return f"<tr>{cells}</tr>"
 
         head = f"<thead>{line('th', self.header)}</thead>" if self.header else ""
         body = "".join(line("td", row) for row in self.rows)
@@ -48,12 +54,16 @@ class Reported:
 
 
 def _printable(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def size_text(nbytes: float) -> str:
+    """Write a number of bytes in the largest unit that it fills."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if nbytes < 1024:
-            return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
+            decimals = 0 if unit == "B" else 1
+            return f"{nbytes:.{decimals}f} {unit}"
         nbytes /= 1024
     return f"{nbytes:.2f} TiB"

@@ -30,7 +30,7 @@ _TRIAL_STEPS = 12
 
 
 def from_torch(cls: type, /, *, lr_scale: Setting = 1, **arguments: Setting) -> Optimizer:
-    """`cls(weights, **arguments)`, where any argument may also be a schedule or differ by weight.
+    """Update as `cls(weights, **arguments)` does, where any argument may also be a schedule or differ by weight.
 
     torch's elementwise classes run on each rank's piece of a weight. Any other class is given whole weights, and the
     ranks share those out. It is first tried on small ones, and refused if it couples weights or hides its state.
@@ -48,10 +48,15 @@ def from_torch(cls: type, /, *, lr_scale: Setting = 1, **arguments: Setting) -> 
         return _FUSED[cls](**of_arithmetic, lr_scale=lr_scale)
 
     defaults = {key: parameter.default for key, parameter in inspect.signature(cls).parameters.items()}
-    functions = {key: arguments.pop(key) for key in list(arguments) if _is_a_function(defaults.get(key))}
+    functions = {}  # arguments that the class itself takes as functions, and so are no schedules
+    for key in list(arguments):
+        if _is_a_function(defaults.get(key)):
+            functions[key] = arguments.pop(key)
     lr = arguments.pop("lr", defaults.get("lr"))
     has_rate = lr is not None and lr is not inspect.Parameter.empty
-    settings = {"lr": lr if has_rate else 1.0, **arguments}
+    if not has_rate:
+        lr = 1.0
+    settings = {"lr": lr, **arguments}
     stepper = _Stepper(functools.partial(cls, **functions), settings, has_rate)
     optimizer = Optimizer(cls.__name__, stepper.update, settings=settings, slots=stepper.slots, lr_scale=lr_scale)
     if not any(has_one_by_weight(key, value) for key, value in settings.items()):  # those need a weight's name
@@ -73,18 +78,24 @@ class _Memory(NamedTuple):
 
 
 class _Stepper:
+    """Gives an `Optimizer` its `slots` and its `update` from a torch class."""
+
     def __init__(self, make: functools.partial, settings: dict[str, Setting], has_rate: bool) -> None:
-        self.make, self.has_rate, self.name = make, has_rate, make.func.__name__
+        self.make = make
+        self.has_rate = has_rate
+        self.name = make.func.__name__
         self.is_elementwise = self.name in _ELEMENTWISE and make.func is getattr(torch.optim, self.name)
         self._settings = settings
         self._memories: dict[tuple, _Memory] = {}
         self._tried: set[int] = set()
 
     def slots(self, name: str, shape: torch.Size) -> Slots:
+        """Give the slots that hold the class's state for one weight."""
         self.require_independent_weights(len(shape), name)
         return self._memory(shape, name).slots
 
     def update(self, weight: Weight, lr: Tensor, **settings: Any) -> Generator[Any, Any, None]:
+        """Step one weight: this rank's piece if the class is elementwise, or else the whole."""
         memory = self._memory(weight.shape, weight.name)
         step = functools.partial(self._step, memory, settings | {"lr": float(lr)}, int(weight.count) == 1)
         tensors = [weight.master, weight.grad, *(weight.slots[key] for key in memory.slots)]
@@ -94,16 +105,20 @@ class _Stepper:
             yield weight.whole(step, *tensors)
 
     def require_independent_weights(self, dimensions: int, name: str = "") -> None:
-        """Two weights that one instance steps together must end as they do here, apart."""
+        """Refuse a class unless two weights that one instance steps together end as they do here, apart."""
         if dimensions in self._tried:
             return
         shape = torch.Size(range(3, 3 + min(dimensions, 4))) + (1,) * (dimensions - 4)
-        memory, settings = self._memory(shape, name), self._first_settings(name, shape)
+        memory = self._memory(shape, name)
+        settings = self._first_settings(name, shape)
         if self.is_elementwise:
             return
-        starts, grads = _random(2, *shape), _random(_TRIAL_STEPS, 2, *shape)
-        starts[1], grads[:, 1] = starts[1] * 3, grads[:, 1] * 5
-        together, apart = [nn.Parameter(start.clone()) for start in starts], list(starts.clone())
+        starts = _random(2, *shape)
+        grads = _random(_TRIAL_STEPS, 2, *shape)
+        starts[1] *= 3
+        grads[:, 1] *= 5
+        together = [nn.Parameter(start.clone()) for start in starts]
+        apart = list(starts.clone())
         kept = [[_zeros(slot, shape) for slot in memory.slots.values()] for _ in apart]
         with rng.borrowed(compute_device()) as seed:
             seed(0)
@@ -156,7 +171,7 @@ class _Stepper:
 
     def _memory(self, shape: torch.Size, name: str) -> _Memory:
         settings = self._first_settings(name, shape)
-        key = shape, *(value if isinstance(value, bool | str) else value == 0 for value in optree.tree_leaves(settings))
+        key = shape, *map(_what_decides_the_state, optree.tree_leaves(settings))
         if key not in self._memories:
             try:
                 with rng.borrowed(compute_device()), torch.no_grad():
@@ -170,8 +185,9 @@ class _Stepper:
         return self._memories[key]
 
     def _found_by_a_step(self, shape: torch.Size, settings: dict[str, Any]) -> _Memory:
-        is_stand_in = self.is_elementwise  # so that no memory is needed for a large weight
-        weight = nn.Parameter(_random(2) if is_stand_in else _random(*shape))
+        if self.is_elementwise:  # any shape will do, so that no memory is needed for a large weight
+            shape = torch.Size([2])
+        weight = nn.Parameter(_random(*shape))
         weight.grad = weight.detach().neg()
         instance = self._instance([weight], settings)
         before = dict(instance.param_groups[0])
@@ -208,19 +224,31 @@ class _Stepper:
         return settings | {"lr": settings["lr"] or 1e-3}
 
 
+def _what_decides_the_state(setting: Any) -> Any:
+    """Of a number only whether it is 0, as a momentum of 0 needs no buffer."""
+    if isinstance(setting, bool | str):
+        return setting
+    return setting == 0
+
+
 def _kept(instance: torch.optim.Optimizer, of_group: list[str]) -> tuple[dict, dict]:
     group = instance.param_groups[0]
     return dict(instance.state[group["params"][0]]), {key: group[key] for key in of_group}
 
 
 def _slot_name(path: tuple) -> str:
-    name = ".".join(map(str, path[1:]))
-    return f"own.{name}" if path[0] or name in RESERVED else name
+    is_of_group, *keys = path
+    name = ".".join(map(str, keys))
+    if is_of_group or name in RESERVED:
+        return f"own.{name}"
+    return name
 
 
 def _as_it_was(slot: Tensor, example: Any) -> Any:
     """torch keeps its count of steps on the CPU, and other classes keep it as a number."""
-    return slot.to(example.device) if isinstance(example, Tensor) else slot.item()
+    if isinstance(example, Tensor):
+        return slot.to(example.device)
+    return slot.item()
 
 
 def _random(*shape: int) -> Tensor:
@@ -228,4 +256,6 @@ def _random(*shape: int) -> Tensor:
 
 
 def _zeros(slot: Slot, shape: torch.Size) -> Tensor:
-    return torch.zeros(shape if slot.shape is None else slot.shape, dtype=slot.dtype, device=compute_device())
+    if slot.shape is not None:
+        shape = torch.Size(slot.shape)
+    return torch.zeros(shape, dtype=slot.dtype, device=compute_device())

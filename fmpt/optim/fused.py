@@ -13,7 +13,7 @@ ADAM_SLOTS = {"exp_avg": Slot("mean"), "exp_avg_sq": Slot("squares")}
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Fused(Optimizer):
-    """Its `update` gives a kernel's `Settings`, and the kernel does the rest by `rule`."""
+    """An optimizer that a kernel runs. Its `update` gives the kernel's `Settings`, and `rule` does the rest."""
 
     rule: Rule
 
@@ -26,7 +26,7 @@ def sgd(
     *,
     lr_scale: Setting = 1,
 ) -> Optimizer:
-    """`torch.optim.SGD`."""
+    """Update as `torch.optim.SGD` does."""
     settings = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
     plain = _fused("sgd", Rule.SGD, {}, settings, lr_scale)
     if varies(momentum) or momentum:
@@ -44,7 +44,7 @@ def adam(
     *,
     lr_scale: Setting = 1,
 ) -> Optimizer:
-    """`torch.optim.Adam`: weight decay is added to the gradient."""
+    """Update as `torch.optim.Adam` does: weight decay is added to the gradient."""
     settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
     return _fused("adam", Rule.ADAM, ADAM_SLOTS, settings, lr_scale)
 
@@ -57,7 +57,7 @@ def adamw(
     *,
     lr_scale: Setting = 1,
 ) -> Optimizer:
-    """`torch.optim.AdamW`: weight decay shrinks the weights directly.
+    """Update as `torch.optim.AdamW` does: weight decay shrinks the weights directly.
 
     >>> adamw(3e-4, weight_decay=lambda name, shape: 0.1 if len(shape) > 1 else 0.0)
     adamw(lr=0.0003, betas=(0.9, 0.999), eps=1e-08, weight_decay=<lambda>)
@@ -69,12 +69,13 @@ def adamw(
 def lion(
     lr: Setting = 1e-4, betas: Setting = (0.9, 0.99), weight_decay: Setting = 0, *, lr_scale: Setting = 1
 ) -> Optimizer:
-    """Lion (Chen et al., 2023): each value moves by the rate, against the sign of a mix of momentum and gradient."""
+    """Move each value by the rate, against the sign of a mix of momentum and gradient: Lion (Chen et al., 2023)."""
     settings = {"lr": lr, "betas": betas, "weight_decay": weight_decay}
     return _fused("lion", Rule.LION, {"exp_avg": Slot("mean")}, settings, lr_scale)
 
 
 def require_betas(name: str, betas: Any) -> None:
+    """Refuse what is not two numbers from 0 to below 1."""
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise invalid(name, betas, "two numbers, such as (0.9, 0.999)")
     for at, beta in enumerate(betas):

@@ -28,7 +28,7 @@ def lamb(
     trust: Setting = None,
     lr_scale: Setting = 1,
 ) -> Optimizer:
-    """LAMB (You et al., 2020): Adam's step and the decay together, scaled to the norm of the weight.
+    """Scale Adam's step and the decay together to the norm of the weight: LAMB (You et al., 2020).
 
     `trust` bounds that scale, as (least, most). `bias_correction="rate"` corrects the rate and not the moments, as
     DeepSpeed does.
@@ -48,10 +48,12 @@ def _lamb(
     if bias_correction == "rate":
         lr = lr * of_squares.sqrt() / of_mean
     elif bias_correction:
-        mean, squares = mean / of_mean, squares / of_squares
+        mean = mean / of_mean
+        squares = squares / of_squares
     step = (mean / squares.sqrt().add_(eps)).add_(weight.master, alpha=weight_decay)
     own, of_step = yield weight.sum(weight.master.square()), weight.sum(step.square())
-    ratio = (own / of_step).sqrt().clamp(*(trust or (0, None)))
+    least, most = trust or (0, None)
+    ratio = (own / of_step).sqrt().clamp(least, most)
     weight.master.sub_(step.mul_(lr * torch.where((own > 0) & (of_step > 0), ratio, 1)))
 
 
@@ -86,7 +88,7 @@ def adafactor(
     *,
     lr_scale: Setting = 1,
 ) -> Optimizer:
-    """`torch.optim.Adafactor`. For a matrix it keeps one number a row and one a column."""
+    """Update as `torch.optim.Adafactor` does. For a matrix it keeps one number a row and one a column."""
     settings = {"lr": lr, "beta2_decay": beta2_decay, "eps": eps, "d": d, "weight_decay": weight_decay}
     checks = {**CHECKS, "eps": _require_two_floors}
     checks["d"] = functools.partial(require_number, least=1)
@@ -102,7 +104,9 @@ def _factors(name: str, shape: torch.Size) -> Slots:
 
 def _adafactor(weight: Weight, lr: Tensor, beta2_decay: float, eps: tuple, d: float, weight_decay: float) -> Update:
     least_variance = torch.finfo(torch.float32).eps if eps[0] is None else eps[0]
-    count, size, squares = weight.count.float(), max(weight.shape.numel(), 1), weight.grad.square()
+    count = weight.count.float()
+    size = max(weight.shape.numel(), 1)
+    squares = weight.grad.square()
     of_master = weight.sum(weight.master.square())
     if len(weight.shape) < 2:
         own = yield of_master
@@ -122,7 +126,8 @@ def _adafactor(weight: Weight, lr: Tensor, beta2_decay: float, eps: tuple, d: fl
 def _require_two_floors(name: str, value: Any) -> None:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise invalid(name, value, "two numbers, such as (None, 1e-3)")
-    require_number(f"{name}[0]", 0 if value[0] is None else value[0])
+    if value[0] is not None:
+        require_number(f"{name}[0]", value[0])
     require_number(f"{name}[1]", value[1])
 
 
@@ -146,7 +151,7 @@ def muon(
     *,
     lr_scale: Setting = 1,
 ) -> Optimizer:
-    """`torch.optim.Muon`, which takes only matrices. `partition` gives the other weights another optimizer."""
+    """Update as `torch.optim.Muon` does. It takes only matrices: `partition` gives the rest another optimizer."""
     settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
     settings |= {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
     checks = {**CHECKS, "adjust_lr_fn": _require_muon_rate}
@@ -178,7 +183,8 @@ def _muon(
         step = weight.grad.lerp_(step, momentum)
     step = step.bfloat16()
     yield weight.whole(functools.partial(_orthogonalise, **ns), step)
-    rate = lr * _MUON_RATES[adjust_lr_fn or "original"](*weight.shape)
+    rows, columns = weight.shape
+    rate = lr * _MUON_RATES[adjust_lr_fn or "original"](rows, columns)
     weight.master.mul_(1 - lr * weight_decay).sub_(weight.grad.copy_(step).mul_(rate))
 
 

@@ -15,18 +15,28 @@ Pattern = str | Callable[[str, torch.Size], bool]
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Partition(Optimizer):
+    """An optimizer that is made of others, each for the weights of one pattern."""
+
     parts: Mapping[Pattern, Optimizer]
     default: Optimizer
 
     def share_out(self, weights: Sequence[Named]) -> Iterator[tuple[Optimizer, Sequence[Named]]]:
+        """Give each optimizer with its weights, `default` first. Refuse a pattern that gets none."""
         chosen: dict[Pattern | None, list[Named]] = {pattern: [] for pattern in (None, *self.parts)}
         for weight in weights:
-            chosen[next((pattern for pattern in self.parts if _matches(weight, pattern)), None)].append(weight)
+            chosen[self._first_match(weight)].append(weight)
         for pattern, own in chosen.items():
             if own:
-                yield from (self.default if pattern is None else self.parts[pattern]).share_out(own)
+                optimizer = self.default if pattern is None else self.parts[pattern]
+                yield from optimizer.share_out(own)
             elif pattern is not None:
                 raise _idle(pattern, weights)
+
+    def _first_match(self, weight: Named) -> Pattern | None:
+        for pattern in self.parts:
+            if _matches(weight, pattern):
+                return pattern
+        return None
 
     def __repr__(self) -> str:
         parts = ", ".join(f"{describe(pattern)}: {optimizer}" for pattern, optimizer in self.parts.items())
@@ -34,7 +44,7 @@ class Partition(Optimizer):
 
 
 def partition(parts: Mapping[Pattern, Optimizer], default: Optimizer) -> Optimizer:
-    """Each weight gets the optimizer of the first pattern that names it or a module above it, or else `default`.
+    """Give each weight the optimizer of the first pattern that names it or a module above it, or else `default`.
 
     A key may also be a function of a weight's name and shape. The rate that a step reports is that of `default`.
     """
@@ -56,4 +66,5 @@ def _idle(pattern: Pattern, weights: Sequence[Named]) -> ConfigError:
     if any(_matches(weight, pattern) for weight in weights):
         return ConfigError(f"partition: earlier patterns take every weight of {describe(pattern)}. Put it first.")
     names = [name for weight in weights for name in weight.names]
-    return no_match("partition", pattern if isinstance(pattern, str) else describe(pattern), names, "that is trained")
+    text = pattern if isinstance(pattern, str) else describe(pattern)
+    return no_match("partition", text, names, "that is trained")

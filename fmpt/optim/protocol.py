@@ -14,7 +14,9 @@ from fmpt.optim.schedules import describe
 Shape = tuple[int, ...]
 Setting = Any  # a value, a function of the step, or a function of a weight's name and shape that gives either
 Check = Callable[[str, Any], object]  # takes the name of a setting and a value, and raises if that is not valid
-RESERVED = COUNT, WHOLE = "count", "whole"  # keys of `state.opt_state` that are no slot's
+COUNT = "count"
+WHOLE = "whole"
+RESERVED = COUNT, WHOLE  # keys of `state.opt_state` that are no slot's
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,9 @@ class Named(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Optimizer:
-    """`update(weight, **settings)` changes one weight's master and slots in place. docs/optimizers.md has the rules.
+    """An update rule, with its settings and slots. docs/optimizers.md has the rules.
 
+    `update(weight, **settings)` changes one weight's master and slots in place.
     `slots` is a dict of `Slot`s, or a function of a weight's name and shape that gives one. `settings` must have "lr".
     """
 
@@ -80,47 +83,55 @@ class Optimizer:
 
     @property
     def lr(self) -> Setting:
+        """The learning rate, as it was given."""
         return self.settings["lr"]
 
     @property
     def weight_decay(self) -> Setting:
+        """The weight decay, as it was given."""
         return self.settings["weight_decay"]
 
     @property
     def all_settings(self) -> dict[str, Setting]:
+        """The settings, with "lr_scale"."""
         return {**self.settings, "lr_scale": self.lr_scale}
 
     def check(self, key: str, label: str, value: Any) -> None:
+        """Refuse a value that the setting `key` cannot have. The message calls it `label`."""
         if key in ("lr", "lr_scale"):
             require_number(label, value)
         elif key in self.checks:
             self.checks[key](label, value)
 
     def slots_of(self, weight: Named) -> Slots:
+        """Give the slots that are kept for one weight."""
         if callable(self.slots):
             return _require_slots(self.slots(weight.names[0], weight.shape))
         return self.slots
 
     def share_out(self, weights: Sequence[Named]) -> Iterator[tuple["Optimizer", Sequence[Named]]]:
-        """Each optimizer that this one is made of, with its weights. The rate of the first is the one reported."""
+        """Give each optimizer that this one is made of, with its weights. The first one's rate is reported."""
         yield self, weights
 
     def __repr__(self) -> str:
         settings = self.settings if self.lr_scale == 1 else self.all_settings
-        return f"{self.name}({', '.join(f'{key}={describe(value)}' for key, value in settings.items())})"
+        arguments = ", ".join(f"{key}={describe(value)}" for key, value in settings.items())
+        return f"{self.name}({arguments})"
 
 
 def require_optimizer(value: object, name: str = "optimizer") -> None:
+    """Refuse what is not an `Optimizer`."""
     wanted = "one such as fmpt.optim.adamw(lr), fmpt.optim.sgd(lr) or fmpt.optim.from_torch(torch.optim.RAdam)"
     require_kind(name, value, Optimizer, wanted)
 
 
 def varies(setting: Setting) -> bool:
+    """Tell whether a setting is a function, or has one among its members."""
     return callable(setting) or (type(setting) in (tuple, list) and any(map(callable, setting)))
 
 
 def is_by_weight(key: str, setting: Setting) -> bool:
-    """A function says by its arguments whether it is one of the step, or of a weight's name and shape."""
+    """Tell whether a setting is a function of a weight's name and shape, and not of the step, by its arguments."""
     if not callable(setting):
         return False
     if key in ("weight_decay", "lr_scale"):
@@ -129,6 +140,7 @@ def is_by_weight(key: str, setting: Setting) -> bool:
 
 
 def has_one_by_weight(key: str, setting: Setting) -> bool:
+    """Tell whether a setting, or a member of it, is a function of a weight's name and shape."""
     members = setting if type(setting) in (tuple, list) else [setting]
     return any(is_by_weight(key, member) for member in members)
 

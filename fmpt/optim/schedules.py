@@ -26,11 +26,14 @@ class Schedule:
 
 
 def value_at(rate: Rate, step: int) -> float:
-    return float(rate(step) if callable(rate) else rate)
+    """Give a constant rate, or a schedule's at `step`."""
+    if callable(rate):
+        return float(rate(step))
+    return float(rate)
 
 
 def describe(value: Any) -> str:
-    """A setting as text that is the same in every process."""
+    """Write a setting as text that is the same in every process."""
     if type(value) in (tuple, list) and any(map(callable, value)):
         return f"({', '.join(map(describe, value))})"
     if isinstance(value, Schedule) or not callable(value):
@@ -39,7 +42,7 @@ def describe(value: Any) -> str:
 
 
 def linear(start: float, end: float, steps: int) -> Schedule:
-    """A straight line from `start` to `end`, which is reached at `steps` and kept.
+    """Go in a straight line from `start` to `end`, which is reached at `steps` and kept.
 
     >>> [linear(1.0, 0.0, 4)(step) for step in (0, 1, 4, 9)]
     [1.0, 0.75, 0.0, 0.0]
@@ -49,7 +52,7 @@ def linear(start: float, end: float, steps: int) -> Schedule:
 
 
 def cosine(start: float, steps: int, end: float = 0.0) -> Schedule:
-    """Half a cosine wave from `start` to `end`, which is reached at `steps` and kept.
+    """Follow half a cosine wave from `start` to `end`, which is reached at `steps` and kept.
 
     >>> [cosine(1.0, 4)(step) for step in (0, 2, 4)]
     [1.0, 0.5, 0.0]
@@ -62,7 +65,7 @@ def cosine(start: float, steps: int, end: float = 0.0) -> Schedule:
 
 
 def exponential(start: float, gamma: float, steps: int = 1) -> Schedule:
-    """`start`, multiplied smoothly by `gamma` every `steps` updates.
+    """Multiply `start` smoothly by `gamma` every `steps` updates.
 
     >>> exponential(1.0, 0.5, steps=10)(20)
     0.25
@@ -72,7 +75,7 @@ def exponential(start: float, gamma: float, steps: int = 1) -> Schedule:
 
 
 def warmup(then: Rate, steps: int, start: float = 0.0) -> Schedule:
-    """A straight line from `start` over `steps` updates to where `then` begins; after that, `then` from its step 0.
+    """Go linearly from `start` to where `then` begins, in `steps` updates. Then follow `then` from its step 0.
 
     >>> [warmup(linear(1.0, 0.0, 2), 2)(step) for step in range(5)]
     [0.0, 0.5, 1.0, 0.5, 0.0]
@@ -84,7 +87,7 @@ def warmup(then: Rate, steps: int, start: float = 0.0) -> Schedule:
 
 
 def join(schedules: Sequence[Rate], boundaries: Sequence[int]) -> Schedule:
-    """Each schedule in turn, from its own step 0. `boundaries` are the steps at which the later ones begin.
+    """Follow the schedules in order, each from its own step 0. `boundaries` are the steps at which the later ones begin.
 
     >>> [join([0.1, 0.01], [2])(step) for step in (1, 2)]
     [0.1, 0.01]
@@ -92,7 +95,8 @@ def join(schedules: Sequence[Rate], boundaries: Sequence[int]) -> Schedule:
     for name, given in (("schedules", schedules), ("boundaries", boundaries)):
         if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
             raise invalid(name, given, "a list")
-    starts, rates = [0, *boundaries], list(schedules)
+    starts = [0, *boundaries]
+    rates = list(schedules)
     for rate in rates:
         _require_rate("schedules", rate)
     for boundary in starts:

@@ -10,7 +10,7 @@ Row = dict[str, Any]
 
 
 class Settings:
-    """Weights with the same settings share a row, so that a schedule is called once for them all."""
+    """One optimizer's settings by weight. Equal ones share a row, so that a schedule is called once for them all."""
 
     def __init__(self, optimizer: Optimizer, weights: Sequence[ParamInfo]) -> None:
         self.optimizer = optimizer
@@ -20,20 +20,28 @@ class Settings:
         by_weight = {key: value for key, value in optimizer.all_settings.items() if has_one_by_weight(key, value)}
         for weight in weights:
             own = {key: self._for_weight(key, value, weight) for key, value in by_weight.items()}
-            self.row_of[weight.index] = places.setdefault(tuple(map(_identity, own.values())), len(places))
-            if len(places) > len(self._rows):
+            identity = tuple(map(_identity, own.values()))
+            if identity not in places:
+                places[identity] = len(self._rows)
                 self._rows.append(optimizer.all_settings | own)
-        self._rates = list({_identity(row["lr"]): row["lr"] for row in self._rows}.values())
-        others = [value for row in self._rows for key, value in row.items() if key != "lr" or len(self._rates) > 1]
-        self.are_fixed = not any(map(varies, others))  # but for one rate that all weights share
+            self.row_of[weight.index] = places[identity]
+        rates = {_identity(row["lr"]): row["lr"] for row in self._rows}
+        self._rates = list(rates.values())
+        self.are_fixed = True  # but for one rate that all weights share
+        for row in self._rows:
+            for key, value in row.items():
+                is_the_shared_rate = key == "lr" and len(rates) == 1
+                if varies(value) and not is_the_shared_rate:
+                    self.are_fixed = False
 
     def rate(self, step: int) -> float:
-        """The largest "lr"."""
+        """Give the largest "lr" at `step`."""
         return max(float(self._at("lr", rate, step)) for rate in self._rates)
 
     def rows(self, step: int) -> list[Row]:
-        """Without "lr". Each "lr_scale" is what `rate` must be multiplied by."""
-        rows, largest = [], self.rate(step) if len(self._rates) > 1 else None
+        """Give the rows at `step`, without "lr". Each "lr_scale" is what `rate` must be multiplied by."""
+        largest = self.rate(step) if len(self._rates) > 1 else None
+        rows = []
         for given in self._rows:
             row = {key: self._at(key, value, step) for key, value in given.items() if key != "lr"}
             if largest:
@@ -60,17 +68,23 @@ class Settings:
 def _by_weight(key: str, setting: Setting, weight: ParamInfo) -> Setting:
     if type(setting) in (tuple, list):
         return tuple(_by_weight(key, member, weight) for member in setting)
-    return setting(weight.name, weight.size) if is_by_weight(key, setting) else setting
+    if is_by_weight(key, setting):
+        return setting(weight.name, weight.size)
+    return setting
 
 
 def _at_step(setting: Setting, step: int) -> Any:
     if type(setting) in (tuple, list):
         return tuple(_at_step(member, step) for member in setting)
     value = setting(step) if callable(setting) else setting
-    return value.item() if getattr(value, "size", None) == 1 or getattr(value, "ndim", None) == 0 else value
+    if getattr(value, "size", None) == 1 or getattr(value, "ndim", None) == 0:
+        return value.item()
+    return value
 
 
 def _identity(setting: Setting) -> Any:
     if type(setting) in (tuple, list):
         return tuple(map(_identity, setting))
-    return setting if isinstance(setting, int | float | str) else ("object", id(setting))
+    if isinstance(setting, int | float | str):
+        return setting
+    return "object", id(setting)

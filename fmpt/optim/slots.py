@@ -19,27 +19,42 @@ _HOLDING: dict[Codec | None, str] = {codec: holds for holds, codec in MOMENTS.it
 
 
 class Assignment(NamedTuple):
+    """The optimizer and the slots of each trainable weight."""
+
     parts: list[tuple[Optimizer, list[str]]]  # each optimizer, and its weights
     slots: SlotsByWeight
     groups: dict[str, int]  # for a layout, in which a bucket has one optimizer and one set of sharded slots
 
 
 def assign(optimizer: Optimizer, template: Template) -> Assignment:
-    entries = [entry for entry in template.specs if entry.trainable and entry.name == entry.names[0]]
-    weights = [Named(entry.names, torch.Size(entry.shape)) for entry in entries]
-    found, kinds = Assignment([], slots := {}, {}), {}  # type: ignore[var-annotated]
-    for part, own in optimizer.share_out(weights) if weights else ():
-        found.parts.append((part, [weight.names[0] for weight in own]))
+    """Choose each trainable weight's optimizer, and find its slots."""
+    weights = []
+    for spec in template.specs:
+        if spec.trainable and spec.name == spec.names[0]:
+            weights.append(Named(spec.names, torch.Size(spec.shape)))
+    if not weights:
+        return Assignment(parts=[], slots={}, groups={})
+    parts = []
+    slots = {}
+    groups = {}
+    group_of_kind: dict[tuple, int] = {}
+    for number, (part, own) in enumerate(optimizer.share_out(weights)):
+        parts.append((part, [weight.names[0] for weight in own]))
         for weight in own:
-            slots[weight.names[0]] = part.slots_of(weight)
-            kind = len(found.parts), frozenset(_sharded(slots[weight.names[0]]).items())
-            if group := kinds.setdefault(kind, len(kinds)):
-                found.groups[weight.names[0]] = group
-    return found
+            name = weight.names[0]
+            slots[name] = part.slots_of(weight)
+            kind = number, frozenset(_sharded(slots[name]).items())
+            group = group_of_kind.setdefault(kind, len(group_of_kind))
+            if group != 0:  # a weight that is not listed is in group 0
+                groups[name] = group
+    return Assignment(parts, slots, groups)
 
 
 def forms(layout: Layout, slots: SlotsByWeight) -> dict[str, list[BufferSpec]]:
-    """For each slot that is laid out like the masters, its buckets. Where an optimizer lacks it, it holds nothing."""
+    """Describe the buckets of each slot that is laid out like the masters.
+
+    The bucket of an optimizer that lacks the slot holds nothing.
+    """
     by_bucket = [_sharded(slots[bucket.weights[0].name]) for bucket in layout.trainable]
     found: dict[str, list[BufferSpec]] = {}
     for key in dict.fromkeys(key for own in by_bucket for key in own):
@@ -51,30 +66,39 @@ def forms(layout: Layout, slots: SlotsByWeight) -> dict[str, list[BufferSpec]]:
 
 
 def unsharded_slots(slots: SlotsByWeight) -> dict[str, dict[str, Slot]]:
-    """By weight, the slots that have a shape of their own."""
-    found = {name: {key: s for key, s in own.items() if s.shape is not None} for name, own in slots.items()}
-    return {name: own for name, own in found.items() if own}
+    """Give, by weight, the slots that have a shape of their own."""
+    found = {}
+    for name, own in slots.items():
+        unsharded = {key: slot for key, slot in own.items() if slot.shape is not None}
+        if unsharded:
+            found[name] = unsharded
+    return found
 
 
 def first_opt_state(layout: Layout, slots: SlotsByWeight) -> Frozen:
+    """Make the `opt_state` of a new state, which is all zeros."""
     opt_state: dict[str, Any] = {key: flat.zeros(layout, "master", each) for key, each in forms(layout, slots).items()}
     opt_state[COUNT] = torch.zeros(len(layout.trained), dtype=torch.int64, device=layout.device)
 
     def zeros(own: Slots) -> Frozen:
         device = layout.master_device
-        return Frozen({key: torch.zeros(s.shape or (), dtype=s.dtype, device=device) for key, s in own.items()})
+        return Frozen(
+            {key: torch.zeros(slot.shape or (), dtype=slot.dtype, device=device) for key, slot in own.items()}
+        )
 
-    if whole := unsharded_slots(slots):
-        opt_state[WHOLE] = Frozen({name: zeros(own) for name, own in whole.items()})
+    if unsharded := unsharded_slots(slots):
+        opt_state[WHOLE] = Frozen({name: zeros(own) for name, own in unsharded.items()})
     return Frozen(opt_state)
 
 
 def slots_in(layout: Layout, opt_state: Mapping[str, Any]) -> SlotsByWeight:
-    """The slots that a state holds."""
+    """Give the slots that a state holds."""
     found: dict[str, dict[str, Slot]] = {weight.name: {} for weight in layout.trained}
-    for key, moment in opt_state.items():
-        for weight in layout.trained if is_flat(moment) else ():
-            codec = codec_of(moment.stored[weight.bucket])
+    for key, values in opt_state.items():
+        if not is_flat(values):
+            continue
+        for weight in layout.trained:
+            codec = codec_of(values.stored[weight.bucket])
             if codec != NOTHING:
                 found[weight.name][key] = Slot(_HOLDING.get(codec))
     for name, own in opt_state.get(WHOLE, {}).items():
@@ -83,7 +107,7 @@ def slots_in(layout: Layout, opt_state: Mapping[str, Any]) -> SlotsByWeight:
 
 
 def lacking(held: Slots, wanted: Slots) -> list[str]:
-    """Those of one weight's `wanted` slots that are not `held`."""
+    """List those of one weight's `wanted` slots that are not `held`."""
     return [key for key, slot in wanted.items() if key not in held or held[key].shape != slot.shape]
 
 

@@ -14,8 +14,9 @@ from fmpt.sharding.layout.shard import Piece
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """`master`, `grad` and each slot without a shape of its own are pieces: some of the weight's rows and columns.
+    """One weight, as an optimizer's update is given it.
 
+    `master`, `grad` and each slot without a shape of its own are pieces: some of the weight's rows and columns.
     A piece has at least one dimension, may be empty, and may have padding, which is left out of all results.
     """
 
@@ -33,7 +34,7 @@ class Weight:
         return Sum(self._piece.partial_sum(self._checked(piece), dim))
 
     def piece_of(self, whole: Tensor) -> Tensor:
-        """This rank's piece of a tensor that broadcasts to the weight's shape. Do not write to it."""
+        """Give this rank's piece of a tensor that broadcasts to the weight's shape. Do not write to it."""
         return self._piece.of(whole)
 
     def whole(self, function: Callable[..., Any], *tensors: Tensor) -> OnFullTensors:
@@ -44,7 +45,10 @@ class Weight:
         arguments = []
         for tensor in tensors:
             is_piece = not any(tensor is slot for slot in self._unsharded_slots)
-            arguments.append(Argument(self._checked(tensor) if is_piece else tensor, is_piece, tensor is not self.grad))
+            if is_piece:
+                self._checked(tensor)
+            is_written = tensor is not self.grad
+            arguments.append(Argument(tensor, is_piece, is_written))
         return OnFullTensors(self._piece, function, arguments)
 
     def _checked(self, piece: Any) -> Tensor:
