@@ -14,17 +14,23 @@ _NOT_KEYWORDS = {
 
 
 def require_version(package: str, least: tuple[int, int], tested: str) -> None:
-    """The next major version is refused too, since a front end overrides methods that are not public there."""
-    remedy = f'Install it with: pip install "{package}>={least[0]}.{least[1]},<{least[0] + 1}". {tested} was tested.'
+    """Refuse a library that is missing or too old.
+
+    The next major version is refused too, since a front end overrides methods that are not public there.
+    """
+    major, minor = least
+    remedy = f'Install it with: pip install "{package}>={major}.{minor},<{major + 1}". {tested} was tested.'
     try:
         version = importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         raise ImportError(f"This front end of fmpt needs {package}. {remedy}") from None
-    if not least <= tuple(map(int, re.findall(r"\d+", version)[:2])) < (least[0] + 1, 0):
+    installed = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if not least <= installed < (major + 1, 0):
         raise ImportError(f"This front end of fmpt does not work with {package} {version}. {remedy}")
 
 
 def check_keywords(keywords: Mapping[str, Any]) -> None:
+    """Refuse keywords that `build_step` would refuse, or that no trainer can honour."""
     for key in keywords.keys() & _NOT_KEYWORDS.keys():
         if keywords[key] != 1:
             raise fmpt.ConfigError(f"{key}= cannot be honoured here: {_NOT_KEYWORDS[key]}.")
@@ -32,14 +38,17 @@ def check_keywords(keywords: Mapping[str, Any]) -> None:
 
 
 def plain_value(keyword: Any) -> Any:
-    """The value that a keyword's transform stands for."""
+    """Give the value that a keyword's transform stands for."""
     if isinstance(keyword, fmpt.Transform):
         return next(iter(keyword.settings.values()), True)
     return keyword
 
 
 def reconciled(keywords: Mapping[str, Any], theirs: Mapping[str, tuple[Any, str]]) -> dict[str, Any]:
-    """`keywords`, with those that the trainer's settings give. `theirs` has each with the setting that it is from."""
+    """Add to `keywords` those that the trainer's settings give, and refuse any on which they disagree.
+
+    `theirs` has each value with the setting that it is from.
+    """
     merged = dict(keywords)
     for key, (value, source) in theirs.items():
         if key in keywords and plain_value(keywords[key]) != plain_value(value):
@@ -49,10 +58,12 @@ def reconciled(keywords: Mapping[str, Any], theirs: Mapping[str, tuple[Any, str]
 
 
 def splits_the_model(keywords: Mapping[str, Any]) -> bool:
+    """Tell whether no rank holds the whole model with these keywords."""
     return plain_value(keywords.get("zero")) == 3 or plain_value(keywords.get("tp", 1)) > 1
 
 
 def refuse_hook(owner: object, hook: str) -> fmpt.ConfigError:
+    """Make the error for a trainer's hook that needs `.grad`."""
     return fmpt.ConfigError(
         f"{type(owner).__name__}.{hook} is for reading or changing .grad, which fmpt's weights do not have. Remove it. "
         "To clip, use the trainer's own setting. To change a gradient, call register_hook on the weight in the "

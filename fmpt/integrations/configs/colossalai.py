@@ -22,6 +22,7 @@ _DECOUPLED = {"Adam": False, "AdamW": True, "FusedAdam": True, "CPUAdam": True, 
 
 
 def read(top: Section, config: Config) -> None:
+    """Fill `config` from the names that a ColossalAI file assigns."""
     if not any(key in top.values for key in (*KEYS, "BATCH_SIZE")):
         top.known.update(KEYS)
         top.close(strict=False)
@@ -40,7 +41,8 @@ def read(top: Section, config: Config) -> None:
     if "pp" in keywords:
         _pipeline(top, config)
     config.drops_remainder = True
-    config.micro_batch = size if type(size := top.values.get("BATCH_SIZE")) is int else None
+    if type(top.values.get("BATCH_SIZE")) is int:
+        config.micro_batch = top.values["BATCH_SIZE"]
     _optimizer(top, config)
     if "lr_scheduler" in top.values:
         config.notes.append("lr_scheduler is the script's to build, and is not applied. Use one of fmpt.schedules.")
@@ -66,20 +68,35 @@ def _precision(fp16: Section) -> object:
     if mode == "NONE" or not fp16.get("enabled", bool, True):
         return None
     if mode == "APEX":
-        fixed = None if fp16.values.get("loss_scale") == "dynamic" else fp16.get("loss_scale", float)
-        rules, level = {"loss_scale": fixed} if fixed else {}, fp16.get("opt_level", str, "O1")
-        fp16.close(strict=False)
-        return None if level == "O0" else made(amp, "fp16", **rules)
-    rules = _scaler(fp16, *(("init_scale", 2**16, 2000, 1) if mode == "TORCH" else ("initial_scale", 2**16, 1000, 2)))
+        return _apex_precision(fp16)
+    if mode == "TORCH":
+        rules = _scaler(fp16, "init_scale", scale=2**16, interval=2000, hysteresis=1)
+    else:
+        rules = _scaler(fp16, "initial_scale", scale=2**16, interval=1000, hysteresis=2)
     fp16.close("max_scale verbose log_num_zeros_in_grad", "clip_grad clip_grad_norm")
     return made(amp, "fp16", **rules)
 
 
+def _apex_precision(fp16: Section) -> object:
+    fixed = None
+    if fp16.values.get("loss_scale") != "dynamic":
+        fixed = fp16.get("loss_scale", float)
+    level = fp16.get("opt_level", str, "O1")
+    fp16.close(strict=False)
+    if level == "O0":
+        return None
+    if fixed:
+        return made(amp, "fp16", loss_scale=fixed)
+    return made(amp, "fp16")
+
+
 def _old_zero(zero: Section, config: Config) -> None:
-    keywords, level = config.keywords, zero.get("level", int)
+    keywords = config.keywords
+    level = zero.get("level", int)
     if level not in (1, 2, 3):
         raise ConfigError(f"zero.level is {level}. Use 2 or 3.")
-    clip, fixed = zero.get("clip_grad", float), zero.get("static_loss_scale", float, 1.0)
+    clip = zero.get("clip_grad", float)
+    fixed = zero.get("static_loss_scale", float, 1.0)
     if clip and keywords["clip"] not in (None, clip):
         raise ConfigError("zero.clip_grad and clip_grad_norm disagree. Keep one.")
     given = zero.section("dynamic_loss_args")
@@ -88,15 +105,17 @@ def _old_zero(zero: Section, config: Config) -> None:
             config.notes.append(f"zero sets the loss scale, which is fixed at {fixed:g}. The fp16 block's is not used.")
         keywords["amp"] = made(amp, "fp16", loss_scale=fixed)
     elif given.values or not keywords["amp"]:
-        rules = {"init_scale": given.get("init_scale", float, 2**32), "min_scale": given.get("min_scale", float, 1.0)}
-        rules |= {
+        rules = {
+            "init_scale": given.get("init_scale", float, 2**32),
+            "min_scale": given.get("min_scale", float, 1.0),
             "growth_interval": given.get("scale_window", int, 1000),
             "hysteresis": given.get("delayed_shift", int, 1),
         }
         given.close("consecutive_hysteresis")
         keywords["amp"] = made(amp, "fp16", **rules)
     block = zero.section("offload_optimizer_config")
-    device = block.get("device", str, "cpu" if block.values else "none")
+    default_device = "cpu" if block.values else "none"
+    device = block.get("device", str, default_device)
     if device not in ("cpu", "none"):
         block.refuse("device", f'{device!r} is not supported, so use "cpu"')
     block.close(strict=False)
@@ -109,20 +128,25 @@ def _old_zero(zero: Section, config: Config) -> None:
 
 
 def _new_zero(zero: Section, config: Config) -> None:
-    model, scaler = zero.section("model_config"), zero.section("optimizer_config")
-    policy = (
-        model.get("tensor_placement_policy", str, "cuda")
-        if model.values.get("tensor_placement_policy") != "auto"
-        else "cpu"
-    )
+    model = zero.section("model_config")
+    scaler = zero.section("optimizer_config")
+    if model.values.get("tensor_placement_policy") == "auto":
+        policy = "cpu"
+    else:
+        policy = model.get("tensor_placement_policy", str, "cuda")
     if policy not in ("cuda", "cpu"):
         raise ConfigError(f'zero.model_config.tensor_placement_policy is {policy!r}. Use "cuda", "cpu" or "auto".')
     offload = policy == "cpu" or model.section("offload_config").get("device", str) == "cpu"
     offload |= scaler.get("cpu_offload", bool, False)
-    rules = _scaler(scaler, "initial_scale", 2**32, 1000, 2)
+    rules = _scaler(scaler, "initial_scale", scale=2**32, interval=1000, hysteresis=2)
     # ColossalAI refuses an fp16 block beside zero, but people write one, and it is then their only word on the scale.
     keep = config.keywords["amp"] and not set(scaler.values) & {"initial_scale", *rules}
-    precision = "bf16" if model.get("bf16", bool) else config.keywords["amp"] if keep else made(amp, "fp16", **rules)
+    if model.get("bf16", bool):
+        precision: object = "bf16"
+    elif keep:
+        precision = config.keywords["amp"]
+    else:
+        precision = made(amp, "fp16", **rules)
     config.keywords |= {"amp": precision, "zero": 3, "offload": offload}
     model.known.add("tensor_placement_policy")
     model.close(_MODEL_IGNORED)
@@ -138,7 +162,8 @@ def _parallel(parallel: Section) -> dict[str, Any]:
         return Section({"size": parallel.get(key, int)}, parallel.findings, f"{parallel.path}{key}.")
 
     tensor = block("tensor")
-    size, mode = tensor.get("size", int, 1), tensor.get("mode", str, "1d").lower()
+    size = tensor.get("size", int, 1)
+    mode = tensor.get("mode", str, "1d").lower()
     pipeline = block("pipeline")
     stages = pipeline.get("size", int, 1)
     require_count("parallel.pipeline", stages)
@@ -147,7 +172,12 @@ def _parallel(parallel: Section) -> dict[str, Any]:
     tensor.close("depth")
     pipeline.close()
     parallel.close("data")
-    return {"tp": size, "tp_mode": mode if size > 1 else "1d"} | ({"pp": stages} if stages > 1 else {})
+    keywords = {"tp": size, "tp_mode": "1d"}
+    if size > 1:
+        keywords["tp_mode"] = mode
+    if stages > 1:
+        keywords["pp"] = stages
+    return keywords
 
 
 def _pipeline(top: Section, config: Config) -> None:
@@ -165,12 +195,14 @@ def _optimizer(top: Section, config: Config) -> None:
         config.notes.append("The file names no optimizer that can be read. Pass your own to build_step.")
         return
     block = top.section("optimizer")
-    name, lr = block.get("type", str), block.get("lr", float, 1e-3)
+    name = block.get("type", str)
+    lr = block.get("lr", float, 1e-3)
     if name == "SGD":
         config.keywords["optimizer"] = optimizers.sgd(block, lr)
     elif name in _DECOUPLED:
         decoupled = block.get("adamw_mode", bool, _DECOUPLED[name])
-        config.keywords["optimizer"] = optimizers.adam(block, lr, decoupled, 0.01 if name == "AdamW" else 0.0)
+        decay = 0.01 if name == "AdamW" else 0.0
+        config.keywords["optimizer"] = optimizers.adam(block, lr, decoupled, decay)
     elif name == "Lamb":
         config.keywords["optimizer"] = optimizers.colossalais_lamb(block, lr)
     else:

@@ -1,6 +1,5 @@
 """The result of an import: keywords, the Python that would make them, and what was left out."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,14 +22,19 @@ class Made:
 
 
 def made(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Made:
-    words = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
+    """Call one of fmpt's public functions, and keep the text of that call with its result."""
+    words = [repr(arg) for arg in args]
+    words += [f"{key}={value!r}" for key, value in kwargs.items()]
     prefix = "fmpt.optim" if function.__module__.startswith(optim.__name__) else "fmpt"
     return Made(function(*args, **kwargs), f"{prefix}.{function.__name__}({', '.join(words)})")
 
 
 @dataclass(repr=False, eq=False)
 class Config(Reported, Mapping[str, Any]):
-    """Use it as `build_step(loss_fn, **config)`, and feed the step `config.group(loader)`."""
+    """The keywords that a config file stands for.
+
+    Use it as `build_step(loss_fn, **config)`, and feed the step `config.group(loader)`.
+    """
 
     path: str
     keywords: dict[str, Any] = field(default_factory=dict)
@@ -52,21 +56,28 @@ class Config(Reported, Mapping[str, Any]):
         return len(self.keywords)
 
     def group(self, loader: Iterable[Any]) -> Iterable[Microbatches]:
-        """The loader's batches, as many to an update as the file's own trainer would take."""
+        """Group the loader's batches, as many to an update as the file's own trainer would take."""
         require_batches("loader", loader)
         return Grouped(loader, self["accum"] // self.pieces, self.drops_remainder, self.pieces)
 
     def source(self) -> str:
-        """A program that builds the same step."""
-        comments = [*self.notes, *([f"Ignored: {', '.join(self.ignored)}"] if self.ignored else [])]
-        arguments = "".join(f"    {key}={value!r},\n" for key, value in self.keywords.items())
-        imports = ["import math"] * ("math." in arguments) + ["import fmpt"]
-        if names := [name for name in ("cosine", "join", "linear") if f"{name}(" in arguments]:
-            imports.append(f"from fmpt.schedules import {', '.join(names)}")
+        """Write a program that builds the same step."""
+        comments = list(self.notes)
+        if self.ignored:
+            comments.append(f"Ignored: {', '.join(self.ignored)}")
         # A key may hold a line break, and must not end its comment.
-        lines = itertools.chain((f"# {ascii(comment)[1:-1]}" for comment in comments), imports)
+        lines = [f"# {ascii(comment)[1:-1]}" for comment in comments]
+        arguments = "".join(f"    {key}={value!r},\n" for key, value in self.keywords.items())
+        if "math." in arguments:
+            lines.append("import math")
+        lines.append("import fmpt")
+        if names := [name for name in ("cosine", "join", "linear") if f"{name}(" in arguments]:
+            lines.append(f"from fmpt.schedules import {', '.join(names)}")
         return "\n".join(lines) + f"\n\nstep = fmpt.build_step(\n    loss_fn,\n{arguments})"
 
     def _report(self) -> Report:
-        notes = [*self.notes, *([f"Ignored: {', '.join(self.ignored)}."] if self.ignored else [])]
-        return Report(f"Config of {self.path}", (), [(key, repr(value)) for key, value in self.keywords.items()], notes)
+        notes = list(self.notes)
+        if self.ignored:
+            notes.append(f"Ignored: {', '.join(self.ignored)}.")
+        rows = [(key, repr(value)) for key, value in self.keywords.items()]
+        return Report(f"Config of {self.path}", rows=rows, notes=notes)

@@ -31,6 +31,7 @@ _HALF_STATE = "*_master_weights_and_grads bf16_optimizer_states"
 
 
 def read(top: Section, config: Config, ranks: int) -> None:
+    """Fill `config` from the top of a DeepSpeed file, for a run on so many `ranks`."""
     keywords = config.keywords
     keywords["amp"] = _precision(top)
     keywords["zero"], keywords["offload"] = _zero(top)
@@ -58,8 +59,10 @@ def read(top: Section, config: Config, ranks: int) -> None:
 
 
 def _precision(top: Section) -> object:
-    fp16, autocast = top.section("fp16", quoted_flags=True), top.section("torch_autocast")
-    bf16 = top.section("bfloat16" if "bfloat16" in top.values else "bf16", quoted_flags=True)
+    fp16 = top.section("fp16", quoted_flags=True)
+    autocast = top.section("torch_autocast")
+    bf16_key = "bfloat16" if "bfloat16" in top.values else "bf16"
+    bf16 = top.section(bf16_key, quoted_flags=True)
     on = [name for name, block in (("fp16", fp16), ("bf16", bf16)) if block.get("enabled", bool, False)]
     if autocast.get("enabled", bool, False):
         dtype = autocast.get("dtype", str, "").removeprefix("torch.")
@@ -68,17 +71,21 @@ def _precision(top: Section) -> object:
             autocast.refuse("dtype", 'set it to "float16" or "bfloat16"')
     if len(set(on)) > 1:
         raise ConfigError(f"{' and '.join(on)} are both enabled. Enable one.")
-    fixed, power = fp16.get("loss_scale", float, 0), fp16.get("initial_scale_power", int, 16)
-    rules = {"init_scale": 2 ** min(max(power, -200), 200), "growth_interval": fp16.get("loss_scale_window", int, 1000)}
-    rules |= {
+    fixed = fp16.get("loss_scale", float, 0)
+    power = fp16.get("initial_scale_power", int, 16)
+    rules = {
+        "init_scale": 2 ** min(max(power, -200), 200),
+        "growth_interval": fp16.get("loss_scale_window", int, 1000),
         "hysteresis": fp16.get("hysteresis", int, 2) or 1,
         "min_scale": fp16.get("min_loss_scale", float, 1) or 2**-24,
     }
     fp16.close("auto_cast consecutive_hysteresis", _HALF_STATE)
     bf16.close("immediate_grad_update check_grad_overflow", _HALF_STATE)
     autocast.close("dtype lower_precision_safe_modules")
+    if "fp16" in on and fixed:
+        return made(amp, "fp16", loss_scale=fixed)
     if "fp16" in on:
-        return made(amp, "fp16", **({"loss_scale": fixed} if fixed else rules))
+        return made(amp, "fp16", **rules)
     return "bf16" if on else None
 
 
@@ -86,9 +93,10 @@ def _zero(top: Section) -> tuple[int, bool]:
     if isinstance(top.values.get("zero_optimization"), bool):
         return int(top.get("zero_optimization", bool)), False
     zero = top.section("zero_optimization", quoted_flags=True)
-    stage, offload = zero.get("stage", int, 0), zero.get("cpu_offload", bool, False)
-    if stage not in range(4):
-        raise ConfigError(f"zero_optimization.stage is {stage}. Use 0, 1, 2 or 3.")
+    level = zero.get("stage", int, 0)
+    offload = zero.get("cpu_offload", bool, False)
+    if level not in range(4):
+        raise ConfigError(f"zero_optimization.stage is {level}. Use 0, 1, 2 or 3.")
     for key in ("offload_optimizer", "offload_param"):
         block = zero.section(key)
         device = block.get("device", str, "none")
@@ -96,17 +104,23 @@ def _zero(top: Section) -> tuple[int, bool]:
             block.refuse("device", f'{device!r} is not supported, so use "cpu"')
         elif device == "cpu" and key == "offload_param":
             block.findings.ignored.append(f"{block.path}device")
-        offload |= device == "cpu" and key == "offload_optimizer"
+        elif device == "cpu":
+            offload = True
         block.close(_OFFLOAD_IGNORED)
     zero.close(_ZERO_IGNORED, "zero_quantized_* zeropp_loco_param zenflow")
-    return stage, offload
+    return level, offload
 
 
 def _optimizer(top: Section, config: Config) -> None:
-    block, scheduler = top.section("optimizer"), top.section("scheduler")
-    name, params = block.get("type", str), block.section("params")
+    block = top.section("optimizer")
+    scheduler = top.section("scheduler")
+    name = block.get("type", str)
+    params = block.section("params")
     block.close("legacy_fusion")
-    lr: Any = params.get("lr", float, 1e-3) if block.values else top.findings.auto.get("optimizer.params.lr")
+    if block.values:
+        lr: Any = params.get("lr", float, 1e-3)
+    else:
+        lr = top.findings.auto.get("optimizer.params.lr")
     config.schedule = warmups.schedule(scheduler, lr) if scheduler.values else None
     rate = config.schedule or lr
 
@@ -118,11 +132,10 @@ def _optimizer(top: Section, config: Config) -> None:
         with_schedule = ", with lr=config.schedule" if scheduler.values else ""
         config.notes.append(f"The file names no optimizer. Pass your own to build_step{with_schedule}.")
     elif str(name).lower() in ("adam", "adamw"):
-        adamw, from_torch = name.lower() == "adamw", params.get("torch_adam", bool, False)
-        decoupled = params.get("adam_w_mode", bool, True) or adamw
-        config.keywords["optimizer"] = optimizers.adam(
-            params, rate, decoupled, 0.01 if decoupled and from_torch else 0.0
-        )
+        from_torch = params.get("torch_adam", bool, False)
+        decoupled = params.get("adam_w_mode", bool, True) or name.lower() == "adamw"
+        decay = 0.01 if decoupled and from_torch else 0.0
+        config.keywords["optimizer"] = optimizers.adam(params, rate, decoupled, decay)
     elif name == "SGD":
         config.keywords["optimizer"] = optimizers.sgd(params, rate)
     elif str(name).lower() == "lamb":
@@ -143,16 +156,21 @@ def _sizes(top: Section) -> list[int | None]:
         raise ConfigError(f"The file has neither {keys[0]} nor {keys[1]}. Set one of them.")
     sizes = [None if top.is_auto(key) else top.get(key, int) for key in keys]
     for key, size in zip(keys, sizes, strict=True):
-        require_count(key, 1 if size is None else size)
-    if sizes[2] is None and None in sizes[:2]:
+        if size is not None:
+            require_count(key, size)
+    total, micro, accum = sizes
+    if accum is None and None in (total, micro):
         top.findings.missing += [key for key in keys if top.is_auto(key)]
     return sizes
 
 
 def _batch(sizes: list[int | None], ranks: int) -> tuple[int | None, int]:
     total, micro, accum = sizes
-    accum = accum or (max(total // (micro * ranks), 1) if total and micro else 1)
-    micro = micro or (max(total // (accum * ranks), 1) if total else None)
+    if not accum and total and micro:
+        accum = total // (micro * ranks)
+    accum = accum or 1
+    if not micro and total:
+        micro = max(total // (accum * ranks), 1)
     if total and micro and total != micro * accum * ranks:
         raise ConfigError(
             f"train_batch_size {total} is not {micro} rows x {accum} accumulation steps x {ranks} data rank(s). "

@@ -13,6 +13,7 @@ _SPEED = "foreach fused capturable set_grad_none fp32_optimizer_states nvme_offl
 
 
 def sgd(params: Section, lr: Rate) -> Made:
+    """Read the settings of SGD."""
     settings = {key: params.get(key, float, 0.0) for key in ("momentum", "weight_decay")}
     nesterov = params.get("nesterov", bool, False)
     params.close(_SPEED, "dampening maximize")
@@ -20,54 +21,66 @@ def sgd(params: Section, lr: Rate) -> Made:
 
 
 def adam(params: Section, lr: Rate, decoupled: bool, decay: float) -> Made:
-    settings = _moments(params, 1e-8, decay)
+    """Read the settings of Adam, or of AdamW if it is `decoupled`. `decay` is the default weight decay."""
+    settings = _adam_settings(params, 1e-8, decay)
     if not params.get("bias_correction", bool, True):
         params.refuse("bias_correction", "Adam here always corrects its bias")
     params.close(_SPEED, "amsgrad maximize max_grad_norm")
-    return made(optim.adamw if decoupled else optim.adam, lr, **settings)
+    return made(_adam_kind(decoupled), lr, **settings)
 
 
 def lion(params: Section, lr: Rate) -> Made:
-    """With the defaults of DeepSpeed's, which are not the paper's."""
-    betas, decay = tuple(params.get("betas", list, (0.9, 0.999))), params.get("weight_decay", float, 0.0)
+    """Read the settings of Lion, with the defaults of DeepSpeed's, which are not the paper's."""
+    betas = tuple(params.get("betas", list, (0.9, 0.999)))
+    decay = params.get("weight_decay", float, 0.0)
     params.close(_SPEED)
     return made(optim.lion, lr, betas=betas, weight_decay=decay)
 
 
 def deepspeeds_lamb(params: Section, lr: Rate) -> Made:
+    """Read the settings of DeepSpeed's LAMB, which bounds its trust ratio and corrects the rate."""
     correction = "rate" if params.get("bias_correction", bool, True) else False
     trust = params.get("min_coeff", float, 0.01), params.get("max_coeff", float, 10.0)
-    settings = _moments(params, 1e-8, 0.0)
+    settings = _adam_settings(params, 1e-8, 0.0)
     params.close(_SPEED, "amsgrad max_grad_norm eps_inside_sqrt")
     return made(optim.lamb, lr, **settings, bias_correction=correction, trust=trust)
 
 
 def colossalais_lamb(params: Section, lr: Rate) -> Made:
-    settings = _moments(params, 1e-6, 0.0)
+    """Read the settings of ColossalAI's LAMB, which corrects no bias."""
+    settings = _adam_settings(params, 1e-6, 0.0)
     params.close(_SPEED, "adam")
     return made(optim.lamb, lr, **settings, bias_correction=False)
 
 
 def deepspeeds_muon(params: Section, rate_of: Callable[[float], Rate]) -> Made:
-    """Muon for the matrices that are not named as embeddings are, and Adam for the rest."""
-    shared = params.get("lr", float)
-    of_muon = params.get("muon_lr", float, 0.02 if shared is None else shared)
-    of_adam = params.get("adam_lr", float, 3e-4 if shared is None else shared)
-    momentum, decoupled = params.get("momentum", float, 0.95), params.get("adam_w_mode", bool, True)
-    adams = _moments(params, 1e-8, 0.0)
+    """Read DeepSpeed's Muon: Muon for the matrices that are not named as embeddings are, and Adam for the rest."""
+    of_muon = of_adam = params.get("lr", float)
+    if of_muon is None:
+        of_muon = 0.02
+        of_adam = 3e-4
+    of_muon = params.get("muon_lr", float, of_muon)
+    of_adam = params.get("adam_lr", float, of_adam)
+    momentum = params.get("momentum", float, 0.95)
+    decoupled = params.get("adam_w_mode", bool, True)
+    adams = _adam_settings(params, 1e-8, 0.0)
     params.close(f"{_SPEED} ns_method torch_adam", "per_head_muon max_grad_norm")
     muon = made(optim.muon, rate_of(of_muon), weight_decay=adams["weight_decay"], momentum=momentum)
-    rest = made(optim.adamw if decoupled else optim.adam, rate_of(of_adam), **adams)
+    rest = made(_adam_kind(decoupled), rate_of(of_adam), **adams)
     hidden = 'lambda name, shape: len(shape) > 1 and "embed" not in name.lower() and "lm_head" not in name.lower()'
     text = f"fmpt.optim.partition({{{hidden}: {muon}}}, {rest})"
     return Made(optim.partition({_is_hidden: muon.value}, rest.value), text)
+
+
+def _adam_kind(decoupled: bool) -> Callable[..., optim.Optimizer]:
+    return optim.adamw if decoupled else optim.adam
 
 
 def _is_hidden(name: str, shape: Sequence[int]) -> bool:
     return len(shape) > 1 and "embed" not in name.lower() and "lm_head" not in name.lower()
 
 
-def _moments(params: Section, eps: float, decay: float) -> dict[str, Any]:
+def _adam_settings(params: Section, eps: float, decay: float) -> dict[str, Any]:
     return {
         "betas": tuple(params.get("betas", list, (0.9, 0.999))),
         "eps": params.get("eps", float, eps),
@@ -76,6 +89,7 @@ def _moments(params: Section, eps: float, decay: float) -> dict[str, Any]:
 
 
 def unknown(block: Section, name: object, known: Sequence[str]) -> None:
+    """Refuse an optimizer that is none of those `known`."""
     hint = suggestion(str(name), known, 0.75).rstrip("?")
     named = "it is missing, and so" if name is None else f"the optimizer {name!r}"
     remedy = hint or " Leave it out of the file, and pass optimizer=fmpt.optim.from_torch(its class)"

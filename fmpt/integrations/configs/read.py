@@ -15,29 +15,32 @@ from fmpt.integrations.configs.config import Config
 from fmpt.integrations.configs.section import Findings, Section
 from fmpt.sharding.comm.connections import running_ranks
 
-_LARGEST, _DEEPEST = 1_000_000, 50
+_LARGEST = 1_000_000  # bytes
+_DEEPEST = 50  # brackets
 _TOKENS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|\'(?:[^\'\\\n]|\\.)*+\'?|#.*|//.*|/\*(?s:.*?)(?:\*/|\Z)|[][{}()]')
 
 
 def read_config(path: str | os.PathLike, auto: Mapping[str, Any] | None = None, ranks: int | None = None) -> Config:
-    """A DeepSpeed JSON file or a ColossalAI config.py as keywords for `build_step`. The file is never executed.
+    """Read a DeepSpeed JSON file or a ColossalAI config.py as keywords for `build_step`. It is never executed.
 
     `auto` maps dotted keys, such as "optimizer.params.lr", to the values of those that are "auto". `ranks` is the
     number of ranks that will train; by default, the number running now.
     """
-    ranks = running_ranks() if ranks is None else ranks
+    if ranks is None:
+        ranks = running_ranks()
     require_count("ranks", ranks, most=MOST_RANKS)
     require_path("path", path)
     if not isinstance(auto, Mapping | None):
         raise ConfigError('auto maps dotted keys to values, such as {"optimizer.params.lr": 1e-4}.')
-    config, findings = Config(str(path)), Findings(auto or {})
+    config = Config(str(path))
+    findings = Findings(auto or {})
     try:
         text = _text(Path(path))
         if Path(path).suffix.lower() == ".py":
             names = syntax.assignments(text)
-            colossalai.read(
-                Section(names["CONFIG"] if isinstance(names.get("CONFIG"), dict) else names, findings), config
-            )
+            if isinstance(names.get("CONFIG"), dict):
+                names = names["CONFIG"]
+            colossalai.read(Section(names, findings), config)
         else:
             deepspeed.read(Section(_json(text), findings), config, ranks)
         build_step(len, **config)  # so that a value out of range is refused here, with the file's name
@@ -71,7 +74,10 @@ def _text(path: Path) -> str:
         raise ConfigError("It is inside a Markdown fence. Remove the lines of backticks.")
     depth = 0
     for token in _TOKENS.finditer(text):
-        depth = max(depth + (token[0] in "[{(") - (token[0] in "]})"), 0)
+        if token[0] in "[{(":
+            depth += 1
+        elif token[0] in "]})":
+            depth = max(depth - 1, 0)
         if depth > _DEEPEST:
             raise ConfigError(f"It is nested over {_DEEPEST} deep, which no config is.")
         if token[0].startswith("/*") and not token[0][2:].endswith("*/") and path.suffix.lower() != ".py":

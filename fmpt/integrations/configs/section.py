@@ -32,7 +32,9 @@ class Findings:
 
     def settle(self) -> None:
         """Raise one error for all that is refused or missing."""
-        problems = [f"fmpt cannot honour {'; '.join(self.refused)}."] if self.refused else []
+        problems = []
+        if self.refused:
+            problems.append(f"fmpt cannot honour {'; '.join(self.refused)}.")
         if self.missing:
             wanted = ", ".join(f"{key!r}: ..." for key in self.missing)
             problems.append(f'Some values are "auto". Supply them with auto={{{wanted}}}.')
@@ -41,37 +43,44 @@ class Findings:
 
 
 class Section:
+    """One mapping of a config, which remembers the keys that have been read."""
+
     def __init__(
         self, values: Mapping[str, Any], findings: Findings, path: str = "", quoted_flags: bool = False
     ) -> None:
-        self.values, self.findings, self.path = values, findings, path
+        self.values = values
+        self.findings = findings
+        self.path = path
         self.quoted_flags = quoted_flags  # DeepSpeed reads "false" as false in some blocks, and as true in the others
         self.known: set[str] = set()
 
     def is_auto(self, key: str) -> bool:
-        """Whether the value is "auto" and the caller has not supplied it."""
+        """Tell whether the value is "auto" and the caller has not supplied it."""
         return self.values.get(key) == "auto" and self.path + key not in self.findings.auto
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
-        """The value of `key` as a `kind`. Whole floats such as 5e8 count as integers."""
+        """Read the value of `key` as a `kind`. Whole floats such as 5e8 count as integers."""
         self.known.add(key)
         value = self.values.get(key)
         if self.is_auto(key):
             self.findings.missing.append(self.path + key)
             return default
-        value = self.findings.auto[self.path + key] if value == "auto" else value
+        if value == "auto":
+            value = self.findings.auto[self.path + key]
         if value is None:
             return default
         value = self._unquoted(value, kind)
         number = type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value)
         if number and (kind is float or (kind is int and value == int(value))):
             return kind(value)
-        if kind not in (int, float) and isinstance(value, (list, tuple) if kind is list else kind):
+        accepted = (list, tuple) if kind is list else kind
+        if kind not in (int, float) and isinstance(value, accepted):
             return value
         quoted = ", without quotes" if kind is bool and str(value).lower() in _FLAGS else ""
         raise ConfigError(f"{self.path}{key} is {repr(value)[:80]}. It must be {_KINDS[kind]}{quoted}.")
 
     def section(self, key: str, quoted_flags: bool = False) -> "Section":
+        """Read the mapping at `key`, which is empty if the file has none."""
         values = self.get(key, dict, {})
         return Section(values, self.findings, f"{self.path}{key}.", quoted_flags or self.quoted_flags)
 
@@ -86,6 +95,7 @@ class Section:
         return value
 
     def refuse(self, key: str, why: str) -> None:
+        """Note that `key` cannot be honoured. `Findings.settle` raises the error."""
         self.known.add(key)
         self.findings.refused.append(f"{self.path}{key}: {why}")
 
@@ -96,13 +106,15 @@ class Section:
         """
         patterns = [*ignore.split(), *refuse.split()]
         names = [*self.known, *(pattern for pattern in patterns if "*" not in pattern)]
-        for key in [key for key in self.values if key not in self.known]:
+        cutoff = 0.7 if strict else 0.85
+        unread = [key for key in self.values if key not in self.known]
+        for key in unread:
             if _among(key, refuse.split()):
                 if _is_on(self._unquoted(self.values[key], bool)):
                     self.refuse(key, "it changes the mathematics or has no counterpart here, so remove it")
                     continue
             elif not _among(key, ignore.split()):
-                hint = suggestion(key, names, 0.7 if strict else 0.85)
+                hint = suggestion(key, names, cutoff)
                 if strict or hint:
                     raise ConfigError(f"{self.path}{key[:80]} is not a known key.{hint or ' Remove it.'}")
             self.findings.ignored.append(self.path + key)

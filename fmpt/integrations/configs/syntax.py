@@ -9,8 +9,13 @@ from typing import Any
 from fmpt.errors import ConfigError
 
 _ARITHMETIC: dict[type, Any] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
-    **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: lambda a, b: float(a) ** b},
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: lambda a, b: float(a) ** b,
 }
 
 
@@ -30,6 +35,7 @@ class Symbol(str):
 
 
 def assignments(text: str) -> dict[str, Any]:
+    """Give the value of each name that the top level of a Python file assigns."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text)
@@ -42,22 +48,33 @@ def assignments(text: str) -> dict[str, Any]:
             if statement.value:
                 names |= dict.fromkeys([target.id for target in targets], _value(statement.value, names))  # type: ignore[union-attr]
         elif not isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            # A branch, a loop or a call such as zero.update(...) may change any name that it binds or reaches into.
-            for node in ast.walk(statement):
-                inner = node.value if isinstance(node, ast.Attribute | ast.Subscript) else node
-                if isinstance(inner, ast.Name) and (
-                    isinstance(inner.ctx, ast.Store | ast.Del) or (inner is not node and inner.id in names)
-                ):
-                    changed = names.get(inner.id) if isinstance(names.get(inner.id), dict | list) else object()
-                    for name in [inner.id, *(name for name, value in names.items() if _holds(value, changed))]:
-                        names[name] = Opaque(ast.unparse(statement), statement.lineno)
+            _forget_what_it_may_change(statement, names)
     return names
 
 
+def _forget_what_it_may_change(statement: ast.stmt, names: dict[str, Any]) -> None:
+    """A branch, a loop or a call such as zero.update(...) may change any name that it binds or reaches into."""
+    for node in ast.walk(statement):
+        inner = node.value if isinstance(node, ast.Attribute | ast.Subscript) else node
+        if not isinstance(inner, ast.Name):
+            continue
+        is_bound = isinstance(inner.ctx, ast.Store | ast.Del)
+        is_reached_into = inner is not node and inner.id in names
+        if not (is_bound or is_reached_into):
+            continue
+        changed = [inner.id]
+        if isinstance(names.get(inner.id), dict | list):
+            changed += [name for name, value in names.items() if _holds(value, names[inner.id])]
+        for name in changed:
+            names[name] = Opaque(ast.unparse(statement), statement.lineno)
+
+
 def _holds(value: Any, part: Any, depth: int = 3) -> bool:
-    return value is part or (
-        depth > 0 and isinstance(value, dict) and any(_holds(v, part, depth - 1) for v in value.values())
-    )
+    if value is part:
+        return True
+    if depth == 0 or not isinstance(value, dict):
+        return False
+    return any(_holds(member, part, depth - 1) for member in value.values())
 
 
 def _value(node: ast.expr, names: dict[str, Any]) -> Any:
@@ -81,10 +98,11 @@ def _value(node: ast.expr, names: dict[str, Any]) -> Any:
         case ast.UnaryOp(ast.USub(), operand) if type(value := _value(operand, names)) in (int, float):
             return -value
         case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
-            pair = _value(left, names), _value(right, names)
+            first = _value(left, names)
+            second = _value(right, names)
             try:
-                if all(type(side) in (int, float) and abs(side) < 1e100 for side in pair):
-                    return _ARITHMETIC[type(op)](*pair)
+                if all(type(side) in (int, float) and abs(side) < 1e100 for side in (first, second)):
+                    return _ARITHMETIC[type(op)](first, second)
             except ArithmeticError:
                 pass
     return Opaque(ast.unparse(node), node.lineno)
@@ -94,7 +112,10 @@ def _mapping(keys: list[Any], items: list[ast.expr], names: dict[str, Any]) -> d
     """None unless all keys are known. A key of None stands for `**item`."""
     found: dict[str, Any] = {}
     for key, value in zip(keys, [_value(item, names) for item in items], strict=True):
-        if not (isinstance(value, dict) if key is None else type(key) is str):
+        if key is None and isinstance(value, dict):
+            found.update(value)
+        elif type(key) is str:
+            found[key] = value
+        else:
             return None
-        found.update(value if key is None else {key: value})
     return found

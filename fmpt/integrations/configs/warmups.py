@@ -10,8 +10,9 @@ _TYPES = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
 
 
 def schedule(scheduler: Section, lr: float | None) -> Rate | None:
-    """The schedule of a "scheduler" block, for an optimizer whose rate is `lr`."""
-    kind, params = scheduler.get("type", str), scheduler.section("params")
+    """Read the schedule of a "scheduler" block, for an optimizer whose rate is `lr`."""
+    kind = scheduler.get("type", str)
+    params = scheduler.section("params")
     scheduler.close()
     if kind not in _TYPES:
         scheduler.refuse("type", f"{kind!r} is none of {', '.join(_TYPES)}.{suggestion(str(kind), _TYPES)}".rstrip("."))
@@ -26,15 +27,12 @@ def schedule(scheduler: Section, lr: float | None) -> Rate | None:
     rest = max(1, (total or 0) - steps)
     if kind == "WarmupCosineLR":
         high = lr
-        low, end = (
-            params.get(key, float, value) * (lr or 0)
-            for key, value in (("warmup_min_ratio", 0), ("cos_min_ratio", 1e-4))
-        )
+        low = params.get("warmup_min_ratio", float, 0) * (lr or 0)
+        end = params.get("cos_min_ratio", float, 1e-4) * (lr or 0)
     else:
-        low, high = (
-            params.get("warmup_min_lr", float, 0.0),
-            params.get("warmup_max_lr", float, lr if kind == "WarmupLR" else 1e-3),
-        )
+        low = params.get("warmup_min_lr", float, 0.0)
+        default_high = lr if kind == "WarmupLR" else 1e-3
+        high = params.get("warmup_max_lr", float, default_high)
     shape = params.get("warmup_type", str, "log")
     if shape not in ("log", "linear"):
         params.refuse("warmup_type", f'{shape!r} is neither "log" nor "linear"')
@@ -53,5 +51,10 @@ def schedule(scheduler: Section, lr: float | None) -> Rate | None:
     if kind == "WarmupCosineLR":
         wave = cosine(high, rest, end)
         return join([0.0, rising, Schedule(f"lambda i: {wave}(i + 1)", lambda i: wave(i + 1))], [1, steps + 1])
-    after = high if kind == "WarmupLR" else linear(high, low, rest) if (total or 0) > steps else low
+    if kind == "WarmupLR":
+        after: Rate = high
+    elif (total or 0) > steps:
+        after = linear(high, low, rest)
+    else:
+        after = low
     return join([low, rising, after], [1, steps + 1])

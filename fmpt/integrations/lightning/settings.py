@@ -20,19 +20,22 @@ _WRITERS = {"StochasticWeightAveraging", "WeightAveraging", "ModelPruning"}
 
 
 def keywords_of(trainer: pl.Trainer, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    accum, limit = trainer.accumulate_grad_batches, trainer.gradient_clip_val
+    """Merge the user's `keywords` with what the trainer's settings say."""
+    accum = trainer.accumulate_grad_batches
+    limit = trainer.gradient_clip_val
     theirs: dict[str, tuple[Any, str]] = {"accum": (accum, f"Trainer(accumulate_grad_batches={accum})")}
     if amp := _amp(trainer.precision_plugin):
         theirs["amp"] = amp, f'precision="{trainer.precision}", which is what Lightning chose on this device'
     if limit:
-        by_value = trainer.gradient_clip_algorithm == "value"
-        theirs["clip"] = None if by_value else limit, f"Trainer(gradient_clip_val={limit})"
+        max_norm = None if trainer.gradient_clip_algorithm == "value" else limit
+        theirs["clip"] = max_norm, f"Trainer(gradient_clip_val={limit})"
     merged = reconciled(keywords, theirs)
     del merged["accum"]  # Lightning hands over one batch at a time
     return merged
 
 
 def transforms_of(trainer: pl.Trainer) -> list[fmpt.Transform]:
+    """Give a transform for the one setting that has no keyword: clipping by value."""
     limit = trainer.gradient_clip_val
     if not limit or trainer.gradient_clip_algorithm != "value":
         return []
@@ -52,17 +55,26 @@ def _amp(plugin: Precision) -> fmpt.Transform | None:
         )
     scaler = getattr(plugin, "scaler", None)
     if scaler is not None and scaler.is_enabled():
-        rules = scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
-        return fmpt.amp("fp16", scaler.get_scale(), *rules)
-    return fmpt.amp(_AMP[plugin.precision]) if plugin.precision in _AMP else None
+        return fmpt.amp(
+            "fp16",
+            init_scale=scaler.get_scale(),
+            growth_factor=scaler.get_growth_factor(),
+            backoff_factor=scaler.get_backoff_factor(),
+            growth_interval=scaler.get_growth_interval(),
+        )
+    if plugin.precision in _AMP:
+        return fmpt.amp(_AMP[plugin.precision])
+    return None
 
 
 def require_weights_to_train(optimizer: torch.optim.Optimizer) -> None:
+    """Refuse the empty optimizer that Lightning makes when a module gives none."""
     if not optimizer.param_groups:
         raise fmpt.ConfigError("configure_optimizers gave no optimizer. Return one, or call trainer.validate.")
 
 
 def require_trainable(trainer: pl.Trainer, syncs_batch_norm: bool) -> None:
+    """Refuse a module or a callback that optimizes by hand, needs `.grad`, or swaps the weights."""
     module = trainer.lightning_module
     if not module.automatic_optimization:
         raise fmpt.ConfigError(

@@ -22,7 +22,10 @@ class _Skipped(Exception):
 
 
 class FmptStrategy(DDPStrategy):
-    """The keywords are those of `fmpt.build_step`. While a trainer runs, `attached` has the module's state."""
+    """A Lightning strategy that trains on fmpt. The keywords are those of `fmpt.build_step`.
+
+    While a trainer runs, `attached` has the module's state.
+    """
 
     strategy_name = "fmpt"
 
@@ -41,11 +44,13 @@ class FmptStrategy(DDPStrategy):
             super()._configure_launcher()
 
     def setup_distributed(self) -> None:
+        """Join the process group, if there are several ranks."""
         if self.world_size > 1:
             super().setup_distributed()
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """This rank's share of the data. Ranks that split one model read the same rows."""
         return {"num_replicas": self.world_size // self._tp, "rank": self.global_rank // self._tp}
 
     @property
@@ -53,7 +58,7 @@ class FmptStrategy(DDPStrategy):
         return plain_value(self.keywords.get("tp", 1))
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """Ranks that split one model log the same rows."""
+        """Reduce a logged value. Ranks that split one model log the same rows, which a sum counts once."""
         total = super().reduce(tensor, group, reduce_op)
         if self._tp > 1 and group is None and isinstance(reduce_op, str) and reduce_op == "sum":
             return total / self._tp
@@ -61,15 +66,18 @@ class FmptStrategy(DDPStrategy):
 
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        """A model that is to be split may not fit one GPU, so it is built in host memory."""
+        """Choose where a model is built: in host memory if it is to be split, since it may not fit one GPU."""
         device = "cpu" if splits_the_model(self.keywords) else self.root_device
         with super().tensor_init_context(empty_init), torch.device(device):
             yield
 
     def setup(self, trainer: pl.Trainer) -> None:
+        """Check the trainer's settings, make the optimizer for `fit`, and attach the module."""
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
-        module, optimizer, self._has_failed = trainer.lightning_module, None, False
+        self._has_failed = False
+        module = trainer.lightning_module
+        optimizer = None
         keywords = settings.keywords_of(trainer, self.keywords)
         self._require_fmpts_device()
         self._cleanup.enter_context(_lightning_adapted(trainer, self._tp))
@@ -101,52 +109,66 @@ class FmptStrategy(DDPStrategy):
         return self.attached
 
     def training_step(self, batch: Any, *args: Any) -> Any:
+        """Run the module's `training_step` and its backward, and give what the module returned."""
         assert self.lightning_module is not None
-        module, attached, outputs = self.lightning_module, self._attached(), []
+        module = self.lightning_module
+        attached = self._attached()
+        outputs = []
 
         def loss_of(batch: Any) -> Any:
             outputs.append(module.training_step(batch, *args))
             if outputs[0] is None:
                 raise _Skipped
-            return outputs[0].get("loss") if isinstance(outputs[0], Mapping) else outputs[0]
+            if isinstance(outputs[0], Mapping):
+                return outputs[0].get("loss")
+            return outputs[0]
 
-        attached.optimizer, trainer = self.optimizers[0], module.trainer
+        attached.optimizer = self.optimizers[0]
+        trainer = module.trainer
         last = not trainer.fit_loop._should_accumulate()
         with contextlib.suppress(_Skipped):
             attached.backward(loss_of, batch, divisor=trainer.accumulate_grad_batches, last=last)
-        return outputs[0] if outputs else torch.zeros(())  # a batch that weighs nothing is not run
+        if not outputs:  # a batch that weighs nothing is not run
+            return torch.zeros(())
+        return outputs[0]
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """It has run already. This calls the `on_before_backward` hooks."""
+        """Call the `on_before_backward` hooks. Backward itself has run already."""
         assert self.lightning_module is not None
         pl.plugins.Precision.pre_backward(self.precision_plugin, closure_loss, self.lightning_module)
         return closure_loss.detach()
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        """Run the last batch of an update, and make the update."""
         result = closure()
         self._attached().step()
         optimizer.step()  # without gradients it changes nothing, and schedulers and hooks see that it was called
         return result
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the module's `validation_step` on the attached weights."""
         return self._run("validation_step", *args, **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the module's `test_step` on the attached weights."""
         return self._run("test_step", *args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the module's `predict_step` on the attached weights."""
         return self._run("predict_step", *args, **kwargs)
 
     def _run(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return self._attached().apply(getattr(self.lightning_module, method), *args, **kwargs)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        is_attached = self.attached is not None and self.attached.is_attached
-        with self._attached().whole_weights() if is_attached else contextlib.nullcontext():
+        """Give the module's `state_dict`, with whole weights."""
+        if self.attached is None or not self.attached.is_attached:
+            return super().lightning_module_state_dict()
+        with self.attached.whole_weights():
             return super().lightning_module_state_dict()
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        """Also after `fit`, when only the moments are still fmpt's."""
+        """Give the optimizer's state in torch's form. Also after `fit`, when only that is still fmpt's."""
         attached = self._attached()
         if attached.optimizer is None:
             return super().optimizer_state(optimizer)
@@ -158,7 +180,7 @@ class FmptStrategy(DDPStrategy):
             return attached.optimizer_state_dict(keep=self.is_global_zero)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """The tuner restores a checkpoint in the middle of a run."""
+        """Load the weights, also while attached: the tuner restores a checkpoint in the middle of a run."""
         is_attached = self.attached is not None and self.attached.is_attached
         if is_attached:
             self._attached().detach()
@@ -167,18 +189,24 @@ class FmptStrategy(DDPStrategy):
             self._attached().reattach()
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """Load a checkpoint's optimizer state into fmpt's."""
         (saved,) = checkpoint["optimizer_states"]
         self._attached().optimizer = self.optimizers[0]
         self._attached().load_optimizer_state_dict(saved)
 
     def on_exception(self, exception: BaseException) -> None:
+        """Note the failure, for `teardown`."""
         self._has_failed = True
 
     def teardown(self) -> None:
+        """Undo the changes to the trainer, and give the module its weights back."""
         self._cleanup.close()
         attached = self.attached
         if attached is not None:
-            (attached.detach_after_an_error if self._has_failed else attached.detach)()
+            if self._has_failed:
+                attached.detach_after_an_error()
+            else:
+                attached.detach()
         if attached is None or not attached.is_attached:
             super().teardown()
 

@@ -20,14 +20,15 @@ class _NotInstalled:
 
 
 def let_arguments_name_a_config() -> None:
-    """Where DeepSpeed is missing, such arguments cannot even be made. This puts that error off until it is needed."""
+    """Put off the error for a missing DeepSpeed until it is needed. Else such arguments cannot even be made."""
     if is_deepspeed_available():
         return
     original = TrainingArguments.__post_init__
 
     @functools.wraps(original)
     def post_init(self: Any) -> None:
-        config, self.deepspeed = self.deepspeed, None
+        config = self.deepspeed
+        self.deepspeed = None
         original(self)
         self.deepspeed = config
         if config:
@@ -37,9 +38,11 @@ def let_arguments_name_a_config() -> None:
 
 
 def take_config(args: Any) -> Any:
-    """Gives what `args` name, and leaves them as if they had named nothing."""
+    """Give the config that `args` name, and leave them as if they had named none."""
     config = args.deepspeed or getattr(args, "fmpt_deepspeed", None)
-    args.fmpt_deepspeed, args.deepspeed, args.deepspeed_plugin = config, None, None
+    args.fmpt_deepspeed = config
+    args.deepspeed = None
+    args.deepspeed_plugin = None
     if vars(args).pop("hf_deepspeed_config", None) is not None:
         unset_hf_deepspeed_config()
         AcceleratorState._reset_state(reset_partial_state=True)
@@ -49,7 +52,7 @@ def take_config(args: Any) -> Any:
 
 
 def read(config: Any, args: Any, steps: int) -> Any:
-    """With each "auto" filled as the Trainer fills it, for a run of so many `steps`."""
+    """Read a config, with each "auto" filled as the Trainer fills it for a run of so many `steps`."""
     auto = {
         "train_micro_batch_size_per_gpu": args.per_device_train_batch_size,
         "gradient_accumulation_steps": args.gradient_accumulation_steps,
@@ -73,6 +76,7 @@ def read(config: Any, args: Any, steps: int) -> Any:
 
 
 def optimizer_settings(args: Any) -> dict[str, tuple[Any, str]]:
+    """Give the optimizer's settings in `args`, each with the name of its argument."""
     return {
         "lr": (args.learning_rate, "learning_rate"),
         "betas": ([args.adam_beta1, args.adam_beta2], "adam_beta1 and adam_beta2"),
@@ -82,7 +86,7 @@ def optimizer_settings(args: Any) -> dict[str, tuple[Any, str]]:
 
 
 def require_agreement(config: Any, args: Any) -> None:
-    """As the Trainer does with DeepSpeed."""
+    """Refuse a config that disagrees with `args`, as the Trainer does with DeepSpeed."""
     pairs = [
         ("train_micro_batch_size_per_gpu", config.micro_batch, args.per_device_train_batch_size, "the batch size"),
         ("gradient_accumulation_steps", config["accum"], args.gradient_accumulation_steps, "the same argument"),
@@ -91,8 +95,11 @@ def require_agreement(config: Any, args: Any) -> None:
     settings = config["optimizer"].settings if "optimizer" in config else {}
     for key, (value, name) in optimizer_settings(args).items():
         theirs = settings.get(key)
-        if theirs is not None and not callable(theirs):
-            pairs.append((f"optimizer.params.{key}", list(theirs) if key == "betas" else theirs, value, name))
+        if theirs is None or callable(theirs):
+            continue
+        if key == "betas":
+            theirs = list(theirs)
+        pairs.append((f"optimizer.params.{key}", theirs, value, name))
     for key, theirs, ours, name in pairs:
         if theirs not in (None, ours):
             raise fmpt.ConfigError(

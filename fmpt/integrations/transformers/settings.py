@@ -20,14 +20,17 @@ _USES_GRADIENTS = {"grad", "update_and_allocate"}  # AdaLoRA ranks its weights b
 
 
 def keywords_of(args: Any, keywords: Mapping[str, Any], config: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Merge the user's `keywords` with what the arguments and a DeepSpeed `config` say."""
     for name, remedy in _REFUSED.items():
         if getattr(args, name, None):
             raise fmpt.ConfigError(f"The argument {name} cannot be honoured. Leave it out, and {remedy}.")
     if config is not None:
-        given = {key: config[key] for key in ("amp", "zero", "offload", "tp") if config[key] not in (None, 0)}
-        if given.get("tp") == 1:
-            del given["tp"]
-        keywords = reconciled(keywords, {key: (value, "the DeepSpeed config") for key, value in given.items()})
+        of_config = {}
+        for key in ("amp", "zero", "offload", "tp"):
+            is_off = config[key] in (None, 0) or (key == "tp" and config[key] == 1)
+            if not is_off:
+                of_config[key] = config[key], "the DeepSpeed config"
+        keywords = reconciled(keywords, of_config)
     accum = args.gradient_accumulation_steps
     theirs: dict[str, tuple[Any, str]] = {"accum": (accum, f"gradient_accumulation_steps={accum}")}
     if args.mixed_precision != "no":
@@ -44,6 +47,7 @@ def keywords_of(args: Any, keywords: Mapping[str, Any], config: Mapping[str, Any
 
 
 def require_runnable(trainer: Any, keywords: Mapping[str, Any]) -> None:
+    """Refuse a trainer whose devices, ranks or own collectives do not suit fmpt."""
     args = trainer.args
     if args.n_gpu > 1 or trainer.is_model_parallel:
         raise fmpt.ConfigError(
@@ -54,7 +58,8 @@ def require_runnable(trainer: Any, keywords: Mapping[str, Any]) -> None:
         raise fmpt.ConfigError(
             "The Trainer has not joined the ranks that torchrun started. On a CPU, set use_cpu=True."
         )
-    ours = "cuda" if torch.cuda.is_available() and not (args.use_cpu and args.world_size > 1) else "cpu"
+    is_on_gloo = args.use_cpu and args.world_size > 1
+    ours = "cuda" if torch.cuda.is_available() and not is_on_gloo else "cpu"
     if args.device.type != ours:
         raise fmpt.ConfigError(
             f"The Trainer's device is {args.device.type}, and fmpt trains on {ours} here. Set use_cpu to suit, or hide "
@@ -81,6 +86,7 @@ def require_runnable(trainer: Any, keywords: Mapping[str, Any]) -> None:
 
 
 def require_trainable(trainer: Any, training_step: Any) -> None:
+    """Refuse a `training_step` or a callback that needs `.grad`."""
     if not _USES_GRADIENTS.isdisjoint(training_step.__code__.co_names):
         raise refuse_hook(trainer, "training_step")
     for callback in trainer.callback_handler.callbacks:
@@ -97,8 +103,7 @@ def _mentions_gradients(method: Any) -> bool:
 
 
 def counts_each_token_alike(trainer: Any, compute_loss: Any) -> bool:
-    """Whether the loss is known to be a sum over tokens, so that rows may move between a step's batches."""
-    is_the_librarys = compute_loss is transformers.Trainer.compute_loss or compute_loss.__module__.endswith(
-        "sft_trainer"
-    )
+    """Tell whether the loss is known to be a sum over tokens, so that rows may move between a step's batches."""
+    is_the_trainers = compute_loss is transformers.Trainer.compute_loss
+    is_the_librarys = is_the_trainers or compute_loss.__module__.endswith("sft_trainer")
     return is_the_librarys and trainer._loss_shifts_labels and trainer.compute_loss_func is None

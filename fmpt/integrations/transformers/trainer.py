@@ -21,7 +21,7 @@ from fmpt.integrations.transformers import deepspeed, settings
 
 
 def with_fmpt(trainer: type, /, *, deepspeed: Any = None, **keywords: Any) -> type:
-    """A subclass of `trainer` that runs on fmpt. The keywords are those of `fmpt.build_step`.
+    """Make a subclass of `trainer` that runs on fmpt. The keywords are those of `fmpt.build_step`.
 
     `deepspeed` is a config, for scripts that do not name one in their `TrainingArguments`.
     """
@@ -37,16 +37,17 @@ def with_fmpt(trainer: type, /, *, deepspeed: Any = None, **keywords: Any) -> ty
 
 
 class _OnFmpt(transformers.Trainer):
-    """While it trains or evaluates, `attached` has the model's state."""
+    """What `with_fmpt` puts in front of a trainer. While it trains or evaluates, `attached` has the model's state."""
 
     _given: dict[str, Any]
     _given_config: Any
     _created_lr_scheduler: bool
     lr_scheduler: Any
     attached: "fmpt.Attached | None" = None
-    _of_training: "fmpt.Attached | None" = None  # which keeps the moments from one `train` to the next
+    _of_training: "fmpt.Attached | None" = None  # which keeps the optimizer's state from one `train` to the next
 
     def create_accelerator_and_postprocess(self) -> None:
+        """Settle the keywords, make the accelerator, and tell it which ranks split one model."""
         args = self.args
         self._config = deepspeed.take_config(args) or self._given_config
         self._keywords = settings.keywords_of(args, self._given, self._read_config(steps=1))
@@ -64,6 +65,7 @@ class _OnFmpt(transformers.Trainer):
         return config
 
     def get_tp_size(self) -> int:
+        """Give the number of ranks that split one model."""
         return plain_value(self._keywords.get("tp", 1))
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
@@ -102,12 +104,15 @@ class _OnFmpt(transformers.Trainer):
         settings.require_runnable(self, self._keywords)
         settings.require_trainable(self, super().training_step)
         if self._created_lr_scheduler:
-            self.lr_scheduler, self._created_lr_scheduler = None, False
+            self.lr_scheduler = None
+            self._created_lr_scheduler = False
         keywords = self._keywords | self._make_optimizer(max_steps)
         if self._of_training is None or self._of_training.optimizer is not self.optimizer:
             self._of_training = fmpt.attach(self.model, self.optimizer, **keywords)
         self._of_training.reattach()
-        self.attached, self.model_wrapped, self._tp_size = self._of_training, self.model, self.get_tp_size()
+        self.attached = self._of_training
+        self.model_wrapped = self.model
+        self._tp_size = self.get_tp_size()
         self._outcome = types.SimpleNamespace(step_was_skipped=False)
         self.accelerator._optimizers.append(self._outcome)
         if resume_from_checkpoint is not None:
@@ -119,16 +124,20 @@ class _OnFmpt(transformers.Trainer):
 
     def _make_optimizer(self, steps: int) -> dict[str, Any]:
         """Gives the optimizer of a DeepSpeed config, if there is one. The Trainer's then only shows the rate."""
-        config, base = self._read_config(steps), self.args.learning_rate
+        config = self._read_config(steps)
+        base = self.args.learning_rate
         self.create_optimizer()
         self._scales_the_rate = config is not None and "optimizer" in config and config.schedule is None
         if config is not None and config.schedule is not None and self.lr_scheduler is None:
             self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda at: config.schedule(at) / base)
             self._created_lr_scheduler = True
         self.create_scheduler(num_training_steps=steps)
-        return {"optimizer": config["optimizer"]} if config is not None and "optimizer" in config else {}
+        if config is not None and "optimizer" in config:
+            return {"optimizer": config["optimizer"]}
+        return {}
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple:
+        """Fetch one update's batches, and regroup them for `unpad` where that is safe or was asked for."""
         batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
         unpad = self._keywords.get("unpad")
         is_vouched_for = isinstance(unpad, fmpt.Transform)
@@ -138,15 +147,18 @@ class _OnFmpt(transformers.Trainer):
         return batches, items
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """The trainer's own runs as it is, but for its backward, which fmpt takes from the loss that it was given."""
+        """Run the trainer's own as it is, but for its backward, which fmpt takes from the loss that it was given."""
         assert self.attached is not None
-        own, results = super().training_step, []
+        own = super().training_step
+        results = []
 
         def loss_of(inputs: Any) -> Any:
             losses: list[Tensor] = []
             with patch.object(self.accelerator, "backward", lambda loss, **options: losses.append(loss)):
                 results.append(own(model, inputs, *args, **kwargs))
-            return functools.reduce(torch.add, losses) if losses else results[0]
+            if not losses:
+                return results[0]
+            return functools.reduce(torch.add, losses)
 
         self.attached.backward(loss_of, inputs, last=self.accelerator.sync_gradients)
         return results[0]
@@ -170,6 +182,7 @@ class _OnFmpt(transformers.Trainer):
     # Evaluation
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate on fmpt, and attach the model for that time if it is not being trained."""
         with contextlib.ExitStack() as stack:
             if self.attached is None:
                 settings.require_runnable(self, self._keywords)
@@ -181,7 +194,9 @@ class _OnFmpt(transformers.Trainer):
             return super().evaluation_loop(*args, **kwargs)
 
     def _gather_each_row_once(self, values: Any) -> Any:
-        gather, ranks, tp = self.accelerator.gather, self.args.world_size, self.get_tp_size()
+        gather = self.accelerator.gather
+        ranks = self.args.world_size
+        tp = self.get_tp_size()
 
         def of_each_group(gathered: Tensor) -> Tensor:
             return torch.cat(gathered.tensor_split(ranks)[::tp])
@@ -190,6 +205,7 @@ class _OnFmpt(transformers.Trainer):
             return self.accelerator.gather_for_metrics(values)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the trainer's own on the attached weights, and give its results in fp32."""
         if self.attached is None:
             return super().prediction_step(*args, **kwargs)
         return convert_to_fp32(self.attached.apply(super().prediction_step, *args, **kwargs))
@@ -197,7 +213,10 @@ class _OnFmpt(transformers.Trainer):
     # Checkpoints, which are the Trainer's own
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with self.attached.whole_weights(base=False) if self.attached else contextlib.nullcontext():
+        """Save as the trainer does, with the whole weights in the model."""
+        with contextlib.ExitStack() as stack:
+            if self.attached:
+                stack.enter_context(self.attached.whole_weights(base=False))
             super().save_model(*args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -210,8 +229,8 @@ class _OnFmpt(transformers.Trainer):
         assert self.attached is not None
         files = [os.path.join(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
         if all(map(os.path.isfile, files)):
-            moments, schedule = (torch.load(file, "cpu", weights_only=True, mmap=True) for file in files)
-            self.attached.load_optimizer_state_dict(moments)
+            optimizer_state, schedule = (torch.load(file, "cpu", weights_only=True, mmap=True) for file in files)
+            self.attached.load_optimizer_state_dict(optimizer_state)
             self.lr_scheduler.load_state_dict(schedule)
 
     def _save_scaler(self, output_dir: str) -> None:
