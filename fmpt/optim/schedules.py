@@ -87,7 +87,7 @@ def warmup(then: Rate, steps: int, start: float = 0.0) -> Schedule:
 
 
 def join(schedules: Sequence[Rate], boundaries: Sequence[int]) -> Schedule:
-    """Follow the schedules in order, each from its own step 0. `boundaries` are the steps at which the later ones begin.
+    """Follow the schedules in order, each from its own step 0. The later ones begin at the steps in `boundaries`.
 
     >>> [join([0.1, 0.01], [2])(step) for step in (1, 2)]
     [0.1, 0.01]
