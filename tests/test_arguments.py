@@ -39,9 +39,9 @@ ANY = None  # such as a batch, which is whatever the loss takes
 
 STEP = fmpt.build_step(models.mse)
 BATCH = models.points(1)[0]
-MOMENTS = {"lr": NUMBER, "weight_decay": NUMBER, "lr_scale": NUMBER}
-ADAM = {**MOMENTS, "betas": JUNK, "eps": NUMBER}
-STAGES = "layout init split forward block adjust update write finish prepare bind gradients reduce regroup"
+RATES = {"lr": NUMBER, "weight_decay": NUMBER, "lr_scale": NUMBER}
+ADAM = {**RATES, "betas": JUNK, "eps": NUMBER}
+HOOKS = "layout init split forward block adjust update write finish prepare bind gradients reduce regroup"
 FIELDS = {"lr_factor": NUMBER, "step": NUMBER, "calls": NUMBER, "rng": NUMBER, "scaler": JUNK, "opt_state": JUNK}
 FIELDS |= {name: [*MAPPING, {1: 2}] for name in ("master", "params", "extras", "buffers")}
 WATCHING = {"metric": [*NUMBERS, *CONTAINERS, *STRANGE], "mode": OBJECT}
@@ -78,7 +78,7 @@ ARGUMENTS = {
         "name": PATTERNS,
         "settings": MAPPING,
         "depth": SIGNED,
-        **dict.fromkeys(STAGES.split(), OBJECT),
+        **dict.fromkeys(HOOKS.split(), OBJECT),
     },
     "accumulate": {"n": COUNT},
     "amp": {
@@ -134,18 +134,18 @@ ARGUMENTS = {
         **dict.fromkeys(["slots", "checks"], (*MAPPING, {1: 2})),
     },
     "optim.Slot.__init__": {"holds": OBJECT, "shape": [*TUPLE, (-1,)], "dtype": [*OBJECT, torch.int8]},
-    "optim.adafactor": {**MOMENTS, "beta2_decay": SIGNED, "eps": JUNK, "d": POSITIVE},
+    "optim.adafactor": {**RATES, "beta2_decay": SIGNED, "eps": JUNK, "d": POSITIVE},
     "optim.from_torch": {"cls": [*OBJECT, dict], "lr_scale": NUMBER, "arguments": ANY},
     "optim.lamb": {**ADAM, "bias_correction": FLAG, "trust": [*JUNK, (2, 1)]},
-    "optim.lion": {**MOMENTS, "betas": JUNK},
+    "optim.lion": {**RATES, "betas": JUNK},
     "optim.muon": {
-        **{**MOMENTS, "momentum": NUMBER, "nesterov": FLAG, "eps": NUMBER},
+        **{**RATES, "momentum": NUMBER, "nesterov": FLAG, "eps": NUMBER},
         **{"ns_coefficients": JUNK, "ns_steps": NUMBER, "adjust_lr_fn": OBJECT},
     },
     "optim.partition": {"parts": [*JUNK, {"a": 1}], "default": OBJECT},
     "optim.adam": ADAM,
     "optim.adamw": ADAM,
-    "optim.sgd": {**MOMENTS, "momentum": NUMBER, "nesterov": FLAG},
+    "optim.sgd": {**RATES, "momentum": NUMBER, "nesterov": FLAG},
     "pipeline": {"mesh": COUNT, "cuts": [*NUMBERS, *STRANGE, *WORDS, [None], [1, 2]], "blocks": PATTERNS},
     "plan": {
         **{"accum": COUNT, "per_machine": COUNT, "bandwidths": JUNK, "flops": POSITIVE},

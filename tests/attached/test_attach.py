@@ -1,4 +1,4 @@
-"""`fmpt.attach` against the plain loop that it stands in for."""
+"""`fmpt.attach` against the plain loop that it replaces."""
 
 import copy
 import io

@@ -34,8 +34,8 @@ def check_add(kernels, device):
 
 def check_pack(kernels, device):
     slots = [[(64, 1), (128, 0), (128, 63)], [(0, 64), (64, 70_001), (80_000, 5)], [(0, 90_048)]]
-    for slot, dtype, (wide, first) in itertools.product(slots, DTYPES, [(True, True), (True, False), (False, True)]):
-        total = torch.randn(sum(slot[-1]) + 70, device=device).to(torch.float32 if wide else dtype)
+    for slot, dtype, (in_fp32, first) in itertools.product(slots, DTYPES, [(True, True), (True, False), (False, True)]):
+        total = torch.randn(sum(slot[-1]) + 70, device=device).to(torch.float32 if in_fp32 else dtype)
         sources = [torch.randn(1, size, device=device).to(dtype) for _, size in slot]
         want = total.clone()
         want[:-1] *= not first

@@ -1,4 +1,4 @@
-"""Ctrl-C at any moment leaves every rank with the same usable state."""
+"""Ctrl-C at any time leaves every rank with the same usable state."""
 
 import os
 import random
@@ -45,19 +45,19 @@ def patient_ranks():
     on(2, lambda: setattr(interrupts, "SPREAD", 1.0))
 
 
-@pytest.mark.parametrize("stage", ["forward", "adjust", "write", "finish"])
+@pytest.mark.parametrize("hook", ["forward", "adjust", "write", "finish"])
 @pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_in_each_stage(stage, donate, ranks):
+def test_in_each_hook(hook, donate, ranks):
     def interrupted(inner, *args):
         ctrl_c()
         return inner(*args)
 
     def run():
-        step, state = start(fmpt.Transform("interrupted", **{stage: interrupted}), zero=2, donate=donate)
+        step, state = start(fmpt.Transform("interrupted", **{hook: interrupted}), zero=2, donate=donate)
         with pytest.raises(KeyboardInterrupt):
             step(state, step.shard(BATCH))
-        has_stepped = donate and (ranks > 1 or stage != "forward")
+        has_stepped = donate and (ranks > 1 or hook != "forward")
         assert same_bits(state, after(int(has_stepped), zero=2))
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
@@ -66,12 +66,12 @@ def test_in_each_stage(stage, donate, ranks):
 
 @pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_at_random_moments(donate, ranks, tmp_path):
+def test_at_random_times(donate, ranks, tmp_path):
     def run():
-        moments = random.Random(rank())
+        delays = random.Random(rank())
         step, state = start(zero=3, donate=donate)
         for _ in range(50 if LONG else 4):
-            timer = threading.Timer(0.01 + moments.random() / 100, ctrl_c)
+            timer = threading.Timer(0.01 + delays.random() / 100, ctrl_c)
             try:
                 timer.start()
                 while True:

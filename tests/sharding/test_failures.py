@@ -78,7 +78,7 @@ def survives_each_allocation(make, loss_fn, **settings):
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
 @pytest.mark.sweep(every=2)
-def test_no_memory_at_any_moment(ranks, make, loss_fn, settings):
+def test_no_memory_at_any_allocation(ranks, make, loss_fn, settings):
     on(ranks, survives_each_allocation, make, loss_fn, **settings)
 
 
@@ -129,20 +129,20 @@ def test_a_gpu_that_is_too_full(zero):
     on(2, run)
 
 
-def failing(stage, after_inner, armed):
+def failing(hook, after_inner, armed):
     def wrapper(inner, *args):
         result = inner(*args) if after_inner else None
         if armed and is_last():
             raise OSError("planted")
         return result if after_inner else inner(*args)
 
-    return fmpt.Transform("failing", **{stage: wrapper})
+    return fmpt.Transform("failing", **{hook: wrapper})
 
 
 @pytest.mark.any_device
 @pytest.mark.parametrize("zero", [0, 1, 3])
 @pytest.mark.sweep(every=3)
-def test_a_stage_or_a_schedule_that_raises_on_one_rank(zero):
+def test_a_hook_or_a_schedule_that_raises_on_one_rank(zero):
     def run():
         armed, batch = [], models.points()[0]
 
@@ -202,7 +202,7 @@ def test_an_update_with_collectives_of_its_own(calls_inner):
     on(3, run)
 
 
-def test_a_stage_that_calls_another_step():
+def test_a_hook_that_calls_another_step():
     def run():
         armed, probe, batch = [], fmpt.build_step(models.mse), models.points()[0]
 

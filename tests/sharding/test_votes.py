@@ -66,7 +66,7 @@ def test_twelve_ranks_on_different_paths_a_checkpoint_and_an_error(tmp_path):
 
 
 def host_messages(step, state, *args):
-    """Of a second step, which has learnt from the first. Learning must change no bit."""
+    """Of a second step, which follows the order that the first recorded. That must change no bit."""
     batch = step.shard(models.points(1, rows=5 * world())[0])
     first, _ = step(state, batch, *args)
     with counted() as calls:
@@ -113,7 +113,7 @@ def test_each_fmpt_gather_adds_a_vote_each_way():
     "settings", [{"zero": 3, "accum": 2}, {"tp": 2, "zero": 3}, {"tp": 4, "tp_mode": "2d"}], ids=str
 )
 @pytest.mark.sweep(every=2)
-def test_a_path_that_changes_after_it_was_learnt(settings):
+def test_a_path_that_changes_after_it_was_recorded(settings):
     def loss_fn(model, batch):
         orders = [(3, 2, 1, 0), (0, 3), (3, 2, 1, 0, 1, 2)]
         hidden = model.first(batch["x"])
@@ -133,7 +133,7 @@ def test_a_path_that_changes_after_it_was_learnt(settings):
 @pytest.mark.parametrize("passes", [(1, 2), (2, 1), (2, 3)])
 @pytest.mark.parametrize("zero", [0, 3])
 @pytest.mark.sweep(every=5)
-def test_a_grid_that_parts_ways_after_learning_is_told_so(zero, passes):
+def test_a_grid_that_parts_ways_after_recording_is_told_so(zero, passes):
     def loss_fn(model, batch, usual, odd):
         return sum(models.mse(model, batch) for _ in range(odd if rank() == 1 else usual))
 
@@ -148,7 +148,7 @@ def test_a_grid_that_parts_ways_after_learning_is_told_so(zero, passes):
     on(4, run)
 
 
-def test_a_rank_that_builds_its_step_anew_has_learnt_nothing_and_hangs_nobody():
+def test_a_rank_that_builds_its_step_anew_has_recorded_nothing_and_hangs_nobody():
     def run():
         build = functools.partial(fmpt.build_step, models.mse, zero=3)
         step, batch = build(), models.points()[0]

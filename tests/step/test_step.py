@@ -345,9 +345,9 @@ def test_no_tensor_outlives_its_step_even_without_the_garbage_collector(settings
     on(2, run)
 
 
-def test_profiler_sees_the_stages():
+def test_profiler_sees_the_phases():
     step = fmpt.build_step(models.mse)
     with torch.profiler.profile() as profile:
         step(step.init(models.mlp()), models.points()[0])
-    stages = {f"fmpt.{stage}" for stage in ("agree", "forward", "backward", "reduce", "norm", "update")}
-    assert stages <= {event.name for event in profile.events()}
+    phases = {f"fmpt.{phase}" for phase in ("agree", "forward", "backward", "reduce", "norm", "update")}
+    assert phases <= {event.name for event in profile.events()}

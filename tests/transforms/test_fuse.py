@@ -269,7 +269,7 @@ def test_only_a_chunk_of_this_ranks_classes_at_labelled_positions_exists(tp):
     on(tp, run)
 
 
-def test_the_heads_weight_is_not_widened():
+def test_the_heads_weight_is_not_cast_to_fp32():
     class Widest(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {}))

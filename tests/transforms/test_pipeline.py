@@ -209,7 +209,7 @@ def test_microbatches_differ_in_shape_weight_and_number(keywords):
     on(4 * keywords.get("tp", 1), run)
 
 
-def test_a_path_that_needs_more_is_rehearsed_when_it_comes():
+def test_a_path_that_needs_more_gets_a_trace_run_when_it_comes():
     def walk(model, x):
         for block in model.blocks[:2] if len(x) > 3 else model.blocks[:1]:
             x = block(x)
@@ -416,7 +416,7 @@ def test_a_checkpoint_has_each_stages_plain_attributes(tmp_path):
     assert found == [2, *[(6, 3)] * 4]
 
 
-def test_an_absent_tensor_may_be_left_in_an_attribute():
+def test_a_remote_tensor_may_be_left_in_an_attribute():
     def walk(model, x):
         for at, block in enumerate(model.blocks):
             x = block(x)
@@ -431,8 +431,8 @@ def test_other_stages_weights_have_no_memory_during_a_step():
         sizes = []
 
         def loss_fn(model, batch):
-            absent = [weight for weight in model.parameters() if isinstance(weight, RemoteTensor)]
-            sizes[:] = [values_of(weight).untyped_storage().nbytes() for weight in absent]
+            remote = [weight for weight in model.parameters() if isinstance(weight, RemoteTensor)]
+            sizes[:] = [values_of(weight).untyped_storage().nbytes() for weight in remote]
             return models.mse(model, batch)
 
         step = fmpt.build_step(loss_fn, pp=2)

@@ -37,7 +37,7 @@ class Products(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def test_bf16_that_onednn_only_emulates_is_widened(monkeypatch):
+def test_bf16_that_onednn_only_emulates_runs_in_fp32(monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: True)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True, raising=False)
     for native in (False, True):
@@ -45,7 +45,7 @@ def test_bf16_that_onednn_only_emulates_is_widened(monkeypatch):
         assert cpu.has_units.__wrapped__(torch.bfloat16) == (native and torch.backends.mkldnn.is_available())
 
 
-def test_widened_products_run_in_fp32_both_ways_and_still_overflow():
+def test_upcast_products_run_in_fp32_both_ways_and_still_overflow():
     x = torch.randn(2, 4, 8, 8, dtype=torch.float16, requires_grad=True)
     large = torch.full((512, 512), 16.0, dtype=torch.float16)
     with Products() as products, cpu.Widen(torch.float16, Pool()):
