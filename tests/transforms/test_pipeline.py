@@ -120,7 +120,7 @@ def test_every_optimizer(name):
             for key in range(3):  # on gradients that no layout rounds in its own way
                 state, _ = step.update(state, step.gradients(state, batch).with_values(state.master.randn_like(key)))
             results.append(fmpt.state_dict(state))
-        assert distance(results[1], results[0], gpt2().state_dict()) < 2e-2 * ("muon" in name) + 1e-4
+        assert distance(results[1], results[0], gpt2().state_dict()) < TOLERANCE[None]
 
     on(4, run)
 
