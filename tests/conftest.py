@@ -1,5 +1,4 @@
 import collections
-import itertools
 import os
 import re
 
@@ -8,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from fmpt.sharding.layout import bucketing
-from tests import cuda, ranks
+from tests import covering, cuda, ranks
 from tests.programs import LONG
 
 _MARKS = r"mark\.(gpu|any_device)"
@@ -39,20 +38,37 @@ def pytest_ignore_collect(collection_path):
 
 def pytest_collection_modifyitems(config, items):
     """The suite has two passes. FMPT_TEST_GPU=1 chooses the one on CUDA, and FMPT_LONG=1 the long profile."""
+    cases_by_test = collections.defaultdict(list)
+    for item in filter(_belongs, items):
+        cases_by_test[item.nodeid.partition("[")[0]].append(item)
+    kept = set()
+    for cases in cases_by_test.values():
+        kept.update(_thinned(cases))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
-    cases = collections.defaultdict(itertools.count)
 
-    def belongs(item):
-        number = next(cases[item.nodeid.partition("[")[0]])
-        every = getattr(item.get_closest_marker("sweep"), "kwargs", {}).get("every", 1)
-        turn = int(cuda.WANTED and bool(item.get_closest_marker("any_device")))  # each pass takes other cases
-        if not LONG and (item.get_closest_marker("long") or (number - turn) % every):
-            return False
-        return item.get_closest_marker("any_device") or bool(item.get_closest_marker("gpu")) == cuda.WANTED
+def _belongs(item):
+    """Tell whether a case is one of this profile and this pass."""
+    if item.get_closest_marker("long") and not LONG:
+        return False
+    if item.get_closest_marker("any_device"):
+        return True
+    return bool(item.get_closest_marker("gpu")) == cuda.WANTED
 
-    kept = list(filter(belongs, items))
-    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
-    items[:] = kept
+
+def _thinned(items):
+    """Give those of one test's cases that run in this pass."""
+    sweep = items[0].get_closest_marker("sweep")
+    if LONG or not sweep:
+        return items
+    cases = [item.callspec.params if hasattr(item, "callspec") else {} for item in items]
+    if items[0].get_closest_marker("any_device"):
+        on_cpu, on_cuda = covering.choose(cases, sweep.kwargs["every"], passes=2)
+        chosen = on_cuda if cuda.WANTED else on_cpu
+    else:
+        (chosen,) = covering.choose(cases, sweep.kwargs["every"])
+    return [items[at] for at in chosen]
 
 
 def pytest_runtest_setup(item):

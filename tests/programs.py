@@ -11,9 +11,11 @@ LONG = bool(os.environ.get("FMPT_LONG"))  # the long profile, which has the swee
 LIMIT = int(os.environ.get("FMPT_HANG_SECONDS", 600))  # only a hang comes near it, however busy the machine is
 
 
-def thinned(sweep, every, turn=0):
-    """All of a sweep in the long profile. Else one case in `every`, and others at another `turn`."""
-    return list(sweep) if LONG else list(sweep)[turn % every :: every]
+def thinned(sweep, every, offset=0):
+    """Give all of a sweep in the long profile, and else one case in `every`. Prefer the mark, which drops no value."""
+    if LONG:
+        return list(sweep)
+    return list(sweep)[offset % every :: every]
 
 
 def python(*args, ranks=1, env=(), cwd=ROOT, check=True, options=(), executable=sys.executable):

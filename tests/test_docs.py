@@ -32,8 +32,7 @@ def test_page(page):
         assert (page.parent / link).exists(), link
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_readme_runs_when_installed_elsewhere(source, tmp_path):
     project = tmp_path / "project"
     shutil.copytree(ROOT / "fmpt", project / "fmpt", ignore=shutil.ignore_patterns("__pycache__"))

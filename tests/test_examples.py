@@ -38,9 +38,15 @@ def test_demo_on_a_users_text(tmp_path):
     assert after < before and "sample: " in output and "5/5" in output
 
 
-@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize(
-    ("name", "ranks"), [("from_config", 1), ("whisper", 1), ("lora", 1), ("zero3", 2), ("everything", 4)]
+    ("name", "ranks"),
+    [
+        ("from_config", 1),
+        pytest.param("whisper", 1, marks=pytest.mark.long),
+        pytest.param("lora", 1, marks=pytest.mark.long),
+        pytest.param("zero3", 2, marks=pytest.mark.long),
+        pytest.param("everything", 4, marks=pytest.mark.long),
+    ],
 )
 def test_learns(name, ranks):
     output = python(f"examples/{name}.py", ranks=ranks)

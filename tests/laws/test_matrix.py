@@ -5,10 +5,15 @@ import pytest
 import fmpt
 from tests import models
 from tests.oracle import obeys_law
-from tests.programs import thinned
 from tests.ranks import on
 
 AMPS = [None, "fp16", "bf16"]
+# (amp, zero, accum, saving). Over the four levels, each precision runs with and without accumulation and memory savers.
+SETTINGS = [
+    (amp, zero, *[(1, False), (1, True), (3, False), (3, True)][(at + zero) % 4])
+    for at, amp in enumerate(AMPS)
+    for zero in range(4)
+]
 
 
 def language(make=models.gpt2, *transforms, steps=3, **keywords):
@@ -16,14 +21,15 @@ def language(make=models.gpt2, *transforms, steps=3, **keywords):
     return obeys_law(make, models.own_loss, batches, *transforms, clip=0.5, weight=fmpt.count_tokens, **keywords)
 
 
+@pytest.mark.parametrize("saving", [False, True])
+@pytest.mark.parametrize("accum", [1, 5])
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 @pytest.mark.parametrize("amp", AMPS)
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-@pytest.mark.sweep(every=5)
-def test_precision_zero_accumulation(ranks, amp, zero):
+@pytest.mark.sweep(every=11)
+def test_precision_zero_accumulation(ranks, amp, zero, accum, saving):
     def run():
-        for accum, saving in thinned([(1, False), (1, True), (5, True), (5, False)], 2, ranks + zero):
-            language(amp=amp, zero=zero, accum=accum, remat=saving, offload=saving, donate=saving != (accum == 1))
+        language(amp=amp, zero=zero, accum=accum, remat=saving, offload=saving, donate=saving != (accum == 1))
 
     on(ranks, run)
 
@@ -40,15 +46,12 @@ def test_with_buckets_of_the_size_that_users_get(ranks, zero):
     on(ranks, run)
 
 
-@pytest.mark.parametrize("zero", [0, 1, 2, 3])
+@pytest.mark.parametrize(("amp", "zero", "accum", "remat"), SETTINGS)
 @pytest.mark.parametrize("make", [models.gpt2, models.llama])
 @pytest.mark.parametrize(("tp", "mode"), [(2, "1d"), (4, "1d"), (4, "2d")])
-@pytest.mark.sweep(every=5)
-def test_tensor_parallel(tp, mode, make, zero):
+@pytest.mark.sweep(every=15)
+def test_tensor_parallel(tp, mode, make, amp, zero, accum, remat):
     def run():
-        for at, amp in thinned(enumerate(AMPS), 3, zero + tp + (make is models.llama)):
-            # In the whole sweep, each precision meets every combination of accumulation and recomputation.
-            accum, remat = divmod((at + zero) % 4, 2)
-            language(make, steps=2, tp=tp, tp_mode=mode, amp=amp, zero=zero, accum=1 + 2 * accum, remat=bool(remat))
+        language(make, steps=2, tp=tp, tp_mode=mode, amp=amp, zero=zero, accum=accum, remat=remat)
 
     on(4, run)

@@ -20,7 +20,7 @@ from fmpt.sharding.comm.connections import TIMEOUT, Connections
 from fmpt.tools import worker
 from tests import cuda, models
 from tests.laws.test_experiments import contrastive
-from tests.laws.test_matrix import AMPS, language
+from tests.laws.test_matrix import AMPS, SETTINGS, language
 from tests.laws.test_unusual_models import Experts, Reentrant, Stack, TorchLayers
 from tests.oracle import obeys_law, plain, same_bits
 from tests.ranks import on, own_ranks, rank
@@ -53,17 +53,14 @@ def test_the_cards_line_lowers_the_loss_on_real_text_as_plain_pytorch_does():
     on(2, run)
 
 
-@pytest.mark.parametrize("zero", range(4))
+@pytest.mark.parametrize(("amp", "zero", "accum", "saving"), SETTINGS)
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 @pytest.mark.sweep(every=5)
-def test_the_law(ranks, zero):
+def test_the_law(ranks, amp, zero, accum, saving):
     def run():
-        for at, amp in enumerate(AMPS):
-            # Over the four levels, each precision meets every combination of accumulation and the memory savers.
-            accumulates, saving = map(bool, divmod((at + zero) % 4, 2))
-            savers = {"remat": saving, "offload": saving, "donate": saving != accumulates}
-            _, state = language(steps=2, amp=amp, zero=zero, accum=1 + 2 * accumulates, **savers)
-            assert state.step.is_cuda and state.master["transformer.wte.weight"].is_cpu == saving
+        savers = {"remat": saving, "offload": saving, "donate": saving != (accum > 1)}
+        _, state = language(steps=2, amp=amp, zero=zero, accum=accum, **savers)
+        assert state.step.is_cuda and state.master["transformer.wte.weight"].is_cpu == saving
 
     on(ranks, run)
 
@@ -161,7 +158,7 @@ NO_16_BIT_KERNELS = {
 
 
 @pytest.mark.parametrize("name", NO_16_BIT_KERNELS)
-def test_operators_that_only_cpu_autocast_widens(name):
+def test_operators_that_only_cpu_autocast_runs_in_fp32(name):
     class Layer(nn.Linear):
         def forward(self, x):
             return NO_16_BIT_KERNELS[name](self.weight, x[:, :4])[:, :3]

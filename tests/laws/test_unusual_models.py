@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 import fmpt
 from tests import models
 from tests.oracle import obeys_law
-from tests.programs import LONG
 from tests.ranks import on
 
 
@@ -194,8 +193,9 @@ CASES = [(make, models.mse) for make in MODELS] + [
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4] if LONG else [1, 2])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 @pytest.mark.parametrize(("make", "loss_fn"), CASES)
+@pytest.mark.sweep(every=2)
 def test_every_zero_level(make, loss_fn, ranks):
     def run():
         law = functools.partial(obeys_law, make, loss_fn, models.points(2), lr=0.02)

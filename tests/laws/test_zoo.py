@@ -7,7 +7,6 @@ import transformers
 import fmpt
 from tests import models
 from tests.oracle import obeys_law
-from tests.programs import thinned
 from tests.ranks import on
 
 WORDS = {"vocab_size": models.VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -104,17 +103,22 @@ def law(name, **settings):
     obeys_law(make, models.own_loss, list(inputs(task)), lr=0.01, decay=0, weight=weight, **settings)
 
 
-@pytest.mark.parametrize("name", thinned(ZOO, 3))
-def test_fp16_zero3_accumulation_and_recomputation(name):
+def with_fp16_zero3_accumulation_and_recomputation(name):
     # Rounding flips some of ResNet's ReLU and max-pool choices, which moves plain autocast's gradient by percents too.
-    # So that is its reference here. The test below holds it to the fp32 one.
+    # So that is its reference here. With tensor parallelism it is held to the fp32 one.
     reference = under_autocast if name == "resnet" else None
     on(2, law, name, amp="fp16", zero=3, accum=2, remat=True, whole_loss=reference)
 
 
-@pytest.mark.parametrize("name", thinned(ZOO, 3, turn=1))
-def test_tensor_parallel(name):
+def with_tensor_parallelism(name):
     on(4, law, name, tp=2, zero=3, remat=True)
+
+
+@pytest.mark.parametrize("train", [with_fp16_zero3_accumulation_and_recomputation, with_tensor_parallelism])
+@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.sweep(every=2)
+def test_each_architecture(name, train):
+    train(name)
 
 
 @pytest.mark.parametrize("name", ["whisper", "t5", "opt", "bert", "vit", "gpt_neox"])

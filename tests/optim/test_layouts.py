@@ -11,7 +11,6 @@ import fmpt
 from fmpt import optim
 from tests.optim.papers import Lamb, Lion, Several
 from tests.oracle import distance, same_bits, tree_map
-from tests.programs import thinned
 from tests.ranks import on, rank, world
 
 
@@ -63,12 +62,19 @@ OPTIMIZERS = {
     "unknown class": of_class(Lamb, lr=0.01),
     "class with small state": of_class(torch.optim.Adafactor, lr=0.1),
 }
-LAYOUTS = {
-    1: [{}, {"offload": True, "donate": True}],
-    2: [{}, {"zero": 1, "donate": True}, {"zero": 3, "offload": True}, {"tp": 2}],
-    3: [{"zero": 2}, {"tp": 3, "donate": True}],
-    4: [{"tp": 2, "zero": 3}, {"tp": 4, "tp_mode": "2d"}, {"tp": 2}],
-}
+LAYOUTS = [
+    (1, {}),
+    (1, {"offload": True, "donate": True}),
+    (2, {}),
+    (2, {"zero": 1, "donate": True}),
+    (2, {"zero": 3, "offload": True}),
+    (2, {"tp": 2}),
+    (3, {"zero": 2}),
+    (3, {"tp": 3, "donate": True}),
+    (4, {"tp": 2, "zero": 3}),
+    (4, {"tp": 4, "tp_mode": "2d"}),
+    (4, {"tp": 2}),
+]
 
 
 def plain(name, steps):
@@ -109,11 +115,11 @@ def everything(name, keywords):
     assert_plain(run(other, other.init(fork), range(5, 7)), name, 7)
 
 
-@pytest.mark.parametrize("ranks", thinned(LAYOUTS, 2, turn=1))
-def test_steps_skips_forks_and_resharding(ranks):
-    for turn, name in enumerate(OPTIMIZERS):
-        for keywords in thinned(LAYOUTS[ranks], 2, turn):
-            on(ranks, everything, name, keywords)
+@pytest.mark.parametrize(("ranks", "keywords"), LAYOUTS, ids=str)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sweep(every=4)
+def test_steps_skips_forks_and_resharding(name, ranks, keywords):
+    on(ranks, everything, name, keywords)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.programs import LIMIT, ROOT, python, thinned
+from tests.programs import LIMIT, ROOT, python
 
 TRAIN = """
 import os, pathlib, signal, sys
@@ -78,7 +78,7 @@ print("restarted")
 """
 
 
-@pytest.mark.parametrize("crash", thinned(["raise KeyError", "sys.exit(3)"], 2))
+@pytest.mark.parametrize("crash", ["raise KeyError", pytest.param("sys.exit(3)", marks=pytest.mark.long)])
 def test_a_rank_that_crashes_exits_though_the_others_are_stuck(crash, tmp_path):
     (tmp_path / "train.py").write_text(CRASH.format(crash=crash))
     assert python(tmp_path / "train.py", ranks=2, options=["--max-restarts=1"]).count("restarted") == 2

@@ -9,7 +9,6 @@ import fmpt
 from tests import models
 from tests.laws.test_matrix import language
 from tests.oracle import obeys_law
-from tests.programs import thinned
 from tests.ranks import on
 from tests.transforms.amp.test_lookups import IDS, Table, loss_fn
 from tests.transforms.amp.test_regions import Routed
@@ -95,17 +94,15 @@ def adapted():
 
 @pytest.mark.parametrize(
     ("ranks", "make", "settings"),
-    thinned(
-        [
-            (2, lambda: models.llama("Qwen3", use_cache=False), {"tp": 2}),
-            (2, lambda: models.gpt2(use_cache=False), {"zero": 3}),
-            (2, adapted, {"tp": 2, "amp": "bf16"}),
-            (4, lambda: models.gpt2(use_cache=False), {"tp": 2, "zero": 3, "remat": True}),
-            (4, lambda: models.llama(use_cache=False), {"tp": 4, "tp_mode": "2d"}),
-        ],
-        5,
-    ),
+    [
+        (2, lambda: models.llama("Qwen3", use_cache=False), {"tp": 2}),
+        (2, lambda: models.gpt2(use_cache=False), {"zero": 3}),
+        (2, adapted, {"tp": 2, "amp": "bf16"}),
+        (4, lambda: models.gpt2(use_cache=False), {"tp": 2, "zero": 3, "remat": True}),
+        (4, lambda: models.llama(use_cache=False), {"tp": 4, "tp_mode": "2d"}),
+    ],
 )
+@pytest.mark.sweep(every=5)
 def test_a_block_is_one_graph_and_new_lengths_need_no_other(ranks, make, settings):
     def run():
         torch._dynamo.reset()
@@ -128,16 +125,13 @@ def test_a_block_is_one_graph_and_new_lengths_need_no_other(ranks, make, setting
 
 @pytest.mark.parametrize(
     ("ranks", "backend", "keeps_order", "settings"),
-    thinned(
-        [
-            (2, "aot_eager", True, {"tp": 2}),
-            (2, "aot_eager", False, {"tp": 2}),
-            (2, None, True, {"tp": 2}),
-            (2, None, True, {"tp": 2, "remat": True}),
-            (4, None, True, {"tp": 4, "tp_mode": "2d"}),
-        ],
-        5,
-    ),
+    [
+        (2, "aot_eager", True, {"tp": 2}),
+        (2, "aot_eager", False, {"tp": 2}),
+        pytest.param(2, None, True, {"tp": 2}, marks=pytest.mark.long),
+        pytest.param(2, None, True, {"tp": 2, "remat": True}, marks=pytest.mark.long),
+        pytest.param(4, None, True, {"tp": 4, "tp_mode": "2d"}, marks=pytest.mark.long),
+    ],
 )
 def test_dropout_between_split_layers_draws_the_same_masks_in_one_graph(ranks, backend, keeps_order, settings):
     def run():
