@@ -8,10 +8,13 @@ PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 # Two ranks on the CPU; on a machine with GPUs, one rank a GPU and at most two.
 RANKS = $$($(BIN)/python -c 'import torch; print(min(torch.cuda.device_count(), 2) or 2)')
 
-.PHONY: demo test lint test-long test-gpu gpu bench
+.PHONY: demo check test lint test-long test-gpu gpu bench
 
 demo: $(VENV)/.has-examples
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc_per_node $(RANKS) examples/finetune_gpt2.py $(if $(TEXT),--text "$(TEXT)")
+
+check: lint
+	$(PYTEST) -p tests.no_processes
 
 test: lint
 	$(PYTEST)
