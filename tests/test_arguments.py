@@ -42,6 +42,7 @@ BATCH = models.points(1)[0]
 RATES = {"lr": NUMBER, "weight_decay": NUMBER, "lr_scale": NUMBER}
 ADAM = {**RATES, "betas": JUNK, "eps": NUMBER}
 HOOKS = "layout init split forward block adjust update write finish prepare bind gradients reduce regroup"
+HOOKS += " schedule context"
 FIELDS = {"lr_factor": NUMBER, "step": NUMBER, "calls": NUMBER, "rng": NUMBER, "scaler": JUNK, "opt_state": JUNK}
 FIELDS |= {name: [*MAPPING, {1: 2}] for name in ("master", "params", "extras", "buffers")}
 WATCHING = {"metric": [*NUMBERS, *CONTAINERS, *STRANGE], "mode": OBJECT}
