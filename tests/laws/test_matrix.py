@@ -26,7 +26,7 @@ def language(make=models.gpt2, *transforms, steps=3, **keywords):
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 @pytest.mark.parametrize("amp", AMPS)
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-@pytest.mark.sweep(every=11)
+@pytest.mark.sweep(every=16)
 def test_precision_zero_accumulation(ranks, amp, zero, accum, saving):
     def run():
         language(amp=amp, zero=zero, accum=accum, remat=saving, offload=saving, donate=saving != (accum == 1))

@@ -193,9 +193,10 @@ CASES = [(make, models.mse) for make in MODELS] + [
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    "ranks", [1, 2, pytest.param(3, marks=pytest.mark.long), pytest.param(4, marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize(("make", "loss_fn"), CASES)
-@pytest.mark.sweep(every=2)
 def test_every_zero_level(make, loss_fn, ranks):
     def run():
         law = functools.partial(obeys_law, make, loss_fn, models.points(2), lr=0.02)

@@ -117,7 +117,7 @@ def everything(name, keywords):
 
 @pytest.mark.parametrize(("ranks", "keywords"), LAYOUTS, ids=str)
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=6)
 def test_steps_skips_forks_and_resharding(name, ranks, keywords):
     on(ranks, everything, name, keywords)
 

@@ -34,8 +34,7 @@ def blocks():
     return models.mlp(*(torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.GELU()) for _ in range(2)))
 
 
-@pytest.mark.parametrize("amp", [None, "fp16"])
-@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize("amp", [pytest.param(None, marks=pytest.mark.long), "fp16"])
 def test_obeys_the_law_at_every_level_without_recompiling(amp):
     def run():
         graphs = torch._dynamo.utils.counters["stats"]
@@ -96,13 +95,14 @@ def adapted():
     ("ranks", "make", "settings"),
     [
         (2, lambda: models.llama("Qwen3", use_cache=False), {"tp": 2}),
-        (2, lambda: models.gpt2(use_cache=False), {"zero": 3}),
-        (2, adapted, {"tp": 2, "amp": "bf16"}),
-        (4, lambda: models.gpt2(use_cache=False), {"tp": 2, "zero": 3, "remat": True}),
-        (4, lambda: models.llama(use_cache=False), {"tp": 4, "tp_mode": "2d"}),
+        pytest.param(2, lambda: models.gpt2(use_cache=False), {"zero": 3}, marks=pytest.mark.long),
+        pytest.param(2, adapted, {"tp": 2, "amp": "bf16"}, marks=pytest.mark.long),
+        pytest.param(
+            4, lambda: models.gpt2(use_cache=False), {"tp": 2, "zero": 3, "remat": True}, marks=pytest.mark.long
+        ),
+        pytest.param(4, lambda: models.llama(use_cache=False), {"tp": 4, "tp_mode": "2d"}, marks=pytest.mark.long),
     ],
 )
-@pytest.mark.sweep(every=5)
 def test_a_block_is_one_graph_and_new_lengths_need_no_other(ranks, make, settings):
     def run():
         torch._dynamo.reset()
@@ -127,7 +127,7 @@ def test_a_block_is_one_graph_and_new_lengths_need_no_other(ranks, make, setting
     ("ranks", "backend", "keeps_order", "settings"),
     [
         (2, "aot_eager", True, {"tp": 2}),
-        (2, "aot_eager", False, {"tp": 2}),
+        pytest.param(2, "aot_eager", False, {"tp": 2}, marks=pytest.mark.long),
         pytest.param(2, None, True, {"tp": 2}, marks=pytest.mark.long),
         pytest.param(2, None, True, {"tp": 2, "remat": True}, marks=pytest.mark.long),
         pytest.param(4, None, True, {"tp": 4, "tp_mode": "2d"}, marks=pytest.mark.long),
