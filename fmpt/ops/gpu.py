@@ -29,6 +29,7 @@ _SMALL_OPERANDS += [f"{age}{slot}_blocks" for age in ("", "new_") for slot in ("
 
 @triton.jit
 def add_kernel(total, values, n: tl.int64, TERMS: tl.constexpr, FIRST: tl.constexpr, BLOCK: tl.constexpr):
+    """Add `TERMS` runs of `n` values into the fp32 `total`, or overwrite it if they are the `FIRST`."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = widened(tl.load(values + at, at < n))
     if not FIRST:
@@ -41,6 +42,7 @@ def add_kernel(total, values, n: tl.int64, TERMS: tl.constexpr, FIRST: tl.conste
 
 @triton.jit
 def pack_kernel(total, sources, DTYPE: tl.constexpr, FIRST: tl.constexpr, BLOCK: tl.constexpr):
+    """Add one block of one of `sources` into its place in `total`."""
     source = sources + 3 * tl.program_id(0)  # its address, its start in `total`, and its length
     at = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < tl.load(source + 2)
@@ -55,6 +57,7 @@ def pack_kernel(total, sources, DTYPE: tl.constexpr, FIRST: tl.constexpr, BLOCK:
 
 @triton.jit(do_not_specialize_on_alignment=["sums"])
 def squares_kernel(sums, values, n: tl.int64, BLOCK: tl.constexpr):
+    """Write one block's sum of squares, in fp64."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = tl.where(at < n, widened(tl.load(values + at, at < n)), 0.0).to(tl.float64)
     tl.store(sums + tl.program_id(0), tl.sum(x * x))
@@ -75,6 +78,7 @@ def update_kernel(
     RULE: tl.constexpr, MASTER: tl.constexpr, MEAN: tl.constexpr, SQUARE: tl.constexpr, CAST: tl.constexpr,
     BLOCKS: tl.constexpr,
 ):  # fmt: skip
+    """Apply the optimizer's rule to one tile, and write its masters, moments and compute weights."""
     row = tiles + 3 * tl.program_id(0).to(tl.int64)
     # Counting in blocks of 64 lets the compiler see that tiles are aligned, and use wide loads.
     block = tl.load(row) // 64 + tl.arange(0, BLOCKS)[:, None]
@@ -143,6 +147,7 @@ def softmax_kernel(
     CLASSES: tl.constexpr, CAPPED: tl.constexpr, WEIGHTED: tl.constexpr, SUMMARISE: tl.constexpr, PULL: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """Summarise one row of logits, or turn it into its gradient, or both."""
     number = tl.program_id(0).to(tl.int64)
     row, label, own = logits + number * CLASSES, tl.load(labels + number), summary + 3 * number
     if SUMMARISE:

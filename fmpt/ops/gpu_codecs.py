@@ -8,6 +8,7 @@ PLAIN, SHORT_CORRECTION, EXACT_CORRECTION, MEAN, SQUARES = map(tl.constexpr, ran
 
 @triton.jit
 def widened(x):
+    """Cast to fp32."""
     if x.dtype == tl.bfloat16:  # by hand, since the interpreter's cast gets subnormals wrong
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -16,6 +17,7 @@ def widened(x):
 
 @triton.jit
 def rounded(x, dtype: tl.constexpr):
+    """Round fp32 values to `dtype`."""
     if dtype == tl.bfloat16:
         # To nearest even, by hand: the interpreter's cast truncates, and sm_70 has no such instruction.
         bits = x.to(tl.uint32, bitcast=True)
@@ -38,7 +40,10 @@ def _dither(count, CODEC: tl.constexpr):
 
 @triton.jit
 def load_moment(codes, blocks, block, inside, CODEC: tl.constexpr):
-    """`block` is a column of the blocks' numbers, and `inside` says which of them exist."""
+    """Decode a tile of a moment.
+
+    `block` is a column of the blocks' numbers, and `inside` says which of them exist.
+    """
     values = tl.load(codes + block * 64 + _lanes(), inside, other=0).to(tl.float32)
     if CODEC != PLAIN:
         largest = tl.load(blocks + block, inside, other=0).to(tl.int32, bitcast=True)
@@ -51,6 +56,7 @@ def load_moment(codes, blocks, block, inside, CODEC: tl.constexpr):
 
 @triton.jit
 def store_moment(codes, blocks, block, inside, values, count, CODEC: tl.constexpr):
+    """Encode and write a tile of a moment."""
     if CODEC != PLAIN:
         size = tl.minimum(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x7F7FFFFF)
         largest = tl.max(size, 1, keep_dims=True)
@@ -64,6 +70,7 @@ def store_moment(codes, blocks, block, inside, values, count, CODEC: tl.constexp
 
 @triton.jit
 def load_master(codes, blocks, base, block, inside, CODEC: tl.constexpr):
+    """Decode a tile of masters. `base` has the compute weights that a correction is to."""
     at = block * 64 + _lanes()
     values = tl.load(codes + at, inside, other=0)
     if CODEC != PLAIN:
@@ -83,6 +90,7 @@ def load_master(codes, blocks, base, block, inside, CODEC: tl.constexpr):
 
 @triton.jit
 def store_master(codes, blocks, params, block, inside, values, count, CODEC: tl.constexpr, CAST: tl.constexpr):
+    """Encode and write a tile of masters, and their compute weights."""
     at = block * 64 + _lanes()
     if CODEC == PLAIN:
         tl.store(codes + at, values, inside)
@@ -113,6 +121,7 @@ def store_master(codes, blocks, params, block, inside, values, count, CODEC: tl.
 
 @triton.jit
 def keep(codes, blocks, new_codes, new_blocks, block, inside, CODEC: tl.constexpr):
+    """Copy a tile's codes unchanged, for a weight that is not updated."""
     at = block * 64 + _lanes()
     tl.store(new_codes + at, tl.load(codes + at, inside), inside)
     if CODEC > SHORT_CORRECTION:

@@ -82,16 +82,6 @@ class Optimizer:
                 self.check(key, key, value)
 
     @property
-    def lr(self) -> Setting:
-        """The learning rate, as it was given."""
-        return self.settings["lr"]
-
-    @property
-    def weight_decay(self) -> Setting:
-        """The weight decay, as it was given."""
-        return self.settings["weight_decay"]
-
-    @property
     def all_settings(self) -> dict[str, Setting]:
         """The settings, with "lr_scale"."""
         return {**self.settings, "lr_scale": self.lr_scale}

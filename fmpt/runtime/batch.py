@@ -3,7 +3,6 @@
 import contextvars
 import copy
 import dataclasses
-import functools
 import itertools
 import math
 import warnings
@@ -64,7 +63,7 @@ def group(loader: Iterable[Any], n: int, drop_last: bool = False) -> Iterable[Mi
 
 @dataclasses.dataclass
 class Grouped:
-    """What `group` gives: like a generator, but it has a length and serves more than one epoch if the loader does."""
+    """What `group` gives. It has a length, and serves more than one epoch if the loader does."""
 
     loader: Any
     n: int
@@ -80,13 +79,6 @@ class Grouped:
             for item in items:
                 microbatches += cut(item, self.pieces, range(self.pieces))
             yield Microbatches(microbatches)
-
-    @functools.cached_property
-    def _pass(self) -> Iterator[Microbatches]:
-        return iter(self)
-
-    def __next__(self) -> Microbatches:
-        return next(self._pass)
 
     def __len__(self) -> int:
         if self.drop_last:

@@ -36,7 +36,7 @@ def test_defaults_are_deepspeeds(read):
     assert repr(config["optimizer"]) == "adamw(lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0)"
     assert read({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}})["optimizer"].name == "adam"
     torchs = read({"optimizer": {"type": "AdamW", "params": {"adam_w_mode": False, "torch_adam": True}}})["optimizer"]
-    assert (torchs.name, torchs.weight_decay) == ("adamw", 0.01)
+    assert (torchs.name, torchs.settings["weight_decay"]) == ("adamw", 0.01)
     assert read({"fp16": {"enabled": True, "loss_scale": 128}})["amp"].settings["loss_scale"] == 128
     assert (
         read({"bfloat16": {"enabled": True}})["amp"]
@@ -98,7 +98,11 @@ def test_schedules_and_the_program_that_is_printed(read, kind, warm, total, shap
             want = 1e-4 + (0.02 - 1e-4) * rise
         else:
             want = 1e-4 + (1e-3 - 1e-4) * (rise if i < warm else max(0, (total - i) / rest))
-        assert config["optimizer"].lr(update) == pytest.approx(want) == recipe_of(names["step"]).optimizer.lr(update)
+        assert (
+            config["optimizer"].settings["lr"](update)
+            == pytest.approx(want)
+            == recipe_of(names["step"]).optimizer.settings["lr"](update)
+        )
 
 
 def test_auto_values(read):
@@ -113,7 +117,7 @@ def test_auto_values(read):
     config = read(
         values, auto={"bf16.enabled": True, "optimizer.params.lr": 0.5, "gradient_accumulation_steps": 3, "more": 1}
     )
-    assert (config["amp"], config["optimizer"].lr, config["accum"]) == ("bf16", 0.5, 3)
+    assert (config["amp"], config["optimizer"].settings["lr"], config["accum"]) == ("bf16", 0.5, 3)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +181,7 @@ def test_command(capsys):
     assert cli.main(["config", str(ROOT / "examples/ds_config.json"), "--auto", "optimizer.params.lr=0.5"]) == 0
     names = {"loss_fn": models.mse}
     exec(capsys.readouterr().out, names)
-    assert "level=2" in repr(names["step"]) and recipe_of(names["step"]).optimizer.lr(99) == 0.5
+    assert "level=2" in repr(names["step"]) and recipe_of(names["step"]).optimizer.settings["lr"](99) == 0.5
     assert cli.main(["config", str(ROOT / "examples/ds_config.json")]) == 2
     assert "optimizer.params.lr" in capsys.readouterr().err
 

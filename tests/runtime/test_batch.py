@@ -40,5 +40,4 @@ def test_count_tokens_and_group():
     with pytest.raises(fmpt.BatchError, match=r"among batch\['y'\]"):
         fmpt.count_tokens(batch)
     groups = fmpt.group([1, 2, 3], 2)
-    assert (list(next(groups)), list(next(groups))) == ([1, 2], [3])
     assert len(groups) == 2 and [list(g) for g in groups] == [list(g) for g in groups] == [[1, 2], [3]]

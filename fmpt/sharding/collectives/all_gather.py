@@ -33,18 +33,18 @@ class _Arriving(NamedTuple):
 class Gatherer:
     """All-gathers weights for every model of a call.
 
-    Memory is freed by dropping references, so a tensor that is held stays valid. With `borrows`, every stage gets every
-    unit. Otherwise a stage gets only its own.
+    Memory is freed by dropping references, so a tensor that is held stays valid. With `across_stages`, every stage
+    gets every unit. Otherwise a stage gets only its own.
     """
 
     def __init__(
-        self, models: Sequence[Flat], sequencer: Sequencer, pool: Pool, dummy_buffer: DummyBuffer, borrows: bool
+        self, models: Sequence[Flat], sequencer: Sequencer, pool: Pool, dummy_buffer: DummyBuffer, across_stages: bool
     ) -> None:
         self.models = models
         self.sequencer = sequencer
         self.pool = pool
         self.dummy_buffer = dummy_buffer
-        self.borrows = borrows
+        self.across_stages = across_stages
         self.depth = models[0].layout.overlap
         self._arriving: deque[_Arriving] = deque()
         self._kept: list[dict[int, Unit]] = [{} for _ in models]  # by unit, the least recently used first
@@ -99,13 +99,13 @@ class Gatherer:
     def _buckets(self, op: Op) -> list[Bucket]:
         layout = self.models[op.model].layout
         buckets = layout.units.get(op.target, [])
-        if self.borrows:
+        if self.across_stages:
             return buckets
         return list(filter(layout.on_this_stage, buckets))
 
     def _fill(self, layout: Layout, bucket: Bucket, whole: Tensor, own: Tensor) -> Wait:
         shards = layout.mesh.group(SHARD) if "params" in layout.sharded else ALONE
-        if not self.borrows or len(bucket.stages) == layout.mesh.stages:
+        if not self.across_stages or len(bucket.stages) == layout.mesh.stages:
             return shards.all_gather_into(whole, own)
         if layout.on_this_stage(bucket):
             shards.piece(whole).copy_(own)

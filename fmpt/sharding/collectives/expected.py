@@ -43,7 +43,7 @@ class Collectives:
         layout = models[0].layout
         grid = layout.mesh.group(*GRID)
         self.sequencer = Sequencer(stage or world, grid, prefetched(order, layout.overlap), recorded)
-        self.gatherer = Gatherer(models, self.sequencer, pool, dummy_buffer, borrows=stage is None)
+        self.gatherer = Gatherer(models, self.sequencer, pool, dummy_buffer, across_stages=stage is None)
         self.sequencer.handlers = {
             Kind.GATHER: self.gatherer,
             Kind.SPLIT: DummyGridCollectives(layout.mesh, layout.device),

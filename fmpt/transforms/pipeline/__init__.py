@@ -53,7 +53,7 @@ def _bind(inner: Bind, binding: Binding, values: Sequence[Tensor] | None) -> lis
     layout = binding.layout
     if layout.mesh.stages == 1:
         return inner(binding, values)
-    runs_all_stages = binding.collectives.gatherer.borrows
+    runs_all_stages = binding.collectives.gatherer.across_stages
     buckets = [bucket for bucket in layout.buckets if runs_all_stages or layout.on_this_stage(bucket)]
     if runs_all_stages or "params" in layout.sharded:
         present = binding.gathered(buckets)
