@@ -170,10 +170,11 @@ class _Trial:
             {"zero": 3, "remat": True},
             {"tp": tp},
         ]
-        for keywords in settings:
+        differences = []
+        for keywords in settings:  # every rank runs them all, since only some may see a difference
             if difference := _differs(self.result(self.build(**keywords)), self.plain, 1e-4):
-                return f"{difference} with {keywords}"
-        return None
+                differences.append(f"{difference} with {keywords}")
+        return next(iter(differences), None)
 
     def resharding(self) -> str | None:
         """Change the ZeRO level twice in a run, the second time through a checkpoint."""

@@ -51,7 +51,7 @@ def draws_globally(inner, state, grads):
 
 
 @pytest.mark.parametrize(
-    ("stage", "wrapper", "law"),
+    ("hook", "wrapper", "law"),
     [
         ("adjust", shard_norm, "layout and accumulation do not matter"),
         ("adjust", forgets_the_factor, "the loss scale does not matter"),
@@ -59,8 +59,20 @@ def draws_globally(inner, state, grads):
         ("adjust", draws_globally, "a step is pure"),
     ],
 )
-def test_a_faulty_transform_breaks_its_law(stage, wrapper, law):
-    assert law in on(2, fmpt.check_transform, fmpt.Transform("faulty", **{stage: wrapper}))[0].broken
+def test_a_faulty_transform_breaks_its_law(hook, wrapper, law):
+    assert law in on(2, fmpt.check_transform, fmpt.Transform("faulty", **{hook: wrapper}))[0].broken
+
+
+def test_a_difference_that_only_one_rank_sees_is_reported_by_all():
+    def init(inner, state):
+        return inner(state.replace(extras={"held": torch.zeros(())}))
+
+    def finish(inner, state, grads):
+        held = sum(part.numel() for part in state.master.values()) * torch.distributed.get_rank()
+        return inner(state.replace(extras={"held": torch.tensor(float(held))}), grads)
+
+    for report in on(2, fmpt.check_transform, fmpt.Transform("by_rank", init=init, finish=finish)):
+        assert "layout and accumulation do not matter" in report.broken
 
 
 def test_an_update_that_changes_the_weights_is_void_on_a_skip():

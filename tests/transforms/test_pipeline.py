@@ -176,7 +176,7 @@ def test_bad_settings_name_their_remedy():
                 fmpt.build_step(len, pp=pp).init(model)
         step, batch = fmpt.build_step(lambda model, batch, *_: models.mse(model, batch), pp=2), models.points()[0]
         state = step.init(Chain())
-        with pytest.raises(fmpt.BatchError, match="one pipeline but passed different rows"):
+        with pytest.raises(fmpt.BatchError, match="under pp=, but passed different rows"):
             step(state, models.points()[rank()])
         with pytest.raises(fmpt.StateError, match="laid out as a pipeline"):
             step(state, batch, state)
