@@ -30,8 +30,17 @@ def test_page(page):
 
     ranks = re.search(r"<!-- ranks: (\d) -->", page.read_text())
     on(int(ranks[1]) if ranks else 1, run, "\n".join([code(PAGES[0])[0], *code(page)]))
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / link).exists(), link
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / link if link else page
+            assert target.exists(), (page.name, link)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+                assert anchor in anchors, (page.name, link, anchor)
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
