@@ -24,7 +24,6 @@ from fmpt.runtime import generators, rng
 from fmpt.runtime.batch import Grouped, Microbatches, checksum
 from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.vote import Vote
-from fmpt.sharding.layout.layout import HOST
 
 END = object()
 _USUAL_PARTS = {"loader", "dataloader", "sampler", "batch_sampler", "dataset", "datasets", "collate_fn", "transform"}
@@ -244,8 +243,7 @@ def seeded(key: int) -> Iterator[None]:
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     try:
-        with rng.borrowed(HOST) as seed:
-            seed(key)
+        with rng.host_seeded(key):
             random.seed(key)
             np.random.seed(key % 2**32)
             yield

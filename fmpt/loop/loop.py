@@ -14,11 +14,15 @@ from fmpt.loop.resume import Progress, Store
 from fmpt.loop.run import Callback, Run, consult
 from fmpt.loop.validation import validate
 from fmpt.runtime import interrupts
+from fmpt.runtime.locks import WatchedLock
 from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of
 from fmpt.step import health
 from fmpt.step.step import Step
+
+# Loaders and steps draw from the process's generators, so runs in several threads take turns at them.
+_drawing = WatchedLock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,10 +77,11 @@ class Loop:
         if progress.reviewed < progress.calls:
             self._review(validates=self._is_due(job.validate_every))
         while progress.stopped_by is None:
-            fed = self._next_batch()
-            if fed is None:
-                break
-            self.state, metrics = job.step(self.state, fed.batch, *job.args)
+            with _drawing:
+                fed = self._next_batch()
+                if fed is None:
+                    break
+                self.state, metrics = job.step(self.state, fed.batch, *job.args)
             progress.calls += 1
             self.reader.advance()
             with Vote(self._mesh.world, "fmpt.fit"):
@@ -139,7 +144,8 @@ class Loop:
         validates = validates and job.validation is not None
         if validates:
             interrupts.stop_if_told()
-            scores = validate(job.step, self.state, job.validation, job.prepare, job.args)
+            with _drawing:
+                scores = validate(job.step, self.state, job.validation, job.prepare, job.args)
             self.recorder.amend(progress.calls, scores)
         run = Run(self.state, progress.calls, validates, self.recorder)
         memories = dict(progress.memories)
@@ -163,9 +169,10 @@ class Loop:
         if stopper:
             progress.stopped_by = names[stopper - 1]
 
+    @interrupts.uninterrupted
     def _save(self) -> None:
         store = self.job.store
-        with Vote(self._mesh.world, "fmpt.fit"):
+        with Vote(self._mesh.world, "fmpt.fit"), _drawing:
             self.recorder.flush()
             is_new = store is not None and self.progress != self._saved
             position = self.reader.exact_position() if is_new else self.reader.position

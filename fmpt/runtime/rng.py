@@ -7,19 +7,13 @@ puts them back. A process has only one set of them, so one thread steps at a tim
 import contextlib
 import functools
 import hashlib
-import sys
-import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
 
 import torch
 
-from fmpt.errors import ConfigError
+from fmpt.runtime.locks import WatchedLock
 
-PATIENCE = 60.0  # seconds for which the thread that has the lock may wait for another
-
-_lock = threading.RLock()
-_holders: list[int] = []  # the thread that has the lock, once for each scope that it is in
+_lock = WatchedLock()
 
 
 def derive(*parts: object) -> int:
@@ -31,46 +25,35 @@ def derive(*parts: object) -> int:
 def borrowed(device: torch.device) -> Iterator[Callable[[int], None]]:
     """Give a function that seeds the host's and the device's generators, and put both back afterwards."""
     generators = _default_generators(device)
-    _acquire()
-    try:
-        _holders.append(threading.get_ident())
+    with _lock:
         before = {generator: generator.get_state() for generator in generators}
         try:
             yield functools.partial(seed, device)
         finally:
             for generator, state in before.items():
                 generator.set_state(state)
+
+
+@contextlib.contextmanager
+def host_seeded(key: int) -> Iterator[None]:
+    """Seed the host's generator for a while, in which other threads may still borrow it.
+
+    This is for a loader, which may wait for a thread that calls fmpt.
+    """
+    with _lock:
+        before = torch.default_generator.get_state()
+        torch.default_generator.manual_seed(key)
+    try:
+        yield
     finally:
-        _holders.pop()
-        _lock.release()
+        with _lock:
+            torch.default_generator.set_state(before)
 
 
 def seed(device: torch.device, key: int) -> None:
     """Seed the default generators of the host and of `device`, inside `borrowed`."""
     for generator in _default_generators(device):
         generator.manual_seed(key)
-
-
-def _acquire() -> None:
-    """Wait for the lock for as long as its holder works. If that is itself waiting, it may well be for this thread."""
-    waiting_in = None
-    while not _lock.acquire(timeout=PATIENCE / 2):
-        before = waiting_in
-        waiting_in = _where_the_holder_waits()
-        if waiting_in is not None and waiting_in is before:
-            raise ConfigError(
-                "Threads take turns to step, and the one whose turn it is has long been waiting for another thread, "
-                "perhaps this one. From inside a loss or a loader, call fmpt directly and not through a thread."
-            )
-
-
-def _where_the_holder_waits() -> FrameType | None:
-    """Give the frame in which the lock's holder waits for an event, a queue, a future or a thread, if it does."""
-    for thread in _holders[:1]:
-        frame = sys._current_frames().get(thread)
-        if frame is not None and frame.f_globals is vars(threading):
-            return frame
-    return None
 
 
 @functools.cache

@@ -1,5 +1,9 @@
 """Threads take turns to step, each with its own random stream, and a thread that does not use fmpt notices nothing."""
 
+import multiprocessing
+import queue
+import random
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fmpt
-from fmpt.runtime import rng
+from fmpt.runtime import locks
 from tests import models
 from tests.laws.test_unusual_models import Checkpointed
 from tests.oracle import same_bits
@@ -50,16 +54,93 @@ def test_a_loss_that_waits_for_a_step_in_another_thread_gets_an_error_and_a_slow
 
     def is_slow(model, batch):
         others.append(threads.submit(plain, state, batch))
-        time.sleep(10 * rng.PATIENCE)
+        time.sleep(10 * locks.PATIENCE)
         return models.mse(model, batch)
 
-    monkeypatch.setattr(rng, "PATIENCE", 0.02)
+    monkeypatch.setattr(locks, "PATIENCE", 0.05)
     plain, (batch,), others = fmpt.build_step(models.mse), models.points(1), []
     state = plain.init(models.mlp())
     with ThreadPoolExecutor(1) as threads:
         with pytest.raises(fmpt.ConfigError, match="Threads take turns"):
             fmpt.build_step(waits)(state, batch)
         assert same_bits(fmpt.build_step(is_slow)(state, batch)[0], others[0].result()[0])
+
+
+def test_a_loader_may_wait_for_a_thread_that_calls_fmpt():
+    def produce():
+        for batch in models.points():
+            wanted.get()
+            step.evaluate(state, batch)
+            ready.put(batch)
+
+    def load():
+        for _ in models.points():
+            wanted.put(None)
+            yield ready.get(timeout=LIMIT)
+
+    step, wanted, ready = fmpt.build_step(models.mse), queue.SimpleQueue(), queue.SimpleQueue()
+    state = step.init(models.mlp())
+    threading.Thread(target=produce, daemon=True).start()
+    trained, _ = fmpt.fit(step, state, load(), progress=False)
+    assert same_bits(trained.master, fmpt.fit(step, state, models.points(), progress=False)[0].master)
+
+
+def test_runs_of_fit_in_several_threads_draw_what_they_draw_alone():
+    class Noisy:
+        def __iter__(self):
+            for batch in models.points():
+                time.sleep(0.001)  # so that another thread would get in
+                yield {**batch, "x": batch["x"] + random.random() * torch.randn_like(batch["x"])}
+
+    def train(state):
+        return fmpt.fit(step, state, Noisy(), epochs=3, progress=False)[0].master
+
+    step = fmpt.build_step(lambda model, batch: models.mse(model, {**batch, "x": F.dropout(batch["x"], 0.2)}))
+    starts = [step.init(models.mlp(), seed=seed) for seed in range(3)]
+    outside = torch.get_rng_state(), random.getstate()
+    with ThreadPoolExecutor(len(starts)) as threads:
+        together = list(threads.map(train, starts))
+    assert same_bits(together, list(map(train, starts)))
+    assert torch.equal(torch.get_rng_state(), outside[0]) and random.getstate() == outside[1]
+
+
+@pytest.fixture
+def while_another_thread_steps():
+    def loss_fn(model, batch):
+        started.set()
+        done.wait(LIMIT)
+        return models.mse(model, batch)
+
+    started, done, step = threading.Event(), threading.Event(), fmpt.build_step(models.mse)
+    state, (batch,) = step.init(models.mlp()), models.points(1)
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(fmpt.build_step(loss_fn), state, batch)
+        started.wait(LIMIT)
+        yield lambda: step.evaluate(state, batch)
+        done.set()
+
+
+def test_a_process_that_is_forked_during_another_threads_step_can_step(while_another_thread_steps):
+    worker = multiprocessing.get_context("fork").Process(target=while_another_thread_steps, daemon=True)
+    worker.start()
+    worker.join(LIMIT)
+    assert worker.exitcode == 0
+
+
+def test_ctrl_c_ends_the_wait_for_another_threads_step(while_another_thread_steps, monkeypatch):
+    def press(lock):
+        signal.raise_signal(signal.SIGINT)
+        wait(lock)
+
+    wait = locks.WatchedLock._wait
+    monkeypatch.setattr(locks.WatchedLock, "_wait", press)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            while_another_thread_steps()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert caught.value.__context__ is None  # and not after the wait had given up
 
 
 def test_another_threads_autocast_and_model_are_as_ever_while_steps_come_and_go():
