@@ -29,6 +29,9 @@ class Accumulator:
     def __init__(self, recipe: Recipe, divisor: float = 1) -> None:
         self.recipe = recipe
         self.divisor = divisor
+        self._clear()
+
+    def _clear(self) -> None:
         self.batches = 0  # that have been added, and weigh something
         self._weight = 0.0
         self._unit = 0.0  # the weight of a microbatch whose backward starts from the loss scale
@@ -42,7 +45,14 @@ class Accumulator:
 
         accumulation = Accumulation(self._unit or plan.weight * self.divisor, last, self._reducer)
         plan = plan._replace(key=(plan.key, last, self._reducer is None))
-        passes = run_passes(Job(self.recipe, transaction.call, plan, training=True, accumulation=accumulation))
+        try:
+            passes = run_passes(Job(self.recipe, transaction.call, plan, training=True, accumulation=accumulation))
+        except BaseException as error:
+            # The ranks have stopped at different places, and have freed their sums to follow each other.
+            if self._reducer is not None and transaction.group.size > 1:
+                error.add_note("The gradients of this step's earlier batches were dropped too. Start the step again.")
+                self._clear()
+            raise
         assert isinstance(passes, TrainingPasses)
         with profiled("reduce"):
             passes.reducer.settle()

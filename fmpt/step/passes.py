@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fmpt._compat import backward
-from fmpt.errors import LossError
+from fmpt.errors import ConfigError, LossError
 from fmpt.model.binding import refuse_absolute_offsets
 from fmpt.model.blocks import blocks_through
 from fmpt.model.criteria import criteria_on
@@ -82,7 +82,29 @@ class Job(NamedTuple):
 
 def run_passes(job: Job) -> "Passes":
     """Run a job through the `schedule` hooks. Gives the passes that have ended."""
-    return wrap(job.recipe.schedule_hooks, _run_as_scheduled)(job)
+    if not job.recipe.schedule_hooks:
+        return _run_as_scheduled(job)
+    ended: list[Passes] = []  # of the runs like the job's own. A hook may add forward passes, or retry after an error.
+
+    def plain(given: Job) -> Passes:
+        if ended and given.accumulation is not None:  # its gradients would be added to those of the first
+            raise _not_once()
+        passes = _run_as_scheduled(given)
+        if given.accumulation is job.accumulation:
+            ended.append(passes)
+        return passes
+
+    passes = wrap(job.recipe.schedule_hooks, plain)(job)
+    if passes not in ended:
+        raise _not_once()
+    return passes
+
+
+def _not_once() -> ConfigError:
+    return ConfigError(
+        "A schedule hook must return what inner(job) gives, and run backward only once. To take several gradients, "
+        "use the gradients hook."
+    )
 
 
 def _run_as_scheduled(job: Job) -> "Passes":

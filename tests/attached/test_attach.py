@@ -206,6 +206,31 @@ def test_optimizers_that_cannot_be_followed_are_named():
             fmpt.attach(model, optimizer)
 
 
+@pytest.mark.parametrize("keywords", [{}, {"zero": 2}, {"zero": 3}, {"tp": 2}], ids=str)
+def test_a_backward_that_fails_on_one_rank_drops_the_step_and_says_so(keywords):
+    def run():
+        def loss(batch):
+            return models.mse(model, batch)
+
+        def fail_after_a_good_batch():
+            attached.backward(loss, first, divisor=2, last=False)
+            with pytest.raises(fmpt.RankError if rank() else ZeroDivisionError, match="Start the step again"):
+                attached.backward(lambda batch: loss(batch) * (rank() / rank()), second, divisor=2, last=False)
+
+        (model, optimizer, _), (plain, _, _), (first, second) = made("sgd"), made("sgd"), models.points(2)
+        attached = fmpt.attach(model, optimizer, **keywords)
+        fail_after_a_good_batch()
+        assert attached.step() is None
+        fail_after_a_good_batch()
+        attached.backward(loss, first, divisor=2, last=False)
+        attached.backward(loss, second, divisor=2)
+        ((models.mse(plain, first) + models.mse(plain, second)) / 2).backward()
+        want = torch.nn.utils.get_total_norm([weight.grad for weight in plain.parameters()])
+        assert attached.step().grad_norm.item() == pytest.approx(want.item(), rel=1e-5)
+
+    on(2, run)
+
+
 def test_a_rank_that_fails_does_not_wait_for_one_in_the_front_ends_collective():
     def run():
         def loss(batch):

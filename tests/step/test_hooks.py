@@ -211,6 +211,15 @@ def test_a_context_hook_that_swallows_an_error_cannot_pass_off_half_a_gradient()
         step(step.init(models.mlp()), batch)
 
 
+@pytest.mark.parametrize(
+    "hook", [lambda inner, job: None, lambda inner, job: [inner(job), inner(job)][1]], ids=["never", "twice"]
+)
+def test_a_schedule_hook_that_does_not_run_backward_once_is_refused(hook):
+    step = fmpt.build_step(models.mse, fmpt.Transform("miscounting", schedule=hook))
+    with pytest.raises(fmpt.ConfigError, match="only once"):
+        step(step.init(models.mlp()), models.points()[0])
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_schedule_hook_may_order_the_passes_its_own_way(ranks):
     class AllForwardsFirst(Schedule):
