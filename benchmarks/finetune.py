@@ -14,8 +14,8 @@ from benchmarks import common, front_ends, memory, trainers
 
 ROWS, MICROBATCHES = 16, 4
 WARM_UP = 3  # steps, over which the losses are compared
-# Left out on a CPU unless asked for: they take many minutes there, and `trainers.products` may not reach them.
-GPU_PEERS = ["compiled loop", "Trainer", "TRL", "TRL, not recomputing"]
+# Left out on a CPU, where each takes minutes. `--without` and no names brings them back.
+SLOW_PEERS = ["compiled loop", "Trainer", "TRL", "TRL, not recomputing", "FSDP2"]
 OURS = functools.partial(trainers.ours, fuse=True, unpad=True, weight=fmpt.count_tokens)
 
 
@@ -102,12 +102,12 @@ def peaks(model, dtype):
 def main():
     parts = ["ragged", "16x128", "sharded", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=parts, choices=parts)
+    parser.add_argument("--parts", nargs="+", default=["ragged", "sharded"], choices=parts)
     parser.add_argument("--models", nargs="+", default=["distilgpt2"], choices=common.MODELS)
     parser.add_argument("--dtype", default="bf16", choices=["bf16", "fp32"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--without", nargs="*", default=[] if torch.cuda.is_available() else GPU_PEERS, metavar="TRAINER"
+        "--without", nargs="*", default=[] if torch.cuda.is_available() else SLOW_PEERS, metavar="TRAINER"
     )
     options = parser.parse_args()
     cases = [(1, plan, 0) for plan in WORKLOADS if plan in options.parts]
