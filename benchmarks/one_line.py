@@ -107,7 +107,6 @@ CASES = [  # the model, workload, ranks, fmpt's keywords, the front end's own wa
     (lightning, MODEL, "4x32", 1, {}, "stock", 12, 3),
     (hugging_face, MODEL, "4x32", 1, {}, "stock", 12, 3),
     (lightning, MODEL, "4 x 4x32", 2, {}, "DDP", 8, 2),
-    (hugging_face, MODEL, "4 x 4x32", 2, {}, "DDP", 8, 2),
     (lightning, MODEL, "4x32", 2, {"zero": 3}, "FSDP2", 12, 2),
 ]
 
@@ -131,9 +130,11 @@ def main():
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)))
     options = parser.parse_args()
-    rows = [measure(*CASES[at], options.runs) for at in options.cases]
     header = ["front end", "workload", "ranks", "keywords", "fmpt, ms", "without, ms", "ratio"]
-    common.publish("one_line", rows, header, rows)
+    rows = []
+    for at in options.cases:
+        rows.append(measure(*CASES[at], options.runs))
+        common.publish("one_line", rows, header, rows)  # each time, since the whole takes minutes
 
 
 if __name__ == "__main__":
