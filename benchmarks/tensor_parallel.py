@@ -10,6 +10,18 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import fmpt
 from benchmarks import common, trainers
 from fmpt.sharding.comm.devices import compute_device
+from fmpt.transforms.amp import cpu
+
+
+class WidenShards(cpu.Widen):
+    """Lets a DTensor dispatch first, and then runs the products of its local shards in fp32."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if any(kind is not torch.Tensor for kind in types):  # DTensor infers shapes on fake tensors
+            return op(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
 
 def torchs(model):
@@ -26,6 +38,8 @@ def torchs(model):
     optimizer = torch.optim.AdamW([{"params": weights} for weights in kinds], **trainers.ADAMW, fused=True)
 
     scope = trainers.products("bf16")
+    if isinstance(scope, cpu.Widen):
+        scope = WidenShards(scope.dtype, scope.pool)
 
     def train(ids):
         with scope:
