@@ -61,7 +61,7 @@ class Reducer:
     def __init__(
         self,
         layout: Layout,
-        hook: Callable[[GradientBucket], GradientBucket] | None,
+        hook: Callable[[GradientBucket], GradientBucket],
         sequencer: Sequencer,
         pool: Pool,
         dummy_buffer: DummyBuffer,
@@ -130,7 +130,7 @@ class Reducer:
 
     def _sum(self, bucket: Bucket) -> Tensor:
         if self.group.size == 1 and self.layout.on_this_stage(bucket):
-            return self._through_the_hook(bucket, self.local.close(bucket)).values
+            return self.hook(GradientBucket(bucket.names, self.local.close(bucket))).values
         if bucket.index not in self._sums:
             self._sums[bucket.index] = self._new_sum(bucket).zero_()
         return self._held(bucket, self._sums[bucket.index])
@@ -168,7 +168,7 @@ class Reducer:
         """Start to reduce one bucket. Its terms are added in when it settles."""
         bucket = self.layout.buckets[op.target]
         self._settle(self.layout.overlap - 1)
-        ready = self._through_the_hook(bucket, self._outgoing(op))
+        ready = self.hook(GradientBucket(bucket.names, self._outgoing(op)))
         values = ready.values
         self._scatter = ready.scatter
         first = bucket.index not in self._sums
@@ -212,10 +212,6 @@ class Reducer:
         self._awaited.pop(bucket.index, None)
         self.sequencer.used.append(op)
         return self.local.close(bucket)
-
-    def _through_the_hook(self, bucket: Bucket, values: Tensor) -> GradientBucket:
-        ready = GradientBucket(bucket.names, values)
-        return self.hook(ready) if self.hook else ready
 
     def _backend_sums(self, bucket: Bucket) -> bool:
         """Sending terms to be added here pays only where that halves the bytes, or beats gloo's collectives."""

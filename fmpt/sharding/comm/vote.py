@@ -51,8 +51,8 @@ class Vote:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.result = ALONE.all_reduce_host(**self._numbers)
         if self.group.size == 1 or (self.only_errors and error is None):
+            self.result = ALONE.all_reduce_host(**self._numbers)
             return
         if isinstance(error, interrupts.Forced):
             self.group.connections.hang_up()  # it may have broken into a collective
