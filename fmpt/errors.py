@@ -32,6 +32,23 @@ class BatchError(Error, ValueError):
     """A batch cannot be split or weighed."""
 
 
+class Uncuttable(BatchError):
+    """A batch does not show which part of each leaf belongs to which row. `cause` says why, in a clause."""
+
+    cause = ""
+
+    @classmethod
+    def because(cls, cause: str, parts: int | None = None) -> "Uncuttable":
+        """Make the error for a batch that was to be cut into `parts`."""
+        into = f" into {parts}" if parts else ""
+        error = cls(
+            f"The batch cannot be cut{into}: {cause}. Give every tensor one row an example in dimension 0, "
+            "or cut it yourself and pass each rank fmpt.Microbatches([...])."
+        )
+        error.cause = cause
+        return error
+
+
 class LossError(Error, ValueError):
     """`loss_fn` did or returned something that a step cannot use."""
 

@@ -1,7 +1,6 @@
-"""Batches: their rows, how they are cut, and what each piece weighs."""
+"""Batches: their pieces, what each piece weighs, and the copies that a loss gets."""
 
 import contextvars
-import copy
 import dataclasses
 import itertools
 import math
@@ -17,10 +16,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fmpt.errors import BatchError, listing, require_count, require_flag, shown
 from fmpt.ops.copies import to_device
+from fmpt.runtime.rows import cut, rows
+from fmpt.runtime.rows.leaves import ARRAYS, is_text, leaves, map_leaves, plain_tensors
 from fmpt.runtime.scalars import HostCopy
 
 IGNORED = -100  # the label that cross-entropy leaves out
-_ARRAYS = (Tensor, np.ndarray)
 _weighing = contextvars.ContextVar("fmpt_weighing", default=False)
 
 
@@ -113,125 +113,6 @@ def count_tokens(batch: Any, key: Any = "labels", shift: bool = True) -> int:
     return int(count)
 
 
-def map_leaves(function: Callable[[str, Any], Any], node: Any, path: str = "batch") -> Any:
-    """Make a copy of a batch with `function(path, leaf)` for each leaf. A list of strings is one leaf.
-
-    optree would treat a tokenizer's output and a dataclass as leaves, and sort the keys of a dict.
-    """
-    if isinstance(node, Tensor):
-        return function(path, node)
-    if isinstance(node, (list, tuple)) and not _is_text(node) and not isinstance(node, PackedSequence):
-        values = [map_leaves(function, value, f"{path}[{at}]") for at, value in enumerate(node)]
-        if hasattr(node, "_fields"):  # a named tuple
-            return type(node)(*values)
-        return type(node)(values)
-    if isinstance(node, Mapping):
-        items = {key: map_leaves(function, value, f"{path}[{key!r}]") for key, value in node.items()}
-        if type(node) is dict or not hasattr(node, "__setitem__"):
-            return items
-        changed: Any = copy.copy(node)
-        for key, value in items.items():
-            changed[key] = value
-        return changed
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        changed = copy.copy(node)
-        for field in dataclasses.fields(node):
-            value = map_leaves(function, getattr(node, field.name), f"{path}.{field.name}")
-            object.__setattr__(changed, field.name, value)
-        return changed
-    return function(path, node)
-
-
-def leaves(batch: Any) -> list[tuple[str, Any]]:
-    """List the leaves of a batch, each after its path."""
-    found: list[tuple[str, Any]] = []
-
-    def note(path: str, leaf: Any) -> Any:
-        found.append((path, leaf))
-        return leaf
-
-    map_leaves(note, batch)
-    return found
-
-
-def _plain_tensors(batch: Any) -> list[Tensor]:
-    """Give the leaves of the usual batch, a flat dict, tuple or list of tensors, which need no walk. Else nothing."""
-    members = batch.values() if type(batch) is dict else batch
-    if type(batch) in (dict, tuple, list) and set(map(type, members)) == {Tensor}:
-        return list(members)
-    return []
-
-
-def _is_text(node: Any) -> bool:
-    return type(node) in (list, tuple) and len(node) > 0 and all(isinstance(item, str) for item in node)
-
-
-def row_count(leaf: Any) -> int | None:
-    """Give the number of rows of one leaf, or None if it has no such dimension."""
-    if isinstance(leaf, _ARRAYS) and leaf.ndim:
-        return leaf.shape[0]
-    if _is_text(leaf):
-        return len(leaf)
-    return None
-
-
-def rows(batch: Any) -> int:
-    """Give the default weight: the count of rows that most leaves have, or 1 if none has rows."""
-    found = _plain_tensors(batch)
-    if not found:
-        found = [leaf for _, leaf in leaves(batch)]
-    counts = [count for count in map(row_count, found) if count is not None]
-    return max(counts, key=counts.count, default=1)
-
-
-def cut(batch: Any, parts: int, wanted: Iterable[int]) -> list[Any]:
-    """Cut a batch into `parts` runs of rows, and give the `wanted` ones.
-
-    Earlier runs are the longer, and later ones may be empty.
-    """
-    if parts == 1:
-        return [batch]
-    share, extra = divmod(_rows_of_every_leaf(batch, parts), parts)
-    pieces = []
-    for at in wanted:
-        start = at * share + min(at, extra)
-        stop = (at + 1) * share + min(at + 1, extra)
-        pieces.append(_slice_rows(batch, slice(start, stop)))
-    return pieces
-
-
-def _rows_of_every_leaf(batch: Any, parts: int) -> int:
-    """Give the count of rows that all leaves agree on, or refuse to cut the batch into `parts`."""
-    counts = {}
-    is_packed = False
-    for path, leaf in leaves(batch):
-        count = row_count(leaf)
-        if count is not None:
-            counts[path] = count
-        elif isinstance(leaf, PackedSequence):
-            is_packed = True
-    distinct = set(counts.values())
-    if len(distinct) == 1 and not is_packed:
-        return distinct.pop()
-    cause = "it has no rows"
-    if len(distinct) > 1:
-        one_of_each = {count: f"{path} has {count}" for path, count in reversed(counts.items())}
-        cause = f"its leaves disagree on rows ({listing(one_of_each.values())})"
-    raise BatchError(
-        f"The batch cannot be cut into {parts}: {cause}. Give every tensor one row an example in dimension 0, "
-        "or cut it yourself and pass each rank fmpt.Microbatches([...])."
-    )
-
-
-def _slice_rows(batch: Any, span: slice) -> Any:
-    def sliced(_: str, leaf: Any) -> Any:
-        if row_count(leaf) is None:
-            return leaf
-        return leaf[span]
-
-    return map_leaves(sliced, batch)
-
-
 def weigh(weight: Callable[[Any], Any] | None, microbatches: Iterable[Any]) -> list[float]:
     """Give what each microbatch weighs: its rows by default.
 
@@ -295,7 +176,7 @@ def _holds_ignored(leaf: Tensor) -> bool:
 
 def for_loss(batch: Any, device: torch.device) -> Any:
     """Give the batch as `loss_fn` gets it: on the device, and its own to change."""
-    tensors = _plain_tensors(batch)
+    tensors = plain_tensors(batch)
     if not tensors:
         return map_leaves(lambda _, leaf: _own_copy(leaf, device), batch)
     copies = [_own_copy(tensor, device) for tensor in tensors]
@@ -338,14 +219,14 @@ def checksum(pieces: Iterable[Any]) -> int:
     for leaf in found:
         if isinstance(leaf, np.ndarray):
             total = zlib.crc32(repr(leaf.tolist()).encode(), total)
-        elif isinstance(leaf, str | int | float) or _is_text(leaf):
+        elif isinstance(leaf, str | int | float) or is_text(leaf):
             total = zlib.crc32(repr(leaf).encode(), total)
     return total
 
 
 def shapes(batch: Any) -> list[tuple[int, ...]]:
     """List the shapes of a batch's tensors and arrays."""
-    return [tuple(leaf.shape) for _, leaf in leaves(batch) if isinstance(leaf, _ARRAYS)]
+    return [tuple(leaf.shape) for _, leaf in leaves(batch) if isinstance(leaf, ARRAYS)]
 
 
 def on_device(argument: Any, device: torch.device) -> Any:

@@ -12,10 +12,11 @@ from fmpt.model.copying import copy_model
 from fmpt.model.criteria import criteria_on
 from fmpt.model.index import ModelIndex
 from fmpt.runtime import rng
-from fmpt.runtime.batch import for_loss, map_leaves
+from fmpt.runtime.batch import for_loss
 from fmpt.runtime.interrupts import let_through, uninterrupted
 from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.runtime.pool import Pool
+from fmpt.runtime.rows.leaves import map_leaves
 from fmpt.runtime.scopes import grad_mode
 from fmpt.sharding.collectives import expected
 from fmpt.sharding.collectives.expected import Collectives

@@ -13,7 +13,8 @@ from fmpt.optim import Optimizer
 from fmpt.optim.schedules import describe
 from fmpt.report import Report, Reported
 from fmpt.runtime import interrupts
-from fmpt.runtime.batch import Microbatches, cut
+from fmpt.runtime.batch import Microbatches
+from fmpt.runtime.rows import cut
 from fmpt.runtime.scopes import profiled
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, ready

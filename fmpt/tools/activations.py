@@ -15,7 +15,7 @@ from fmpt.errors import Error, ModelError
 from fmpt.model.blocks import Block, blocks_through
 from fmpt.model.copying import copy_model
 from fmpt.model.template import Template
-from fmpt.runtime.batch import map_leaves
+from fmpt.runtime.rows.leaves import map_leaves
 from fmpt.runtime.scopes import autocast
 from fmpt.sharding.layout.layout import Layout
 from fmpt.step.recipe import Recipe

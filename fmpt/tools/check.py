@@ -23,6 +23,8 @@ from fmpt.runtime import batch as batches
 from fmpt.runtime import rng
 from fmpt.runtime.batch import on_device
 from fmpt.runtime.pool import zeros
+from fmpt.runtime.rows import cut
+from fmpt.runtime.rows.leaves import leaves, map_leaves
 from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.comm.mesh import join
 from fmpt.sharding.comm.vote import Vote
@@ -193,21 +195,21 @@ def _round_quantized(step: Step, index: ModelIndex) -> None:
 def _pieces(step: Step, batch: Any, regrouped_for: ModelIndex | None = None) -> list[tuple[Any, float]]:
     """All data ranks' microbatches, with their weights."""
     recipe = recipe_of(step)
-    cut: list[Any] = []
+    pieces: list[Any] = []
     for rank in range(step.data_ranks):
         if isinstance(batch, batches.Microbatches):
-            own = [batches.cut(item, step.data_ranks, [rank])[0] for item in batch]
+            own = [cut(item, step.data_ranks, [rank])[0] for item in batch]
         else:
-            own = recipe.split(batches.cut(batch, step.data_ranks, [rank])[0])
+            own = recipe.split(cut(batch, step.data_ranks, [rank])[0])
         if regrouped_for:
             own = recipe.regroup(regrouped_for, own)
-        cut += own
-    weights = batches.weigh(recipe.weight, cut)
-    return [(piece, weight) for piece, weight in zip(cut, weights, strict=True) if weight]
+        pieces += own
+    weights = batches.weigh(recipe.weight, pieces)
+    return [(piece, weight) for piece, weight in zip(pieces, weights, strict=True) if weight]
 
 
 def _joined(pieces: batches.Microbatches) -> Any:
-    columns = [dict(batches.leaves(piece)) for piece in pieces]
+    columns = [dict(leaves(piece)) for piece in pieces]
 
     def join_rows(path: str, leaf: Any) -> Any:
         if isinstance(leaf, Tensor) and leaf.ndim:
@@ -217,7 +219,7 @@ def _joined(pieces: batches.Microbatches) -> Any:
         return leaf
 
     try:
-        return batches.map_leaves(join_rows, pieces[0])
+        return map_leaves(join_rows, pieces[0])
     except (RuntimeError, KeyError, IndexError) as error:
         raise ConfigError(f"fmpt.check must join the microbatches into one batch ({error}). Pad them alike.") from None
 

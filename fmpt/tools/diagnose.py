@@ -15,8 +15,8 @@ from fmpt._compat import next_node_number, node_number, own_children
 from fmpt.errors import listing
 from fmpt.model.guards import nodes_behind
 from fmpt.report import Report
-from fmpt.runtime.batch import leaves
 from fmpt.runtime.lazy.tensor import LazyTensor
+from fmpt.runtime.rows.leaves import leaves
 from fmpt.sharding.layout.flat import Flat
 from fmpt.state import State, layout_of, require_state
 from fmpt.step.call import current

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fmpt.errors import require_count
-from fmpt.runtime.batch import cut
+from fmpt.runtime.rows import cut
 from fmpt.step.transform import Split, Transform
 from fmpt.transforms import Depth
 

@@ -13,7 +13,9 @@ from torch import Tensor
 from fmpt.errors import BatchError, invalid, listing, require_flag
 from fmpt.model.huggingface import batches as their_names
 from fmpt.model.index import ModelIndex
-from fmpt.runtime.batch import IGNORED, leaves, map_leaves, row_count
+from fmpt.runtime.batch import IGNORED
+from fmpt.runtime.rows import row_count
+from fmpt.runtime.rows.leaves import leaves, map_leaves
 from fmpt.runtime.scopes import ProcessWide
 from fmpt.step.transform import Context, Regroup, RunInContext, Transform, tell
 from fmpt.transforms import Depth

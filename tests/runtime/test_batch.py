@@ -6,7 +6,7 @@ import torch
 from transformers import BatchEncoding
 
 import fmpt
-from fmpt.runtime.batch import cut
+from fmpt.runtime.rows import cut
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fmpt._compat import pytree, version, view_base
 from fmpt.errors import ModelError, StateError
-from fmpt.runtime.batch import leaves
+from fmpt.runtime.rows.leaves import leaves
 from fmpt.sharding.layout.layout import Layout
 from fmpt.state import layout_of
 from fmpt.step.microbatches import BatchPlan
