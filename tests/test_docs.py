@@ -8,7 +8,6 @@ import tempfile
 import zipfile
 
 import pytest
-import torch
 
 from tests.programs import ROOT, python
 from tests.ranks import on
@@ -24,7 +23,6 @@ def code(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_page(page):
     def run(program):
-        torch.manual_seed(0)  # else the tests that ran before would decide the first weights
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             exec(program, {"__name__": "__main__"})
 

@@ -1,5 +1,6 @@
 """`fmpt.check`: tests the law on the user's own model, against plain fp32 PyTorch on the whole batch."""
 
+import math
 import warnings
 from dataclasses import dataclass, replace
 from types import FunctionType
@@ -25,6 +26,7 @@ from fmpt.runtime.batch import on_device
 from fmpt.runtime.pool import zeros
 from fmpt.runtime.rows import cut
 from fmpt.runtime.rows.leaves import leaves, map_leaves
+from fmpt.runtime.scopes import autocast
 from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.comm.mesh import join
 from fmpt.sharding.comm.vote import Vote
@@ -34,9 +36,11 @@ from fmpt.state import State, conformed, layout_of, template_of
 from fmpt.step.metrics import loss_and_aux
 from fmpt.step.step import Step, recipe_of, variant
 from fmpt.step.transform import hooks_of, notes_of, wrap
-from fmpt.tools.precision import in_precision, with_exact_moments, without_tf32
+from fmpt.tools.precision import fast_products, in_precision, with_exact_moments, without_tf32
 
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # the least, whatever the model
+_LEEWAY = 2  # times plain autocast's error. Two ways to round a small model differ by chance.
+_SCALES = [2.0**power for power in range(16, -1, -2)]  # that plain autocast tries in fp16
 _SAMPLE = 4096  # values of each weight's gradient that are kept for each microbatch
 _CAUSES = {
     "none": "The step gives the plain result.",
@@ -48,8 +52,8 @@ _CAUSES = {
     "or compare rows, as in-batch negatives and router losses do. Use a mean, or accum=1 with fmpt.gather.",
     "padding": "The cause is in the model or the loss: its result depends on how long the padding is, as when a "
     "convolution, a pooling or a mean runs over it. Mask the padding there, or leave out unpad.",
-    "precision": "The same step in fp32 gives the plain result, so this is rounding, which the model magnifies. "
-    "fp16 has three more bits than bf16.",
+    "precision": "The same step in fp32 gives the plain result, so this is rounding, and more than plain autocast's. "
+    "Suspect a loss scale that is too low, or a transform of your own.",
     "skipped": "The step was skipped at every loss scale, so there is nothing to compare. Run fmpt.diagnose.",
     "step": "Plain PyTorch gives the whole batch's gradient from these microbatches, and the step does not. Suspect a "
     "transform or tensor-parallel plan of your own, or a loss that draws random numbers; otherwise it is fmpt's fault.",
@@ -88,12 +92,13 @@ def _check(step: Step, model: Any, batch: Any, args: tuple) -> Check:
         cause, split_error = _effect_of_cutting(step, plain, batch, want)
     plain_norm = _norm(want)
     got, dtype, factor = _applied(step, index.model, batch, args, plain_norm)
-    want = {name: grad * factor for name, grad in want.items()}
-    tolerance = TOLERANCES[dtype]
     if not got:
-        return _report(step, "skipped", float("nan"), tolerance, split_error, rows=[])
+        return _report(step, "skipped", math.nan, TOLERANCES[dtype], split_error, rounding=0.0, rows=[])
+    rounding = plain.rounding(whole_batch, want, dtype)
+    tolerance = max(TOLERANCES[dtype], _LEEWAY * rounding)
+    want = {name: grad * factor for name, grad in want.items()}
     error = _distance(got, want)
-    if cause != "none" or not error < tolerance:
+    if cause != "none" or not error < TOLERANCES[dtype]:
         # In fp32 nothing hides in rounding. It also clears a loss that joins the ranks' rows with fmpt.gather.
         in_fp32 = got
         if dtype != torch.float32:
@@ -103,7 +108,7 @@ def _check(step: Step, model: Any, batch: Any, args: tuple) -> Check:
             split_error = 0
         elif cause == "none":
             cause = "step"
-    return _report(step, cause, error, tolerance, split_error, _worst_weights(got, want))
+    return _report(step, cause, error, tolerance, split_error, rounding, _worst_weights(got, want))
 
 
 def _effect_of_cutting(step: Step, plain: "_Plain", batch: Any, want: Gradient) -> tuple[str, float]:
@@ -134,10 +139,14 @@ def _worst_weights(got: Gradient, want: Gradient) -> list[tuple[str, str, str]]:
     return rows
 
 
-def _report(step: Step, cause: str, error: float, tolerance: float, split_error: float, rows: list) -> Check:
+def _report(
+    step: Step, cause: str, error: float, tolerance: float, split_error: float, rounding: float, rows: list
+) -> Check:
     verdict = "holds" if cause == "none" else "FAILS"
-    title = f"The law {verdict}: the gradient is off by {error:.1e} of its norm (tolerance {tolerance:g})."
+    title = f"The law {verdict}: the gradient is off by {error:.1e} of its norm (tolerance {tolerance:.2g})."
     notes = [_CAUSES[cause]]
+    if rounding:
+        notes.append(f"Plain autocast's gradient is off by {rounding:.1e}.")
     if split_error >= 1e-4:
         notes.append(f"Cutting the batch alone changes the fp32 gradient by {split_error:.1e}.")
     notes += notes_of(recipe_of(step).transforms)
@@ -234,21 +243,36 @@ class _Plain:
         first_names = {weight: name for name, weight in reversed(index.weights.items())}  # a tied weight has several
         self.weights = {name: weight for weight, name in first_names.items() if weight.requires_grad}
 
-    def gradient(self, batch: Any) -> Gradient:
-        """Give the gradient of the loss of `batch`, on the CPU."""
+    def gradient(self, batch: Any, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> Gradient:
+        """Give the gradient of the loss of `batch`, on the CPU. A 16-bit `dtype` is that of autocast."""
         device = compute_device()
         with torch.enable_grad(), rng.borrowed(device), criteria_on(device, [self.loss_fn, *self.args]):
-            loss, _ = loss_and_aux(self.loss_fn(self.index.model, batches.for_loss(batch, device), *self.args))
+            with autocast(device, dtype):
+                loss, _ = loss_and_aux(self.loss_fn(self.index.model, batches.for_loss(batch, device), *self.args))
             if loss.requires_grad:
-                loss.backward()
+                (loss * scale).backward()
         found = {}
         for name, weight in self.weights.items():
             if weight.grad is None:
                 found[name] = torch.zeros_like(weight, device="cpu")
             else:
-                found[name] = weight.grad.to_dense().cpu()
+                found[name] = weight.grad.to_dense().cpu() / scale
             weight.grad = None
         return found
+
+    def rounding(self, batch: Any, want: Gradient, dtype: torch.dtype) -> float:
+        """Measure how far plain autocast's gradient is from the fp32 one. Gives 0 if plain autocast has none."""
+        if dtype == torch.float32:
+            return 0.0
+        for scale in _SCALES if dtype == torch.float16 else [1.0]:
+            try:
+                with fast_products(compute_device(), dtype):
+                    error = _distance(self.gradient(batch, dtype, scale), want)
+            except RuntimeError:  # it lacks some of amp's rules
+                return 0.0
+            if math.isfinite(error):
+                return error
+        return 0.0
 
     def why_cutting_matters(self, pieces: list[tuple[Any, float]], want: Gradient) -> tuple[str, float]:
         """Tell whether the weighted mean of the pieces' gradients is the whole one, or else whether another mean is."""

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 
 from fmpt.model.index import ModelIndex
+from fmpt.runtime.pool import Pool
 from fmpt.runtime.scaler import Scaler
+from fmpt.runtime.scopes import NOTHING, Scope
 from fmpt.sharding.layout.layout import Policy
 from fmpt.state import State
 from fmpt.step.transform import Init, MakePolicy, Transform
+from fmpt.transforms.amp import cpu
 
 INNERMOST = sys.maxsize  # a depth inside any that a user's transform may have
 
@@ -36,6 +39,13 @@ def in_precision(dtype: torch.dtype) -> Transform:
         return inner(state.replace(scaler=Scaler.start(1, state.step.device)))
 
     return Transform("fmpt.in_precision", settings={"dtype": dtype}, depth=INNERMOST, layout=layout, init=init)
+
+
+def fast_products(device: torch.device, dtype: torch.dtype) -> Scope:
+    """Spare plain autocast the slow 16-bit products of a CPU that lacks the units. They are rounded as before."""
+    if device.type == "cpu" and not cpu.has_units(dtype):
+        return cpu.Widen(dtype, Pool())
+    return NOTHING
 
 
 @contextlib.contextmanager

@@ -94,3 +94,20 @@ def test_check_passes_what_is_right_and_blames_what_is_wrong(ranks, settings):
         assert cause(models.mse, models.mlp, models.poisoned(points)) == "skipped"
 
     on(ranks, run)
+
+
+@pytest.mark.parametrize("amp", ["fp16", "bf16"])
+@pytest.mark.any_device
+def test_check_allows_the_rounding_of_plain_autocast_and_nothing_else(amp):
+    torch.manual_seed(0)
+    model, (batch,) = models.mlp(), models.points(1, 12)
+    batch["y"] = model(batch["x"]).detach() + 2e-3 * torch.randn(12, 3)  # near a minimum, where rounding is much
+
+    def check(*transforms, amp=amp):
+        return fmpt.check(fmpt.build_step(models.mse, *transforms, amp=amp, accum=2), model, batch)
+
+    report = check()
+    assert report.ok and 0.04 < report.error < report.tolerance and "Plain autocast" in repr(report)
+    slight = fmpt.Transform("slight", adjust=lambda inner, state, grads: inner(state, grads.times(1.01)))
+    assert check(slight).cause == "step"
+    assert check(amp=fmpt.amp("fp16", loss_scale=1e-4)).cause == "precision"
