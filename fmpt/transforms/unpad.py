@@ -14,7 +14,7 @@ from fmpt.errors import BatchError, invalid, listing, require_flag
 from fmpt.model.huggingface import batches as their_names
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.batch import IGNORED
-from fmpt.runtime.rows import row_count
+from fmpt.runtime.rows import has_movable_rows, row_count
 from fmpt.runtime.rows.leaves import leaves, map_leaves
 from fmpt.runtime.scopes import ProcessWide
 from fmpt.step.transform import Context, Regroup, RunInContext, Transform, tell
@@ -122,6 +122,8 @@ class PaddedBatch:
 
     def kind(self) -> Hashable:
         """Give a key that is equal for microbatches whose rows can be put together."""
+        if not has_movable_rows(self.batch):
+            return id(self)
         fixed_width = None if self.may_grow else self.width
         forms: list[Any] = [type(self.batch), fixed_width]
         for path, leaf in self.leaves.items():

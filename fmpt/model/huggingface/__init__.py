@@ -1,4 +1,7 @@
-"""All that knows of transformers, PEFT and diffusers. None of them is imported for a model that is not theirs."""
+"""All that knows of transformers, PEFT and diffusers. None of them is imported for a model that is not theirs.
+
+Only the names that say where a batch's rows lie are elsewhere, in `runtime/rows/`.
+"""
 
 
 def is_from(value: object, library: str) -> bool:

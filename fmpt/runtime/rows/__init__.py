@@ -1,6 +1,12 @@
-"""The rows of a batch: which part of each leaf belongs to which, and cuts between them."""
+"""The rows of a batch: which part of each leaf belongs to which, and cuts between them.
+
+A few names of leaves, such as `cu_seq_lens_q` and `image_grid_thw`, are a format for batches that transformers, TRL and
+flash-attn share. They are read here, since a batch is cut where no model is at hand.
+"""
 
 from fmpt.errors import Uncuttable
-from fmpt.runtime.rows.cutting import cut, row_count, rows, take
+from fmpt.runtime.rows.counting import rows
+from fmpt.runtime.rows.cutting import cut, has_movable_rows, take
+from fmpt.runtime.rows.leaves import row_count
 
-__all__ = ["Uncuttable", "cut", "row_count", "rows", "take"]
+__all__ = ["Uncuttable", "cut", "has_movable_rows", "row_count", "rows", "take"]
