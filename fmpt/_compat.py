@@ -20,6 +20,7 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import _engine_run_backward
 from torch.utils import _pytree as pytree  # libraries register their output classes with it  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 
 # Collectives
 
@@ -308,6 +309,30 @@ def wrapping_function_apply(wrapper: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def wrapping_recomputations(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
+    """Have each `torch.utils.checkpoint`, reentrant or not, recompute with what `wrap` gives before its first run."""
+    plain_init = _CheckpointFrame.__init__
+    plain_forward = vars(CheckpointFunction)["forward"]
+
+    def init(frame: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        plain_init(frame, wrap(recompute), *args, **kwargs)
+
+    def forward(ctx: Any, run: Callable[..., Any], *args: Any) -> Any:
+        recompute = wrap(run)
+        outputs = plain_forward(ctx, run, *args)
+        ctx.run_function = recompute
+        return outputs
+
+    _CheckpointFrame.__init__ = init  # type: ignore[method-assign, assignment]
+    CheckpointFunction.forward = staticmethod(forward)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        _CheckpointFrame.__init__ = plain_init  # type: ignore[method-assign]
+        CheckpointFunction.forward = plain_forward  # type: ignore[method-assign]
 
 
 def forward_mode_is_on() -> bool:

@@ -6,14 +6,12 @@ hangs nobody.
 
 import contextlib
 import itertools
-import random
 import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -102,12 +100,12 @@ class Reader:
         self._rewind_generators()
         key = rng.derive(position.key, position.epoch)
         if position.loader is not None and self._is_stateful():
-            with seeded(key):
+            with rng.host_seeded(key):
                 self._source.load_state_dict(tagged.decode(position.loader))
                 self._batches = self._new_iterator()
             self._count = position.batch
             return self._next()
-        with seeded(key):
+        with rng.host_seeded(key):
             self._batches = self._new_iterator()
             self._count = 1
             batch = next(self._batches, END)
@@ -122,7 +120,7 @@ class Reader:
 
     def _next(self) -> Any:
         assert self._batches is not None
-        with seeded(rng.derive(self.position.key, self.position.epoch, self._count, self._stream)):
+        with rng.host_seeded(rng.derive(self.position.key, self.position.epoch, self._count, self._stream)):
             self._count += 1
             return next(self._batches, END)
 
@@ -237,26 +235,11 @@ def generators_of(loader: Any) -> list[Any]:
     return [generator for generator in found if generator is not torch.default_generator]
 
 
-@contextlib.contextmanager
-def seeded(key: int) -> Iterator[None]:
-    """Seed torch, `random` and NumPy from `key` for a while. Afterwards they go on where they were."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    try:
-        with rng.host_seeded(key):
-            random.seed(key)
-            np.random.seed(key % 2**32)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
 def one_pass(loader: Any) -> Iterator[Any]:
     """Read held-out data once. The batches are the same on every rank and at every time, whatever the loader draws."""
     batches = itertools.chain(loader)  # calls iter() late, inside the scope
     for number in itertools.count():
-        with seeded(rng.derive(number)):
+        with rng.host_seeded(rng.derive(number)):
             batch = next(batches, END)
         if batch is END:
             return

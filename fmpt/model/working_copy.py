@@ -112,7 +112,7 @@ class WorkingCopy(Runnable):
             attributes["training"] = mode
 
     def random_numbers(self) -> Scope:
-        """Give a scope in which the call may seed torch's generators, which are put back afterwards."""
+        """Give a scope in which the call may seed the process's generators, which are put back afterwards."""
         return rng.borrowed(self._device)
 
     def buffers(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A lock for threads that take turns at what belongs to the whole process, such as torch's generators."""
+"""A lock for threads that take turns at what belongs to the whole process, such as its random generators."""
 
 import os
 import sys

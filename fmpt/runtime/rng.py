@@ -1,16 +1,19 @@
-"""Random numbers that are a function of the state's key, drawn without disturbing torch's own generators.
+"""Random numbers that are a function of the state's key, drawn without disturbing the caller's generators.
 
-Models, `torch.manual_seed` and activation checkpointing all use torch's default generators, so a call seeds those and
-puts them back. A process has only one set of them, so one thread steps at a time, under a lock.
+Models draw from the default generators of torch, NumPy and Python, so a call seeds those and puts them back. A process
+has only one set of them, so one thread steps at a time, under a lock.
 """
 
 import contextlib
 import functools
 import hashlib
+import random
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
+from fmpt.runtime import twisters
 from fmpt.runtime.locks import WatchedLock
 
 _lock = WatchedLock()
@@ -23,37 +26,103 @@ def derive(*parts: object) -> int:
 
 @contextlib.contextmanager
 def borrowed(device: torch.device) -> Iterator[Callable[[int], None]]:
-    """Give a function that seeds the host's and the device's generators, and put both back afterwards."""
-    generators = _default_generators(device)
+    """Give a function that seeds Python's, NumPy's, the host's and the device's generators, and put them all back."""
     with _lock:
-        before = {generator: generator.get_state() for generator in generators}
+        before = _States(_default_generators(device))
         try:
-            yield functools.partial(seed, device)
+            with twisters.replayed_by_checkpoints:
+                yield functools.partial(_seed, _default_generators(device))
         finally:
-            for generator, state in before.items():
-                generator.set_state(state)
+            before.restore()
+
+
+@contextlib.contextmanager
+def branched(device: torch.device, choose: Callable[[int], int] | None) -> Iterator[None]:
+    """Give a scope that draws new numbers each time, which `torch.manual_seed` makes repeatable.
+
+    Its key is the next number of torch's host generator, which is used up only if the scope draws. `choose` turns
+    that into this rank's key. Without `choose`, torch's own generators simply go on.
+    """
+    with _lock:
+        generators: tuple[torch.Generator, ...] = ()
+        key = _next_key(torch.default_generator.clone_state())
+        if choose is not None:
+            generators = _default_generators(device)
+            key = choose(key)
+        before = _States(generators)
+        _seed(generators, key)
+        fresh = _States(generators)
+        try:
+            yield
+        finally:
+            has_drawn = not fresh.are_current()
+            before.restore()
+            if has_drawn:
+                _next_key(torch.default_generator)
 
 
 @contextlib.contextmanager
 def host_seeded(key: int) -> Iterator[None]:
-    """Seed the host's generator for a while, in which other threads may still borrow it.
+    """Seed the generators on the host for a while, in which other threads may still borrow them.
 
-    This is for a loader, which may wait for a thread that calls fmpt.
+    This is for a loader, which may wait for a thread that calls fmpt. Saved runs depend on these very seeds.
     """
     with _lock:
-        before = torch.default_generator.get_state()
+        before = _States((torch.default_generator,))
         torch.default_generator.manual_seed(key)
+        random.seed(key)
+        twisters.seed_numpy(key % 2**32)
     try:
         yield
     finally:
         with _lock:
-            torch.default_generator.set_state(before)
+            before.restore()
 
 
-def seed(device: torch.device, key: int) -> None:
-    """Seed the default generators of the host and of `device`, inside `borrowed`."""
+def seed_torch(device: torch.device, key: int) -> None:
+    """Seed torch's generators for the host and for `device`, inside `borrowed`. Python's and NumPy's go on."""
     for generator in _default_generators(device):
         generator.manual_seed(key)
+
+
+def with_own_twisters(key: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with Python's and NumPy's generators seeded from `key`. They then go on as if it had not run."""
+    before = twisters.get_states()
+    _seed((), key)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        twisters.set_states(before)
+
+
+def _seed(generators: tuple[torch.Generator, ...], key: int) -> None:
+    for generator in generators:
+        generator.manual_seed(key)
+    random.seed(key)
+    twisters.seed_numpy(key >> 30 & 0xFFFFFFFF)  # torch's twister takes the low 32 bits, and would give the same words
+
+
+def _next_key(generator: torch.Generator) -> int:
+    return int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
+
+
+class _States:
+    """The states of Python's and NumPy's generators, and of some of torch's."""
+
+    def __init__(self, generators: tuple[torch.Generator, ...]) -> None:
+        self._of_torch = {generator: generator.get_state() for generator in generators}
+        self._of_twisters = twisters.get_states()
+
+    def are_current(self) -> bool:
+        for generator, state in self._of_torch.items():
+            if not torch.equal(generator.get_state(), state):
+                return False
+        return twisters.get_states() == self._of_twisters
+
+    def restore(self) -> None:
+        for generator, state in self._of_torch.items():
+            generator.set_state(state)
+        twisters.set_states(self._of_twisters)
 
 
 @functools.cache

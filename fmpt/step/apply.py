@@ -1,10 +1,9 @@
 """`fmpt.apply`: any function of a state's model, outside a step."""
 
-import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fmpt.errors import require_function
@@ -17,15 +16,14 @@ from fmpt.runtime.interrupts import let_through, uninterrupted
 from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.runtime.pool import Pool
 from fmpt.runtime.rows.leaves import map_leaves
-from fmpt.runtime.scopes import grad_mode
+from fmpt.runtime.scopes import NOTHING, Scope, grad_mode
 from fmpt.sharding.collectives import expected
 from fmpt.sharding.collectives.expected import Collectives
 from fmpt.sharding.comm.devices import as_current
 from fmpt.sharding.comm.group import ALONE
 from fmpt.sharding.comm.mesh import READERS, Mesh
 from fmpt.sharding.comm.vote import RowCheck, Vote
-from fmpt.sharding.layout.layout import HOST
-from fmpt.state import State, conformed, layout_of, ready, require_state
+from fmpt.state import State, conformed, layout_of, ready, require_state, template_of
 from fmpt.step.call import Call, other_states
 
 
@@ -35,25 +33,21 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
     Whatever `fn` does to the model ends with the call. Collective at ZeRO level 3, where ranks may do different things,
     and under `tp` or `pp`, where a group's ranks must do the same. Otherwise any one rank may call it.
+
+    Each call and each data rank samples its own random numbers, and `torch.manual_seed` makes them repeatable.
     """
     layout = layout_of(require_state(state, "fmpt.apply"))
     call = _agreed_call(state, fn, args, kwargs)
-    seed = _shared_seed(layout.mesh)
     results = []
 
     def body() -> None:
-        with contextlib.ExitStack() as stack:
-            if seed is not None:
-                reseed = stack.enter_context(rng.borrowed(layout.device))
-                reseed(seed)
-            stack.enter_context(call.forward_scope())
-            stack.enter_context(criteria_on(layout.device, [fn, *args, *kwargs.values()]))
+        with call.forward_scope(), criteria_on(layout.device, [fn, *args, *kwargs.values()]):
             moved, named = for_loss((args, kwargs), layout.device)
             with let_through():
                 result = fn(call.bound[0].model, *call.arguments(moved), **named)
         results.append(map_leaves(lambda _, leaf: _owned(call, leaf), result))
 
-    with grad_mode(False), as_current(layout.device):
+    with grad_mode(False), as_current(layout.device), _random_numbers(state):
         call.run(body)
     return results[0]
 
@@ -83,12 +77,21 @@ def _agreed_call(state: State, fn: object, args: tuple, kwargs: dict) -> Call:
     return Call("fmpt.apply", states, args, layout.policy.model_hooks, collectives, pool, training=False)
 
 
-def _shared_seed(mesh: Mesh) -> int | None:
-    """Ranks that have the same rows must sample alike. Any other rank draws from the process's own stream."""
-    if mesh.ranks == mesh.data_ranks:
-        return None
-    own = int(torch.randint(1 << 50, (), device=HOST))
-    return mesh.group(*READERS).all_gather_object(own)[0]
+def _random_numbers(state: State) -> Scope:
+    """Give the scope in which `fn` samples: anew in each call, apart on each data rank, and alike within one."""
+    layout = layout_of(state)
+    mesh = layout.mesh
+    if template_of(state).live and mesh.ranks == mesh.data_ranks:  # the front end's own generators go on
+        return NOTHING
+    if mesh.ranks == 1:
+        return rng.branched(layout.device, None)
+    return rng.branched(layout.device, functools.partial(_key_of_this_data_rank, mesh))
+
+
+def _key_of_this_data_rank(mesh: Mesh, key: int) -> int:
+    if mesh.ranks > mesh.data_ranks:
+        key = mesh.group(*READERS).all_gather_object(key)[0]
+    return rng.derive(key, mesh.data_rank)
 
 
 def _owned(call: Call, leaf: Any) -> Any:

@@ -17,6 +17,7 @@ from fmpt.model.blocks import Block, Blocks, find_blocks, require_blocks
 from fmpt.model.copying import VALUES, attributes_of, slots_of
 from fmpt.model.index import ModelIndex
 from fmpt.model.snapshots import Snapshot, snapshots_of
+from fmpt.runtime.twisters import replayed_by_checkpoints
 from fmpt.sharding.layout.layout import Policy
 from fmpt.step.transform import MakePolicy, RunBlock, Transform
 from fmpt.transforms import Depth
@@ -66,7 +67,8 @@ def _block(inner: RunBlock, block: Block, args: tuple, kwargs: dict) -> Any:
 
     # Passing the tensors tells checkpoint which device's random numbers to replay.
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    return checkpoint(run, *tensors, use_reentrant=False)
+    with replayed_by_checkpoints:  # a front end's call has not asked for that
+        return checkpoint(run, *tensors, use_reentrant=False)
 
 
 def _snapshot(value: Any, memo: dict[int, Any]) -> Any:

@@ -102,8 +102,8 @@ class Grid:
 
     @staticmethod
     def reseed(x: Tensor, key: Tensor, cell: Sequence[int]) -> Tensor:
-        """Give `x` back. What is drawn from here on is alike on the ranks that name the same `cell`."""
-        rng.seed(x.device, rng.derive(int(key), *cell))
+        """Give `x` back. What torch draws from here on is alike on the ranks that name the same `cell`."""
+        rng.seed_torch(x.device, rng.derive(int(key), *cell))
         return x
 
     def _take(self, whole: Tensor, cut: Cut) -> Tensor:

@@ -29,7 +29,7 @@ class Missing(ModelError):
         """Make the error for a stage that lacks `what`."""
         return cls(
             f"A stage of the pipeline needs {what}, which it did not get. Every stage must take the same path through "
-            "the model, so branch only on the batch and on torch's random numbers. Or use zero=3 in the place of pp."
+            "the model, so branch only on the batch and on random numbers. Or use zero=3 in the place of pp."
         )
 
 

@@ -1,6 +1,7 @@
 """The 1F1B schedule: the order in which a stage runs its passes, and the collectives that it expects in each."""
 
 import contextlib
+import functools
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch import Tensor
 from fmpt._compat import is_inside_an_autograd_function
 from fmpt.errors import ModelError
 from fmpt.model.blocks import Block, blocks_through
+from fmpt.runtime import rng
 from fmpt.sharding.collectives import expected
 from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.sequencer import DONE, Op
@@ -134,7 +136,6 @@ class _Gate:
 
     def __init__(self, passes: Passes) -> None:
         self._layout = passes.layout
-        self._seed = passes.seed_generators
         self.weights = dict(zip(passes.state.params, passes.call.bound[0].binding.weights, strict=True))
         self._visit: Callable[[BlockCall], Any] = self._recompute
         self._counts: Counter[str] = Counter()
@@ -151,7 +152,7 @@ class _Gate:
             self._visit = self._recompute
 
     def __call__(self, block: Block, args: tuple, kwargs: dict) -> Any:
-        """The random stream goes on alike after a block, whether this stage has run it or not."""
+        """The random streams go on alike after a block, whether this stage has run it or not."""
         if self._is_inside:
             return block.forward(*args, **kwargs)
         if is_inside_an_autograd_function():
@@ -161,12 +162,13 @@ class _Gate:
         if self._counts[block.name] > 1:
             name = f"{block.name} (call {self._counts[block.name]})"
         key = int(torch.randint(1 << 62, (), device=HOST))
+        block = block._replace(forward=functools.partial(rng.with_own_twisters, key, block.forward))
         self._is_inside = True
         try:
             output = self._visit(BlockCall(name, block, args, kwargs))
         finally:
             self._is_inside = False
-        self._seed(key)
+        rng.seed_torch(self._layout.device, key)
         return output
 
     def _recompute(self, call: BlockCall) -> Any:
