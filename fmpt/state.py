@@ -16,6 +16,7 @@ from fmpt.runtime import pool
 from fmpt.runtime.immutable import Frozen, refuse_change
 from fmpt.runtime.interrupts import uninterrupted
 from fmpt.runtime.scaler import Scaler
+from fmpt.runtime.scopes import refuse_function_transforms
 from fmpt.sharding.comm.group import ALONE
 from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout import masters
@@ -91,6 +92,7 @@ class State(Reported):
         `master` and `params` follow each other, and take a `tree_map` over them or a dict of the weights to change.
         Changing either is collective at ZeRO levels 1 and 2.
         """
+        refuse_function_transforms("state.replace")
         require_alive(self)
         for name, value in changes.items():
             if name not in FIELDS:

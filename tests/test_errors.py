@@ -186,3 +186,35 @@ def test_twenty_incurable_skips_raise_and_leave_the_state_usable(ranks, amp, ski
         assert not metrics.skipped and state.scaler.stuck == 0
 
     on(ranks, run)
+
+
+def test_a_call_under_a_function_transform_is_refused_and_harms_no_state():
+    def dual(function, rate):
+        with torch.autograd.forward_ad.dual_level():
+            return function(torch.autograd.forward_ad.make_dual(rate, rate))
+
+    step, (batch,) = fmpt.build_step(models.mse, donate=True), models.points(1)
+    state = step.init(models.mlp())
+    grads = step.gradients(state, batch)
+    calls = [
+        lambda rate: step(state, {**batch, "x": batch["x"] * rate})[1].loss,
+        lambda rate: step(state.replace(master={"0.bias": rate.expand(16)}), batch)[1].loss,
+        lambda rate: step.gradients(state, {**batch, "x": batch["x"] * rate}).loss,
+        lambda rate: step.update(state, grads)[1].loss * rate,
+        lambda rate: step.update(state, grads.with_values({"0.bias": rate.expand(16)}))[1].loss,
+        lambda rate: step.evaluate(state, {**batch, "x": batch["x"] * rate}).loss,
+        lambda rate: fmpt.apply(state, lambda model: model(batch["x"] * rate).sum()),
+        lambda rate: fmpt.predict(state, lambda model, x: model(x * rate), [batch["x"]]).sum(),
+        lambda rate: fmpt.fit(step, state, [{**batch, "x": batch["x"] * rate}])[0].lr_factor,
+    ]
+    transforms = [
+        lambda function, rate: torch.func.vmap(function)(rate.expand(2)),
+        lambda function, rate: torch.func.grad(function)(rate),
+        lambda function, rate: torch.func.jvp(function, (rate,), (rate,)),
+        dual,
+    ]
+    for call in calls:
+        for transform in transforms:
+            with pytest.raises(fmpt.ConfigError, match=r"cannot run under torch\.func"):
+                transform(call, torch.tensor(0.5))
+    assert step(state, batch)[1].loss == grads.loss

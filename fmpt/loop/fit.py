@@ -24,6 +24,7 @@ from fmpt.loop.run import Callback, named
 from fmpt.loop.validation import is_a_function
 from fmpt.runtime import interrupts
 from fmpt.runtime.batch import require_batches
+from fmpt.runtime.scopes import refuse_function_transforms
 from fmpt.sharding.comm.vote import Vote, digest
 from fmpt.state import State, bookmark_of, is_alive, layout_of, require_state, with_bookmark
 from fmpt.step import recover
@@ -63,6 +64,7 @@ def fit(
     end. A run resumes from that folder at the right batch, and saves there when it is told to stop. Rank 0 calls
     `log(row)` for each call, and every rank calls each of `callbacks` with a `Run`. docs/fit.md has the rest.
     """
+    refuse_function_transforms("fmpt.fit")
     mesh = layout_of(require_state(state, "fmpt.fit")).mesh
     with recover.surviving_an_interrupt(state), interrupts.held(termination=checkpoint is not None):
         with Vote(mesh.world, "fmpt.fit") as vote:

@@ -19,6 +19,7 @@ from fmpt.errors import BatchError, listing, require_flag, require_function, req
 from fmpt.loop import data
 from fmpt.runtime import interrupts
 from fmpt.runtime.batch import Microbatches, require_batches
+from fmpt.runtime.scopes import refuse_function_transforms
 from fmpt.sharding.comm.group import Group
 from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.vote import Vote
@@ -38,6 +39,7 @@ def predict(
     its own, and the rows follow rank by rank. Under a `DistributedSampler` they come in the data set's order, without
     its padding. Tensors whose other lengths differ are filled up with `pad`.
     """
+    refuse_function_transforms("fmpt.predict")
     mesh = layout_of(require_state(state, "fmpt.predict")).mesh
     with Vote(mesh.world, "fmpt.predict"):
         require_function("fn", fn, "the model and a batch")

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 from torch.profiler import record_function
 
-from fmpt._compat import any_autocast_is_on, profiler_is_on
+from fmpt._compat import any_autocast_is_on, any_transform_is_on, forward_mode_is_on, profiler_is_on
+from fmpt.errors import ConfigError
 
 Scope = contextlib.AbstractContextManager
 NOTHING = contextlib.nullcontext()
@@ -62,6 +63,16 @@ def grad_mode(enabled: bool) -> Scope:
 def _grad_mode(enabled: bool) -> Iterator[None]:
     with torch.inference_mode(False), torch.set_grad_enabled(enabled):
         yield
+
+
+def refuse_function_transforms(call: str) -> None:
+    """Refuse a call under `vmap`, `grad`, `jvp` and the like. They cannot follow it, and a derivative would be zero."""
+    if any_transform_is_on() or forward_mode_is_on():
+        raise ConfigError(
+            f"{call} cannot run under torch.func.vmap, grad, jvp or the like, which cannot follow its kernels and "
+            "collectives. Loop in the place of vmap, take gradients with step.gradients, or use torch.func inside "
+            "your own function."
+        )
 
 
 def profiled(name: str) -> Scope:

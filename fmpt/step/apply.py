@@ -16,7 +16,7 @@ from fmpt.runtime.interrupts import let_through, uninterrupted
 from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.runtime.pool import Pool
 from fmpt.runtime.rows.leaves import map_leaves
-from fmpt.runtime.scopes import NOTHING, Scope, grad_mode
+from fmpt.runtime.scopes import NOTHING, Scope, grad_mode, refuse_function_transforms
 from fmpt.sharding.collectives import expected
 from fmpt.sharding.collectives.expected import Collectives
 from fmpt.sharding.comm.devices import as_current
@@ -36,6 +36,7 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
     Each call and each data rank samples its own random numbers, and `torch.manual_seed` makes them repeatable.
     """
+    refuse_function_transforms("fmpt.apply")
     layout = layout_of(require_state(state, "fmpt.apply"))
     call = _agreed_call(state, fn, args, kwargs)
     results = []

@@ -12,6 +12,7 @@ from torch import Tensor
 from fmpt.errors import StateError, invalid, require_number
 from fmpt.model.attributes import Edits
 from fmpt.runtime.interrupts import uninterrupted
+from fmpt.runtime.scopes import refuse_function_transforms
 from fmpt.sharding.collectives import totals
 from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout.conform import conform_weights
@@ -65,6 +66,7 @@ class Grads:
 
         The norm is theirs, and if they are not finite the step is skipped.
         """
+        refuse_function_transforms("grads.with_values")
         layout = self._sums.layout
         with Vote(layout.mesh.world, "grads.with_values", only_errors=True):
             like = self.values if isinstance(values, dict) else self._sums

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from fmpt.errors import ConfigError, listing, require_count, require_kind, require_path
 from fmpt.model.bitsandbytes import as_ordinary
 from fmpt.model.blocks import is_at_or_below, no_match
-from fmpt.model.huggingface import versions
+from fmpt.model.huggingface import adapters, versions
 from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
 from fmpt.optim.slots import assign
 from fmpt.pretrained.sources import Sources, sources
 from fmpt.runtime import rng
+from fmpt.runtime.scopes import refuse_function_transforms
 from fmpt.sharding.comm.mesh import join
 from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout import four_bits, masters
@@ -38,6 +39,7 @@ def init(
     template: Template | None = None,
 ) -> State:
     """Make a first state. `template` is that of `model`, if the caller has one. Collective."""
+    refuse_function_transforms("step.init")
     if isinstance(model, State):
         return _from_a_state(recipe, model, seed, weights, trainable)
     with Vote(join().world, "step.init") as vote:
@@ -103,15 +105,32 @@ def _agreed_key(seed: int | None) -> int:
 
 
 def _notes(template: Template, layout: Layout) -> Iterator[str]:
-    if layout.trainable and not all(root.training for root in template.index.roots.values()):
+    in_eval_mode = _trained_in_eval_mode(template.index, layout)
+    if in_eval_mode is not None:
+        part = f"The model's {in_eval_mode}" if in_eval_mode else "The model"
         yield (
-            "The model is in eval mode, so dropout is off and BatchNorm keeps its statistics. from_pretrained leaves "
+            f"{part} is in eval mode, so dropout is off and BatchNorm keeps its statistics. from_pretrained leaves "
             "it so. Pass model.train() unless you mean that."
         )
     for root in template.index.roots.values():
         yield from versions.notes(root)
     if template.doubles:
         yield f"{listing(template.doubles, 4)} are float64, and are held and trained in float32."
+
+
+def _trained_in_eval_mode(index: ModelIndex, layout: Layout) -> str | None:
+    """Name the outermost module that is trained in eval mode, as is a loaded model inside a new wrapper.
+
+    Frozen modules and single layers, such as a BatchNorm, are taken to be in that mode on purpose.
+    """
+    trained = {id(index.weights[weight.name]) for weight in layout.trained}
+    for name, module in index.modules.items():
+        is_a_single_layer = name not in index.roots and next(module.children(), None) is None
+        if adapters.is_in_train_mode(module) or is_a_single_layer:
+            continue
+        if not trained.isdisjoint(map(id, module.parameters())):
+            return name
+    return None
 
 
 def _chooser(trainable: Trainable, index: ModelIndex) -> Callable[[str], bool]:

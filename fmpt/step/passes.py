@@ -11,6 +11,7 @@ from fmpt.model.binding import refuse_absolute_offsets
 from fmpt.model.blocks import blocks_through
 from fmpt.model.criteria import criteria_on
 from fmpt.model.guards import refuse_in_graph
+from fmpt.model.outsiders import Outsiders
 from fmpt.runtime import interrupts, rng
 from fmpt.runtime.batch import for_loss
 from fmpt.runtime.scopes import grad_mode, profiled
@@ -218,6 +219,7 @@ class TrainingPasses(Passes):
         self.reduces = self.is_last or reduces_each_microbatch(layout_of(job.plan.states[0]), terms)
         super().__init__(job)
         self._unit = accumulation.unit
+        self.outsiders: Outsiders = self.recipe.fitted(self.state).observed.setdefault(Outsiders, Outsiders())
         self.reducer = Reducer(
             self.layout, self.recipe.reduce, self.collectives.sequencer, self.recipe.pool, self.plan.dummy_buffer, terms
         )
@@ -233,7 +235,7 @@ class TrainingPasses(Passes):
         self.reducer.begin(last=self.is_last and microbatch is self.plan.microbatches[-1])
         if roots:
             collector = self.call.bound[0].binding.collector
-            with profiled("backward"):
+            with profiled("backward"), self.outsiders.without_gradients(roots, self.call.bound[0].binding.weights):
                 collector.during(lambda: backward(tuple(roots), tuple(roots.values())), self.reducer.take)
         self.reducer.flush()
 
@@ -249,6 +251,8 @@ class TrainingPasses(Passes):
         runnable.checked.add(self.recipe.forward)
 
     def _run_bound(self) -> None:
+        if not template_of(self.state).live:  # a front end may have another optimizer for them
+            self.outsiders.begin(self.recipe.loss_fn, self.plan.args)
         super()._run_bound()
         if self.is_last and not self.plan.microbatches:  # earlier batches may have left gradients here
             self.reducer.begin(last=True)

@@ -3,6 +3,7 @@
 from types import TracebackType
 from typing import Self
 
+from fmpt.runtime.scopes import refuse_function_transforms
 from fmpt.sharding.collectives.commit import Commit
 from fmpt.sharding.comm.devices import as_current
 from fmpt.sharding.comm.vote import Transaction, Vote
@@ -17,6 +18,7 @@ class StepTransaction(Transaction):
     """
 
     def __init__(self, call: str, state: State, donates: bool = False, updates: bool = False) -> None:
+        refuse_function_transforms(call)
         super().__init__(layout_of(require_state(state, call)).mesh.world, call)
         self.state = state
         self.donates = donates

@@ -2,6 +2,7 @@
 
 import functools
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -136,3 +137,23 @@ def test_scale_and_counts_are_kept_only_where_they_still_mean_something():
     carried = build(amp="bf16").init(state)
     assert carried.scaler.scale == 1 and carried.rng == state.rng and carried.step == 1
     assert not carried.opt_state["count"].any() and same_bits(fmpt.state_dict(carried), fmpt.state_dict(state))
+
+
+def test_a_model_in_eval_mode_inside_a_new_wrapper_draws_the_warning():
+    step = fmpt.build_step(models.own_loss)
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    for config in (peft.LoraConfig(target_modules=["q_proj"]), prompt):
+        adapted = peft.get_peft_model(models.llama().eval(), config)
+        with pytest.warns(UserWarning, match="The model is in eval mode"):
+            step.init(adapted)
+    with pytest.warns(UserWarning, match="The model's body is in eval mode"):
+        step.init(torch.nn.ModuleDict({"body": models.mlp().eval(), "head": models.mlp()}))
+
+
+@pytest.mark.filterwarnings("error:.*eval mode")
+def test_frozen_parts_and_single_layers_in_eval_mode_draw_no_warning():
+    step = fmpt.build_step(models.own_loss)
+    step.init(peft.get_peft_model(models.llama().eval(), peft.LoraConfig(target_modules=["q_proj"])).train())
+    step.init(models.mlp(torch.nn.BatchNorm1d(16).eval(), torch.nn.Dropout().eval()))
+    step.init({"teacher": models.mlp().eval().requires_grad_(False), "student": models.mlp()})
+    step.init(torch.nn.ModuleDict({"body": models.mlp().eval(), "head": models.mlp()}), trainable="head")

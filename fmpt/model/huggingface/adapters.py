@@ -29,6 +29,13 @@ def base_of(model: Any) -> nn.Module:
     return model.base_model.model
 
 
+def is_in_train_mode(module: nn.Module) -> bool:
+    """Tell whether a module is in train mode. PEFT's new wrapper always is, so it counts only with its base."""
+    if is_from(module, "peft") and hasattr(type(module), "get_base_model"):
+        return module.training and base_of(module).training
+    return module.training
+
+
 def take_off(module: Any) -> nn.Module:
     """Put the original layers back, in place. Gives what stands for `module` itself."""
     if is_from(module, "peft"):

@@ -1,0 +1,62 @@
+"""Finds the modules and tensors that a function can use besides its arguments, in its closure and its globals."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Iterable, Iterator
+from types import CodeType
+from typing import Any
+
+from torch import Tensor, nn
+
+_DEPTH = 4  # of functions and containers between a loss and a module that it uses
+_WIDTH = 64  # members of a container that are looked at. A longer one is data.
+
+
+def modules_and_tensors(roots: Iterable[Any], depth: int = _DEPTH) -> Iterator[nn.Module | Tensor]:
+    """Yield each module and tensor that `roots` are or lead to, perhaps several times."""
+    for root in roots:
+        if isinstance(root, nn.Module | Tensor):
+            yield root
+        elif depth:
+            yield from modules_and_tensors(_used_by(root), depth - 1)
+
+
+def _used_by(value: Any) -> Iterable[Any]:
+    if inspect.isfunction(value):
+        return _used_by_function(value)
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if type(value) in (list, tuple, dict):
+        members = value.values() if type(value) is dict else value
+        return list(filter(_is_followed, itertools.islice(members, _WIDTH)))
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return ()
+    return list(filter(_is_followed, getattr(value, "__dict__", {}).values()))
+
+
+def _is_followed(member: Any) -> bool:
+    return callable(member) or isinstance(member, Tensor)
+
+
+def _used_by_function(function: Any) -> list[Any]:
+    used = []
+    for cell in function.__closure__ or ():
+        if cell != type(cell)():  # an empty cell cannot be read
+            used.append(cell.cell_contents)
+    for name in _names_in(function.__code__):
+        if name in function.__globals__:
+            used.append(function.__globals__[name])
+    used += function.__defaults__ or ()
+    used += (function.__kwdefaults__ or {}).values()
+    return used
+
+
+def _names_in(code: CodeType) -> list[str]:
+    names = list(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):  # a comprehension, a lambda or an inner function
+            names += _names_in(constant)
+    return names
