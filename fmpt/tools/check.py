@@ -24,8 +24,8 @@ from fmpt.runtime import batch as batches
 from fmpt.runtime import rng
 from fmpt.runtime.batch import on_device
 from fmpt.runtime.pool import zeros
-from fmpt.runtime.rows import cut
-from fmpt.runtime.rows.leaves import leaves, map_leaves
+from fmpt.runtime.rows import Uncuttable, cut
+from fmpt.runtime.rows import join as join_rows
 from fmpt.runtime.scopes import autocast
 from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.comm.mesh import join
@@ -218,19 +218,12 @@ def _pieces(step: Step, batch: Any, regrouped_for: ModelIndex | None = None) -> 
 
 
 def _joined(pieces: batches.Microbatches) -> Any:
-    columns = [dict(leaves(piece)) for piece in pieces]
-
-    def join_rows(path: str, leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and leaf.ndim:
-            return torch.cat([column[path] for column in columns])
-        if isinstance(leaf, list | tuple):
-            return [item for column in columns for item in column[path]]
-        return leaf
-
     try:
-        return map_leaves(join_rows, pieces[0])
-    except (RuntimeError, KeyError, IndexError) as error:
-        raise ConfigError(f"fmpt.check must join the microbatches into one batch ({error}). Pad them alike.") from None
+        return join_rows(pieces)
+    except Uncuttable as error:
+        raise ConfigError(
+            f"fmpt.check must join the microbatches into one batch ({error.cause}). Pad them alike, or pass one batch."
+        ) from None
 
 
 class _Plain:

@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import fmpt
-from fmpt.runtime.rows import Uncuttable, cut, rows, take
+from fmpt.runtime.rows import Uncuttable, cut, join, rows, take
 from fmpt.runtime.rows.leaves import leaves, map_leaves
 from tests import cuda, models
 from tests.oracle import law_on, obeys_law
@@ -194,6 +194,82 @@ def test_what_the_batch_does_not_show_is_not_guessed(batch, cause):
     with pytest.raises(Uncuttable, match=f"cannot be cut into 2: .*{cause}") as caught:
         cut(batch, 2, [0])
     assert cause in caught.value.cause and rows(batch) > 0
+
+
+@pytest.mark.parametrize("name", COLLATORS)
+def test_joined_pieces_are_the_batch_of_their_examples(name):
+    collate = COLLATORS[name]
+    batch = collate(range(6))
+    for parts in 2, 4, 7:
+        assert described(join(cut(batch, parts, range(parts)))) == described(batch)
+    for at in [0, 5], [0, 0], [1, 1], [1, 2], [5, 1, 3]:
+        joined = join([take(batch, row, row + 1) for row in at])
+        assert described(joined) == described(collate(at))
+        assert rows(joined) == len(at)
+    assert described(join([collate([1, 2]), collate([3, 4, 5])])) == described(collate(range(1, 6)))
+
+
+@pytest.mark.parametrize("padding_free", [True, False])
+def test_trls_packed_rows_are_joined_as_they_were(padding_free):
+    collator = DataCollatorForLanguageModeling(0, padding_free=padding_free)
+    batch = collator([{"input_ids": words(row, 6), "seq_lengths": [row + 1, 5 - row]} for row in range(4)])
+    for parts in 2, 3:
+        joined = join(cut(batch, parts, range(parts)))
+        want = dict(batch)
+        for name in "cu_seq_lens_q", "cu_seq_lens_k":  # a cut may drop the empty documents with which they are padded
+            assert joined.pop(name).unique_consecutive().tolist() == want.pop(name).unique().tolist()
+        assert described(joined) == described(want)
+
+
+def test_pieces_decide_together_what_one_alone_does_not_show():
+    def collate(at):
+        lengths = [row + 1 for row in at]
+        ids = torch.cat([torch.full((1, length), length) for length in lengths], 1)
+        batch = {"input_ids": ids, "cu_seqlens": [0, *itertools.accumulate(lengths)], "y": stacked(at, 3)}
+        constants = {"size": [4, 4], "scale": torch.tensor(2.0), "picture": Image.new("L", (2, 2))}
+        return batch | constants | {"boxes": [values(row, row + 1, 4) for row in at]}
+
+    # Row 0 has one box, row 2 as many tokens as `y` has features, and the last piece as many rows as `size` members.
+    assert described(join([collate([0]), collate([2]), collate([1, 3])])) == described(collate([0, 2, 1, 3]))
+
+
+X = torch.ones(2, 3)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "cause"),
+    [
+        ([], "no pieces"),
+        ([{"x": X}, {"x": X, "y": X}], r"only some .* batch\['y'\]"),
+        ([{"x": X, "n": 1}, {"x": X, "m": 1}], r"only some .* batch\['m'\]"),
+        ([(X, X), (X,)], "2 and 1 members"),
+        ([(X,), {"x": X}], "types tuple and dict"),
+        ([{"x": X}, {"x": X.numpy()}], "types Tensor and ndarray"),
+        ([{"x": X, "y": X}, {"x": X, "y": None}], "types Tensor and NoneType"),
+        ([(X,), (X[:, :2],)], r"shapes \(2, 3\) and \(2, 2\)"),
+        ([(X, X[0, 0]), (X, X[:, 0])], "shapes"),
+        ([X, X.double()], "dtypes"),
+        ([X.numpy(), X.long().numpy()], "dtypes"),
+        ([(X,), (X.to("meta"),)], "on cpu and meta"),
+        ([(X, 1), (X, 2)], r"differ in batch\[1\]"),
+        ([(X, torch.tensor(1)), (X, torch.tensor(2))], "differ in"),
+        ([(X, object()), (X, object())], "differ in"),
+        ([{"x": X, "classes": list("abc")}, {"x": X, "classes": list("abd")}], "differ in"),
+        ([(X, X[:1]), (X[:1], X)], "disagree on rows"),
+        ([flat([1, 2]), flat([1, 2]) | {"cu_seqlens": None, "x": X}], "only some .* packed"),
+        ([COLLATORS["captions"]([0]), COLLATORS["captions"]([1]) | {"pixel_values": None}], "to which row"),
+    ],
+)
+def test_pieces_that_do_not_fit_are_not_joined(pieces, cause):
+    with pytest.raises(Uncuttable, match=cause):
+        join(pieces)
+
+
+def test_check_joins_packed_microbatches_and_refuses_those_that_do_not_fit():
+    step = fmpt.build_step(own_loss, weight=fmpt.count_tokens)
+    assert fmpt.check(step, models.llama(), fmpt.Microbatches([flattened([0, 1]), flattened([2])])).ok
+    with pytest.raises(fmpt.ConfigError, match=r"must join .*shapes \(2, 3\) and \(2, 2\)"):
+        fmpt.check(step, models.llama(), fmpt.Microbatches([{"input_ids": X}, {"input_ids": X[:, :2]}]))
 
 
 def text_config():

@@ -21,7 +21,7 @@ def cut(batch: Any, parts: int, wanted: Iterable[int]) -> list[Any]:
     if parts == 1:
         return [batch]
     try:
-        cuts = _Cuts(batch)
+        cuts = Cuts(batch)
     except Uncuttable as error:
         raise Uncuttable.because(error.cause, parts) from None
     return [cuts.take(cuts.start_of(at, parts), cuts.start_of(at + 1, parts)) for at in wanted]
@@ -29,7 +29,7 @@ def cut(batch: Any, parts: int, wanted: Iterable[int]) -> list[Any]:
 
 def take(batch: Any, start: int, stop: int) -> Any:
     """Give the rows `start:stop` of a batch, which may be none."""
-    cuts = _Cuts(batch)
+    cuts = Cuts(batch)
     start, stop, _ = slice(start, stop).indices(cuts.count)
     return cuts.take(start, max(start, stop))
 
@@ -37,17 +37,19 @@ def take(batch: Any, start: int, stop: int) -> Any:
 def has_movable_rows(batch: Any) -> bool:
     """Tell whether row i of a batch is just member i of each tensor and of each list of single values."""
     try:
-        return _Cuts(batch).is_simple
+        return Cuts(batch).is_simple
     except Uncuttable:
         return False
 
 
-class _Cuts:
+class Cuts:
     """How each leaf of one batch is cut. What has no cutter goes whole to every piece."""
 
     def __init__(self, batch: Any) -> None:
         self._batch = batch
         self.is_simple = True
+        self.documents: dict[str, tokens.Documents] = {}  # by the path of the fields that hold them
+        self._cutters: dict[str, tokens.Cutter] = {}
         count = plain_rows(batch)
         self._is_plain = count is not None
         if count is not None:
@@ -56,7 +58,6 @@ class _Cuts:
         self._census = Census(batch)
         self.count = self._census.count
         self._filled = self.count  # the rows before the empty documents with which offsets may be padded
-        self._cutters: dict[str, tokens.Cutter] = {}
         self._counts: dict[str, int] = {}
         self._host = HostArrays()
         self._announce(batch)
@@ -70,6 +71,10 @@ class _Cuts:
         if part and start == self._filled:
             return self.count
         return start
+
+    def is_cut(self, path: str) -> bool:
+        """Tell whether the list at `path` is shared out among the rows."""
+        return path in self._cutters
 
     def take(self, start: int, stop: int) -> Any:
         """Give the rows `start:stop`."""
@@ -169,6 +174,7 @@ class _Cuts:
         if packed is not None:
             self._counts[path] = packed
             documents = tokens.Documents(fields, packed, self._host)
+            self.documents[path] = documents
             cutters.update(documents.cutters())
             token_borders = documents.borders
             self._filled = token_borders.index(documents.total) or packed

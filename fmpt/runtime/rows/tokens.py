@@ -13,7 +13,7 @@ from fmpt.runtime.rows.leaves import is_list, shape_of
 Cutter = Callable[[int, int], Any]  # gives one leaf's part of the rows `start:stop`
 
 OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seq_lens", "cu_seqlens_q", "cu_seqlens_k", "cu_seqlens")
-_LONGEST = ("max_length_q", "max_length_k", "max_seqlen_q", "max_seqlen_k", "max_seqlen")
+LONGEST = ("max_length_q", "max_length_k", "max_seqlen_q", "max_seqlen_k", "max_seqlen")
 
 
 def has_mrope(fields: Mapping[Any, Any]) -> bool:
@@ -55,15 +55,16 @@ class Documents:
 
     def __init__(self, fields: Mapping[Any, Any], count: int, host: HostArrays) -> None:
         self._fields = fields
-        self._names = _names_of_offsets(fields)
-        name = self._names[0]
+        self.names = _names_of_offsets(fields)
+        name = self.names[0]
         self._offsets = host.read(fields[name])
         if self._offsets.dtype.kind not in "iu" or self._offsets[0] or (np.diff(self._offsets) < 0).any():
             raise Uncuttable.because(f"{name} does not rise from 0")
-        for other in self._names[1:]:
+        for other in self.names[1:]:
             if not np.array_equal(host.read(fields[other]), self._offsets):
                 raise Uncuttable.because(f"{name} and {other} differ")
         self.total = int(self._offsets[-1])
+        self.size = len(self._offsets) - 1  # in documents
         self._first = np.arange(count + 1)  # the document with which each row starts
         if self.total and count != len(self._offsets) - 1:
             starts = np.arange(count + 1) * shape_of(fields["input_ids"])[-1]
@@ -76,10 +77,10 @@ class Documents:
         """Give a cutter for each field that runs along the tokens, or describes the documents."""
         cutters: dict[Any, Cutter] = {}
         for name, value in self._fields.items():
-            dimension = self._dimension_of_tokens(name)
-            if name in self._names:
+            dimension = self.dimension_of_tokens(name)
+            if name in self.names:
                 cutters[name] = functools.partial(self._own_offsets, value)
-            elif name in _LONGEST and isinstance(value, int):
+            elif name in LONGEST and isinstance(value, int):
                 cutters[name] = self._longest
             elif name == "seq_idx" and shape_of(value):
                 cutters[name] = functools.partial(self._numbered_anew, value, dimension)
@@ -87,7 +88,8 @@ class Documents:
                 cutters[name] = functools.partial(self._tokens, value, dimension)
         return cutters
 
-    def _dimension_of_tokens(self, name: Any) -> int | None:
+    def dimension_of_tokens(self, name: Any) -> int | None:
+        """Give the dimension in which that field runs along the tokens, if any."""
         shape = shape_of(self._fields[name])
         if name == "position_ids" and shape in ((3, 1, self.total), (4, 1, self.total)):
             return 2
