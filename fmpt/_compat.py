@@ -147,6 +147,7 @@ view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 # Above 1 while an autograd graph or a view holds the tensor.
 use_count = Tensor._use_count  # type: ignore[attr-defined]
 storage_address = torch._C._data_address  # type: ignore[attr-defined]
+is_copied_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 is_zero_tensor = Tensor._is_zerotensor  # zeros with no memory, which autograd gives for a constant's derivative
 foreach_copy = torch._foreach_copy_  # one launch for many small tensors
 foreach_add = torch._foreach_add_
@@ -183,9 +184,11 @@ def read_address(tensor: Tensor) -> int:
 
 
 def raw_alias(tensor: Tensor) -> Tensor:
-    """Make a contiguous tensor's twin over the same memory, which is never copied on write nor keeps it alive."""
-    nbytes = tensor.numel() * tensor.itemsize
-    storage = torch._C._construct_storage_from_data_pointer(read_address(tensor), tensor.device, nbytes)
+    """Make a tensor's twin over the same memory, which is never copied on write nor keeps it alive."""
+    span = tensor.numel()
+    if not tensor.is_contiguous():
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    storage = torch._C._construct_storage_from_data_pointer(read_address(tensor), tensor.device, span * tensor.itemsize)
     return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
 
 
@@ -348,6 +351,13 @@ def saved_tensors_are_hooked() -> bool:
 def recompile_limit(at_least: int) -> AbstractContextManager:
     """Let torch.compile make `at_least` so many variants of a function, within a scope."""
     return torch._dynamo.config.patch(recompile_limit=max(torch._dynamo.config.recompile_limit, at_least))
+
+
+def inductor(graph: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Compile a graph as the default backend of `torch.compile` does."""
+    from torch import _inductor
+
+    return _inductor.compile(graph, list(inputs), options)
 
 
 def compiler_keeps_random_order() -> bool:

@@ -1,12 +1,13 @@
 """`compile=True`: `torch.compile` on the repeated blocks.
 
-The compiler cannot take lazy, split or copy-on-write weights as they are, so each block is first given plain ones.
+The compiler cannot take lazy or split weights as they are, so each block is first given plain ones. Those are copied on
+write, and only a graph that is known to read them gets the state's own memory.
 """
 
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,11 @@ from torch import Tensor, nn
 from fmpt._compat import (
     any_autocast_is_on,
     compiler_keeps_random_order,
+    has_storage,
+    inductor,
+    is_copied_on_write,
     own_parameters,
+    raw_alias,
     recompile_limit,
     saved_tensors_are_hooked,
     version,
@@ -28,6 +33,7 @@ from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.runtime.scopes import patched, wrap_forward
 from fmpt.sharding.collectives.split_weight import SplitWeight
 from fmpt.sharding.layout.layout import Policy
+from fmpt.step.call import current
 from fmpt.step.transform import MakePolicy, RunBlock, Transform
 from fmpt.transforms import Depth
 from fmpt.transforms.tensor_parallel.pairs import has_only_a_pairs_forward, is_in_a_pair
@@ -50,10 +56,10 @@ def _layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Poli
 
 
 def _block(inner: RunBlock, block: Block, args: tuple, kwargs: dict) -> Any:
+    if switches_autocast(block.module):
+        return inner(block, args, kwargs)
     reseeds = drops_out_in_a_pair(block.module)
-    compiled = block
-    if not switches_autocast(block.module):
-        compiled = block._replace(forward=functools.partial(_compiled(reseeds), block.forward))
+    compiled = block._replace(forward=functools.partial(_compiled(reseeds), block.forward))
     with compilable(block.name, block.module, reseeds), recompile_limit(_VARIANTS):
         return inner(compiled, args, kwargs)
 
@@ -67,7 +73,58 @@ def _compiled(reseeds: bool) -> Any:
     options: dict[str, Any] = {}
     if reseeds:
         options["fallback_random"] = True
-    return torch.compile(lambda forward, /, *args, **kwargs: forward(*args, **kwargs), options=options)
+
+    def backend(graph: Any, inputs: list[Any]) -> Any:
+        return _Graph(inductor(graph, inputs, options)).run
+
+    return torch.compile(lambda forward, /, *args, **kwargs: forward(*args, **kwargs), backend=backend)
+
+
+class _Graph:
+    """Compiled code, which asks for each input's address, and so has each copy-on-write weight copied.
+
+    It is spared that once a whole call has shown that it changes no weight.
+    """
+
+    def __init__(self, code: Callable[..., Any]) -> None:
+        self._code = code
+        self._exposed: set[int] = set()  # the places of the inputs that it writes to, or returns a view of
+
+    def run(self, *inputs: Any) -> Any:
+        call = current.get()
+        addressed = call.bound[0].runnable.addressed[call.training]
+        if self not in addressed.readers:
+            outputs = self._run_watched(inputs)
+            addressed.on_trial.add(self)
+            return outputs
+        given = list(inputs)
+        for at, value in enumerate(inputs):
+            if at not in self._exposed and _is_plain(value) and is_copied_on_write(value):
+                given[at] = _never_copied(value)
+        return self._code(*given)
+
+    def _run_watched(self, inputs: tuple) -> Any:
+        versions = {}
+        for at, value in enumerate(inputs):
+            if _is_plain(value) and not value.is_inference():
+                versions[at] = version(value)
+        outputs = self._code(*inputs)
+        returned = {id(output.untyped_storage()) for output in outputs if _is_plain(output)}
+        for at, before in versions.items():
+            if version(inputs[at]) != before or id(inputs[at].untyped_storage()) in returned:
+                self._exposed.add(at)
+        return outputs
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and has_storage(value)
+
+
+def _never_copied(value: Tensor) -> Tensor:
+    """Give a copy-on-write tensor's twin over the shared memory, through which its gradient passes."""
+    twin = value.view_as(value)
+    twin.data = raw_alias(value)
+    return twin
 
 
 @contextlib.contextmanager
@@ -149,8 +206,6 @@ class _Dense(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor) -> Tensor:
         if not isinstance(weight, LazyTensor):
             return weight.data
-        if weight.source.is_resident:
-            return weight.values_for_a_kernel().data
         return weight.values().data
 
     @staticmethod

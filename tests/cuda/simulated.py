@@ -174,6 +174,7 @@ vars(torch.cuda).update(
 )
 warnings.filterwarnings("ignore", "An output with one or more elements was resized")  # by the fallback to the CPU
 torch.compile = functools.partial(torch.compile, backend="aot_eager")
+torch._inductor.compile = lambda graph, inputs, options: torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 torch.cuda.amp.common.amp_definitely_not_available = lambda: False
 # Its CUDA kernels need a real GPU. Without them it runs those that are written in PyTorch.
 sys.modules["bitsandbytes.backends.cuda.ops"] = types.ModuleType("ops")

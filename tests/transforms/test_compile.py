@@ -8,7 +8,7 @@ import torch
 import fmpt
 from tests import models
 from tests.laws.test_matrix import language
-from tests.oracle import obeys_law
+from tests.oracle import obeys_law, same_bits
 from tests.ranks import on
 from tests.transforms.amp.test_lookups import IDS, Table, loss_fn
 from tests.transforms.amp.test_regions import Routed
@@ -19,13 +19,13 @@ from tests.transforms.test_unpad import padded
 def compiling(operator):
     """Requires that the compiler is given a graph that has `operator`."""
     torch._dynamo.reset()
-    graphs, real = [], torch._TorchCompileInductorWrapper.__call__
+    graphs, real = [], torch._inductor.compile
 
-    def note(backend, graph, *args, **kwargs):
+    def note(graph, *args, **kwargs):
         graphs.append(graph.code)
-        return real(backend, graph, *args, **kwargs)
+        return real(graph, *args, **kwargs)
 
-    with mock.patch.object(torch._TorchCompileInductorWrapper, "__call__", note):
+    with mock.patch.object(torch._inductor, "compile", note):
         yield
     assert any(operator in code for code in graphs), graphs
 
@@ -74,16 +74,74 @@ def test_gpt2(settings):
     on(2, run)
 
 
-def test_a_compiled_block_does_not_copy_its_weights_in_every_step():
-    def loss_fn(model, batch):
-        loss = models.mse(model, batch)
-        still_shared.append(torch._C._is_cow_tensor(model[1][0].weight))
-        return loss
+@contextlib.contextmanager
+def taking_addresses():
+    """Has each graph ask for its inputs' addresses, as generated code does, which takes longer to make."""
 
-    still_shared, step = [], fmpt.build_step(loss_fn, compile=True)
-    with compiling("linear"):
-        fmpt.fit(step, step.init(blocks()), models.points(3), progress=False)
-    assert still_shared[1:] == [True, True]
+    def backend(graph, inputs, options):
+        def run(*inputs):
+            addresses.extend(each.data_ptr() for each in inputs if torch.is_tensor(each))
+            return traced(*inputs)
+
+        traced = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return run
+
+    addresses = []
+    torch._dynamo.reset()
+    with mock.patch.object(torch._inductor, "compile", backend):
+        yield addresses
+    torch._dynamo.reset()
+
+
+def test_a_compiled_block_does_not_copy_its_weights_in_every_step():
+    step, in_place = fmpt.build_step(models.mse, compile=True), []
+    state = step.init(blocks())
+    with taking_addresses() as addresses:
+        for batch in models.points(3):
+            addresses.clear()
+            own = state.params["1.0.weight"].data_ptr()
+            state, _ = step(state, batch)
+            in_place.append(own in addresses)
+    assert in_place == [False, True, True]
+
+
+@torch.compiler.disable
+def write_between_graphs(weight, is_late):
+    if is_late:
+        weight.data.add_(1)
+
+
+def write_in_a_graph(block, x, is_late):
+    if is_late:
+        block.weight.data.add_(1)
+
+
+def write_to_a_view_from_a_graph(block, x, is_late):
+    write_between_graphs(block.weight[0], is_late)
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("write", [write_in_a_graph, write_to_a_view_from_a_graph])
+def test_a_late_write_to_a_weight_is_refused_and_reaches_no_state(write):
+    class Block(torch.nn.Linear):
+        def forward(self, x, is_late):
+            y = super().forward(x) * self.bias
+            write(self, x, is_late)
+            return y
+
+    def loss_fn(model, batch, is_late):
+        return model[1](model[0](batch["x"], is_late), is_late).square().mean()
+
+    step, (batch,) = fmpt.build_step(loss_fn, compile=True), models.points(1)
+    state = step.init(torch.nn.ModuleList([Block(6, 6), Block(6, 6)]))
+    with taking_addresses():
+        for _ in range(2):  # the second time, the graph that writes is already there
+            for _ in range(2):
+                state, _ = step(state, batch, False)
+            before = fmpt.state_dict(state)
+            with pytest.raises(fmpt.ModelError, match=r"changed the weight 0\.weight in place"):
+                step(state, batch, True)
+            assert same_bits(fmpt.state_dict(state), before)
 
 
 def adapted():
