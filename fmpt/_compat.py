@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -217,6 +218,28 @@ def innermost_function_mode() -> Any:
     return torch.overrides._get_current_function_mode()
 
 
+@contextlib.contextmanager
+def without_function_mode(mode: Any) -> Iterator[None]:
+    """Take a `TorchFunctionMode` off the stack for a while, if it is on it. Those above it stay."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    if mode not in stack:
+        yield
+        return
+    above = stack[stack.index(mode) + 1 :]
+    _replace_innermost_modes(len(above) + 1, above)
+    try:
+        yield
+    finally:
+        _replace_innermost_modes(len(above), [mode, *above])
+
+
+def _replace_innermost_modes(count: int, modes: list[Any]) -> None:
+    for _ in range(count):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 def is_fake(tensor: Tensor) -> bool:
     """Tell whether a tensor is a `FakeTensor`, which has a shape and no values."""
     return isinstance(tensor, FakeTensor)
@@ -348,6 +371,16 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def saved_tensors_hooks_in_force() -> tuple[Any, Any] | None:
+    """Give the `pack` and `unpack` of the innermost `saved_tensors_hooks`, if there are any."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_in_backward() -> bool:
+    """Tell whether autograd's engine is running in this thread, as during a recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def recompile_limit(at_least: int) -> AbstractContextManager:
     """Let torch.compile make `at_least` so many variants of a function, within a scope."""
     return torch._dynamo.config.patch(recompile_limit=max(torch._dynamo.config.recompile_limit, at_least))
@@ -358,6 +391,11 @@ def inductor(graph: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     from torch import _inductor
 
     return _inductor.compile(graph, list(inputs), options)
+
+
+def compiler_is_loaded() -> bool:
+    """Tell whether anything can have been compiled. Loading the compiler takes seconds."""
+    return "torch._dynamo" in sys.modules
 
 
 def compiler_keeps_random_order() -> bool:

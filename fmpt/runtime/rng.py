@@ -79,6 +79,12 @@ def host_seeded(key: int) -> Iterator[None]:
             before.restore()
 
 
+def watch(device: torch.device) -> Callable[[], bool]:
+    """Give a function that tells whether any random number has been drawn since now."""
+    before = _States(_default_generators(device))
+    return lambda: not before.are_current()
+
+
 def seed_torch(device: torch.device, key: int) -> None:
     """Seed torch's generators for the host and for `device`, inside `borrowed`. Python's and NumPy's go on."""
     for generator in _default_generators(device):

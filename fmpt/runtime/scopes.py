@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.profiler import record_function
 
-from fmpt._compat import any_autocast_is_on, any_transform_is_on, forward_mode_is_on, profiler_is_on
+from fmpt._compat import any_autocast_is_on, any_transform_is_on, compiler_is_loaded, forward_mode_is_on, profiler_is_on
 from fmpt.errors import ConfigError
 
 Scope = contextlib.AbstractContextManager
@@ -73,6 +73,16 @@ def refuse_function_transforms(call: str) -> None:
             "collectives. Loop in the place of vmap, take gradients with step.gradients, or use torch.func inside "
             "your own function."
         )
+
+
+@contextlib.contextmanager
+def compiler_stance(stance: str) -> Iterator[None]:
+    """Open a scope of `torch.compiler.set_stance`, unless nothing can have been compiled."""
+    if not compiler_is_loaded():
+        yield
+        return
+    with torch.compiler.set_stance(stance):
+        yield
 
 
 def profiled(name: str) -> Scope:

@@ -12,11 +12,8 @@ from torch import Tensor, nn
 
 from fmpt._compat import as_plain_tensors, pytree, version
 from fmpt.errors import ModelError
-from fmpt.runtime.metadata import GRADIENT_HOOKS, METADATA, STRIDES, name_of
+from fmpt.runtime.metadata import GRADIENT_HOOKS, operands
 
-_READ_NO_VALUES = METADATA | STRIDES | GRADIENT_HOOKS | {"requires_grad_", "__repr__", "__set__"}
-_VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}  # the properties that give values
-_FORM_OF_ANOTHER = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
 
 class Missing(ModelError):
@@ -126,19 +123,6 @@ def require_present(tree: Any) -> None:
     for leaf in pytree.tree_leaves(tree):
         if isinstance(leaf, RemoteTensor):
             raise Missing.of(leaf.label)
-
-
-def operands(function: Any, args: tuple, kwargs: dict) -> list[Tensor]:
-    """List the tensors whose values a function of torch reads."""
-    name = function.__name__
-    if name in _READ_NO_VALUES or (name == "__get__" and name_of(function) not in _VIEWS):
-        return []
-    if name in _FORM_OF_ANOTHER:
-        args = args[:1]
-        kwargs = {}
-    elif name.endswith("_like") or name.startswith("new"):
-        args = args[1:]
-    return [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
 
 
 def is_continuous(value: Any) -> bool:

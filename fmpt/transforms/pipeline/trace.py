@@ -13,12 +13,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fmpt._compat import pytree, version, view_base
 from fmpt.errors import ModelError, StateError
 from fmpt.runtime.rows.leaves import leaves
+from fmpt.runtime.metadata import operands
 from fmpt.sharding.layout.layout import Layout
 from fmpt.state import layout_of
 from fmpt.step.microbatches import BatchPlan
 from fmpt.step.passes import Job, Passes, Schedule
 from fmpt.step.transform import RunPasses
-from fmpt.transforms.pipeline.remote import Missing, decides, is_continuous, operands
+from fmpt.transforms.pipeline.remote import Missing, decides, is_continuous
 from fmpt.transforms.pipeline.route import BlockCall, Route
 from fmpt.transforms.pipeline.schedule import OneForwardOneBackward, intercepted
 

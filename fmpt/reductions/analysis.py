@@ -1,0 +1,257 @@
+"""Gives each call in a trial run its role, by following the totals from where they are taken to where they end."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from fmpt.model.blocks import OUTSIDE
+from fmpt.reductions import batch_norm, rules
+from fmpt.reductions.growth import Doubling
+from fmpt.reductions.piece import GATHER
+from fmpt.reductions.roles import EVERY_TIME, Growth, Operand, Place, Role, Roles, Use
+from fmpt.reductions.trace import FUNCTION, Event, Input, Trace
+
+RESULTS = "loss", "aux"
+_DIVISIONS = {"div", "true_divide", "divide"}
+_ARITHMETIC = _DIVISIONS | {"add", "sub", "mul", "multiply", "pow", "__rsub__", "__rdiv__", "__rtruediv__", "__rpow__"}
+_COMBINING = {"stack", "cat", "where", "maximum", "minimum", "max", "min", "__setitem__", "copy", "lerp"}
+_COMBINING |= {"lt", "le", "gt", "ge", "eq", "ne", "__eq__", "__and__", "__or__"}
+_TAKE_A_SIZE = {"arange", "zeros", "ones", "empty", "full", "rand", "randn", "randperm", "randint", "eye", "tensor"}
+_NEED_THE_GRAPH = {FUNCTION, "grad", "backward", "all_reduce", "broadcast", "reduce"}
+_LARGEST_CONSTANT = 1 << 12  # values that a term may keep
+
+
+@dataclass
+class Finding:
+    """What is known of one event."""
+
+    role: Role = Role()
+    sources: list[Event] = field(default_factory=list)  # of the terms that it uses
+    is_term: bool = False
+    is_sum: bool = False  # a term that nothing has divided yet
+    is_of_rows: bool = False  # computed from single rows, and not through a total
+    is_of_gather: bool = False
+    is_mixed: bool = False  # computed from something in which rows have met
+    is_opaque: bool = False  # a term with a mean in it whose count cannot be seen
+    level: int = 0
+    depth: int = 0
+
+
+class Analysis:
+    """The roles in one trace. `mixing` has sites at which rows meet. `is_staged` says that blocks are on other ranks."""
+
+    def __init__(self, trace: Trace, doubling: Doubling, is_staged: bool, mixing: Collection[int] = ()) -> None:
+        self._trace = trace
+        self._doubling = doubling
+        self._mixing = mixing
+        self._settling: set[Event] = set()
+        self._follow()
+        if is_staged:
+            self._settling = self._crossing()
+            self._follow()
+        self._live = self._find_live()
+
+    def roles(self) -> Roles:
+        """Sum up what was found."""
+        by_place: dict[Place, Role] = {}
+        acting = []
+        for event, found in self.findings.items():
+            if event in self._live and found.role.acts:
+                acting.append(event)
+                by_place.setdefault(self._place(event), found.role)
+            elif any(each.source in self._live and self._is_term(each) for each in event.inputs):
+                by_place.setdefault(self._place(event), Role())
+        needing = [event for event in acting if self._needs_totals(event)]
+        loss = self.findings[next(event for event in self._trace.events if event.name == "loss")]
+        watched = {*rules.REDUCTIONS, batch_norm.NAME, *(event.name for event in acting)}
+        return Roles(
+            by_place,
+            sites=frozenset(event.site.number for event in self._trace.events if event.name in watched),
+            names=frozenset(event.name for event in acting),
+            blocks=frozenset(event.block for event in acting) - {OUTSIDE},
+            levels=max((self.findings[event].level for event in needing), default=0),
+            loss_levels=loss.level,
+            depth=self._depth(needing),
+            gathers=any(event.name == GATHER for event in acting),
+            is_opaque=loss.is_opaque or (loss.is_of_rows and not loss.role.acts),
+            is_compiled=any(event.site.is_compiled for event in acting),
+            is_recomputed=any(event.site.is_recomputed for event in needing),
+        )
+
+    def is_a_term(self, event: Event) -> bool:
+        """Tell whether the event at the same place as this one gives a term."""
+        return (event.site.number, event.visit) in self._terms
+
+    def _follow(self) -> None:
+        self.findings: dict[Event, Finding] = {}
+        self.unexplained: list[Event] = []  # calls with a number that depends on the rows in an unknown way
+        self._reads: list[Event] = []
+        self._mixes_gathered = False
+        for event in self._trace.events:
+            self.findings[event] = self._find(event)
+        self._terms = {(event.site.number, event.visit) for event, found in self.findings.items() if found.is_term}
+
+    def _find(self, event: Event) -> Finding:
+        read = [each for each in event.inputs if each.is_read]
+        with_rows = [each for each in read if self._doubling.has_rows(event, each, self._of(each).is_of_rows)]
+        terms = [each for each in read if self._is_term(each)]
+        with_rows = [each for each in with_rows if each not in terms]
+        is_by_row = bool(with_rows) or self._doubling.is_in_a_loop(event)
+        grown = self._grown(event, [each for each in read if each not in terms and each not in with_rows], is_by_row)
+        use = self._use(event, terms, grown, is_by_row)
+        if use == Use.LOCAL:
+            if terms and not event.shapes and event.value is not None and not is_by_row:
+                self._reads.append(event)
+            grown = []
+        found = self._inherited(event, terms, grown, use)
+        splits = self._splits(event, read, with_rows, found)
+        found.role = Role(splits, use, tuple(grown), event in self._settling)
+        self._mixes_gathered |= bool(with_rows) and event.learns and any(self._of(each).is_of_gather for each in read)
+
+        if use == Use.WHOLE and event.learns and any(source.learns for source in found.sources):
+            found.depth += 1
+        if splits:
+            found.level += 1
+        if event.name == GATHER:
+            found.is_of_gather = True
+            found.is_of_rows = False
+        elif event.name == batch_norm.NAME:
+            found.depth += splits and any(each.source and each.source.learns for each in event.inputs[:1])
+        elif splits or use == Use.RECORD:
+            found.is_term = event not in self._settling
+            found.is_sum |= splits and event.name == "sum"
+            found.is_of_rows = False
+        return found
+
+    def _inherited(self, event: Event, terms: list[Input], grown: list[Operand], use: Use) -> Finding:
+        """Start a finding from those of the inputs."""
+        found = Finding(is_of_rows=event.name in ("batch", FUNCTION), is_mixed=event.site.number in self._mixing)
+        positions = {operand.position for operand in grown}
+        reads = {operand.read_at for operand in grown if operand.growth == Growth.READ}
+        if use != Use.LOCAL:
+            found.sources = [each.source for each in terms if each.source]
+            found.sources += [read for read in self._reads if (read.site.number, read.visit) in reads]
+        for each in event.inputs:
+            before = self._of(each)
+            if not each.is_read or (each in terms and use == Use.LOCAL and event.shapes):
+                continue
+            found.is_of_rows |= before.is_of_rows
+            found.is_of_gather |= before.is_of_gather
+            found.is_mixed |= before.is_mixed
+            found.is_sum |= before.is_sum and use == Use.RECORD and _plain_name(event) not in _DIVISIONS
+            found.is_opaque |= use == Use.RECORD and before.is_opaque
+            found.is_opaque |= use == Use.RECORD and before.is_of_rows and each.position not in positions
+            found.level = max(found.level, before.level + (each.position in positions))
+            found.depth = max(found.depth, before.depth)
+        for source in found.sources:
+            found.level = max(found.level, self.findings[source].level)
+        return found
+
+    def _grown(self, event: Event, others: list[Input], is_by_row: bool) -> list[Operand]:
+        """Find the inputs that depend on the rows without being terms: counts, and sums that a loop has made."""
+        is_arithmetic = _plain_name(event) in _ARITHMETIC and (event.is_float or event.writes_a_buffer)
+        is_result = event.name in RESULTS
+        if self._doubling.is_in_a_loop(event) and event.visit:
+            return list(self.findings[self._trace.by_site[event.site.number][0]].role.operands)
+        found = []
+        for each in others:
+            if each.shape is None and not (is_arithmetic or is_result):
+                continue
+            if each.shape is not None and (self._doubling.is_in_a_loop(event) or (is_by_row and not is_arithmetic)):
+                continue
+            divides_a_sum = _plain_name(event) in _DIVISIONS and self._of(event.inputs[0]).is_sum
+            if operand := self._doubling.growth(event, each, self._reads, divides_a_sum):
+                found.append(operand)
+            elif event.learns and self._doubling.changes(event, each):
+                self.unexplained.append(event)
+        return found
+
+    def _use(self, event: Event, terms: list[Input], grown: list[Operand], is_by_row: bool) -> Use:
+        if event.name == GATHER:
+            return Use.LOCAL
+        if not (terms or grown) or not event.shapes or event.name in _NEED_THE_GRAPH:
+            return Use.LOCAL
+        if event.name in RESULTS:
+            return Use.RECORD
+        name = _plain_name(event)
+        if event.writes_a_buffer or event.name == "buffer":
+            return Use.WHOLE
+        is_float = any(each.is_float for each in terms) or (name in _ARITHMETIC and event.is_float)
+        if is_by_row or self._doubling.gives_rows(event):
+            return Use.WHOLE if is_float else Use.LOCAL
+        is_first = any(each.position == 0 for each in (*terms, *grown))
+        if not is_float and name not in _ARITHMETIC | _COMBINING and (not is_first or name in _TAKE_A_SIZE):
+            return Use.LOCAL
+        constants = [each for each in event.inputs if each not in terms and name not in ("to", "type_as")]
+        if any(each.size > _LARGEST_CONSTANT for each in constants):
+            return Use.WHOLE
+        return Use.RECORD
+
+    def _splits(self, event: Event, read: list[Input], with_rows: list[Input], found: Finding) -> bool:
+        if event.name in (GATHER, batch_norm.NAME):
+            return event.name == GATHER or event.reduces
+        if not event.reduces or self._doubling.is_in_a_loop(event) or self._doubling.gives_rows(event):
+            return False
+        if event.name == "sum" and event.learns and not found.level and self._doubling.stays(event):
+            return False  # its terms were divided by a count that cannot be seen
+        if event.shapes != [()]:
+            return bool(with_rows) and not found.is_mixed  # where rows meet, dimension 0 may well be time
+        # Rows that were picked at random may be as many in both runs.
+        return bool(with_rows) or any(each.shape and self._of(each).is_of_rows for each in read)
+
+    def _crossing(self) -> set[Event]:
+        """Find the terms that are used in another block than their own."""
+        found = set()
+        for event in self._find_live():
+            for source in self.findings[event].sources:
+                if source.block != event.block and source.shapes:
+                    found.add(source)
+        return found
+
+    def _find_live(self) -> set[Event]:
+        """Find the events that matter. A total that only steers the model, as its experts' counts do, does not."""
+        live = set()
+        for event in reversed(self._trace.events):
+            found = self.findings[event]
+            is_read = event in live and not event.shapes
+            if event.name in RESULTS or self._needs_totals(event) or (event in live and found.role.acts):
+                live.add(event)
+                live.update(found.sources)
+            if is_read:
+                live.update(each.source for each in event.inputs if each.source)
+        return live
+
+    def _needs_totals(self, event: Event) -> bool:
+        role = self.findings[event].role
+        return role.use == Use.WHOLE or role.settles or (role.splits and event.name in (GATHER, batch_norm.NAME))
+
+    def _depth(self, needing: list[Event]) -> int:
+        depth = max((self.findings[event].depth for event in needing), default=0)
+        if not depth and not self._mixes_gathered:
+            return 0
+        # All totals then get their gradients in one way, and each of these may come before the others.
+        return depth + sum(event.name == GATHER or event in self._settling for event in needing)
+
+    def _place(self, event: Event) -> Place:
+        if self._doubling.is_in_a_loop(event):
+            return event.site.number, EVERY_TIME
+        return event.site.number, event.visit
+
+    def _of(self, input: Input) -> Finding:
+        if input.source is None:
+            return _UNKNOWN
+        return self.findings[input.source]
+
+    def _is_term(self, input: Input) -> bool:
+        return self._of(input).is_term
+
+
+_UNKNOWN = Finding()
+
+
+def _plain_name(event: Event) -> str:
+    """Give the name of the function, or of its form that does not write in place."""
+    if event.name.startswith("__i") and event.name.endswith("__"):
+        return event.name[3:-2]
+    if event.name.endswith("__"):
+        return event.name
+    return event.name.rstrip("_")

@@ -1,0 +1,125 @@
+"""Compares trial runs, to find where rows meet, and whether padding is read.
+
+The runs have one shape and one seed, so each row is computed as in the other runs, and rounding hides nothing.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from fmpt.reductions import rules
+from fmpt.reductions.growth import Doubling
+from fmpt.reductions.terms import Part
+from fmpt.reductions.trace import Event, Sketch, Trace
+
+_CANCELLING = {"sub", "add", "__rsub__"}
+_NEARLY_NOTHING = 0.3  # of the input
+
+
+def vanishing(trace: Trace) -> set[int]:
+    """Find the sites where a result is nearly 0: a difference from a reference, or an output layer that starts at 0."""
+    sketched = [event for event in trace.events if event.sketch and event.learns]
+    candidates = [event for event in sketched if event.name in _CANCELLING]
+    candidates += [event for event in sketched if event.name == "linear"][-1:]
+    found = set()
+    for event in candidates:
+        bound = _NEARLY_NOTHING if event.name in _CANCELLING else 1e-6
+        if event.sketch and event.sketch.norm <= bound * _norm_of_input(event):
+            found.add(event.site.number)
+    return found
+
+
+def meeting(
+    apart: Sequence[Trace],
+    together: Sequence[Trace],
+    doubling: Doubling,
+    is_compared: Callable[[Event], bool],
+    tolerance: float,
+) -> list[Event]:
+    """Find the calls whose results do not add up over rows, in the order of the first run `together`.
+
+    The runs `apart` have the rows (a, a) and (b, b). Those `together` have (a, b), and perhaps (b, a).
+    """
+    events = []
+    errors = []
+    for site, visits in together[0].by_site.items():
+        sketched = [event for event in visits if event.sketch]
+        if sketched and all(map(is_compared, sketched)):
+            events.append(sketched[0])
+            weighted = [(sketch, len(together) / 2) for sketch in _sketches(apart, site)]
+            weighted += [(sketch, -1.0) for sketch in _sketches(together, site)]
+            errors.append(_error(sketched[0], weighted, doubling.keeps_width(sketched[0])))
+    if not errors:
+        return []
+    are_large = (torch.stack([error.float().cpu() for error in errors]) > tolerance).tolist()
+    return [event for event, is_large in zip(events, are_large, strict=True) if is_large]
+
+
+def behind(trace: Trace, kinds: Iterable[str]) -> set[int]:
+    """Find the sites from which the results of these `kinds`, or the buffers, are computed."""
+    found = {event for event in trace.events if event.name in kinds or event.writes_a_buffer}
+    for event in reversed(trace.events):
+        if event in found:
+            found.update(each.source for each in event.inputs if each.source)
+    return {event.site.number for event in found}
+
+
+def reads_padding(padded: Trace, trimmed: Trace, tolerance: float) -> bool:
+    """Tell whether a row gives other totals, or other values at its own positions, once its padding is cut."""
+    for key, part in padded.parts.items():
+        if key in trimmed.parts and _differ(_as_tensor(part), _as_tensor(trimmed.parts[key]), tolerance):
+            return True
+    matters = behind(padded, ["loss"])
+    for site, visits in padded.by_site.items():
+        others = trimmed.by_site.get(site, [])
+        if site not in matters or len(others) != len(visits):
+            continue
+        for event, other in zip(visits, others, strict=True):
+            if event.by_position is not None and other.by_position is not None:
+                if _differ(event.by_position, other.by_position, tolerance):
+                    return True
+    return False
+
+
+def _sketches(traces: Sequence[Trace], site: int) -> list[Sketch]:
+    return [event.sketch for trace in traces for event in trace.by_site.get(site, []) if event.sketch]
+
+
+def _error(event: Event, weighted: list[tuple[Sketch, float]], keeps_width: bool) -> Tensor:
+    """Give the weighted sum of the sketches, which should be 0, as a share of their size."""
+    is_by_feature = keeps_width and len(event.shapes[0]) > 1 and len({len(each.sums) for each, _ in weighted}) == 1
+    sums = [sketch.sums if is_by_feature else sketch.sums.sum() for sketch, _ in weighted]
+    of_sums = sum(weight * each for each, (_, weight) in zip(sums, weighted, strict=True))
+    squares = sum(abs(weight) * sketch.norm.square() for sketch, weight in weighted) / 2
+    scale = torch.as_tensor(squares).sqrt() + 0.01 * max(torch.linalg.vector_norm(each) for each in sums)
+    if event.name in rules.LOSSES:  # it may be the rounding of a difference
+        return torch.as_tensor(of_sums).norm() / (scale + 0.1 * _norm_of_input(event))
+    error = torch.as_tensor(of_sums).norm() / scale
+    if not event.shapes[0]:
+        return error
+    of_squares = sum(weight * sketch.norm.square() for sketch, weight in weighted)
+    return torch.maximum(error, abs(of_squares) / squares)
+
+
+def _norm_of_input(event: Event) -> float:
+    norms = [float(each.source.sketch.norm) for each in event.inputs if each.source and each.source.sketch]
+    return max(norms, default=0.0)
+
+
+def _as_tensor(part: Part) -> Tensor:
+    if isinstance(part.value, Tensor):
+        return part.value.detach()
+    return torch.tensor(round(part.value))
+
+
+def _differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    """Compare the positions that both have."""
+    if first.ndim != second.ndim:
+        return False
+    common = tuple(map(slice, map(min, first.shape, second.shape)))
+    first = first[common]
+    second = second[common]
+    if not first.is_floating_point():
+        return not torch.equal(first, second)
+    return bool((first - second).norm() > tolerance * first.norm())

@@ -1,0 +1,142 @@
+"""Compares a trial run on some rows with one on the same rows twice. What doubles has to do with the rows."""
+
+import math
+
+from fmpt.reductions.roles import Growth, Operand
+from fmpt.reductions.trace import Event, Input, Trace
+
+_NEARLY = 0.03  # of a tensor's value, which rounding may change between two shapes
+_LARGEST_OFFSET = 1
+
+
+class Doubling:
+    """Answers questions about the events of the run on the doubled rows."""
+
+    def __init__(self, once: Trace, twice: Trace) -> None:
+        self._once = once
+        self._twice = twice
+
+    def is_in_a_loop(self, event: Event) -> bool:
+        """Tell whether the loss reaches this site once for each row, or the like."""
+        number = event.site.number
+        return len(self._once.by_site.get(number, ())) != len(self._twice.by_site[number])
+
+    def has_rows(self, event: Event, input: Input, is_of_rows: bool) -> bool:
+        """Tell whether an input has values for each row. `is_of_rows` says that it was computed from some that had."""
+        twin = self._twin_input(event, input)
+        if input.shape is None:
+            return False
+        return twin is None or twin.size != input.size or not input.size
+
+    def gives_rows(self, event: Event) -> bool:
+        """Tell whether the result has values for each row."""
+        twin = self._twin(event)
+        return twin is None or _sizes(twin) != _sizes(event) or 0 in _sizes(event)
+
+    def keeps_width(self, event: Event) -> bool:
+        """Tell whether the last dimension of a site's results is not that of the rows."""
+        number = event.site.number
+        visits = [*self._once.by_site.get(number, []), *self._twice.by_site.get(number, [])]
+        return len({each.shapes[0][-1:] for each in visits if each.shapes}) == 1
+
+    def stays(self, event: Event) -> bool:
+        """Tell whether a result of one number is the same for twice the rows."""
+        twin = self._twin(event)
+        if twin is None or not twin.value or event.value is None:
+            return False
+        return math.isclose(event.value, twin.value, rel_tol=1e-3)
+
+    def growth(self, event: Event, input: Input, reads: list[Event], divides_a_sum: bool) -> Operand | None:
+        """Say how an input of one value grows with the rows. `reads` have given the host the values of terms."""
+        twin = self._twin_input(event, input)
+        if twin is None or twin.value is None or input.value is None or twin.size != 1:
+            return None
+        once = twin.value
+        twice = input.value
+        if input.shape is not None:
+            if once and math.isclose(twice, 2 * once, rel_tol=_NEARLY):
+                return Operand(input.position, Growth.SUM)
+            if twice and not event.learns and math.isclose(2 * twice, once, rel_tol=1e-6):
+                return Operand(input.position, Growth.RECIPROCAL)
+            return None
+        for read in reversed(reads):
+            if (offset := self._offset_from(read, once, twice)) is not None:
+                return Operand(input.position, Growth.READ, offset, (read.site.number, read.visit))
+        if (offset := _offset(once, twice)) is not None:
+            return Operand(input.position, Growth.SUM, offset)
+        if once and twice and (offset := _offset(1 / once, 1 / twice)) is not None:
+            return Operand(input.position, Growth.RECIPROCAL, offset)
+        return None
+
+    def changes(self, event: Event, input: Input) -> bool:
+        """Tell whether a number is clearly another for twice the rows."""
+        twin = self._twin_input(event, input)
+        if twin is None or twin.value is None or input.value is None or input.shape is not None:
+            return False
+        return abs(twin.value - input.value) > 0.2 * max(abs(twin.value), abs(input.value), 1e-2)
+
+    def _offset_from(self, read: Event, once: float, twice: float) -> float | None:
+        """A whole number must also grow, since small ones are often equal by chance."""
+        twin = self._twin(read)
+        if twin is None or not twin.value or read.value is None:
+            return None
+        if once == twice and once == round(once):
+            return None
+        offset = twice - read.value
+        if abs(offset) < 1e-3 * abs(twice) and math.isclose(once - twin.value, offset, abs_tol=1e-12):
+            return float(f"{offset:.3g}")
+        return None
+
+    def _twin(self, event: Event) -> Event | None:
+        twins = self._once.by_site.get(event.site.number)
+        if not twins:
+            return None
+        return twins[0 if self.is_in_a_loop(event) else event.visit]
+
+    def _twin_input(self, event: Event, input: Input) -> Input | None:
+        twin = self._twin(event)
+        if twin is None or len(twin.inputs) != len(event.inputs):
+            return None
+        return next((each for each in twin.inputs if each.position == input.position), None)
+
+
+class OneLook(Doubling):
+    """Answers from one run, where the rows cannot be doubled. Only a reduction to one number is taken to be over rows."""
+
+    def __init__(self, only: Trace) -> None:
+        super().__init__(only, only)
+
+    def has_rows(self, event: Event, input: Input, is_of_rows: bool) -> bool:
+        """Take all that follows from the batch, and is more than one number, to have rows."""
+        is_unknown = input.source is None and not input.is_weight
+        return bool(input.shape) and (is_of_rows or (is_unknown and event.reduces))
+
+    def gives_rows(self, event: Event) -> bool:
+        """Tell whether the result is more than one number."""
+        return any(event.shapes)
+
+    def stays(self, event: Event) -> bool:
+        """Nothing shows that."""
+        return False
+
+    def growth(self, event: Event, input: Input, reads: list[Event], divides_a_sum: bool) -> Operand | None:
+        """Take a whole number by which a sum is divided for its count."""
+        if divides_a_sum and input.shape is None and input.value is not None and input.value == round(input.value):
+            return Operand(input.position, Growth.SUM)
+        return None
+
+
+def _sizes(event: Event) -> list[int]:
+    return [math.prod(shape) for shape in event.shapes]
+
+
+def _offset(once: float, twice: float) -> float | None:
+    """Give the offset of a number that is a sum over rows plus a small constant: an epsilon, or 1 more or less."""
+    offset = 2 * once - twice
+    if not math.isfinite(offset) or math.isclose(once, twice, rel_tol=0.2):
+        return None
+    if abs(offset) < 1e-9 * abs(twice):
+        return 0.0
+    if abs(offset) == _LARGEST_OFFSET or abs(offset) < 1e-3 * abs(twice):
+        return float(f"{offset:.3g}")
+    return None

@@ -1,0 +1,261 @@
+"""Follows the loss on one piece of the batch, and does at each call what its role says.
+
+The loss goes on seeing this piece's own values. Only where a total leaves its small function, for the rows, a buffer
+or the result, does the whole batch's value take the place of this piece's.
+"""
+
+import contextlib
+import functools
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fmpt._compat import is_in_backward, is_inside_an_autograd_function, saved_tensors_hooks_in_force
+from fmpt.model.blocks import OUTSIDE, Block
+from fmpt.reductions import batch_norm, rules
+from fmpt.reductions.replay import formula_of, writes_in_place
+from fmpt.reductions.roles import EVERY_TIME, Growth, Operand, Place, Role, Roles, Use
+from fmpt.reductions.sites import Site, as_a_root, call_site
+from fmpt.reductions.terms import Formula, How, Part, Term, evaluate, parts_behind
+from fmpt.reductions.wholes import Wholes
+from fmpt.runtime.metadata import name_of, reads_no_values
+
+GATHER = "fmpt.gather"
+_NOTHING_TO_DO = Role()
+_ALWAYS_WATCHED = frozenset({*rules.REDUCTIONS, batch_norm.NAME})
+
+
+class Piece(TorchFunctionMode):
+    """One forward pass. `guess` gives the share that this piece is expected to have of a count's total."""
+
+    def __init__(self, roles: Roles, wholes: Wholes, guess: Callable[[Part], Any] = lambda part: None) -> None:
+        super().__init__()
+        self.roles = roles
+        self.wholes = wholes
+        self.parts: dict[int, Part] = {}  # by key
+        self.unseen: set[Place] = set()  # where the loss took a path that no trial run has taken
+        self.block = OUTSIDE
+        self._guess = guess
+        self._watched = roles.names | _ALWAYS_WATCHED
+        self._terms: dict[int, tuple[Tensor, Term]] = {}  # by the id of this piece's value
+        self._reads: dict[Place, Term] = {}
+        self._visits: Counter[int] = Counter()  # by site
+        self._visits_before: dict[str, list[Counter[int]]] = defaultdict(list)  # each call of a block
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(function, "__name__", "") not in self._watched:
+            if not self._terms or not self._has_a_term(args, kwargs) or reads_no_values(function):
+                return function(*args, **kwargs)
+        name = name_of(function)
+        return self.call(call_site(self.block, name), name, function, args, kwargs)
+
+    def call(self, site: Site, name: str, function: Any, args: tuple, kwargs: dict) -> Any:
+        """Make one call of a function of torch, as its role says."""
+        place, role = self.visit(site, name)
+        if role is None or not role.acts:
+            return self._as_it_is(place, role, name, function, args, kwargs)
+        leaves, structure = optree.tree_flatten((args, kwargs))  # type: ignore[arg-type]
+        terms = self._terms_among(leaves, place, role)
+        if role.use == Use.RECORD and terms:
+            formula = formula_of(name, function, leaves, structure, terms)
+            result = function(*args, **kwargs)
+            self._remember(args[0] if result is None else result, formula)
+        else:
+            if role.use == Use.WHOLE and terms:
+                args, kwargs = structure.unflatten(self._with_wholes(leaves, terms))  # type: ignore[misc]
+                self._forget_if_written(name, args)
+            if role.splits and rules.reduces(name, kwargs):
+                result = self._split(place, name, function, args, kwargs)
+            else:
+                result = function(*args, **kwargs)
+        if role.settles:
+            return self.whole(result)
+        return result
+
+    def visit(self, site: Site, name: str) -> tuple[Place, Role | None]:
+        """Count a visit to a site, and look up its role."""
+        place = site.number, self._visits[site.number]
+        self._visits[site.number] += 1
+        if (site.number, EVERY_TIME) in self.roles.by_place:
+            place = site.number, EVERY_TIME
+        return place, self.roles.by_place.get(place)
+
+    def result(self, kind: str, label: object, value: Any) -> Term | None:
+        """Give the term for the loss or a value in aux, if it has one."""
+        place, role = self.visit(site_of_result(kind, label), kind)
+        return self._terms_among([value], place, role or _NOTHING_TO_DO).get(0)
+
+    def whole(self, value: Any) -> Any:
+        """Give the whole batch's value of a tensor, which is the tensor itself unless it has a term."""
+        term = self.term_of(value)
+        if term is None:
+            return value
+        return self._with_wholes([value], {0: term})[0]
+
+    def gathered(self, x: Tensor, across_ranks: Callable[[Tensor], Tensor] | None) -> Tensor:
+        """Give all pieces' rows of `x`. `across_ranks` does that where each rank has one piece."""
+        place, role = self.visit(call_site(self.block, GATHER), GATHER)
+        if role is None:
+            self.unseen.add(place)
+        if across_ranks is not None:
+            return across_ranks(x)
+        part = Part(How.ROWS, x, hash(place))
+        self.parts.setdefault(part.key, part)
+        return self._totals_of([part])[part.key]
+
+    def run_block(self, block: Block, args: tuple, kwargs: dict) -> Any:
+        """Run a block under this mode. A recomputation gets the places and the totals that the first run had."""
+        outer = self.block
+        self.block = block.name
+        try:
+            with self._as_at_first(block.name), self:
+                return as_a_root(block.forward, *args, **kwargs)
+        finally:
+            self.block = outer
+
+    def term_of(self, value: Any) -> Term | None:
+        """Give the term that a tensor is this piece's value of."""
+        if id(value) in self._terms:
+            return self._terms[id(value)][1]
+        return None
+
+    def _has_a_term(self, args: tuple, kwargs: dict) -> bool:
+        for arg in (*args, *kwargs.values()):
+            if id(arg) in self._terms:
+                return True
+            if type(arg) in (list, tuple) and not self._terms.keys().isdisjoint(map(id, arg)):
+                return True
+        return False
+
+    def _as_it_is(self, place: Place, role: Role | None, name: str, function: Any, args: tuple, kwargs: dict) -> Any:
+        result = function(*args, **kwargs)
+        has_a_term = bool(self._terms) and self._has_a_term(args, kwargs)
+        if role is None and not is_inside_an_autograd_function():
+            if has_a_term or self._may_be_a_new_total(place, name, kwargs, result):
+                self.unseen.add(place)
+        if has_a_term:
+            if type(result) in (int, float) and (term := self.term_of(args[0])):
+                self._reads[place] = term
+            self._forget_if_written(name, args)
+        return result
+
+    def _may_be_a_new_total(self, place: Place, name: str, kwargs: dict, result: Any) -> bool:
+        site, _ = place
+        if site in self.roles.sites:
+            return self.roles.by_place.get((site, 0), _NOTHING_TO_DO).acts
+        if name == batch_norm.NAME:
+            return rules.reduces(name, kwargs)
+        return name in rules.REDUCTIONS and result.ndim == 0 and result.is_floating_point()
+
+    def _forget_if_written(self, name: str, args: tuple) -> None:
+        if args and writes_in_place(name):
+            self._terms.pop(id(args[0]), None)
+
+    def _terms_among(self, leaves: Sequence[Any], place: Place, role: Role) -> dict[int, Term]:
+        terms = {}
+        for position, leaf in enumerate(leaves):
+            if term := self.term_of(leaf):
+                terms[position] = term
+        for operand in role.operands:
+            if operand.position < len(leaves) and operand.position not in terms:
+                if term := self._grown(operand, place, leaves[operand.position]):
+                    terms[operand.position] = term
+        return terms
+
+    def _grown(self, operand: Operand, place: Place, value: Any) -> Term | None:
+        """Make the term for an operand that grows with the rows."""
+        offset = operand.offset
+        if operand.growth == Growth.READ:
+            if operand.read_at not in self._reads:
+                return None
+            return Formula("detach", lambda read: read.detach().reshape(()) + offset, [self._reads[operand.read_at]])
+        if isinstance(value, Tensor):
+            value = value.clone()
+        if operand.growth == Growth.RECIPROCAL:
+            value = 1 / value if isinstance(value, Tensor) or value else 0
+        part = Part(How.SUM, value - offset, hash((place, -1, operand.position)))
+        part = self.parts.setdefault(part.key, part)
+        if operand.growth == Growth.RECIPROCAL:
+            return Formula("reciprocal", lambda total: 1 / (total + offset), [part], [offset])
+        if offset:
+            return Formula("add", lambda total: total + offset, [part], [offset])
+        return part
+
+    def _with_wholes(self, leaves: Sequence[Any], terms: dict[int, Term]) -> list[Any]:
+        totals = self._totals_of(parts_behind(terms.values()))
+        found = list(leaves)
+        for position, term in terms.items():
+            whole = evaluate(term, totals)
+            if isinstance(leaves[position], Tensor):
+                whole = whole.to(leaves[position].dtype)
+            found[position] = whole
+        return found
+
+    def _totals_of(self, parts: Sequence[Part]) -> dict[int, Any]:
+        return self.wholes.of(parts, feeds_back=self.roles.depth > 0)
+
+    def _split(self, place: Place, name: str, function: Any, args: tuple, kwargs: dict) -> Any:
+        hooks = saved_tensors_hooks_in_force() if self.block == OUTSIDE else None
+
+        def run(*first: Tensor, **changed: Any) -> Any:
+            with _saving_by(hooks):
+                return function(*first, *args[len(first) :], **kwargs | changed)
+
+        size = max(leaf.numel() for leaf in optree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))  # type: ignore[arg-type]
+        split = rules.Split(hash(place), run, size, self._guess)
+        # The user's own checkpoint will recompute the call alone, so it must not see what a rule saves besides.
+        with _saving_by(hooks and (Tensor.detach, lambda saved: saved)):
+            if name == batch_norm.NAME:
+                split.result = batch_norm.normalised(split, self._totals_of, *args, **kwargs)
+            else:
+                term = rules.RULES[name](split, *args, **kwargs)
+                self._remember(split.result, term)
+        for part in split.parts:
+            self.parts.setdefault(part.key, part)
+        return split.result
+
+    def _remember(self, result: Any, term: Term) -> None:
+        if isinstance(result, Tensor):
+            self._terms[id(result)] = result, term
+        elif isinstance(result, tuple | list):
+            for at, member in enumerate(result):
+                self._remember(member, Formula("__getitem__", functools.partial(_member, at), [term], [at]))
+
+    @contextlib.contextmanager
+    def _as_at_first(self, block: str) -> Iterator[None]:
+        before = self._visits_before[block]
+        if not is_in_backward():
+            before.append(self._visits.copy())
+            yield
+            return
+        visits = self._visits
+        fed_back = self.wholes.fed_back
+        self._visits = before.pop() if len(before) > 1 else before[0].copy()
+        self.wholes.fed_back = {}
+        try:
+            yield
+        finally:
+            self._visits = visits
+            self.wholes.fed_back = fed_back
+
+
+def site_of_result(kind: str, label: object) -> Site:
+    """Give the site of the loss, of a value in aux, or of a buffer after forward."""
+    return Site(zlib.crc32(f"{kind} {label}".encode()), is_recomputed=False, is_compiled=False)
+
+
+def _member(at: int, values: Sequence[Any]) -> Any:
+    return values[at]
+
+
+def _saving_by(hooks: tuple[Any, Any] | None) -> contextlib.AbstractContextManager:
+    if hooks is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(*hooks)

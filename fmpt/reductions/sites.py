@@ -1,0 +1,46 @@
+"""Names the place in the user's code from which a function of torch is called, alike on all ranks and in all calls."""
+
+import functools
+import sys
+import zlib
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+
+class Site(NamedTuple):
+    """The user's calls that lead from the loss, or from the block that is running, to a function of torch."""
+
+    number: int
+    is_recomputed: bool  # by an activation checkpoint of the user's own
+    is_compiled: bool  # by a `torch.compile` of the user's own
+
+
+def as_a_root(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, so that sites do not depend on how it was reached."""
+    return function(*args, **kwargs)
+
+
+def call_site(block: str, name: str) -> Site:
+    """Give the site of the call of `name` that is being made, within `block`."""
+    chain = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not as_a_root.__code__:
+        chain.append((frame.f_code, frame.f_lasti, frame.f_globals.get("__name__", "")))
+        frame = frame.f_back
+    return _site(block, name, tuple(chain))
+
+
+@functools.lru_cache(1 << 14)
+def _site(block: str, name: str, chain: tuple[tuple[CodeType, int, str], ...]) -> Site:
+    """Frames of torch and of fmpt differ between passes, and are left out."""
+    places = [block, name]
+    modules = set()
+    for code, instruction, module in chain:
+        modules.add(module)
+        if not str(module).startswith(("torch.", "fmpt.")):
+            line_and_columns = list(code.co_positions())[instruction // 2]
+            places.append(f"{code.co_qualname} {line_and_columns}")
+    text = "\n".join(places).encode()
+    number = zlib.crc32(text) << 20 | zlib.adler32(text) % (1 << 20)
+    return Site(number, "torch.utils.checkpoint" in modules, "torch._dynamo.eval_frame" in modules)

@@ -1,0 +1,281 @@
+"""A trial run: records every call that a loss makes, with where its operands came from and a sketch of its result."""
+
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from fmpt._compat import has_storage, is_inside_an_autograd_function, view_base, without_function_mode
+from fmpt.model.blocks import OUTSIDE
+from fmpt.reductions import batch_norm, rules
+from fmpt.reductions.piece import GATHER, Piece, site_of_result
+from fmpt.reductions.replay import writes_in_place
+from fmpt.reductions.roles import Place, Role, Roles
+from fmpt.reductions.sites import Site, call_site
+from fmpt.reductions.terms import How, Part, Term
+from fmpt.reductions.wholes import Wholes, guess
+from fmpt.runtime.metadata import GRADIENT_HOOKS, name_of, operands, reads_no_values
+
+FUNCTION = "an autograd Function"
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
+_SPLITS = Role(splits=True)
+_KEPT_WHOLE = 1 << 16  # values of a tensor, where positions are compared
+
+
+class Input(NamedTuple):
+    """A tensor or a number among the arguments of a call."""
+
+    position: int
+    source: "Event | None"
+    shape: tuple[int, ...] | None  # None for a number
+    is_float: bool
+    is_read: bool  # and does not only lend its form
+    is_weight: bool
+    value: float | None  # if it has just one
+
+    @property
+    def size(self) -> int:
+        """How many values it has."""
+        return torch.Size(self.shape or ()).numel()
+
+
+class Sketch(NamedTuple):
+    """What adds up over rows that have nothing to do with each other."""
+
+    sums: Tensor  # over all dimensions but the last
+    norm: Tensor
+
+
+@dataclass(eq=False)
+class Event:
+    """One call in a trial run."""
+
+    site: Site
+    name: str
+    block: str
+    inputs: list[Input] = field(default_factory=list)
+    visit: int = 0  # how often its site was reached before
+    shapes: list[tuple[int, ...]] = field(default_factory=list)  # of the tensors that it gave
+    is_float: bool = False
+    learns: bool = False
+    of_weights: bool = False
+    reduces: bool = False  # there is a rule for it
+    writes_a_buffer: bool = False
+    value: float | None = None  # of a result that is one number
+    sketch: Sketch | None = None
+    by_position: Tensor | None = None
+
+
+class Trace(Piece):
+    """Runs a loss without dropout, and keeps its `events`.
+
+    Results at `nudged` sites, which would be nearly 0, get a part of their input added. Otherwise rows that meet after
+    such a site, as DPO's do at its start, would show no sign of that. `gathered` has the results of `fmpt.gather`,
+    which all runs that are compared share.
+    """
+
+    def __init__(
+        self,
+        roles: Roles,
+        wholes: Wholes,
+        share: float,
+        gathered: dict[Place, Tensor],
+        nudged: Collection[int] = (),
+        keeps_positions: bool = False,
+    ) -> None:
+        super().__init__(roles, wholes)
+        self.events: list[Event] = []
+        self.by_site: dict[int, list[Event]] = {}
+        self.has_gradient_hooks = False
+        self._share = share  # of the whole batch's rows
+        self._gathered = gathered
+        self._nudged = nudged
+        self._keeps_positions = keeps_positions
+        self._makers: dict[int, tuple[weakref.ref, Event]] = {}  # by the id of a tensor
+        self._buffers: dict[int, Event | None] = {}  # the last write, by the id of a buffer's storage
+        self._storages: list[Any] = []
+
+    def begin(self, batch: Iterable[Any], buffers: Mapping[str, Tensor]) -> None:
+        """Note the leaves of the batch, and the model's buffers."""
+        event = self._event(site_of_result("batch", ""), "batch")
+        for leaf in batch:
+            if isinstance(leaf, Tensor) and leaf.ndim:
+                self._makers[id(leaf)] = weakref.ref(leaf), event
+        self._storages = [buffer.untyped_storage() for buffer in buffers.values() if _is_plain(buffer)]
+        self._buffers = dict.fromkeys(map(id, self._storages))
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        name = name_of(function)
+        self.has_gradient_hooks |= name in GRADIENT_HOOKS
+        if reads_no_values(function) and name != "__set__":
+            return function(*args, **kwargs)
+        if name in _DROPOUTS:
+            return args[0]
+        args, kwargs = _without_dropout(name, args, kwargs)
+        site = call_site(self.block, name)
+        event = self._event(site, name, args, kwargs, operands(function, args, kwargs) or args)
+        event.reduces = rules.reduces(name, kwargs)
+        result = self.call(site, name, function, args, kwargs)
+        if site.number in self._nudged:
+            result = _nudged(result, args)
+        self._note(event, result, args)
+        return result
+
+    def through_function(self, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Record a library's autograd Function as one call, since its gradient need not follow what it does."""
+        with without_function_mode(self):
+            event = self._event(call_site(self.block, FUNCTION), FUNCTION, args, kwargs)
+            result = apply(*args, **kwargs)
+            self._note(event, result, ())
+        return result
+
+    def visit(self, site: Site, name: str) -> tuple[Place, Role | None]:
+        """Split torch's losses and BatchNorm from the first run on. A lone row has no statistics in torch."""
+        place, role = super().visit(site, name)
+        if role is None and (name in rules.LOSSES or name == batch_norm.NAME):
+            return place, _SPLITS
+        return place, role
+
+    def result(self, kind: str, label: object, value: Any) -> Term | None:
+        """Record a result."""
+        event = self._event(site_of_result(kind, label), kind, (value,))
+        event.shapes = [tuple(getattr(value, "shape", ()))]
+        event.is_float = True
+        if kind != "buffer" and _is_plain(value):
+            event.sketch = _sketch(value.float())
+        return super().result(kind, label, value)
+
+    def gathered(self, x: Tensor, across_ranks: Callable[[Tensor], Tensor] | None) -> Tensor:
+        """Give rows that stand for the whole batch's, and are the same in every run."""
+        event = self._event(call_site(self.block, GATHER), GATHER, (x,))
+        place = event.site.number, event.visit
+        if place not in self._gathered:
+            self._gathered[place] = guess(Part(How.ROWS, x), self._share)
+        result = self._gathered[place].clone().requires_grad_(x.requires_grad).clone()
+        self._note(event, result, ())
+        return result
+
+    def _event(
+        self, site: Site, name: str, args: tuple = (), kwargs: dict | None = None, read: Iterable[Any] | None = None
+    ) -> Event:
+        event = Event(site, name, self.block)
+        leaves = optree.tree_leaves((args, kwargs or {}))  # type: ignore[arg-type]
+        are_read = set(map(id, leaves if read is None else read))
+        for position, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                source = self._maker_of(leaf)
+                is_weight = isinstance(leaf, nn.Parameter)
+                form = tuple(leaf.shape), leaf.is_floating_point(), id(leaf) in are_read
+                event.inputs.append(Input(position, source, *form, is_weight, _only_value(leaf)))
+                event.of_weights |= is_weight or (source is not None and source.of_weights)
+            elif isinstance(leaf, int | float) and not isinstance(leaf, bool):
+                event.inputs.append(Input(position, None, None, isinstance(leaf, float), True, False, float(leaf)))
+        visits = self.by_site.setdefault(site.number, [])
+        event.visit = len(visits)
+        visits.append(event)
+        self.events.append(event)
+        return event
+
+    def _note(self, event: Event, result: Any, args: tuple) -> None:
+        outputs = _tensors_in(result)
+        if args and isinstance(args[0], Tensor) and writes_in_place(event.name):
+            outputs = [args[0]]
+            self._note_write(event, args[0])
+        for output in outputs:
+            self._makers[id(output)] = weakref.ref(output), event
+            event.shapes.append(tuple(output.shape))
+        if not outputs:
+            if type(result) in (int, float):
+                event.value = result
+            return
+        first = outputs[0]
+        event.value = _only_value(first)
+        event.is_float = first.is_floating_point()
+        event.learns = first.requires_grad or is_inside_an_autograd_function()
+        if event.is_float and event.of_weights and _is_plain(first):
+            self._draw(event, first)
+
+    def _note_write(self, event: Event, target: Tensor) -> None:
+        if not _is_plain(target):
+            return
+        if (base := view_base(target)) is not None:
+            self._makers[id(base)] = weakref.ref(base), event
+        if id(target.untyped_storage()) in self._buffers:
+            self._buffers[id(target.untyped_storage())] = event
+            event.writes_a_buffer = True
+
+    def _draw(self, event: Event, values: Tensor) -> None:
+        if self._keeps_positions:
+            if self.block == OUTSIDE:
+                event.by_position = _by_position(values.detach())
+            return
+        term = self.term_of(values)
+        if event.name in rules.LOSSES and term is not None:  # a mean of counts that differ does not add up
+            total = term.inputs[0] if term.inputs else term
+            assert isinstance(total, Part)
+            values = total.value
+        if self.block == OUTSIDE or view_base(values) is None or event.name == "linear":
+            event.sketch = _sketch(values)
+
+    def _maker_of(self, tensor: Tensor) -> Event | None:
+        if self._buffers and _is_plain(tensor) and self._buffers.get(id(tensor.untyped_storage())):
+            return self._buffers[id(tensor.untyped_storage())]
+        reference, event = self._makers.get(id(tensor), (None, None))
+        if reference is None or reference() is not tensor:
+            return None
+        return event
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is Tensor and has_storage(value) and not value.is_nested and not value.is_meta
+
+
+def _only_value(tensor: Tensor) -> float | None:
+    if _is_plain(tensor) and tensor.numel() == 1 and not tensor.is_complex():
+        return float(tensor.detach())
+    return None
+
+
+def _tensors_in(result: Any) -> list[Tensor]:
+    if isinstance(result, Tensor):
+        return [result]
+    if isinstance(result, tuple | list):
+        return [tensor for member in result if not isinstance(member, int | float) for tensor in _tensors_in(member)]
+    return []
+
+
+def _sketch(values: Tensor) -> Sketch:
+    values = torch.atleast_2d(values.detach())
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    sums = values.sum(list(range(values.ndim - 1)), dtype=dtype)
+    return Sketch(sums, torch.linalg.vector_norm(values, dtype=dtype))
+
+
+def _by_position(values: Tensor) -> Tensor:
+    if values.numel() <= _KEPT_WHOLE:
+        return values.float().clone()
+    return values[..., :16].float().clone()
+
+
+def _without_dropout(name: str, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    if name == "multi_head_attention_forward":
+        return args, kwargs | {"training": False}
+    if name != "scaled_dot_product_attention":
+        return args, kwargs
+    if len(args) > 4:
+        return (*args[:4], 0.0, *args[5:]), kwargs
+    return args, kwargs | {"dropout_p": 0.0}
+
+
+def _nudged(result: Any, args: tuple) -> Any:
+    for arg in args:
+        if _is_plain(result) and _is_plain(arg) and arg.shape[:-1] == result.shape[:-1] and arg.numel():
+            if arg.shape != result.shape:
+                arg = arg[..., :1]
+            return result + arg.to(result.dtype) / 2
+    return result
