@@ -293,6 +293,11 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def function_of(node: Any) -> type | None:
+    """Give the autograd Function that made a node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
 def strided_offset(node: Any) -> int | None:
     """Give the `storage_offset` that was passed to `as_strided`, if that is what made the node."""
     if node.name() == "AsStridedBackward0":

@@ -17,6 +17,7 @@ LAYERS = [
     *("runtime", "runtime.lazy"),
     *("sharding", "sharding.comm", "sharding.layout", "sharding.collectives"),
     *("model.huggingface", "model"),
+    "reductions",
     "pretrained",
     *("optim", "schedules"),
     "state",

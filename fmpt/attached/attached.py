@@ -159,7 +159,7 @@ class Attached:
             raise StateError("backward was called again after last=True. Call step() first.")
         if self._accumulator is None:
             self._follow_the_optimizer()
-            self._accumulator = Accumulator(recipe_of(self._step), divisor)
+            self._accumulator = Accumulator(recipe_of(self._step), divisor, observes=False)
         with self._watched(loss_fn) as watched, StepTransaction("attached.backward", self.state) as transaction:
             self._accumulator.add(transaction, self.state, batch, (watched,), last)
             if not last:

@@ -9,8 +9,9 @@ from fmpt.loop.history import Row
 from fmpt.runtime import interrupts
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of
-from fmpt.step.metrics import by_name, is_summed, on_host
-from fmpt.step.step import Step
+from fmpt.step.evaluation import Evaluator
+from fmpt.step.step import Step, recipe_of
+from fmpt.step.transaction import StepTransaction
 
 
 def is_a_function(validation: Any) -> bool:
@@ -49,31 +50,12 @@ def _as_floats(result: Any) -> Row | None:
 
 
 def _of_batches(step: Step, state: State, batches: Iterator[Any], prepare: Callable[[Any], Any], args: tuple) -> Row:
-    arriving = []
-    summed: set[str] = set()
+    """The batches are the pieces of one, so the scores are those of the whole held-out set."""
+    evaluator = Evaluator(recipe_of(step), state, has_many_batches=True)
     while fed := feed(layout_of(state).mesh, lambda: next(batches, END), prepare):
         interrupts.stop_if_told()
-        evaluation = step.evaluate(state, fed.batch, *args)
-        arriving.append(on_host(evaluation))
-        for key, value in by_name(evaluation).items():
-            if is_summed(value):
-                summed.add(key)
-    return _combined([wait() for wait in arriving], summed)
-
-
-def _combined(rows: list[Row], summed: set[str]) -> Row:
-    """Add up the `summed` keys, and take the weighted mean of the others. A row without weight counts for nothing."""
-    rows_by_key: dict[str, list[Row]] = {}
-    for row in rows:
-        if row["weight"]:
-            for key in row:
-                rows_by_key.setdefault(key, []).append(row)
-    rows_by_key.pop("weight", None)
-    scores = {}
-    for key, having in rows_by_key.items():
-        if key in summed:
-            scores[key] = sum(row[key] for row in having)
-        else:
-            weight = sum(row["weight"] for row in having)
-            scores[key] = sum(row[key] * row["weight"] for row in having) / weight
-    return scores
+        with interrupts.held(), StepTransaction("step.evaluate", state) as transaction:
+            evaluator.add(transaction, fed.batch, args)
+    with interrupts.held(), StepTransaction("step.evaluate", state) as transaction:
+        scores = evaluator.finish(transaction).as_dict()
+    return scores if scores.pop("weight") else {}

@@ -105,6 +105,11 @@ def _listed(blocks: Any) -> Any:
     return blocks
 
 
+def run_block(block: Block, args: tuple, kwargs: dict) -> Any:
+    """Run a block as it is."""
+    return block.forward(*args, **kwargs)
+
+
 def blocks_through(modules: Mapping[str, nn.Module], hook: Callable[..., Any]) -> Scope:
     """Give a scope in which the forward of each of `modules` goes through `hook(block, args, kwargs)`."""
     if not modules:

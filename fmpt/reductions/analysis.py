@@ -228,8 +228,8 @@ class Analysis:
         depth = max((self.findings[event].depth for event in needing), default=0)
         if not depth and not self._mixes_gathered:
             return 0
-        # All totals then get their gradients in one way, and each of these may come before the others.
-        return depth + sum(event.name == GATHER or event in self._settling for event in needing)
+        # All totals then get their gradients in one way, and these may come before the others.
+        return depth + any(event.name == GATHER or event in self._settling for event in needing)
 
     def _place(self, event: Event) -> Place:
         if self._doubling.is_in_a_loop(event):

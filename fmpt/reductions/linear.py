@@ -34,6 +34,11 @@ class Linear(NamedTuple):
         return self.divisors[0]
 
     @property
+    def is_on_the_host(self) -> bool:
+        """Whether all counts are numbers, which the host can compare without waiting for a GPU."""
+        return not any(isinstance(part.value, Tensor) for part in self.counts)
+
+    @property
     def counts(self) -> list[Part]:
         """The parts that the divisors are computed from."""
         return parts_behind(term for each in self.divisors for term in each)

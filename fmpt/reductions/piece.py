@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fmpt._compat import is_in_backward, is_inside_an_autograd_function, saved_tensors_hooks_in_force
+from fmpt._compat import is_in_backward, is_inside_an_autograd_function, saved_tensors_hooks_in_force, without_function_mode
 from fmpt.model.blocks import OUTSIDE, Block
 from fmpt.reductions import batch_norm, rules
 from fmpt.reductions.replay import formula_of, writes_in_place
 from fmpt.reductions.roles import EVERY_TIME, Growth, Operand, Place, Role, Roles, Use
 from fmpt.reductions.sites import Site, as_a_root, call_site
+from fmpt.reductions.sources import OtherRanks
 from fmpt.reductions.terms import Formula, How, Part, Term, evaluate, parts_behind
 from fmpt.reductions.wholes import Wholes
 from fmpt.runtime.metadata import name_of, reads_no_values
@@ -44,6 +45,7 @@ class Piece(TorchFunctionMode):
         self._guess = guess
         self._watched = roles.names | _ALWAYS_WATCHED
         self._terms: dict[int, tuple[Tensor, Term]] = {}  # by the id of this piece's value
+        self._own_values: list[Part] = []
         self._reads: dict[Place, Term] = {}
         self._visits: Counter[int] = Counter()  # by site
         self._visits_before: dict[str, list[Counter[int]]] = defaultdict(list)  # each call of a block
@@ -65,6 +67,7 @@ class Piece(TorchFunctionMode):
         terms = self._terms_among(leaves, place, role)
         if role.use == Use.RECORD and terms:
             formula = formula_of(name, function, leaves, structure, terms)
+            self._own_values += [term for term in formula.inputs if isinstance(term, Part) and term.how == How.OWN]
             result = function(*args, **kwargs)
             self._remember(args[0] if result is None else result, formula)
         else:
@@ -99,12 +102,12 @@ class Piece(TorchFunctionMode):
             return value
         return self._with_wholes([value], {0: term})[0]
 
-    def gathered(self, x: Tensor, across_ranks: Callable[[Tensor], Tensor] | None) -> Tensor:
+    def gathered(self, x: Tensor, across_ranks: Callable[[Tensor], Tensor]) -> Tensor:
         """Give all pieces' rows of `x`. `across_ranks` does that where each rank has one piece."""
         place, role = self.visit(call_site(self.block, GATHER), GATHER)
         if role is None:
             self.unseen.add(place)
-        if across_ranks is not None:
+        if isinstance(self.wholes.source, OtherRanks):
             return across_ranks(x)
         part = Part(How.ROWS, x, hash(place))
         self.parts.setdefault(part.key, part)
@@ -119,6 +122,21 @@ class Piece(TorchFunctionMode):
                 return as_a_root(block.forward, *args, **kwargs)
         finally:
             self.block = outer
+
+    def unseen_block(self, block: Block, args: tuple, kwargs: dict) -> Any:
+        """Run a block outside this mode, so that its operators cost nothing more and the compiler does not meet it."""
+        with without_function_mode(self):
+            return block.forward(*args, **kwargs)
+
+    def close(self) -> None:
+        """Let go of this piece's graph. Its terms can still be computed from the totals."""
+        for term in self._own_values:
+            term.value = term.value.detach()
+        for part in self.parts.values():
+            if isinstance(part.value, Tensor):
+                part.value = part.value.detach()
+        self._terms.clear()
+        self.wholes.fed_back.clear()
 
     def term_of(self, value: Any) -> Term | None:
         """Give the term that a tensor is this piece's value of."""
@@ -248,7 +266,7 @@ class Piece(TorchFunctionMode):
 
 def site_of_result(kind: str, label: object) -> Site:
     """Give the site of the loss, of a value in aux, or of a buffer after forward."""
-    return Site(zlib.crc32(f"{kind} {label}".encode()), is_recomputed=False, is_compiled=False)
+    return Site(zlib.crc32(f"{kind} {label}".encode()))
 
 
 def _member(at: int, values: Sequence[Any]) -> Any:

@@ -1,6 +1,7 @@
 """Names the place in the user's code from which a function of torch is called, alike on all ranks and in all calls."""
 
 import functools
+import os
 import sys
 import zlib
 from collections.abc import Callable
@@ -12,8 +13,9 @@ class Site(NamedTuple):
     """The user's calls that lead from the loss, or from the block that is running, to a function of torch."""
 
     number: int
-    is_recomputed: bool  # by an activation checkpoint of the user's own
-    is_compiled: bool  # by a `torch.compile` of the user's own
+    line: str = ""  # the last of them, for a message
+    is_recomputed: bool = False  # by an activation checkpoint of the user's own
+    is_compiled: bool = False  # by a `torch.compile` of the user's own
 
 
 def as_a_root(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -36,11 +38,13 @@ def _site(block: str, name: str, chain: tuple[tuple[CodeType, int, str], ...]) -
     """Frames of torch and of fmpt differ between passes, and are left out."""
     places = [block, name]
     modules = set()
+    line = ""
     for code, instruction, module in chain:
         modules.add(module)
         if not str(module).startswith(("torch.", "fmpt.")):
             line_and_columns = list(code.co_positions())[instruction // 2]
             places.append(f"{code.co_qualname} {line_and_columns}")
+            line = line or f" at {os.path.basename(code.co_filename)}:{line_and_columns[0]}"
     text = "\n".join(places).encode()
     number = zlib.crc32(text) << 20 | zlib.adler32(text) % (1 << 20)
-    return Site(number, "torch.utils.checkpoint" in modules, "torch._dynamo.eval_frame" in modules)
+    return Site(number, line, "torch.utils.checkpoint" in modules, "torch._dynamo.eval_frame" in modules)

@@ -49,6 +49,12 @@ class Part(Term):
         """Whether backward can go through it."""
         return isinstance(self.value, Tensor) and self.value.requires_grad
 
+    def as_its_kind(self, number: float) -> Any:
+        """Give a number in the form that this part has."""
+        if isinstance(self.value, Tensor):
+            return torch.full_like(self.value, number)
+        return number
+
 
 class Formula(Term):
     """`function(*inputs)`. `name` and `numbers` say all that the function does, so that ranks can compare theirs."""

@@ -69,6 +69,11 @@ class Event:
     sketch: Sketch | None = None
     by_position: Tensor | None = None
 
+    @property
+    def where(self) -> str:
+        """Name the call for a user."""
+        return f"{self.name.strip('_')}{self.site.line}"
+
 
 class Trace(Piece):
     """Runs a loss without dropout, and keeps its `events`.
@@ -150,7 +155,7 @@ class Trace(Piece):
             event.sketch = _sketch(value.float())
         return super().result(kind, label, value)
 
-    def gathered(self, x: Tensor, across_ranks: Callable[[Tensor], Tensor] | None) -> Tensor:
+    def gathered(self, x: Tensor, across_ranks: Callable[[Tensor], Tensor]) -> Tensor:
         """Give rows that stand for the whole batch's, and are the same in every run."""
         event = self._event(call_site(self.block, GATHER), GATHER, (x,))
         place = event.site.number, event.visit
@@ -159,6 +164,11 @@ class Trace(Piece):
         result = self._gathered[place].clone().requires_grad_(x.requires_grad).clone()
         self._note(event, result, ())
         return result
+
+    def has_made(self, tensor: Tensor) -> bool:
+        """Tell whether a call in this run has made the tensor."""
+        reference, _ = self._makers.get(id(tensor), (None, None))
+        return reference is not None and reference() is tensor
 
     def _event(
         self, site: Site, name: str, args: tuple = (), kwargs: dict | None = None, read: Iterable[Any] | None = None

@@ -4,10 +4,11 @@ import contextvars
 import dataclasses
 import itertools
 import math
+import re
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, SupportsFloat, cast
+from typing import Any, NamedTuple, SupportsFloat, cast
 
 import numpy as np
 import torch
@@ -145,7 +146,7 @@ def _bad_weight(value: object) -> BatchError:
 
 
 class LabelCheck:
-    """Warns once of labels that hold -100 where microbatches are averaged by rows."""
+    """Warns once of labels that hold -100, where a loss whose count cannot be seen is averaged by rows."""
 
     def __init__(self) -> None:
         self._looked = False
@@ -163,8 +164,8 @@ class LabelCheck:
                 if isinstance(leaf, Tensor) and (leaf.is_cpu or first) and _holds_ignored(leaf):
                     self._warned = True
                     warnings.warn(
-                        f"{path} holds -100, so the loss is probably a mean over tokens, but microbatches and ranks "
-                        "are being averaged by rows. Pass weight=fmpt.count_tokens to build_step.",
+                        f"{path} holds -100, so the loss is probably a mean over tokens. fmpt cannot see its count, as "
+                        "inside a kernel, and averages by rows. Pass weight=fmpt.count_tokens to build_step.",
                         stacklevel=6,
                     )
                     return
@@ -222,6 +223,36 @@ def checksum(pieces: Iterable[Any]) -> int:
         elif isinstance(leaf, str | int | float) or is_text(leaf):
             total = zlib.crc32(repr(leaf).encode(), total)
     return total
+
+
+class Extent(NamedTuple):
+    """How large a batch is: its rows, and the values of its largest leaf, or of its largest one of whole numbers."""
+
+    rows: float
+    values: float
+
+
+def extent(pieces: Iterable[Any]) -> Extent:
+    """Measure some pieces of a batch together."""
+    count = values = 0
+    for piece in pieces:
+        tensors = plain_tensors(piece) or [leaf for _, leaf in leaves(piece) if isinstance(leaf, Tensor)]
+        whole_numbers = [tensor for tensor in tensors if not tensor.is_floating_point() and tensor.ndim > 1]
+        count += rows(piece)
+        values += max(map(Tensor.numel, whole_numbers or tensors), default=0)
+    return Extent(count, values)
+
+
+def kind_of(batch: Any, args: Iterable[Any]) -> int:
+    """Give a number for the calls that should take one path: by the batch's keys and flags, and the zeros in `args`."""
+    keys: list[Any]
+    if tensors := plain_tensors(batch):
+        keys = sorted(map(str, batch)) if type(batch) is dict else [tensors[0].ndim]
+    else:
+        without_indices = {(re.sub(r"\[\d+\]", "", path), leaf is True, leaf is None) for path, leaf in leaves(batch)}
+        keys = sorted(without_indices)
+    are_zero = [isinstance(arg, int | float | None) and not arg for arg in args]
+    return zlib.crc32(repr((keys, are_zero)).encode())
 
 
 def shapes(batch: Any) -> list[tuple[int, ...]]:

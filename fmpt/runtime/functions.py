@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from fmpt._compat import wrapping_function_apply
+from fmpt._compat import function_of, wrapping_function_apply
 from fmpt.runtime.scopes import ProcessWide
 
 Kind = TypeVar("Kind", bound=type)
@@ -34,6 +34,12 @@ def _apply(function: type, apply: Callable[..., Any], args: tuple, kwargs: dict)
 
 
 _wrapped_apply = ProcessWide(lambda: wrapping_function_apply(_apply))
+
+
+def is_of_a_library(node: Any) -> bool:
+    """Tell whether a node of the autograd graph is that of a Function which is not ours."""
+    function = function_of(node)
+    return function is not None and not function.__module__.startswith("fmpt.")
 
 
 def keeps_none(function: Kind) -> Kind:

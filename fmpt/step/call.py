@@ -14,6 +14,7 @@ from fmpt.model.binding import Binding
 from fmpt.model.guards import OutOfReach, current_weight, unless_passed
 from fmpt.model.runnable import Bound, Runnable
 from fmpt.model.working_copy import WorkingCopy
+from fmpt.reductions.piece import Piece
 from fmpt.runtime.batch import on_device
 from fmpt.runtime.interrupts import Forced
 from fmpt.runtime.lazy.addresses import true_addresses
@@ -57,7 +58,8 @@ class Call:
         self.layout = layout_of(states[0])
         self.bound: list[Bound] = []
         self.microbatch = 0  # the number of the one that is running
-        self.seed: Any = 1.0  # what its backward will start from
+        self.seed: Any = 1.0  # what its backward will start from, or None if it will have none
+        self.piece: Piece | None = None  # which follows its loss, if the batch is in several
         self.microbatch_counts = 1, 1  # the fewest and the most that any rank has
         self.buffers: dict[str, Tensor] = {}  # as training has left them
         self.edits: Edits = ()

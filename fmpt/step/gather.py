@@ -1,10 +1,12 @@
-"""`fmpt.gather`: every data rank's activations inside `loss_fn`, for losses that couple rows."""
+"""`fmpt.gather`: the whole batch's activations inside `loss_fn`, for losses that couple rows."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from fmpt._compat import without_function_mode
 from fmpt.errors import BatchError, LossError
 from fmpt.sharding.collectives.grid import LinearMap
 from fmpt.sharding.comm.mesh import DATA
@@ -12,21 +14,28 @@ from fmpt.step.call import Call, current
 
 
 def gather(x: Tensor) -> Tensor:
-    """All-gather the rows of `x` over the data ranks, in rank order, differentiably. Their counts may differ.
+    """Give the rows of `x` from all data ranks and microbatches, in order, differentiably. Their counts may differ.
 
-    With it a contrastive loss sees the whole batch, as on one process. It needs one microbatch on every rank.
+    With it a contrastive loss sees the whole batch, as on one process.
     """
     if not isinstance(x, Tensor) or not x.ndim:
         raise LossError("fmpt.gather takes a tensor x with rows in dimension 0. Give a scalar one with x[None].")
     call = current.get(None)
     if call is None:
         return x  # plain PyTorch, where the batch is whole already
+    if call.piece is not None:
+        with without_function_mode(call.piece):
+            return call.piece.gathered(x, functools.partial(_across_ranks, call))
     for count in call.microbatch_counts:
         if count != 1:
             raise BatchError(
-                f"fmpt.gather needs one microbatch on every rank, and a rank has {count}: rows of different "
-                "microbatches never meet. Use accum=1, with remat=True to save memory, and give every rank rows."
+                f"Under a front end, fmpt.gather needs one microbatch on every rank, and a rank has {count}. Use "
+                "accum=1, with remat=True to save memory, and give every rank rows."
             )
+    return _across_ranks(call, x)
+
+
+def _across_ranks(call: Call, x: Tensor) -> Tensor:
     if call.layout.mesh.data_ranks == 1 or call.collectives.world.size == 1:
         return x
     rows = _Rows(call)

@@ -21,11 +21,6 @@ class Sum:
     value: Tensor | float
 
 
-def is_summed(value: Tensor) -> bool:
-    """Tell whether a value of a step's `aux` came from a `Sum`."""
-    return value.dtype == torch.float64
-
-
 class _Scalars:
     aux: Any
 
@@ -41,7 +36,7 @@ class _Scalars:
 def by_name(scalars: Any) -> dict[str, Tensor]:
     """Flatten `Metrics` or an `Evaluation`, with aux values under "aux/name"."""
     named = {field.name: getattr(scalars, field.name) for field in fields(scalars) if field.name != "aux"}
-    for path, value in _flatten(scalars.aux):
+    for path, value in flatten(scalars.aux):
         named["/".join(map(str, ("aux", *path)))] = value
     return named
 
@@ -114,21 +109,29 @@ class Means:
 
     def add(self, loss: Tensor, aux: Any, share: float) -> None:
         """Add one microbatch's results. `share` is its part of the whole batch's weight."""
+        self.add_loss(loss, share)
+        if aux is None:
+            return
+        for path, value in flatten(aux):
+            self.add_aux(path, value, share)
+        self.paths = list(self._aux)
+
+    def add_loss(self, loss: Tensor, share: float) -> None:
+        """Add one share of the loss."""
         part = loss.detach().float()
         if share != 1:
             part = part * share
         if self._loss is not None:
             part = self._loss + part
         self._loss = part
-        if aux is None:
-            return
-        for path, value in _flatten(aux):
-            part = to_device(_scalar(path, value), self.device)
-            if not _is_of_a_sum(path):
-                part = part * share
-            total, shares = self._aux.get(path, (0, 0.0))
-            self._aux[path] = total + part, shares + share
-        self.paths = list(self._aux)
+
+    def add_aux(self, path: Path, value: Any, share: float) -> None:
+        """Add one share of a value in aux."""
+        part = to_device(_scalar(path, value), self.device)
+        if not is_of_a_sum(path):
+            part = part * share
+        total, shares = self._aux.get(path, (0, 0.0))
+        self._aux[path] = total + part, shares + share
 
     @property
     def size(self) -> int:
@@ -153,20 +156,21 @@ def means(values: list[Tensor], paths: list[Path]) -> tuple[Tensor, Any]:
         return values[0].float(), {}
     found = {}
     for path, total, share in zip(paths, values[1::2], values[2::2], strict=True):
-        if _is_of_a_sum(path):
+        if is_of_a_sum(path):
             found[path[:-1]] = total.double()
         else:
             found[path] = total.float() / share.float()
     return values[0].float(), _unflatten(found)
 
 
-def _is_of_a_sum(path: Path) -> bool:
+def is_of_a_sum(path: Path) -> bool:
+    """Tell whether a path leads to a `Sum`."""
     return path[-1:] == (None,)
 
 
 def _scalar(path: Path, value: Any) -> Tensor:
     if isinstance(value, Tensor | int | float) and torch.as_tensor(value).numel() == 1:
-        dtype = torch.float64 if _is_of_a_sum(path) else torch.float32
+        dtype = torch.float64 if is_of_a_sum(path) else torch.float32
         return torch.as_tensor(value, dtype=dtype).detach().reshape(())
     form = f"type {type(value).__name__}"
     if isinstance(value, Tensor):
@@ -178,13 +182,14 @@ def _scalar(path: Path, value: Any) -> Tensor:
     )
 
 
-def _flatten(aux: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def flatten(aux: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield each value in aux, after its path."""
     if isinstance(aux, Mapping):
         for key, value in aux.items():
-            yield from _flatten(value, (*path, str(key)))
+            yield from flatten(value, (*path, str(key)))
     elif isinstance(aux, tuple | list):
         for key, value in zip(getattr(aux, "_fields", range(len(aux))), aux, strict=True):
-            yield from _flatten(value, (*path, key))
+            yield from flatten(value, (*path, key))
     elif isinstance(aux, Sum):
         yield (*path, None), aux.value
     elif aux is not None:

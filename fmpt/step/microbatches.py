@@ -1,17 +1,19 @@
 """The first vote of a call: each rank cuts and weighs its batch, and learns what all the others have."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from fmpt.ops import kernels
-from fmpt.runtime.batch import weigh
+from fmpt.runtime.batch import Extent, extent, weigh
 from fmpt.runtime.scopes import profiled
 from fmpt.sharding.collectives import expected
 from fmpt.sharding.comm.order import DummyBuffer
 from fmpt.sharding.comm.vote import RowCheck, Vote, digest
 from fmpt.state import State, layout_of, ready, template_of
 from fmpt.step.call import other_states
+from fmpt.step.cuts import Cut, Cutter, Question
 from fmpt.step.recipe import Recipe
+from fmpt.step.shards import differing_batches
 
 
 class Microbatch(NamedTuple):
@@ -19,7 +21,8 @@ class Microbatch(NamedTuple):
 
     number: int
     batch: Any
-    weight: float
+    weight: float  # which sets its share of the batch
+    counted: float  # by `weight=`, which the other need not be where the loss's own counts are seen
 
 
 class BatchPlan(NamedTuple):
@@ -29,14 +32,23 @@ class BatchPlan(NamedTuple):
     args: tuple
     microbatches: list[Microbatch]  # those of this rank that weigh something
     weight: float  # of the whole batch
+    counted: float
+    extent: Extent
     fewest: int  # microbatches that any rank has
     most: int
     key: Hashable  # equal for calls that should make the same collectives
     dummy_buffer: DummyBuffer
+    cut: Cut
+    question: Question  # the first that any rank needs answered
+
+    @property
+    def recomputed(self) -> Sequence[str]:
+        """The blocks that run again in backward, because the batch could not be cut."""
+        return self.cut.recomputed
 
 
-def plan_batch(recipe: Recipe, call: str, state: State, batch: Any, args: tuple, training: bool) -> BatchPlan:
-    """Cut `batch` into microbatches, and agree with all ranks on their count and their total weight."""
+def plan_batch(recipe: Recipe, call: str, state: State, args: tuple, training: bool, cutter: Cutter) -> BatchPlan:
+    """Have a batch cut into microbatches, and agree with all ranks on their count and their total weight."""
     states = [ready(state), *other_states(state, args)]
     layouts = list(map(layout_of, states))
     mesh = layouts[0].mesh
@@ -45,31 +57,45 @@ def plan_batch(recipe: Recipe, call: str, state: State, batch: Any, args: tuple,
         if training:
             recipe.require_trainable(states[0])
             kernels(layouts[0].device)  # loading them can fail on one rank
-        pieces = recipe.microbatches(template_of(state).index, batch)
-        weights = weigh(recipe.weight, pieces)
-        microbatches = [Microbatch(at, pieces[at], weight) for at, weight in enumerate(weights) if weight]
-        if recipe.weight is None and len(pieces) * mesh.data_ranks > 1:
-            recipe.labels.look_at(pieces)
+        cut = cutter.cut(template_of(state).index)
+        counted = weigh(recipe.weight, cut.pieces)
+        weights = weigh(None, cut.pieces) if recipe.weight and cut.counts_are_seen else counted
+        microbatches = []
+        for number, (piece, weight) in enumerate(zip(cut.pieces, weights, strict=True)):
+            if weight:
+                microbatches.append(Microbatch(number, piece, weight, counted[number]))
+        own = extent(cut.pieces) if cut.is_followed else Extent(0, 0)
         dummy_buffer = expected.dummy_buffer(layouts)
-        count = len(microbatches)
-        if mesh.ranks == 1:
-            return BatchPlan(states, args, microbatches, sum(weights), count, count, None, dummy_buffer)
-
-        rows = RowCheck(mesh, [list(pieces), weights], args)
-        vote.same = "\n".join([recipe.text, *(layout.text for layout in layouts)])
+        rows = RowCheck(mesh, [list(cut.pieces), weights], args)
+        sums = {"weight": sum(weights), "counted": sum(counted), **own._asdict()}
+        if mesh.ranks > 1:
+            vote.same = "\n".join([recipe.text, *(layout.text for layout in layouts)])
         vote.submit(
-            weight=sum(weights) if mesh.is_batch_leader else 0,
-            microbatches=count,
+            **(sums if mesh.is_batch_leader else dict.fromkeys(sums, 0)),
+            microbatches=len(microbatches),
+            question=cut.question,
+            origin=cut.origin,
             orders=recipe.orders.balance(mesh),
-            rows=rows.balance,
+            alike=rows.balance,
             shapes=rows.shapes,
         )
 
     result = vote.result
-    rows.require_alike(result.sum("rows"))
+    rows.require_alike(result.sum("alike"))
+    if result.min("origin") and not result.agreed("origin"):
+        raise differing_batches()
     if result.sum("orders"):
         recipe.orders.forget()
+    weight = result.sum("weight")
     fewest = int(result.min("microbatches"))
     most = int(result.max("microbatches"))
+    question = Question(int(result.max("question")))
+    if not result.sum("counted"):
+        microbatches = []
+        weight = fewest = most = 0
+        question = Question.NONE
     key = training, digest(vote.same), fewest, most, result.sum("shapes")
-    return BatchPlan(states, args, microbatches, result.sum("weight"), fewest, most, key, dummy_buffer)
+    whole = Extent(result.sum("rows"), result.sum("values"))
+    return BatchPlan(
+        states, args, microbatches, weight, result.sum("counted"), whole, fewest, most, key, dummy_buffer, cut, question
+    )

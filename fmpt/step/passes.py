@@ -1,5 +1,7 @@
 """This rank's forward and backward passes, up to the vote in which all ranks say that they are done."""
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,19 +10,24 @@ from torch import Tensor
 from fmpt._compat import backward
 from fmpt.errors import ConfigError, LossError
 from fmpt.model.binding import refuse_absolute_offsets
-from fmpt.model.blocks import blocks_through
+from fmpt.model.blocks import blocks_through, run_block
+from fmpt.model.collector import Take
 from fmpt.model.criteria import criteria_on
-from fmpt.model.guards import refuse_in_graph
+from fmpt.model.guards import nodes_behind, refuse_in_graph
 from fmpt.model.outsiders import Outsiders
+from fmpt.model.recompute import recomputed
 from fmpt.runtime import interrupts, rng
 from fmpt.runtime.batch import for_loss
-from fmpt.runtime.scopes import grad_mode, profiled
+from fmpt.runtime.functions import is_of_a_library
+from fmpt.runtime.scopes import Scope, grad_mode, profiled
 from fmpt.sharding.collectives.expected import Collectives, expected_collectives, reduces_each_microbatch
 from fmpt.sharding.collectives.reduce import Reducer
 from fmpt.sharding.collectives.totals import Buffers, SharedBuffers
+from fmpt.sharding.comm.group import VoteResult
 from fmpt.sharding.comm.sequencer import Kind, Op
 from fmpt.sharding.comm.vote import digest
 from fmpt.sharding.layout.flat import Flat
+from fmpt.sharding.layout.layout import ParamInfo
 from fmpt.state import layout_of, template_of
 from fmpt.step.call import Call
 from fmpt.step.metrics import Means
@@ -62,6 +69,34 @@ class Schedule:
         passes.backward_from_loss(microbatch, loss)
 
 
+class Averaged:
+    """Takes each microbatch's loss as it is, for its share of the weight. That is right for a batch in one piece.
+
+    `step/whole/` has the subclasses that follow a loss's reductions.
+    """
+
+    def __init__(self, passes: "Passes") -> None:
+        self.passes = weakref.proxy(passes)  # a cycle would keep the gradients alive
+
+    def around_blocks(self, hooks: Scope) -> Scope:
+        """Give the scope of all passes, from the one in which blocks go through their `hooks`."""
+        return hooks
+
+    def forward(self, microbatch: Microbatch, run: Callable[[Any], tuple[Tensor, Any]]) -> tuple[Tensor, Any]:
+        """Call `run(batch)`. Gives the loss for backward to start from, and aux."""
+        return run(for_loss(microbatch.batch, self.passes.layout.device))
+
+    def count(self, microbatch: Microbatch) -> None:
+        """Note that this rank has the microbatch's results."""
+
+    def release(self, microbatch: Microbatch) -> None:
+        """Note that the microbatch's passes have ended."""
+
+    def numbers(self) -> dict[str, float]:
+        """Give what this rank brings to the second vote."""
+        return {}
+
+
 class Accumulation(NamedTuple):
     """Where the gradients of one batch go."""
 
@@ -79,18 +114,20 @@ class Job(NamedTuple):
     training: bool  # the model's mode
     accumulation: Accumulation | None = None  # without one, only forward runs
     schedule: Schedule = Schedule()
+    pieces: Callable[["Passes"], Averaged] = Averaged
+    rehearsal_seed: float | None = None  # with one, backward runs at so many times its seed, and nothing is kept
 
 
 def run_passes(job: Job) -> "Passes":
     """Run a job through the `schedule` hooks. Gives the passes that have ended."""
     if not job.recipe.schedule_hooks:
-        return _run_as_scheduled(job)
+        return run_as_scheduled(job)
     ended: list[Passes] = []  # of the runs like the job's own. A hook may add forward passes, or retry after an error.
 
     def plain(given: Job) -> Passes:
         if ended and given.accumulation is not None:  # its gradients would be added to those of the first
             raise _not_once()
-        passes = _run_as_scheduled(given)
+        passes = run_as_scheduled(given)
         if given.accumulation is job.accumulation:
             ended.append(passes)
         return passes
@@ -108,11 +145,14 @@ def _not_once() -> ConfigError:
     )
 
 
-def _run_as_scheduled(job: Job) -> "Passes":
-    if job.accumulation is None:
-        passes = Passes(job)
+def run_as_scheduled(job: Job) -> "Passes":
+    """Run a job on its own schedule, past the hooks."""
+    if job.accumulation is not None:
+        passes: Passes = TrainingPasses(job, job.accumulation)
+    elif job.rehearsal_seed is not None:
+        passes = Rehearsal(job, job.rehearsal_seed)
     else:
-        passes = TrainingPasses(job, job.accumulation)
+        passes = Passes(job)
     passes.run()
     return passes
 
@@ -123,6 +163,7 @@ class Passes:
     has_backward = False
     reduces = True  # False where gradients stay on this rank until a later batch
     seed_generators: Callable[[int], None]  # while it runs
+    vote: VoteResult  # the second, once it has run
 
     def __init__(self, job: Job) -> None:
         self.recipe = recipe = job.recipe
@@ -131,7 +172,7 @@ class Passes:
         self.state = plan.states[0]
         self.layout = layout_of(self.state)
         self.means = Means(self.layout.device)
-        self.reached = False  # whether any rank's backward has reached a weight
+        self.outsiders: Outsiders = recipe.fitted(self.state).observed.setdefault(Outsiders, Outsiders())
         self.collectives = job.schedule.collectives(self, recipe.orders.get(plan.key))
         self.call = Call(
             job.call, plan.states, plan.args, recipe.model_hooks, self.collectives, recipe.pool, job.training
@@ -139,28 +180,26 @@ class Passes:
         self.call.microbatch_counts = plan.fewest, plan.most
         self._args: list[Any] = []
         self._unit = plan.weight
+        self.pieces = job.pieces(self)
 
     def run(self) -> None:
         """Bind the states, run the schedule, and hold the second vote."""
         with grad_mode(self.call.training):
-            result = self.call.run(self._run_bound, self._numbers)
-        self.reached = result.any("reached")
+            self.vote = self.call.run(self._run_bound, self._numbers)
         if self.layout.mesh.ranks == 1:
             return
         self.collectives.record(self.recipe.orders, self.plan.key)
-        if not result.agreed("aux"):
+        if not self.vote.agreed("aux"):
             self.means.paths = self.layout.mesh.world.union(self.means.paths)
 
     def forward(self, microbatch: Microbatch) -> tuple[Tensor, Any]:
         """Run the loss on one microbatch, with its own random numbers. Gives the loss and aux."""
         own = self.call.bound[0]
         self.call.microbatch = microbatch.number
-        self.call.seed = self._backward_seed(microbatch)
+        self.call.seed = self._backward_seed(microbatch) if self.has_backward else None
         self.seed_generators(rng.derive(self.state.rng.item(), self.layout.mesh.data_rank, microbatch.number))
-        batch = for_loss(microbatch.batch, self.layout.device)
         try:
-            with profiled("forward"), self.call.forward_scope():
-                return self.recipe.forward(own.model, batch, *self._args)
+            return self.pieces.forward(microbatch, self._run_loss)
         except LossError:
             own.binding.refuse_changes()  # a loss_fn that returns nothing has often called backward
             raise
@@ -168,6 +207,7 @@ class Passes:
     def count(self, microbatch: Microbatch, loss: Tensor, aux: Any) -> None:
         """Add what forward has given to the whole batch's means."""
         self.means.add(loss, aux, microbatch.weight / self.plan.weight)
+        self.pieces.count(microbatch)
 
     def backward_from_loss(self, microbatch: Microbatch, loss: Tensor) -> None:
         """Run a microbatch's backward, straight after its forward."""
@@ -178,14 +218,31 @@ class Passes:
 
     def backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
         """Run a microbatch's backward, if the job has one. `roots` has each tensor to start from, with its gradient."""
+        self.call.microbatch = microbatch.number
+        self._backward(microbatch, roots)
+        self.pieces.release(microbatch)
+
+    def settle(self) -> None:
+        """Wait for what the passes have left in flight."""
+
+    def _backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
+        pass
+
+    def _run_loss(self, batch: Any) -> tuple[Tensor, Any]:
+        with profiled("forward"), self.call.forward_scope():
+            return self.recipe.forward(self.call.bound[0].model, batch, *self._args)
 
     def _run_bound(self) -> None:
+        if self.has_backward and not template_of(self.state).live:  # a front end may have another optimizer for them
+            self.outsiders.begin(self.recipe.loss_fn, self.plan.args)
         runnable = self.call.bound[0].runnable
         blocks = {name: runnable.module(name) for name in self.recipe.fitted(self.state).blocks}
+        recomputing = {name: runnable.module(name) for name in self.plan.recomputed}
         self._args = self.call.arguments(self.plan.args)
         with (
             runnable.random_numbers() as self.seed_generators,
-            blocks_through(blocks, self.recipe.block),
+            self.pieces.around_blocks(blocks_through(blocks, self.recipe.block)),
+            blocks_through(recomputing, functools.partial(recomputed, run_block)),
             criteria_on(self.layout.device, [self.recipe.loss_fn, *self.plan.args]),
             interrupts.let_through(),
         ):
@@ -201,7 +258,40 @@ class Passes:
 
     def _numbers(self) -> dict[str, float]:
         """What this rank brings to the second vote."""
-        return {"reached": False, "aux": digest(repr(self.means.paths))}
+        return {"reached": False, "functions": False, "aux": digest(repr(self.means.paths)), **self.pieces.numbers()}
+
+
+class Rehearsal(Passes):
+    """Forward and backward, for what they show. The weights' gradients are thrown away."""
+
+    has_backward = True
+    reduces = False
+
+    def __init__(self, job: Job, seed: float) -> None:
+        super().__init__(job)
+        self._seed = seed
+        self._are_nonzero: list[Tensor] = []
+
+    def _backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
+        if roots:
+            _run_backward(self, roots, self._look_at)
+
+    def _look_at(self, weights: Sequence[ParamInfo], grads: Sequence[Tensor]) -> None:
+        if not self._seed:
+            self._are_nonzero += [grad.nan_to_num(0, 0, 0).any() for grad in grads]
+
+    def _backward_seed(self, microbatch: Microbatch) -> Tensor:
+        return super()._backward_seed(microbatch) * self._seed
+
+    def _numbers(self) -> dict[str, float]:
+        """Says whether a backward from 0 has reached a weight with anything else."""
+        return super()._numbers() | {"reached": any(map(bool, self._are_nonzero))}
+
+
+def _run_backward(passes: Passes, roots: dict[Tensor, Tensor], take: Take) -> None:
+    binding = passes.call.bound[0].binding
+    with profiled("backward"), passes.outsiders.without_gradients(roots, binding.weights):
+        binding.collector.during(lambda: backward(tuple(roots), tuple(roots.values())), take)
 
 
 class TrainingPasses(Passes):
@@ -219,24 +309,26 @@ class TrainingPasses(Passes):
         self.reduces = self.is_last or reduces_each_microbatch(layout_of(job.plan.states[0]), terms)
         super().__init__(job)
         self._unit = accumulation.unit
-        self.outsiders: Outsiders = self.recipe.fitted(self.state).observed.setdefault(Outsiders, Outsiders())
+        self._has_functions = False
         self.reducer = Reducer(
             self.layout, self.recipe.reduce, self.collectives.sequencer, self.recipe.pool, self.plan.dummy_buffer, terms
         )
         if accumulation.earlier:
             self.reducer.go_on_from(accumulation.earlier)
 
-    def backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
-        """Run a microbatch's backward, and start to reduce each bucket that it fills."""
-        self.call.microbatch = microbatch.number
+    def settle(self) -> None:
+        """Wait for the reductions that are in flight."""
+        with profiled("reduce"):
+            self.reducer.settle()
+
+    def _backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
+        """Also starts to reduce each bucket that it fills."""
         self._check_the_graph_once(roots)
         for bound in self.call.bound:
             bound.binding.refuse_changes()
         self.reducer.begin(last=self.is_last and microbatch is self.plan.microbatches[-1])
         if roots:
-            collector = self.call.bound[0].binding.collector
-            with profiled("backward"), self.outsiders.without_gradients(roots, self.call.bound[0].binding.weights):
-                collector.during(lambda: backward(tuple(roots), tuple(roots.values())), self.reducer.take)
+            _run_backward(self, roots, self.reducer.take)
         self.reducer.flush()
 
     def _check_the_graph_once(self, roots: dict[Tensor, Tensor]) -> None:
@@ -247,12 +339,11 @@ class TrainingPasses(Passes):
         for root in roots:
             refuse_in_graph(root, template_of(self.state).originals)
             refuse_absolute_offsets(root, binding)
+            self._has_functions |= any(map(is_of_a_library, nodes_behind(root)))
         binding.refuse_accumulation_hooks()
         runnable.checked.add(self.recipe.forward)
 
     def _run_bound(self) -> None:
-        if not template_of(self.state).live:  # a front end may have another optimizer for them
-            self.outsiders.begin(self.recipe.loss_fn, self.plan.args)
         super()._run_bound()
         if self.is_last and not self.plan.microbatches:  # earlier batches may have left gradients here
             self.reducer.begin(last=True)
@@ -263,4 +354,4 @@ class TrainingPasses(Passes):
         if self.is_last:
             self.sums = Flat(self.layout, "master", self.reducer.sums())
             self.buffers = self.schedule.buffers(self)
-        return super()._numbers() | {"reached": any(self.reducer.local.used)}
+        return super()._numbers() | {"reached": any(self.reducer.local.used), "functions": self._has_functions}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fmpt.errors import ModelError, StateError
 from fmpt.model import binding, working_copy
-from fmpt.model.blocks import Block, find_blocks
+from fmpt.model.blocks import find_blocks, run_block
 from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
 from fmpt.optim import Optimizer
@@ -27,6 +27,7 @@ from fmpt.state import State, layout_of, template_of, with_fields
 from fmpt.step import health
 from fmpt.step.by_weight import ByWeightGroup
 from fmpt.step.metrics import loss_and_aux
+from fmpt.step.shards import Shards
 from fmpt.step.transform import (
     Adjust,
     Forward,
@@ -79,6 +80,8 @@ class Recipe:
         self.init: Init = wrap(hooks("init"), _unchanged)
         self.split: Split = wrap(hooks("split"), lambda batch: [batch])
         self.regroup: Regroup = wrap(hooks("regroup"), lambda index, microbatches: microbatches)
+        self.rearrange: Regroup = wrap(hooks("rearrange"), lambda index, microbatches: microbatches)
+        self.rearranges = bool(hooks("rearrange"))
         self.model_hooks = ModelHooks(
             kind=hooks("prepare"),
             prepare=wrap(hooks("prepare"), working_copy.prepare),
@@ -86,7 +89,7 @@ class Recipe:
             context=hooks("context"),
         )
         self.forward: Forward = wrap(hooks("forward"), lambda *args: loss_and_aux(loss_fn(*args)))
-        self.block: RunBlock = wrap(hooks("block"), _run_block)
+        self.block: RunBlock = wrap(hooks("block"), run_block)
         self.reduce: Reduce = wrap(hooks("reduce"), _unchanged)
         self.adjust: Adjust = wrap(hooks("adjust"), lambda state, grads: grads)
         self.write: Write = wrap(hooks("write"), write)
@@ -99,13 +102,24 @@ class Recipe:
         self.pool = Pool()
         self.orders = RecordedOrders()
         self.labels = LabelCheck()
+        self.shards = Shards()
         self._fitted: dict[int, Fitted] = {}
 
     def microbatches(self, index: ModelIndex, batch: Any) -> Sequence[Any]:
-        """Cut a batch through the `split` and `regroup` hooks. A `Microbatches` is split already."""
-        if isinstance(batch, Microbatches):
-            return self.regroup(index, list(batch))
-        return self.regroup(index, self.split(batch))
+        """Cut a batch as the hooks would, without asking whether the loss allows it. A `Microbatches` is cut already."""
+        pieces = list(batch) if isinstance(batch, Microbatches) else self.split(batch)
+        return self.regroup(index, self.rearrange(index, pieces))
+
+    def observed(self, state: State) -> dict[Hashable, Any]:
+        """Give what has been found out about the loss on the model of `state`, before the state has been checked."""
+        known = self._fitted.get(id(template_of(state)))
+        if known is None or (known.layout is not layout_of(state) and known.layout != layout_of(state)):
+            return {}
+        return known.observed
+
+    def observations(self) -> list[dict[Hashable, Any]]:
+        """List what has been found out about the loss, for each model that it has run on."""
+        return [fitted.observed for fitted in self._fitted.values()]
 
     def mesh(self) -> Mesh:
         """Give the mesh that the transforms make of the running ranks."""
@@ -120,7 +134,7 @@ class Recipe:
 
     def blocks(self, template: Template, layout: Layout) -> tuple[str, ...]:
         """Name the modules to send through the `block` hooks. Without such a hook there are none."""
-        if self.block is _run_block:
+        if self.block is run_block:
             return ()
         return layout.policy.blocks or find_blocks(template.index)
 
@@ -176,10 +190,6 @@ class Recipe:
 
 def _unchanged(value: Any) -> Any:
     return value
-
-
-def _run_block(block: Block, args: tuple, kwargs: dict) -> Any:
-    return block.forward(*args, **kwargs)
 
 
 def _misfit(cause: str) -> StateError:

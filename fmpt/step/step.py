@@ -13,19 +13,19 @@ from fmpt.optim import Optimizer
 from fmpt.optim.schedules import describe
 from fmpt.report import Report, Reported
 from fmpt.runtime import interrupts
-from fmpt.runtime.batch import Microbatches
-from fmpt.runtime.rows import cut
 from fmpt.runtime.scopes import profiled
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, ready
 from fmpt.step import health, recover, update
-from fmpt.step.gradients import Accumulator, evaluate
+from fmpt.step.evaluation import Evaluator
+from fmpt.step.gradients import Accumulator
 from fmpt.step.grads import Grads, belonging_to, require_fitting, require_grads_of
 from fmpt.step.init import Trainable, init
 from fmpt.step.metrics import Evaluation, Metrics
 from fmpt.step.recipe import Recipe
 from fmpt.step.transaction import StepTransaction
 from fmpt.step.transform import Transform, notes_of, wrap
+from fmpt.step.whole.summary import what_was_observed
 
 
 def run_step(recipe: Recipe, state: State, batch: Any, args: tuple) -> tuple[State, Metrics]:
@@ -104,9 +104,11 @@ class Step(Reported):
 
     @interrupts.uninterrupted
     def evaluate(self, state: State, batch: Any, *args: Any) -> Evaluation:
-        """Average the loss and aux over all ranks' rows, in eval mode and without gradients. Collective."""
+        """Give the loss and aux of all ranks' rows, in eval mode and without gradients. Collective."""
         with StepTransaction("step.evaluate", state) as transaction:
-            return evaluate(self._recipe, transaction, state, batch, *args)
+            evaluator = Evaluator(self._recipe, state)
+            evaluator.add(transaction, batch, args)
+            return evaluator.finish(transaction)
 
     @interrupts.uninterrupted
     def init(
@@ -136,11 +138,8 @@ class Step(Reported):
         return self._recipe.mesh().data_ranks
 
     def shard(self, batch: Any) -> Any:
-        """Give this rank's rows of a whole batch, or of each piece of a `Microbatches`."""
-        if isinstance(batch, Microbatches):
-            return Microbatches(map(self.shard, batch))
-        mesh = self._recipe.mesh()
-        return cut(batch, mesh.data_ranks, [mesh.data_rank])[0]
+        """Give this rank's rows of a batch that all ranks have alike, or of each piece of a `Microbatches`."""
+        return self._recipe.shards.own_rows(batch, self._recipe.mesh())
 
     def _report(self) -> Report:
         recipe = self._recipe
@@ -149,9 +148,11 @@ class Step(Reported):
             settings = repr(transform).removeprefix(transform.name)[1:-1]
             rows.append((transform.name, settings or "on"))
         rows.append(("optimizer", repr(recipe.optimizer)))
-        rows.append(("weight", describe(recipe.weight) if recipe.weight else "rows"))
+        if recipe.weight:
+            rows.append(("weight", describe(recipe.weight)))
         rows.append(("donate", str(recipe.donate)))
-        return Report(f"Step of {describe(recipe.loss_fn)}", rows=rows, notes=notes_of(recipe.transforms))
+        notes = [*what_was_observed(recipe), *notes_of(recipe.transforms)]
+        return Report(f"Step of {describe(recipe.loss_fn)}", rows=rows, notes=notes)
 
     def __reduce__(self) -> tuple:
         recipe = self._recipe

@@ -74,6 +74,7 @@ class Transform:
     gradients: Callable[Concatenate[Gradients, State, Any, ...], Grads] | None = None
     split: Callable[[Split, Any], list[Any]] | None = None
     regroup: Callable[[Regroup, ModelIndex, list[Any]], list[Any]] | None = None
+    rearrange: Callable[[Regroup, ModelIndex, list[Any]], list[Any]] | None = None
     schedule: Callable[[RunPasses, "Job"], "Passes"] | None = None
     bind: Callable[[Bind, Binding, Sequence[Tensor] | None], list[Tensor]] | None = None
     context: ContextHook | None = None

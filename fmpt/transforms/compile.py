@@ -6,6 +6,7 @@ write, and only a graph that is known to read them gets the state's own memory.
 
 import contextlib
 import functools
+import importlib
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,6 +47,7 @@ _VARIANTS = 128
 
 def compile_blocks() -> Transform:
     """Compile each repeated block. The loss scale and the rate are outside the blocks, so they never recompile."""
+    importlib.import_module("torch._dynamo")  # so that trial runs can turn it off
     return Transform("compile", depth=Depth.COMPILE, layout=_layout, block=_block)
 
 

@@ -61,7 +61,7 @@ def unpad(mask: str = "attention_mask", *, along: Collection[str] = (), regroup:
         settings["along"] = sorted(along)
     if not regroup:
         settings["regroup"] = False
-    transform = Transform("unpad", settings=settings, depth=Depth.UNPAD, regroup=cut_padding, context=_context)
+    transform = Transform("unpad", settings=settings, depth=Depth.UNPAD, rearrange=cut_padding, context=_context)
     return transform
 
 

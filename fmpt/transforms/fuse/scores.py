@@ -11,6 +11,7 @@ from torch import Tensor
 from fmpt._compat import is_fake
 from fmpt.errors import LossError
 from fmpt.ops.operands import plain_memory
+from fmpt.reductions.rules import expected_divisor
 from fmpt.runtime.functions import keeps_none
 from fmpt.runtime.scopes import autocast, grad_mode
 from fmpt.step.call import current
@@ -111,7 +112,7 @@ def _scores(
         head = _head(formula, rows, labels, class_weights)
         expected = None
         if learns and mean_over is not None:
-            expected = _seed() / mean_over.where(mean_over != 0, 1)
+            expected = _expected_gradient(mean_over)
         return _Scores.apply(head, mix, mean_over is not None, expected, *head.operands)
 
 
@@ -129,9 +130,16 @@ def _head(formula: Formula, rows: Tensor, labels: Tensor, class_weights: Tensor 
     return Head(inputs, weights, bias, own_labels, class_weights, formula.scale, formula.cap, classes)
 
 
-def _seed() -> Tensor | float:
+def _expected_gradient(count: Tensor) -> Tensor | None:
+    """Guess what backward will give a sum of `count` values. A pass that has no backward gives nothing."""
     call = current.get(None)
-    return 1.0 if call is None else call.seed
+    seed = 1.0 if call is None else call.seed
+    if seed is None:
+        return None
+    divisor = expected_divisor.get()
+    if divisor is not None:
+        count = torch.zeros_like(count) + divisor
+    return seed / count.where(count != 0, 1)
 
 
 @keeps_none

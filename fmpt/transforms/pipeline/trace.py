@@ -1,8 +1,7 @@
 """Trace runs: every rank runs the whole loss once, and notes what each stage would read of the others."""
 
 import math
-import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -12,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fmpt._compat import pytree, version, view_base
 from fmpt.errors import ModelError, StateError
-from fmpt.runtime.rows.leaves import leaves
+from fmpt.runtime.batch import kind_of
 from fmpt.runtime.metadata import operands
 from fmpt.sharding.layout.layout import Layout
 from fmpt.state import layout_of
@@ -33,7 +32,7 @@ def run_in_stages(inner: RunPasses, job: Job) -> Passes:
     world = layout_of(plan.states[0]).mesh.world
     _refuse_staged_arguments(plan)
     route = job.recipe.fitted(plan.states[0]).observed.setdefault((Route, job.training), Route())
-    kind = _kind_of(plan)
+    kind = kind_of(plan.microbatches[0].batch, plan.args) if plan.microbatches else None
     is_new = kind is not None and kind not in route.traced
     if world.all_reduce_host(is_new=is_new).any("is_new"):
         _Tracer(inner, job, route, 0).prove()
@@ -56,18 +55,6 @@ def _refuse_staged_arguments(plan: BatchPlan) -> None:
             "A state among the arguments is laid out as a pipeline, and only the one being stepped can be. Make it "
             "with a step that has neither pp, tp nor zero=3."
         )
-
-
-def _kind_of(plan: BatchPlan) -> Hashable:
-    """Key the calls that should take one path: by the batch's keys and flags, and by which arguments are zero."""
-    if not plan.microbatches:
-        return None
-    keys = set()
-    for path, leaf in leaves(plan.microbatches[0].batch):
-        without_indices = re.sub(r"\[\d+\]", "", path)
-        keys.add((without_indices, leaf is True, leaf is None))
-    are_zero = tuple(isinstance(arg, int | float | None) and not arg for arg in plan.args)
-    return frozenset(keys), are_zero
 
 
 class _Tracer:

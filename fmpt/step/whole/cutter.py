@@ -1,0 +1,234 @@
+"""Cuts a batch only where that is known to change nothing, and asks where it is not known yet."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fmpt.errors import BatchError, LossError, ModelError, listing
+from fmpt.model.blocks import find_blocks
+from fmpt.model.index import ModelIndex
+from fmpt.runtime.batch import Microbatches, extent, kind_of
+from fmpt.runtime.rows import Uncuttable, join, rows
+from fmpt.sharding.layout.layout import Layout
+from fmpt.step.cuts import Cut, Cutter, Question
+from fmpt.step.recipe import Recipe
+from fmpt.step.whole.observed import INDEPENDENT, Observed
+
+_MOST_LEVELS = 3  # passes for totals, beyond which one piece with recomputation is the faster
+
+
+class Sample(NamedTuple):
+    """What a trial is to run on: `unit` rows from each end of `batch`."""
+
+    kind: int
+    batch: Any
+    unit: int
+    is_a_piece: bool = False  # the loss is to be run on so many rows, so it may be written for just those
+
+
+class ObservingCutter(Cutter):
+    """Cuts one call's batch, by what has been `observed`. `always_follows` is for batches that are pieces of more."""
+
+    def __init__(
+        self, recipe: Recipe, batch: Any, args: tuple, layout: Layout, training: bool, always_follows: bool = False
+    ) -> None:
+        super().__init__(recipe, batch)
+        self.observed = Observed()
+        self.samples: dict[Question, Sample] = {}  # for the questions that the last cut has left open
+        self.notes: list[str] = []  # on that cut
+        self._args = args
+        self._layout = layout
+        self._training = training
+        self._is_one_of_many = always_follows or layout.mesh.data_ranks > 1
+        self._origin = recipe.shards.origin(batch)
+
+    def cut(self, index: ModelIndex) -> Cut:
+        """Cut the batch as finely as the hooks want, if the loss allows that."""
+        self.samples = {}
+        self.notes = []
+        given = list(self.batch) if isinstance(self.batch, Microbatches) else [self.batch]
+        pieces, why_whole = self._joined(given) if isinstance(self.batch, Microbatches) else self._split()
+        filled = [piece for piece in pieces if rows(piece)]
+        is_followed = self._is_one_of_many or len(filled) > 1
+        if is_followed or self.recipe.rearranges:
+            self._require_roles(filled)
+        self._require_independent_shards(given)
+        self._require_no_added_gradient(is_followed)
+        if self.recipe.rearranges:
+            pieces = self._rearranged(index, pieces)
+        pieces = self.recipe.regroup(index, pieces)
+
+        roles = self.observed.roles
+        if is_followed and roles.is_recomputed and not self.samples:
+            raise _recomputed_statistic()
+        if is_followed and roles.is_opaque and self.recipe.weight is None and not self.samples:
+            self.recipe.labels.look_at(pieces)
+        recomputed: Sequence[str] = ()
+        if why_whole and self._training:
+            recomputed = self._recompute_instead(index, why_whole)
+        question = max(self.samples, default=Question.NONE)
+        mark = self._origin.mark if self._origin else 0
+        return Cut(pieces, is_followed, is_followed and not roles.is_opaque, question, mark, recomputed)
+
+    def kind(self, batch: Any) -> int:
+        """Give the kind of a piece in this call."""
+        return kind_of(batch, self._args)
+
+    def kind_of_piece(self, piece: Any) -> int:
+        """Give the kind under which what is found on a piece is kept."""
+        return self.kind(piece if isinstance(self.batch, Microbatches) else self.batch)
+
+    def _split(self) -> tuple[list[Any], str]:
+        """Give the pieces that the `split` hooks want. Or the batch, and the reason."""
+        try:
+            pieces = self.recipe.split(self.batch)
+        except Uncuttable as error:
+            return [self.batch], error.cause
+        sizes = [size for size in map(rows, pieces) if size]
+        if len(sizes) <= 1:
+            return pieces, ""
+        reason = self._why_one_piece() or self._why_together(self.batch, math.gcd(*sizes), is_final=True)
+        if reason:
+            return [self.batch], reason
+        return pieces, ""
+
+    def _joined(self, pieces: list[Any]) -> tuple[list[Any], str]:
+        """Give the user's pieces. Or all in one, and the reason, where that is the same and much faster."""
+        filled = [piece for piece in pieces if rows(piece)]
+        reason = self._why_one_piece()
+        if len(filled) <= 1 or not reason:
+            return pieces, ""
+        if not self._why_together(filled[0], 1):
+            try:
+                return [join(filled)], reason
+            except Uncuttable:
+                pass
+        roles = self.observed.roles
+        self.notes.append(
+            f"These microbatches cannot be joined, and {reason}. That takes {roles.levels + roles.depth} further "
+            "passes over them in each step. Pad them alike, or put the layers that take statistics in eval mode."
+        )
+        return pieces, ""
+
+    def _why_one_piece(self) -> str:
+        """Say why each rank should have one microbatch, though rows meet only in totals."""
+        roles = self.observed.roles
+        if self.observed.adds_a_gradient:
+            return "backward adds a gradient by itself"
+        if roles.depth > roles.gathers or roles.levels > _MOST_LEVELS or roles.is_recomputed:
+            return "statistics over the rows flow back into the rows, as in BatchNorm"
+        return ""
+
+    def _why_together(self, batch: Any, unit: int, is_final: bool = False) -> str:
+        """Say why a batch must not be cut at multiples of `unit`. If that is not known, ask.
+
+        With `is_final`, one unit that has failed answers for the others, so that new sizes cost no new trials.
+        """
+        kind = self.kind(batch)
+        if self.observed.units.get((kind, 1)) == INDEPENDENT:
+            return INDEPENDENT
+        known = {size: reason for (each, size), reason in self.observed.units.items() if each == kind}
+        if any(unit % size == 0 and not reason for size, reason in known.items()):
+            return INDEPENDENT
+        if unit in known:
+            return known[unit]
+        for size, reason in known.items():
+            if is_final and size > 1 and reason:
+                return reason
+        size = unit if known else 1
+        if rows(batch) < 2 * size and self._origin and self._origin.whole is not None:
+            batch = self._origin.whole
+        self.samples.setdefault(Question.ROWS, Sample(kind, batch, size, is_a_piece=size == unit))
+        return INDEPENDENT
+
+    def _require_roles(self, pieces: list[Any]) -> None:
+        if not isinstance(self.batch, Microbatches):
+            pieces = pieces[:1]
+        for piece in pieces:
+            kind = self.kind_of_piece(piece)
+            if kind not in self.observed.understood:
+                if (kind, 1) not in self.observed.units:
+                    self.samples.setdefault(Question.ROWS, Sample(kind, self._with_two_rows(piece), 1))
+                self.samples.setdefault(Question.ROLES, Sample(kind, piece, rows(piece), is_a_piece=True))
+
+    def _with_two_rows(self, piece: Any) -> Any:
+        """Give a batch with more rows than one, if there is one."""
+        if rows(piece) > 1:
+            return piece
+        if self._origin and self._origin.whole is not None:
+            return self._origin.whole
+        if not isinstance(self.batch, Microbatches):
+            return self.batch
+        for other in self.batch:
+            try:
+                if other is not piece and rows(other):
+                    return join([piece, other])
+            except Uncuttable:
+                continue
+        return piece
+
+    def _require_independent_shards(self, given: list[Any]) -> None:
+        if self._origin is None or not self._origin.unit or not given or not rows(given[0]):
+            return
+        reason = self._why_together(given[0], self._origin.unit)
+        if reason:
+            raise BatchError(
+                f"step.shard has cut a batch whose rows belong together: {reason}. Where the loss compares rows, as "
+                "in-batch negatives do, give it all of them: x = fmpt.gather(x). Where it pairs them, make each rank's "
+                "batch from whole pairs, and pass it without step.shard. Rows must be dimension 0."
+            )
+
+    def _require_no_added_gradient(self, is_followed: bool) -> None:
+        is_scaled = is_followed or self._layout.policy.dtype == torch.float16
+        if not (self._training and is_scaled and self.observed.has_functions):
+            return
+        if not self.observed.has_tried_backward:
+            self.samples[Question.GRADIENT] = Sample(0, None, 0)
+        elif self.observed.adds_a_gradient:
+            raise LossError(
+                "An autograd Function or a gradient hook in the model adds a gradient by itself, as some routers do "
+                "for their loss. fmpt cannot weigh that for microbatches and ranks, nor scale it for fp16. Return that "
+                "term from the model, and add it to the loss."
+            )
+
+    def _rearranged(self, index: ModelIndex, pieces: list[Any]) -> list[Any]:
+        """Let the `rearrange` hooks move rows if those are independent, and cut padding if nothing reads it."""
+        filled = [piece for piece in pieces if rows(piece)]
+        if not filled:
+            return pieces
+        kind = self.kind_of_piece(filled[0])
+        if reason := self.observed.padding.get((kind,)):
+            self.notes.append(f"The batch keeps its padding, since {reason}.")
+            return pieces
+        rows_may_move = self.observed.units.get((kind, 1)) == INDEPENDENT and not self.observed.roles.gathers
+        if rows_may_move:
+            rearranged = self.recipe.rearrange(index, pieces)
+        else:
+            rearranged = [new for piece in pieces for new in self.recipe.rearrange(index, [piece])]
+        if (kind,) not in self.observed.padding and extent(rearranged) != extent(pieces):
+            self.samples[Question.PADDING] = Sample(kind, filled, 1 if rows_may_move else 0)
+        return rearranged
+
+    def _recompute_instead(self, index: ModelIndex, reason: str) -> Sequence[str]:
+        note = f"Each rank runs its batch as one microbatch, since {reason}."
+        blocks: Sequence[str] = ()
+        if not self._layout.policy.blocks:  # else they are recomputed anyway
+            blocks = find_blocks(index)
+        if blocks:
+            note += " Its blocks run again in backward, which saves most of the memory and takes a third more time."
+        self.notes.append(note)
+        return blocks
+
+
+def buffers_of_rows(names: frozenset[str]) -> str:
+    """Give the reason against a cut where buffers get single rows' values."""
+    return f"{listing(sorted(names), 3)} keeps values of single rows"
+
+
+def _recomputed_statistic() -> ModelError:
+    return ModelError(
+        "The model takes a statistic over rows, as BatchNorm does, inside its own torch.utils.checkpoint, where it "
+        "cannot be made the whole batch's. Checkpoint whole blocks, or turn that off and use remat=True."
+    )

@@ -1,0 +1,267 @@
+"""Answers a cut's questions by trial runs.
+
+Some rows A, and then A twice, show what grows with the rows. With other rows B, whatever is computed for each row by
+itself adds up alike over (A, B) and over half of (A, A) and (B, B). Where it does not, rows meet.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmpt.reductions import comparison, rules
+from fmpt.reductions.analysis import Analysis
+from fmpt.reductions.growth import Doubling, OneLook
+from fmpt.reductions.terms import How, Part
+from fmpt.reductions.trace import FUNCTION, Event
+from fmpt.runtime.batch import Extent, extent
+from fmpt.runtime.rows import Uncuttable, join, rows, take
+from fmpt.sharding.comm.vote import Vote
+from fmpt.state import layout_of, template_of
+from fmpt.step.passes import Job, run_passes
+from fmpt.step.whole.cutter import Sample, buffers_of_rows
+from fmpt.step.whole.observed import INDEPENDENT, Observed
+from fmpt.step.whole.trials import Failed, Trial, Trials
+
+# Between runs of one shape, in fp32 and in 16 bits. Rows that meet differ by tenths.
+_OF_ROWS = 1e-3, 0.1
+_OF_PADDING = 2e-5, 0.05  # between a row and the same row with less padding
+_OF_TF32 = 5e-3
+
+
+class _Rows(NamedTuple):
+    """The batches of one experiment. Each is None on a rank that has no rows for it."""
+
+    a: Any = None
+    aa: Any = None
+    ab: Any = None
+    ba: Any = None
+    bb: Any = None
+
+
+class Experiment:
+    """One rank's part in answering one question. All ranks make the same runs, and then learn what any has found."""
+
+    def __init__(self, job: Job, observed: Observed, sample: Sample | None) -> None:
+        self._job = job
+        self._observed = observed
+        self._sample = sample
+        self._layout = layout_of(job.plan.states[0])
+        self._trials = Trials(job, observed.differentiates)
+        self._lesson = Observed()
+        self._analysis: Analysis | None = None
+
+    def on_rows(self, is_last_resort: bool) -> Observed:
+        """Find the roles in the loss, and whether runs of the sample's `unit` rows have anything to do with each other.
+
+        With `is_last_resort` the roles are found in any case, and an error of the loss on the sample itself is raised.
+        """
+        batches, obstacle = self._alone(self._batches) or (_Rows(), "")
+        has_run = False
+        try:
+            if self._anywhere(bool(obstacle)):
+                raise Failed(obstacle or "another rank's batch cannot be cut")
+            once = self._trials.run(batches.a)
+            has_run = True
+            twice = self._trials.run(batches.aa)
+            self._compare(batches, once, twice, is_last_resort)
+        except Failed as failure:
+            is_written_for_it = has_run and self._sample is not None and self._sample.is_a_piece
+            self._say(INDEPENDENT if is_written_for_it else f"the loss fails on a part of them ({failure})")
+            if is_last_resort:
+                self._look_once()
+        return self._learnt()
+
+    def on_padding(self) -> Observed:
+        """Find whether the loss reads the padding that the `rearrange` hooks cut."""
+        padded, trimmed = self._alone(self._most_padded) or (None, None)
+        self._trials.roles = self._observed.roles
+        self._trials.keeps_positions = True
+        try:
+            before = self._trials.run(padded)
+            after = self._trials.run(trimmed)
+            reason = self._alone(lambda: self._why_padding_matters(before, after))
+        except Failed as failure:
+            reason = f"the loss fails without it ({failure})"
+        if self._sample:
+            self._lesson = Observed(padding={(self._sample.kind,): reason or INDEPENDENT})
+        return self._learnt()
+
+    def on_backward(self, follow: Callable[[Job], Job]) -> Observed:
+        """Find whether backward adds a gradient by itself: then it gives one even where it starts from 0."""
+        plan = self._job.plan
+        plan = plan._replace(microbatches=plan.microbatches[:1], most=1, key=(plan.key, Experiment))
+        passes = run_passes(follow(self._job._replace(plan=plan, accumulation=None, rehearsal_seed=0)))
+        return replace(self._observed, has_tried_backward=True, adds_a_gradient=passes.vote.any("reached"))
+
+    def _batches(self) -> tuple[_Rows, str]:
+        assert self._sample is not None
+        _, batch, unit, _ = self._sample
+        count = rows(batch)
+        try:
+            a = take(batch, 0, unit)
+            b = take(batch, count - unit, count)
+            if count == unit > 1:
+                b = join([take(batch, 1, count), take(batch, 0, 1)])
+            return _Rows(a, join([a, a]), join([a, b]), join([b, a]), join([b, b])), ""
+        except Uncuttable as error:
+            return _Rows(), error.cause
+
+    def _compare(self, batches: _Rows, once: Trial | None, twice: Trial | None, is_last_resort: bool) -> None:
+        """Rows that meet only in totals are independent, so all runs get the totals of the first."""
+        trials = self._trials
+        doubling = Doubling(once.trace, twice.trace) if once and twice else None
+        self._alone(lambda: self._analyse(twice, doubling))
+        together = [trials.run(batches.ab)]
+        if together[0]:
+            trials.totals.add(together[0].trace.parts.values())
+        if self._anywhere(bool(trials.roles.levels or trials.nudged)):
+            twice = trials.run(batches.aa)
+        apart = [twice, trials.run(batches.bb)]
+        if self._anywhere(any(trial and trial.has_drawn for trial in apart)):
+            together.append(trials.run(batches.ba))  # then each row has had the random numbers of each place
+        if doubling is not None:
+            found = list(filter(None, apart)), list(filter(None, together))
+            self._judge(batches, *found, doubling, is_last_resort)
+
+    def _analyse(self, twice: Trial | None, doubling: Doubling | None) -> None:
+        if twice is None or doubling is None:
+            return
+        self._first = twice.trace
+        self._analysis = Analysis(twice.trace, doubling, is_staged=bool(self._layout.policy.staged))
+        self._trials.roles = self._analysis.roles()
+        self._trials.nudged = comparison.vanishing(twice.trace)
+
+    def _judge(
+        self, batches: _Rows, apart: list[Trial], together: list[Trial], doubling: Doubling, is_last_resort: bool
+    ) -> None:
+        assert self._sample is not None and self._analysis is not None
+        traces = [trial.trace for trial in apart], [trial.trace for trial in together]
+        tolerance = _OF_ROWS[self._layout.policy.dtype != torch.float32]
+        meeting = comparison.meeting(*traces, doubling, self._is_compared, tolerance)
+        matters = comparison.behind(together[0].trace, ["loss", "buffer"])
+        in_the_loss = [event for event in (*meeting, *self._analysis.unexplained) if event.site.number in matters]
+        row_buffers = _differing_buffers([*apart, *together])
+        reason = INDEPENDENT
+        if in_the_loss:
+            reason = f"rows meet in {in_the_loss[0].where}"
+        elif row_buffers:
+            reason = buffers_of_rows(row_buffers)
+        self._say(reason)
+        if reason and self._sample.unit == 1 and not is_last_resort:
+            return  # a loss over pairs makes no sense of one row
+        roles = self._trials.roles
+        if in_the_loss:
+            mixing = {event.site.number for event in meeting}
+            roles = Analysis(self._first, doubling, bool(self._layout.policy.staged), mixing).roles()
+        self._understand(together[0], extent([batches.ab]), row_buffers)
+        self._lesson = replace(self._lesson, roles=roles)
+        if not reason and any(event.name == "aux" for event in meeting):
+            self._lesson = self._lesson.noting(
+                f"A value in aux is averaged over microbatches and ranks, though rows meet in {meeting[0].where}. For "
+                "the whole batch's value, compute it from fmpt.gather(x)."
+            )
+
+    def _is_compared(self, event: Event) -> bool:
+        """Totals need not add up, and `weight=` answers for a mean whose count cannot be seen."""
+        assert self._analysis is not None
+        if self._job.recipe.weight and event.shapes == [()] and event.name not in rules.LOSSES:
+            return False
+        return event.name in rules.LOSSES or not self._analysis.is_a_term(event)
+
+    def _look_once(self) -> None:
+        """Find the roles from one run on the sample as it is."""
+        trials = self._trials = Trials(self._job, self._trials.differentiates)
+        batch = self._sample.batch if self._sample else None
+        try:
+            first = trials.run(batch)
+            self._alone(lambda: self._analyse(first, first and OneLook(first.trace)))
+            trials.nudged = ()
+            second = trials.run(batch)
+        except Failed as failure:
+            raise failure.__cause__ or failure from None
+        if second:
+            self._understand(second, extent([batch]), frozenset(second.buffers) if not trials.roles.levels else frozenset())
+            self._lesson = replace(self._lesson, roles=trials.roles)
+
+    def _understand(self, trial: Trial, size: Extent, row_buffers: frozenset[str]) -> None:
+        assert self._sample is not None
+        trace = trial.trace
+        yardsticks = {}
+        for part in trace.parts.values():
+            if part.how == How.SUM and math.prod(getattr(part.value, "shape", ())) == 1:
+                yardsticks[part.key,] = _yardstick(part, size)
+        self._lesson = replace(
+            self._lesson,
+            understood=frozenset([self._sample.kind]),
+            yardsticks=yardsticks,
+            moving_buffers=frozenset(trial.buffers) - row_buffers,
+            row_buffers=row_buffers,
+            needs_totals=trial.needs_totals,
+            has_functions=trace.has_gradient_hooks or any(event.name == FUNCTION for event in trace.events),
+        )
+
+    def _most_padded(self) -> tuple[Any, Any]:
+        """Find the row, or else the piece, that loses the most to the hooks."""
+        assert self._sample is not None
+        _, pieces, unit, _ = self._sample
+        index = template_of(self._job.plan.states[0]).index
+        if unit:
+            pieces = [take(piece, at, at + 1) for piece in pieces for at in range(rows(piece))]
+        pairs = [(piece, self._job.recipe.rearrange(index, [piece])[0]) for piece in pieces]
+        shrinking = [pair for pair in pairs if extent(pair[1:]).values < extent(pair[:1]).values] or pairs
+        # A row that keeps a few tokens shows more than one that is all padding.
+        return min(shrinking, key=lambda pair: abs(extent(pair[1:]).values / max(extent(pair[:1]).values, 1) - 0.3))
+
+    def _why_padding_matters(self, before: Trial | None, after: Trial | None) -> str:
+        tolerance = _OF_PADDING[self._layout.policy.dtype != torch.float32]
+        if self._layout.device.type == "cuda":
+            tolerance = max(tolerance, _OF_TF32)
+        if before and after and comparison.reads_padding(before.trace, after.trace, tolerance):
+            return "the model or the loss reads it"
+        return INDEPENDENT
+
+    def _say(self, reason: str) -> None:
+        if self._sample is not None:
+            self._lesson = replace(self._lesson, units={(self._sample.kind, self._sample.unit): reason})
+
+    def _alone(self, work: Callable[[], Any]) -> Any:
+        """Do this rank's own work, if it has a sample. If that raises, all ranks do."""
+        with Vote(self._layout.mesh.world, self._job.call):
+            if self._sample is not None:
+                return work()
+        return None
+
+    def _anywhere(self, flag: bool) -> bool:
+        return self._layout.mesh.world.all_reduce_host(flag=flag).any("flag")
+
+    def _learnt(self) -> Observed:
+        lesson = replace(self._lesson, differentiates=self._trials.differentiates)
+        return self._observed.with_all_ranks(lesson, self._layout.mesh.world)
+
+
+def _differing_buffers(trials: list[Trial]) -> frozenset[str]:
+    """Name the buffers that depend on the rows, though all runs had the same totals."""
+    found = set()
+    for trial in trials:
+        for name, buffer in trial.buffers.items():
+            if not all(name in other.buffers and _are_close(buffer, other.buffers[name]) for other in trials):
+                found.add(name)
+    return frozenset(found)
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first.double(), second.double(), rtol=1e-4, equal_nan=True)
+
+
+def _yardstick(part: Part, size: Extent) -> tuple[int, float]:
+    """Say how a count's most follows from the size of a batch, in a way that other rows would give too."""
+    most = max(part.size, size.rows)
+    value = 0.0 if part.learns else abs(float(part.value))
+    if most < value < math.inf:
+        most = max(value, size.values)
+    member = min((0, 1), key=lambda at: abs(math.log2(most / max(size[at], 1))))
+    return member, 2.0 ** round(math.log2(most / max(size[member], 1)))

@@ -1,0 +1,85 @@
+"""What trial runs have shown of one loss on one model. All ranks know the same."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fmpt.reductions.roles import Roles
+from fmpt.sharding.comm.group import Group
+
+INDEPENDENT = ""  # in the place of a reason against a cut
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A *kind* is that of `kind_of`. No result depends on the order in which things were found, but a call's cost may."""
+
+    roles: Roles = field(default_factory=Roles)
+    # By kind and number of rows: why runs of so many rows must stay together with their neighbours.
+    units: dict[tuple[int, int], str] = field(default_factory=dict)
+    padding: dict[tuple[int], str] = field(default_factory=dict)  # by kind: why it must stay
+    # By the key of a count: which member of the batch's `Extent` it is nearest to, and the factor between them.
+    yardsticks: dict[tuple[int], tuple[int, float]] = field(default_factory=dict)
+    understood: frozenset[int] = frozenset()  # the kinds whose roles are known
+    moving_buffers: frozenset[str] = frozenset()  # which forward changes, by totals or without any rows
+    row_buffers: frozenset[str] = frozenset()  # which get single rows' values
+    differentiates: bool = False  # the loss calls `autograd.grad`, so even a pass without backward needs the graph
+    needs_totals: bool = False  # the loss's gradient cannot be taken before they are known
+    has_compared_pieces: bool = False  # whose losses ended in different functions
+    has_functions: bool = False  # autograd Functions of a library, or gradient hooks
+    has_tried_backward: bool = False
+    adds_a_gradient: bool = False
+    notes: frozenset[str] = frozenset()  # to warn of once
+
+    def merged(self, other: "Observed") -> "Observed":
+        """Give what both together have shown. A reason against a cut always stands."""
+        merged: dict[str, Any] = {}
+        for name, own in vars(self).items():
+            more = getattr(other, name)
+            if isinstance(own, Roles):
+                merged[name] = own.merged(more)
+            elif isinstance(own, dict):
+                merged[name] = own | {key: own.get(key) or value for key, value in more.items()}
+            else:
+                merged[name] = own | more
+        return Observed(**merged)
+
+    def with_all_ranks(self, lesson: "Observed", world: Group) -> "Observed":
+        """Add the `lesson` of each rank. Collective."""
+        if world.size == 1:
+            return self.merged(lesson)
+        found = self
+        for each in world.all_gather_object(lesson._as_json()):
+            found = found.merged(_from_json(each))
+        return found
+
+    def noting(self, note: str) -> "Observed":
+        """Give this with one more note."""
+        if note in self.notes:
+            return self
+        return replace(self, notes=self.notes | {note})
+
+    def _as_json(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Roles):
+                value = value.as_json()
+            elif isinstance(value, dict):
+                value = list(value.items())
+            elif isinstance(value, frozenset):
+                value = sorted(value)
+            found[name] = value
+        return found
+
+
+def _from_json(found: dict[str, Any]) -> Observed:
+    values: dict[str, Any] = {}
+    for name, empty in vars(Observed()).items():
+        value = found[name]
+        if isinstance(empty, Roles):
+            value = Roles.from_json(value)
+        elif isinstance(empty, dict):
+            value = {tuple(key): member for key, member in value}
+        elif isinstance(empty, frozenset):
+            value = frozenset(value)
+        values[name] = value
+    return Observed(**values)

@@ -1,0 +1,196 @@
+"""Runs as many passes over a batch as it takes to get the whole batch's result, which is usually one.
+
+A step is pure, so whatever shows that an attempt was not right leads to another.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from fmpt.errors import RankError
+from fmpt.reductions.sources import EarlierPasses
+from fmpt.reductions.tally import Tally
+from fmpt.runtime.rows import rows
+from fmpt.sharding.comm.mesh import DATA
+from fmpt.sharding.comm.vote import is_echo, or_hang_up
+from fmpt.state import State, layout_of
+from fmpt.step.cuts import Question
+from fmpt.step.microbatches import BatchPlan, plan_batch
+from fmpt.step.passes import Job, Passes, run_passes
+from fmpt.step.recipe import Recipe
+from fmpt.step.whole.cutter import ObservingCutter, Sample
+from fmpt.step.whole.observe import Experiment
+from fmpt.step.whole.observed import Observed
+from fmpt.step.whole.pieces import Pieces, Verdict, Way
+
+_NOTHING_YET = Observed()
+
+
+class Followed(NamedTuple):
+    """Passes that have the whole batch's result. There is no `verdict` for a batch in one piece."""
+
+    passes: Passes
+    verdict: Verdict | None = None
+
+
+class WholeBatch:
+    """One call's batch. `make_job` gives the job for a plan, whose passes are to be the last."""
+
+    def __init__(
+        self, recipe: Recipe, call: str, state: State, batch: Any, args: tuple, training: bool, is_a_piece: bool = False
+    ) -> None:
+        self._layout = layout_of(state)
+        self._cutter = ObservingCutter(recipe, batch, args, self._layout, training, is_a_piece)
+        self._plan = functools.partial(plan_batch, recipe, call, state, args, training, self._cutter)
+        self._job = functools.partial(Job, recipe, call, training=training)
+        self._recipe = recipe
+        self._state = state
+        self._key = Observed, training
+        self._observed: Observed = recipe.observed(state).get(self._key, _NOTHING_YET)
+
+    def run(self, make_job: Callable[[BatchPlan], Job]) -> Followed:
+        """Cut the batch, answer what that asks, and run the passes."""
+        while True:
+            self._cutter.observed = self._observed
+            plan = self._plan()
+            if plan.question:
+                self._answer(plan)
+                continue
+            followed = self._attempt(make_job(plan))
+            if followed is not None:
+                self._keep_what_was_observed()
+                return followed
+
+    def _answer(self, plan: BatchPlan) -> None:
+        experiment = Experiment(self._job(plan), self._observed, self._cutter.samples.get(plan.question))
+        if plan.question == Question.PADDING:
+            self._observed = experiment.on_padding()
+        elif plan.question == Question.GRADIENT:
+            self._observed = experiment.on_backward(lambda job: self._on(job, self._nothing_known(), may_guess=False))
+        else:
+            self._observed = experiment.on_rows(is_last_resort=plan.question == Question.ROLES)
+
+    def _attempt(self, job: Job) -> Followed | None:
+        """Run the passes. Gives None if they have shown something that calls for another plan."""
+        if not job.plan.cut.is_followed:
+            passes = _settled(run_passes(job))
+            if passes.vote.any("functions") and not self._observed.has_functions:
+                self._observed = replace(self._observed, has_functions=True)
+                if self._layout.policy.dtype == torch.float16:
+                    return None
+            return Followed(passes)
+
+        needs_totals = self._observed.needs_totals and job.accumulation is not None
+        passes = self._with_other_ranks(job, needs_totals) or self._after_earlier_passes(job, needs_totals)
+        verdict = Verdict.of(passes.vote)
+        if verdict.is_unseen or not (verdict.has_alike_results or self._observed.has_compared_pieces):
+            self._look_again(job, passes, verdict)
+            return None
+        if not verdict.has_the_gradient and not needs_totals and job.accumulation is not None:
+            self._observed = replace(self._observed, needs_totals=True)
+            return None
+        return Followed(passes, verdict)
+
+    def _with_other_ranks(self, job: Job, needs_totals: bool) -> Passes | None:
+        """With one piece on each rank, all-reduce each total where it is needed. That takes all ranks along one path."""
+        if not job.plan.fewest == job.plan.most == 1 or not (needs_totals or self._observed.roles.levels):
+            return None
+        try:
+            passes = _settled(run_passes(self._on(job, None, may_guess=True)))
+        except RankError as error:
+            if is_echo(error):
+                raise
+            return None
+        verdict = Verdict.of(passes.vote)
+        if needs_totals and not verdict.has_the_gradient and not verdict.is_unseen:
+            return None
+        return passes
+
+    def _after_earlier_passes(self, job: Job, needs_totals: bool) -> Passes:
+        """Find the totals in forward passes, one level in each. Then find their gradients likewise, from the last."""
+        roles = self._observed.roles
+        has_backward = job.accumulation is not None
+        forward_only = job._replace(accumulation=None)
+        values = Tally(self._layout.device)
+        may_guess = True
+        for _ in range(max(roles.levels, roles.loss_levels if needs_totals else 0)):
+            passes = run_passes(self._on(forward_only, EarlierPasses(values), may_guess=False))
+            verdict = Verdict.of(passes.vote)
+            values = self._summed(pieces_of(passes).results.tally, verdict.has_alike_forms)
+            may_guess = verdict.has_one_loss or not needs_totals
+        gradients = None
+        for _ in range(roles.depth if has_backward else 0):
+            earlier = EarlierPasses(values, gradients)
+            run_passes(self._on(forward_only._replace(rehearsal_seed=1), earlier, may_guess))
+            gradients = self._summed(earlier.seen, are_alike=False)
+        return _settled(run_passes(self._on(job, EarlierPasses(values, gradients), may_guess)))
+
+    def _look_again(self, job: Job, passes: Passes, verdict: Verdict) -> None:
+        """Try the loss on the pieces that have taken new paths, or else on those that have ended differently."""
+        pieces = pieces_of(passes)
+        mesh = self._layout.mesh
+        numbers = list(pieces.unseen)[:1]
+        if not verdict.is_unseen:
+            numbers = list({signature: number for number, signature in pieces.signatures.items()}.values())[:2]
+        wanted = mesh.world.union((mesh.data_rank, number) for number in numbers)
+        by_rank: dict[int, list[int]] = {}
+        for data_rank, number in wanted:
+            by_rank.setdefault(data_rank, []).append(number)
+        batches = {microbatch.number: microbatch.batch for microbatch in job.plan.microbatches}
+        own = [batches[number] for number in by_rank.get(mesh.data_rank, [])]
+        job = self._job(job.plan)
+        for at in range(max(map(len, by_rank.values()), default=0)):
+            of_rows = of_roles = None
+            if at < len(own):
+                kind = self._cutter.kind_of_piece(own[at])
+                of_rows = Sample(kind, own[at], 1)
+                of_roles = Sample(kind, own[at], rows(own[at]), is_a_piece=True)
+            if verdict.is_unseen:
+                self._observed = Experiment(job, self._observed, of_rows).on_rows(is_last_resort=False)
+            self._observed = Experiment(job, self._observed, of_roles).on_rows(is_last_resort=True)
+        seen = pieces.unseen.get(numbers[0], ()) if numbers else ()
+        lesson = Observed(roles=_NOTHING_YET.roles.with_places(seen), has_compared_pieces=not verdict.is_unseen)
+        self._observed = self._observed.with_all_ranks(lesson, mesh.world)
+
+    def _on(self, job: Job, earlier: EarlierPasses | None, may_guess: bool) -> Job:
+        """Give the job that follows the loss with these totals."""
+        way = Way(self._observed, earlier, may_guess)
+        key = job.plan.key, earlier is None, job.accumulation is None, job.rehearsal_seed, self._observed.needs_totals
+        return job._replace(plan=job.plan._replace(key=key), pieces=functools.partial(Pieces, way))
+
+    def _nothing_known(self) -> EarlierPasses:
+        return EarlierPasses(Tally(self._layout.device))
+
+    def _summed(self, tally: Tally, are_alike: bool) -> Tally:
+        mesh = self._layout.mesh
+        or_hang_up(mesh.world, lambda: tally.sum_over(mesh.group(*DATA), are_alike))
+        return tally
+
+    def _keep_what_was_observed(self) -> None:
+        """A call that raises keeps nothing, since its batch may have been at fault."""
+        known = self._recipe.observed(self._state)
+        before = known.get(self._key, _NOTHING_YET)
+        observed = self._observed
+        for note in self._cutter.notes:
+            observed = observed.noting(note)
+        self._recipe.shards.reads_gpus = False
+        if observed is before:
+            return
+        known[self._key] = observed
+        for note in sorted(observed.notes - before.notes):
+            warnings.warn(note, stacklevel=8)
+
+
+def pieces_of(passes: Passes) -> Pieces:
+    """Give the pieces of passes that have followed the loss."""
+    assert isinstance(passes.pieces, Pieces)
+    return passes.pieces
+
+
+def _settled(passes: Passes) -> Passes:
+    passes.settle()
+    return passes

@@ -1,0 +1,144 @@
+"""Runs the loss on a few rows under a `Trace`. All ranks run each trial together, on rows of their own or on none."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmpt.model.blocks import Block, blocks_through
+from fmpt.reductions.linear import linear_form
+from fmpt.reductions.roles import Place, Roles
+from fmpt.reductions.sites import as_a_root
+from fmpt.reductions.sources import EarlierPasses
+from fmpt.reductions.tally import Tally
+from fmpt.reductions.trace import Trace
+from fmpt.reductions.wholes import Wholes
+from fmpt.runtime import rng
+from fmpt.runtime.batch import for_loss, shapes
+from fmpt.runtime.functions import around_functions
+from fmpt.runtime.rows import rows
+from fmpt.runtime.rows.leaves import leaves
+from fmpt.runtime.scopes import Scope, compiler_stance
+from fmpt.sharding.comm.connections import Disconnected
+from fmpt.sharding.comm.vote import digest
+from fmpt.state import layout_of
+from fmpt.step.metrics import flatten, is_of_a_sum
+from fmpt.step.microbatches import Microbatch
+from fmpt.step.passes import Averaged, Job, Passes, run_as_scheduled
+from fmpt.step.whole.pieces import GraphIsNeeded, every_block, outside_the_compiler, without_a_graph
+
+
+class Trial(NamedTuple):
+    """What one run has shown."""
+
+    trace: Trace
+    buffers: dict[str, Tensor]  # those that it has changed
+    has_drawn: bool  # random numbers, though dropout is off
+    needs_totals: bool  # before the loss's gradient can be taken
+
+
+class Failed(Exception):
+    """The loss has raised on some rank, which is its right on rows that it was not written for."""
+
+
+class Trials:
+    """Runs that are to be compared with each other."""
+
+    def __init__(self, job: Job, differentiates: bool) -> None:
+        self.job = job
+        self.differentiates = differentiates
+        self.roles = Roles()
+        self.nudged: Collection[int] = ()
+        self.totals = Tally(layout_of(job.plan.states[0]).device)  # which all runs take, once they are known
+        self.keeps_positions = False
+        self.gathered: dict[Place, Tensor] = {}
+
+    def run(self, batch: Any) -> Trial | None:
+        """Trace the loss on a batch, or only serve the other ranks if that is None. Raises `Failed` on all ranks."""
+        world = layout_of(self.job.plan.states[0]).mesh.world
+        try:
+            return self._run(batch)
+        except Disconnected:
+            raise
+        except Exception as error:
+            if not world.all_reduce_host(graph=isinstance(error, GraphIsNeeded)).any("graph"):
+                raise Failed(f"{type(error).__name__}: {str(error)[:120]}") from error
+        self.differentiates = True
+        return self.run(batch)
+
+    def _run(self, batch: Any) -> Trial | None:
+        plan = self.job.plan
+        microbatches = [] if batch is None else [Microbatch(0, batch, 1, 1)]
+        mesh = layout_of(plan.states[0]).mesh
+        # A split weight's collectives have the sizes of the rows.
+        sizes = mesh.world.all_reduce_host(sizes=digest(repr(shapes(batch)))).sum("sizes") if mesh.tp > 1 else 0
+        plan = plan._replace(
+            microbatches=microbatches, most=1, key=(plan.key, Trials, sizes), cut=plan.cut._replace(recomputed=())
+        )
+        job = self.job._replace(plan=plan, accumulation=None, pieces=functools.partial(_Traced, self))
+        with compiler_stance("force_eager"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"(?!fmpt\.(transforms|model))")  # as of a lone row's variance
+            pieces = run_as_scheduled(job).pieces
+        assert isinstance(pieces, _Traced)
+        return pieces.trial
+
+
+class _Traced(Averaged):
+    def __init__(self, trials: Trials, passes: Passes) -> None:
+        super().__init__(passes)
+        self.trial: Trial | None = None
+        self._trials = trials
+
+    @contextlib.contextmanager
+    def around_blocks(self, hooks: Scope) -> Iterator[None]:
+        runnable = self.passes.call.bound[0].runnable
+        names = every_block(self.passes)
+        modules = {name: runnable.module(name) for name in names}
+        with blocks_through(modules, outside_the_compiler(self._in_a_block)), hooks:
+            with blocks_through(modules, self._around_a_block):
+                yield
+
+    def forward(self, microbatch: Microbatch, run: Callable[[Any], tuple[Tensor, Any]]) -> tuple[Tensor, Any]:
+        trials = self._trials
+        call = self.passes.call
+        runnable = call.bound[0].runnable
+        batch = for_loss(microbatch.batch, self.passes.layout.device)
+        share = min(rows(batch) / max(trials.job.plan.extent.rows, 1), 1)
+        wholes = Wholes(EarlierPasses(trials.totals), 0, 1)
+        call.piece = trace = Trace(trials.roles, wholes, share, trials.gathered, trials.nudged, trials.keeps_positions)
+        trace.begin([leaf for _, leaf in leaves(batch)], runnable.buffers())
+        has_drawn = rng.watch(self.passes.layout.device)
+        with around_functions(trace.through_function), trace:
+            loss, aux = as_a_root(run, batch)
+        term = trace.result("loss", "", loss)
+        for path, value in flatten(aux):
+            if not is_of_a_sum(path):
+                trace.result("aux", path, value)
+        changed = {}
+        for name, buffer in runnable.buffers().items():
+            if isinstance(buffer, Tensor) and trace.has_made(buffer):
+                trace.result("buffer", name, buffer)
+            if isinstance(buffer, Tensor) and _has_changed(self.passes.state.buffers[name], buffer):
+                changed[name] = buffer.detach()
+        needs_totals = False
+        if term is not None:
+            form = linear_form(term)
+            needs_totals = form is None or (form.common is None and not form.is_on_the_host)
+        trace.close()
+        self.trial = Trial(trace, changed, has_drawn(), needs_totals)
+        return loss.detach(), None
+
+    def _in_a_block(self, block: Block, args: tuple, kwargs: dict) -> Any:
+        with without_a_graph(not self._trials.differentiates):
+            return self.passes.call.piece.run_block(block, args, kwargs)
+
+    def _around_a_block(self, block: Block, args: tuple, kwargs: dict) -> Any:
+        return self.passes.call.piece.unseen_block(block, args, kwargs)
+
+
+def _has_changed(old: Tensor, new: Tensor) -> bool:
+    return old.shape != new.shape or not torch.equal(old.nan_to_num(), new.to(old).nan_to_num())
