@@ -16,7 +16,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fmpt._compat import is_in_backward, is_inside_an_autograd_function, saved_tensors_hooks_in_force, without_function_mode
+from fmpt._compat import (
+    is_in_backward,
+    is_inside_an_autograd_function,
+    saved_tensors_hooks_in_force,
+    without_function_mode,
+)
 from fmpt.model.blocks import OUTSIDE, Block
 from fmpt.reductions import batch_norm, rules
 from fmpt.reductions.replay import formula_of, writes_in_place

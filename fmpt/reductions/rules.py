@@ -266,7 +266,9 @@ LOSSES = {
     **_named("mse_loss l1_loss", _loss(_count_weights)),
     **_named("binary_cross_entropy binary_cross_entropy_with_logits kl_div huber_loss", _loss(_count_values)),
     **_named("smooth_l1_loss soft_margin_loss poisson_nll_loss gaussian_nll_loss", _loss(_count_values)),
-    **_named("margin_ranking_loss hinge_embedding_loss cosine_embedding_loss triplet_margin_loss", _loss(_count_values)),
+    **_named(
+        "margin_ranking_loss hinge_embedding_loss cosine_embedding_loss triplet_margin_loss", _loss(_count_values)
+    ),
     **_named("triplet_margin_with_distance_loss multi_margin_loss multilabel_margin_loss", _loss(_count_values)),
     **_named("multilabel_soft_margin_loss", _loss(_count_values)),
     "ctc_loss": _loss(_count_sequences),

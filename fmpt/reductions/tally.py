@@ -11,7 +11,9 @@ from fmpt.reductions.terms import How, Part
 from fmpt.runtime.scalars import as_tensor
 from fmpt.sharding.comm.group import Group
 
-Form = tuple[int, int, str, tuple[int, ...], bool]  # a total's key, `How`, dtype and shape, and whether it is on the host
+Form = tuple[
+    int, int, str, tuple[int, ...], bool
+]  # a total's key, `How`, dtype and shape, and whether it is on the host
 
 
 class Tally:

@@ -22,7 +22,9 @@ class MovingBuffers:
             prefix, _, key = name.rpartition(".")
             module = runnable.module(prefix)
             self._places[name] = own_buffers(module), key, own_buffers(module)[key]
-            plain = {key: value for key, value in vars(module).items() if isinstance(value, int | float | Tensor | None)}
+            plain = {
+                key: value for key, value in vars(module).items() if isinstance(value, int | float | Tensor | None)
+            }
             self._attributes.append((vars(module), plain))
 
     def reset(self) -> None:

@@ -78,7 +78,9 @@ class Results:
             counts = path != LOSS and is_of_a_sum(path)
             return [(each.values[path], each.counted / counted) for each in having if each.counted or counts]
         if others is not None and path not in others.fullest:
-            return [(self._as_its_part(each.values[path], each.weight / weight), each.weight / weight) for each in having]
+            return [
+                (self._as_its_part(each.values[path], each.weight / weight), each.weight / weight) for each in having
+            ]
         if others is not None:
             signature, weight = others.fullest[path]
             having = [each for each in having if getattr(each.values[path], "signature", None) == signature]

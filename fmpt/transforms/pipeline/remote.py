@@ -15,7 +15,6 @@ from fmpt.errors import ModelError
 from fmpt.runtime.metadata import GRADIENT_HOOKS, operands
 
 
-
 class Missing(ModelError):
     """A stage needs something that it was not sent. Another trace run may show what."""
 
