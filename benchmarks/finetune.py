@@ -16,7 +16,7 @@ ROWS, MICROBATCHES = 16, 4
 WARM_UP = 3  # steps, over which the losses are compared
 # Left out on a CPU, where each takes minutes. `--without` and no names brings them back.
 SLOW_PEERS = ["compiled loop", "Trainer", "TRL", "TRL, not recomputing", "FSDP2"]
-OURS = functools.partial(trainers.ours, fuse=True, unpad=True, weight=fmpt.count_tokens)
+OURS = functools.partial(trainers.ours, fuse=True, unpad=True)
 
 
 def microbatch(lengths, unlabelled, generator):

@@ -33,7 +33,6 @@ step = fmpt.build_step(
     accum=5,
     fuse=True,
     unpad=True,
-    weight=fmpt.count_tokens,
     optimizer=fmpt.optim.adamw(rate),
     donate=True,
 )

@@ -17,7 +17,6 @@ step = fmpt.build_step(
     amp=fmpt.amp("fp16", init_scale=2**10),
     fuse=True,
     unpad=True,
-    weight=fmpt.count_tokens,
     optimizer=fmpt.optim.adamw(1e-3),
 )
 state = step.init(model)

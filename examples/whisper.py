@@ -23,7 +23,6 @@ step = fmpt.build_step(
     offload=True,
     fuse=True,
     clip=1.0,
-    weight=lambda batch: fmpt.count_tokens(batch, shift=False),
     optimizer=fmpt.optim.adamw(fmpt.schedules.exponential(3e-5, gamma=0.9)),
 )
 state = step.init(WhisperForConditionalGeneration.from_pretrained(NAME).train())

@@ -49,10 +49,10 @@ def build_step(
     pp: int | Transform = 1,
     **unknown: Any,
 ) -> Step:
-    """Build a training step for `loss_fn(model, batch)`, which returns a mean loss or `(loss, aux)`.
+    """Build a training step for `loss_fn(model, batch)`, which returns a loss or `(loss, aux)`.
 
-    Most keywords are shorthand for a transform, and take that transform too. `weight(microbatch)` is the count that
-    the mean loss divides by; rows by default. With `donate`, the step reuses the memory of the state that it is given.
+    Most keywords are shorthand for a transform, and take that transform too. `weight(microbatch)` gives a count that a
+    mean divides by out of sight, as inside a kernel. With `donate`, the step reuses the memory of the given state.
 
     >>> import torch
     >>> step = build_step(lambda model, x: model(x).square().mean(), amp="bf16", accum=2)

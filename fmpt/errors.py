@@ -32,6 +32,10 @@ class BatchError(Error, ValueError):
     """A batch cannot be split or weighed."""
 
 
+class RowsBelongTogether(BatchError):
+    """`step.shard` has parted rows that the loss needs together."""
+
+
 class Uncuttable(BatchError):
     """A batch does not show which part of each leaf belongs to which row. `cause` says why, in a clause."""
 

@@ -81,6 +81,16 @@ class Analysis:
         """Tell whether the event at the same place as this one gives a term."""
         return (event.site.number, event.visit) in self._terms
 
+    def ends_of_rows(self) -> set[int]:
+        """Give the sites whose results go straight into a total, or are results themselves."""
+        found = set()
+        for event in self._live:
+            if event.name in rules.LOSSES or event.name in RESULTS:
+                found.add(event.site.number)
+            elif self.findings[event].role.splits:
+                found.update(each.source.site.number for each in event.inputs if each.source)
+        return found
+
     def _follow(self) -> None:
         self.findings: dict[Event, Finding] = {}
         self.unexplained: list[Event] = []  # calls with a number that depends on the rows in an unknown way
@@ -104,7 +114,7 @@ class Analysis:
             grown = []
         found = self._inherited(event, terms, grown, use)
         splits = self._splits(event, read, with_rows, found)
-        found.role = Role(splits, use, tuple(grown), event in self._settling)
+        found.role = Role(splits, use, tuple(grown), event in self._settling or (splits and event.writes_a_buffer))
         self._mixes_gathered |= bool(with_rows) and event.learns and any(self._of(each).is_of_gather for each in read)
 
         if use == Use.WHOLE and event.learns and any(source.learns for source in found.sources):
@@ -117,7 +127,7 @@ class Analysis:
         elif event.name == batch_norm.NAME:
             found.depth += splits and any(each.source and each.source.learns for each in event.inputs[:1])
         elif splits or use == Use.RECORD:
-            found.is_term = event not in self._settling
+            found.is_term = not found.role.settles
             found.is_sum |= splits and event.name == "sum"
             found.is_of_rows = False
         return found
@@ -161,7 +171,7 @@ class Analysis:
             divides_a_sum = _plain_name(event) in _DIVISIONS and self._of(event.inputs[0]).is_sum
             if operand := self._doubling.growth(event, each, self._reads, divides_a_sum):
                 found.append(operand)
-            elif event.learns and self._doubling.changes(event, each):
+            elif event.of_weights and self._doubling.changes(event, each):
                 self.unexplained.append(event)
         return found
 
@@ -210,6 +220,8 @@ class Analysis:
     def _find_live(self) -> set[Event]:
         """Find the events that matter. A total that only steers the model, as its experts' counts do, does not."""
         live = set()
+        if any(event.name == "aux" and event.inputs and event.inputs[0].shape is None for event in self._trace.events):
+            live = {read for read in self._reads if read.block == OUTSIDE}  # that number may be made of these
         for event in reversed(self._trace.events):
             found = self.findings[event]
             is_read = event in live and not event.shapes

@@ -3,7 +3,7 @@
 The runs have one shape and one seed, so each row is computed as in the other runs, and rounding hides nothing.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,9 +17,9 @@ _CANCELLING = {"sub", "add", "__rsub__"}
 _NEARLY_NOTHING = 0.3  # of the input
 
 
-def vanishing(trace: Trace) -> set[int]:
+def vanishing(trace: Trace, is_a_term: Callable[[Event], bool]) -> set[int]:
     """Find the sites where a result is nearly 0: a difference from a reference, or an output layer that starts at 0."""
-    sketched = [event for event in trace.events if event.sketch and event.learns]
+    sketched = [event for event in trace.events if event.sketch and event.learns and not is_a_term(event)]
     candidates = [event for event in sketched if event.name in _CANCELLING]
     candidates += [event for event in sketched if event.name == "linear"][-1:]
     found = set()
@@ -35,17 +35,23 @@ def meeting(
     together: Sequence[Trace],
     doubling: Doubling,
     is_compared: Callable[[Event], bool],
+    ends: Collection[int],
     tolerance: float,
 ) -> list[Event]:
     """Find the calls whose results do not add up over rows, in the order of the first run `together`.
 
-    The runs `apart` have the rows (a, a) and (b, b). Those `together` have (a, b), and perhaps (b, a).
+    The runs `apart` have the rows (a, a) and (b, b). Those `together` have (a, b), and perhaps (b, a). Once their paths
+    have parted, a run may compute more for a row and mask it later. From there on only the sites in `ends` count.
     """
+    traces = [*apart, *together]
+    on_one_path = _before_parting(traces)
     events = []
     errors = []
     for site, visits in together[0].by_site.items():
         sketched = [event for event in visits if event.sketch]
-        if sketched and all(map(is_compared, sketched)):
+        is_comparable = site in ends or visits[-1] in on_one_path
+        has_all_visits = all(len(trace.by_site.get(site, ())) == len(visits) for trace in traces)
+        if sketched and is_comparable and has_all_visits and all(map(is_compared, sketched)):
             events.append(sketched[0])
             weighted = [(sketch, len(together) / 2) for sketch in _sketches(apart, site)]
             weighted += [(sketch, -1.0) for sketch in _sketches(together, site)]
@@ -80,6 +86,21 @@ def reads_padding(padded: Trace, trimmed: Trace, tolerance: float) -> bool:
                 if _differ(event.by_position, other.by_position, tolerance):
                     return True
     return False
+
+
+def _before_parting(traces: Sequence[Trace]) -> set[Event]:
+    """Give all events up to the first call in which the runs differ in site, shape, or a whole number."""
+    found: set[Event] = set()
+    for events in zip(*(trace.events for trace in traces), strict=False):
+        if len(set(map(_path_of, events))) > 1:
+            break
+        found.update(events)
+    return found
+
+
+def _path_of(event: Event) -> tuple:
+    numbers = [each.value for each in event.inputs if not each.is_float and event.of_weights]
+    return event.site.number, *event.shapes, *numbers
 
 
 def _sketches(traces: Sequence[Trace], site: int) -> list[Sketch]:

@@ -6,7 +6,6 @@ from fmpt.reductions.roles import Growth, Operand
 from fmpt.reductions.trace import Event, Input, Trace
 
 _NEARLY = 0.03  # of a tensor's value, which rounding may change between two shapes
-_LARGEST_OFFSET = 1
 
 
 class Doubling:
@@ -19,7 +18,7 @@ class Doubling:
     def is_in_a_loop(self, event: Event) -> bool:
         """Tell whether the loss reaches this site once for each row, or the like."""
         number = event.site.number
-        return len(self._once.by_site.get(number, ())) != len(self._twice.by_site[number])
+        return len(self._once.by_site.get(number, ())) != len(self._twice.by_site.get(number, ()))
 
     def has_rows(self, event: Event, input: Input, is_of_rows: bool) -> bool:
         """Tell whether an input has values for each row. `is_of_rows` says that it was computed from some that had."""
@@ -137,6 +136,6 @@ def _offset(once: float, twice: float) -> float | None:
         return None
     if abs(offset) < 1e-9 * abs(twice):
         return 0.0
-    if abs(offset) == _LARGEST_OFFSET or abs(offset) < 1e-3 * abs(twice):
+    if math.isclose(abs(offset), 1, rel_tol=1e-6) or abs(offset) < 1e-3 * abs(twice):
         return float(f"{offset:.3g}")
     return None

@@ -3,6 +3,7 @@
 It can where the loss is linear in its differentiable parts. Each then has a coefficient that only the counts decide.
 """
 
+import itertools
 from typing import NamedTuple
 
 from torch import Tensor
@@ -80,7 +81,16 @@ def _divisors(formula: Formula, found: dict[Term, list[Divisors]], varying: set[
     if name in _MULTIPLY and sum(each in varying for each in formula.inputs) == 1:
         learning = [each for each in formula.inputs if each in found]
         return inherited if len(learning) == 1 and learning[0] in varying else None
+    if name in _MULTIPLY:
+        return _over_a_reciprocal(formula, found)
     if name in _DIVIDE and first in found and not any(each in found for each in others):
         more = tuple(each for each in others if each in varying)
         return [(*divisors, *more) for divisors in inherited]
+    return None
+
+
+def _over_a_reciprocal(product: Formula, found: dict[Term, list[Divisors]]) -> list[Divisors] | None:
+    for value, factor in itertools.permutations(product.inputs):
+        if isinstance(factor, Formula) and factor.name == "reciprocal" and factor not in found:
+            return [(*divisors, *factor.inputs) for divisors in found[value]]
     return None

@@ -24,6 +24,7 @@ from fmpt._compat import (
 )
 from fmpt.model.blocks import OUTSIDE, Block
 from fmpt.reductions import batch_norm, rules
+from fmpt.reductions.reads import Read, with_term
 from fmpt.reductions.replay import formula_of, writes_in_place
 from fmpt.reductions.roles import EVERY_TIME, Growth, Operand, Place, Role, Roles, Use
 from fmpt.reductions.sites import Site, as_a_root, call_site
@@ -31,6 +32,7 @@ from fmpt.reductions.sources import OtherRanks
 from fmpt.reductions.terms import Formula, How, Part, Term, evaluate, parts_behind
 from fmpt.reductions.wholes import Wholes
 from fmpt.runtime.metadata import name_of, reads_no_values
+from fmpt.runtime.scalars import reciprocal
 
 GATHER = "fmpt.gather"
 _NOTHING_TO_DO = Role()
@@ -84,7 +86,7 @@ class Piece(TorchFunctionMode):
             else:
                 result = function(*args, **kwargs)
         if role.settles:
-            return self.whole(result)
+            return self._settled(name, args, result)
         return result
 
     def visit(self, site: Site, name: str) -> tuple[Place, Role | None]:
@@ -98,6 +100,8 @@ class Piece(TorchFunctionMode):
     def result(self, kind: str, label: object, value: Any) -> Term | None:
         """Give the term for the loss or a value in aux, if it has one."""
         place, role = self.visit(site_of_result(kind, label), kind)
+        if isinstance(value, Read):
+            return value.term
         return self._terms_among([value], place, role or _NOTHING_TO_DO).get(0)
 
     def whole(self, value: Any) -> Any:
@@ -133,6 +137,10 @@ class Piece(TorchFunctionMode):
         with without_function_mode(self):
             return block.forward(*args, **kwargs)
 
+    def run_reduction(self, name: str, function: Any, args: tuple, kwargs: dict) -> Any:
+        """Make the call that a rule asks for."""
+        return function(*args, **kwargs)
+
     def close(self) -> None:
         """Let go of this piece's graph. Its terms can still be computed from the totals."""
         for term in self._own_values:
@@ -148,6 +156,13 @@ class Piece(TorchFunctionMode):
         if id(value) in self._terms:
             return self._terms[id(value)][1]
         return None
+
+    def _settled(self, name: str, args: tuple, result: Any) -> Any:
+        if not writes_in_place(name):
+            return self.whole(result)
+        args[0].copy_(self.whole(args[0]))
+        self._forget_if_written(name, args)
+        return result
 
     def _has_a_term(self, args: tuple, kwargs: dict) -> bool:
         for arg in (*args, *kwargs.values()):
@@ -166,6 +181,7 @@ class Piece(TorchFunctionMode):
         if has_a_term:
             if type(result) in (int, float) and (term := self.term_of(args[0])):
                 self._reads[place] = term
+                result = with_term(result, term) if name == "item" else result
             self._forget_if_written(name, args)
         return result
 
@@ -205,11 +221,12 @@ class Piece(TorchFunctionMode):
             value = 1 / value if isinstance(value, Tensor) or value else 0
         part = Part(How.SUM, value - offset, hash((place, -1, operand.position)))
         part = self.parts.setdefault(part.key, part)
-        if operand.growth == Growth.RECIPROCAL:
-            return Formula("reciprocal", lambda total: 1 / (total + offset), [part], [offset])
+        term: Term = part
         if offset:
-            return Formula("add", lambda total: total + offset, [part], [offset])
-        return part
+            term = Formula("add", lambda total: total + offset, [part], [offset])
+        if operand.growth == Growth.RECIPROCAL:
+            term = Formula("reciprocal", reciprocal, [term])
+        return term
 
     def _with_wholes(self, leaves: Sequence[Any], terms: dict[int, Term]) -> list[Any]:
         totals = self._totals_of(parts_behind(terms.values()))
@@ -229,7 +246,7 @@ class Piece(TorchFunctionMode):
 
         def run(*first: Tensor, **changed: Any) -> Any:
             with _saving_by(hooks):
-                return function(*first, *args[len(first) :], **kwargs | changed)
+                return self.run_reduction(name, function, (*first, *args[len(first) :]), kwargs | changed)
 
         size = max(leaf.numel() for leaf in optree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))  # type: ignore[arg-type]
         split = rules.Split(hash(place), run, size, self._guess)

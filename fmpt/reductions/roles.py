@@ -40,7 +40,7 @@ class Role(NamedTuple):
     splits: bool = False  # it reduces over the rows
     use: Use = Use.LOCAL
     operands: tuple[Operand, ...] = ()
-    settles: bool = False  # its result must be whole at once, since it may leave this rank
+    settles: bool = False  # its result must be whole at once, since it is in a buffer or may leave this rank
 
     @property
     def acts(self) -> bool:

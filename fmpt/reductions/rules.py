@@ -108,7 +108,8 @@ def _spread(name: str) -> Rule:
     """Make the rule for a variance or a deviation. Its sums are in float64, where the difference loses nothing."""
 
     def rule(split: Split, input: Tensor, *args: Any, **kwargs: Any) -> Term:
-        dtype = split.as_called()[0].dtype if name.endswith("mean") else split.result.dtype
+        split.as_called()
+        dtype = widened(input.new_empty(0)).dtype
         dim, correction, keepdim = _spread_arguments(*args, **kwargs)
 
         def spread(total: Tensor, squares: Tensor, count: Any) -> Any:
@@ -247,6 +248,7 @@ def _cross_entropy(split: Split, input: Tensor, target: Tensor, **kwargs: Any) -
         count = split.sum(is_labelled.sum())
     else:
         count = split.sum((widened(weight)[target.long() * is_labelled] * is_labelled).sum())
+    count.is_a_count = True
     token = expected_divisor.set(split.guess(count))
     try:
         total = split.run(reduction="sum", size_average=None, reduce=None)

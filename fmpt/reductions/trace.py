@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fmpt._compat import has_storage, is_inside_an_autograd_function, view_base, without_function_mode
-from fmpt.model.blocks import OUTSIDE
+from fmpt.model.blocks import OUTSIDE, Block
 from fmpt.reductions import batch_norm, rules
+from fmpt.reductions.dry import stand_in_for
 from fmpt.reductions.piece import GATHER, Piece, site_of_result
 from fmpt.reductions.replay import writes_in_place
 from fmpt.reductions.roles import Place, Role, Roles
@@ -96,6 +97,8 @@ class Trace(Piece):
         self.events: list[Event] = []
         self.by_site: dict[int, list[Event]] = {}
         self.has_gradient_hooks = False
+        self.of_the_batch: set[int] = set()  # the keys of the parts that no weight affects
+        self.stand_ins: dict[str, int] = {}  # by block
         self._share = share  # of the whole batch's rows
         self._gathered = gathered
         self._nudged = nudged
@@ -125,7 +128,10 @@ class Trace(Piece):
         site = call_site(self.block, name)
         event = self._event(site, name, args, kwargs, operands(function, args, kwargs) or args)
         event.reduces = rules.reduces(name, kwargs)
+        known = len(self.parts)
         result = self.call(site, name, function, args, kwargs)
+        if len(self.parts) > known:
+            self._note_parts(event, list(self.parts.values())[known:])
         if site.number in self._nudged:
             result = _nudged(result, args)
         self._note(event, result, args)
@@ -138,6 +144,13 @@ class Trace(Piece):
             result = apply(*args, **kwargs)
             self._note(event, result, ())
         return result
+
+    def run_block(self, block: Block, args: tuple, kwargs: dict) -> Any:
+        """Also note what could stand for the block's output."""
+        output = super().run_block(block, args, kwargs)
+        with without_function_mode(self):
+            self.stand_ins[block.name] = self.stand_ins.get(block.name) or stand_in_for(output, args)
+        return output
 
     def visit(self, site: Site, name: str) -> tuple[Place, Role | None]:
         """Split torch's losses and BatchNorm from the first run on. A lone row has no statistics in torch."""
@@ -200,7 +213,7 @@ class Trace(Piece):
             self._makers[id(output)] = weakref.ref(output), event
             event.shapes.append(tuple(output.shape))
         if not outputs:
-            if type(result) in (int, float):
+            if isinstance(result, int | float) and not isinstance(result, bool):
                 event.value = result
             return
         first = outputs[0]
@@ -209,6 +222,14 @@ class Trace(Piece):
         event.learns = first.requires_grad or is_inside_an_autograd_function()
         if event.is_float and event.of_weights and _is_plain(first):
             self._draw(event, first)
+
+    def _note_parts(self, event: Event, parts: list[Part]) -> None:
+        others = event.inputs[1:] if event.name in rules.LOSSES else event.inputs
+        has_weights = any(each.is_read and (each.is_weight or (each.source and each.source.of_weights)) for each in others)
+        for part in parts:
+            is_a_count = event.name not in rules.LOSSES or part.is_a_count
+            if self.block == OUTSIDE and (not isinstance(part.value, Tensor) or (is_a_count and not has_weights)):
+                self.of_the_batch.add(part.key)
 
     def _note_write(self, event: Event, target: Tensor) -> None:
         if not _is_plain(target):

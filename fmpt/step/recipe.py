@@ -103,6 +103,7 @@ class Recipe:
         self.orders = RecordedOrders()
         self.labels = LabelCheck()
         self.shards = Shards()
+        self.last_observed: dict[bool, Any] = {}  # for reports, in training and in evaluation
         self._fitted: dict[int, Fitted] = {}
 
     def microbatches(self, index: ModelIndex, batch: Any) -> Sequence[Any]:
@@ -116,10 +117,6 @@ class Recipe:
         if known is None or (known.layout is not layout_of(state) and known.layout != layout_of(state)):
             return {}
         return known.observed
-
-    def observations(self) -> list[dict[Hashable, Any]]:
-        """List what has been found out about the loss, for each model that it has run on."""
-        return [fitted.observed for fitted in self._fitted.values()]
 
     def mesh(self) -> Mesh:
         """Give the mesh that the transforms make of the running ranks."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fmpt import optim
 from fmpt._compat import BatchNorm
 from fmpt.checkpoint.whole import FullTensors
-from fmpt.errors import ConfigError
+from fmpt.errors import ConfigError, RowsBelongTogether
 from fmpt.model.bitsandbytes import as_ordinary
 from fmpt.model.copying import copy_model
 from fmpt.model.criteria import criteria_on
@@ -24,7 +24,7 @@ from fmpt.runtime import batch as batches
 from fmpt.runtime import rng
 from fmpt.runtime.batch import on_device
 from fmpt.runtime.pool import zeros
-from fmpt.runtime.rows import Uncuttable, cut
+from fmpt.runtime.rows import Uncuttable
 from fmpt.runtime.rows import join as join_rows
 from fmpt.runtime.scopes import autocast
 from fmpt.sharding.comm.devices import compute_device
@@ -36,27 +36,23 @@ from fmpt.state import State, conformed, layout_of, template_of
 from fmpt.step.metrics import loss_and_aux
 from fmpt.step.step import Step, recipe_of, variant
 from fmpt.step.transform import hooks_of, notes_of, wrap
+from fmpt.step.whole.summary import what_was_observed
 from fmpt.tools.precision import fast_products, in_precision, with_exact_moments, without_tf32
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # the least, whatever the model
 _LEEWAY = 2  # times plain autocast's error. Two ways to round a small model differ by chance.
 _SCALES = [2.0**power for power in range(16, -1, -2)]  # that plain autocast tries in fp16
-_SAMPLE = 4096  # values of each weight's gradient that are kept for each microbatch
 _CAUSES = {
     "none": "The step gives the plain result.",
-    "weight": "The cause is in the set-up: the loss is a mean over something that weight= does not count. For a mean "
-    "over tokens pass weight=fmpt.count_tokens (with shift=False unless the model is causal), or count your mask.",
-    "batchnorm": "The cause is in the model: BatchNorm takes its statistics from one microbatch, as under DDP. Put "
-    "those layers in eval mode, use GroupNorm, or accept the difference.",
-    "coupled": "The cause is in the loss: it is not a mean over independent rows. It may be a sum, be random, "
-    "or compare rows, as in-batch negatives and router losses do. Use a mean, or accum=1 with fmpt.gather.",
-    "padding": "The cause is in the model or the loss: its result depends on how long the padding is, as when a "
-    "convolution, a pooling or a mean runs over it. Mask the padding there, or leave out unpad.",
+    "weight": "The cause is in the set-up: the loss has a mean whose count fmpt cannot see, as inside a kernel, and that "
+    "weight= does not count. For a mean over tokens pass weight=fmpt.count_tokens, with shift=False unless it is causal.",
+    "coupled": "The cause is in the cut: the loss compares or pairs rows, and sees only those of one rank or of one of "
+    "your Microbatches. Give it all rows with fmpt.gather, or pass one batch.",
     "precision": "The same step in fp32 gives the plain result, so this is rounding, and more than plain autocast's. "
     "Suspect a loss scale that is too low, or a transform of your own.",
     "skipped": "The step was skipped at every loss scale, so there is nothing to compare. Run fmpt.diagnose.",
-    "step": "Plain PyTorch gives the whole batch's gradient from these microbatches, and the step does not. Suspect a "
-    "transform or tensor-parallel plan of your own, or a loss that draws random numbers; otherwise it is fmpt's fault.",
+    "step": "Suspect a transform or tensor-parallel plan of your own, or a loss that draws random numbers. Otherwise it "
+    "is fmpt's fault.",
 }
 Gradient = dict[str, Tensor]
 
@@ -89,44 +85,42 @@ def _check(step: Step, model: Any, batch: Any, args: tuple) -> Check:
         plain = _Plain(step, index, [_plain_argument(arg, device) for arg in args])
         whole_batch = _joined(batch) if isinstance(batch, batches.Microbatches) else batch
         want = plain.gradient(whole_batch)
-        cause, split_error = _effect_of_cutting(step, plain, batch, want)
     plain_norm = _norm(want)
-    got, dtype, factor = _applied(step, index.model, batch, args, plain_norm)
+    tried = variant(step, [with_exact_moments()], optim.sgd(0, momentum=0.5))
+    dtype = recipe_of(step).layout(Template.of_blanks(index.model), groups={}).policy.dtype
+    try:
+        got, factor = _applied(tried, index.model, batch, args, plain_norm)
+    except RowsBelongTogether as error:
+        return _report(tried, "coupled", math.nan, TOLERANCES[dtype], [str(error)], rows=[])
     if not got:
-        return _report(step, "skipped", math.nan, TOLERANCES[dtype], split_error, rounding=0.0, rows=[])
+        return _report(tried, "skipped", math.nan, TOLERANCES[dtype], [], rows=[])
     rounding = plain.rounding(whole_batch, want, dtype)
     tolerance = max(TOLERANCES[dtype], _LEEWAY * rounding)
     want = {name: grad * factor for name, grad in want.items()}
-    error = _distance(got, want)
-    if cause != "none" or not error < TOLERANCES[dtype]:
-        # In fp32 nothing hides in rounding. It also clears a loss that joins the ranks' rows with fmpt.gather.
-        in_fp32 = got
-        if dtype != torch.float32:
-            in_fp32, _, _ = _applied(variant(step, [in_precision(torch.float32)]), index.model, batch, args, plain_norm)
-        if in_fp32 and _distance(in_fp32, want) < TOLERANCES[torch.float32]:
-            cause = "none" if error < tolerance else "precision"
-            split_error = 0
-        elif cause == "none":
-            cause = "step"
-    return _report(step, cause, error, tolerance, split_error, rounding, _worst_weights(got, want))
-
-
-def _effect_of_cutting(step: Step, plain: "_Plain", batch: Any, want: Gradient) -> tuple[str, float]:
-    """Give the cause and the size of the error that the step's microbatches make even in plain PyTorch."""
+    distance = _distance(got, want)
     cause = "none"
-    error = 0.0
-    pieces = _pieces(step, batch)
-    if len(pieces) > 1:
-        cause, error = plain.why_cutting_matters(pieces, want)
-    regroup_hooks = hooks_of(recipe_of(step).transforms, "regroup")
-    if cause != "none" or not regroup_hooks:
-        return cause, error
-    cause, error = plain.why_cutting_matters(_pieces(step, batch, plain.index), want)
-    if cause == "none":
-        return cause, error
-    if all(map(_is_built_in, regroup_hooks)):  # the built-in hook only cuts padding, and a user's may do anything
-        return "padding", error
-    return "step", error
+    if not distance < TOLERANCES[dtype] or _cause_in_fp32(tried, batch) != "step":
+        in_fp32 = got  # where nothing hides in rounding
+        if dtype != torch.float32:
+            in_fp32, _ = _applied(variant(tried, [in_precision(torch.float32)]), index.model, batch, args, plain_norm)
+        if not (in_fp32 and _distance(in_fp32, want) < TOLERANCES[torch.float32]):
+            cause = _cause_in_fp32(tried, batch)
+        elif not distance < tolerance:
+            cause = "precision"
+    notes = [f"Plain autocast's gradient is off by {rounding:.1e}."] if rounding else []
+    return _report(tried, cause, distance, tolerance, notes, _worst_weights(got, want))
+
+
+def _cause_in_fp32(step: Step, batch: Any) -> str:
+    """Say what would be to blame for a wrong gradient in fp32, from what the step has observed."""
+    observed = recipe_of(step).last_observed.get(True)
+    if observed is None:
+        return "step"
+    if isinstance(batch, batches.Microbatches) and any(observed.units.values()):
+        return "coupled"
+    if observed.roles.is_opaque:
+        return "weight"
+    return "step"
 
 
 def _worst_weights(got: Gradient, want: Gradient) -> list[tuple[str, str, str]]:
@@ -139,17 +133,11 @@ def _worst_weights(got: Gradient, want: Gradient) -> list[tuple[str, str, str]]:
     return rows
 
 
-def _report(
-    step: Step, cause: str, error: float, tolerance: float, split_error: float, rounding: float, rows: list
-) -> Check:
+def _report(step: Step, cause: str, error: float, tolerance: float, remarks: list[str], rows: list) -> Check:
     verdict = "holds" if cause == "none" else "FAILS"
     title = f"The law {verdict}: the gradient is off by {error:.1e} of its norm (tolerance {tolerance:.2g})."
-    notes = [_CAUSES[cause]]
-    if rounding:
-        notes.append(f"Plain autocast's gradient is off by {rounding:.1e}.")
-    if split_error >= 1e-4:
-        notes.append(f"Cutting the batch alone changes the fp32 gradient by {split_error:.1e}.")
-    notes += notes_of(recipe_of(step).transforms)
+    recipe = recipe_of(step)
+    notes = [_CAUSES[cause], *remarks, *what_was_observed(recipe), *notes_of(recipe.transforms)]
     header = ("worst weights", "of the whole norm", "of their own")
     return Check(title, header, rows, notes, ok=cause == "none", error=error, tolerance=tolerance, cause=cause)
 
@@ -199,22 +187,6 @@ def _round_quantized(step: Step, index: ModelIndex) -> None:
             stored = BufferSpec(aligned(values.numel()), values.dtype, values.device, codec).make(zeros)
             store(stored, values.flatten())
             values.copy_(decoded(stored)[: values.numel()].view_as(values))
-
-
-def _pieces(step: Step, batch: Any, regrouped_for: ModelIndex | None = None) -> list[tuple[Any, float]]:
-    """All data ranks' microbatches, with their weights."""
-    recipe = recipe_of(step)
-    pieces: list[Any] = []
-    for rank in range(step.data_ranks):
-        if isinstance(batch, batches.Microbatches):
-            own = [cut(item, step.data_ranks, [rank])[0] for item in batch]
-        else:
-            own = recipe.split(cut(batch, step.data_ranks, [rank])[0])
-        if regrouped_for:
-            own = recipe.regroup(regrouped_for, own)
-        pieces += own
-    weights = batches.weigh(recipe.weight, pieces)
-    return [(piece, weight) for piece, weight in zip(pieces, weights, strict=True) if weight]
 
 
 def _joined(pieces: batches.Microbatches) -> Any:
@@ -267,36 +239,12 @@ class _Plain:
                 return error
         return 0.0
 
-    def why_cutting_matters(self, pieces: list[tuple[Any, float]], want: Gradient) -> tuple[str, float]:
-        """Tell whether the weighted mean of the pieces' gradients is the whole one, or else whether another mean is."""
-        if not pieces:
-            return "none", 0.0
-        total = sum(weight for _, weight in pieces)
-        mean = {name: torch.zeros_like(grad) for name, grad in want.items()}
-        samples = []
-        for piece, weight in pieces:
-            gradient = self.gradient(piece)
-            samples.append(_sample(gradient))
-            mean = {name: mean[name] + gradient[name] * (weight / total) for name in mean}
-        error = _distance(mean, want)
-        if error < TOLERANCES[torch.float32]:
-            return "none", error
-        columns = torch.stack(samples, 1).nan_to_num()
-        target = _sample(want).nan_to_num()
-        shares = torch.linalg.lstsq(columns, target[:, None], driver="gelsd").solution[:, 0]
-        if (columns @ shares - target).norm() < 1e-4 * target.norm() and abs(shares.sum() - 1) < 1e-3:
-            return "weight", error
-        if any(isinstance(module, BatchNorm) and module.training for module in self.index.modules.values()):
-            return "batchnorm", error
-        return "coupled", error
 
-
-def _applied(step: Step, model: Any, batch: Any, args: tuple, norm: float) -> tuple[Gradient, torch.dtype, float]:
+def _applied(step: Step, model: Any, batch: Any, args: tuple, norm: float) -> tuple[Gradient, float]:
     """The gradient that reaches the optimizer: after one step of SGD it is the momentum. Empty if all are skipped.
 
-    Also gives the compute dtype, and the factor by which built-in transforms would adjust a gradient of that `norm`.
+    Also gives the factor by which built-in transforms would adjust a gradient of that `norm`.
     """
-    step = variant(step, [with_exact_moments()], optim.sgd(0, momentum=0.5))
     with warnings.catch_warnings(action="ignore"):  # of eval mode, and of what the report explains
         state = step.init(model)
         grads = step.gradients(state, step.shard(batch), *args)
@@ -306,7 +254,7 @@ def _applied(step: Step, model: Any, batch: Any, args: tuple, norm: float) -> tu
         new, _ = step.update(state, grads)
     layout = layout_of(new)
     if grads.skipped:
-        return {}, layout.policy.dtype, 1.0
+        return {}, 1.0
     momentum = new.opt_state["momentum_buffer"]
     found = {}
     for bucket in layout.trainable:
@@ -315,7 +263,7 @@ def _applied(step: Step, model: Any, batch: Any, args: tuple, norm: float) -> tu
     built_in = [hook for hook in hooks_of(recipe_of(step).transforms, "adjust") if _is_built_in(hook)]
     adjust = wrap(built_in, lambda state, grads: grads)
     plain = replace(grads, factor=torch.ones_like(grads.factor), norm=torch.full_like(grads.norm, norm))
-    return found, layout.policy.dtype, float(adjust(state, plain).factor)
+    return found, float(adjust(state, plain).factor)
 
 
 def _is_built_in(hook: object) -> bool:
@@ -325,10 +273,6 @@ def _is_built_in(hook: object) -> bool:
     Its globals name the module that defined it, also after it has been pickled for `fmpt.launch`.
     """
     return type(hook) is FunctionType and hook.__globals__.get("__name__", "").startswith("fmpt.transforms.")
-
-
-def _sample(gradient: Gradient) -> Tensor:
-    return torch.cat([grad.flatten()[:: grad.numel() // _SAMPLE + 1] for grad in gradient.values()]).double()
 
 
 def _norm(gradient: Gradient) -> float:

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,15 +12,16 @@ import torch
 from torch import Tensor
 
 from fmpt import optim
-from fmpt._compat import next_node_number, node_number, own_children
+from fmpt._compat import next_node_number, node_number, own_children, without_function_mode
 from fmpt.errors import listing
 from fmpt.model.guards import nodes_behind
+from fmpt.reductions.terms import parts_behind
 from fmpt.report import Report
 from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.runtime.rows.leaves import leaves
 from fmpt.sharding.layout.flat import Flat
 from fmpt.state import State, layout_of, require_state
-from fmpt.step.call import current
+from fmpt.step.call import Call, current
 from fmpt.step.grads import raw_sums
 from fmpt.step.step import Step, recipe_of, variant
 from fmpt.step.transform import Forward, Transform, notes_of
@@ -31,7 +33,7 @@ INPUT, FORWARD, BACKWARD = range(3)
 _FINITE, _MINUS_INF, _BAD = range(3)
 _ADVICE = {
     "none": ("Every value is finite, so this step is applied.", "Nothing to do."),
-    "empty": ("The batch weighs nothing, so the step is skipped.", "Check the labels, and the weight= function."),
+    "empty": ("The batch has no rows or no labels, so the step is skipped.", "Check the labels, and the weight= function."),
     "weights": (
         "The state holds values that are not finite.",
         "Go back to an earlier state, with a lower rate or clip=.",
@@ -181,7 +183,8 @@ def _replay(step: Step, state: State, batch: Any, args: tuple) -> _Replay:
     by_rank = layout_of(state).mesh.world.all_gather_object(min(probe.faults, default=None))
     found = [_Found(Fault(*fault), rank) for rank, fault in enumerate(by_rank) if fault]
     first = min(found, key=lambda each: (each.fault.phase, each.fault.microbatch, each.rank), default=None)
-    return _Replay(bool(grads.finite), float(grads.weight), first, raw_sums(grads))
+    weight = 0.0 if grads.skipped and grads.finite else float(grads.weight)  # the loss has found nothing to count
+    return _Replay(bool(grads.finite), weight, first, raw_sums(grads))
 
 
 def _lost(in_fp16: Flat, in_bf16: Flat) -> float:
@@ -199,16 +202,24 @@ class _Probe:
 
     def __init__(self) -> None:
         self.faults: list[Fault] = []  # in the order in which they arose
+        self._call: Callable[[], Call | None] = lambda: None
         self.transform = Transform("fmpt.probe", depth=INNERMOST, forward=self._forward)
 
     def _forward(self, inner: Forward, model: Any, microbatch: Any, *args: Any) -> Any:
         call = current.get()
+        if call.seed is None:  # a pass that only finds something out
+            return inner(model, microbatch, *args)
+        if call is not self._call():  # an earlier attempt was not the step's own
+            self._call = weakref.ref(call)
+            self.faults = []
         trace = _Trace(call.microbatch, self.faults)
         for path, leaf in leaves(microbatch):
             trace.see(INPUT, path, _worst(leaf))
         with trace.watching(call.bound[0].runnable.index.modules):
             loss, aux = inner(model, microbatch, *args)
-        if _worst(loss) != _FINITE:
+        term = call.piece.term_of(loss) if call.piece else None
+        sums = [part.value for part in parts_behind([term])] if term else loss  # a piece's own mean may be over nothing
+        if _worst(sums) != _FINITE:
             trace.see(FORWARD, "loss_fn, after the model", _BAD)
         trace.watch_backward(loss)
         return loss, aux
@@ -280,6 +291,11 @@ class _Trace:
 
 
 def _worst(values: Any) -> int:
+    with without_function_mode(current.get().piece):  # these are not the loss's calls
+        return _worst_among(values)
+
+
+def _worst_among(values: Any) -> int:
     worst = _FINITE
     for _, leaf in leaves(values):
         if not isinstance(leaf, Tensor) or not leaf.is_floating_point() or isinstance(leaf, LazyTensor):

@@ -1,12 +1,13 @@
 """Cuts a batch only where that is known to change nothing, and asks where it is not known yet."""
 
+import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from fmpt.errors import BatchError, LossError, ModelError, listing
+from fmpt.errors import LossError, ModelError, RowsBelongTogether, listing
 from fmpt.model.blocks import find_blocks
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.batch import Microbatches, extent, kind_of
@@ -15,17 +16,9 @@ from fmpt.sharding.layout.layout import Layout
 from fmpt.step.cuts import Cut, Cutter, Question
 from fmpt.step.recipe import Recipe
 from fmpt.step.whole.observed import INDEPENDENT, Observed
+from fmpt.step.whole.samples import Sample, fullest_first
 
 _MOST_LEVELS = 3  # passes for totals, beyond which one piece with recomputation is the faster
-
-
-class Sample(NamedTuple):
-    """What a trial is to run on: `unit` rows from each end of `batch`."""
-
-    kind: int
-    batch: Any
-    unit: int
-    is_a_piece: bool = False  # the loss is to be run on so many rows, so it may be written for just those
 
 
 class ObservingCutter(Cutter):
@@ -138,35 +131,30 @@ class ObservingCutter(Cutter):
             if is_final and size > 1 and reason:
                 return reason
         size = unit if known else 1
-        if rows(batch) < 2 * size and self._origin and self._origin.whole is not None:
+        if self._origin and self._origin.whole is not None:
             batch = self._origin.whole
         self.samples.setdefault(Question.ROWS, Sample(kind, batch, size, is_a_piece=size == unit))
         return INDEPENDENT
 
     def _require_roles(self, pieces: list[Any]) -> None:
-        if not isinstance(self.batch, Microbatches):
-            pieces = pieces[:1]
-        for piece in pieces:
-            kind = self.kind_of_piece(piece)
-            if kind not in self.observed.understood:
-                if (kind, 1) not in self.observed.units:
-                    self.samples.setdefault(Question.ROWS, Sample(kind, self._with_two_rows(piece), 1))
-                self.samples.setdefault(Question.ROLES, Sample(kind, piece, rows(piece), is_a_piece=True))
+        kinds = set(map(self.kind_of_piece, pieces if isinstance(self.batch, Microbatches) else pieces[:1]))
+        for kind in sorted(kinds - self.observed.understood)[:1]:
+            piece, *others = fullest_first([piece for piece in pieces if self.kind_of_piece(piece) == kind])
+            if (kind, 1) not in self.observed.units:
+                self.samples.setdefault(Question.ROWS, Sample(kind, self._with_two_rows(piece, others), 1))
+            self.samples[Question.ROLES] = Sample(kind, piece, rows(piece), is_a_piece=True)
 
-    def _with_two_rows(self, piece: Any) -> Any:
+    def _with_two_rows(self, piece: Any, others: list[Any]) -> Any:
         """Give a batch with more rows than one, if there is one."""
-        if rows(piece) > 1:
-            return piece
         if self._origin and self._origin.whole is not None:
             return self._origin.whole
         if not isinstance(self.batch, Microbatches):
             return self.batch
-        for other in self.batch:
-            try:
-                if other is not piece and rows(other):
-                    return join([piece, other])
-            except Uncuttable:
-                continue
+        if rows(piece) > 1:
+            return piece
+        for other in others:
+            with contextlib.suppress(Uncuttable):
+                return join([piece, other])
         return piece
 
     def _require_independent_shards(self, given: list[Any]) -> None:
@@ -174,10 +162,11 @@ class ObservingCutter(Cutter):
             return
         reason = self._why_together(given[0], self._origin.unit)
         if reason:
-            raise BatchError(
+            raise RowsBelongTogether(
                 f"step.shard has cut a batch whose rows belong together: {reason}. Where the loss compares rows, as "
                 "in-batch negatives do, give it all of them: x = fmpt.gather(x). Where it pairs them, make each rank's "
-                "batch from whole pairs, and pass it without step.shard. Rows must be dimension 0."
+                "batch from whole pairs, and pass it without step.shard. Where a kernel takes a mean over tokens, give "
+                "weight=fmpt.count_tokens. Rows must be dimension 0."
             )
 
     def _require_no_added_gradient(self, is_followed: bool) -> None:

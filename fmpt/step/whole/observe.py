@@ -4,6 +4,7 @@ Some rows A, and then A twice, show what grows with the rows. With other rows B,
 itself adds up alike over (A, B) and over half of (A, A) and (B, B). Where it does not, rows meet.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,18 +13,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fmpt.model.blocks import OUTSIDE
 from fmpt.reductions import comparison, rules
 from fmpt.reductions.analysis import Analysis
 from fmpt.reductions.growth import Doubling, OneLook
 from fmpt.reductions.terms import How, Part
-from fmpt.reductions.trace import FUNCTION, Event
+from fmpt.reductions.trace import FUNCTION, Event, Trace
 from fmpt.runtime.batch import Extent, extent
 from fmpt.runtime.rows import Uncuttable, join, rows, take
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import layout_of, template_of
 from fmpt.step.passes import Job, run_passes
-from fmpt.step.whole.cutter import Sample, buffers_of_rows
+from fmpt.step.whole.cutter import buffers_of_rows
 from fmpt.step.whole.observed import INDEPENDENT, Observed
+from fmpt.step.whole.samples import Sample, two_runs_of_rows
 from fmpt.step.whole.trials import Failed, Trial, Trials
 
 # Between runs of one shape, in fp32 and in 16 bits. Rows that meet differ by tenths.
@@ -99,13 +102,8 @@ class Experiment:
 
     def _batches(self) -> tuple[_Rows, str]:
         assert self._sample is not None
-        _, batch, unit, _ = self._sample
-        count = rows(batch)
         try:
-            a = take(batch, 0, unit)
-            b = take(batch, count - unit, count)
-            if count == unit > 1:
-                b = join([take(batch, 1, count), take(batch, 0, 1)])
+            a, b = two_runs_of_rows(self._sample.batch, self._sample.unit)
             return _Rows(a, join([a, a]), join([a, b]), join([b, a]), join([b, b])), ""
         except Uncuttable as error:
             return _Rows(), error.cause
@@ -133,7 +131,7 @@ class Experiment:
         self._first = twice.trace
         self._analysis = Analysis(twice.trace, doubling, is_staged=bool(self._layout.policy.staged))
         self._trials.roles = self._analysis.roles()
-        self._trials.nudged = comparison.vanishing(twice.trace)
+        self._trials.nudged = comparison.vanishing(twice.trace, self._analysis.is_a_term)
 
     def _judge(
         self, batches: _Rows, apart: list[Trial], together: list[Trial], doubling: Doubling, is_last_resort: bool
@@ -141,7 +139,8 @@ class Experiment:
         assert self._sample is not None and self._analysis is not None
         traces = [trial.trace for trial in apart], [trial.trace for trial in together]
         tolerance = _OF_ROWS[self._layout.policy.dtype != torch.float32]
-        meeting = comparison.meeting(*traces, doubling, self._is_compared, tolerance)
+        is_compared = functools.partial(self._is_compared, doubling)
+        meeting = comparison.meeting(*traces, doubling, is_compared, self._analysis.ends_of_rows(), tolerance)
         matters = comparison.behind(together[0].trace, ["loss", "buffer"])
         in_the_loss = [event for event in (*meeting, *self._analysis.unexplained) if event.site.number in matters]
         row_buffers = _differing_buffers([*apart, *together])
@@ -165,12 +164,14 @@ class Experiment:
                 "the whole batch's value, compute it from fmpt.gather(x)."
             )
 
-    def _is_compared(self, event: Event) -> bool:
-        """Totals need not add up, and `weight=` answers for a mean whose count cannot be seen."""
+    def _is_compared(self, doubling: Doubling, event: Event) -> bool:
+        """Totals need not add up, nor a loop's sums so far. `weight=` answers for a mean whose count cannot be seen."""
         assert self._analysis is not None
-        if self._job.recipe.weight and event.shapes == [()] and event.name not in rules.LOSSES:
+        if event.name in rules.LOSSES:
+            return True
+        if event.shapes == [()] and (self._job.recipe.weight or doubling.is_in_a_loop(event)):
             return False
-        return event.name in rules.LOSSES or not self._analysis.is_a_term(event)
+        return not self._analysis.is_a_term(event)
 
     def _look_once(self) -> None:
         """Find the roles from one run on the sample as it is."""
@@ -203,6 +204,9 @@ class Experiment:
             moving_buffers=frozenset(trial.buffers) - row_buffers,
             row_buffers=row_buffers,
             needs_totals=trial.needs_totals,
+            needs_the_model=_needs_the_model(trial),
+            of_the_batch=frozenset(trace.of_the_batch),
+            stand_ins={(name,): form for name, form in trace.stand_ins.items()},
             has_functions=trace.has_gradient_hooks or any(event.name == FUNCTION for event in trace.events),
         )
 
@@ -243,6 +247,23 @@ class Experiment:
     def _learnt(self) -> Observed:
         lesson = replace(self._lesson, differentiates=self._trials.differentiates)
         return self._observed.with_all_ranks(lesson, self._layout.mesh.world)
+
+
+def _needs_the_model(trial: Trial) -> bool:
+    """Tell whether a run without the model's arithmetic could find other totals. Its random numbers would differ."""
+    trace = trial.trace
+    return trial.has_drawn or trace.roles.gathers or not trial.needed <= trace.of_the_batch or _is_steered(trace)
+
+
+def _is_steered(trace: Trace) -> bool:
+    """Tell whether the weights choose rows or a path outside the blocks, so that even a count may depend on them."""
+    matters = comparison.behind(trace, ["loss", "buffer"])
+    for event in trace.events:
+        if event.block == OUTSIDE and event.of_weights and not event.is_float:
+            is_logged = event.value is not None and event.name != "__bool__"  # or else it is a count, and is followed
+            if event.site.number in matters or not (event.shapes or is_logged):
+                return True
+    return False
 
 
 def _differing_buffers(trials: list[Trial]) -> frozenset[str]:

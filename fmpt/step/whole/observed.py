@@ -24,6 +24,9 @@ class Observed:
     row_buffers: frozenset[str] = frozenset()  # which get single rows' values
     differentiates: bool = False  # the loss calls `autograd.grad`, so even a pass without backward needs the graph
     needs_totals: bool = False  # the loss's gradient cannot be taken before they are known
+    needs_the_model: bool = False  # for the totals that are needed first. Else a `DryPiece` finds them.
+    of_the_batch: frozenset[int] = frozenset()  # the keys of totals that no weight affects
+    stand_ins: dict[tuple[str], int] = field(default_factory=dict)  # by block, for a `DryPiece`
     has_compared_pieces: bool = False  # whose losses ended in different functions
     has_functions: bool = False  # autograd Functions of a library, or gradient hooks
     has_tried_backward: bool = False

@@ -15,6 +15,7 @@ from fmpt.errors import RankError
 from fmpt.reductions.sources import EarlierPasses
 from fmpt.reductions.tally import Tally
 from fmpt.runtime.rows import rows
+from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.mesh import DATA
 from fmpt.sharding.comm.vote import is_echo, or_hang_up
 from fmpt.state import State, layout_of
@@ -22,10 +23,11 @@ from fmpt.step.cuts import Question
 from fmpt.step.microbatches import BatchPlan, plan_batch
 from fmpt.step.passes import Job, Passes, run_passes
 from fmpt.step.recipe import Recipe
-from fmpt.step.whole.cutter import ObservingCutter, Sample
+from fmpt.step.whole.cutter import ObservingCutter
 from fmpt.step.whole.observe import Experiment
 from fmpt.step.whole.observed import Observed
 from fmpt.step.whole.pieces import Pieces, Verdict, Way
+from fmpt.step.whole.samples import Sample
 
 _NOTHING_YET = Observed()
 
@@ -35,6 +37,10 @@ class Followed(NamedTuple):
 
     passes: Passes
     verdict: Verdict | None = None
+
+
+class _NotDry(Exception):
+    """The loss cannot do without what the model computes."""
 
 
 class WholeBatch:
@@ -85,15 +91,24 @@ class WholeBatch:
             return Followed(passes)
 
         needs_totals = self._observed.needs_totals and job.accumulation is not None
-        passes = self._with_other_ranks(job, needs_totals) or self._after_earlier_passes(job, needs_totals)
+        try:
+            passes = self._with_other_ranks(job, needs_totals) or self._after_earlier_passes(job, needs_totals)
+        except _NotDry:
+            self._observed = replace(self._observed, needs_the_model=True)
+            return None
         verdict = Verdict.of(passes.vote)
         if verdict.is_unseen or not (verdict.has_alike_results or self._observed.has_compared_pieces):
             self._look_again(job, passes, verdict)
             return None
-        if not verdict.has_the_gradient and not needs_totals and job.accumulation is not None:
+        if verdict.has_the_gradient:
+            return Followed(passes, verdict)
+        if not needs_totals and job.accumulation is not None:
             self._observed = replace(self._observed, needs_totals=True)
             return None
-        return Followed(passes, verdict)
+        if not self._observed.needs_the_model:
+            self._observed = replace(self._observed, needs_the_model=True)
+            return None
+        return Followed(passes, verdict)  # the totals that it lacks are ragged
 
     def _with_other_ranks(self, job: Job, needs_totals: bool) -> Passes | None:
         """With one piece on each rank, all-reduce each total where it is needed. That takes all ranks along one path."""
@@ -118,7 +133,7 @@ class WholeBatch:
         values = Tally(self._layout.device)
         may_guess = True
         for _ in range(max(roles.levels, roles.loss_levels if needs_totals else 0)):
-            passes = run_passes(self._on(forward_only, EarlierPasses(values), may_guess=False))
+            passes = self._for_totals(forward_only, values)
             verdict = Verdict.of(passes.vote)
             values = self._summed(pieces_of(passes).results.tally, verdict.has_alike_forms)
             may_guess = verdict.has_one_loss or not needs_totals
@@ -128,6 +143,17 @@ class WholeBatch:
             run_passes(self._on(forward_only._replace(rehearsal_seed=1), earlier, may_guess))
             gradients = self._summed(earlier.seen, are_alike=False)
         return _settled(run_passes(self._on(job, EarlierPasses(values, gradients), may_guess)))
+
+    def _for_totals(self, job: Job, values: Tally) -> Passes:
+        """Run the forward passes: without the model's arithmetic, if no total that is needed depends on it."""
+        if self._observed.needs_the_model or self._layout.policy.staged:
+            return run_passes(self._on(job, EarlierPasses(values), may_guess=False))
+        try:
+            return run_passes(self._on(job, EarlierPasses(values), may_guess=False, is_dry=True))
+        except Disconnected:
+            raise
+        except Exception as error:  # on all ranks. If the loss is at fault, it will raise again.
+            raise _NotDry from error
 
     def _look_again(self, job: Job, passes: Passes, verdict: Verdict) -> None:
         """Try the loss on the pieces that have taken new paths, or else on those that have ended differently."""
@@ -156,10 +182,10 @@ class WholeBatch:
         lesson = Observed(roles=_NOTHING_YET.roles.with_places(seen), has_compared_pieces=not verdict.is_unseen)
         self._observed = self._observed.with_all_ranks(lesson, mesh.world)
 
-    def _on(self, job: Job, earlier: EarlierPasses | None, may_guess: bool) -> Job:
+    def _on(self, job: Job, earlier: EarlierPasses | None, may_guess: bool, is_dry: bool = False) -> Job:
         """Give the job that follows the loss with these totals."""
-        way = Way(self._observed, earlier, may_guess)
-        key = job.plan.key, earlier is None, job.accumulation is None, job.rehearsal_seed, self._observed.needs_totals
+        way = Way(self._observed, earlier, may_guess, is_dry)
+        key = job.plan.key, earlier is None, job.accumulation is None, job.rehearsal_seed, is_dry
         return job._replace(plan=job.plan._replace(key=key), pieces=functools.partial(Pieces, way))
 
     def _nothing_known(self) -> EarlierPasses:
@@ -180,7 +206,7 @@ class WholeBatch:
         self._recipe.shards.reads_gpus = False
         if observed is before:
             return
-        known[self._key] = observed
+        known[self._key] = self._recipe.last_observed[self._key[1]] = observed
         for note in sorted(observed.notes - before.notes):
             warnings.warn(note, stacklevel=8)
 

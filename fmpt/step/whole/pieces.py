@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fmpt._compat import compiler_is_loaded
 from fmpt.model.blocks import Block, blocks_through, find_blocks
+from fmpt.reductions.dry import DryPiece
 from fmpt.reductions.linear import linear_form
 from fmpt.reductions.piece import Piece
 from fmpt.reductions.roles import Place
@@ -40,6 +41,7 @@ class Way(NamedTuple):
     observed: Observed
     earlier: EarlierPasses | None  # without any, from the other ranks
     may_guess: bool  # the loss's counts, where that can be put right afterwards
+    is_dry: bool = False
 
 
 class Pieces(Averaged):
@@ -75,7 +77,10 @@ class Pieces(Averaged):
         """Run the loss on one piece. Gives the whole batch's loss, with the gradient that is this piece's."""
         roles = self._way.observed.roles
         wholes = Wholes(self._source, microbatch.number, microbatch.weight / self.passes.plan.weight)
-        piece = Piece(roles, wholes, functools.partial(self._expected_share, wholes))
+        if self._way.is_dry:
+            piece: Piece = DryPiece(roles, wholes, {name: form for (name,), form in self._way.observed.stand_ins.items()})
+        else:
+            piece = Piece(roles, wholes, functools.partial(self._expected_share, wholes))
         self.passes.call.piece = self._running[microbatch.number] = piece
         self._buffers.reset()
         batch = for_loss(microbatch.batch, self.passes.layout.device)
@@ -105,7 +110,10 @@ class Pieces(Averaged):
         piece = self._running.pop(microbatch.number)
         self._buffers.settle(piece)
         piece.close()
-        self.results.tally.add(piece.parts.values(), microbatch.number)
+        parts = list(piece.parts.values())
+        if self._way.is_dry:
+            parts = [part for part in parts if part.key in self._way.observed.of_the_batch]
+        self.results.tally.add(parts, microbatch.number)
         self._lacks_totals |= bool(piece.wholes.guessed)
         if piece.unseen:
             self.unseen[microbatch.number] = piece.unseen
@@ -136,14 +144,15 @@ class Pieces(Averaged):
             elif form.is_on_the_host and not self._way.observed.needs_totals:  # right if all pieces guess the same
                 guesses = {part.key: guess(part, piece.wholes.share) for part in form.counts}
         self._guesses.add(hash((term.signature, *(guesses or {}).values())) % _MARKS)
-        if guesses is None:
+        if form is None:
             return evaluate(term, piece.wholes.of(parts, feeds_back=False))
-        self._has_guessed = True
-        totals = {}
+        if guesses is None:
+            totals = piece.wholes.of(form.counts, feeds_back=False)
+        else:
+            self._has_guessed = True
+            totals = {part.key: part.as_its_kind(guesses[part.key]) for part in form.counts}
         for part in parts:
-            if part.key in guesses:
-                totals[part.key] = part.as_its_kind(guesses[part.key])
-            elif part.learns:  # the loss is linear in it, so any value has the same gradient
+            if part.learns and part.key not in totals:  # the loss is linear in it, so any value has the same gradient
                 totals[part.key] = part.value * (1 / piece.wholes.share)
         return evaluate(term, totals)
 

@@ -6,11 +6,10 @@ from fmpt.step.whole.observed import Observed
 
 def what_was_observed(recipe: Recipe) -> list[str]:
     """Describe the loss as the step's training calls have found it, or else its evaluations."""
-    for training in (True, False):
-        for known in reversed(recipe.observations()):
-            if observed := known.get((Observed, training)):
-                return [*_described(observed), *sorted(observed.notes)]
-    return []
+    observed = recipe.last_observed.get(True) or recipe.last_observed.get(False)
+    if observed is None:
+        return []
+    return [*_described(observed), *sorted(observed.notes)]
 
 
 def _described(observed: Observed) -> list[str]:
@@ -28,6 +27,8 @@ def _described(observed: Observed) -> list[str]:
     if not forward:
         return [*lines, "That costs no further pass."]
     cost = f"{forward} further forward pass(es)"
+    if not observed.needs_the_model:
+        cost += " without the model's arithmetic"
     if roles.depth:
         cost += f" and {roles.depth} with backward"
     return [*lines, f"That costs {cost} where a rank has several microbatches, and else an all-reduce for each."]

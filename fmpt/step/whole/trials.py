@@ -15,6 +15,7 @@ from fmpt.reductions.roles import Place, Roles
 from fmpt.reductions.sites import as_a_root
 from fmpt.reductions.sources import EarlierPasses
 from fmpt.reductions.tally import Tally
+from fmpt.reductions.terms import parts_behind
 from fmpt.reductions.trace import Trace
 from fmpt.reductions.wholes import Wholes
 from fmpt.runtime import rng
@@ -39,6 +40,7 @@ class Trial(NamedTuple):
     buffers: dict[str, Tensor]  # those that it has changed
     has_drawn: bool  # random numbers, though dropout is off
     needs_totals: bool  # before the loss's gradient can be taken
+    needed: set[int]  # the keys of the totals that forward and that gradient need
 
 
 class Failed(Exception):
@@ -122,14 +124,17 @@ class _Traced(Averaged):
         for name, buffer in runnable.buffers().items():
             if isinstance(buffer, Tensor) and trace.has_made(buffer):
                 trace.result("buffer", name, buffer)
+                buffer = trace.whole(buffer)
             if isinstance(buffer, Tensor) and _has_changed(self.passes.state.buffers[name], buffer):
                 changed[name] = buffer.detach()
         needs_totals = False
+        needed = set(wholes.guessed)
         if term is not None:
             form = linear_form(term)
             needs_totals = form is None or (form.common is None and not form.is_on_the_host)
+            needed.update(part.key for part in (form.counts if form else parts_behind([term])))
         trace.close()
-        self.trial = Trial(trace, changed, has_drawn(), needs_totals)
+        self.trial = Trial(trace, changed, has_drawn(), needs_totals, needed)
         return loss.detach(), None
 
     def _in_a_block(self, block: Block, args: tuple, kwargs: dict) -> Any:

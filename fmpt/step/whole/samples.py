@@ -1,0 +1,60 @@
+"""Chooses the rows for trial runs. A row without a label would show little, since its sums are all 0."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmpt.runtime.rows import join, rows, take
+from fmpt.runtime.rows.leaves import leaves
+
+_CANDIDATES = 16
+
+
+class Sample(NamedTuple):
+    """What a trial is to run on: runs of `unit` rows of `batch`."""
+
+    kind: int
+    batch: Any
+    unit: int
+    is_a_piece: bool = False  # the loss is to be run on so many rows, so it may be written for just those
+
+
+def two_runs_of_rows(batch: Any, unit: int) -> tuple[Any, Any]:
+    """Give two runs of `unit` rows: the fullest, and one that is least like it but lacks no leaf.
+
+    Where there is one, it is also given turned.
+    """
+    count = rows(batch)
+    if count < 2 * unit:
+        first = take(batch, 0, unit)
+        if unit == 1:
+            return first, first
+        return first, join([take(first, 1, unit), take(first, 0, 1)])
+    runs = [take(batch, start, start + unit) for start in _some_of(range(0, count - unit + 1, unit))]
+    runs = fullest_first([run for run in runs if rows(run) == unit] or runs)
+    filled_leaves, _ = _fullness(runs[0])
+    alike = [run for run in runs[1:] if _fullness(run)[0] == filled_leaves]
+    return runs[0], (alike or runs[:2])[-1]
+
+
+def fullest_first(pieces: Sequence[Any]) -> list[Any]:
+    """Sort some of the pieces by how many of their values are neither 0 nor an ignored label."""
+    return sorted(_some_of(pieces), key=_fullness, reverse=True)
+
+
+def _some_of(candidates: Sequence[Any]) -> Sequence[Any]:
+    return candidates[:: (len(candidates) - 1) // _CANDIDATES + 1] if candidates else ()
+
+
+def _fullness(piece: Any) -> tuple[int, float]:
+    """Count the leaves that hold anything, and add up how full each is."""
+    filled_leaves = 0
+    fullness = 0.0
+    for _, leaf in leaves(piece):
+        if isinstance(leaf, Tensor) and leaf.numel() and not leaf.is_sparse:
+            is_ignored = leaf < 0 if leaf.dtype in (torch.int64, torch.int32) else leaf == 0
+            filled_leaves += not is_ignored.all()
+            fullness += int((~is_ignored & (leaf != 0)).sum()) / leaf.numel()
+    return filled_leaves, fullness

@@ -1,0 +1,346 @@
+"""The default settings give plain PyTorch's result on the whole batch, however that is cut. No test gives `weight=`."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fmpt
+from fmpt.runtime.rows import cut
+from tests import cuda
+from tests.oracle import TOLERANCE, distance, same_bits, trained
+from tests.ranks import on, rank
+from tests.reductions import losses
+from tests.reductions.losses import COUPLED, FREE, OTHERS, Tagger, ragged, tokens
+from tests.reductions.statistics import STATISTICS
+
+CASES = {name: (Tagger, loss) for name, loss in (FREE | OTHERS).items()} | STATISTICS
+
+
+def plain_step(model, loss_fn, batch):
+    loss = loss_fn(model, batch)
+    loss.backward()
+    torch.optim.SGD(model.parameters(), 0.05).step()
+    model.zero_grad()
+    return loss.item()
+
+
+def agrees(make, loss_fn, batches, given=lambda step, batch: step.shard(batch), label="", **keywords):
+    """Assert that the losses, the weights and the buffers are those of plain SGD. Gives the step and its state."""
+    torch.manual_seed(0)
+    model = make()
+    start = copy.deepcopy(model.state_dict())
+    tolerance = TOLERANCE[keywords.get("amp")]
+    step = fmpt.build_step(loss_fn, optimizer=fmpt.optim.sgd(0.05), **keywords)
+    state = step.init(model)
+    for batch in batches:
+        state, metrics = step(state, given(step, batch))
+        assert metrics.loss.item() == pytest.approx(plain_step(model, loss_fn, dict(batch)), rel=tolerance), label
+    got = fmpt.state_dict(state)
+    error = distance(got, trained(model), start)
+    assert error < tolerance, f"{label} is off by {error:.1e} with {keywords}"
+    for name, buffer in model.named_buffers():
+        torch.testing.assert_close(got[name], buffer, rtol=10 * tolerance, atol=tolerance, msg=f"{label}: {name}")
+    return step, state
+
+
+def in_three(step, batch):
+    return fmpt.Microbatches(cut(batch, 3, range(3)))
+
+
+def two_batches():
+    return [ragged(0), ragged(1, losses.LENGTHS[::-1])]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_accumulation_and_the_users_own_pieces(name):
+    make, loss_fn = CASES[name]
+    with warnings.catch_warnings(action="ignore" if name in ("BatchNorm", "correlation") else "error"):  # of no cut
+        agrees(make, loss_fn, two_batches(), accum=4)
+    step, state = agrees(make, loss_fn, two_batches(), given=in_three)
+    if name != "gradient penalty":
+        want = fmpt.apply(state, loss_fn, ragged(2))
+        assert step.evaluate(state, in_three(step, ragged(2))).loss.item() == pytest.approx(want.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("accum", [1, 2])
+def test_on_two_ranks_and_with_a_rank_that_has_no_rows(accum):
+    def run():
+        for name, (make, loss_fn) in CASES.items():
+            if name not in ("variance", "whitened advantages", "correlation", "over len less one", "gathered"):
+                agrees(make, loss_fn, [ragged(0), ragged(1, [3])], label=name, accum=accum, zero=accum)
+            else:  # they have no value for one row
+                agrees(make, loss_fn, [ragged(0)], label=name, accum=accum, zero=accum)
+
+    on(2, run)
+
+
+SETTINGS = {
+    "level 3": (2, {"zero": 3, "remat": True}),
+    "level 3, accum": (2, {"zero": 3, "accum": 2, "fuse": True}),
+    "tp": (4, {"tp": 2, "zero": 2}),
+    "tp, accum": (2, {"tp": 2, "accum": 3, "remat": True, "fuse": True}),
+    "pp": (4, {"pp": 2, "zero": 2, "remat": True}),
+    "pp, accum": (4, {"pp": 2, "accum": 2, "fuse": True}),
+    "fp16": (2, {"amp": "fp16", "accum": 2}),
+}
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.sweep(every=2)
+def test_under_each_transform(name):
+    ranks, keywords = SETTINGS[name]
+
+    def run():
+        for case in ["token mean", "two counts, one call", "dice by class", "gathered, one call", *STATISTICS]:
+            if "amp" not in keywords or case in ("token mean", "dice by class", "BatchNorm"):  # rounding flips argmax
+                agrees(*CASES[case], two_batches(), label=case, **keywords)
+
+    on(ranks, run)
+
+
+@pytest.mark.parametrize("name", COUPLED)
+def test_rows_that_meet_are_not_cut(name):
+    with pytest.warns(UserWarning, match="runs its batch as one microbatch") as caught:
+        step, _ = agrees(Tagger, COUPLED[name], [ragged(seed, losses.LENGTHS[1:]) for seed in (0, 1)], accum=2)
+    assert len(caught) == 1
+    assert "rows meet in" in repr(step)
+
+
+def test_step_shard_refuses_rows_that_meet_but_not_groups_that_it_leaves_whole():
+    def pairs(model, batch):
+        return -F.logsigmoid(model(batch["x"]).sum((1, 2)).view(-1, 2).diff()).mean()
+
+    def run():
+        batch = ragged(0, losses.LENGTHS[1:])
+        for name in ("halves", "negatives", "median"):
+            with pytest.raises(fmpt.BatchError, match=r"belong together.*fmpt\.gather"):
+                agrees(Tagger, COUPLED[name], [batch])
+        with warnings.catch_warnings(action="error"):
+            agrees(Tagger, pairs, [batch], accum=2)
+        with pytest.raises(fmpt.BatchError, match="belong together"):
+            agrees(Tagger, pairs, [batch, ragged(1, [1] * 6)])
+
+    on(2, run)
+
+
+def test_pairs_stay_inside_the_users_pieces_and_their_mean_is_over_all():
+    pieces = [ragged(0, [1] * 2), ragged(1, [1] * 6)]
+
+    def of_both(model, _):
+        return (losses.halves(model, pieces[0]) + 3 * losses.halves(model, pieces[1])) / 4
+
+    model = Tagger()
+    step = fmpt.build_step(losses.halves)
+    grads = step.gradients(step.init(model), fmpt.Microbatches(pieces))
+    of_both(model, None).backward()
+    torch.testing.assert_close(grads.values["first.weight"], model.first.weight.grad)
+
+
+def test_batches_that_differ_between_ranks_are_not_sharded():
+    def run():
+        step = fmpt.build_step(tokens)
+        state = step.init(Tagger())
+        state, _ = step(state, step.shard(ragged(0)))
+        with pytest.raises(fmpt.BatchError, match="a different batch on each rank"):
+            step(state, step.shard(ragged(rank())))
+        with pytest.raises(fmpt.BatchError, match="a different batch on each rank"):
+            step(state, {name: leaf.clone() for name, leaf in step.shard(ragged(rank())).items()})
+        assert step(state, ragged(rank()))[1].weight == 18
+
+    on(2, run)
+
+
+def with_aux(model, batch):
+    logits = model(batch["x"])
+    loss = F.cross_entropy(logits.flatten(0, 1), batch["y"].flatten())
+    right = (logits.argmax(-1) == batch["y"]).sum()
+    labels = batch["mask"].sum()
+    return loss, {
+        "accuracy": right / labels,
+        "accuracy, on the host": right.item() / max(labels.item(), 1),
+        "loss": loss.item(),
+        "perplexity": loss.exp(),
+        "labels": labels,
+        "rows": len(logits),
+        "counted": fmpt.Sum(right),
+        "peak": logits.max(),
+        "constant": 3,
+    }
+
+
+def test_aux_and_validation_are_the_whole_batchs():
+    def run():
+        torch.manual_seed(0)
+        model = Tagger()
+        batch = ragged(0)
+        loss, aux = with_aux(model, batch)
+        want = {"loss": loss.item()} | {f"aux/{key}": float(getattr(x, "value", x)) for key, x in aux.items()}
+        step = fmpt.build_step(with_aux, accum=2)
+        state = step.init(model).replace(lr_factor=0.0)
+        _, history = fmpt.fit(step, state, [batch], shard=True, validation=cut(batch, 4, range(4)), progress=False)
+        for prefix in ("", "validation/"):
+            assert {key: history[prefix + key][-1] for key in want} == pytest.approx(want, rel=1e-5)
+
+    on(1, run)
+    on(2, run)
+
+
+def blocks_run(loss_fn, calls, rows=9, **keywords):
+    """The rows that go through a block's arithmetic in the last of some calls."""
+    seen = []
+
+    class Counted(losses.Block):
+        def forward(self, h):
+            seen.append(len(h))
+            return super().forward(h)
+
+    step = fmpt.build_step(loss_fn, **keywords)
+    state = step.init(Tagger(Counted))
+    for seed in range(calls):
+        seen.clear()
+        state, _ = step(state, ragged(seed, [1 + at % 5 for at in range(rows)]))
+    return sum(seen) // 2
+
+
+def test_what_each_kind_of_loss_costs():
+    assert blocks_run(tokens, 1, accum=9) == 9 + 7  # forward only, so less than three microbatches of one row
+    assert blocks_run(tokens, 1) == 9
+    for name in ("token mean", "sum", "two counts, one call", "whitened advantages", "a token mean and a penalty"):
+        assert blocks_run(CASES[name][1], 2, accum=3) == 9, name
+    for name in ("dice by class", "gathered, one call"):
+        assert blocks_run(CASES[name][1], 2, accum=3) == 18, name
+
+
+def test_a_term_that_comes_in_later_is_found():
+    def loss_fn(model, batch):
+        loss = tokens(model, batch)
+        if batch["x"].shape[1] > 5:
+            loss = loss + losses.errors(model, batch).sum().sqrt()
+        return loss
+
+    agrees(Tagger, loss_fn, [ragged(0), ragged(1, width=6), ragged(2)], accum=3)
+
+
+def test_no_result_depends_on_what_the_step_has_seen_before():
+    for name in ("token mean", "max of a tensor", "selected", "a mean and a penalty"):
+        used, fresh = (fmpt.build_step(CASES[name][1], accum=3) for _ in range(2))
+        state, _ = used(used.init(Tagger()), ragged(0))
+        batch = ragged(1, [2, 5, 1, 1, 3, 4], width=7)
+        assert same_bits(used(state, batch)[0], fresh(state, batch)[0]), name
+
+
+def test_pieces_of_other_widths_that_cannot_be_joined_have_one_batch_norm():
+    pieces = [ragged(0, [2, 3], width=3), ragged(1, [5, 1, 4])]
+    flat = {name: torch.cat([piece[name].flatten(0, 1) for piece in pieces])[:, None] for name in ("x", "y")}
+    with pytest.warns(UserWarning, match="cannot be joined"):
+        agrees(*STATISTICS["BatchNorm"], [flat], given=lambda step, batch: fmpt.Microbatches(pieces))
+
+
+def test_a_batch_without_any_label_is_skipped_and_keeps_the_scale():
+    step = fmpt.build_step(tokens, amp=fmpt.amp("fp16", init_scale=256), accum=2)
+    state, _ = step(step.init(Tagger()), ragged(0))
+    after, metrics = step(state, ragged(1, [0] * 4))
+    assert metrics.skipped and after.scaler.scale == 256 and same_bits(after.master, state.master)
+
+
+def test_a_count_that_is_seen_wins_over_weight():
+    agrees(Tagger, OTHERS["two counts"], two_batches(), accum=3, weight=lambda batch: batch["mask"].sum())
+
+
+class Hidden(torch.autograd.Function):
+    """A token mean, as a library's kernel takes it."""
+
+    @staticmethod
+    def forward(ctx, losses, mask):
+        ctx.save_for_backward(mask / mask.sum())
+        return (losses * mask).sum() / mask.sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0], None
+
+
+def test_weight_serves_a_count_inside_a_kernel():
+    def loss_fn(model, batch):
+        return Hidden.apply(losses.errors(model, batch), batch["mask"])
+
+    with warnings.catch_warnings(action="error"):
+        agrees(Tagger, loss_fn, two_batches(), accum=3, weight=lambda batch: batch["mask"].sum())
+    with pytest.warns(UserWarning, match="one microbatch"):
+        agrees(Tagger, loss_fn, two_batches(), accum=3)
+
+
+class Carry(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h, penalty):
+        return h.view_as(h)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad.new_ones((), dtype=torch.float32)
+
+
+class Carrying(losses.Block):
+    def forward(self, h):
+        h = super().forward(h)
+        return Carry.apply(h, h.float().square().mean())
+
+
+def test_a_gradient_that_backward_adds_is_right_or_refused():
+    with pytest.warns(UserWarning, match="adds a gradient"):
+        agrees(lambda: Tagger(Carrying), tokens, two_batches(), accum=3)
+    for keywords in ({"amp": "fp16"}, {"given": in_three}):
+        with pytest.raises(fmpt.LossError, match="adds a gradient by itself"):
+            agrees(lambda: Tagger(Carrying), lambda *args: losses.halves(*args), [ragged(0, [1] * 6)], **keywords)
+
+
+def test_time_may_come_first():
+    def loss_fn(model, batch):
+        return (model(batch["x"])[0] - 1).square().sum(0).mean()
+
+    batches = [{"x": torch.randn(6, 4, 3)}]
+    with pytest.warns(UserWarning, match="rows meet in lstm"):
+        agrees(lambda: nn.LSTM(3, 3), loss_fn, batches, accum=3)
+    by_column = fmpt.Microbatches([{"x": part} for part in batches[0]["x"].split([1, 3], 1)])
+    agrees(lambda: nn.LSTM(3, 3), loss_fn, batches, given=lambda step, batch: by_column)
+
+
+def test_a_loss_that_is_written_for_one_size_of_microbatch_is_cut():
+    def loss_fn(model, batch):
+        return F.mse_loss(model(batch["x"].view(3, -1)[:, :4]), batch["x"][:, 0, :3])
+
+    step = fmpt.build_step(loss_fn, accum=3)
+    model = Tagger()
+    want = sum(loss_fn(model, piece) for piece in cut(ragged(0), 3, range(3))) / 3
+    assert step(step.init(model), ragged(0))[1].loss.item() == pytest.approx(want.item(), rel=1e-6)
+
+
+def test_a_bad_batch_teaches_the_step_nothing():
+    step = fmpt.build_step(tokens, accum=3)
+    state = step.init(Tagger())
+    with pytest.raises(IndexError):
+        step(state, ragged(0) | {"y": torch.full((9, 5), 7)})
+    with warnings.catch_warnings(action="error"):
+        step(state, ragged(0))
+
+
+@pytest.mark.gpu(simulated=True)
+def test_no_wait_after_the_first_call():
+    def run():
+        for name in ("token mean", "two counts, one call", "dice by class", "BatchNorm"):
+            make, loss_fn = CASES[name]
+            step = fmpt.build_step(loss_fn, accum=2, optimizer=fmpt.optim.sgd(0.1))
+            state = step.init(make())
+            batch = {key: leaf.to(state.step.device) for key, leaf in ragged(0).items()}
+            for _ in range(2):
+                state, _ = step(state, step.shard(batch))
+            waits = cuda.simulated.counters.waits
+            step(state, step.shard(batch))
+            assert cuda.simulated.counters.waits == waits, name
+
+    on(2, run)
