@@ -23,6 +23,7 @@ from fmpt.transforms.remat import remat
 from fmpt.transforms.tensor_parallel import tensor_parallel
 from fmpt.transforms.unpad import unpad
 from fmpt.transforms.zero_shard import zero_shard
+from fmpt.whole.batches import WholeBatches
 
 ADAMW = optim.adamw(1e-3)
 
@@ -76,7 +77,7 @@ def build_step(
     given |= {"offload": offload, "fuse": fuse, "unpad": unpad, "compact": compact, "quantize": quantize}
     given |= {"compile": compile}
     chosen = [*transforms, *_from_keywords(given, tp_mode)]
-    return Step(loss_fn, chosen, optimizer, weight, donate)
+    return Step(loss_fn, chosen, optimizer, weight, donate, WholeBatches)
 
 
 def _from_keywords(given: dict[str, Any], tp_mode: str) -> Iterator[Transform]:

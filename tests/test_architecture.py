@@ -22,6 +22,7 @@ LAYERS = [
     *("optim", "schedules"),
     "state",
     "step",
+    "whole",
     "transforms",
     *("build", "checkpoint"),
     "attached",

@@ -30,10 +30,11 @@ from fmpt.sharding.layout.layout import dtype_name
 from fmpt.state import State, layout_of, template_of, with_fields
 from fmpt.step import init
 from fmpt.step.apply import apply
+from fmpt.step.batches import Batches
 from fmpt.step.gradients import Accumulator
 from fmpt.step.grads import Grads, belonging_to, effects_of
 from fmpt.step.metrics import Metrics
-from fmpt.step.step import Step, recipe_of
+from fmpt.step.step import Step, recipe_of, with_batches
 from fmpt.step.transaction import StepTransaction
 from fmpt.step.transform import Transform
 
@@ -159,7 +160,7 @@ class Attached:
             raise StateError("backward was called again after last=True. Call step() first.")
         if self._accumulator is None:
             self._follow_the_optimizer()
-            self._accumulator = Accumulator(recipe_of(self._step), divisor, observes=False)
+            self._accumulator = Accumulator(recipe_of(self._step), divisor)
         with self._watched(loss_fn) as watched, StepTransaction("attached.backward", self.state) as transaction:
             self._accumulator.add(transaction, self.state, batch, (watched,), last)
             if not last:
@@ -263,7 +264,8 @@ class Attached:
             chosen = self._keywords.get("optimizer") or following(self.optimizer, numbers)
             trained &= numbers.keys()
         keywords: dict[str, Any] = {**self._keywords, "optimizer": chosen}
-        return build_step(_run, *self._transforms, **keywords), trained
+        step = build_step(_run, *self._transforms, **keywords)
+        return with_batches(step, Batches), trained  # each of a front end's losses is right as it is
 
     def _present_form(self) -> tuple:
         asking = self._require_attached().asking_for_gradients()

@@ -14,6 +14,7 @@ from fmpt.reductions.terms import Part
 from fmpt.reductions.trace import Event, Sketch, Trace
 
 _CANCELLING = {"sub", "add", "__rsub__"}
+_EXACT = 3e-6  # to which the sketches of equal values agree
 _NEARLY_NOTHING = 0.3  # of the input
 
 
@@ -58,8 +59,12 @@ def meeting(
             errors.append(_error(sketched[0], weighted, doubling.keeps_width(sketched[0])))
     if not errors:
         return []
-    are_large = (torch.stack([error.float().cpu() for error in errors]) > tolerance).tolist()
-    return [event for event, is_large in zip(events, are_large, strict=True) if is_large]
+    by_event = dict(zip(events, torch.stack([error.float().cpu() for error in errors]).tolist(), strict=True))
+    logits = {each.source for event in together[0].events if event.name in rules.LOSSES for each in event.inputs}
+    at_the_ends = [error for event, error in by_event.items() if event.site.number in ends or event in logits]
+    if at_the_ends and not any(error > _EXACT for error in at_the_ends):
+        return []  # whatever differs on the way is overwritten or masked
+    return [event for event, error in by_event.items() if error > tolerance]
 
 
 def behind(trace: Trace, kinds: Iterable[str]) -> set[int]:

@@ -1,8 +1,8 @@
 """Names the place in the user's code from which a function of torch is called, alike on all ranks and in all calls."""
 
 import functools
+import inspect
 import os
-import sys
 import zlib
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -26,7 +26,7 @@ def as_a_root(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 def call_site(block: str, name: str) -> Site:
     """Give the site of the call of `name` that is being made, within `block`."""
     chain = []
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = inspect.currentframe()
     while frame is not None and frame.f_code is not as_a_root.__code__:
         chain.append((frame.f_code, frame.f_lasti, frame.f_globals.get("__name__", "")))
         frame = frame.f_back

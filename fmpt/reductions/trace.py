@@ -126,12 +126,14 @@ class Trace(Piece):
             return args[0]
         args, kwargs = _without_dropout(name, args, kwargs)
         site = call_site(self.block, name)
-        event = self._event(site, name, args, kwargs, operands(function, args, kwargs) or args)
+        event = self._event(site, name, args, kwargs, operands(function, args, kwargs) or args[1:])
         event.reduces = rules.reduces(name, kwargs)
         known = len(self.parts)
         result = self.call(site, name, function, args, kwargs)
         if len(self.parts) > known:
             self._note_parts(event, list(self.parts.values())[known:])
+        if "empty" in name and _is_plain(result):  # so that what is never written is alike in all runs
+            result.detach().zero_()
         if site.number in self._nudged:
             result = _nudged(result, args)
         self._note(event, result, args)
@@ -195,7 +197,7 @@ class Trace(Piece):
                 is_weight = isinstance(leaf, nn.Parameter)
                 form = tuple(leaf.shape), leaf.is_floating_point(), id(leaf) in are_read
                 event.inputs.append(Input(position, source, *form, is_weight, _only_value(leaf)))
-                event.of_weights |= is_weight or (source is not None and source.of_weights)
+                event.of_weights |= id(leaf) in are_read and (is_weight or (source is not None and source.of_weights))
             elif isinstance(leaf, int | float) and not isinstance(leaf, bool):
                 event.inputs.append(Input(position, None, None, isinstance(leaf, float), True, False, float(leaf)))
         visits = self.by_site.setdefault(site.number, [])

@@ -1,5 +1,6 @@
 """The loss and aux in eval mode, of one batch or of all that a validation has."""
 
+import functools
 from typing import Any
 
 from fmpt.sharding.collectives import totals
@@ -8,8 +9,6 @@ from fmpt.step.metrics import Evaluation
 from fmpt.step.passes import Job
 from fmpt.step.recipe import Recipe
 from fmpt.step.transaction import StepTransaction
-from fmpt.step.whole.passes import WholeBatch
-from fmpt.step.whole.scores import Scores
 
 
 class Evaluator:
@@ -18,20 +17,18 @@ class Evaluator:
     def __init__(self, recipe: Recipe, state: State, has_many_batches: bool = False) -> None:
         self._recipe = recipe
         self._state = state
-        self._has_many_batches = has_many_batches
-        self._scores = Scores(layout_of(state))
+        self._batches = recipe.batches(recipe, training=False, has_many=has_many_batches)
 
     def add(self, transaction: StepTransaction, batch: Any, args: tuple) -> None:
         """Run one batch."""
-        recipe = self._recipe
-        whole = WholeBatch(recipe, transaction.call, self._state, batch, args, False, self._has_many_batches)
-        self._scores.add(whole.run(lambda plan: Job(recipe, transaction.call, plan, training=False)))
+        make_job = functools.partial(Job, self._recipe, transaction.call, training=False)
+        self._batches.run(transaction.call, self._state, batch, args, make_job)
 
     def finish(self, transaction: StepTransaction) -> Evaluation:
         """Give the results of all ranks' rows."""
-        scores = self._scores
-        scores.share()
-        summing = totals.Totals(scores.layout, scores.size, transaction.pending_collectives)
-        values, _ = summing.add_up(scores.values())
-        loss, aux, _ = scores.read(values)
-        return Evaluation(loss, loss.new_full((), scores.counted), aux)
+        batches = self._batches
+        batches.share(self._state)
+        summing = totals.Totals(layout_of(self._state), batches.size, transaction.pending_collectives)
+        values, _ = summing.add_up(batches.values())
+        loss, aux, _ = batches.read(values)
+        return Evaluation(loss, loss.new_full((), batches.counted), aux)

@@ -12,47 +12,46 @@ from fmpt.runtime.scopes import profiled
 from fmpt.sharding.collectives import totals
 from fmpt.sharding.collectives.reduce import Reducer
 from fmpt.state import State
-from fmpt.step.cuts import Cutter
 from fmpt.step.grads import Effects, Grads
-from fmpt.step.microbatches import BatchPlan, plan_batch
-from fmpt.step.passes import Accumulation, Job, Passes, TrainingPasses, run_passes
+from fmpt.step.microbatches import BatchPlan
+from fmpt.step.passes import Accumulation, Job, TrainingPasses
 from fmpt.step.recipe import Recipe
 from fmpt.step.transaction import StepTransaction
-from fmpt.step.whole.passes import Followed, WholeBatch
-from fmpt.step.whole.scores import Scores
 
 
 class Accumulator:
     """Adds up the gradients of batches, as `.backward()` does. `finish` gives their weighted mean.
 
     A step adds one batch. A front end adds one for each of its backward passes, and says by what `divisor` it would
-    have divided each loss. That keeps 16-bit gradients in range. Its losses are right as they are, so it `observes`
-    nothing.
+    have divided each loss. That keeps 16-bit gradients in range.
     """
 
-    def __init__(self, recipe: Recipe, divisor: float = 1, observes: bool = True) -> None:
+    def __init__(self, recipe: Recipe, divisor: float = 1) -> None:
         self.recipe = recipe
         self.divisor = divisor
-        self._observes = observes
+        self._has_begun = False  # the passes of the latest batch
         self._clear()
 
     def _clear(self) -> None:
         self.batches = 0  # that have been added, and weigh something
         self._weight = 0.0
-        self._counted = 0.0
+        self._batches = self.recipe.batches(self.recipe, training=True)
         self._unit = 0.0  # the weight of a microbatch whose backward starts from the loss scale
         self._reducer: Reducer | None = None  # with the sums so far
-        self._last: Followed | None = None
+        self._last: TrainingPasses | None = None
 
     def add(self, transaction: StepTransaction, state: State, batch: Any, args: tuple, last: bool = True) -> None:
         """Run forward and backward on each microbatch of `batch`. `last` says that `finish` follows."""
         make_job = functools.partial(self._job, transaction, last)
-        if self._observes:
-            followed = WholeBatch(self.recipe, transaction.call, state, batch, args, training=True).run(make_job)
-        else:
-            plan = plan_batch(self.recipe, transaction.call, state, args, True, Cutter(self.recipe, batch))
-            followed = Followed(self._run_as_cut(transaction, make_job(plan)))
-        passes = followed.passes
+        self._has_begun = False
+        try:
+            passes = self._batches.run(transaction.call, state, batch, args, make_job)
+        except BaseException as error:
+            # The ranks have stopped at different places, and have freed their sums to follow each other.
+            if self._has_begun and self._reducer is not None and transaction.group.size > 1:
+                error.add_note("The gradients of this step's earlier batches were dropped too. Start the step again.")
+                self._clear()
+            raise
         assert isinstance(passes, TrainingPasses)
         plan = passes.plan
         if plan.weight and not passes.vote.any("reached"):
@@ -63,50 +62,35 @@ class Accumulator:
 
         self._reducer = passes.reducer
         if last:
-            self._last = followed
+            self._last = passes
         self._unit = self._unit or plan.weight * self.divisor
         self._weight += plan.weight
-        self._counted += plan.counted
         self.batches += plan.weight > 0
 
     def _job(self, transaction: StepTransaction, last: bool, plan: BatchPlan) -> Job:
+        self._has_begun = True
         transaction.expect_update(plan.states[0])
         accumulation = Accumulation(self._unit or plan.weight * self.divisor, last, self._reducer)
         plan = plan._replace(key=(plan.key, last, self._reducer is None))
         return Job(self.recipe, transaction.call, plan, training=True, accumulation=accumulation)
 
-    def _run_as_cut(self, transaction: StepTransaction, job: Job) -> Passes:
-        try:
-            passes = run_passes(job)
-        except BaseException as error:
-            # The ranks have stopped at different places, and have freed their sums to follow each other.
-            if self._reducer is not None and transaction.group.size > 1:
-                error.add_note("The gradients of this step's earlier batches were dropped too. Start the step again.")
-                self._clear()
-            raise
-        passes.settle()
-        return passes
-
     def finish(self, transaction: StepTransaction) -> Grads:
         """Complete the sums over the ranks, and take their norm. The loss and aux are those of the last batch."""
-        assert self._last is not None
-        followed = self._last
-        passes = followed.passes
-        assert isinstance(passes, TrainingPasses)
+        passes = self._last
+        assert passes is not None
         self._last = self._reducer = None
         layout = passes.layout
+        batches = self._batches
         with profiled("reduce"):
             passes.reducer.complete(passes.sums)
             passes.buffers.broadcast()
-            scores = Scores(layout)
-            scores.add(followed)
-            scores.share()
+            batches.share(passes.state)
 
-        summing = totals.Totals(layout, scores.size + 1 + len(layout.trained), transaction.pending_collectives)
+        summing = totals.Totals(layout, batches.size + 1 + len(layout.trained), transaction.pending_collectives)
         with profiled("norm"):
             own = totals.squares(passes.sums), passes.reducer.local.used_flags()
-            values, (squares, used) = summing.add_up(scores.values(), own)
-        loss, aux, correction = scores.read(values)
+            values, (squares, used) = summing.add_up(batches.values(), own)
+        loss, aux, correction = batches.read(values)
 
         # The sums are the gradient times the loss scale and the number of data ranks.
         factor = reciprocal(as_number_on_cpu(passes.state.scaler.scale) * layout.mesh.data_ranks)
@@ -125,7 +109,7 @@ class Accumulator:
             skipped=as_tensor(skipped, torch.bool, layout.device),
             lr=self.recipe.updater(passes.state).learning_rate(passes.state),
             loss=loss,
-            weight=as_tensor(float(self._counted), torch.float32, layout.device),
+            weight=as_tensor(float(batches.counted), torch.float32, layout.device),
             aux=aux,
             _effects=Effects(passes.buffers.by_name, passes.call.edits),
         )

@@ -72,7 +72,7 @@ class Schedule:
 class Averaged:
     """Takes each microbatch's loss as it is, for its share of the weight. That is right for a batch in one piece.
 
-    `step/whole/` has the subclasses that follow a loss's reductions.
+    `fmpt/whole/` has the subclasses that follow a loss's reductions.
     """
 
     def __init__(self, passes: "Passes") -> None:
@@ -222,9 +222,6 @@ class Passes:
         self._backward(microbatch, roots)
         self.pieces.release(microbatch)
 
-    def settle(self) -> None:
-        """Wait for what the passes have left in flight."""
-
     def _backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
         pass
 
@@ -316,8 +313,9 @@ class TrainingPasses(Passes):
         if accumulation.earlier:
             self.reducer.go_on_from(accumulation.earlier)
 
-    def settle(self) -> None:
-        """Wait for the reductions that are in flight."""
+    def run(self) -> None:
+        """Also wait for the reductions that are in flight."""
+        super().run()
         with profiled("reduce"):
             self.reducer.settle()
 

@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fmpt.errors import ModelError, StateError
 from fmpt.model import binding, working_copy
@@ -47,6 +47,9 @@ from fmpt.step.transform import (
 )
 from fmpt.step.updater import FusedGroup, ParamGroup, Updater, write
 
+if TYPE_CHECKING:  # they run a recipe, so they import this file
+    from fmpt.step.batches import Batches
+
 
 class Fitted(NamedTuple):
     """A recipe's parts for the states of one model."""
@@ -67,12 +70,14 @@ class Recipe:
         optimizer: Optimizer,
         weight: Callable[[Any], Any] | None,
         donate: bool,
+        batches: "type[Batches]",
     ) -> None:
         self.loss_fn = loss_fn
         self.transforms = nest(transforms)
         self.optimizer = optimizer
         self.weight = weight
         self.donate = donate
+        self.batches = batches
         self.text = "\n".join(map(repr, [*self.transforms, optimizer, f"weight={describe(weight)}"]))
 
         hooks = functools.partial(hooks_of, self.transforms)

@@ -20,7 +20,7 @@ class Origin(NamedTuple):
     """The batch that a shard was cut from."""
 
     mark: int  # above 0, and equal on ranks that had the same batch
-    unit: int  # all cuts were at multiples of so many rows. It is 0 if all rows went to one rank.
+    sizes: frozenset[int]  # of the ranks' shards, unless all rows went to one
     own_rows: int
     whole: Any = None
 
@@ -39,8 +39,8 @@ class Shards:
             return batch
         pieces = _pieces(batch)
         own = [cut(piece, mesh.data_ranks, [mesh.data_rank])[0] for piece in pieces]
-        unit = math.gcd(*(_unit(rows(piece), mesh.data_ranks) for piece in pieces))
-        self._last = Origin(self._mark(pieces), unit, sum(map(rows, own)))
+        sizes = frozenset(size for piece in pieces for size in _sizes(rows(piece), mesh.data_ranks))
+        self._last = Origin(self._mark(pieces), sizes, sum(map(rows, own)))
         if (tensor := _first_tensor(own)) is not None and tensor is not _first_tensor(pieces):
             self._origins[tensor] = self._last._replace(whole=pieces[0])
         if isinstance(batch, Microbatches):
@@ -88,10 +88,8 @@ def _pieces(batch: Any) -> list[Any]:
     return list(batch) if isinstance(batch, Microbatches) else [batch]
 
 
-def _unit(count: int, ranks: int) -> int:
-    if count <= 1:
-        return 0
-    return 1 if count % ranks else count // ranks
+def _sizes(count: int, ranks: int) -> set[int]:
+    return {count // ranks, math.ceil(count / ranks)} - {0, count}
 
 
 def _first_tensor(pieces: list[Any]) -> Tensor | None:

@@ -17,6 +17,7 @@ from fmpt.runtime.scopes import profiled
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, ready
 from fmpt.step import health, recover, update
+from fmpt.step.batches import Batches
 from fmpt.step.evaluation import Evaluator
 from fmpt.step.gradients import Accumulator
 from fmpt.step.grads import Grads, belonging_to, require_fitting, require_grads_of
@@ -25,7 +26,6 @@ from fmpt.step.metrics import Evaluation, Metrics
 from fmpt.step.recipe import Recipe
 from fmpt.step.transaction import StepTransaction
 from fmpt.step.transform import Transform, notes_of, wrap
-from fmpt.step.whole.summary import what_was_observed
 
 
 def run_step(recipe: Recipe, state: State, batch: Any, args: tuple) -> tuple[State, Metrics]:
@@ -151,12 +151,12 @@ class Step(Reported):
         if recipe.weight:
             rows.append(("weight", describe(recipe.weight)))
         rows.append(("donate", str(recipe.donate)))
-        notes = [*what_was_observed(recipe), *notes_of(recipe.transforms)]
+        notes = [*recipe.batches.remarks(recipe), *notes_of(recipe.transforms)]
         return Report(f"Step of {describe(recipe.loss_fn)}", rows=rows, notes=notes)
 
     def __reduce__(self) -> tuple:
         recipe = self._recipe
-        return Step, (recipe.loss_fn, recipe.transforms, recipe.optimizer, recipe.weight, recipe.donate)
+        return Step, (recipe.loss_fn, recipe.transforms, recipe.optimizer, recipe.weight, recipe.donate, recipe.batches)
 
 
 def recipe_of(step: Step) -> Recipe:
@@ -168,4 +168,11 @@ def recipe_of(step: Step) -> Recipe:
 def variant(step: Step, more: Iterable[Transform] = (), optimizer: Optimizer | None = None) -> Step:
     """Make the same step with `more` transforms, and without donating."""
     recipe = recipe_of(step)
-    return Step(recipe.loss_fn, [*recipe.transforms, *more], optimizer or recipe.optimizer, recipe.weight, False)
+    transforms = [*recipe.transforms, *more]
+    return Step(recipe.loss_fn, transforms, optimizer or recipe.optimizer, recipe.weight, False, recipe.batches)
+
+
+def with_batches(step: Step, batches: type[Batches]) -> Step:
+    """Make the same step with another way to run its batches."""
+    recipe = recipe_of(step)
+    return Step(recipe.loss_fn, recipe.transforms, recipe.optimizer, recipe.weight, recipe.donate, batches)

@@ -230,6 +230,11 @@ class Layout:
         """The trainable buckets of all stages."""
         return tuple(bucket for bucket in self.buckets if bucket.trainable)
 
+    @property
+    def placed_blocks(self) -> tuple[str, ...]:
+        """The blocks that only some ranks run, so that what one of them makes must travel to the others."""
+        return tuple(self.policy.staged)
+
     def on_this_stage(self, bucket: Bucket) -> bool:
         """Tell whether this rank's stage holds `bucket`."""
         return self.mesh.stage in bucket.stages

@@ -7,7 +7,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -23,27 +23,20 @@ from fmpt.step.cuts import Question
 from fmpt.step.microbatches import BatchPlan, plan_batch
 from fmpt.step.passes import Job, Passes, run_passes
 from fmpt.step.recipe import Recipe
-from fmpt.step.whole.cutter import ObservingCutter
-from fmpt.step.whole.observe import Experiment
-from fmpt.step.whole.observed import Observed
-from fmpt.step.whole.pieces import Pieces, Verdict, Way
-from fmpt.step.whole.samples import Sample
+from fmpt.whole.cutter import ObservingCutter
+from fmpt.whole.observe import Experiment
+from fmpt.whole.observed import Observed
+from fmpt.whole.pieces import Pieces, Verdict, Way
+from fmpt.whole.samples import Sample
 
 _NOTHING_YET = Observed()
-
-
-class Followed(NamedTuple):
-    """Passes that have the whole batch's result. There is no `verdict` for a batch in one piece."""
-
-    passes: Passes
-    verdict: Verdict | None = None
 
 
 class _NotDry(Exception):
     """The loss cannot do without what the model computes."""
 
 
-class WholeBatch:
+class Attempts:
     """One call's batch. `make_job` gives the job for a plan, whose passes are to be the last."""
 
     def __init__(
@@ -58,7 +51,7 @@ class WholeBatch:
         self._key = Observed, training
         self._observed: Observed = recipe.observed(state).get(self._key, _NOTHING_YET)
 
-    def run(self, make_job: Callable[[BatchPlan], Job]) -> Followed:
+    def run(self, make_job: Callable[[BatchPlan], Job]) -> Passes:
         """Cut the batch, answer what that asks, and run the passes."""
         while True:
             self._cutter.observed = self._observed
@@ -66,10 +59,10 @@ class WholeBatch:
             if plan.question:
                 self._answer(plan)
                 continue
-            followed = self._attempt(make_job(plan))
-            if followed is not None:
+            passes = self._attempt(make_job(plan))
+            if passes is not None:
                 self._keep_what_was_observed()
-                return followed
+                return passes
 
     def _answer(self, plan: BatchPlan) -> None:
         experiment = Experiment(self._job(plan), self._observed, self._cutter.samples.get(plan.question))
@@ -80,15 +73,15 @@ class WholeBatch:
         else:
             self._observed = experiment.on_rows(is_last_resort=plan.question == Question.ROLES)
 
-    def _attempt(self, job: Job) -> Followed | None:
+    def _attempt(self, job: Job) -> Passes | None:
         """Run the passes. Gives None if they have shown something that calls for another plan."""
         if not job.plan.cut.is_followed:
-            passes = _settled(run_passes(job))
+            passes = run_passes(job)
             if passes.vote.any("functions") and not self._observed.has_functions:
                 self._observed = replace(self._observed, has_functions=True)
                 if self._layout.policy.dtype == torch.float16:
                     return None
-            return Followed(passes)
+            return passes
 
         needs_totals = self._observed.needs_totals and job.accumulation is not None
         try:
@@ -101,21 +94,21 @@ class WholeBatch:
             self._look_again(job, passes, verdict)
             return None
         if verdict.has_the_gradient:
-            return Followed(passes, verdict)
+            return passes
         if not needs_totals and job.accumulation is not None:
             self._observed = replace(self._observed, needs_totals=True)
             return None
         if not self._observed.needs_the_model:
             self._observed = replace(self._observed, needs_the_model=True)
             return None
-        return Followed(passes, verdict)  # the totals that it lacks are ragged
+        return passes  # the totals that it lacks are ragged
 
     def _with_other_ranks(self, job: Job, needs_totals: bool) -> Passes | None:
         """With one piece on each rank, all-reduce each total where it is needed. That takes all ranks along one path."""
         if not job.plan.fewest == job.plan.most == 1 or not (needs_totals or self._observed.roles.levels):
             return None
         try:
-            passes = _settled(run_passes(self._on(job, None, may_guess=True)))
+            passes = run_passes(self._on(job, None, may_guess=True))
         except RankError as error:
             if is_echo(error):
                 raise
@@ -135,18 +128,18 @@ class WholeBatch:
         for _ in range(max(roles.levels, roles.loss_levels if needs_totals else 0)):
             passes = self._for_totals(forward_only, values)
             verdict = Verdict.of(passes.vote)
-            values = self._summed(pieces_of(passes).results.tally, verdict.has_alike_forms)
+            values = self._summed(_pieces_of(passes).results.tally, verdict.has_alike_forms)
             may_guess = verdict.has_one_loss or not needs_totals
         gradients = None
         for _ in range(roles.depth if has_backward else 0):
             earlier = EarlierPasses(values, gradients)
             run_passes(self._on(forward_only._replace(rehearsal_seed=1), earlier, may_guess))
             gradients = self._summed(earlier.seen, are_alike=False)
-        return _settled(run_passes(self._on(job, EarlierPasses(values, gradients), may_guess)))
+        return run_passes(self._on(job, EarlierPasses(values, gradients), may_guess))
 
     def _for_totals(self, job: Job, values: Tally) -> Passes:
         """Run the forward passes: without the model's arithmetic, if no total that is needed depends on it."""
-        if self._observed.needs_the_model or self._layout.policy.staged:
+        if self._observed.needs_the_model or self._layout.placed_blocks:
             return run_passes(self._on(job, EarlierPasses(values), may_guess=False))
         try:
             return run_passes(self._on(job, EarlierPasses(values), may_guess=False, is_dry=True))
@@ -157,7 +150,7 @@ class WholeBatch:
 
     def _look_again(self, job: Job, passes: Passes, verdict: Verdict) -> None:
         """Try the loss on the pieces that have taken new paths, or else on those that have ended differently."""
-        pieces = pieces_of(passes)
+        pieces = _pieces_of(passes)
         mesh = self._layout.mesh
         numbers = list(pieces.unseen)[:1]
         if not verdict.is_unseen:
@@ -208,15 +201,10 @@ class WholeBatch:
             return
         known[self._key] = self._recipe.last_observed[self._key[1]] = observed
         for note in sorted(observed.notes - before.notes):
-            warnings.warn(note, stacklevel=8)
+            warnings.warn(note, stacklevel=9)
 
 
-def pieces_of(passes: Passes) -> Pieces:
+def _pieces_of(passes: Passes) -> Pieces:
     """Give the pieces of passes that have followed the loss."""
     assert isinstance(passes.pieces, Pieces)
     return passes.pieces
-
-
-def _settled(passes: Passes) -> Passes:
-    passes.settle()
-    return passes

@@ -28,9 +28,9 @@ from fmpt.state import template_of
 from fmpt.step.metrics import flatten, is_of_a_sum
 from fmpt.step.microbatches import Microbatch
 from fmpt.step.passes import Averaged, Passes
-from fmpt.step.whole.buffers import MovingBuffers
-from fmpt.step.whole.observed import Observed
-from fmpt.step.whole.results import LOSS, Outcome, Results
+from fmpt.whole.buffers import MovingBuffers
+from fmpt.whole.observed import Observed
+from fmpt.whole.results import LOSS, Outcome, Results
 
 _MARKS = 1 << 32
 
@@ -234,9 +234,9 @@ def outside_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def every_block(passes: Passes) -> tuple[str, ...]:
-    """Name the blocks by which places are counted: those of a pipeline's stages, or of the `block` hooks."""
+    """Name the blocks by which places are counted: those that only some ranks hold, or those of the `block` hooks."""
     known = passes.recipe.fitted(passes.state).observed
     if every_block not in known:
-        policy = passes.layout.policy
-        known[every_block] = (*policy.staged,) or policy.blocks or find_blocks(template_of(passes.state).index)
+        layout = passes.layout
+        known[every_block] = layout.placed_blocks or layout.policy.blocks or find_blocks(template_of(passes.state).index)
     return known[every_block]

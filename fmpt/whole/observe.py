@@ -17,17 +17,18 @@ from fmpt.model.blocks import OUTSIDE
 from fmpt.reductions import comparison, rules
 from fmpt.reductions.analysis import Analysis
 from fmpt.reductions.growth import Doubling, OneLook
+from fmpt.reductions.replay import writes_in_place
 from fmpt.reductions.terms import How, Part
 from fmpt.reductions.trace import FUNCTION, Event, Trace
-from fmpt.runtime.batch import Extent, extent
+from fmpt.runtime.batch import Extent, extent, weigh
 from fmpt.runtime.rows import Uncuttable, join, rows, take
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import layout_of, template_of
 from fmpt.step.passes import Job, run_passes
-from fmpt.step.whole.cutter import buffers_of_rows
-from fmpt.step.whole.observed import INDEPENDENT, Observed
-from fmpt.step.whole.samples import Sample, two_runs_of_rows
-from fmpt.step.whole.trials import Failed, Trial, Trials
+from fmpt.whole.cutter import buffers_of_rows
+from fmpt.whole.observed import INDEPENDENT, Observed
+from fmpt.whole.samples import Sample, two_runs_of_rows
+from fmpt.whole.trials import Failed, Trial, Trials
 
 # Between runs of one shape, in fp32 and in 16 bits. Rows that meet differ by tenths.
 _OF_ROWS = 1e-3, 0.1
@@ -103,7 +104,7 @@ class Experiment:
     def _batches(self) -> tuple[_Rows, str]:
         assert self._sample is not None
         try:
-            a, b = two_runs_of_rows(self._sample.batch, self._sample.unit)
+            a, b = two_runs_of_rows(self._sample.batch, self._sample.unit, self._job.recipe.weight)
             return _Rows(a, join([a, a]), join([a, b]), join([b, a]), join([b, b])), ""
         except Uncuttable as error:
             return _Rows(), error.cause
@@ -129,7 +130,7 @@ class Experiment:
         if twice is None or doubling is None:
             return
         self._first = twice.trace
-        self._analysis = Analysis(twice.trace, doubling, is_staged=bool(self._layout.policy.staged))
+        self._analysis = Analysis(twice.trace, doubling, is_staged=bool(self._layout.placed_blocks))
         self._trials.roles = self._analysis.roles()
         self._trials.nudged = comparison.vanishing(twice.trace, self._analysis.is_a_term)
 
@@ -155,8 +156,8 @@ class Experiment:
         roles = self._trials.roles
         if in_the_loss:
             mixing = {event.site.number for event in meeting}
-            roles = Analysis(self._first, doubling, bool(self._layout.policy.staged), mixing).roles()
-        self._understand(together[0], extent([batches.ab]), row_buffers)
+            roles = Analysis(self._first, doubling, bool(self._layout.placed_blocks), mixing).roles()
+        self._understand(together[0], batches.ab, row_buffers)
         self._lesson = replace(self._lesson, roles=roles)
         if not reason and any(event.name == "aux" for event in meeting):
             self._lesson = self._lesson.noting(
@@ -170,6 +171,8 @@ class Experiment:
         if event.name in rules.LOSSES:
             return True
         if event.shapes == [()] and (self._job.recipe.weight or doubling.is_in_a_loop(event)):
+            return False
+        if writes_in_place(event.name):  # such as one expert's rows, into the output of all
             return False
         return not self._analysis.is_a_term(event)
 
@@ -186,17 +189,17 @@ class Experiment:
             raise failure.__cause__ or failure from None
         if second:
             self._understand(
-                second, extent([batch]), frozenset(second.buffers) if not trials.roles.levels else frozenset()
+                second, batch, frozenset(second.buffers) if not trials.roles.levels else frozenset()
             )
             self._lesson = replace(self._lesson, roles=trials.roles)
 
-    def _understand(self, trial: Trial, size: Extent, row_buffers: frozenset[str]) -> None:
+    def _understand(self, trial: Trial, batch: Any, row_buffers: frozenset[str]) -> None:
         assert self._sample is not None
         trace = trial.trace
         yardsticks = {}
         for part in trace.parts.values():
             if part.how == How.SUM and math.prod(getattr(part.value, "shape", ())) == 1:
-                yardsticks[part.key,] = _yardstick(part, size)
+                yardsticks[part.key,] = _yardstick(part, extent([batch]))
         self._lesson = replace(
             self._lesson,
             understood=frozenset([self._sample.kind]),
@@ -204,6 +207,7 @@ class Experiment:
             moving_buffers=frozenset(trial.buffers) - row_buffers,
             row_buffers=row_buffers,
             needs_totals=trial.needs_totals,
+            overrules_weight=not _are_multiples(trial.counts, weigh(self._job.recipe.weight, [batch])[0]),
             needs_the_model=_needs_the_model(trial),
             of_the_batch=frozenset(trace.of_the_batch),
             stand_ins={(name,): form for name, form in trace.stand_ins.items()},
@@ -247,6 +251,12 @@ class Experiment:
     def _learnt(self) -> Observed:
         lesson = replace(self._lesson, differentiates=self._trials.differentiates)
         return self._observed.with_all_ranks(lesson, self._layout.mesh.world)
+
+
+def _are_multiples(counts: list[float], weight: float) -> bool:
+    """Tell whether the loss has counts, and `weight` is what they count."""
+    ratios = [count / weight for count in counts if weight]
+    return bool(ratios) and all(ratio >= 1 and math.isclose(ratio, round(ratio), rel_tol=1e-6) for ratio in ratios)
 
 
 def _needs_the_model(trial: Trial) -> bool:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.reductions.losses import Block, Tagger, tokens
+from tests.whole.losses import Block, Tagger, tokens
 
 
 class Normalised(Block):

@@ -1,11 +1,12 @@
 """Chooses the rows for trial runs. A row without a label would show little, since its sums are all 0."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fmpt.runtime.batch import weigh
 from fmpt.runtime.rows import join, rows, take
 from fmpt.runtime.rows.leaves import leaves
 
@@ -21,7 +22,7 @@ class Sample(NamedTuple):
     is_a_piece: bool = False  # the loss is to be run on so many rows, so it may be written for just those
 
 
-def two_runs_of_rows(batch: Any, unit: int) -> tuple[Any, Any]:
+def two_runs_of_rows(batch: Any, unit: int, weight: Callable[[Any], Any] | None) -> tuple[Any, Any]:
     """Give two runs of `unit` rows: the fullest, and one that is least like it but lacks no leaf.
 
     Where there is one, it is also given turned.
@@ -33,7 +34,8 @@ def two_runs_of_rows(batch: Any, unit: int) -> tuple[Any, Any]:
             return first, first
         return first, join([take(first, 1, unit), take(first, 0, 1)])
     runs = [take(batch, start, start + unit) for start in _some_of(range(0, count - unit + 1, unit))]
-    runs = fullest_first([run for run in runs if rows(run) == unit] or runs)
+    weighty = [run for run, own in zip(runs, weigh(weight, runs), strict=True) if own and rows(run) == unit]
+    runs = fullest_first(weighty or runs)
     filled_leaves, _ = _fullness(runs[0])
     alike = [run for run in runs[1:] if _fullness(run)[0] == filled_leaves]
     return runs[0], (alike or runs[:2])[-1]

@@ -24,6 +24,7 @@ class Observed:
     row_buffers: frozenset[str] = frozenset()  # which get single rows' values
     differentiates: bool = False  # the loss calls `autograd.grad`, so even a pass without backward needs the graph
     needs_totals: bool = False  # the loss's gradient cannot be taken before they are known
+    overrules_weight: bool = False  # its counts are not what `weight=` counts, so even a piece of weight 0 is run
     needs_the_model: bool = False  # for the totals that are needed first. Else a `DryPiece` finds them.
     of_the_batch: frozenset[int] = frozenset()  # the keys of totals that no weight affects
     stand_ins: dict[tuple[str], int] = field(default_factory=dict)  # by block, for a `DryPiece`

@@ -30,7 +30,7 @@ from fmpt.state import layout_of
 from fmpt.step.metrics import flatten, is_of_a_sum
 from fmpt.step.microbatches import Microbatch
 from fmpt.step.passes import Averaged, Job, Passes, run_as_scheduled
-from fmpt.step.whole.pieces import GraphIsNeeded, every_block, outside_the_compiler, without_a_graph
+from fmpt.whole.pieces import GraphIsNeeded, every_block, outside_the_compiler, without_a_graph
 
 
 class Trial(NamedTuple):
@@ -41,6 +41,7 @@ class Trial(NamedTuple):
     has_drawn: bool  # random numbers, though dropout is off
     needs_totals: bool  # before the loss's gradient can be taken
     needed: set[int]  # the keys of the totals that forward and that gradient need
+    counts: list[float]  # that the loss divides by
 
 
 class Failed(Exception):
@@ -129,12 +130,14 @@ class _Traced(Averaged):
                 changed[name] = buffer.detach()
         needs_totals = False
         needed = set(wholes.guessed)
+        counts = []
         if term is not None:
             form = linear_form(term)
             needs_totals = form is None or (form.common is None and not form.is_on_the_host)
             needed.update(part.key for part in (form.counts if form else parts_behind([term])))
+            counts = [float(torch.as_tensor(part.value).sum()) for part in form.counts] if form else []
         trace.close()
-        self.trial = Trial(trace, changed, has_drawn(), needs_totals, needed)
+        self.trial = Trial(trace, changed, has_drawn(), needs_totals, needed, counts)
         return loss.detach(), None
 
     def _in_a_block(self, block: Block, args: tuple, kwargs: dict) -> Any:

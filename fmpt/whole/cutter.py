@@ -1,8 +1,9 @@
 """Cuts a batch only where that is known to change nothing, and asks where it is not known yet."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +11,13 @@ import torch
 from fmpt.errors import LossError, ModelError, RowsBelongTogether, listing
 from fmpt.model.blocks import find_blocks
 from fmpt.model.index import ModelIndex
-from fmpt.runtime.batch import Microbatches, extent, kind_of
+from fmpt.runtime.batch import Microbatches, extent, kind_of, weigh
 from fmpt.runtime.rows import Uncuttable, join, rows
 from fmpt.sharding.layout.layout import Layout
 from fmpt.step.cuts import Cut, Cutter, Question
 from fmpt.step.recipe import Recipe
-from fmpt.step.whole.observed import INDEPENDENT, Observed
-from fmpt.step.whole.samples import Sample, fullest_first
+from fmpt.whole.observed import INDEPENDENT, Observed
+from fmpt.whole.samples import Sample, fullest_first
 
 _MOST_LEVELS = 3  # passes for totals, beyond which one piece with recomputation is the faster
 
@@ -63,7 +64,8 @@ class ObservingCutter(Cutter):
             recomputed = self._recompute_instead(index, why_whole)
         question = max(self.samples, default=Question.NONE)
         mark = self._origin.mark if self._origin else 0
-        return Cut(pieces, is_followed, is_followed and not roles.is_opaque, question, mark, recomputed)
+        counts_are_seen = is_followed and not roles.is_opaque and self.observed.overrules_weight
+        return Cut(pieces, is_followed, counts_are_seen, question, mark, recomputed)
 
     def kind(self, batch: Any) -> int:
         """Give the kind of a piece in this call."""
@@ -82,7 +84,7 @@ class ObservingCutter(Cutter):
         sizes = [size for size in map(rows, pieces) if size]
         if len(sizes) <= 1:
             return pieces, ""
-        reason = self._why_one_piece() or self._why_together(self.batch, math.gcd(*sizes), is_final=True)
+        reason = self._why_one_piece() or self._why_together(self.batch, sizes, is_final=True)
         if reason:
             return [self.batch], reason
         return pieces, ""
@@ -93,7 +95,7 @@ class ObservingCutter(Cutter):
         reason = self._why_one_piece()
         if len(filled) <= 1 or not reason:
             return pieces, ""
-        if not self._why_together(filled[0], 1):
+        if not self._why_together(filled[0], [1]):
             try:
                 return [join(filled)], reason
             except Uncuttable:
@@ -114,32 +116,37 @@ class ObservingCutter(Cutter):
             return "statistics over the rows flow back into the rows, as in BatchNorm"
         return ""
 
-    def _why_together(self, batch: Any, unit: int, is_final: bool = False) -> str:
-        """Say why a batch must not be cut at multiples of `unit`. If that is not known, ask.
+    def _why_together(self, batch: Any, sizes: Collection[int], is_final: bool = False) -> str:
+        """Say why a batch must not be cut into runs of these `sizes`. If that is not known, ask.
 
-        With `is_final`, one unit that has failed answers for the others, so that new sizes cost no new trials.
+        With `is_final`, one size that has failed answers for the others, so that new sizes cost no new trials.
         """
         kind = self.kind(batch)
         if self.observed.units.get((kind, 1)) == INDEPENDENT:
             return INDEPENDENT
         known = {size: reason for (each, size), reason in self.observed.units.items() if each == kind}
-        if any(unit % size == 0 and not reason for size, reason in known.items()):
-            return INDEPENDENT
-        if unit in known:
-            return known[unit]
-        for size, reason in known.items():
-            if is_final and size > 1 and reason:
-                return reason
-        size = unit if known else 1
+        reasons = [reason for size, reason in known.items() if reason and size in sizes]
+        unit = math.gcd(*(size for size, reason in known.items() if not reason))
+        open_sizes = [size for size in sorted(sizes) if size not in known and (not unit or size % unit)]
+        if is_final and open_sizes:
+            reasons += [reason for size, reason in known.items() if reason and size > 1]
+        if reasons:
+            return reasons[0]
         if self._origin and self._origin.whole is not None:
             batch = self._origin.whole
-        self.samples.setdefault(Question.ROWS, Sample(kind, batch, size, is_a_piece=size == unit))
+        if open_sizes and open_sizes[0] <= rows(batch):
+            size = open_sizes[0] if known else 1
+            self.samples.setdefault(Question.ROWS, Sample(kind, batch, size, is_a_piece=size in sizes))
         return INDEPENDENT
 
     def _require_roles(self, pieces: list[Any]) -> None:
         kinds = set(map(self.kind_of_piece, pieces if isinstance(self.batch, Microbatches) else pieces[:1]))
-        for kind in sorted(kinds - self.observed.understood)[:1]:
-            piece, *others = fullest_first([piece for piece in pieces if self.kind_of_piece(piece) == kind])
+        for kind in sorted(kinds - self.observed.understood):
+            alike = [piece for piece in pieces if self.kind_of_piece(piece) == kind]
+            weighty = list(itertools.compress(alike, weigh(self.recipe.weight, alike)))
+            if not weighty:
+                continue
+            piece, *others = fullest_first(weighty)
             if (kind, 1) not in self.observed.units:
                 self.samples.setdefault(Question.ROWS, Sample(kind, self._with_two_rows(piece, others), 1))
             self.samples[Question.ROLES] = Sample(kind, piece, rows(piece), is_a_piece=True)
@@ -158,9 +165,9 @@ class ObservingCutter(Cutter):
         return piece
 
     def _require_independent_shards(self, given: list[Any]) -> None:
-        if self._origin is None or not self._origin.unit or not given or not rows(given[0]):
-            return
-        reason = self._why_together(given[0], self._origin.unit)
+        if self._origin is None or not given or not rows(given[0]) or Question.ROLES in self.samples:
+            return  # where the loss fails on any rows, the trial for its roles raises that
+        reason = self._why_together(given[0], self._origin.sizes)
         if reason:
             raise RowsBelongTogether(
                 f"step.shard has cut a batch whose rows belong together: {reason}. Where the loss compares rows, as "

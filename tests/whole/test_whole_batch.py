@@ -13,9 +13,9 @@ from fmpt.runtime.rows import cut
 from tests import cuda
 from tests.oracle import TOLERANCE, distance, same_bits, trained
 from tests.ranks import on, rank
-from tests.reductions import losses
-from tests.reductions.losses import COUPLED, FREE, OTHERS, Tagger, ragged, tokens
-from tests.reductions.statistics import STATISTICS
+from tests.whole import losses
+from tests.whole.losses import COUPLED, FREE, OTHERS, Tagger, ragged, tokens
+from tests.whole.statistics import STATISTICS
 
 CASES = {name: (Tagger, loss) for name, loss in (FREE | OTHERS).items()} | STATISTICS
 

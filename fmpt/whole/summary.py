@@ -1,7 +1,7 @@
 """Says in words what a step has observed of its loss, and what that costs."""
 
 from fmpt.step.recipe import Recipe
-from fmpt.step.whole.observed import Observed
+from fmpt.whole.observed import Observed
 
 
 def what_was_observed(recipe: Recipe) -> list[str]:
