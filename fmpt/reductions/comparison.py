@@ -64,7 +64,14 @@ def meeting(
     at_the_ends = [error for event, error in by_event.items() if event.site.number in ends or event in logits]
     if at_the_ends and not any(error > _EXACT for error in at_the_ends):
         return []  # whatever differs on the way is overwritten or masked
-    return [event for event, error in by_event.items() if error > tolerance]
+    found = []
+    rounding = _EXACT
+    for event, error in by_event.items():
+        # A loss function adds no rounding of its own, and labels of other rows may change its sum only a little.
+        if error > tolerance or (event.name in rules.LOSSES and error > 10 * rounding):
+            found.append(event)
+        rounding = max(rounding, error)
+    return found
 
 
 def behind(trace: Trace, kinds: Iterable[str]) -> set[int]:

@@ -59,9 +59,13 @@ class Piece(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(function, "__name__", "") not in self._watched:
-            if not self._terms or not self._has_a_term(args, kwargs) or reads_no_values(function):
-                return function(*args, **kwargs)
+        is_watched = getattr(function, "__name__", "") in self._watched
+        if not is_watched and not (self._terms and self._has_a_term(args, kwargs)):
+            return function(*args, **kwargs)
+        if function is Tensor.register_hook:
+            return self._register_hook(*args, **kwargs)
+        if reads_no_values(function):
+            return function(*args, **kwargs)
         name = name_of(function)
         return self.call(call_site(self.block, name), name, function, args, kwargs)
 
@@ -156,6 +160,18 @@ class Piece(TorchFunctionMode):
         if id(value) in self._terms:
             return self._terms[id(value)][1]
         return None
+
+    def _register_hook(self, tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        """Move a gradient hook from this piece's value to the term's, which is the one that backward goes through."""
+
+        def hooked(value: Tensor) -> Tensor:
+            value = value.clone()
+            if value.requires_grad:
+                value.register_hook(hook)
+            return value
+
+        self._remember(tensor, Formula("clone", hooked, [self._terms[id(tensor)][1]]))
+        return tensor.clone().register_hook(hook)
 
     def _settled(self, name: str, args: tuple, result: Any) -> Any:
         if not writes_in_place(name):

@@ -60,6 +60,7 @@ class Call:
         self.microbatch = 0  # the number of the one that is running
         self.seed: Any = 1.0  # what its backward will start from, or None if it will have none
         self.piece: Piece | None = None  # which follows its loss, if the batch is in several
+        self.takes_gradients = False  # on this rank, and for an update
         self.microbatch_counts = 1, 1  # the fewest and the most that any rank has
         self.buffers: dict[str, Tensor] = {}  # as training has left them
         self.edits: Edits = ()
@@ -124,8 +125,9 @@ class Call:
             with mode:
                 yield Bound(model, runnable, binding)
             addressed.learn(binding.copied())
-            if self.training and number == 0:
+            if self.takes_gradients and number == 0:
                 _refuse_lost_hooks(runnable, binding, hooks)
+            if self.training and number == 0:
                 self.edits = runnable.edits(edits, binding.is_weight)
             if runnable.restore():
                 idle.append(runnable)

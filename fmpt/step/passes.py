@@ -219,11 +219,17 @@ class Passes:
     def backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
         """Run a microbatch's backward, if the job has one. `roots` has each tensor to start from, with its gradient."""
         self.call.microbatch = microbatch.number
+        self._refuse_changes()
         self._backward(microbatch, roots)
         self.pieces.release(microbatch)
 
     def _backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
         pass
+
+    def _refuse_changes(self) -> None:
+        if self.call.training:
+            for bound in self.call.bound:
+                bound.binding.refuse_changes()
 
     def _run_loss(self, batch: Any) -> tuple[Tensor, Any]:
         with profiled("forward"), self.call.forward_scope():
@@ -307,6 +313,7 @@ class TrainingPasses(Passes):
         super().__init__(job)
         self._unit = accumulation.unit
         self._has_functions = False
+        self.call.takes_gradients = bool(self.plan.microbatches)
         self.reducer = Reducer(
             self.layout, self.recipe.reduce, self.collectives.sequencer, self.recipe.pool, self.plan.dummy_buffer, terms
         )
@@ -322,8 +329,6 @@ class TrainingPasses(Passes):
     def _backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
         """Also starts to reduce each bucket that it fills."""
         self._check_the_graph_once(roots)
-        for bound in self.call.bound:
-            bound.binding.refuse_changes()
         self.reducer.begin(last=self.is_last and microbatch is self.plan.microbatches[-1])
         if roots:
             _run_backward(self, roots, self.reducer.take)

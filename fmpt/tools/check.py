@@ -36,8 +36,8 @@ from fmpt.state import State, conformed, layout_of, template_of
 from fmpt.step.metrics import loss_and_aux
 from fmpt.step.step import Step, recipe_of, variant
 from fmpt.step.transform import hooks_of, notes_of, wrap
-from fmpt.whole.summary import what_was_observed
 from fmpt.tools.precision import fast_products, in_precision, with_exact_moments, without_tf32
+from fmpt.whole.summary import what_was_observed
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # the least, whatever the model
 _LEEWAY = 2  # times plain autocast's error. Two ways to round a small model differ by chance.

@@ -193,7 +193,7 @@ class Attempts:
         """A call that raises keeps nothing, since its batch may have been at fault."""
         known = self._recipe.observed(self._state)
         before = known.get(self._key, _NOTHING_YET)
-        observed = self._observed
+        observed = self._observed.without_doubts()
         for note in self._cutter.notes:
             observed = observed.noting(note)
         self._recipe.shards.reads_gpus = False

@@ -20,7 +20,7 @@ from fmpt.reductions.growth import Doubling, OneLook
 from fmpt.reductions.replay import writes_in_place
 from fmpt.reductions.terms import How, Part
 from fmpt.reductions.trace import FUNCTION, Event, Trace
-from fmpt.runtime.batch import Extent, extent, weigh
+from fmpt.runtime.batch import Extent, checksum, extent, weigh
 from fmpt.runtime.rows import Uncuttable, join, rows, take
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import layout_of, template_of
@@ -151,6 +151,8 @@ class Experiment:
         elif row_buffers:
             reason = buffers_of_rows(row_buffers)
         self._say(reason)
+        if checksum([batches.aa]) == checksum([batches.bb]):
+            self._lesson = replace(self._lesson, doubtful=frozenset([self._sample.kind]))
         if reason and self._sample.unit == 1 and not is_last_resort:
             return  # a loss over pairs makes no sense of one row
         roles = self._trials.roles

@@ -7,6 +7,7 @@ from fmpt.reductions.roles import Roles
 from fmpt.sharding.comm.group import Group
 
 INDEPENDENT = ""  # in the place of a reason against a cut
+_MOST_DOUBTS = 3
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Observed:
     padding: dict[tuple[int], str] = field(default_factory=dict)  # by kind: why it must stay
     # By the key of a count: which member of the batch's `Extent` it is nearest to, and the factor between them.
     yardsticks: dict[tuple[int], tuple[int, float]] = field(default_factory=dict)
+    doubtful: frozenset[int] = frozenset()  # the kinds whose trials had no rows that differ
     understood: frozenset[int] = frozenset()  # the kinds whose roles are known
     moving_buffers: frozenset[str] = frozenset()  # which forward changes, by totals or without any rows
     row_buffers: frozenset[str] = frozenset()  # which get single rows' values
@@ -32,6 +34,7 @@ class Observed:
     has_functions: bool = False  # autograd Functions of a library, or gradient hooks
     has_tried_backward: bool = False
     adds_a_gradient: bool = False
+    doubts: int = 0  # how often that has been forgotten
     notes: frozenset[str] = frozenset()  # to warn of once
 
     def merged(self, other: "Observed") -> "Observed":
@@ -43,8 +46,10 @@ class Observed:
                 merged[name] = own.merged(more)
             elif isinstance(own, dict):
                 merged[name] = own | {key: own.get(key) or value for key, value in more.items()}
-            else:
+            elif isinstance(own, frozenset):
                 merged[name] = own | more
+            else:
+                merged[name] = max(own, more)
         return Observed(**merged)
 
     def with_all_ranks(self, lesson: "Observed", world: Group) -> "Observed":
@@ -55,6 +60,13 @@ class Observed:
         for each in world.all_gather_object(lesson._as_json()):
             found = found.merged(_from_json(each))
         return found
+
+    def without_doubts(self) -> "Observed":
+        """Forget that rows are independent where equal rows have shown it, as a warm-up's zeros do, a few times."""
+        if not self.doubtful or self.doubts == _MOST_DOUBTS:
+            return self
+        units = {key: reason for key, reason in self.units.items() if reason or key[0] not in self.doubtful}
+        return replace(self, units=units, doubtful=frozenset(), doubts=self.doubts + 1)
 
     def noting(self, note: str) -> "Observed":
         """Give this with one more note."""

@@ -113,10 +113,8 @@ def contrastive(model, batch, gather=fmpt.gather):
 def test_a_contrastive_loss(ranks, settings):
     def run():
         batches, whole = models.points(rows=11), functools.partial(contrastive, gather=lambda x: x)
-        _, state = obeys_law(models.mlp, contrastive, batches, whole_loss=whole, **settings)
-        step = fmpt.build_step(contrastive, accum=2, **settings)
-        with pytest.raises(fmpt.BatchError, match=r"one microbatch.*accum=1"):
-            step.evaluate(state, step.shard(batches[0]))
+        for accum in (1, 2):
+            obeys_law(models.mlp, contrastive, batches, whole_loss=whole, accum=accum, **settings)
 
     on(ranks, run)
 

@@ -148,7 +148,9 @@ def test_the_block_hook_always_runs(settings):
         seen = []
         spy = fmpt.Transform("spy", block=lambda inner, block, *rest: (seen.append(block.name), inner(block, *rest))[1])
         step = fmpt.build_step(models.mse, spy, **settings)
-        step(step.init(Stack(count=2)), models.points()[0])
+        state, _ = step(step.init(Stack(count=2)), models.points()[0])
+        seen.clear()  # of the first call's trial runs
+        step(state, models.points()[0])
         assert seen == ["blocks.0", "blocks.1"]
 
     on(2, run)
@@ -174,6 +176,7 @@ def test_a_context_hook_is_around_both_passes_and_apply_has_it_too(amp):
         return loss
 
     def calls(function, *args):
+        function(*args)  # with trial runs
         seen.clear()
         function(*args)
         return seen
@@ -203,12 +206,14 @@ def test_a_context_hook_that_swallows_an_error_cannot_pass_off_half_a_gradient()
             inner(context)
 
     def loss_fn(model, batch):
-        return models.mse(model, batch) * (1 / next(divisors))
+        return models.mse(model, batch) * (1 / next(divisors, 1))
 
-    divisors, (batch,) = iter([1, 0]), models.points(1)
+    divisors, (batch,) = iter([]), models.points(1)
     step = fmpt.build_step(loss_fn, fmpt.Transform("swallowing", context=context), accum=2)
+    state, _ = step(step.init(models.mlp()), batch)
+    divisors = iter([1, 0])
     with pytest.raises(fmpt.ConfigError, match="let its errors pass"):
-        step(step.init(models.mlp()), batch)
+        step(state, batch)
 
 
 @pytest.mark.parametrize(
@@ -243,7 +248,7 @@ def test_a_schedule_hook_may_order_the_passes_its_own_way(ranks):
         gpipe = fmpt.Transform("gpipe", schedule=lambda inner, job: inner(job._replace(schedule=AllForwardsFirst())))
         own, plain = (fmpt.build_step(loss_fn, *more, accum=2, zero=3) for more in ([gpipe], []))
         got = own(own.init(model), own.shard(batch))[0]
-        assert order == ["forward", "forward", "backward", "backward"]
+        assert order[-4:] == ["forward", "forward", "backward", "backward"]  # after the trial runs
         assert same_bits(got.master, plain(plain.init(model), plain.shard(batch))[0].master)
 
     on(ranks, run)
