@@ -59,6 +59,8 @@ class Piece(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # the user's own, in which nothing has a role
+            return function(*args, **kwargs)
         is_watched = getattr(function, "__name__", "") in self._watched
         if not is_watched and not (self._terms and self._has_a_term(args, kwargs)):
             return function(*args, **kwargs)

@@ -36,6 +36,7 @@ class BatchPlan(NamedTuple):
     extent: Extent
     fewest: int  # microbatches that any rank has
     most: int
+    first: int  # the first data rank that has any
     key: Hashable  # equal for calls that should make the same collectives
     dummy_buffer: DummyBuffer
     cut: Cut
@@ -73,6 +74,7 @@ def plan_batch(recipe: Recipe, call: str, state: State, args: tuple, training: b
         vote.submit(
             **(sums if mesh.is_batch_leader else dict.fromkeys(sums, 0)),
             microbatches=len(microbatches),
+            first=mesh.data_rank if microbatches else mesh.data_ranks,
             question=cut.question,
             origin=cut.origin,
             orders=recipe.orders.balance(mesh),
@@ -95,7 +97,18 @@ def plan_batch(recipe: Recipe, call: str, state: State, args: tuple, training: b
         weight = fewest = most = 0
         question = Question.NONE
     key = training, digest(vote.same), fewest, most, result.sum("shapes")
-    whole = Extent(result.sum("rows"), result.sum("values"))
     return BatchPlan(
-        states, args, microbatches, weight, result.sum("counted"), whole, fewest, most, key, dummy_buffer, cut, question
+        states=states,
+        args=args,
+        microbatches=microbatches,
+        weight=weight,
+        counted=result.sum("counted"),
+        extent=Extent(result.sum("rows"), result.sum("values")),
+        fewest=fewest,
+        most=most,
+        first=int(result.min("first")) % mesh.data_ranks,
+        key=key,
+        dummy_buffer=dummy_buffer,
+        cut=cut,
+        question=question,
     )

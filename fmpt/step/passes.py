@@ -59,8 +59,8 @@ class Schedule:
             passes.collectives.end_microbatch()
 
     def buffers(self, passes: "Passes") -> Buffers:
-        """Say which rank's buffers the new state gets: those of rank 0."""
-        return SharedBuffers(passes.layout, passes.call.buffers)
+        """Say which rank's buffers the new state gets: those of the first that has rows."""
+        return SharedBuffers(passes.layout, passes.call.buffers, passes.layout.mesh.batch_leaders[passes.plan.first])
 
     def _run_one(self, passes: "Passes", microbatch: Microbatch) -> None:
         loss, aux = passes.forward(microbatch)

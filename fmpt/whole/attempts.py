@@ -101,7 +101,10 @@ class Attempts:
         if not self._observed.needs_the_model:
             self._observed = replace(self._observed, needs_the_model=True)
             return None
-        return passes  # the totals that it lacks are ragged
+        if not self._observed.is_ragged:
+            self._observed = replace(self._observed, is_ragged=True)
+            return None
+        return passes  # of the user's own pieces, which then each keep their own
 
     def _with_other_ranks(self, job: Job, needs_totals: bool) -> Passes | None:
         """With one piece on each rank, all-reduce each total where it is needed. That takes all ranks along one path."""

@@ -59,6 +59,11 @@ class ObservingCutter(Cutter):
             raise _recomputed_statistic()
         if is_followed and roles.is_opaque and self.recipe.weight is None and not self.samples:
             self.recipe.labels.look_at(pieces)
+        if is_followed and roles.is_compiled:
+            self.notes.append(
+                "The loss takes a reduction over rows inside torch.compile, which would hide it, so that code runs "
+                "uncompiled. Pass compile=True to build_step, which compiles the blocks."
+            )
         recomputed: Sequence[str] = ()
         if why_whole and self._training:
             recomputed = self._recompute_instead(index, why_whole)
@@ -122,6 +127,8 @@ class ObservingCutter(Cutter):
         With `is_final`, one size that has failed answers for the others, so that new sizes cost no new trials.
         """
         kind = self.kind(batch)
+        if self.observed.is_ragged and sizes:
+            return "the shape of a statistic depends on the rows, as that of bincount without minlength does"
         if self.observed.units.get((kind, 1)) == INDEPENDENT:
             return INDEPENDENT
         known = {size: reason for (each, size), reason in self.observed.units.items() if each == kind}

@@ -30,6 +30,7 @@ class Observed:
     needs_the_model: bool = False  # for the totals that are needed first. Else a `DryPiece` finds them.
     of_the_batch: frozenset[int] = frozenset()  # the keys of totals that no weight affects
     stand_ins: dict[tuple[str], int] = field(default_factory=dict)  # by block, for a `DryPiece`
+    is_ragged: bool = False  # a total that it needs has had other shapes in other pieces
     has_compared_pieces: bool = False  # whose losses ended in different functions
     has_functions: bool = False  # autograd Functions of a library, or gradient hooks
     has_tried_backward: bool = False

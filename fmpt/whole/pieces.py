@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fmpt._compat import compiler_is_loaded
 from fmpt.model.blocks import Block, blocks_through, find_blocks
+from fmpt.model.template import Template
 from fmpt.reductions.dry import DryPiece
 from fmpt.reductions.linear import linear_form
 from fmpt.reductions.piece import Piece
@@ -24,7 +26,7 @@ from fmpt.runtime.scopes import NOTHING, Scope, compiler_stance
 from fmpt.sharding.comm.group import VoteResult
 from fmpt.sharding.comm.mesh import DATA
 from fmpt.sharding.comm.vote import digest
-from fmpt.state import template_of
+from fmpt.state import layout_of, template_of
 from fmpt.step.metrics import flatten, is_of_a_sum
 from fmpt.step.microbatches import Microbatch
 from fmpt.step.passes import Averaged, Passes
@@ -33,6 +35,7 @@ from fmpt.whole.observed import Observed
 from fmpt.whole.results import LOSS, Outcome, Results
 
 _MARKS = 1 << 32
+_blocks: "weakref.WeakKeyDictionary[Template, tuple[str, ...]]" = weakref.WeakKeyDictionary()
 
 
 class Way(NamedTuple):
@@ -67,8 +70,8 @@ class Pieces(Averaged):
         """Leave the mode for each block, and enter it again, inside the hooks, for those that have a role."""
         runnable = self.passes.call.bound[0].runnable
         self._buffers = MovingBuffers(runnable, self.passes.state.buffers, self._way.observed.moving_buffers)
-        with_roles = {name: runnable.module(name) for name in self._way.observed.roles.blocks}
-        modules = {name: runnable.module(name) for name in every_block(self.passes)}
+        modules = every_block(self.passes)
+        with_roles = {name: module for name, module in modules.items() if name in self._way.observed.roles.blocks}
         inside = blocks_through(with_roles, outside_the_compiler(self._in_a_block)) if with_roles else NOTHING
         with inside, hooks, blocks_through(modules, self._around_a_block):
             yield
@@ -233,10 +236,17 @@ def outside_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def every_block(passes: Passes) -> tuple[str, ...]:
-    """Name the blocks by which places are counted: those that only some ranks hold, or those of the `block` hooks."""
-    known = passes.recipe.fitted(passes.state).observed
-    if every_block not in known:
-        layout = passes.layout
-        known[every_block] = layout.placed_blocks or layout.policy.blocks or find_blocks(template_of(passes.state).index)
-    return known[every_block]
+def every_block(passes: Passes) -> dict[str, nn.Module]:
+    """Give the blocks of all the call's models, by names in which places are counted."""
+    found = {}
+    for number, (state, bound) in enumerate(zip(passes.plan.states, passes.call.bound, strict=True)):
+        layout = layout_of(state)
+        for name in layout.placed_blocks or layout.policy.blocks or _repeated_blocks(template_of(state)):
+            found[f"{number} {name}"] = bound.runnable.module(name)
+    return found
+
+
+def _repeated_blocks(template: Template) -> tuple[str, ...]:
+    if template not in _blocks:
+        _blocks[template] = find_blocks(template.index)
+    return _blocks[template]

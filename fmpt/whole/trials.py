@@ -23,7 +23,7 @@ from fmpt.runtime.batch import for_loss, shapes
 from fmpt.runtime.functions import around_functions
 from fmpt.runtime.rows import rows
 from fmpt.runtime.rows.leaves import leaves
-from fmpt.runtime.scopes import Scope, compiler_stance
+from fmpt.runtime.scopes import ProcessWide, Scope, compiler_stance
 from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.vote import digest
 from fmpt.state import layout_of
@@ -83,11 +83,21 @@ class Trials:
             microbatches=microbatches, most=1, key=(plan.key, Trials, sizes), cut=plan.cut._replace(recomputed=())
         )
         job = self.job._replace(plan=plan, accumulation=None, pieces=functools.partial(_Traced, self))
-        with compiler_stance("force_eager"), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"(?!fmpt\.(transforms|model))")  # as of a lone row's variance
+        with compiler_stance("force_eager"), _without_warnings:
             pieces = run_as_scheduled(job).pieces
         assert isinstance(pieces, _Traced)
         return pieces.trial
+
+
+@contextlib.contextmanager
+def _ignoring_warnings() -> Iterator[None]:
+    """Ignore what torch says of odd rows, such as a lone row's variance. A transform says each thing only once."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"(?!fmpt\.(transforms|model))")
+        yield
+
+
+_without_warnings = ProcessWide(_ignoring_warnings)
 
 
 class _Traced(Averaged):
@@ -98,12 +108,10 @@ class _Traced(Averaged):
 
     @contextlib.contextmanager
     def around_blocks(self, hooks: Scope) -> Iterator[None]:
-        runnable = self.passes.call.bound[0].runnable
-        names = every_block(self.passes)
-        modules = {name: runnable.module(name) for name in names}
-        with blocks_through(modules, outside_the_compiler(self._in_a_block)), hooks:
-            with blocks_through(modules, self._around_a_block):
-                yield
+        modules = every_block(self.passes)
+        inside = blocks_through(modules, outside_the_compiler(self._in_a_block))
+        with inside, hooks, blocks_through(modules, self._around_a_block):
+            yield
 
     def forward(self, microbatch: Microbatch, run: Callable[[Any], tuple[Tensor, Any]]) -> tuple[Tensor, Any]:
         trials = self._trials

@@ -9,6 +9,7 @@ from torch import nn
 
 import fmpt
 from fmpt.sharding.comm.mesh import divisors
+from tests.laws.grammar import Loss
 from tests.laws.uses import USES, Use
 from tests.optim.papers import Lamb
 
@@ -52,13 +53,7 @@ class Net(nn.Module):
         return self.last(h)
 
 
-def loss_fn(model, batch):
-    errors = (model(batch["x"], batch["count"] > 0) - 3).square().mean(1)
-    return (errors * batch["count"]).sum() / batch["count"].sum() / 8
-
-
-def weight(batch):
-    return batch["count"].sum()
+loss_fn = Loss()
 
 
 def batch_of(counts, seed):
@@ -140,6 +135,6 @@ def transforms(composition, without=(), pipeline=pipeline):
     return [own.get(name, getattr(fmpt, name))(*arguments) for name, arguments in composition if name not in without]
 
 
-def build(composition, optimizer, **keywords):
+def build(composition, optimizer, loss_fn=loss_fn, **keywords):
     optimizer = optimizer_pair(optimizer)[0]
-    return fmpt.build_step(loss_fn, *transforms(composition), optimizer=optimizer, weight=weight, **keywords)
+    return fmpt.build_step(loss_fn, *transforms(composition), optimizer=optimizer, **keywords)

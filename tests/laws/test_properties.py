@@ -14,7 +14,7 @@ from torch import nn
 import fmpt
 from fmpt.step.step import variant
 from tests import models
-from tests.laws import drawn
+from tests.laws import drawn, grammar
 from tests.laws.uses import USES, Use
 from tests.optim import test_layouts as optimizers
 from tests.oracle import TOLERANCE, densify, distance, law_on, obeys_law, plain, same_bits, trained
@@ -28,27 +28,27 @@ IDENTITIES = {"accumulate": (1,), "zero_shard": (0, None), "tensor_parallel": (1
 def train(step, state, batches):
     for batch in batches:
         state, metrics = step(state, step.shard(batch))
-        assert bool(metrics.skipped) == (drawn.weight(batch) == 0)
+        assert bool(metrics.skipped) == (not len(batch["x"]))
     return state
 
 
-def laws(shape, rows, optimizer, composition, variation):
+def laws(shape, loss_fn, rows, optimizer, composition, variation):
     chosen, model, batches = dict(composition), drawn.Net(shape), [drawn.batch_of(*each) for each in rows]
-    step, precision = drawn.build(composition, optimizer), chosen.get("amp", [None])[0]
+    step, precision = drawn.build(composition, optimizer, loss_fn), chosen.get("amp", [None])[0]
     first = step.init(model, seed=0)
     kept, state = copy.deepcopy(first), train(step, first, batches)
     assert same_bits(first, kept), "purity"
 
     got, start = fmpt.state_dict(state), fmpt.state_dict(first)
-    weighty = [batch for batch in batches if drawn.weight(batch)]
+    weighty = [batch for batch in batches if len(batch["x"])]
     want, _ = plain(
-        drawn.Net(shape), drawn.loss_fn, weighty, drawn.optimizer_pair(optimizer)[1], *chosen.get("clip", ())
+        drawn.Net(shape), loss_fn, weighty, drawn.optimizer_pair(optimizer)[1], *chosen.get("clip", ())
     )
     assert distance(got, trained(want), start) < TOLERANCE[precision] if weighty else same_bits(got, start)
 
     if variation == "order, identities and donation":
         identities = [each for each in IDENTITIES.items() if each[0] not in chosen]
-        other = drawn.build([*identities, *composition[::-1]], optimizer, donate=True)
+        other = drawn.build([*identities, *composition[::-1]], optimizer, loss_fn, donate=True)
         assert same_bits(train(other, kept, batches), state)
     elif variation == "skip":
         bad = drawn.batch_of([1] * 5, 0)
@@ -70,7 +70,8 @@ def laws(shape, rows, optimizer, composition, variation):
 def test_laws(data, ranks, shape, rows, optimizer):
     variation = data.draw(st.sampled_from(["order, identities and donation", "skip", "loss scale"]))
     composition = data.draw(drawn.compositions(ranks, most_stages=shape.blocks + 1))
-    on(ranks, laws, shape, rows, optimizer, composition, variation)
+    rows = [(counts if any(counts) else [], seed) for counts, seed in rows]  # a mean over nothing has no value
+    on(ranks, laws, shape, data.draw(grammar.losses(ranks)), rows, optimizer, composition, variation)
 
 
 layouts = st.integers(1, 4).flatmap(lambda ranks: st.tuples(st.just(ranks), drawn.compositions(ranks, [None], 2)))
@@ -182,7 +183,7 @@ def fused_and_unpadded(head, loss, lengths, composition):
     chosen = dict(composition)
     pipeline = functools.partial(fmpt.pipeline, blocks=["embed", "body"])
     transforms = drawn.transforms(composition, ("amp", "clip"), pipeline)
-    keywords = {"amp": chosen.get("amp", [None])[0], "clip": chosen.get("clip", [None])[0], "weight": fmpt.count_tokens}
+    keywords = {"amp": chosen.get("amp", [None])[0], "clip": chosen.get("clip", [None])[0]}
     loss_fn, batches = on_words(LOSSES[loss]), [padded(lengths, 12)]
     obeys_law(lambda: Words(head), loss_fn, batches, *transforms, fuse=True, unpad=True, decay=0, **keywords)
 

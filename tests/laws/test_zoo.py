@@ -98,9 +98,7 @@ def law(name, **settings):
         config = transformers.AutoConfig.for_model(name, **options)
         return getattr(transformers, f"AutoModelFor{task}").from_config(config).eval()
 
-    causal = task in ("CausalLM", "ImageTextToText")
-    weight = None if task == "ImageClassification" else lambda batch: fmpt.count_tokens(batch, shift=causal)
-    obeys_law(make, models.own_loss, list(inputs(task)), lr=0.01, decay=0, weight=weight, **settings)
+    obeys_law(make, models.own_loss, list(inputs(task)), lr=0.01, decay=0, **settings)
 
 
 def with_fp16_zero3_accumulation_and_recomputation(name):

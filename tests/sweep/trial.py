@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import warnings
 from pathlib import Path
 
 import safetensors.torch
@@ -11,8 +12,6 @@ import torch.distributed as dist
 from torch import nn
 
 import fmpt
-from fmpt.model.index import ModelIndex
-from fmpt.step.step import recipe_of
 from fmpt.step.transform import notes_of
 from tests.models import own_loss
 from tests.oracle import TOLERANCE
@@ -83,14 +82,16 @@ def laws(model, batch, **more):
     got, state = applied(model, batch, shard=False, **more)
     assert (error := distance(got, whole)) < TOLERANCE[None], f"fp32 is off by {error:.1e}"
 
-    want = plain_gradient(model, pieces_of(batch))
-    if distance(want, whole) > TOLERANCE[None]:
-        remarks.append("rows are coupled")  # so plain PyTorch on the same microbatches is the reference
+    want = whole
+    is_coupled = distance(plain_gradient(model, pieces_of(batch)), whole) > TOLERANCE[None]
+    if is_coupled:
+        remarks.append("the mean of its microbatches is not the whole batch")
     spread = functools.partial(applied, model, batch, zero=3, accum=2, remat=True, **more)
     error = distance(spread(amp="bf16")[0], want)
+    if is_coupled or not error < TOLERANCE["bf16"]:
+        assert (exact := distance(spread()[0], want)) < TOLERANCE[None], f"sharded fp32 is off by {exact:.1e}"
     if not error < TOLERANCE["bf16"]:
         # Rounding flips a router's choices or a ReLU's. That is no fault if it does as much to plain autocast.
-        assert (exact := distance(spread()[0], want)) < TOLERANCE[None], f"sharded fp32 is off by {exact:.1e}"
         theirs = _plain_rounding(model, batch, want)
         assert error < 2 * theirs, f"bf16 is off by {error:.1e}, and plain autocast by {theirs:.1e}"
         remarks.append(f"bf16 is off by {error:.1e}, as plain autocast is by {theirs:.1e}")
@@ -100,41 +101,28 @@ def laws(model, batch, **more):
 def _plain_rounding(model, batch, want):
     """The worst of plain autocast and the model cast to bf16, where they run."""
     errors = [0.0]
-    halved = [{key: x.bfloat16() if x.is_floating_point() else x for key, x in p.items()} for p in pieces_of(batch)]
-    for each, pieces in [(model, pieces_of(batch)), (copy.deepcopy(model).bfloat16(), halved)]:
+    halved = {key: x.bfloat16() if x.is_floating_point() else x for key, x in batch.items()}
+    for each, pieces in [(model, [batch]), (copy.deepcopy(model).bfloat16(), [halved])]:
         with contextlib.suppress(RuntimeError):
             errors.append(distance(plain_gradient(each, pieces, under_autocast), want))
     return max(errors)
 
 
-def fused_and_unpadded(name, model, batch):
+def fused_and_unpadded(model, batch):
     """The law in fp32 with `fuse`, and for text with `unpad` on ragged rows. Gives remarks."""
     fuse, remarks = fmpt.fuse(), []
     want, keywords = plain_gradient(model, [batch]), {}
     if "input_ids" in batch:
         mask = torch.arange(tiny.LENGTH) < torch.tensor([[16], [5], [9], [12], [4], [14], [7], [10]])
         ragged = {**batch, "attention_mask": mask.long(), "labels": batch["labels"].where(mask, -100)}
-        try:
-            want, weight, remarks = _unpadded_reference(name, model, ragged)
-            batch, keywords = ragged, {"unpad": True, "accum": 2, "weight": weight}
-        except ValueError:  # in plain PyTorch too
-            remarks = ["it takes no cut rows"]
-    got, _ = applied(model, batch, shard=False, fuse=fuse, **keywords)
+        batch, keywords = ragged, {"unpad": True, "accum": 2}
+        want = plain_gradient(model, [batch])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        got, _ = applied(model, batch, shard=False, fuse=fuse, **keywords)
     assert (error := distance(got, want)) < TOLERANCE[None], f"fuse and unpad are off by {error:.1e}"
+    for words in ("keeps its padding", "as one microbatch"):
+        remarks += [words] * any(words in str(warning.message) for warning in caught)
     return [*remarks, *(note.partition(",")[0] for note in notes_of([fuse]) or ["fuse takes effect"])]
-
-
-def _unpadded_reference(name, model, batch):
-    """The whole batch's gradient, unless plain PyTorch itself gives another for the rows that `unpad` leaves."""
-    whole = plain_gradient(model, [batch])
-    pieces = recipe_of(fmpt.build_step(len, unpad=True, accum=2)).microbatches(ModelIndex(model), batch)
-    for shift in (name.startswith("CausalLM"), not name.startswith("CausalLM")):
-        weight = functools.partial(fmpt.count_tokens, shift=shift)
-        share = 2 / weight(batch)
-        cut = plain_gradient(model, pieces, lambda model, piece: own_loss(model, piece) * weight(piece) * share)  # noqa: B023
-        if distance(cut, whole) < TOLERANCE[None]:
-            return whole, weight, []
-    return cut, weight, ["padding changes its result"]
 
 
 def round_trip(model, batch, trained, folder):
@@ -180,7 +168,7 @@ def pipelined(name, folder):
         got, _ = applied(*found, pp=2, accum=PIECES)
     except fmpt.Error as error:
         return "refused", [str(error)]
-    error = distance(got, plain_gradient(found[0], pieces_of(found[1])))
+    error = distance(got, plain_gradient(found[0], [found[1]]))
     assert error < TOLERANCE[None], f"the pipeline is off by {error:.1e}"
     return "passes", []
 
@@ -192,7 +180,7 @@ def trial(name, folder):
         return "not built", []
     try:
         remarks, state = laws(*found)
-        remarks += fused_and_unpadded(name, *found)
+        remarks += fused_and_unpadded(*found)
         round_trip(*found, state, folder)
     except fmpt.Error as error:
         return "refused", [str(error)]

@@ -204,19 +204,19 @@ class StageBuffers:
     A block's are those of its stage. Each value of another is that of the last stage which has really changed it.
     """
 
-    def __init__(self, layout: Layout, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> None:
+    def __init__(self, layout: Layout, old: Mapping[str, Tensor], new: Mapping[str, Tensor], data_rank: int) -> None:
         self._old = old
         self._stages: list[SharedBuffers] = []
         owners = {name: _stage_of(layout, name) for name in new}
-        for stage, (first, *_) in enumerate(layout.mesh.members(*STAGE)):
+        for stage, ranks in enumerate(layout.mesh.members(*STAGE)):
             own = {}
             for name, buffer in new.items():
                 if owners[name] in (stage, None):
                     own[name] = plain(buffer)
-            self._stages.append(SharedBuffers(layout, own, first))
+            self._stages.append(SharedBuffers(layout, own, ranks[data_rank * layout.mesh.tp]))
 
     def broadcast(self) -> None:
-        """Send each stage's buffers from its first rank to all."""
+        """Send each stage's buffers from one of its ranks to all."""
         for stage in self._stages:
             stage.broadcast()
 

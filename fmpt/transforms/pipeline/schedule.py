@@ -69,7 +69,7 @@ class OneForwardOneBackward(Schedule):
 
     def buffers(self, passes: Passes) -> StageBuffers:
         """Give the model's buffers, as the stages will share them."""
-        return StageBuffers(passes.layout, passes.state.buffers, passes.call.buffers)
+        return StageBuffers(passes.layout, passes.state.buffers, passes.call.buffers, passes.plan.first)
 
     def _forward(self, passes: Passes, gate: "_Gate", microbatch: Microbatch) -> tuple[Relay, Tensor | None]:
         before = self._stage.before
