@@ -24,7 +24,7 @@ _LARGEST_CONSTANT = 1 << 12  # values that a term may keep
 class Finding:
     """What is known of one event."""
 
-    role: Role = Role()
+    role: Role = field(default_factory=Role)
     sources: list[Event] = field(default_factory=list)  # of the terms that it uses
     is_term: bool = False
     is_sum: bool = False  # a term that nothing has divided yet
@@ -37,7 +37,7 @@ class Finding:
 
 
 class Analysis:
-    """The roles in one trace. `mixing` has sites at which rows meet. `is_staged` says that blocks are on other ranks."""
+    """The roles in one trace. `mixing` has sites at which rows meet. `is_staged` says that blocks are far apart."""
 
     def __init__(self, trace: Trace, doubling: Doubling, is_staged: bool, mixing: Collection[int] = ()) -> None:
         self._trace = trace
@@ -188,7 +188,7 @@ class Analysis:
         is_float = any(each.is_float for each in terms) or (name in _ARITHMETIC and event.is_float)
         if is_by_row or self._doubling.gives_rows(event):
             return Use.WHOLE if is_float else Use.LOCAL
-        is_first = any(each.position == 0 for each in (*terms, *grown))
+        is_first = 0 in [each.position for each in terms] + [each.position for each in grown]
         if not is_float and name not in _ARITHMETIC | _COMBINING and (not is_first or name in _TAKE_A_SIZE):
             return Use.LOCAL
         constants = [each for each in event.inputs if each not in terms and name not in ("to", "type_as")]

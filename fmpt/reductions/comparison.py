@@ -94,9 +94,10 @@ def reads_padding(padded: Trace, trimmed: Trace, tolerance: float) -> bool:
         if site not in matters or len(others) != len(visits):
             continue
         for event, other in zip(visits, others, strict=True):
-            if event.by_position is not None and other.by_position is not None:
-                if _differ(event.by_position, other.by_position, tolerance):
-                    return True
+            if event.by_position is None or other.by_position is None:
+                continue
+            if _differ(event.by_position, other.by_position, tolerance):
+                return True
     return False
 
 
@@ -123,16 +124,15 @@ def _error(event: Event, weighted: list[tuple[Sketch, float]], keeps_width: bool
     """Give the weighted sum of the sketches, which should be 0, as a share of their size."""
     is_by_feature = keeps_width and len(event.shapes[0]) > 1 and len({len(each.sums) for each, _ in weighted}) == 1
     sums = [sketch.sums if is_by_feature else sketch.sums.sum() for sketch, _ in weighted]
-    of_sums = sum(weight * each for each, (_, weight) in zip(sums, weighted, strict=True))
-    squares = sum(abs(weight) * sketch.norm.square() for sketch, weight in weighted) / 2
-    scale = torch.as_tensor(squares).sqrt() + 0.01 * max(torch.linalg.vector_norm(each) for each in sums)
+    of_sums = torch.stack([each * weight for each, (_, weight) in zip(sums, weighted, strict=True)]).sum(0).norm()
+    squares = torch.stack([sketch.norm.square() * weight for sketch, weight in weighted])
+    size = squares.abs().sum() / 2
+    scale = size.sqrt() + 0.01 * torch.stack(sums).norm()  # the sum of many equal values has its own rounding
     if event.name in rules.LOSSES:  # it may be the rounding of a difference
-        return torch.as_tensor(of_sums).norm() / (scale + 0.1 * _norm_of_input(event))
-    error = torch.as_tensor(of_sums).norm() / scale
+        return of_sums / (scale + 0.1 * _norm_of_input(event))
     if not event.shapes[0]:
-        return error
-    of_squares = sum(weight * sketch.norm.square() for sketch, weight in weighted)
-    return torch.maximum(error, abs(of_squares) / squares)
+        return of_sums / scale
+    return torch.maximum(of_sums / scale, squares.sum().abs() / size)
 
 
 def _norm_of_input(event: Event) -> float:

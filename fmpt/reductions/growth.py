@@ -100,7 +100,7 @@ class Doubling:
 
 
 class OneLook(Doubling):
-    """Answers from one run, where the rows cannot be doubled. Only a reduction to one number is taken to be over rows."""
+    """Answers from one run, where the rows cannot be doubled. Only a reduction to one number is over rows."""
 
     def __init__(self, only: Trace) -> None:
         super().__init__(only, only)

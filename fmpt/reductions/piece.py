@@ -76,7 +76,7 @@ class Piece(TorchFunctionMode):
         place, role = self.visit(site, name)
         if role is None or not role.acts:
             return self._as_it_is(place, role, name, function, args, kwargs)
-        leaves, structure = optree.tree_flatten((args, kwargs))  # type: ignore[arg-type]
+        leaves, structure = optree.tree_flatten((args, kwargs))
         terms = self._terms_among(leaves, place, role)
         if role.use == Use.RECORD and terms:
             formula = formula_of(name, function, leaves, structure, terms)
@@ -85,7 +85,7 @@ class Piece(TorchFunctionMode):
             self._remember(args[0] if result is None else result, formula)
         else:
             if role.use == Use.WHOLE and terms:
-                args, kwargs = structure.unflatten(self._with_wholes(leaves, terms))  # type: ignore[misc]
+                args, kwargs = structure.unflatten(self._with_wholes(leaves, terms))
                 self._forget_if_written(name, args)
             if role.splits and rules.reduces(name, kwargs):
                 result = self._split(place, name, function, args, kwargs)
@@ -193,9 +193,9 @@ class Piece(TorchFunctionMode):
     def _as_it_is(self, place: Place, role: Role | None, name: str, function: Any, args: tuple, kwargs: dict) -> Any:
         result = function(*args, **kwargs)
         has_a_term = bool(self._terms) and self._has_a_term(args, kwargs)
-        if role is None and not is_inside_an_autograd_function():
-            if has_a_term or self._may_be_a_new_total(place, name, kwargs, result):
-                self.unseen.add(place)
+        is_new = role is None and (has_a_term or self._may_be_a_new_total(place, name, kwargs, result))
+        if is_new and not is_inside_an_autograd_function():
+            self.unseen.add(place)
         if has_a_term:
             if type(result) in (int, float) and (term := self.term_of(args[0])):
                 self._reads[place] = term
@@ -221,9 +221,10 @@ class Piece(TorchFunctionMode):
             if term := self.term_of(leaf):
                 terms[position] = term
         for operand in role.operands:
-            if operand.position < len(leaves) and operand.position not in terms:
-                if term := self._grown(operand, place, leaves[operand.position]):
-                    terms[operand.position] = term
+            if operand.position >= len(leaves) or operand.position in terms:
+                continue
+            if term := self._grown(operand, place, leaves[operand.position]):
+                terms[operand.position] = term
         return terms
 
     def _grown(self, operand: Operand, place: Place, value: Any) -> Term | None:
@@ -266,7 +267,7 @@ class Piece(TorchFunctionMode):
             with _saving_by(hooks):
                 return self.run_reduction(name, function, (*first, *args[len(first) :]), kwargs | changed)
 
-        size = max(leaf.numel() for leaf in optree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))  # type: ignore[arg-type]
+        size = max(leaf.numel() for leaf in optree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
         split = rules.Split(hash(place), run, size, self._guess)
         # The user's own checkpoint will recompute the call alone, so it must not see what a rule saves besides.
         with _saving_by(hooks and (Tensor.detach, lambda saved: saved)):

@@ -41,11 +41,11 @@ class Read:
         return with_term(value, Formula(name, lambda total: function(total, number), [self.term], [number]))
 
 
-class _Int(Read, int):  # type: ignore[misc]
+class _Int(Read, int):
     pass
 
 
-class _Float(Read, float):  # type: ignore[misc]
+class _Float(Read, float):
     pass
 
 

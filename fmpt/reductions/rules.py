@@ -298,4 +298,4 @@ def reduces(name: str, kwargs: dict) -> bool:
         return bool(kwargs.get("training"))
     if name in LOSSES:
         return kwargs.get("reduction") != "none" and kwargs.get("reduce") is not False
-    return name in RULES and "out" not in kwargs
+    return name in RULES and kwargs.get("out") is None

@@ -24,7 +24,7 @@ class Source(Protocol):
 
 
 class EarlierPasses:
-    """Gives what earlier passes over all pieces have added up. `seen` adds up this pass's gradients, for a later one."""
+    """Gives what earlier passes over all pieces have added up. `seen` adds up this pass's gradients, for the next."""
 
     def __init__(self, values: Tally, gradients: Tally | None = None) -> None:
         self._values = values

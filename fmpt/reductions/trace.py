@@ -189,7 +189,7 @@ class Trace(Piece):
         self, site: Site, name: str, args: tuple = (), kwargs: dict | None = None, read: Iterable[Any] | None = None
     ) -> Event:
         event = Event(site, name, self.block)
-        leaves = optree.tree_leaves((args, kwargs or {}))  # type: ignore[arg-type]
+        leaves = optree.tree_leaves((args, kwargs or {}))
         are_read = set(map(id, leaves if read is None else read))
         for position, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
@@ -227,7 +227,9 @@ class Trace(Piece):
 
     def _note_parts(self, event: Event, parts: list[Part]) -> None:
         others = event.inputs[1:] if event.name in rules.LOSSES else event.inputs
-        has_weights = any(each.is_read and (each.is_weight or (each.source and each.source.of_weights)) for each in others)
+        has_weights = any(
+            each.is_read and (each.is_weight or (each.source and each.source.of_weights)) for each in others
+        )
         for part in parts:
             is_a_count = event.name not in rules.LOSSES or part.is_a_count
             if self.block == OUTSIDE and (not isinstance(part.value, Tensor) or (is_a_count and not has_weights)):

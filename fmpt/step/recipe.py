@@ -112,7 +112,7 @@ class Recipe:
         self._fitted: dict[int, Fitted] = {}
 
     def microbatches(self, index: ModelIndex, batch: Any) -> Sequence[Any]:
-        """Cut a batch as the hooks would, without asking whether the loss allows it. A `Microbatches` is cut already."""
+        """Cut a batch as the hooks would, whether or not the loss allows it. A `Microbatches` is cut already."""
         pieces = list(batch) if isinstance(batch, Microbatches) else self.split(batch)
         return self.regroup(index, self.rearrange(index, pieces))
 

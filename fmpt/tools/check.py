@@ -44,15 +44,16 @@ _LEEWAY = 2  # times plain autocast's error. Two ways to round a small model dif
 _SCALES = [2.0**power for power in range(16, -1, -2)]  # that plain autocast tries in fp16
 _CAUSES = {
     "none": "The step gives the plain result.",
-    "weight": "The cause is in the set-up: the loss has a mean whose count fmpt cannot see, as inside a kernel, and that "
-    "weight= does not count. For a mean over tokens pass weight=fmpt.count_tokens, with shift=False unless it is causal.",
+    "weight": "The cause is in the set-up: the loss has a mean whose count fmpt cannot see, as inside a kernel, and "
+    "that weight= does not count. For a mean over tokens pass weight=fmpt.count_tokens, with shift=False unless the "
+    "model is causal.",
     "coupled": "The cause is in the cut: the loss compares or pairs rows, and sees only those of one rank or of one of "
     "your Microbatches. Give it all rows with fmpt.gather, or pass one batch.",
     "precision": "The same step in fp32 gives the plain result, so this is rounding, and more than plain autocast's. "
     "Suspect a loss scale that is too low, or a transform of your own.",
     "skipped": "The step was skipped at every loss scale, so there is nothing to compare. Run fmpt.diagnose.",
-    "step": "Suspect a transform or tensor-parallel plan of your own, or a loss that draws random numbers. Otherwise it "
-    "is fmpt's fault.",
+    "step": "Suspect a transform or tensor-parallel plan of your own, or a loss that draws random numbers. Otherwise "
+    "it is fmpt's fault.",
 }
 Gradient = dict[str, Tensor]
 

@@ -33,7 +33,10 @@ INPUT, FORWARD, BACKWARD = range(3)
 _FINITE, _MINUS_INF, _BAD = range(3)
 _ADVICE = {
     "none": ("Every value is finite, so this step is applied.", "Nothing to do."),
-    "empty": ("The batch has no rows or no labels, so the step is skipped.", "Check the labels, and the weight= function."),
+    "empty": (
+        "The batch has no rows or no labels, so the step is skipped.",
+        "Check the labels, and the weight= function.",
+    ),
     "weights": (
         "The state holds values that are not finite.",
         "Go back to an earlier state, with a lower rate or clip=.",

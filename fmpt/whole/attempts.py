@@ -107,7 +107,7 @@ class Attempts:
         return passes  # of the user's own pieces, which then each keep their own
 
     def _with_other_ranks(self, job: Job, needs_totals: bool) -> Passes | None:
-        """With one piece on each rank, all-reduce each total where it is needed. That takes all ranks along one path."""
+        """With one piece on each rank, all-reduce each total where it is needed. All must take one path."""
         if not job.plan.fewest == job.plan.most == 1 or not (needs_totals or self._observed.roles.levels):
             return None
         try:

@@ -190,9 +190,7 @@ class Experiment:
         except Failed as failure:
             raise failure.__cause__ or failure from None
         if second:
-            self._understand(
-                second, batch, frozenset(second.buffers) if not trials.roles.levels else frozenset()
-            )
+            self._understand(second, batch, frozenset(second.buffers) if not trials.roles.levels else frozenset())
             self._lesson = replace(self._lesson, roles=trials.roles)
 
     def _understand(self, trial: Trial, batch: Any, row_buffers: frozenset[str]) -> None:

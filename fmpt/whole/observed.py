@@ -12,7 +12,7 @@ _MOST_DOUBTS = 3
 
 @dataclass(frozen=True)
 class Observed:
-    """A *kind* is that of `kind_of`. No result depends on the order in which things were found, but a call's cost may."""
+    """A *kind* is that of `kind_of`. The order in which things were found affects only a call's cost."""
 
     roles: Roles = field(default_factory=Roles)
     # By kind and number of rows: why runs of so many rows must stay together with their neighbours.

@@ -81,7 +81,9 @@ class Pieces(Averaged):
         roles = self._way.observed.roles
         wholes = Wholes(self._source, microbatch.number, microbatch.weight / self.passes.plan.weight)
         if self._way.is_dry:
-            piece: Piece = DryPiece(roles, wholes, {name: form for (name,), form in self._way.observed.stand_ins.items()})
+            piece: Piece = DryPiece(
+                roles, wholes, {name: form for (name,), form in self._way.observed.stand_ins.items()}
+            )
         else:
             piece = Piece(roles, wholes, functools.partial(self._expected_share, wholes))
         self.passes.call.piece = self._running[microbatch.number] = piece

@@ -41,9 +41,7 @@ def laws(shape, loss_fn, rows, optimizer, composition, variation):
 
     got, start = fmpt.state_dict(state), fmpt.state_dict(first)
     weighty = [batch for batch in batches if len(batch["x"])]
-    want, _ = plain(
-        drawn.Net(shape), loss_fn, weighty, drawn.optimizer_pair(optimizer)[1], *chosen.get("clip", ())
-    )
+    want, _ = plain(drawn.Net(shape), loss_fn, weighty, drawn.optimizer_pair(optimizer)[1], *chosen.get("clip", ()))
     assert distance(got, trained(want), start) < TOLERANCE[precision] if weighty else same_bits(got, start)
 
     if variation == "order, identities and donation":

@@ -4,7 +4,6 @@ import pytest
 import torch
 import transformers
 
-import fmpt
 from tests import models
 from tests.oracle import obeys_law
 from tests.ranks import on

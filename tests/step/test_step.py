@@ -5,7 +5,6 @@ import copy
 import functools
 import gc
 import sys
-import warnings
 from unittest import mock
 
 import pytest

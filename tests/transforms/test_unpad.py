@@ -15,7 +15,7 @@ import fmpt
 from fmpt.model.index import ModelIndex
 from fmpt.step.step import recipe_of
 from tests import models
-from tests.oracle import TOLERANCE, law_on
+from tests.oracle import TOLERANCE, law_on, obeys_law
 from tests.ranks import on
 from tests.transforms.amp.test_regions import t5
 
@@ -82,9 +82,9 @@ def test_attention_leaves_cudnn_which_would_plan_for_each_new_shape(unpad, has_a
         seen.append(flags.cudnn_sdp_enabled())
         return models.own_loss(model, batch)
 
-    step, kinds = fmpt.build_step(loss_fn, unpad=unpad), torch.nn.attention.SDPBackend
+    step, kinds = fmpt.build_step(loss_fn, unpad=unpad), nn.attention.SDPBackend
     allowed = [kinds.MATH, kinds.CUDNN_ATTENTION] + [kinds.EFFICIENT_ATTENTION] * has_another_kernel
-    with torch.nn.attention.sdpa_kernel(allowed):
+    with nn.attention.sdpa_kernel(allowed):
         step(step.init(models.gpt2()), padded([3, 5]))
         assert seen == [not (unpad and has_another_kernel)] and flags.cudnn_sdp_enabled()
 
@@ -186,3 +186,46 @@ def test_fit_counts_tokens():
     step, rows = fmpt.build_step(models.own_loss, weight=fmpt.count_tokens), []
     fmpt.fit(step, step.init(models.gpt2()), [padded([3, 4], 9)], progress=False, log=rows.append)
     assert rows[0]["tokens_per_second"] / rows[0]["throughput"] == pytest.approx(7 / 5)
+
+
+class Reading(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.embed, self.mix, self.how = nn.Embedding(models.VOCABULARY, 4), nn.Conv1d(4, 4, 3, padding=1), how
+
+    def forward(self, ids, mask):
+        h = self.embed(ids)
+        if self.how == "a convolution":
+            h = self.mix(h.transpose(1, 2)).transpose(1, 2)
+        if self.how == "the last position":
+            return h[:, -1].square().mean()
+        losses = h.square().mean(2) * mask
+        return losses.mean() if self.how == "a mean over all positions" else losses.sum() / mask.sum()
+
+
+@pytest.mark.parametrize("how", ["nothing", "a convolution", "the last position", "a mean over all positions"])
+def test_padding_that_is_read_stays(how):
+    widths = []
+
+    def loss_fn(model, batch):
+        widths.append(batch["input_ids"].shape[1])
+        return model(batch["input_ids"], batch["attention_mask"])
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        obeys_law(lambda: Reading(how), loss_fn, [padded([8, 2, 7, 3], 12)] * 2, unpad=True, accum=2, decay=0)
+    assert sum("keeps its padding" in str(warning.message) for warning in caught) == (how != "nothing")
+    assert widths[-4:-2] == ([8, 3] if how == "nothing" else [12, 12])  # the last two are plain PyTorch's
+
+
+def test_pairs_are_trimmed_and_stay_together():
+    def loss_fn(model, batch):
+        widths.append(batch["input_ids"].shape[1])
+        chosen, rejected = (model(batch["input_ids"]).sum(2) * batch["attention_mask"]).sum(1).chunk(2)
+        return (chosen - rejected).sigmoid().mean()
+
+    widths, model, pieces = [], nn.Embedding(models.VOCABULARY, 4), [padded([8, 2], 12), padded([3, 7], 12)]
+    step = fmpt.build_step(loss_fn, unpad=True)
+    grads = step.gradients(step.init(model), fmpt.Microbatches(pieces))
+    assert widths[-2:] == [8, 7]
+    (sum(loss_fn(model, piece) for piece in pieces) / 2).backward()
+    torch.testing.assert_close(grads.values["weight"], model.weight.grad)

@@ -155,7 +155,9 @@ def contrastive(model, batch):
 
 def contrastive_in_one_call(model, batch):
     found = fmpt.gather(model(batch["x"]).float())
-    return F.cross_entropy(found[:, 0] @ found[:, 1].T / model.temperature, torch.arange(len(found), device=found.device))
+    return F.cross_entropy(
+        found[:, 0] @ found[:, 1].T / model.temperature, torch.arange(len(found), device=found.device)
+    )
 
 
 def two_counts_in_one_call(model, batch):
