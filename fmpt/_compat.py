@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from types import CodeType
 from typing import Any
 
 import torch
@@ -396,6 +397,11 @@ def inductor(graph: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     from torch import _inductor
 
     return _inductor.compile(graph, list(inputs), options)
+
+
+def is_a_compiled_call(code: CodeType) -> bool:
+    """Tell whether a frame of this code is the one through which a result of `torch.compile` is entered."""
+    return code.co_name == "compile_wrapper"
 
 
 def compiler_is_loaded() -> bool:

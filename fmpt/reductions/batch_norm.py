@@ -27,6 +27,8 @@ def normalised(
 ) -> Tensor:
     """Do what `F.batch_norm` does to these rows as part of the whole batch."""
     parts = moments(split, input, [0, *range(2, input.ndim)], keepdim=False)
+    for part in parts:
+        part.is_in_terms = False
     totals = totals_of(parts)
     total, squares, count = (totals[part.key] for part in parts)
     mean, variance = mean_and_variance(total, squares, count)

@@ -74,6 +74,26 @@ def meeting(
     return found
 
 
+def with_other_numbers(traces: Sequence[Trace], is_a_term: Callable[[Event], bool]) -> list[Event]:
+    """Find the terms with a constant that differs between the runs: Python has computed it from the rows."""
+    found = []
+    for site, visits in traces[0].by_site.items():
+        for event in filter(is_a_term, visits):
+            role = traces[-1].roles.by_place.get((site, event.visit))
+            known = [operand.position for operand in role.operands] if role else []
+            twins = [
+                trace.by_site[site][event.visit] for trace in traces if len(trace.by_site.get(site, ())) == len(visits)
+            ]
+            if len({_floats_of(twin, known) for twin in twins}) > 1:
+                found.append(event)
+    return found
+
+
+def _floats_of(event: Event, known: list[int]) -> tuple[str, ...]:
+    numbers = [each for each in event.inputs if each.shape is None and each.is_float and each.position not in known]
+    return tuple(f"{each.value:.5g}" for each in numbers)
+
+
 def behind(trace: Trace, kinds: Iterable[str]) -> set[int]:
     """Find the sites from which the results of these `kinds`, or the buffers, are computed."""
     found = {event for event in trace.events if event.name in kinds or event.writes_a_buffer}

@@ -2,6 +2,7 @@
 
 import math
 
+from fmpt.model.blocks import OUTSIDE
 from fmpt.reductions.roles import Growth, Operand
 from fmpt.reductions.trace import Event, Input, Trace
 
@@ -31,6 +32,26 @@ class Doubling:
         """Tell whether the result has values for each row."""
         twin = self._twin(event)
         return twin is None or _sizes(twin) != _sizes(event) or 0 in _sizes(event)
+
+    def lacks_rows(self) -> bool:
+        """Tell whether a result is empty until the rows are doubled, as the pairs of one row are."""
+        for event in self._twice.events:
+            twin = self._twin(event)
+            if twin is not None and event.of_weights and 0 in _sizes(twin) and 0 not in _sizes(event):
+                return True
+        return False
+
+    def between_all_rows(self) -> list[Event]:
+        """List the calls that compute something for every two rows."""
+        found = []
+        for event in self._twice.events:
+            twin = self._twin(event)
+            if twin is None or not twin.shapes or not event.shapes or event.block != OUTSIDE:
+                continue
+            doubled = [size == 2 * once > 0 for once, size in zip(twin.shapes[0], event.shapes[0], strict=False)]
+            if event.is_float and event.of_weights and sum(doubled) > 1:
+                found.append(event)
+        return found
 
     def keeps_width(self, event: Event) -> bool:
         """Tell whether the last dimension of a site's results is not that of the rows."""

@@ -182,16 +182,15 @@ def _extreme(sign: int) -> Rule:
 
     def rule(split: Split, *args: Any, **kwargs: Any) -> Term:
         result = split.as_called()
-        values = result if isinstance(result, Tensor) else result[0]
+        values, *indices = [result] if isinstance(result, Tensor) else result
         dtype = values.dtype
         if dtype == torch.bool:
             values = values.long()
 
         def extreme(total: Tensor) -> Any:
             found = (total * sign).to(dtype)
-            return found if is_single else (found,)
+            return (found, *indices) if indices else found
 
-        is_single = isinstance(result, Tensor)
         return Formula("max", extreme, [split.max(values * sign)], [sign])
 
     return rule

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from fmpt._compat import is_a_compiled_call
+
 
 class Site(NamedTuple):
     """The user's calls that lead from the loss, or from the block that is running, to a function of torch."""
@@ -47,4 +49,6 @@ def _site(block: str, name: str, chain: tuple[tuple[CodeType, int, str], ...]) -
             line = line or f" at {os.path.basename(code.co_filename)}:{line_and_columns[0]}"
     text = "\n".join(places).encode()
     number = zlib.crc32(text) << 20 | zlib.adler32(text) % (1 << 20)
-    return Site(number, line, "torch.utils.checkpoint" in modules, "torch._dynamo.eval_frame" in modules)
+    return Site(
+        number, line, "torch.utils.checkpoint" in modules, any(is_a_compiled_call(code) for code, _, _ in chain)
+    )

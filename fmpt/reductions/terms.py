@@ -43,6 +43,7 @@ class Part(Term):
         self.value = value  # a tensor, or a number that the host has
         self.key = self.signature = key
         self.size = size
+        self.is_in_terms = how != How.ROWS  # so that a result may need its total
         self.is_a_count = False  # of the labels of a cross-entropy
 
     @property

@@ -143,9 +143,9 @@ class Attempts:
     def _for_totals(self, job: Job, values: Tally) -> Passes:
         """Run the forward passes: without the model's arithmetic, if no total that is needed depends on it."""
         if self._observed.needs_the_model or self._layout.placed_blocks:
-            return run_passes(self._on(job, EarlierPasses(values), may_guess=False))
+            return run_passes(self._on(job, EarlierPasses(values), may_guess=False, is_for_totals=True))
         try:
-            return run_passes(self._on(job, EarlierPasses(values), may_guess=False, is_dry=True))
+            return run_passes(self._on(job, EarlierPasses(values), may_guess=False, is_for_totals=True, is_dry=True))
         except Disconnected:
             raise
         except Exception as error:  # on all ranks. If the loss is at fault, it will raise again.
@@ -178,10 +178,10 @@ class Attempts:
         lesson = Observed(roles=_NOTHING_YET.roles.with_places(seen), has_compared_pieces=not verdict.is_unseen)
         self._observed = self._observed.with_all_ranks(lesson, mesh.world)
 
-    def _on(self, job: Job, earlier: EarlierPasses | None, may_guess: bool, is_dry: bool = False) -> Job:
+    def _on(self, job: Job, earlier: EarlierPasses | None, may_guess: bool, **more: bool) -> Job:
         """Give the job that follows the loss with these totals."""
-        way = Way(self._observed, earlier, may_guess, is_dry)
-        key = job.plan.key, earlier is None, job.accumulation is None, job.rehearsal_seed, is_dry
+        way = Way(self._observed, earlier, may_guess, **more)
+        key = job.plan.key, earlier is None, job.accumulation is None, job.rehearsal_seed, way.is_dry
         return job._replace(plan=job.plan._replace(key=key), pieces=functools.partial(Pieces, way))
 
     def _nothing_known(self) -> EarlierPasses:

@@ -16,7 +16,7 @@ from fmpt.runtime.rows import Uncuttable, join, rows
 from fmpt.sharding.layout.layout import Layout
 from fmpt.step.cuts import Cut, Cutter, Question
 from fmpt.step.recipe import Recipe
-from fmpt.whole.observed import INDEPENDENT, Observed
+from fmpt.whole.observed import ANY_SIZE, INDEPENDENT, Observed
 from fmpt.whole.samples import Sample, fullest_first
 
 _MOST_LEVELS = 3  # passes for totals, beyond which one piece with recomputation is the faster
@@ -47,7 +47,7 @@ class ObservingCutter(Cutter):
         filled = [piece for piece in pieces if rows(piece)]
         is_followed = self._is_one_of_many or len(filled) > 1
         if is_followed or self.recipe.rearranges:
-            self._require_roles(filled)
+            self._require_roles(filled, is_the_users=self._origin is None and len(pieces) <= len(given))
         self._require_independent_shards(given)
         self._require_no_added_gradient(is_followed)
         if self.recipe.rearranges:
@@ -132,7 +132,7 @@ class ObservingCutter(Cutter):
         if self.observed.units.get((kind, 1)) == INDEPENDENT:
             return INDEPENDENT
         known = {size: reason for (each, size), reason in self.observed.units.items() if each == kind}
-        reasons = [reason for size, reason in known.items() if reason and size in sizes]
+        reasons = [reason for size, reason in known.items() if reason and size in (ANY_SIZE, *sizes) and sizes]
         unit = math.gcd(*(size for size, reason in known.items() if not reason))
         open_sizes = [size for size in sorted(sizes) if size not in known and (not unit or size % unit)]
         if is_final and open_sizes:
@@ -146,7 +146,7 @@ class ObservingCutter(Cutter):
             self.samples.setdefault(Question.ROWS, Sample(kind, batch, size, is_a_piece=size in sizes))
         return INDEPENDENT
 
-    def _require_roles(self, pieces: list[Any]) -> None:
+    def _require_roles(self, pieces: list[Any], is_the_users: bool) -> None:
         kinds = set(map(self.kind_of_piece, pieces if isinstance(self.batch, Microbatches) else pieces[:1]))
         for kind in sorted(kinds - self.observed.understood):
             alike = [piece for piece in pieces if self.kind_of_piece(piece) == kind]
@@ -155,8 +155,9 @@ class ObservingCutter(Cutter):
                 continue
             piece, *others = fullest_first(weighty)
             if (kind, 1) not in self.observed.units:
-                self.samples.setdefault(Question.ROWS, Sample(kind, self._with_two_rows(piece, others), 1))
-            self.samples[Question.ROLES] = Sample(kind, piece, rows(piece), is_a_piece=True)
+                batch = self._with_two_rows(piece, others)
+                self.samples.setdefault(Question.ROWS, Sample(kind, batch, 1, is_the_users=is_the_users))
+            self.samples[Question.ROLES] = Sample(kind, piece, rows(piece), is_a_piece=True, is_the_users=is_the_users)
 
     def _with_two_rows(self, piece: Any, others: list[Any]) -> Any:
         """Give a batch with more rows than one, if there is one."""

@@ -26,8 +26,8 @@ from fmpt.sharding.comm.vote import Vote
 from fmpt.state import layout_of, template_of
 from fmpt.step.passes import Job, run_passes
 from fmpt.whole.cutter import buffers_of_rows
-from fmpt.whole.observed import INDEPENDENT, Observed
-from fmpt.whole.samples import Sample, two_runs_of_rows
+from fmpt.whole.observed import ANY_SIZE, INDEPENDENT, Observed
+from fmpt.whole.samples import Sample, two_runs_of_rows, with_doubled_counts
 from fmpt.whole.trials import Failed, Trial, Trials
 
 # Between runs of one shape, in fp32 and in 16 bits. Rows that meet differ by tenths.
@@ -105,9 +105,12 @@ class Experiment:
         assert self._sample is not None
         try:
             a, b = two_runs_of_rows(self._sample.batch, self._sample.unit, self._job.recipe.weight)
-            return _Rows(a, join([a, a]), join([a, b]), join([b, a]), join([b, b])), ""
+            pairs = [join(pair) for pair in ([a, a], [a, b], [b, a], [b, b])]
         except Uncuttable as error:
             return _Rows(), error.cause
+        if self._sample.is_the_users:
+            pairs = [with_doubled_counts(pair, self._sample.batch) for pair in pairs]
+        return _Rows(a, *pairs), ""
 
     def _compare(self, batches: _Rows, once: Trial | None, twice: Trial | None, is_last_resort: bool) -> None:
         """Rows that meet only in totals are independent, so all runs get the totals of the first."""
@@ -143,7 +146,11 @@ class Experiment:
         is_compared = functools.partial(self._is_compared, doubling)
         meeting = comparison.meeting(*traces, doubling, is_compared, self._analysis.ends_of_rows(), tolerance)
         matters = comparison.behind(together[0].trace, ["loss", "buffer"])
-        in_the_loss = [event for event in (*meeting, *self._analysis.unexplained) if event.site.number in matters]
+        others = comparison.with_other_numbers([*traces[0], *traces[1]], self._analysis.is_a_term)
+        suspects = [*meeting, *others, *self._analysis.unexplained]
+        if self._sample.unit > 1:  # where sums would show little of it
+            suspects += doubling.between_all_rows()
+        in_the_loss = [event for event in suspects if event.site.number in matters]
         row_buffers = _differing_buffers([*apart, *together])
         reason = INDEPENDENT
         if in_the_loss:
@@ -151,6 +158,9 @@ class Experiment:
         elif row_buffers:
             reason = buffers_of_rows(row_buffers)
         self._say(reason)
+        # Longer runs would show less, so they are tried only for a loss that has no value on single rows.
+        if reason and not doubling.lacks_rows():
+            self._lesson.units[self._sample.kind, ANY_SIZE] = reason
         if checksum([batches.aa]) == checksum([batches.bb]):
             self._lesson = replace(self._lesson, doubtful=frozenset([self._sample.kind]))
         if reason and self._sample.unit == 1 and not is_last_resort:
@@ -207,7 +217,7 @@ class Experiment:
             moving_buffers=frozenset(trial.buffers) - row_buffers,
             row_buffers=row_buffers,
             needs_totals=trial.needs_totals,
-            overrules_weight=not _are_multiples(trial.counts, weigh(self._job.recipe.weight, [batch])[0]),
+            overrules_weight=set(trial.counts) != set(weigh(self._job.recipe.weight, [batch])),
             needs_the_model=_needs_the_model(trial),
             of_the_batch=frozenset(trace.of_the_batch),
             stand_ins={(name,): form for name, form in trace.stand_ins.items()},
@@ -217,9 +227,9 @@ class Experiment:
     def _most_padded(self) -> tuple[Any, Any]:
         """Find the row, or else the piece, that loses the most to the hooks."""
         assert self._sample is not None
-        _, pieces, unit, _ = self._sample
+        pieces = self._sample.batch
         index = template_of(self._job.plan.states[0]).index
-        if unit:
+        if self._sample.unit:
             pieces = [take(piece, at, at + 1) for piece in pieces for at in range(rows(piece))]
         pairs = [(piece, self._job.recipe.rearrange(index, [piece])[0]) for piece in pieces]
         shrinking = [pair for pair in pairs if extent(pair[1:]).values < extent(pair[:1]).values] or pairs
@@ -251,12 +261,6 @@ class Experiment:
     def _learnt(self) -> Observed:
         lesson = replace(self._lesson, differentiates=self._trials.differentiates)
         return self._observed.with_all_ranks(lesson, self._layout.mesh.world)
-
-
-def _are_multiples(counts: list[float], weight: float) -> bool:
-    """Tell whether the loss has counts, and `weight` is what they count."""
-    ratios = [count / weight for count in counts if weight]
-    return bool(ratios) and all(ratio >= 1 and math.isclose(ratio, round(ratio), rel_tol=1e-6) for ratio in ratios)
 
 
 def _needs_the_model(trial: Trial) -> bool:

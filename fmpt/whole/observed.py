@@ -7,6 +7,7 @@ from fmpt.reductions.roles import Roles
 from fmpt.sharding.comm.group import Group
 
 INDEPENDENT = ""  # in the place of a reason against a cut
+ANY_SIZE = 0  # in the place of a number of rows
 _MOST_DOUBTS = 3
 
 

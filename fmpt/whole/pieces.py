@@ -44,6 +44,7 @@ class Way(NamedTuple):
     observed: Observed
     earlier: EarlierPasses | None  # without any, from the other ranks
     may_guess: bool  # the loss's counts, where that can be put right afterwards
+    is_for_totals: bool = False  # that a later run needs
     is_dry: bool = False
 
 
@@ -116,7 +117,9 @@ class Pieces(Averaged):
         self._buffers.settle(piece)
         piece.close()
         parts = list(piece.parts.values())
-        if self._way.is_dry:
+        if not self._way.is_for_totals:
+            parts = [part for part in parts if part.is_in_terms]
+        elif self._way.is_dry:
             parts = [part for part in parts if part.key in self._way.observed.of_the_batch]
         self.results.tally.add(parts, microbatch.number)
         self._lacks_totals |= bool(piece.wholes.guessed)

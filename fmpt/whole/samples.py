@@ -1,14 +1,15 @@
 """Chooses the rows for trial runs. A row without a label would show little, since its sums are all 0."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fmpt.runtime.batch import weigh
+from fmpt.runtime.batch import IGNORED, weigh
 from fmpt.runtime.rows import join, rows, take
-from fmpt.runtime.rows.leaves import leaves
+from fmpt.runtime.rows.leaves import leaves, map_leaves
 
 _CANDIDATES = 16
 
@@ -20,25 +21,46 @@ class Sample(NamedTuple):
     batch: Any
     unit: int
     is_a_piece: bool = False  # the loss is to be run on so many rows, so it may be written for just those
+    is_the_users: bool = False  # the batch is a piece that the user has made, and fmpt does not cut
 
 
 def two_runs_of_rows(batch: Any, unit: int, weight: Callable[[Any], Any] | None) -> tuple[Any, Any]:
     """Give two runs of `unit` rows: the fullest, and one that is least like it but lacks no leaf.
 
-    Where there is one, it is also given turned.
+    Where there is only one, the other is its second half twice.
     """
     count = rows(batch)
     if count < 2 * unit:
         first = take(batch, 0, unit)
         if unit == 1:
             return first, first
-        return first, join([take(first, 1, unit), take(first, 0, 1)])
+        return first, join([take(first, unit // 2, unit), take(first, (unit + 1) // 2, unit)])
     runs = [take(batch, start, start + unit) for start in _some_of(range(0, count - unit + 1, unit))]
     weighty = [run for run, own in zip(runs, weigh(weight, runs), strict=True) if own and rows(run) == unit]
     runs = fullest_first(weighty or runs)
     filled_leaves, _ = _fullness(runs[0])
     alike = [run for run in runs[1:] if _fullness(run)[0] == filled_leaves]
     return runs[0], (alike or runs[:2])[-1]
+
+
+def with_doubled_counts(doubled: Any, piece: Any) -> Any:
+    """Double each number in a batch that counts the rows or the labels of the user's `piece`, as a collator leaves it."""
+    counts = {rows(piece)}
+    for path, leaf in leaves(piece):
+        if not isinstance(leaf, Tensor) or not leaf.ndim or leaf.is_sparse:
+            continue
+        if "label" in path or bool((leaf == IGNORED).any()):
+            counts |= {int((leaf != IGNORED).sum()), int((leaf[..., 1:] != IGNORED).sum())}
+        elif bool(((leaf == 0) | (leaf == 1)).all()):
+            counts.add(int((leaf == 1).sum()))
+
+    def double(path: str, leaf: Any) -> Any:
+        is_a_number = type(leaf) is int or (isinstance(leaf, Tensor) and not leaf.ndim)
+        if is_a_number and not re.search(r"\[\d+\]$|num_items_in_batch", path) and float(leaf) in counts - {0, 1}:
+            return 2 * leaf
+        return leaf
+
+    return map_leaves(double, doubled)
 
 
 def fullest_first(pieces: Sequence[Any]) -> list[Any]:

@@ -75,7 +75,9 @@ CALLS = {
     "triplet_margin_loss": lambda x, y, labels: F.triplet_margin_loss(x, y, -y),
     "triplet_margin_with_distance_loss": lambda x, y, labels: F.triplet_margin_with_distance_loss(x, y, -y),
     "multi_margin_loss": lambda x, y, labels: F.multi_margin_loss(x, labels),
-    "multilabel_margin_loss": lambda x, y, labels: F.multilabel_margin_loss(x, F.pad(labels[:, None], (0, 2), value=-1)),
+    "multilabel_margin_loss": lambda x, y, labels: F.multilabel_margin_loss(
+        x, F.pad(labels[:, None], (0, 2), value=-1)
+    ),
     "multilabel_soft_margin_loss": lambda x, y, labels: F.multilabel_soft_margin_loss(x, y.sigmoid()),
     "ctc_loss": lambda x, y, labels: sequences(x, labels),
 }

@@ -236,6 +236,11 @@ def negatives(model, batch):
     return F.cross_entropy(found[:, 0] @ found[:, 1].T, torch.arange(len(found), device=found.device))
 
 
+def scaled_on_the_host(model, batch):
+    loss = errors(model, batch).mean()
+    return loss * math.exp(-loss.item())
+
+
 def with_noise(loss):
     def noisy(model, batch):
         return loss(model, batch | {"x": batch["x"] + 1e-7 * torch.randn_like(batch["x"])})
@@ -255,5 +260,6 @@ COUPLED = {
     "by place": lambda model, batch: (errors(model, batch)[:, 0] * torch.arange(len(batch["x"])).to(batch["x"])).mean(),
     "median": lambda model, batch: errors(model, batch).median(),
     "hardest": lambda model, batch: errors(model, batch).flatten().topk(3).values.mean(),
+    "scaled on the host": scaled_on_the_host,
     "over the root of len": lambda model, batch: errors(model, batch).sum() / math.sqrt(len(batch["x"])),
 }

@@ -141,6 +141,22 @@ def test_pairs_stay_inside_the_users_pieces_and_their_mean_is_over_all():
     torch.testing.assert_close(grads.values["first.weight"], model.first.weight.grad)
 
 
+@pytest.mark.parametrize("kind", [int, torch.tensor])
+def test_a_count_in_the_batch_is_the_pieces_own_or_the_wholes_as_it_says(kind):
+    def loss_fn(model, batch):
+        return tokens(model, batch, reduction="sum") / batch["labels"]
+
+    def counted(batch):
+        return batch | {"labels": kind(int(batch["mask"].sum()))}
+
+    def in_two(step, batch):
+        return fmpt.Microbatches(cut(batch, 2, range(2)))
+
+    agrees(Tagger, loss_fn, [counted(ragged(0))], accum=2)
+    agrees(Tagger, loss_fn, [counted(ragged(0))], given=in_two)
+    agrees(Tagger, loss_fn, [counted(ragged(0))], given=lambda *args: fmpt.Microbatches(map(counted, in_two(*args))))
+
+
 def test_batches_that_differ_between_ranks_are_not_sharded():
     def run():
         step = fmpt.build_step(tokens)
