@@ -149,4 +149,4 @@ def test_a_leaf_is_a_weight():
     unit = state.replace(master=tree_map(lambda weight: weight / weight.norm(), state.master))
     for name, weight in trained(model).items():
         torch.testing.assert_close(fmpt.state_dict(unit)[name], weight / weight.norm())
-        assert torch.equal(unit.params[name], unit.master[name].bfloat16())
+        assert torch.equal(unit.params[name], unit.master[name].to(state.params[name].dtype))

@@ -9,10 +9,9 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from fmpt._compat import forward_pre_hooks, own_parameters
 from fmpt.errors import ConfigError, require_count, require_number, shown
 from fmpt.model.huggingface import layers
-from fmpt.model.index import ModelIndex, dotted
+from fmpt.model.index import ModelIndex
 from fmpt.model.runnable import Prepare
 from fmpt.runtime.scaler import Scaler
 from fmpt.runtime.scopes import wrap_forward
@@ -23,10 +22,10 @@ from fmpt.step.transform import Init, MakePolicy, NextState, Transform
 from fmpt.transforms import Depth
 from fmpt.transforms.amp.context import in_compute_dtype
 from fmpt.transforms.amp.regions import in_fp32
+from fmpt.transforms.amp.weights import fp32_weights
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _LARGEST = 2.0**100  # leaves room in fp32 for the factors that the scale is multiplied by
-_MAKE_WEIGHTS = ("torch.nn.utils.weight_norm", "torch.nn.utils.spectral_norm")  # the modules of the older hooks
 
 
 def amp(
@@ -114,17 +113,6 @@ def _prepare(inner: Prepare, model: Any, layout: Layout) -> Any:
     model = inner(model, layout)  # first, since it may give a layer another forward
     run_in_fp32(index, layout.policy.dtype, layout.device)
     return model
-
-
-def fp32_weights(index: ModelIndex, dtype: torch.dtype) -> frozenset[str]:
-    """Name the parameters that stay in fp32: those that the model asks for, and those that weights are made from."""
-    names = set(layers.kept_in_fp32(index.modules, index.weights, dtype))
-    for prefix, module in index.modules.items():
-        if isinstance(module, ParametrizationList):
-            names.update(name for name, _ in module.named_parameters(prefix, remove_duplicate=False))
-        elif any(type(hook).__module__ in _MAKE_WEIGHTS for hook in forward_pre_hooks(module)):
-            names.update(dotted(prefix, key) for key in own_parameters(module))
-    return frozenset(names)
 
 
 def run_in_fp32(index: ModelIndex, dtype: torch.dtype, device: torch.device) -> None:

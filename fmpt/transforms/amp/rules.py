@@ -1,11 +1,12 @@
 """Rules that are added to torch's autocast for the length of a call.
 
-Plain autocast does without them because its weights are fp32. Ours are 16-bit, which matters in two ways:
+Plain autocast does without them because its weights are fp32. Ours are 16-bit, which matters in three ways:
 
 - An FFT or a solver that is given a 16-bit weight would raise. So each device gets the rules that torch gives only to
   the other.
 - torch adds the gradients of a repeated index one by one in the weight's dtype, and in bf16 such a sum stops growing
-  at 256 terms. So a lookup sums its gradient in fp32. That changes no value in forward.
+  at 256 terms. So a lookup sums its gradient in fp32.
+- A lookup in a 16-bit table would start a 16-bit residual stream, which rounds at every block. So it gives fp32.
 
 The rules are kernels on a device's autocast key, so they follow autocast into recomputation and out of regions that
 turn it off, and cost other operators nothing. For a thread that is in no call they pass straight through. Once no
@@ -84,7 +85,7 @@ def _kernels(kind: str) -> TemporaryKernels:
     """Make a kernel of each rule. Where torch has a rule of its own, that one stays."""
     key = AUTOCAST_KEYS[kind]
     kernels = {}
-    for name, rule in (one_policy(kind) | fp32_sums()).items():
+    for name, rule in (one_policy(kind) | fp32_lookups()).items():
         if not has_kernel(name, key):
             kernels[name] = functools.partial(_run, kind, rule, aten_operator(name))
     return TemporaryKernels(key, kernels)
@@ -135,8 +136,8 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     return value
 
 
-def fp32_sums() -> dict[str, Rule]:
-    """Give the rules by which lookups sum their gradients in fp32, by the operator's name."""
+def fp32_lookups() -> dict[str, Rule]:
+    """Give the rules by which lookups give fp32 and sum their gradients in it, by the operator's name."""
     rules: dict[str, Rule] = {"embedding": _rows, "embedding_bag": _bags, "embedding_bag.padding_idx": _bags}
     rules |= dict.fromkeys(["index.Tensor", "take", "gather", "index_select"], _elements)
     return {name: functools.partial(_if_half, rule) for name, rule in rules.items()}
@@ -155,7 +156,7 @@ def _learns(table: Tensor) -> bool:
 def _rows(op: Any, table: Tensor, ids: Tensor, padding: int = -1, by_count: bool = False, sparse: bool = False) -> Any:
     """Run an embedding. One place collects the gradients of each id, so the table is never cast to fp32."""
     if not _learns(table) or ids.is_nested:
-        return op(table, ids, padding, by_count, sparse)
+        return op(table, ids, padding, by_count, sparse).float()
     flat = ids.reshape(-1)
     if isinstance(table, nn.Parameter) and table.is_cpu and table.nbytes > KEPT and not any_transform_is_on():
         rows = _LargeLookup.apply(table, flat, padding)
@@ -163,7 +164,7 @@ def _rows(op: Any, table: Tensor, ids: Tensor, padding: int = -1, by_count: bool
         rows = op(table, flat, padding)  # dense, as the step needs it
     flat = flat.long()
     collectors = flat.new_empty(table.shape[0]).scatter(0, flat, torch.arange(flat.shape[0], device=flat.device))
-    return op(rows.float(), collectors[flat].view(ids.shape), -1, by_count).to(table.dtype)
+    return op(rows.float(), collectors[flat].view(ids.shape), -1, by_count)
 
 
 @keeps_none
@@ -204,16 +205,21 @@ def _bags(
     if sample_weights is not None:
         sample_weights = sample_weights.to(source.dtype)
     sums, *others = op(source, ids, offsets, by_count, mode, False, sample_weights, *rest)
-    return sums.to(table.dtype), *others
+    return sums.float(), *others
 
 
 def _elements(op: Any, table: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Index a tensor. Only a weight or its view is cast to fp32: an activation is 16-bit under plain autocast too.
 
-    The compiler hides which tensors are weights, but also fuses the cast away.
+    The compiler hides which tensors are weights, but also fuses the cast away. What is picked from a stack of matrices
+    stays in 16 bits, since it goes into a product.
     """
     base = view_base(table)
     source = table if base is None else base
     if _learns(table) and (source.is_leaf or isinstance(table, FunctionalTensor)):
-        return op(table.float(), *args, **kwargs).to(table.dtype)
-    return op(table, *args, **kwargs)
+        picked = op(table.float(), *args, **kwargs)
+    else:
+        picked = op(table, *args, **kwargs)
+    if isinstance(source, nn.Parameter) and source.ndim <= 2:
+        return picked.float()
+    return picked.to(table.dtype)

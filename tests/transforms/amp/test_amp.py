@@ -42,6 +42,7 @@ def test_scaling_saves_a_gradient_that_fp16_would_lose():
     def after(scale):
         amp = fmpt.amp("fp16", loss_scale=scale)
         step = fmpt.build_step(lambda model, x: (model["w"] * x).mean(), amp=amp, optimizer=fmpt.optim.sgd(1))
-        return step(step.init({"w": torch.zeros(1)}), torch.tensor([2.0**-30]))[0].master
+        return step(step.init({"w": torch.zeros(2, 2)}), torch.full((2, 2), 2.0**-28))[0].master
 
-    assert after(1)["w"] == 0 and after(2**16)["w"] == -(2.0**-30) and same_bits(after(2**16), after(2**20))
+    assert not after(1)["w"].any() and after(2**16)["w"].eq(-(2.0**-30)).all()
+    assert same_bits(after(2**16), after(2**20))

@@ -34,6 +34,8 @@ class Table(nn.Module):
     def __init__(self, lookup):
         super().__init__()
         self.lookup, self.rows = lookup, nn.Embedding.from_pretrained(torch.randperm(32).view(4, 8) / 32, freeze=False)
+        self.head = nn.Linear(8, 4, bias=False)
+        self.head.weight = self.rows.weight  # so small a table is 16-bit only if it is a product's weight too
 
     def forward(self, ids):
         return self.lookup(self.rows.weight, ids)
@@ -71,10 +73,10 @@ def test_a_frozen_bag_takes_fp32_sample_weights():
 
 
 @pytest.mark.parametrize("name", LOOKUPS)
-def test_forward_is_unchanged(name):
+def test_forward_gives_the_tables_values(name):
     lookup, table = functools.partial(LOOKUPS[name], ids=IDS[:5]), Table(None).rows.weight
     with autocast_rules(table.device), torch.autocast("cpu"):
-        assert torch.equal(lookup(table.detach().bfloat16().requires_grad_()), lookup(table).bfloat16())
+        assert torch.equal(lookup(table.detach().bfloat16().requires_grad_()).bfloat16(), lookup(table).bfloat16())
 
 
 def test_odd_ids_behave_as_in_torch_and_nothing_changes_outside_a_step():

@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 import fmpt
+from fmpt.transforms.amp import weights
 from tests import models
 from tests.oracle import law_on, obeys_law
 from tests.ranks import on
@@ -42,11 +43,12 @@ def test_a_region_without_autocast_computes_in_fp32(ranks, settings):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_a_lookup_in_such_a_region_sums_its_gradient_in_fp32(sparse):
+def test_a_lookup_in_such_a_region_sums_its_gradient_in_fp32(sparse, monkeypatch):
     def loss_fn(model, ids):
         with torch.autocast(ids.device.type, enabled=False):
             return model(ids).sum() / len(ids)
 
+    monkeypatch.setattr(weights, "LARGEST_TABLE", 0)
     step = fmpt.build_step(loss_fn, amp="bf16")
     grads = step.gradients(step.init(nn.Embedding(3, 4, sparse=sparse)), torch.ones(4096, dtype=torch.int64))
     assert grads.values["weight"].tolist() == [[0] * 4, [1] * 4, [0] * 4]
@@ -89,13 +91,15 @@ def t5():
 
 
 @pytest.mark.parametrize("amp", ["fp16", "bf16"])
-def test_weights_are_held_as_from_pretrained_holds_them(amp, tmp_path):
+def test_linear_weights_are_held_as_from_pretrained_holds_them(amp, tmp_path):
     model = t5()
     model.save_pretrained(tmp_path)
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}[amp]
     theirs = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path, dtype=dtype)
     state = fmpt.build_step(models.own_loss, amp=amp).init(model)
-    assert {name: w.dtype for name, w in state.params.items()} == {n: w.dtype for n, w in theirs.named_parameters()}
+    for name, weight in theirs.named_parameters():
+        is_no_factor = "layer_norm" in name or "relative_attention_bias" in name
+        assert state.params[name].dtype == (torch.float32 if is_no_factor else weight.dtype)
     theirs.save_pretrained(tmp_path / "theirs")
     fmpt.export(state, tmp_path / "ours", dtype)
     files = [tmp_path / part / "model.safetensors" for part in ("ours", "theirs")]
