@@ -36,6 +36,7 @@ from fmpt.step.metrics import Metrics
 from fmpt.step.step import Step, recipe_of
 from fmpt.step.transaction import StepTransaction
 from fmpt.step.transform import Transform
+from fmpt.transforms.amp.search import ScaleSearch
 
 _PATIENCE = 20.0  # seconds for which a rank that has failed waits for the others, who may be in the front end's calls
 _CARRIED = "opt_state", "scaler", "step", "calls", "rng"
@@ -69,7 +70,8 @@ class Attached:
         self._keywords: dict[str, Any] = {"donate": True, "weight": _as_under_ddp, "amp": _own_precision(model)}
         self._keywords |= keywords
         recipe = recipe_of(build_step(_run, *transforms, **self._keywords))
-        if recipe.gradients_hooks:
+        # amp's search is left out: a front end's scale falls as its own would, one skipped step at a time.
+        if not all(isinstance(hook, ScaleSearch) for hook in recipe.gradients_hooks):
             raise ConfigError("attach takes one batch at a time, so none of its transforms may wrap `gradients`.")
         if recipe.mesh().stages > 1:
             raise ConfigError("attach takes one batch at a time, so a pipeline could not fill. Use zero=3 or tp=.")

@@ -12,6 +12,7 @@ from fmpt.model.huggingface import adapters
 from fmpt.model.index import ModelIndex, dotted
 from fmpt.model.template import Template
 from fmpt.model.validate import check_sharing
+from fmpt.pretrained.rounding import Rounding
 from fmpt.runtime import rng
 from fmpt.sharding.layout.layout import HOST
 
@@ -46,7 +47,11 @@ class Adapted:
         return self._own_groups[dotted(self.prefix, block)]
 
     def started(
-        self, wanted: Collection[str], base_values: Callable[[list[str]], dict[str, Tensor]], seed: int
+        self,
+        wanted: Collection[str],
+        base_values: Callable[[list[str]], dict[str, Tensor]],
+        seed: int,
+        rounding: Rounding,
     ) -> Iterator[tuple[str, Tensor]]:
         """Yield the `wanted` tensors, as PEFT makes them from the base's. It may copy those, and may change them."""
         waiting = set(wanted)
@@ -57,11 +62,12 @@ class Adapted:
             names = []
             for part in parts:
                 names += self.groups[part]
-            index = self._put_on(base_values(names), parts, seed)
+            index = self._put_on(self._as_held(base_values(names), rounding), parts, seed)
             check_sharing(index)  # which did not show on the meta device
             made = index.tensors
             if OUTSIDE in parts and not adapters.starts_each_layer_alone(self.index.model):
-                self._require_independent(made, base_values(names), parts, seed)
+                self._require_independent(made, self._as_held(base_values(names), rounding), parts, seed)
+            made |= rounding.magnitudes(index)
             for name in self._own_names_in(parts):
                 if name not in waiting or name not in made:
                     continue
@@ -100,6 +106,9 @@ class Adapted:
         """Tell whether a tied weight has an adapter. Merging then gives its names different values."""
         tied = [spec.name for spec in self.base.specs if len(spec.names) > 1]
         return any(dotted(self.prefix, name) not in self.index.weights for name in tied)
+
+    def _as_held(self, values: dict[str, Tensor], rounding: Rounding) -> dict[str, Tensor]:
+        return {name: rounding.to_start_from(self.names[name], whole) for name, whole in values.items()}
 
     def _own_names_in(self, parts: list[str]) -> Iterator[str]:
         for part in parts:

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from fmpt.errors import listing
 from fmpt.model.huggingface import adapters, constants, folders
+from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
 from fmpt.pretrained.adapters import Adapted
 from fmpt.pretrained.files import SafetensorsFolder
 from fmpt.pretrained.initialisers import initialise
 from fmpt.pretrained.names import Pretrained, Read
+from fmpt.pretrained.rounding import Rounding
+from fmpt.sharding.layout.layout import Layout
 
 
 def sources(template: Template, weights: Path | None) -> "Sources":
@@ -45,13 +48,17 @@ class Sources:
         """Tell whether the model's own value, among those `given`, is to be passed over."""
         return given[name].is_meta or (self.file is not None and name in self.file)
 
+    def corrections(self, model: ModelIndex, layout: Layout) -> dict[str, Tensor]:
+        """Give the values that take the place of the model's own, because `layout` rounds what they follow from."""
+        return {}
+
     def notes(self, given: Mapping[str, Tensor]) -> list[str]:
         """List what the user should know of this start."""
         if self.file is None:
             return []
         return [self.file.report()]
 
-    def readers(self, groups: Iterable[Collection[str]], seed: int) -> Iterator[tuple[str, Read]]:
+    def readers(self, groups: Iterable[Collection[str]], seed: int, layout: Layout) -> Iterator[tuple[str, Read]]:
         """Yield a reader for each name in `groups`. Those of one group are read together."""
         unread: set[str] = set()
         for names in groups:
@@ -95,6 +102,10 @@ class UnderAnAdapter(Sources):
             return True
         return original in self._stored and not given[original].is_meta and torch.equal(given[name], given[original])
 
+    def corrections(self, model: ModelIndex, layout: Layout) -> dict[str, Tensor]:
+        """Give what a new adapter has derived from the exact base, as it follows from the rounded one."""
+        return Rounding(self.template.index, layout).corrections(model)
+
     def notes(self, given: Mapping[str, Tensor]) -> list[str]:
         """List what the user should know of this start, and of where the adapter's weights come from."""
         if self.file is None:
@@ -111,17 +122,18 @@ class UnderAnAdapter(Sources):
             )
         return notes
 
-    def readers(self, groups: Iterable[Collection[str]], seed: int) -> Iterator[tuple[str, Read]]:
+    def readers(self, groups: Iterable[Collection[str]], seed: int, layout: Layout) -> Iterator[tuple[str, Read]]:
         """Yield a reader for each name in `groups`, in the order in which PEFT makes them."""
         wanted: set[str] = set()
         for names in groups:
             wanted.update(names)
         if wanted:
-            base_values = functools.partial(self._base_values, wanted, seed)
-            for name, whole in self._adapted.started(wanted, base_values, seed):
+            base_values = functools.partial(self._base_values, wanted, seed, layout)
+            rounding = Rounding(self.template.index, layout)
+            for name, whole in self._adapted.started(wanted, base_values, seed, rounding):
                 yield name, whole.__getitem__
 
-    def _base_values(self, wanted: set[str], seed: int, names: list[str]) -> dict[str, Tensor]:
+    def _base_values(self, wanted: set[str], seed: int, layout: Layout, names: list[str]) -> dict[str, Tensor]:
         base = Sources(self._adapted.base, None)
         blanks = self._adapted.base.index.tensors
         base.file = self.file
@@ -132,7 +144,7 @@ class UnderAnAdapter(Sources):
             if self.template.first_names[adapted_name] in wanted:
                 own.add(first)
         values = {}
-        for name, read in base.readers([sorted(own)], seed):
+        for name, read in base.readers([sorted(own)], seed, layout):
             values[name] = read(()).to(blanks[name].dtype, copy=True)
         return {name: values[first] for name, first in first_names.items() if first in values}
 

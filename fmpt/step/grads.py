@@ -44,6 +44,7 @@ class Grads:
     _effects: Effects
     _origin: "weakref.ref[State] | None" = None  # the state that they belong to, if a user may hold them
     _static: Static | None = None  # of that state, which its copies share
+    _scale: Tensor | None = None  # the loss scale, if a hook has found that the state's is too high
 
     @functools.cached_property
     def sums(self) -> Flat:
@@ -112,6 +113,18 @@ def raw_sums(grads: Grads) -> Flat:
 def effects_of(grads: Grads) -> Effects:
     """Give the buffers and attributes that came with `grads`."""
     return grads._effects
+
+
+def taken_at_scale(grads: Grads, scale: Tensor) -> Grads:
+    """Mark `grads` as taken at another loss scale than their state's. The update goes on from that one."""
+    return replace(grads, _scale=scale)
+
+
+def scale_of(state: State, grads: Grads) -> Tensor:
+    """Give the loss scale at which `grads` were taken for `state`."""
+    if grads._scale is None:
+        return state.scaler.scale
+    return grads._scale
 
 
 def require_fitting(state: State, grads: object) -> Grads:

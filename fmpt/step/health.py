@@ -23,6 +23,7 @@ class Counters(NamedTuple):
     """What the host needs to know of a state."""
 
     step: int
+    calls: int
     stuck: int
     lr_factor: float
     may_have_unused: bool  # false spares a look at each weight's count, for which a GPU would be waited for
@@ -56,17 +57,17 @@ def send_counters(state: State) -> None:
     """Start to copy a new state's counters to the host."""
     if state.step.is_cuda:
         unused = state.opt_state["count"].min() == 0
-        notes_of(state)["counters"] = HostCopy([state.step, state.scaler.stuck, state.lr_factor, unused])
+        notes_of(state)["counters"] = HostCopy([state.step, state.calls, state.scaler.stuck, state.lr_factor, unused])
 
 
 def counters(state: State) -> Counters:
     """Read the state's counters. This waits for the step that made the state, but for nothing queued since."""
     if state.step.is_cpu:
-        return Counters(int(state.step.item()), int(state.scaler.stuck.item()), state.lr_factor.item(), True)
+        return Counters(int(state.step), int(state.calls), int(state.scaler.stuck), state.lr_factor.item(), True)
     if "counters" not in notes_of(state):
         send_counters(state)
-    step, stuck, lr_factor, unused = notes_of(state)["counters"].numbers()
-    return Counters(int(step), int(stuck), lr_factor, bool(unused))
+    step, calls, stuck, lr_factor, unused = notes_of(state)["counters"].numbers()
+    return Counters(int(step), int(calls), int(stuck), lr_factor, bool(unused))
 
 
 def _raise_diverged(state: State, grads: Grads, stuck: int) -> None:

@@ -166,13 +166,16 @@ class _Values:
         names = [*self.params, *self.buffers]
         replaced_here = [name for name in names if origin.replaces(name, given)]
         replaced = set(self.world.all_gather_object(replaced_here)[0])
+        with Vote(self.world, "step.init"):
+            if self.world.rank == 0:
+                given |= origin.corrections(model, self.layout)
         for name in names:
             if name not in replaced:
                 self._put(name, self._of_rank_zero(name, given[name].detach()).__getitem__)
         groups = [list(filter(replaced.__contains__, bucket.names)) for bucket in self.layout.buckets]
         groups.append(list(filter(replaced.__contains__, self.buffers)))
         with Vote(self.world, "step.init"):
-            for name, read in origin.readers(groups, seed):
+            for name, read in origin.readers(groups, seed, self.layout):
                 self._put(name, read)
 
     def _of_rank_zero(self, name: str, own: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, ready
 from fmpt.step import health, recover, update
 from fmpt.step.gradients import Accumulator, evaluate
-from fmpt.step.grads import Grads, belonging_to, require_fitting, require_grads_of
+from fmpt.step.grads import Grads, belonging_to, require_fitting, require_grads_of, scale_of
 from fmpt.step.init import Trainable, init
 from fmpt.step.metrics import Evaluation, Metrics
 from fmpt.step.recipe import Recipe
@@ -58,7 +58,7 @@ def apply_gradients(recipe: Recipe, transaction: StepTransaction, state: State, 
         health.check(state, grads)
         adjusted = update.skipped_unless_finite(recipe.adjust(state, grads))
         metrics = Metrics(
-            grads.loss, grads.weight, grads.norm, state.scaler.scale, adjusted.skipped, grads.lr, grads.aux
+            grads.loss, grads.weight, grads.norm, scale_of(state, grads), adjusted.skipped, grads.lr, grads.aux
         )
         new = update.run_optimizer(recipe, transaction, state, adjusted)
         new = update.with_effects(state, new, adjusted)

@@ -20,7 +20,7 @@ from fmpt.runtime.rows.leaves import leaves
 from fmpt.sharding.layout.flat import Flat
 from fmpt.state import State, layout_of, require_state
 from fmpt.step.call import current
-from fmpt.step.grads import raw_sums
+from fmpt.step.grads import raw_sums, scale_of
 from fmpt.step.step import Step, recipe_of, variant
 from fmpt.step.transform import Forward, Transform, notes_of
 from fmpt.tools.precision import INNERMOST, in_precision
@@ -87,6 +87,7 @@ class _Replay(NamedTuple):
     weight: float
     found: _Found | None  # the first fault of all ranks
     sums: Flat
+    scale: float
 
 
 def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
@@ -96,7 +97,7 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
     """
     layout = layout_of(require_state(state, "fmpt.diagnose"))
     first = lowest = _replay(step, state, batch, args)
-    scale = usable = float(state.scaler.scale)
+    scale = usable = first.scale
     while not lowest.finite and usable > 1 and _is_after_forward(lowest.found):
         usable = max(usable / 4, 1)
         lowest = _replay(step, state.replace(scaler=state.scaler._replace(scale=torch.tensor(usable))), batch, args)
@@ -181,7 +182,7 @@ def _replay(step: Step, state: State, batch: Any, args: tuple) -> _Replay:
     by_rank = layout_of(state).mesh.world.all_gather_object(min(probe.faults, default=None))
     found = [_Found(Fault(*fault), rank) for rank, fault in enumerate(by_rank) if fault]
     first = min(found, key=lambda each: (each.fault.phase, each.fault.microbatch, each.rank), default=None)
-    return _Replay(bool(grads.finite), float(grads.weight), first, raw_sums(grads))
+    return _Replay(bool(grads.finite), float(grads.weight), first, raw_sums(grads), float(scale_of(state, grads)))
 
 
 def _lost(in_fp16: Flat, in_bf16: Flat) -> float:

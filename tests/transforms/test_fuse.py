@@ -37,7 +37,7 @@ class Words(nn.Module):
         self.head.requires_grad_(head != "frozen")
 
     def forward(self, ids):
-        return HEADS[self.kind](self, self.body(self.embed(ids)).tanh())
+        return (HEADS | IN_FP32)[self.kind](self, self.body(self.embed(ids)).tanh())
 
 
 def in_place(model, h):
@@ -56,6 +56,22 @@ HEADS = {
     "soft-capped": lambda model, h: torch.tanh(model.head(h) / 0.5) * 3,
     "in place": in_place,
     "two terms": lambda model, h: model.head(h) + 0.5 * F.linear(h.flip(-1), model.embed.weight),
+}
+
+
+def cancelling(model, h):
+    large = F.linear(h.detach() * 300, model.embed.weight.detach()).float()
+    return large + model.head(h).float() + -large
+
+
+IN_FP32 = {
+    "offset": lambda model, h: model.head(h).float() + (model.prior + 3000),
+    "offset that promotes": lambda model, h: (model.head(h) + (model.embed.weight[:, 0].float() - 3000)) / 2,
+    "temperature": lambda model, h: model.head(h).float() / (model.temperature * 1e-6) * 1e-6,
+    "terms": cancelling,
+    "gate at zero": lambda model, h: (
+        model.head(h) + F.linear(h, model.embed.weight).float() * (model.temperature - 0.7)
+    ),
 }
 
 
@@ -280,6 +296,16 @@ def test_the_heads_weight_is_not_cast_to_fp32():
     state = step.init(Words())
     with mock.patch.object(cpu, "has_units", lambda dtype: True), Widest():
         assert not step(state, BATCH)[1].skipped
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize(("ranks", "settings"), [(1, {"amp": "fp16"}), (2, {"amp": "bf16", "tp": 2})])
+def test_what_follows_a_cast_to_fp32_is_done_in_fp32(ranks, settings):
+    def run():
+        for at, name in enumerate(IN_FP32):
+            law(lambda name=name: Words(name), on_words(LOSSES["none" if at % 2 else "shifted"]), **settings)
+
+    on(ranks, run)
 
 
 @pytest.mark.any_device

@@ -78,6 +78,48 @@ def test_the_law_on_the_rounded_model(ranks, kind, keywords):
     on(ranks, law, kind, keywords)
 
 
+STARTS = {
+    "DoRA": {"use_dora": True},
+    "OLoRA": {"init_lora_weights": "olora"},
+    "both": {"use_dora": True, "init_lora_weights": "olora"},
+}
+
+
+def with_adapter(model, **options):
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], **options))
+
+
+def logits_of(model):
+    return model(models.text(1)[0]["input_ids"]).logits.detach()
+
+
+@pytest.mark.parametrize(("ranks", "keywords"), [(1, {}), (2, {"zero": 3})])
+def test_an_adapter_starts_as_peft_starts_it_on_a_model_in_4_bits(ranks, keywords, tmp_path):
+    base("llama").save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+
+    def run(options, want):
+        step, whole = build(**keywords), with_adapter(base("llama"), **options)
+        for state in (step.init(whole), step.init(whole.to("meta"), weights=tmp_path)):
+            torch.testing.assert_close(fmpt.apply(state, logits_of), want, rtol=0, atol=1e-4)
+
+    for options in STARTS.values():
+        theirs = transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=config).train()
+        on(ranks, run, options, logits_of(with_adapter(theirs, **options)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_new_magnitudes_follow_the_rounded_base_and_trained_ones_stay(dtype):
+    model = peft.get_peft_model(base("gpt2").to(dtype), peft.LoraConfig(use_dora=True, fan_in_fan_out=True))
+    want = logits_of(rounded(base("gpt2").to(dtype).float()))
+    torch.testing.assert_close(fmpt.apply(build().init(model), logits_of), want, rtol=0, atol=1e-5)
+    for options in STARTS.values():
+        model = with_adapter(base("llama").to(dtype), **options)
+        for weight in trained(model).values():
+            weight.mul_(1.02)
+        assert same_bits(dict(fmpt.state_dict(build().init(model), frozen=False)), trained(model))
+
+
 @pytest.mark.gpu
 def test_on_a_gpu():
     on(2, law, "llama", {"zero": 3})

@@ -81,12 +81,72 @@ def _is_set(setting: object) -> bool:
 
 def starts_without_the_base(adapted: Any) -> bool:
     """Tell whether it is known that the adapter's first values do not follow from the base's weights."""
+    if not derives_only_magnitudes(adapted):
+        return False
+    return not any(config.use_dora or config.trainable_token_indices for config in adapted.peft_config.values())
+
+
+def derives_only_magnitudes(adapted: Any) -> bool:
+    """Tell whether it is known that the adapter takes nothing from a linear layer's weight but DoRA's magnitudes."""
     for config in adapted.peft_config.values():
-        if config.peft_type != "LORA" or config.use_dora or config.trainable_token_indices:
-            return False
-        if config.init_lora_weights not in (True, False, "gaussian"):
+        if config.peft_type != "LORA" or config.init_lora_weights not in (True, False, "gaussian"):
             return False
     return True
+
+
+def splits_the_exact_base(adapted: Any) -> bool:
+    """Tell whether the adapter's recipe is to start from exact weights, and to quantise only what is left of them.
+
+    PEFT refuses a 4-bit base for these, and starts from the exact one again when it reloads such an adapter.
+    """
+    return any(_initialisation(config).startswith(("pissa", "loftq")) for config in adapted.peft_config.values())
+
+
+def _initialisation(config: Any) -> str:
+    return str(getattr(config, "init_lora_weights", "")).lower()
+
+
+def adapted_layers(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Give the layers that PEFT has put around others, by the name of the weight that each adapts."""
+    found = {}
+    for name, module in modules.items():
+        if is_from(module, "peft") and "base_layer" in own_children(module):
+            found[f"{name}.base_layer.weight"] = module
+    return found
+
+
+def original_weight(adapted: Any, layer: Any) -> Tensor:
+    """Give an adapted layer's weight, in fp32, as it was before a new adapter was taken out of it."""
+    weight = layer.base_layer.weight.detach().float()
+    for name, config in adapted.peft_config.items():
+        if _initialisation(config) == "olora" and name in layer.lora_A:
+            weight = weight + layer.get_delta_weight(name).detach()
+    return weight
+
+
+def started_alone(adapted: Any, layer: Any, weight: Tensor) -> dict[str, Tensor]:
+    """Give the tensors of a new adapted layer like `layer`, around this `weight`."""
+    import peft
+
+    path = next(name for name, module in base_of(adapted).named_modules() if module is layer)
+    base_layer = copy.deepcopy(layer.base_layer, {id(layer.base_layer.weight): nn.Parameter(weight.clone())})
+    holder = base_layer.float()
+    for key in reversed(path.split(".")):  # so that the config's patterns match as they did
+        parent = nn.Module()
+        parent.add_module(key, holder)
+        holder = parent
+    for name, config in copy.deepcopy(dict(adapted.peft_config)).items():
+        peft.inject_adapter_in_model(config, holder, name)
+    return holder.get_submodule(path).state_dict()
+
+
+def magnitudes(layer: Any, weight: Tensor) -> dict[str, Tensor]:
+    """Give the magnitudes with which DoRA leaves the sum of `weight` and the adapter as it is, by their keys."""
+    found = {}
+    for name in getattr(layer, "lora_magnitude_vector", ()):
+        merged = weight.float() + layer.get_delta_weight(name).detach().float()
+        found[f"lora_magnitude_vector.{name}.weight"] = merged.norm(dim=0 if layer.fan_in_fan_out else 1)
+    return found
 
 
 def adapt_weights_without_writing(modules: Iterable[nn.Module]) -> None:

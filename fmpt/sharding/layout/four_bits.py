@@ -113,6 +113,16 @@ class FourBits(Codec):
         target.codes.copy_(codes[::2] << 4 | codes[1::2])
         target.blocks.copy_(own(1, torch.float32)[:: self.run])
 
+    def round_trip(self, values: Tensor) -> Tensor:
+        """Give a whole weight in fp32 as it comes back from 4 bits, in any layout."""
+        codes, scales = self._rounded(values.float().flatten())
+        shape = (1, values.numel())
+        return (
+            operators()
+            .dequantize_4bit(codes.view(-1, 1), scales, BLOCK, self.name, shape, torch.float32)
+            .view_as(values)
+        )
+
     def _rounded(self, values: Tensor) -> tuple[Tensor, Tensor]:
         codes, scales = operators().quantize_4bit(values, BLOCK, self.name, torch.uint8)
         return codes.view(-1), scales

@@ -17,11 +17,12 @@ from fmpt.runtime.scaler import Scaler
 from fmpt.runtime.scopes import wrap_forward
 from fmpt.sharding.layout.layout import Layout, Policy
 from fmpt.state import State, with_fields
-from fmpt.step.grads import Grads
+from fmpt.step.grads import Grads, scale_of
 from fmpt.step.transform import Init, MakePolicy, NextState, Transform
 from fmpt.transforms import Depth
 from fmpt.transforms.amp.context import in_compute_dtype
 from fmpt.transforms.amp.regions import in_fp32
+from fmpt.transforms.amp.search import HIGHEST, ScaleSearch
 from fmpt.transforms.amp.weights import fp32_weights
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -30,7 +31,7 @@ _LARGEST = 2.0**100  # leaves room in fp32 for the factors that the scale is mul
 
 def amp(
     dtype: str,
-    init_scale: float = 2**16,
+    init_scale: float | None = None,
     growth_factor: float = 2,
     backoff_factor: float = 0.5,
     growth_interval: int = 2000,
@@ -40,8 +41,9 @@ def amp(
 ) -> Transform:
     """Compute in "fp16" or "bf16".
 
-    fp16 scales the loss. The scale grows after `growth_interval` clean steps in a row. It backs off at each overflow
-    but the first `hysteresis - 1` since it last grew, down to `min_scale`. `loss_scale` fixes it, in either dtype.
+    fp16 scales the loss. Without `init_scale`, a state's first call finds a scale at which its batch does not overflow.
+    The scale grows after `growth_interval` clean steps in a row. It backs off at each overflow but the first
+    `hysteresis - 1` since it last grew, down to `min_scale`. `loss_scale` fixes it, in either dtype.
     """
     for name, value in _DTYPES.items():
         if value is dtype:
@@ -49,7 +51,8 @@ def amp(
     if not isinstance(dtype, str) or dtype not in _DTYPES:
         raise ConfigError(f'amp={shown(dtype)} is not a dtype to compute in. Use "fp16", "bf16", or None for fp32.')
     require_number("min_scale", min_scale, above=0, below=2 * _LARGEST)
-    require_number("init_scale", init_scale, least=min_scale, below=2 * _LARGEST)
+    start = HIGHEST if init_scale is None else init_scale
+    require_number("init_scale", start, least=min_scale, below=2 * _LARGEST)
     require_number("growth_factor", growth_factor, least=1)
     require_number("backoff_factor", backoff_factor, above=0, below=1)
     require_count("growth_interval", growth_interval)
@@ -60,6 +63,7 @@ def amp(
     settings: dict[str, Any] = {"dtype": dtype}
     fixed_scale: float | None = 1.0
     first_scale = 1.0
+    search = None
     if loss_scale is not None:
         settings["loss_scale"] = loss_scale
         first_scale = fixed_scale = float(loss_scale)
@@ -67,7 +71,9 @@ def amp(
         settings |= {"init_scale": init_scale, "growth_factor": growth_factor, "backoff_factor": backoff_factor}
         settings |= {"growth_interval": growth_interval, "hysteresis": hysteresis, "min_scale": min_scale}
         fixed_scale = None
-        first_scale = float(init_scale)
+        first_scale = float(start)
+        if init_scale is None:
+            search = ScaleSearch(min_scale)
 
     def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
         if index:
@@ -79,7 +85,7 @@ def amp(
 
     def rescale(inner: NextState, state: State, grads: Grads) -> State:
         state = inner(state, grads)
-        old = state.scaler
+        old = state.scaler._replace(scale=scale_of(state, grads))
         overflowed = ~grads.finite
         clean = torch.where(grads.skipped, old.clean, old.clean + 1)
         clean = torch.where(overflowed, 0, clean)
@@ -101,6 +107,7 @@ def amp(
         prepare=_prepare,
         context=in_compute_dtype,
         init=init,
+        gradients=search,
         finish=finish,
     )
 

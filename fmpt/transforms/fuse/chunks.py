@@ -30,6 +30,7 @@ class Head(NamedTuple):
 
     inputs: tuple[Tensor, ...]
     weights: tuple[Tensor, ...]
+    factors: Tensor | None  # of the products, where those are 16-bit and the logits fp32
     bias: Tensor | None
     labels: Tensor  # among this rank's classes; any other number picks none
     class_weights: Tensor | None
@@ -39,13 +40,15 @@ class Head(NamedTuple):
 
     @property
     def operands(self) -> list[Tensor | None]:
-        """The tensors that can get a gradient: the inputs, the weights and the bias."""
-        return [*self.inputs, *self.weights, self.bias]
+        """The tensors that can get a gradient: the inputs, the weights, the factors and the bias."""
+        return [*self.inputs, *self.weights, self.factors, self.bias]
 
     def with_operands(self, operands: tuple) -> "Head":
         """Give the same head over other `operands`."""
         terms = len(self.inputs)
-        return self._replace(inputs=operands[:terms], weights=operands[terms:-1], bias=operands[-1])
+        return self._replace(
+            inputs=operands[:terms], weights=operands[terms:-2], factors=operands[-2], bias=operands[-1]
+        )
 
 
 def sweep(
@@ -63,9 +66,14 @@ def sweep(
         summary = like.new_empty(len(like), 3, dtype=torch.float32)
     spans = list(_spans(len(like), classes, like.device))
     gradients = _Gradients(head, needs, len(spans))
-    memory = recycled([_room(spans, classes, like)], like)
+    kinds = [like] if head.factors is None else [head.factors, *head.inputs]
+    memory = [recycled([_room(spans, classes, like)], kind) for kind in kinds]
     for span in spans:
-        logits = _products(head, span, memory[: (span.stop - span.start) * classes].view(-1, classes))
+        logits, *products = (each[: (span.stop - span.start) * classes].view(-1, classes) for each in memory)
+        if head.factors is None:
+            _sum_of_products(head, span, logits)
+        else:
+            _widened_sum(head, head.factors, span, logits, products)
         job = Softmax(logits, head.labels[span], summary[span], head.class_weights, head.scale, head.cap)
         if not known and head.classes.is_split:
             _run(job)
@@ -73,7 +81,7 @@ def sweep(
         job = job._replace(summarise=not known and not head.classes.is_split)
         if pull is not None:
             _run(job._replace(pull=plain_memory(pull[span])))
-            gradients.add(span, logits)
+            gradients.add(span, logits, products)
         elif job.summarise:
             _run(job)
     del memory
@@ -101,7 +109,7 @@ def _room(spans: list[slice], classes: int, like: Tensor) -> int:
     return size
 
 
-def _products(head: Head, span: slice, logits: Tensor) -> Tensor:
+def _sum_of_products(head: Head, span: slice, logits: Tensor) -> None:
     start = head.bias
     for inputs, weight in zip(head.inputs, head.weights, strict=True):
         if start is None:
@@ -109,7 +117,17 @@ def _products(head: Head, span: slice, logits: Tensor) -> Tensor:
         else:
             torch.addmm(start, inputs[span], weight.T, out=logits)
         start = logits
-    return logits
+
+
+def _widened_sum(head: Head, factors: Tensor, span: slice, logits: Tensor, products: list[Tensor]) -> None:
+    """Make each of the `products` in 16 bits, and add them up in fp32."""
+    if head.bias is None:
+        logits.zero_()
+    else:
+        logits.copy_(head.bias)
+    for inputs, weight, factor, product in zip(head.inputs, head.weights, factors, products, strict=True):
+        torch.mm(inputs[span], weight.T, out=product)
+        logits.addcmul_(product, factor)
 
 
 def _run(job: Softmax) -> None:
@@ -128,17 +146,29 @@ class _Gradients:
         self._found: dict[int, Tensor] = {}  # by the operand's place
         self._half: dict[int, Tensor] = {}  # one chunk's 16-bit gradient of a weight
 
-    def add(self, span: slice, grad: Tensor) -> None:
-        """Add what follows from the gradient of one chunk's logits."""
-        for at, (inputs, weight) in enumerate(zip(self.head.inputs, self.head.weights, strict=True)):
-            if self.needs[at]:
-                if at not in self._found:
-                    self._found[at] = inputs.new_empty(inputs.shape)
-                torch.mm(grad, weight, out=self._found[at][span])
-            if self.needs[self.terms + at]:
-                self._add_to_weight(self.terms + at, grad, inputs[span])
-        if self.needs[-1]:
-            self._found[2 * self.terms] = self._found.get(2 * self.terms, 0) + grad.sum(0, dtype=torch.float32)
+    def add(self, span: slice, grad: Tensor, products: list[Tensor]) -> None:
+        """Add what follows from the gradient of one chunk's logits. A widened head's `products` are overwritten."""
+        factors_at = 2 * self.terms
+        bias_at = factors_at + 1
+        if self.needs[bias_at]:
+            self._found[bias_at] = self._found.get(bias_at, 0) + grad.sum(0, dtype=torch.float32)
+        if self.needs[factors_at]:
+            of_factors = torch.stack([(grad * product).sum() for product in products])
+            self._found[factors_at] = self._found.get(factors_at, 0) + of_factors
+        for at in range(self.terms):
+            of_product = grad
+            if self.head.factors is not None:
+                of_product = torch.mul(grad, self.head.factors[at], out=products[at])
+            self._add_to_term(at, span, of_product)
+
+    def _add_to_term(self, at: int, span: slice, grad: Tensor) -> None:
+        inputs = self.head.inputs[at]
+        if self.needs[at]:
+            if at not in self._found:
+                self._found[at] = inputs.new_empty(inputs.shape)
+            torch.mm(grad, self.head.weights[at], out=self._found[at][span])
+        if self.needs[self.terms + at]:
+            self._add_to_weight(self.terms + at, grad, inputs[span])
 
     def _add_to_weight(self, at: int, grad: Tensor, inputs: Tensor) -> None:
         shape = (grad.shape[1], inputs.shape[1])

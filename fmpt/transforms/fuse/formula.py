@@ -15,7 +15,9 @@ class Formula:
 
     Row i is `cap * tanh(scale * (sum of inputs[k][i] @ weights[k].T + bias))`, or without a cap the inner part.
 
-    An adapted head has several terms in that sum. The inputs have the dtype that the products are made in.
+    An adapted head has several terms in that sum. The inputs have the dtype that the products are made in. The sum is
+    made in that dtype too, unless the formula is *widened*: then each product is cast to fp32 and multiplied by its
+    own one of `factors`, and the bias is added in fp32.
     """
 
     inputs: tuple[Tensor, ...]
@@ -25,6 +27,7 @@ class Formula:
     axis: int  # that of the classes
     dtype: torch.dtype  # that the logits would have
     learns: bool  # whether gradients were on at each step so far
+    factors: Tensor | None = None  # if it is widened
     scale: float = 1.0
     cap: float | None = None
     normalised: bool = False  # by log_softmax
@@ -53,40 +56,66 @@ class Formula:
 
     @property
     def operands(self) -> list[Tensor | None]:
-        """The tensors that can get a gradient: the inputs, the weights and the bias."""
-        return [*self.inputs, *self.weights, self.bias]
+        """The tensors that can get a gradient: the inputs, the weights, the factors and the bias."""
+        return [*self.inputs, *self.weights, self.factors, self.bias]
 
     def with_operands(self, operands: list) -> "Formula":
         """Give the same formula over other `operands`."""
         terms = len(self.inputs)
-        return replace(self, inputs=tuple(operands[:terms]), weights=tuple(operands[terms:-1]), bias=operands[-1])
+        *matrices, factors, bias = operands
+        return replace(
+            self, inputs=tuple(matrices[:terms]), weights=tuple(matrices[terms:]), factors=factors, bias=bias
+        )
+
+    def computing_in(self, dtype: torch.dtype) -> "Formula":
+        """Widen the formula if the next operator gives `dtype`, and that has more bits than the products."""
+        if dtype == self.inputs[0].dtype:
+            return self
+        return self.widened()
+
+    def widened(self) -> "Formula":
+        """Give the same formula, with all that follows its products done in fp32."""
+        if self.factors is not None:
+            return self
+        bias = None if self.bias is None else self.bias.float()
+        return replace(self, factors=self.rows.new_ones(len(self.inputs), dtype=torch.float32), bias=bias)
 
     def with_scale_in_operands(self, factor: Tensor | float = 1.0) -> "Formula":
-        """Multiply linear logits by `factor`, and move their `scale` into the inputs and the bias."""
+        """Multiply linear logits by `factor`, and move their `scale` into the bias, and the factors or inputs."""
         factor = factor * self.scale
         if not isinstance(factor, Tensor) and factor == 1:
             return replace(self, scale=1.0)
-        inputs = tuple((each * factor).to(each.dtype) for each in self.inputs)
         bias = self.bias
         if bias is not None:
             bias = bias * factor
+        if self.factors is not None:
+            return replace(self, factors=(self.factors * factor).float(), bias=bias, scale=1.0)
+        inputs = tuple((each * factor).to(each.dtype) for each in self.inputs)
         return replace(self, inputs=inputs, bias=bias, scale=1.0)
 
     def whole(self) -> Tensor:
         """Compute the logits themselves, in ordinary operators."""
         rows = self.rows.squeeze(self.axis)
         inputs = [each[rows] for each in self.inputs]
-        logits = every_class(inputs, self.weights, self.bias, self.scale, self.cap)
+        logits = every_class(inputs, self.weights, self.factors, self.bias, self.scale, self.cap)
         if self.normalised:
             logits = logits.log_softmax(-1) * self.sign
         return logits.movedim(-1, self.axis).to(self.dtype).contiguous()
 
 
 def every_class(
-    inputs: list[Tensor], weights: tuple[Tensor, ...], bias: Tensor | None, scale: float, cap: float | None
+    inputs: list[Tensor],
+    weights: tuple[Tensor, ...],
+    factors: Tensor | None,
+    bias: Tensor | None,
+    scale: float,
+    cap: float | None,
 ) -> Tensor:
     """Compute the logits of these rows for every class, in fp32."""
-    logits, *others = [F.linear(x, weight.to(x.dtype)).float() for x, weight in zip(inputs, weights, strict=True)]
+    products = [F.linear(x, weight.to(x.dtype)).float() for x, weight in zip(inputs, weights, strict=True)]
+    if factors is not None:
+        products = [factor * product for factor, product in zip(factors, products, strict=True)]
+    logits, *others = products
     if bias is not None:
         logits = logits + bias
     for product in others:

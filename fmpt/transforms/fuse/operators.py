@@ -114,7 +114,7 @@ def _times(formula: Any, factor: Any) -> Formula | None:
         formula, factor = factor, formula
     if isinstance(factor, Tensor) and factor.numel() == 1 and factor.ndim <= formula.rows.ndim and formula.is_linear:
         dtype = torch.result_type(torch.empty(1, dtype=formula.dtype, device="meta"), factor)
-        return _cast(formula.with_scale_in_operands(factor.reshape(())), dtype)
+        return _cast(formula.computing_in(dtype).with_scale_in_operands(factor.reshape(())), dtype)
     if not isinstance(factor, int | float) or not math.isfinite(factor) or not factor or formula.normalised:
         return None
     if formula.cap is None:
@@ -151,7 +151,8 @@ def _plus(formula: Any, other: Any) -> Formula | None:
     is_by_class = isinstance(other, Tensor) and other.shape[-1:] == (other.numel(),) == (formula.classes,)
     if not is_by_class or other.ndim > formula.rows.ndim:
         return None
-    return _cast(_with_bias(formula.with_scale_in_operands(), other), torch.promote_types(formula.dtype, other.dtype))
+    dtype = torch.promote_types(formula.dtype, other.dtype)
+    return _cast(_with_bias(formula.computing_in(dtype).with_scale_in_operands(), other), dtype)
 
 
 def _sum_of_terms(first: Formula, second: Formula) -> Formula | None:
@@ -159,10 +160,16 @@ def _sum_of_terms(first: Formula, second: Formula) -> Formula | None:
     alike = (first.shape, first.learns, first.inputs[0].dtype) == (second.shape, second.learns, second.inputs[0].dtype)
     if not alike or not second.is_linear or first.moved or second.moved:
         return None
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    if dtype != first.inputs[0].dtype or first.factors is not None or second.factors is not None:
+        first = first.widened()
+        second = second.widened()
     first = first.with_scale_in_operands()
     second = second.with_scale_in_operands()
     both = replace(first, inputs=first.inputs + second.inputs, weights=first.weights + second.weights)
-    return _cast(_with_bias(both, second.bias), torch.promote_types(first.dtype, second.dtype))
+    if first.factors is not None and second.factors is not None:
+        both = replace(both, factors=torch.cat([first.factors, second.factors]))
+    return _cast(_with_bias(both, second.bias), dtype)
 
 
 def _with_bias(formula: Formula, bias: Tensor | None) -> Formula:

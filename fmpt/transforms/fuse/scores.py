@@ -120,13 +120,16 @@ def _head(formula: Formula, rows: Tensor, labels: Tensor, class_weights: Tensor 
     dtype = formula.inputs[0].dtype
     inputs = tuple(classes.shared(each.index_select(0, rows)) for each in formula.inputs)
     weights = tuple(classes.own(weight).to(dtype) for weight in formula.weights)
+    factors = None
+    if formula.factors is not None:
+        factors = classes.shared(formula.factors)
     bias = None
     if formula.bias is not None:
-        bias = classes.own(formula.bias).to(dtype)
+        bias = classes.own(formula.bias).to(dtype if factors is None else torch.float32)
     if class_weights is not None:
         class_weights = plain_memory(classes.own(class_weights))
     own_labels = plain_memory(labels - classes.first)
-    return Head(inputs, weights, bias, own_labels, class_weights, formula.scale, formula.cap, classes)
+    return Head(inputs, weights, factors, bias, own_labels, class_weights, formula.scale, formula.cap, classes)
 
 
 def _seed() -> Tensor | float:
@@ -207,7 +210,7 @@ def _differentiable(head: Head, pull: Tensor, needs: tuple[bool, ...]) -> list[T
             aliases[at] = operand.view_as(operand)
     own = head.with_operands(tuple(aliases))
     classes = head.classes
-    logits = classes.joined(every_class(list(own.inputs), own.weights, own.bias, head.scale, head.cap))
+    logits = classes.joined(every_class(list(own.inputs), own.weights, own.factors, own.bias, head.scale, head.cap))
     labels = (head.labels + classes.first).clamp(min=0)
     summary = [logits.logsumexp(1), logits.gather(1, labels[:, None])[:, 0]]
     if head.class_weights is not None:
