@@ -14,7 +14,7 @@ batch = padded(sentences(read_text()[:2000], AutoTokenizer.from_pretrained(NAME)
 
 step = fmpt.build_step(
     loss_fn,
-    amp=fmpt.amp("fp16", init_scale=2**10),
+    amp="fp16",
     fuse=True,
     unpad=True,
     weight=fmpt.count_tokens,

@@ -19,7 +19,7 @@ batch = {
 
 step = fmpt.build_step(
     lambda model, batch: model(**batch).loss,
-    amp=fmpt.amp("fp16", init_scale=2**8),
+    amp="fp16",
     offload=True,
     fuse=True,
     clip=1.0,

@@ -86,14 +86,14 @@ class Rounding:
         exact = _started(model, layer, weight)
         rounded = _started(model, layer, self._rounded(name, weight))
         own = layer.state_dict()
-        keys = [key for key in exact.keys() & rounded.keys() & own.keys() if own[key].is_floating_point()]
+        keys = exact.keys() & rounded.keys() & own.keys()
         derived = [key for key in keys if not torch.equal(exact[key], rounded[key])]
         if set(derived) <= {_WEIGHT}:
             return {}
-        tolerance = _precision(own[_WEIGHT])
         constant = [key for key in keys if _is_constant(exact[key])]  # until it is trained
+        tolerance = _precision(own[_WEIGHT])
         for key in derived + constant:
-            if own[key].shape != exact[key].shape or _norm(own[key] - exact[key]) > tolerance * _norm(exact[key]):
+            if rounded[key].shape != exact[key].shape or not _is_near(own[key], exact[key], tolerance):
                 return {}
         return {key: rounded[key] + (own[key] - exact[key]) for key in derived}
 
@@ -116,8 +116,10 @@ def _within(weight_name: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {dotted(layer_name, key): tensor for key, tensor in tensors.items()}
 
 
-def _norm(values: Tensor) -> float:
-    return float(values.float().norm())
+def _is_near(got: Tensor, want: Tensor, tolerance: float) -> bool:
+    if got.shape != want.shape or not want.is_floating_point():
+        return torch.equal(got, want)
+    return bool((got - want).norm() <= tolerance * want.norm())
 
 
 def _is_constant(values: Tensor) -> bool:

@@ -135,8 +135,11 @@ def started_alone(adapted: Any, layer: Any, weight: Tensor) -> dict[str, Tensor]
         parent = nn.Module()
         parent.add_module(key, holder)
         holder = parent
-    for name, config in copy.deepcopy(dict(adapted.peft_config)).items():
-        peft.inject_adapter_in_model(config, holder, name)
+    (first, config), *others = copy.deepcopy(dict(adapted.peft_config)).items()
+    config.task_type = None  # a task needs the rest of the model
+    model: Any = peft.get_peft_model(holder, config, first)
+    for name, config in others:
+        model.add_adapter(name, config)
     return holder.get_submodule(path).state_dict()
 
 
