@@ -32,7 +32,8 @@ fmpt.export(state, OUT)
 if step.data_rank == 0:
     print(fmpt.memory(state))
     in_4_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
-    base = AutoModelForCausalLM.from_pretrained(folder, quantization_config=in_4_bits, dtype=torch.bfloat16)
+    base = AutoModelForCausalLM.from_pretrained(folder, quantization_config=in_4_bits, dtype=torch.float32)
     reloaded = peft.PeftModel.from_pretrained(base, OUT).train()
     batch = {key: values.to(base.device) for key, values in batch.items()}
-    print(f"loss: {final:.3f} at the end, and loss: {loss_fn(reloaded, batch):.3f} as PEFT reloads it")
+    with torch.no_grad(), torch.autocast(base.device.type, torch.bfloat16):
+        print(f"loss: {final:.3f} at the end, and loss: {loss_fn(reloaded, batch):.3f} as PEFT reloads it")
