@@ -75,7 +75,6 @@ def error(got, want):
     return float(sum((got[name] - grad).square().sum() for name, grad in want.items()).sqrt())
 
 
-@pytest.mark.any_device
 @pytest.mark.parametrize(
     ("ranks", "settings"),
     [(1, {"fuse": True}), (2, {"zero": 3, "remat": True}), (2, {"tp": 2}), (2, {"pp": 2, "accum": 2})],

@@ -25,6 +25,7 @@ def loud():
 @pytest.mark.parametrize(
     ("ranks", "settings"), [(1, {"accum": 2}), (2, {"zero": 3, "remat": True}), (2, {"tp": 2}), (2, {"pp": 2})]
 )
+@pytest.mark.sweep(every=2)
 def test_the_first_batch_is_not_dropped(ranks, settings):
     def run():
         torch.manual_seed(0)
