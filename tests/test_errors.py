@@ -1,5 +1,7 @@
 """Bad input gets a clear error on every rank, and the ranks can go on afterwards."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -106,11 +108,13 @@ def test_a_fault_on_one_rank_is_raised_on_all(ranks, settings, fault):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_bad_batches_and_models(ranks):
     def run():
+        torch.manual_seed(0)
         step, model, (batch,) = fmpt.build_step(models.mse, accum=2), models.mlp(), models.points(1)
         state = step.init(model)
         patches = {**batch, "patches": torch.ones(37)} if rank() == ranks - 1 else batch
-        with pytest.raises(fmpt.BatchError, match=r"batch\['patches'\] has 37.*Microbatches"):
-            step(state, patches)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.testing.assert_close(step(state, patches)[1].loss, models.mse(model, batch).detach(), msg="uncut")
+        assert any("batch['patches'] has 37" in str(each.message) for each in caught) == (rank() == ranks - 1)
         with pytest.raises(fmpt.BatchError, match="gave -1"):
             fmpt.build_step(models.mse, weight=lambda batch: -rank() if ranks > 1 else -1)(state, batch)
         with pytest.raises(fmpt.LossError, match="no trainable weight"):

@@ -29,7 +29,7 @@ class Batches:
     def run(self, call: str, state: State, batch: Any, args: tuple, make_job: Callable[[BatchPlan], Job]) -> Passes:
         """Run the passes over one batch, with the first vote and the second. `make_job` gives the job for a plan."""
         plan = plan_batch(self.recipe, call, state, args, self.training, Cutter(self.recipe, batch))
-        return self._added(run_passes(make_job(plan)))
+        return self.note(run_passes(make_job(plan)))
 
     def share(self, state: State) -> None:
         """Exchange what the ranks need of each other for their `values`."""
@@ -57,7 +57,8 @@ class Batches:
         """Say what has been observed of a recipe's loss."""
         return []
 
-    def _added(self, passes: Passes) -> Passes:
+    def note(self, passes: Passes) -> Passes:
+        """Add the results of passes that have ended, and give those."""
         self.counted += passes.plan.counted
         self._means = passes.means
         return passes

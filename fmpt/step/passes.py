@@ -179,6 +179,7 @@ class Passes:
         )
         self.call.microbatch_counts = plan.fewest, plan.most
         self._args: list[Any] = []
+        self._has_functions = False  # of a library, in the graph
         self._unit = plan.weight
         self.pieces = job.pieces(self)
 
@@ -219,12 +220,26 @@ class Passes:
     def backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
         """Run a microbatch's backward, if the job has one. `roots` has each tensor to start from, with its gradient."""
         self.call.microbatch = microbatch.number
+        if self.has_backward:
+            self._check_the_graph_once(roots)
         self._refuse_changes()
         self._backward(microbatch, roots)
         self.pieces.release(microbatch)
 
     def _backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
         pass
+
+    def _check_the_graph_once(self, roots: dict[Tensor, Tensor]) -> None:
+        """Walking the graph is slow, so it is done once for each loss and working copy."""
+        _, runnable, binding = self.call.bound[0]
+        if self.recipe.forward in runnable.checked:
+            return
+        for root in roots:
+            refuse_in_graph(root, template_of(self.state).originals)
+            refuse_absolute_offsets(root, binding)
+            self._has_functions |= any(map(is_of_a_library, nodes_behind(root)))
+        binding.refuse_accumulation_hooks()
+        runnable.checked.add(self.recipe.forward)
 
     def _refuse_changes(self) -> None:
         if self.call.training:
@@ -261,7 +276,8 @@ class Passes:
 
     def _numbers(self) -> dict[str, float]:
         """What this rank brings to the second vote."""
-        return {"reached": False, "functions": False, "aux": digest(repr(self.means.paths)), **self.pieces.numbers()}
+        aux = digest(repr(self.means.paths))
+        return {"reached": False, "functions": self._has_functions, "aux": aux, **self.pieces.numbers()}
 
 
 class Rehearsal(Passes):
@@ -312,7 +328,6 @@ class TrainingPasses(Passes):
         self.reduces = self.is_last or reduces_each_microbatch(layout_of(job.plan.states[0]), terms)
         super().__init__(job)
         self._unit = accumulation.unit
-        self._has_functions = False
         self.call.takes_gradients = bool(self.plan.microbatches)
         self.reducer = Reducer(
             self.layout, self.recipe.reduce, self.collectives.sequencer, self.recipe.pool, self.plan.dummy_buffer, terms
@@ -328,23 +343,10 @@ class TrainingPasses(Passes):
 
     def _backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
         """Also starts to reduce each bucket that it fills."""
-        self._check_the_graph_once(roots)
         self.reducer.begin(last=self.is_last and microbatch is self.plan.microbatches[-1])
         if roots:
             _run_backward(self, roots, self.reducer.take)
         self.reducer.flush()
-
-    def _check_the_graph_once(self, roots: dict[Tensor, Tensor]) -> None:
-        """Walking the graph is slow, so it is done once for each loss and working copy."""
-        _, runnable, binding = self.call.bound[0]
-        if self.recipe.forward in runnable.checked:
-            return
-        for root in roots:
-            refuse_in_graph(root, template_of(self.state).originals)
-            refuse_absolute_offsets(root, binding)
-            self._has_functions |= any(map(is_of_a_library, nodes_behind(root)))
-        binding.refuse_accumulation_hooks()
-        runnable.checked.add(self.recipe.forward)
 
     def _run_bound(self) -> None:
         super()._run_bound()
@@ -357,4 +359,4 @@ class TrainingPasses(Passes):
         if self.is_last:
             self.sums = Flat(self.layout, "master", self.reducer.sums())
             self.buffers = self.schedule.buffers(self)
-        return super()._numbers() | {"reached": any(self.reducer.local.used), "functions": self._has_functions}
+        return super()._numbers() | {"reached": any(self.reducer.local.used)}

@@ -24,6 +24,7 @@ from fmpt.model.template import Template
 from fmpt.optim import slots
 from fmpt.optim.protocol import require_optimizer
 from fmpt.report import Report, size_text
+from fmpt.runtime.batch import Microbatches
 from fmpt.sharding.comm.mesh import Mesh, divisors
 from fmpt.step.step import recipe_of
 from fmpt.step.transform import Transform, notes_of
@@ -95,7 +96,7 @@ def plan(
     if batch is not None:
         for remat in remats:
             recipe = recipe_of(build_step(loss_fn, amp=amp, remat=remat, **given))
-            (microbatch,) = recipe.regroup(template.index, [batch])
+            (microbatch,) = recipe.microbatches(template.index, Microbatches([batch]))
             passes[remat] = activations.trace(recipe, template, recipe.layout(template, mesh), microbatch)
             remarks = notes_of(recipe.transforms)
 

@@ -15,7 +15,6 @@ from fmpt.errors import RankError
 from fmpt.reductions.sources import EarlierPasses
 from fmpt.reductions.tally import Tally
 from fmpt.runtime.rows import rows
-from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.mesh import DATA
 from fmpt.sharding.comm.vote import is_echo, or_hang_up
 from fmpt.state import State, layout_of
@@ -28,6 +27,7 @@ from fmpt.whole.observe import Experiment
 from fmpt.whole.observed import Observed
 from fmpt.whole.pieces import Pieces, Verdict, Way
 from fmpt.whole.samples import Sample
+from fmpt.whole.trials import NEVER_PASSED_OVER
 
 _NOTHING_YET = Observed()
 
@@ -146,7 +146,7 @@ class Attempts:
             return run_passes(self._on(job, EarlierPasses(values), may_guess=False, is_for_totals=True))
         try:
             return run_passes(self._on(job, EarlierPasses(values), may_guess=False, is_for_totals=True, is_dry=True))
-        except Disconnected:
+        except NEVER_PASSED_OVER:
             raise
         except Exception as error:  # on all ranks. If the loss is at fault, it will raise again.
             raise _NotDry from error

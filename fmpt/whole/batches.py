@@ -33,7 +33,7 @@ class WholeBatches(Batches):
         passes = Attempts(self.recipe, call, state, batch, args, self.training, self.has_many).run(make_job)
         if isinstance(passes.pieces, Pieces):
             self._add_results(passes, passes.pieces.results)
-        return self._added(passes)
+        return self.note(passes)
 
     def share(self, state: State) -> None:
         """Add up the totals over the data ranks."""

@@ -119,15 +119,14 @@ class Experiment:
         self._alone(lambda: self._analyse(twice, doubling))
         together = [trials.run(batches.ab)]
         if together[0]:
-            trials.totals.add(together[0].trace.parts.values())
+            trials.totals.add(together[0].trace.parts.values())  # which allocates nothing
         if self._anywhere(bool(trials.roles.levels or trials.nudged)):
             twice = trials.run(batches.aa)
         apart = [twice, trials.run(batches.bb)]
         if self._anywhere(any(trial and trial.has_drawn for trial in apart)):
             together.append(trials.run(batches.ba))  # then each row has had the random numbers of each place
-        if doubling is not None:
-            found = list(filter(None, apart)), list(filter(None, together))
-            self._judge(batches, *found, doubling, is_last_resort)
+        found = list(filter(None, apart)), list(filter(None, together))
+        self._alone(lambda: doubling and self._judge(batches, *found, doubling, is_last_resort))
 
     def _analyse(self, twice: Trial | None, doubling: Doubling | None) -> None:
         if twice is None or doubling is None:
@@ -199,9 +198,13 @@ class Experiment:
             second = trials.run(batch)
         except Failed as failure:
             raise failure.__cause__ or failure from None
-        if second:
-            self._understand(second, batch, frozenset(second.buffers) if not trials.roles.levels else frozenset())
-            self._lesson = replace(self._lesson, roles=trials.roles)
+        self._alone(lambda: second and self._understand_at_once(second, batch))
+
+    def _understand_at_once(self, trial: Trial, batch: Any) -> None:
+        """Without totals that reach them, buffers that change are taken to get single rows."""
+        roles = self._trials.roles
+        self._understand(trial, batch, frozenset(() if roles.levels else trial.buffers))
+        self._lesson = replace(self._lesson, roles=roles)
 
     def _understand(self, trial: Trial, batch: Any, row_buffers: frozenset[str]) -> None:
         assert self._sample is not None

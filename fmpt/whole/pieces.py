@@ -74,8 +74,11 @@ class Pieces(Averaged):
         modules = every_block(self.passes)
         with_roles = {name: module for name, module in modules.items() if name in self._way.observed.roles.blocks}
         inside = blocks_through(with_roles, outside_the_compiler(self._in_a_block)) if with_roles else NOTHING
-        with inside, hooks, blocks_through(modules, self._around_a_block):
-            yield
+        try:
+            with inside, hooks, blocks_through(modules, self._around_a_block):
+                yield
+        finally:
+            self._running.clear()  # they refer back to this, and a cycle would keep their graphs alive
 
     def forward(self, microbatch: Microbatch, run: Callable[[Any], tuple[Tensor, Any]]) -> tuple[Tensor, Any]:
         """Run the loss on one piece. Gives the whole batch's loss, with the gradient that is this piece's."""

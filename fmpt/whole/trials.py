@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fmpt.errors import ConfigError, ModelError, StateError
 from fmpt.model.blocks import Block, blocks_through
 from fmpt.reductions.linear import linear_form
 from fmpt.reductions.roles import Place, Roles
@@ -31,6 +32,9 @@ from fmpt.step.metrics import flatten, is_of_a_sum
 from fmpt.step.microbatches import Microbatch
 from fmpt.step.passes import Averaged, Job, Passes, run_as_scheduled
 from fmpt.whole.pieces import GraphIsNeeded, every_block, outside_the_compiler, without_a_graph
+
+# These are no fault of the rows. One that tells of a changed weight may not come again.
+NEVER_PASSED_OVER = Disconnected, ModelError, StateError, ConfigError
 
 
 class Trial(NamedTuple):
@@ -65,7 +69,7 @@ class Trials:
         world = layout_of(self.job.plan.states[0]).mesh.world
         try:
             return self._run(batch)
-        except Disconnected:
+        except NEVER_PASSED_OVER:
             raise
         except Exception as error:
             if not world.all_reduce_host(graph=isinstance(error, GraphIsNeeded)).any("graph"):

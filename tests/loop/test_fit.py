@@ -115,14 +115,14 @@ def test_ranks_that_read_the_same_rows_are_told():
 def test_counts_are_summed_over_microbatches_ranks_and_held_out_batches():
     def counting(model, batch):
         positive = (batch["x"][:, 0] > 0).sum()
-        return models.mse(model, batch), {"mean": positive, "sum": fmpt.Sum(positive), "large": fmpt.Sum(2**30 + 1)}
+        return models.mse(model, batch), {"plain": positive, "sum": fmpt.Sum(positive), "large": fmpt.Sum(2**30 + 1)}
 
     def run():
         step, batches = fmpt.build_step(counting, accum=2), models.points(2, rows=8)
         counts = [int((batch["x"][:, 0] > 0).sum()) for batch in batches]
         options = {"shard": True, "validation": batches, "progress": False}
         history = fmpt.fit(step, step.init(models.mlp()), batches, **options)[1]
-        assert history["aux/sum"] == counts and history["aux/mean"] == [count / 4 for count in counts]
+        assert history["aux/sum"] == history["aux/plain"] == counts
         assert history["aux/large"] == [4 * (2**30 + 1)] * 2 and history["validation/aux/sum"] == [sum(counts)]
 
     on(2, run)

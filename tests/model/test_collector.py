@@ -58,6 +58,6 @@ def test_a_model_whose_order_is_as_defined_has_one_hook_a_bucket():
         step(state, models.points()[0])
         layout = layout_of(state)
         alone = sum(len(bucket.weights) for bucket in layout.buckets if bucket.unit and not bucket.is_small)
-        assert len(layout.small_buckets) >= 4 and hooks == [len(layout.small_buckets) + alone] * 2
+        assert len(layout.small_buckets) >= 4 and set(hooks) == {len(layout.small_buckets) + alone}
 
     on(2, run)

@@ -87,10 +87,15 @@ def test_no_memory_at_any_allocation(ranks, make, loss_fn, settings):
 def test_no_memory_while_the_order_is_still_unknown(settings):
     def run():
         state, batch = fmpt.build_step(models.mse, **settings).init(ReversedAndRepeated()), models.points(1, rows=24)[0]
-        for at in range(0, 70, STRIDE):
-            with pytest.raises(FAILURES, match="planted"), OutOfMemory(at if is_last() else -1):
-                fmpt.build_step(models.mse, **settings)(state, batch)
-        assert not fmpt.build_step(models.mse, **settings)(state, batch)[1].skipped
+        want, _ = fmpt.build_step(models.mse, **settings)(state, batch)
+        for at in range(0, 210, 3 * STRIDE):
+            try:
+                with OutOfMemory(at if is_last() else -1):
+                    new, _ = fmpt.build_step(models.mse, **settings)(state, batch)
+            except FAILURES as error:
+                assert "planted" in str(error)
+            else:  # it has hit a trial run, which a step can do without
+                assert settings.get("tp") != world() and same_bits(new, want)
 
     on(4, run)
 

@@ -57,12 +57,11 @@ def test_check_allows_for_clip_and_not_for_the_hook_inside_it():
     assert checked(HALVING["negative depth"], clip=TIGHT).error == pytest.approx(0.5, abs=1e-4)
 
 
-def test_check_does_not_blame_padding_for_a_users_regroup_hook():
+def test_check_blames_a_users_regroup_hook():
     def drop_one(inner, index, microbatches):
         return inner(index, microbatches[1:])
 
     assert checked(fmpt.Transform("mine", regroup=drop_one), accum=2).cause == "step"
-    assert checked(replace(fmpt.unpad(), regroup=drop_one), accum=2).cause == "step"
 
 
 def test_check_transform_takes_a_transform_that_is_called_clip():

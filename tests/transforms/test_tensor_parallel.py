@@ -68,13 +68,13 @@ def test_replicated_weights_stay_identical_under_dropout_and_heads_get_their_own
         masks, model = [], models.gpt2(0.3, attn_implementation="eager")
         step = fmpt.build_step(
             lambda m, b: (out := m(**b, output_attentions=True), masks.append(out.attentions[0] == 0))[0].loss,
-            tp=tp, tp_mode=mode, amp="bf16", weight=fmpt.count_tokens,
+            tp=tp, tp_mode=mode, amp="bf16",
         )  # fmt: skip
         state = step.init(model)
         for batch in models.text():
             state, _ = step(state, step.shard(batch))
         assert fmpt.memory(state).total < (1 / tp + 0.2) * 14 * sum(w.numel() for w in model.parameters())
-        return torch.cat([state.master[w.name].flatten() for w in layout_of(state).trained if not w.split]), masks[0]
+        return torch.cat([state.master[w.name].flatten() for w in layout_of(state).trained if not w.split]), masks[-1]
 
     results = on(4, run)
     assert all(torch.equal(weights, results[0][0]) for weights, _ in results)

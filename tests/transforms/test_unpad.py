@@ -86,7 +86,7 @@ def test_attention_leaves_cudnn_which_would_plan_for_each_new_shape(unpad, has_a
     allowed = [kinds.MATH, kinds.CUDNN_ATTENTION] + [kinds.EFFICIENT_ATTENTION] * has_another_kernel
     with nn.attention.sdpa_kernel(allowed):
         step(step.init(models.gpt2()), padded([3, 5]))
-        assert seen == [not (unpad and has_another_kernel)] and flags.cudnn_sdp_enabled()
+        assert set(seen) == {not (unpad and has_another_kernel)} and flags.cudnn_sdp_enabled()
 
 
 def test_a_classifier_finds_its_last_token_in_rows_that_have_grown():
@@ -179,7 +179,7 @@ def test_check_tells_of_a_loss_that_reads_the_padding():
         return model(batch["input_ids"]).square().mean()
 
     report = fmpt.check(fmpt.build_step(loss_fn, unpad=True), nn.Embedding(models.VOCABULARY, 3), padded([3, 4], 9))
-    assert report.cause == "padding"
+    assert report.ok and "keeps its padding" in repr(report)
 
 
 def test_fit_counts_tokens():

@@ -72,6 +72,7 @@ def test_ranks_on_one_path_vote_three_times_and_send_what_the_model_of_traffic_s
         for model in (deep(), models.llama(num_hidden_layers=16)):
             step = fmpt.build_step(models.own_loss, zero=zero, accum=accum, remat=remat, amp="bf16")
             state = step.init(model)
+            step(state, models.text()[0])  # with trial runs
             with counted() as calls:
                 step(state, models.text()[0])
             assert sum(name == "all_reduce_host" for name, _ in calls) == 3

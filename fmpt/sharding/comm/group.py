@@ -131,7 +131,7 @@ class Group:
         message = len(data).to_bytes(8) + data
         longest = int(self.all_reduce_host(length=len(message)).max("length"))
         mine = torch.frombuffer(bytearray(message.ljust(longest)), dtype=torch.uint8)
-        everyones = mine.new_empty(self.size, longest)
+        everyones = _host_memory(self.size * longest, torch.uint8).view(self.size, longest)
         self._start(lambda: [all_gather(everyones.view(-1), mine, self.host)])()
         gathered = []
         for row in everyones.numpy():
@@ -316,7 +316,7 @@ class Group:
     def _trade(self, reduced: _Reduced, peer: int) -> _Reduced:
         mine = reduced.message()
         tag = self.tag + _VOTES
-        theirs = torch.empty_like(mine)
+        theirs = _host_memory(mine.nbytes, mine.dtype)
         self._start(lambda: [self.host.recv([theirs], peer, tag), self.host.send([mine], peer, tag)])()
         return _Reduced.read(theirs)
 
@@ -340,6 +340,11 @@ class Group:
             alive.clear()
 
         return wait
+
+
+def _host_memory(nbytes: int, dtype: torch.dtype) -> Tensor:
+    """Allocate past torch, so that ranks can still tell each other when its allocator has failed."""
+    return torch.frombuffer(bytearray(nbytes), dtype=dtype)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from fmpt._compat import any_transform_is_on, has_storage, innermost_function_mo
 from fmpt.model.blocks import Block
 from fmpt.model.huggingface import layers
 from fmpt.model.index import ModelIndex
+from fmpt.step.call import current
 from fmpt.step.transform import Forward, RunBlock, Transform, tell
 from fmpt.transforms import Depth
 from fmpt.transforms.fuse.deferred import Deferred, Outcome, deferring, not_deferring
@@ -44,12 +45,18 @@ def fuse() -> Transform:
         finally:
             _mode.reset(token)
         note = _note(mode.outcome)
-        if note and deferring.get():
+        if note and deferring.get() and not _is_a_trial():
             tell(transform, note)
         return result
 
     transform = Transform("fuse", depth=Depth.FUSE, forward=forward, block=_block)
     return transform
+
+
+def _is_a_trial() -> bool:
+    """Tell whether this is a training step's pass without backward, which may make logits that the real one does not."""
+    call = current.get(None)
+    return call is not None and call.training and call.seed is None
 
 
 def _cached_class_counts(model: Any) -> frozenset[int]:
