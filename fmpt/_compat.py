@@ -234,6 +234,11 @@ def without_function_mode(mode: Any) -> Iterator[None]:
         _replace_innermost_modes(len(above), [mode, *above])
 
 
+def is_in_force(mode: Any) -> bool:
+    """Tell whether a `TorchFunctionMode` is on this thread's stack."""
+    return mode in torch.overrides._get_current_function_mode_stack()
+
+
 def _replace_innermost_modes(count: int, modes: list[Any]) -> None:
     for _ in range(count):
         torch._C._pop_torch_function_stack()

@@ -6,17 +6,20 @@ from dataclasses import dataclass, field
 from fmpt.model.blocks import OUTSIDE
 from fmpt.reductions import batch_norm, rules
 from fmpt.reductions.growth import Doubling
-from fmpt.reductions.piece import GATHER
-from fmpt.reductions.roles import EVERY_TIME, Growth, Operand, Place, Role, Roles, Use
+from fmpt.reductions.meeting import loops_over_values
+from fmpt.reductions.piece import GATHER, WATCHED
+from fmpt.reductions.roles import EVERY_TIME, Deciding, Operand, Place, Role, Roles, Use
 from fmpt.reductions.trace import FUNCTION, Event, Input, Trace
 
 RESULTS = "loss", "aux"
 _DIVISIONS = {"div", "true_divide", "divide"}
 _ARITHMETIC = _DIVISIONS | {"add", "sub", "mul", "multiply", "pow", "__rsub__", "__rdiv__", "__rtruediv__", "__rpow__"}
 _COMBINING = {"stack", "cat", "where", "maximum", "minimum", "max", "min", "__setitem__", "copy", "lerp"}
-_COMBINING |= {"lt", "le", "gt", "ge", "eq", "ne", "__eq__", "__and__", "__or__"}
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "__eq__"}
+_COMBINING |= {*_COMPARISONS, "__and__", "__or__"}
 _TAKE_A_SIZE = {"arange", "zeros", "ones", "empty", "full", "rand", "randn", "randperm", "randint", "eye", "tensor"}
 _NEED_THE_GRAPH = {FUNCTION, "grad", "backward", "all_reduce", "broadcast", "reduce"}
+_EXTREMES = {"max", "min", "amax", "amin", "any", "all"}
 _LARGEST_CONSTANT = 1 << 12  # values that a term may keep
 
 
@@ -28,6 +31,7 @@ class Finding:
     sources: list[Event] = field(default_factory=list)  # of the terms that it uses
     is_term: bool = False
     is_sum: bool = False  # a term that nothing has divided yet
+    has_a_sum: bool = False  # and not only maxima
     is_of_rows: bool = False  # computed from single rows, and not through a total
     is_of_gather: bool = False
     is_mixed: bool = False  # computed from something in which rows have met
@@ -39,10 +43,15 @@ class Finding:
 class Analysis:
     """The roles in one trace. `mixing` has sites at which rows meet. `is_staged` says that blocks are far apart."""
 
-    def __init__(self, trace: Trace, doubling: Doubling, is_staged: bool, mixing: Collection[int] = ()) -> None:
+    def __init__(
+        self, trace: Trace, doubling: Doubling, is_staged: bool, deciding: Deciding, mixing: Collection[int] = ()
+    ) -> None:
         self._trace = trace
         self._doubling = doubling
         self._mixing = mixing
+        self._deciding = deciding
+        in_blocks = [at for at, event in enumerate(trace.events) if event.block != OUTSIDE]
+        self._after_the_model = set(trace.events[max(in_blocks, default=0) :])
         self._settling: set[Event] = set()
         self._follow()
         if is_staged:
@@ -59,19 +68,22 @@ class Analysis:
                 acting.append(event)
                 by_place.setdefault(self._place(event), found.role)
             elif any(each.source in self._live and self._is_term(each) for each in event.inputs):
-                by_place.setdefault(self._place(event), Role())
+                by_place.setdefault(self._place(event), found.role._replace(splits=False, use=Use.LOCAL, operands=()))
         needing = [event for event in acting if self._needs_totals(event)]
         loss = self.findings[next(event for event in self._trace.events if event.name == "loss")]
-        watched = {*rules.REDUCTIONS, batch_norm.NAME, *(event.name for event in acting)}
+        decisions = [event for event in needing if event.name == "__bool__"]
+        watched = {*WATCHED, *(event.name for event in acting)}
         return Roles(
             by_place,
             sites=frozenset(event.site.number for event in self._trace.events if event.name in watched),
             names=frozenset(event.name for event in acting),
             blocks=frozenset(event.block for event in acting) - {OUTSIDE},
-            levels=max((self.findings[event].level for event in needing), default=0),
-            loss_levels=loss.level,
+            levels=max((self._level(event, decisions) for event in needing), default=0),
+            loss_levels=loss.level + bool(decisions),
             depth=self._depth(needing),
             gathers=any(event.name == GATHER for event in acting),
+            decides=bool(decisions),
+            loops_over_values=loops_over_values(self._trace),
             is_opaque=loss.is_opaque or (loss.is_of_rows and not loss.role.acts),
             is_compiled=any(event.site.is_compiled for event in acting),
             is_recomputed=any(event.site.is_recomputed for event in needing),
@@ -106,7 +118,9 @@ class Analysis:
         terms = [each for each in read if self._is_term(each)]
         with_rows = [each for each in with_rows if each not in terms]
         is_by_row = bool(with_rows) or self._doubling.is_in_a_loop(event)
-        grown = self._grown(event, [each for each in read if each not in terms and each not in with_rows], is_by_row)
+        grown = self._grown(
+            event, [each for each in read if each not in terms and each not in with_rows], is_by_row, bool(terms)
+        )
         use = self._use(event, terms, grown, is_by_row)
         if use == Use.LOCAL:
             if terms and not event.shapes and event.value is not None and not is_by_row:
@@ -115,6 +129,10 @@ class Analysis:
         found = self._inherited(event, terms, grown, use)
         splits = self._splits(event, read, with_rows, found)
         found.role = Role(splits, use, tuple(grown), event in self._settling or (splits and event.writes_a_buffer))
+        if (splits or event in self._reads[-1:]) and event.name != "item":
+            found.role = found.role._replace(was_empty=self._doubling.is_empty(event))
+        if event.name == "grad" and terms and self._differentiates_a_total(event, terms):
+            self.unexplained.append(event)
         self._mixes_gathered |= bool(with_rows) and event.learns and any(self._of(each).is_of_gather for each in read)
 
         if use == Use.WHOLE and event.learns and any(source.learns for source in found.sources):
@@ -129,6 +147,7 @@ class Analysis:
         elif splits or use == Use.RECORD:
             found.is_term = not found.role.settles
             found.is_sum |= splits and event.name == "sum"
+            found.has_a_sum |= splits and event.name not in _EXTREMES
             found.is_of_rows = False
         return found
 
@@ -136,7 +155,7 @@ class Analysis:
         """Start a finding from those of the inputs."""
         found = Finding(is_of_rows=event.name in ("batch", FUNCTION), is_mixed=event.site.number in self._mixing)
         positions = {operand.position for operand in grown}
-        reads = {operand.read_at for operand in grown if operand.growth == Growth.READ}
+        reads = {operand.read_at for operand in grown if operand.read_at}
         if use != Use.LOCAL:
             found.sources = [each.source for each in terms if each.source]
             found.sources += [read for read in self._reads if (read.site.number, read.visit) in reads]
@@ -148,6 +167,7 @@ class Analysis:
             found.is_of_gather |= before.is_of_gather
             found.is_mixed |= before.is_mixed
             found.is_sum |= before.is_sum and use == Use.RECORD and _plain_name(event) not in _DIVISIONS
+            found.has_a_sum |= before.has_a_sum and use == Use.RECORD
             found.is_opaque |= use == Use.RECORD and before.is_opaque
             found.is_opaque |= use == Use.RECORD and before.is_of_rows and each.position not in positions
             found.level = max(found.level, before.level + (each.position in positions))
@@ -156,9 +176,10 @@ class Analysis:
             found.level = max(found.level, self.findings[source].level)
         return found
 
-    def _grown(self, event: Event, others: list[Input], is_by_row: bool) -> list[Operand]:
+    def _grown(self, event: Event, others: list[Input], is_by_row: bool, has_terms: bool) -> list[Operand]:
         """Find the inputs that depend on the rows without being terms: counts, and sums that a loop has made."""
-        is_arithmetic = _plain_name(event) in _ARITHMETIC and (event.is_float or event.writes_a_buffer)
+        is_arithmetic = _plain_name(event) in _ARITHMETIC and (event.is_float or event.writes_a_buffer or has_terms)
+        is_arithmetic |= event.name in _COMPARISONS and has_terms and not is_by_row
         is_result = event.name in RESULTS
         if self._doubling.is_in_a_loop(event) and event.visit:
             return list(self.findings[self._trace.by_site[event.site.number][0]].role.operands)
@@ -178,6 +199,8 @@ class Analysis:
     def _use(self, event: Event, terms: list[Input], grown: list[Operand], is_by_row: bool) -> Use:
         if event.name == GATHER:
             return Use.LOCAL
+        if event.name == "__bool__" and terms and not is_by_row and self._takes_the_total(event, terms[0]):
+            return Use.WHOLE
         if not (terms or grown) or not event.shapes or event.name in _NEED_THE_GRAPH:
             return Use.LOCAL
         if event.name in RESULTS:
@@ -195,6 +218,17 @@ class Analysis:
         if any(each.size > _LARGEST_CONSTANT for each in constants):
             return Use.WHOLE
         return Use.RECORD
+
+    def _takes_the_total(self, branch: Event, term: Input) -> bool:
+        """Pieces may well choose their own way to build a mask. Where they agree on a maximum, so does the whole."""
+        if branch.block != OUTSIDE or self._deciding != Deciding.ON_COUNTS:
+            return branch.block == OUTSIDE and self._deciding == Deciding.ALWAYS
+        return branch in self._after_the_model and self._of(term).has_a_sum and not branch.of_weights
+
+    def _differentiates_a_total(self, event: Event, terms: list[Input]) -> bool:
+        """Only the gradient of a sum, with respect to the rows, is the same in a piece as in the whole."""
+        is_of_a_sum = all(self._of(each).is_sum for each in terms)
+        return not is_of_a_sum or any(each.is_weight for each in event.inputs)
 
     def _splits(self, event: Event, read: list[Input], with_rows: list[Input], found: Finding) -> bool:
         if event.name in (GATHER, batch_norm.NAME):
@@ -219,22 +253,34 @@ class Analysis:
 
     def _find_live(self) -> set[Event]:
         """Find the events that matter. A total that only steers the model, as its experts' counts do, does not."""
-        live = set()
-        if any(event.name == "aux" and event.inputs and event.inputs[0].shape is None for event in self._trace.events):
-            live = {read for read in self._reads if read.block == OUTSIDE}  # that number may be made of these
+        live = {read for read in self._reads if read in self._after_the_model and read.name != "item"}
         for event in reversed(self._trace.events):
             found = self.findings[event]
             is_read = event in live and not event.shapes
-            if event.name in RESULTS or self._needs_totals(event) or (event in live and found.role.acts):
+            if (
+                event.name in RESULTS
+                or self._needs_totals(event)
+                or self._follows_an_item(event)
+                or (event in live and found.role.acts)
+            ):
                 live.add(event)
                 live.update(found.sources)
             if is_read:
                 live.update(each.source for each in event.inputs if each.source)
         return live
 
+    def _follows_an_item(self, event: Event) -> bool:
+        """Tell whether this makes the tensor of a `Read`. Other pieces may do more with it than these rows have."""
+        is_of_a_read = event.name == "reshape" and event.shapes == [()] and self.findings[event].is_term
+        return is_of_a_read and event in self._after_the_model
+
     def _needs_totals(self, event: Event) -> bool:
         role = self.findings[event].role
         return role.use == Use.WHOLE or role.settles or (role.splits and event.name in (GATHER, batch_norm.NAME))
+
+    def _level(self, event: Event, decisions: list[Event]) -> int:
+        """What follows a branch is known one pass after the totals that choose it."""
+        return self.findings[event].level + (bool(decisions) and event.name != "__bool__")
 
     def _depth(self, needing: list[Event]) -> int:
         depth = max((self.findings[event].depth for event in needing), default=0)

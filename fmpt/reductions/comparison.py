@@ -14,6 +14,7 @@ from fmpt.reductions.terms import Part
 from fmpt.reductions.trace import Event, Sketch, Trace
 
 _CANCELLING = {"sub", "add", "__rsub__"}
+OF_FP32 = 1e-3  # the tolerance between runs of one shape. Rows that meet differ by tenths.
 _EXACT = 3e-6  # to which the sketches of equal values agree
 _NEARLY_NOTHING = 0.3  # of the input
 
@@ -68,9 +69,21 @@ def meeting(
     rounding = _EXACT
     for event, error in by_event.items():
         # A loss function adds no rounding of its own, and labels of other rows may change its sum only a little.
-        if error > tolerance or (event.name in rules.LOSSES and error > 10 * rounding):
+        is_a_jump = event.name in rules.LOSSES and error > 10 * rounding
+        is_a_jump |= event.is_fp32 and rounding == _EXACT and error > OF_FP32
+        if error > tolerance or is_a_jump:
             found.append(event)
         rounding = max(rounding, error)
+    return found
+
+
+def unrepeatable(first: Trace, again: Trace) -> set[int]:
+    """Find the sites whose results differ between two runs on the same rows: they draw from an unknown source."""
+    found = set()
+    for site in first.by_site:
+        norms = [[float(sketch.norm) for sketch in _sketches([trace], site)] for trace in (first, again)]
+        if len(norms[0]) != len(norms[1]) or any(abs(a - b) > _EXACT * a for a, b in zip(*norms, strict=True)):
+            found.add(site)
     return found
 
 

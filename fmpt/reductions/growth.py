@@ -3,7 +3,7 @@
 import math
 
 from fmpt.model.blocks import OUTSIDE
-from fmpt.reductions.roles import Growth, Operand
+from fmpt.reductions.roles import CURVES, Operand
 from fmpt.reductions.trace import Event, Input, Trace
 
 _NEARLY = 0.03  # of a tensor's value, which rounding may change between two shapes
@@ -34,12 +34,33 @@ class Doubling:
         return twin is None or _sizes(twin) != _sizes(event) or 0 in _sizes(event)
 
     def lacks_rows(self) -> bool:
-        """Tell whether a result is empty until the rows are doubled, as the pairs of one row are."""
+        """Tell whether a result is empty or is left out until the rows are doubled, as one row's pairs or spread are."""
         for event in self._twice.events:
             twin = self._twin(event)
+            if twin is None and event.block == OUTSIDE and event.reduces and event.is_float:
+                return True
             if twin is not None and event.of_weights and 0 in _sizes(twin) and 0 not in _sizes(event):
                 return True
         return False
+
+    def row_dimensions(self, event: Event) -> set[int]:
+        """Give the dimensions of a call's first input that double with the rows."""
+        first = event.inputs[0]
+        twin = self._twin_input(event, first)
+        if twin is None or not twin.shape or not first.shape or len(twin.shape) != len(first.shape):
+            return set()
+        return {at for at, size in enumerate(first.shape) if size == 2 * twin.shape[at] > 0}
+
+    def has_the_same_bounds(self, event: Event) -> bool:
+        """Tell whether an index picks the same places from twice the rows."""
+        twin = self._twin(event)
+        return twin is not None and twin.bounds == event.bounds
+
+    def is_empty(self, event: Event) -> bool:
+        """Tell whether a call has read a 0, or has reduced no values."""
+        if event.shapes:
+            return any(not each.size for each in event.inputs)
+        return event.value == 0
 
     def between_all_rows(self) -> list[Event]:
         """List the calls that compute something for every two rows."""
@@ -73,19 +94,25 @@ class Doubling:
             return None
         once = twin.value
         twice = input.value
+        if not math.isfinite(once + twice):
+            return None
         if input.shape is not None:
             if once and math.isclose(twice, 2 * once, rel_tol=_NEARLY):
-                return Operand(input.position, Growth.SUM)
+                return Operand(input.position)
             if twice and not event.learns and math.isclose(2 * twice, once, rel_tol=1e-6):
-                return Operand(input.position, Growth.RECIPROCAL)
+                return Operand(input.position, "reciprocal")
             return None
-        for read in reversed(reads):
-            if (offset := self._offset_from(read, once, twice)) is not None:
-                return Operand(input.position, Growth.READ, offset, (read.site.number, read.visit))
-        if (offset := _offset(once, twice)) is not None:
-            return Operand(input.position, Growth.SUM, offset)
-        if once and twice and (offset := _offset(1 / once, 1 / twice)) is not None:
-            return Operand(input.position, Growth.RECIPROCAL, offset)
+        for curve, (_, inverse) in CURVES.items():
+            try:
+                sums = float(inverse(once)), float(inverse(twice))
+            except (ArithmeticError, ValueError, TypeError):
+                continue
+            for read in reversed(reads):
+                if (offset := self._offset_from(read, *sums)) is not None:
+                    return Operand(input.position, curve, offset, (read.site.number, read.visit))
+            offset = _offset(*sums)
+            if offset == 0 or (offset is not None and curve in ("same", "reciprocal")):
+                return Operand(input.position, curve, offset)
         return None
 
     def changes(self, event: Event, input: Input) -> bool:
@@ -104,7 +131,7 @@ class Doubling:
             return None
         offset = twice - read.value
         if abs(offset) < 1e-3 * abs(twice) and math.isclose(once - twin.value, offset, abs_tol=1e-12):
-            return float(f"{offset:.3g}")
+            return float(f"{offset:.3g}") if abs(offset) > 1e-13 * abs(twice) else 0.0
         return None
 
     def _twin(self, event: Event) -> Event | None:
@@ -142,7 +169,7 @@ class OneLook(Doubling):
     def growth(self, event: Event, input: Input, reads: list[Event], divides_a_sum: bool) -> Operand | None:
         """Take a whole number by which a sum is divided for its count."""
         if divides_a_sum and input.shape is None and input.value is not None and input.value == round(input.value):
-            return Operand(input.position, Growth.SUM)
+            return Operand(input.position)
         return None
 
 

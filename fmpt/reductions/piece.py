@@ -6,9 +6,10 @@ or the result, does the whole batch's value take the place of this piece's.
 
 import contextlib
 import functools
+import weakref
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import optree
@@ -18,25 +19,29 @@ from torch.overrides import TorchFunctionMode
 
 from fmpt._compat import (
     is_in_backward,
+    is_in_force,
     is_inside_an_autograd_function,
     saved_tensors_hooks_in_force,
     without_function_mode,
 )
 from fmpt.model.blocks import OUTSIDE, Block
 from fmpt.reductions import batch_norm, rules
-from fmpt.reductions.reads import Read, with_term
+from fmpt.reductions.dimensions import BY_ORDER
+from fmpt.reductions.reads import Read, read_from, tensor_of
 from fmpt.reductions.replay import formula_of, writes_in_place
-from fmpt.reductions.roles import EVERY_TIME, Growth, Operand, Place, Role, Roles, Use
+from fmpt.reductions.roles import CURVES, EVERY_TIME, Operand, Place, Role, Roles, Use
 from fmpt.reductions.sites import Site, as_a_root, call_site
 from fmpt.reductions.sources import OtherRanks
 from fmpt.reductions.terms import Formula, How, Part, Term, evaluate, parts_behind
 from fmpt.reductions.wholes import Wholes
 from fmpt.runtime.metadata import name_of, reads_no_values
-from fmpt.runtime.scalars import reciprocal
 
 GATHER = "fmpt.gather"
 _NOTHING_TO_DO = Role()
-_ALWAYS_WATCHED = frozenset({*rules.REDUCTIONS, batch_norm.NAME})
+# A site of one of these that no trial has seen may take a new total, or let rows meet.
+WATCHED = frozenset({*rules.RULES, *BY_ORDER, batch_norm.NAME, "randperm", "roll", "flip"})
+_TAKE_A_READ = {"add", "sub", "mul", "div", "true_divide", "pow", "add_", "sub_", "mul_", "div_", "clamp", "where"}
+_TAKE_A_READ |= {"lt", "le", "gt", "ge", "__rsub__", "__rdiv__", "__rtruediv__", "__idiv__", "__itruediv__"}
 
 
 class Piece(TorchFunctionMode):
@@ -48,9 +53,11 @@ class Piece(TorchFunctionMode):
         self.wholes = wholes
         self.parts: dict[int, Part] = {}  # by key
         self.unseen: set[Place] = set()  # where the loss took a path that no trial run has taken
+        self.decided: dict[Place, bool] = {}  # the branches that have taken totals
+        self.has_looped = False  # over values that its own rows have, with a total in each turn
         self.block = OUTSIDE
         self._guess = guess
-        self._watched = roles.names | _ALWAYS_WATCHED
+        self._watched = roles.names | WATCHED
         self._terms: dict[int, tuple[Tensor, Term]] = {}  # by the id of this piece's value
         self._own_values: list[Part] = []
         self._reads: dict[Place, Term] = {}
@@ -69,13 +76,37 @@ class Piece(TorchFunctionMode):
         if reads_no_values(function):
             return function(*args, **kwargs)
         name = name_of(function)
-        return self.call(call_site(self.block, name), name, function, args, kwargs)
+        result = self.call(call_site(self.block, name), name, function, self.with_tensors(name, args), kwargs)
+        if name == "item" and self.block == OUTSIDE and self.term_of(args[0]):
+            return self.read(args[0], result)
+        return result
+
+    def with_tensors(self, name: str, args: tuple) -> tuple:
+        """Put its tensor in the place of each number that was read, where that is arithmetic and not a size."""
+        if (
+            name not in _TAKE_A_READ
+            or not any(isinstance(arg, Read) for arg in args)
+            or not isinstance(args[0], Tensor)
+        ):
+            return args
+        dtype = args[0].dtype if args[0].is_floating_point() else torch.float32
+        with self:
+            return tuple(self._as_an_operand(arg, dtype) if isinstance(arg, Read) else arg for arg in args)
+
+    def read(self, tensor: Tensor, number: Any) -> Any:
+        """Give a number that `item` has read as one that is still followed."""
+        own = weakref.ref(self)
+        with self:
+            return read_from(tensor, number, lambda: is_in_force(own()))
 
     def call(self, site: Site, name: str, function: Any, args: tuple, kwargs: dict) -> Any:
         """Make one call of a function of torch, as its role says."""
         place, role = self.visit(site, name)
         if role is None or not role.acts:
             return self._as_it_is(place, role, name, function, args, kwargs)
+        if name == "__bool__":
+            self.decided[place] = bool(self.whole(args[0]))
+            return self.decided[place]
         leaves, structure = optree.tree_flatten((args, kwargs))
         terms = self._terms_among(leaves, place, role)
         if role.use == Use.RECORD and terms:
@@ -106,9 +137,7 @@ class Piece(TorchFunctionMode):
     def result(self, kind: str, label: object, value: Any) -> Term | None:
         """Give the term for the loss or a value in aux, if it has one."""
         place, role = self.visit(site_of_result(kind, label), kind)
-        if isinstance(value, Read):
-            return value.term
-        return self._terms_among([value], place, role or _NOTHING_TO_DO).get(0)
+        return self._terms_among([tensor_of(value)], place, role or _NOTHING_TO_DO).get(0)
 
     def whole(self, value: Any) -> Any:
         """Give the whole batch's value of a tensor, which is the tensor itself unless it has a term."""
@@ -184,7 +213,7 @@ class Piece(TorchFunctionMode):
 
     def _has_a_term(self, args: tuple, kwargs: dict) -> bool:
         for arg in (*args, *kwargs.values()):
-            if id(arg) in self._terms:
+            if id(arg) in self._terms or isinstance(arg, Read):
                 return True
             if type(arg) in (list, tuple) and not self._terms.keys().isdisjoint(map(id, arg)):
                 return True
@@ -199,7 +228,7 @@ class Piece(TorchFunctionMode):
         if has_a_term:
             if type(result) in (int, float) and (term := self.term_of(args[0])):
                 self._reads[place] = term
-                result = with_term(result, term) if name == "item" else result
+                self._note_if_filled(place, role, bool(result) and name != "item")
             self._forget_if_written(name, args)
         return result
 
@@ -209,7 +238,15 @@ class Piece(TorchFunctionMode):
             return self.roles.by_place.get((site, 0), _NOTHING_TO_DO).acts
         if name == batch_norm.NAME:
             return rules.reduces(name, kwargs)
-        return name in rules.REDUCTIONS and result.ndim == 0 and result.is_floating_point()
+        first = result[0] if isinstance(result, tuple) else result
+        return name in WATCHED and (name == "randperm" or (isinstance(first, Tensor) and first.is_floating_point()))
+
+    def _note_if_filled(self, place: Place, role: Role | None, is_filled: bool) -> None:
+        if role is not None and role.was_empty and is_filled:
+            self.unseen.add(place)
+
+    def _as_an_operand(self, read: Read, dtype: torch.dtype) -> Tensor:
+        return read.tensor.to(torch.int64 if isinstance(read, int) else torch.promote_types(dtype, torch.float32))
 
     def _forget_if_written(self, name: str, args: tuple) -> None:
         if args and writes_in_place(name):
@@ -223,28 +260,33 @@ class Piece(TorchFunctionMode):
         for operand in role.operands:
             if operand.position >= len(leaves) or operand.position in terms:
                 continue
-            if term := self._grown(operand, place, leaves[operand.position]):
+            if term := self._grown(operand, place, leaves[operand.position], terms.values()):
                 terms[operand.position] = term
         return terms
 
-    def _grown(self, operand: Operand, place: Place, value: Any) -> Term | None:
-        """Make the term for an operand that grows with the rows."""
+    def _grown(self, operand: Operand, place: Place, value: Any, beside: Collection[Term]) -> Term | None:
+        """Make the term for an operand that grows with the rows. `beside` has the call's other terms."""
+        curve, inverse = CURVES[operand.curve]
         offset = operand.offset
-        if operand.growth == Growth.READ:
+        term: Term
+        if operand.read_at is not None:
             if operand.read_at not in self._reads:
                 return None
-            return Formula("detach", lambda read: read.detach().reshape(()) + offset, [self._reads[operand.read_at]])
-        if isinstance(value, Tensor):
-            value = value.clone()
-        if operand.growth == Growth.RECIPROCAL:
-            value = 1 / value if isinstance(value, Tensor) or value else 0
-        part = Part(How.SUM, value - offset, hash((place, -1, operand.position)))
-        part = self.parts.setdefault(part.key, part)
-        term: Term = part
+            term = Formula("detach", lambda read: read.detach().reshape(()), [self._reads[operand.read_at]])
+        else:
+            sums = [part for part in parts_behind(beside) if isinstance(part.value, Tensor)]
+            if isinstance(value, Tensor):
+                value = inverse(value.clone()) - offset
+            elif sums and not any(part.size for part in sums):  # a mean over nothing, whose count was raised to 1
+                value = 0
+            else:
+                value = round(inverse(float(value)) - offset, 9)
+            key = hash((place, -1, operand.position))
+            term = self.parts.setdefault(key, Part(How.SUM, value, key))
         if offset:
-            term = Formula("add", lambda total: total + offset, [part], [offset])
-        if operand.growth == Growth.RECIPROCAL:
-            term = Formula("reciprocal", reciprocal, [term])
+            term = Formula("add", lambda total: total + offset, [term], [1, offset])
+        if operand.curve != "same":
+            term = Formula(operand.curve, curve, [term])
         return term
 
     def _with_wholes(self, leaves: Sequence[Any], terms: dict[int, Term]) -> list[Any]:
@@ -276,6 +318,8 @@ class Piece(TorchFunctionMode):
             else:
                 term = rules.RULES[name](split, *args, **kwargs)
                 self._remember(split.result, term)
+        self._note_if_filled(place, self.roles.by_place.get(place), size > 0)
+        self.has_looped |= self.roles.loops_over_values and place[1] > 0
         for part in split.parts:
             self.parts.setdefault(part.key, part)
         return split.result

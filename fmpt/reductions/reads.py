@@ -1,44 +1,56 @@
-"""Numbers that `item` has read from totals. They keep their terms through a ratio, as an accuracy in aux is."""
+"""Numbers that `item` has read from totals. What Python does with them is done to their tensors too, and so is seen."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
-from fmpt.reductions.rules import divided
-from fmpt.reductions.terms import Formula, Term
+import torch
+from torch import Tensor
 
-_PERCENT = 100
-_LARGEST_EPSILON = 1e-3
+_ARITHMETIC = "add", "sub", "mul", "truediv", "pow"
+_COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
 
 
 class Read:
-    """A number with a `term`. With any other number it gives a plain one, since that may be a count of rows."""
+    """An int or a float with the `tensor` of the same value. `is_followed` tells whether its forward is still running."""
 
-    term: Term
+    tensor: Tensor
+    is_followed: Callable[[], bool]
+    real: Any  # the plain number
 
-    def __truediv__(self, other: Any) -> Any:
-        quotient = float(self) / other  # type: ignore[arg-type]
-        if isinstance(other, Read):
-            return with_term(float(quotient), divided(self.term, other.term))
-        return quotient
+    def __bool__(self) -> bool:
+        return self != 0
 
-    def __mul__(self, other: Any) -> Any:
-        product = super().__mul__(other)  # type: ignore[misc]
-        if type(other) in (int, float) and other == _PERCENT:
-            return self._changed(float(self) * other, "mul", operator.mul, other)  # type: ignore[arg-type]
-        return product
-
-    def __add__(self, other: Any) -> Any:
-        if type(other) is float and abs(other) < _LARGEST_EPSILON:
-            return self._changed(float(self) + other, "add", operator.add, other)  # type: ignore[arg-type]
-        return super().__add__(other)  # type: ignore[misc]
-
-    __rmul__ = __mul__
+    def __hash__(self) -> int:
+        return hash(self.real)
 
     def __reduce__(self) -> tuple:
-        return type(self).__bases__[1], (self.real,)  # type: ignore[attr-defined]
+        return type(self.real), (self.real,)
 
-    def _changed(self, value: float, name: str, function: Any, number: float) -> Any:
-        return with_term(value, Formula(name, lambda total: function(total, number), [self.term], [number]))
+
+def _method(function: Any, is_reflected: bool, compares: bool) -> Callable[[Read, Any], Any]:
+    def method(self: Read, other: Any) -> Any:
+        numbers = [self.real, other.real if isinstance(other, Read) else other]
+        tensors = [self.tensor, tensor_of(other)]
+        if is_reflected:
+            numbers.reverse()
+            tensors.reverse()
+        if not self.is_followed() or not isinstance(other, int | float | Tensor):
+            return function(*numbers)
+        if isinstance(other, Tensor):
+            return function(*tensors)
+        if compares:
+            return bool(function(*tensors))
+        return with_tensor(function(*numbers), function(*tensors), self.is_followed)
+
+    return method
+
+
+for _name in _ARITHMETIC:
+    setattr(Read, f"__{_name}__", _method(getattr(operator, _name), is_reflected=False, compares=False))
+    setattr(Read, f"__r{_name}__", _method(getattr(operator, _name), is_reflected=True, compares=False))
+for _name in _COMPARISONS:
+    setattr(Read, f"__{_name}__", _method(getattr(operator, _name), is_reflected=False, compares=True))
 
 
 class _Int(Read, int):
@@ -49,8 +61,25 @@ class _Float(Read, float):
     pass
 
 
-def with_term(number: float, term: Term) -> Any:
-    """Give a number that is equal to this one, and has a term."""
+def read_from(tensor: Tensor, number: Any, is_followed: Callable[[], bool]) -> Any:
+    """Give the `number` that `item` has read from a tensor, so that it is still followed."""
+    if isinstance(number, bool):
+        return bool(tensor)
+    return with_tensor(number, tensor.detach().to(torch.float64).reshape(()), is_followed)
+
+
+def with_tensor(number: Any, tensor: Tensor, is_followed: Callable[[], bool]) -> Any:
+    """Make a `Read`."""
+    if not isinstance(number, int | float):
+        return number
     read: Read = _Int(number) if isinstance(number, int) else _Float(number)
-    read.term = term
+    read.tensor = tensor
+    read.is_followed = is_followed
     return read
+
+
+def tensor_of(value: Any) -> Any:
+    """Give the tensor of a `Read`, and any other value as it is."""
+    if isinstance(value, Read):
+        return value.tensor
+    return value

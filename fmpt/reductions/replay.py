@@ -1,6 +1,7 @@
 """Turns a call of a function of torch into a term, which makes the call again on other values."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -30,8 +31,8 @@ def formula_of(name: str, function: Any, leaves: Sequence[Any], structure: Any, 
             inputs[position] = terms[position]
         elif isinstance(leaf, Tensor):
             inputs[position] = Part(How.OWN, leaf.clone())
-        elif isinstance(leaf, int | float):
-            numbers += [position, leaf]
+        elif isinstance(leaf, Real):
+            numbers += [position, float(leaf)]
     for position in inputs:
         constants[position] = None
     positions = list(inputs)

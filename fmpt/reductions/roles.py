@@ -1,9 +1,12 @@
 """What trial runs have shown of each call in a loss: its *role*. Later runs look it up by the call's site."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 Place = tuple[int, int]  # a site, and how often it was reached before in this forward
 EVERY_TIME = -1  # in a place, for a site in a loop over the rows
@@ -17,21 +20,36 @@ class Use(IntEnum):
     WHOLE = 2  # it needs the totals now: to bring them back to the rows, or into a buffer
 
 
-class Growth(IntEnum):
-    """How a value that no reduction has given depends on the rows."""
+class Deciding(IntEnum):
+    """Which of the loss's branches on a total take the whole batch's value, and not the piece's own."""
 
-    SUM = 0  # it is a sum plus an offset, as `len(x) - 1` is
-    RECIPROCAL = 1
-    READ = 2  # it is what `item` has read from a term, plus an offset
+    ON_COUNTS = 0  # those after the model, on sums of the batch alone
+    ALWAYS = 1  # since pieces have ended differently
+    NEVER = 2  # since a piece has failed on a path that its own values would not have taken
+
+
+# How a number may follow from a sum over rows, or from one that was read: by name, the function and its inverse.
+CURVES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "same": (lambda x: x, lambda x: x),
+    "reciprocal": (lambda x: x**-1.0, lambda x: x**-1.0),
+    "sqrt": (lambda x: x**0.5, lambda x: x**2),
+    "rsqrt": (lambda x: x**-0.5, lambda x: x**-2.0),
+    "square": (lambda x: x**2, lambda x: x**0.5),
+    "log": (lambda x: x.log() if isinstance(x, Tensor) else math.log(x), lambda x: math.e**x),
+    "exp": (lambda x: math.e**x, math.log),
+}
 
 
 class Operand(NamedTuple):
-    """An operand of a call that depends on the rows, though it is no term."""
+    """An operand that is no term, but a `curve` of a sum over rows plus an `offset`, as `1 / (len(x) - 1)` is.
+
+    With `read_at`, it is such a function of the term that was read there.
+    """
 
     position: int
-    growth: Growth
+    curve: str = "same"
     offset: float = 0
-    read_at: Place = (0, 0)
+    read_at: Place | None = None
 
 
 class Role(NamedTuple):
@@ -41,6 +59,7 @@ class Role(NamedTuple):
     use: Use = Use.LOCAL
     operands: tuple[Operand, ...] = ()
     settles: bool = False  # its result must be whole at once, since it is in a buffer or may leave this rank
+    was_empty: bool = False  # it has only been seen to give 0, from which trials can tell little
 
     @property
     def acts(self) -> bool:
@@ -55,6 +74,7 @@ class Role(NamedTuple):
             max(self.use, other.use),
             tuple(operands.values()),
             self.settles or other.settles,
+            self.was_empty and other.was_empty,
         )
 
 
@@ -71,6 +91,8 @@ class Roles:
     loss_levels: int = 0
     depth: int = 0  # the most totals in a row through which backward goes from all rows to all rows
     gathers: bool = False
+    decides: bool = False  # whether a branch takes a total
+    loops_over_values: bool = False  # so that a site's later visits may be for other things in other pieces
     is_opaque: bool = False  # whether the loss has a mean over rows whose count cannot be seen
     is_compiled: bool = False  # whether the user's own `torch.compile` hides a place
     is_recomputed: bool = False  # whether the user's own activation checkpoint has a place that needs totals
@@ -89,8 +111,11 @@ class Roles:
         return Roles(by_place, **rest)
 
     def with_places(self, places: Iterable[Place]) -> "Roles":
-        """Give these roles with more places, at which nothing is to be done."""
-        by_place = dict.fromkeys(places, Role())
+        """Give these roles with more places, which get the role of their site's first visit, or else none."""
+        by_place = {}
+        for site, visit in places:
+            first = self.by_place.get((site, 0), Role())
+            by_place[site, visit] = self.by_place.get((site, visit), first)._replace(was_empty=False)
         return self.merged(Roles(by_place, frozenset(site for site, _ in by_place)))
 
     def as_json(self) -> dict[str, Any]:
@@ -104,9 +129,9 @@ class Roles:
     def from_json(cls, found: dict[str, Any]) -> "Roles":
         """Read what `as_json` gave."""
         by_place = {}
-        for place, (splits, use, operands, settles) in found.pop("by_place"):
-            own = [Operand(at, Growth(growth), offset, tuple(read)) for at, growth, offset, read in operands]
-            by_place[tuple(place)] = Role(splits, Use(use), tuple(own), settles)
+        for place, (splits, use, operands, *flags) in found.pop("by_place"):
+            own = [Operand(at, curve, offset, read and tuple(read)) for at, curve, offset, read in operands]
+            by_place[tuple(place)] = Role(splits, Use(use), tuple(own), *flags)
         rest: dict[str, Any] = {}
         for name, value in found.items():
             rest[name] = frozenset(value) if isinstance(value, list) else value

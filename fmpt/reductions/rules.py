@@ -181,7 +181,11 @@ def _extreme(sign: int) -> Rule:
     """Make the rule for a maximum or a minimum. An index that comes with it stays this piece's own."""
 
     def rule(split: Split, *args: Any, **kwargs: Any) -> Term:
-        result = split.as_called()
+        if not args[0].numel() and len(args) == 1 and not kwargs and args[0].is_floating_point():
+            split.result = args[0].sum() - sign * math.inf  # on a path that other pieces' rows have chosen
+        else:
+            split.as_called()
+        result = split.result
         values, *indices = [result] if isinstance(result, Tensor) else result
         dtype = values.dtype
         if dtype == torch.bool:
@@ -274,10 +278,11 @@ LOSSES = {
     **_named("multilabel_soft_margin_loss", _loss(_count_values)),
     "ctc_loss": _loss(_count_sequences),
 }
-# These are mostly taken over rows where they give one number. The others mostly are not.
-REDUCTIONS = {**LOSSES, **_named("sum nansum", _sum), "mean": _mean, "nanmean": _nanmean}
 RULES: dict[str, Rule] = {
-    **REDUCTIONS,
+    **LOSSES,
+    **_named("sum nansum", _sum),
+    "mean": _mean,
+    "nanmean": _nanmean,
     **_named("count_nonzero bincount histc", _sum),
     **_named("matmul __matmul__ __rmatmul__ mm bmm mv dot vdot inner einsum tensordot linalg_vecdot", _sum),
     **_named("index_add index_add_ scatter_add scatter_add_", _added_into),

@@ -68,7 +68,8 @@ class Formula(Term):
         self.name = name
         self.function = function
         self.inputs = inputs
-        self.signature = hash((zlib.crc32(name.encode()), *(term.signature for term in inputs), *numbers))
+        self.numbers = tuple(numbers)
+        self.signature = hash((zlib.crc32(name.encode()), *(term.signature for term in inputs), *self.numbers))
 
 
 def terms_behind(last: Term) -> list[Term]:

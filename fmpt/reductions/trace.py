@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import optree
@@ -12,8 +13,10 @@ from torch import Tensor, nn
 from fmpt._compat import has_storage, is_inside_an_autograd_function, view_base, without_function_mode
 from fmpt.model.blocks import OUTSIDE, Block
 from fmpt.reductions import batch_norm, rules
+from fmpt.reductions.dimensions import dimensions_of
 from fmpt.reductions.dry import stand_in_for
 from fmpt.reductions.piece import GATHER, Piece, site_of_result
+from fmpt.reductions.reads import tensor_of
 from fmpt.reductions.replay import writes_in_place
 from fmpt.reductions.roles import Place, Role, Roles
 from fmpt.reductions.sites import Site, call_site
@@ -66,6 +69,9 @@ class Event:
     of_weights: bool = False
     reduces: bool = False  # there is a rule for it
     writes_a_buffer: bool = False
+    is_fp32: bool = False
+    dimensions: Collection[int] = ()  # of its first input, along which it works
+    bounds: str = ""  # of an index
     value: float | None = None  # of a result that is one number
     sketch: Sketch | None = None
     by_position: Tensor | None = None
@@ -97,6 +103,10 @@ class Trace(Piece):
         self.events: list[Event] = []
         self.by_site: dict[int, list[Event]] = {}
         self.has_gradient_hooks = False
+        self.counts_rows = False  # in backward, as an embedding can
+        self.has_a_generator = False  # of the user's own
+        self.to_decide: Mapping[Place, bool] = {}  # branches to take as a real run did
+        self._generators: dict[torch.Generator, torch.Generator] = {}
         self.of_the_batch: set[int] = set()  # the keys of the parts that no weight affects
         self.stand_ins: dict[str, int] = {}  # by block
         self._share = share  # of the whole batch's rows
@@ -120,14 +130,19 @@ class Trace(Piece):
         kwargs = kwargs or {}
         name = name_of(function)
         self.has_gradient_hooks |= name in GRADIENT_HOOKS
+        args = self.with_tensors(name, args)
         if reads_no_values(function) and name != "__set__":
             return function(*args, **kwargs)
-        if name in _DROPOUTS:
+        if name in _DROPOUTS or name == "poisson":  # whose count of draws depends on its values
             return args[0]
         args, kwargs = _without_dropout(name, args, kwargs)
+        if kwargs.get("generator") is not None:
+            kwargs = kwargs | {"generator": self._copy_of(kwargs["generator"])}
         site = call_site(self.block, name)
         event = self._event(site, name, args, kwargs, operands(function, args, kwargs) or args[1:])
         event.reduces = rules.reduces(name, kwargs)
+        event.dimensions, event.bounds = dimensions_of(name, args, kwargs)
+        self.counts_rows |= bool(kwargs.get("scale_grad_by_freq"))
         known = len(self.parts)
         result = self.call(site, name, function, args, kwargs)
         if len(self.parts) > known:
@@ -137,6 +152,10 @@ class Trace(Piece):
         if site.number in self._nudged:
             result = _nudged(result, args)
         self._note(event, result, args)
+        if name == "__bool__":
+            return self.to_decide.get((site.number, event.visit), result)
+        if name == "item" and self.block == OUTSIDE and _is_plain(args[0]):  # it may turn out to be of a total
+            return self.read(args[0], result)
         return result
 
     def through_function(self, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -163,6 +182,7 @@ class Trace(Piece):
 
     def result(self, kind: str, label: object, value: Any) -> Term | None:
         """Record a result."""
+        value = tensor_of(value)
         event = self._event(site_of_result(kind, label), kind, (value,))
         event.shapes = [tuple(getattr(value, "shape", ()))]
         event.is_float = True
@@ -185,6 +205,11 @@ class Trace(Piece):
         reference, _ = self._makers.get(id(tensor), (None, None))
         return reference is not None and reference() is tensor
 
+    def _copy_of(self, generator: torch.Generator) -> torch.Generator:
+        """Give all runs the same numbers, and leave the user's generator as it is."""
+        self.has_a_generator = True
+        return self._generators.setdefault(generator, generator.clone_state())
+
     def _event(
         self, site: Site, name: str, args: tuple = (), kwargs: dict | None = None, read: Iterable[Any] | None = None
     ) -> Event:
@@ -198,8 +223,10 @@ class Trace(Piece):
                 form = tuple(leaf.shape), leaf.is_floating_point(), id(leaf) in are_read
                 event.inputs.append(Input(position, source, *form, is_weight, _only_value(leaf)))
                 event.of_weights |= id(leaf) in are_read and (is_weight or (source is not None and source.of_weights))
-            elif isinstance(leaf, int | float) and not isinstance(leaf, bool):
-                event.inputs.append(Input(position, None, None, isinstance(leaf, float), True, False, float(leaf)))
+            elif isinstance(leaf, Real) and not isinstance(leaf, bool):
+                event.inputs.append(
+                    Input(position, None, None, not isinstance(leaf, Integral), True, False, float(leaf))
+                )
         visits = self.by_site.setdefault(site.number, [])
         event.visit = len(visits)
         visits.append(event)
@@ -221,6 +248,7 @@ class Trace(Piece):
         first = outputs[0]
         event.value = _only_value(first)
         event.is_float = first.is_floating_point()
+        event.is_fp32 = event.is_float and first.itemsize >= 4
         event.learns = first.requires_grad or is_inside_an_autograd_function()
         if event.is_float and event.of_weights and _is_plain(first):
             self._draw(event, first)
@@ -298,7 +326,7 @@ def _by_position(values: Tensor) -> Tensor:
 
 
 def _without_dropout(name: str, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-    if name == "multi_head_attention_forward":
+    if name in ("multi_head_attention_forward", "rrelu"):
         return args, kwargs | {"training": False}
     if name != "scaled_dot_product_attention":
         return args, kwargs

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from fmpt.errors import RankError
+from fmpt.reductions.addends import add_up
+from fmpt.reductions.roles import Deciding
 from fmpt.reductions.sources import EarlierPasses
 from fmpt.reductions.tally import Tally
 from fmpt.runtime.rows import rows
@@ -22,7 +24,7 @@ from fmpt.step.cuts import Question
 from fmpt.step.microbatches import BatchPlan, plan_batch
 from fmpt.step.passes import Job, Passes, run_passes
 from fmpt.step.recipe import Recipe
-from fmpt.whole.cutter import ObservingCutter
+from fmpt.whole.cutter import LOOPS_OVER_VALUES, ObservingCutter
 from fmpt.whole.observe import Experiment
 from fmpt.whole.observed import Observed
 from fmpt.whole.pieces import Pieces, Verdict, Way
@@ -30,6 +32,8 @@ from fmpt.whole.samples import Sample
 from fmpt.whole.trials import NEVER_PASSED_OVER
 
 _NOTHING_YET = Observed()
+_RAGGED = "the shape of a statistic depends on the rows, as that of bincount without minlength does"
+_BRANCHES = "the loss is another function for some rows than for others, as after `if len(x)`"
 
 
 class _NotDry(Exception):
@@ -83,28 +87,48 @@ class Attempts:
                     return None
             return passes
 
-        needs_totals = self._observed.needs_totals and job.accumulation is not None
+        observed = self._observed
+        needs_totals = observed.needs_totals and job.accumulation is not None
         try:
             passes = self._with_other_ranks(job, needs_totals) or self._after_earlier_passes(job, needs_totals)
-        except _NotDry:
-            self._observed = replace(self._observed, needs_the_model=True)
+        except NEVER_PASSED_OVER:
+            raise
+        except Exception as error:  # on all ranks. If the loss is at fault, it will raise again.
+            if isinstance(error, _NotDry):
+                self._observed = replace(observed, needs_the_model=True)
+            elif observed.roles.decides:
+                self._observed = Observed(deciding=Deciding.NEVER)
+            else:
+                raise
             return None
+        self._observed = self._learnt_from(job, passes, needs_totals)
+        return passes if self._observed is observed else None
+
+    def _learnt_from(self, job: Job, passes: Passes, had_totals: bool) -> Observed:
+        """Give what has been observed, with whatever has kept these passes from being right."""
+        observed = self._observed
         verdict = Verdict.of(passes.vote)
-        if verdict.is_unseen or not (verdict.has_alike_results or self._observed.has_compared_pieces):
-            self._look_again(job, passes, verdict)
-            return None
-        if verdict.has_the_gradient:
-            return passes
-        if not needs_totals and job.accumulation is not None:
-            self._observed = replace(self._observed, needs_totals=True)
-            return None
-        if not self._observed.needs_the_model:
-            self._observed = replace(self._observed, needs_the_model=True)
-            return None
-        if not self._observed.is_ragged:
-            self._observed = replace(self._observed, is_ragged=True)
-            return None
-        return passes  # of the user's own pieces, which then each keep their own
+        if verdict.is_unseen:
+            return self._look_again(job, passes, verdict)
+        if not verdict.has_alike_results and not observed.has_compared_pieces:
+            deciding = max(observed.deciding, Deciding.ALWAYS) if not verdict.has_one_loss else observed.deciding
+            self._observed = replace(observed, deciding=deciding, has_compared_pieces=True)
+            return self._look_again(job, passes, verdict)
+        if not verdict.has_the_gradient and not had_totals and job.accumulation is not None:
+            return replace(observed, needs_totals=True)
+        if not verdict.has_the_gradient and not observed.needs_the_model:
+            return replace(observed, needs_the_model=True)
+        if observed.why_whole:  # these are the user's own pieces
+            return observed
+        if not verdict.has_the_gradient:
+            return replace(observed, why_whole=_RAGGED)
+        if verdict.has_looped:
+            return replace(observed, why_whole=LOOPS_OVER_VALUES)
+        if not verdict.has_one_loss and job.accumulation is not None:
+            by_rank = self._layout.mesh.world.all_gather_object(_pieces_of(passes).addends)
+            if not add_up([addends for of_one_rank in by_rank for addends in of_one_rank]):
+                return replace(observed, why_whole=_BRANCHES)
+        return observed
 
     def _with_other_ranks(self, job: Job, needs_totals: bool) -> Passes | None:
         """With one piece on each rank, all-reduce each total where it is needed. All must take one path."""
@@ -151,7 +175,7 @@ class Attempts:
         except Exception as error:  # on all ranks. If the loss is at fault, it will raise again.
             raise _NotDry from error
 
-    def _look_again(self, job: Job, passes: Passes, verdict: Verdict) -> None:
+    def _look_again(self, job: Job, passes: Passes, verdict: Verdict) -> Observed:
         """Try the loss on the pieces that have taken new paths, or else on those that have ended differently."""
         pieces = _pieces_of(passes)
         mesh = self._layout.mesh
@@ -163,20 +187,21 @@ class Attempts:
         for data_rank, number in wanted:
             by_rank.setdefault(data_rank, []).append(number)
         batches = {microbatch.number: microbatch.batch for microbatch in job.plan.microbatches}
-        own = [batches[number] for number in by_rank.get(mesh.data_rank, [])]
+        own = by_rank.get(mesh.data_rank, [])
         job = self._job(job.plan)
         for at in range(max(map(len, by_rank.values()), default=0)):
             of_rows = of_roles = None
             if at < len(own):
-                kind = self._cutter.kind_of_piece(own[at])
-                of_rows = Sample(kind, own[at], 1)
-                of_roles = Sample(kind, own[at], rows(own[at]), is_a_piece=True)
+                kind = self._cutter.kind_of_piece(batches[own[at]])
+                of_rows = Sample(kind, batches[own[at]], 1, decided=pieces.decided[own[at]])
+                of_roles = of_rows._replace(unit=rows(of_rows.batch), is_a_piece=True)
             if verdict.is_unseen:
                 self._observed = Experiment(job, self._observed, of_rows).on_rows(is_last_resort=False)
             self._observed = Experiment(job, self._observed, of_roles).on_rows(is_last_resort=True)
         seen = pieces.unseen.get(numbers[0], ()) if numbers else ()
-        lesson = Observed(roles=_NOTHING_YET.roles.with_places(seen), has_compared_pieces=not verdict.is_unseen)
-        self._observed = self._observed.with_all_ranks(lesson, mesh.world)
+        if not self._observed.understood:  # it has started afresh
+            return self._observed
+        return self._observed.with_all_ranks(Observed(roles=self._observed.roles.with_places(seen)), mesh.world)
 
     def _on(self, job: Job, earlier: EarlierPasses | None, may_guess: bool, **more: bool) -> Job:
         """Give the job that follows the loss with these totals."""

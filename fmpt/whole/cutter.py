@@ -19,6 +19,7 @@ from fmpt.step.recipe import Recipe
 from fmpt.whole.observed import ANY_SIZE, INDEPENDENT, Observed
 from fmpt.whole.samples import Sample, fullest_first
 
+LOOPS_OVER_VALUES = "the loss takes a mean for each value that its rows have, as in a loop over unique(labels)"
 _MOST_LEVELS = 3  # passes for totals, beyond which one piece with recomputation is the faster
 
 
@@ -127,8 +128,8 @@ class ObservingCutter(Cutter):
         With `is_final`, one size that has failed answers for the others, so that new sizes cost no new trials.
         """
         kind = self.kind(batch)
-        if self.observed.is_ragged and sizes:
-            return "the shape of a statistic depends on the rows, as that of bincount without minlength does"
+        if self.observed.why_whole and sizes:
+            return self.observed.why_whole
         if self.observed.units.get((kind, 1)) == INDEPENDENT:
             return INDEPENDENT
         known = {size: reason for (each, size), reason in self.observed.units.items() if each == kind}

@@ -6,7 +6,7 @@ itself adds up alike over (A, B) and over half of (A, A) and (B, B). Where it do
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from fmpt.model.blocks import OUTSIDE
-from fmpt.reductions import comparison, rules
+from fmpt.reductions import comparison, meeting, rules
 from fmpt.reductions.analysis import Analysis
 from fmpt.reductions.growth import Doubling, OneLook
 from fmpt.reductions.replay import writes_in_place
+from fmpt.reductions.roles import Deciding
 from fmpt.reductions.terms import How, Part
 from fmpt.reductions.trace import FUNCTION, Event, Trace
 from fmpt.runtime.batch import Extent, checksum, extent, weigh
@@ -25,13 +26,13 @@ from fmpt.runtime.rows import Uncuttable, join, rows, take
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import layout_of, template_of
 from fmpt.step.passes import Job, run_passes
-from fmpt.whole.cutter import buffers_of_rows
+from fmpt.whole.cutter import LOOPS_OVER_VALUES, buffers_of_rows
 from fmpt.whole.observed import ANY_SIZE, INDEPENDENT, Observed
 from fmpt.whole.samples import Sample, two_runs_of_rows, with_doubled_counts
 from fmpt.whole.trials import Failed, Trial, Trials
 
-# Between runs of one shape, in fp32 and in 16 bits. Rows that meet differ by tenths.
-_OF_ROWS = 1e-3, 0.1
+# Between runs of one shape, in fp32 and in 16 bits.
+_OF_ROWS = comparison.OF_FP32, 0.1
 _OF_PADDING = 2e-5, 0.05  # between a row and the same row with less padding
 _OF_TF32 = 5e-3
 
@@ -46,6 +47,11 @@ class _Rows(NamedTuple):
     bb: Any = None
 
 
+class _Runs(NamedTuple):
+    apart: list[Trial]  # on (A, A) and (B, B)
+    together: list[Trial]  # on (A, B), and perhaps (B, A)
+
+
 class Experiment:
     """One rank's part in answering one question. All ranks make the same runs, and then learn what any has found."""
 
@@ -55,6 +61,7 @@ class Experiment:
         self._sample = sample
         self._layout = layout_of(job.plan.states[0])
         self._trials = Trials(job, observed.differentiates)
+        self._trials.decided = sample.decided if sample else {}
         self._lesson = Observed()
         self._analysis: Analysis | None = None
 
@@ -73,6 +80,8 @@ class Experiment:
             twice = self._trials.run(batches.aa)
             self._compare(batches, once, twice, is_last_resort)
         except Failed as failure:
+            if self._anywhere(self._trials.roles.decides):
+                return Observed(deciding=Deciding.NEVER)
             is_written_for_it = has_run and self._sample is not None and self._sample.is_a_piece
             self._say(INDEPENDENT if is_written_for_it else f"the loss fails on a part of them ({failure})")
             if is_last_resort:
@@ -125,55 +134,74 @@ class Experiment:
         apart = [twice, trials.run(batches.bb)]
         if self._anywhere(any(trial and trial.has_drawn for trial in apart)):
             together.append(trials.run(batches.ba))  # then each row has had the random numbers of each place
-        found = list(filter(None, apart)), list(filter(None, together))
-        self._alone(lambda: doubling and self._judge(batches, *found, doubling, is_last_resort))
+        runs = _Runs(list(filter(None, apart)), list(filter(None, together)))
+        uneven = self._alone(lambda: doubling and self._what_does_not_add_up(runs, doubling))
+        again = trials.run(batches.bb) if self._anywhere(bool(uneven)) else None
+        if uneven and again:
+            noisy = comparison.unrepeatable(runs.apart[1].trace, again.trace)
+            uneven = [event for event in uneven if event.site.number not in noisy]
+        self._alone(lambda: doubling and self._judge(batches, runs, uneven, doubling, is_last_resort))
+
+    def _what_does_not_add_up(self, runs: _Runs, doubling: Doubling) -> list[Event]:
+        assert self._analysis is not None
+        apart = [trial.trace for trial in runs.apart]
+        together = [trial.trace for trial in runs.together]
+        tolerance = _OF_ROWS[self._layout.policy.dtype != torch.float32]
+        is_compared = functools.partial(self._is_compared, doubling)
+        found = comparison.meeting(apart, together, doubling, is_compared, self._analysis.ends_of_rows(), tolerance)
+        return found + comparison.with_other_numbers([*apart, *together], self._analysis.is_a_term)
 
     def _analyse(self, twice: Trial | None, doubling: Doubling | None) -> None:
         if twice is None or doubling is None:
             return
         self._first = twice.trace
-        self._analysis = Analysis(twice.trace, doubling, is_staged=bool(self._layout.placed_blocks))
+        self._analysis = self._analysed(doubling)
         self._trials.roles = self._analysis.roles()
         self._trials.nudged = comparison.vanishing(twice.trace, self._analysis.is_a_term)
 
+    def _analysed(self, doubling: Doubling, mixing: Collection[int] = ()) -> Analysis:
+        is_staged = bool(self._layout.placed_blocks)
+        return Analysis(self._first, doubling, is_staged, Deciding(self._observed.deciding), mixing)
+
     def _judge(
-        self, batches: _Rows, apart: list[Trial], together: list[Trial], doubling: Doubling, is_last_resort: bool
+        self, batches: _Rows, runs: _Runs, uneven: list[Event], doubling: Doubling, is_last_resort: bool
     ) -> None:
+        """Say whether the rows are independent, and keep the roles if these rows were fit to show them."""
         assert self._sample is not None and self._analysis is not None
-        traces = [trial.trace for trial in apart], [trial.trace for trial in together]
-        tolerance = _OF_ROWS[self._layout.policy.dtype != torch.float32]
-        is_compared = functools.partial(self._is_compared, doubling)
-        meeting = comparison.meeting(*traces, doubling, is_compared, self._analysis.ends_of_rows(), tolerance)
-        matters = comparison.behind(together[0].trace, ["loss", "buffer"])
-        others = comparison.with_other_numbers([*traces[0], *traces[1]], self._analysis.is_a_term)
-        suspects = [*meeting, *others, *self._analysis.unexplained]
+        kind = self._sample.kind
+        suspects = [*uneven, *self._analysis.unexplained, *meeting.by_their_kind(self._first, doubling)]
         if self._sample.unit > 1:  # where sums would show little of it
             suspects += doubling.between_all_rows()
+        matters = comparison.behind(runs.together[0].trace, ["loss", "buffer"])
         in_the_loss = [event for event in suspects if event.site.number in matters]
-        row_buffers = _differing_buffers([*apart, *together])
-        reason = INDEPENDENT
-        if in_the_loss:
-            reason = f"rows meet in {in_the_loss[0].where}"
-        elif row_buffers:
-            reason = buffers_of_rows(row_buffers)
-        self._say(reason)
+        row_buffers = _differing_buffers([*runs.apart, *runs.together])
+        reason = _reason(in_the_loss, row_buffers, runs.together[0].trace)
         # Longer runs would show less, so they are tried only for a loss that has no value on single rows.
-        if reason and not doubling.lacks_rows():
-            self._lesson.units[self._sample.kind, ANY_SIZE] = reason
+        if self._sample.unit == 1 and doubling.lacks_rows():
+            reason = reason or "one row takes another path than two"
+        elif reason:
+            self._lesson.units[kind, ANY_SIZE] = reason
+        self._say(reason)
         if checksum([batches.aa]) == checksum([batches.bb]):
-            self._lesson = replace(self._lesson, doubtful=frozenset([self._sample.kind]))
+            self._lesson = replace(self._lesson, doubtful=frozenset([kind]))
         if reason and self._sample.unit == 1 and not is_last_resort:
-            return  # a loss over pairs makes no sense of one row
+            return
+
         roles = self._trials.roles
         if in_the_loss:
-            mixing = {event.site.number for event in meeting}
-            roles = Analysis(self._first, doubling, bool(self._layout.placed_blocks), mixing).roles()
-        self._understand(together[0], batches.ab, row_buffers)
+            roles = self._analysed(doubling, {event.site.number for event in suspects}).roles()
+        self._understand(runs.together[0], batches.ab, row_buffers)
         self._lesson = replace(self._lesson, roles=roles)
-        if not reason and any(event.name == "aux" for event in meeting):
+        in_aux = comparison.behind(runs.together[0].trace, ["aux"]) - matters
+        for event in [event for event in suspects if event.site.number in in_aux][:1]:
             self._lesson = self._lesson.noting(
-                f"A value in aux is averaged over microbatches and ranks, though rows meet in {meeting[0].where}. For "
+                f"A value in aux is averaged over microbatches and ranks, though rows meet in {event.where}. For "
                 "the whole batch's value, compute it from fmpt.gather(x)."
+            )
+        if in_the_loss and self._sample.is_the_users and not doubling.gives_rows(in_the_loss[0]):
+            self._lesson = self._lesson.noting(
+                f"Each rank and microbatch takes {in_the_loss[0].where} over its own rows. For all rows, give it "
+                "fmpt.gather(x)."
             )
 
     def _is_compared(self, doubling: Doubling, event: Event) -> bool:
@@ -249,7 +277,7 @@ class Experiment:
 
     def _say(self, reason: str) -> None:
         if self._sample is not None:
-            self._lesson = replace(self._lesson, units={(self._sample.kind, self._sample.unit): reason})
+            self._lesson.units[self._sample.kind, self._sample.unit] = reason
 
     def _alone(self, work: Callable[[], Any]) -> Any:
         """Do this rank's own work, if it has a sample. If that raises, all ranks do."""
@@ -264,6 +292,19 @@ class Experiment:
     def _learnt(self) -> Observed:
         lesson = replace(self._lesson, differentiates=self._trials.differentiates)
         return self._observed.with_all_ranks(lesson, self._layout.mesh.world)
+
+
+def _reason(meetings: list[Event], row_buffers: frozenset[str], together: Trace) -> str:
+    """Say why rows must stay together, if they must."""
+    if meetings:
+        return f"rows meet in {meetings[0].where}"
+    if row_buffers:
+        return buffers_of_rows(row_buffers)
+    if together.has_looped:
+        return LOOPS_OVER_VALUES
+    if together.counts_rows:
+        return "an embedding scales its gradient by how often each token occurs"
+    return INDEPENDENT
 
 
 def _needs_the_model(trial: Trial) -> bool:

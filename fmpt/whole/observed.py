@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fmpt.reductions.roles import Roles
+from fmpt.reductions.roles import Deciding, Roles
 from fmpt.sharding.comm.group import Group
 
 INDEPENDENT = ""  # in the place of a reason against a cut
@@ -31,8 +31,9 @@ class Observed:
     needs_the_model: bool = False  # for the totals that are needed first. Else a `DryPiece` finds them.
     of_the_batch: frozenset[int] = frozenset()  # the keys of totals that no weight affects
     stand_ins: dict[tuple[str], int] = field(default_factory=dict)  # by block, for a `DryPiece`
-    is_ragged: bool = False  # a total that it needs has had other shapes in other pieces
-    has_compared_pieces: bool = False  # whose losses ended in different functions
+    why_whole: str = ""  # a reason against any cut of fmpt's, which real pieces have shown
+    deciding: int = Deciding.ON_COUNTS
+    has_compared_pieces: bool = False  # whose results were different functions
     has_functions: bool = False  # autograd Functions of a library, or gradient hooks
     has_tried_backward: bool = False
     adds_a_gradient: bool = False

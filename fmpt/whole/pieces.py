@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fmpt._compat import compiler_is_loaded
 from fmpt.model.blocks import Block, blocks_through, find_blocks
 from fmpt.model.template import Template
+from fmpt.reductions.addends import Addend, addends_of
 from fmpt.reductions.dry import DryPiece
 from fmpt.reductions.linear import linear_form
 from fmpt.reductions.piece import Piece
@@ -55,6 +56,8 @@ class Pieces(Averaged):
         super().__init__(passes)
         self.results = Results(passes.layout.device)
         self.unseen: dict[int, set[Place]] = {}  # by the number of a microbatch
+        self.decided: dict[int, dict[Place, bool]] = {}
+        self.addends: list[list[Addend]] = []  # of each one's loss
         self.signatures: dict[int, int] = {}  # of each one's results
         self._way = way
         self._running: dict[int, Piece] = {}
@@ -62,6 +65,7 @@ class Pieces(Averaged):
         self._guesses: set[int] = set()  # of the losses' functions, and of the counts that they have guessed
         self._has_guessed = False
         self._lacks_totals = False
+        self._has_looped = False
         self._source: Source = way.earlier or OtherRanks(
             passes.collectives.sequencer, passes.layout.mesh.group(*DATA), passes.layout.device
         )
@@ -97,6 +101,7 @@ class Pieces(Averaged):
             loss, aux = as_a_root(run, batch)
 
         term = piece.result("loss", "", loss)
+        self.addends.append(addends_of(term) if term and self._way.observed.has_compared_pieces else [])
         values = {LOSS: term or loss.detach()}
         for path, value in flatten(aux):
             if not is_of_a_sum(path):
@@ -126,6 +131,8 @@ class Pieces(Averaged):
             parts = [part for part in parts if part.key in self._way.observed.of_the_batch]
         self.results.tally.add(parts, microbatch.number)
         self._lacks_totals |= bool(piece.wholes.guessed)
+        self._has_looped |= piece.has_looped
+        self.decided[microbatch.number] = piece.decided
         if piece.unseen:
             self.unseen[microbatch.number] = piece.unseen
         if not self._running:
@@ -136,6 +143,7 @@ class Pieces(Averaged):
         forms = digest(repr(self.results.tally.forms()))
         return {
             "unseen": bool(self.unseen),
+            "looped": self._has_looped,
             "lacks": self._lacks_totals,
             "guessed": self._has_guessed,
             "forms": self.passes.layout.mesh.balance(forms, *DATA),
@@ -196,6 +204,7 @@ class Verdict(NamedTuple):
     has_the_gradient: bool  # each had the totals that it needed, or a guess that will do
     has_guessed: bool
     has_one_loss: bool
+    has_looped: bool
     has_alike_results: bool  # they are the same functions of the totals
     has_alike_forms: bool
 
@@ -208,6 +217,7 @@ class Verdict(NamedTuple):
             has_the_gradient=not vote.any("lacks") and (has_one_loss or not vote.any("guessed")),
             has_guessed=vote.any("guessed"),
             has_one_loss=has_one_loss,
+            has_looped=vote.any("looped"),
             has_alike_results=_has_one(vote, "results"),
             has_alike_forms=not vote.sum("forms"),
         )

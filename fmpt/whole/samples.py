@@ -1,12 +1,13 @@
 """Chooses the rows for trial runs. A row without a label would show little, since its sums are all 0."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fmpt.reductions.roles import Place
 from fmpt.runtime.batch import IGNORED, weigh
 from fmpt.runtime.rows import join, rows, take
 from fmpt.runtime.rows.leaves import leaves, map_leaves
@@ -22,6 +23,7 @@ class Sample(NamedTuple):
     unit: int
     is_a_piece: bool = False  # the loss is to be run on so many rows, so it may be written for just those
     is_the_users: bool = False  # the batch is a piece that the user has made, and fmpt does not cut
+    decided: Mapping[Place, bool] = {}  # the branches that a real run has taken on totals
 
 
 def two_runs_of_rows(batch: Any, unit: int, weight: Callable[[Any], Any] | None) -> tuple[Any, Any]:
@@ -44,7 +46,7 @@ def two_runs_of_rows(batch: Any, unit: int, weight: Callable[[Any], Any] | None)
 
 
 def with_doubled_counts(doubled: Any, piece: Any) -> Any:
-    """Double each number in a batch that counts the rows or the labels of the user's `piece`, as a collator leaves it."""
+    """Double each number in a batch that counts the rows or the labels of the user's `piece`."""
     counts = {rows(piece)}
     for path, leaf in leaves(piece):
         if not isinstance(leaf, Tensor) or not leaf.ndim or leaf.is_sparse:

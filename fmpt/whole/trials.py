@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +62,7 @@ class Trials:
         self.nudged: Collection[int] = ()
         self.totals = Tally(layout_of(job.plan.states[0]).device)  # which all runs take, once they are known
         self.keeps_positions = False
+        self.decided: Mapping[Place, bool] = {}
         self.gathered: dict[Place, Tensor] = {}
 
     def run(self, batch: Any) -> Trial | None:
@@ -125,6 +126,7 @@ class _Traced(Averaged):
         share = min(rows(batch) / max(trials.job.plan.extent.rows, 1), 1)
         wholes = Wholes(EarlierPasses(trials.totals), 0, 1)
         call.piece = trace = Trace(trials.roles, wholes, share, trials.gathered, trials.nudged, trials.keeps_positions)
+        trace.to_decide = trials.decided
         trace.begin([leaf for _, leaf in leaves(batch)], runnable.buffers())
         has_drawn = rng.watch(self.passes.layout.device)
         with around_functions(trace.through_function), trace:
@@ -149,7 +151,7 @@ class _Traced(Averaged):
             needed.update(part.key for part in (form.counts if form else parts_behind([term])))
             counts = [float(torch.as_tensor(part.value).sum()) for part in form.counts] if form else []
         trace.close()
-        self.trial = Trial(trace, changed, has_drawn(), needs_totals, needed, counts)
+        self.trial = Trial(trace, changed, has_drawn() or trace.has_a_generator, needs_totals, needed, counts)
         return loss.detach(), None
 
     def _in_a_block(self, block: Block, args: tuple, kwargs: dict) -> Any:

@@ -201,6 +201,7 @@ OTHERS = {
     "times a reciprocal": lambda model, batch: errors(model, batch).sum() * (1 / len(batch["x"])),
     "divided before the sum": lambda model, batch: (each(model, batch) / batch["mask"].sum().clamp(min=1)).sum(),
     "over len before the sum": lambda model, batch: (errors(model, batch) / len(batch["x"])).sum(),
+    "over the root of len": lambda model, batch: errors(model, batch).sum() / math.sqrt(len(batch["x"])),
     "two counts": lambda model, batch: tokens(model, batch) + errors(model, batch).mean(),
     "a token mean and a penalty": with_a_penalty(tokens),
     "a learnt weight": lambda model, batch: tokens(model, batch) / model.temperature + model.temperature.log(),
@@ -261,5 +262,5 @@ COUPLED = {
     "median": lambda model, batch: errors(model, batch).median(),
     "hardest": lambda model, batch: errors(model, batch).flatten().topk(3).values.mean(),
     "scaled on the host": scaled_on_the_host,
-    "over the root of len": lambda model, batch: errors(model, batch).sum() / math.sqrt(len(batch["x"])),
+    "over a power of len": lambda model, batch: errors(model, batch).sum() / len(batch["x"]) ** 0.75,
 }

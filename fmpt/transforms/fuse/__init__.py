@@ -54,7 +54,7 @@ def fuse() -> Transform:
 
 
 def _is_a_trial() -> bool:
-    """Tell whether this is a training step's pass without backward, which may make logits that the real one does not."""
+    """Tell whether this is a training step's pass without backward, which may make logits needlessly."""
     call = current.get(None)
     return call is not None and call.training and call.seed is None
 
