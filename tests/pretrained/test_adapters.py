@@ -246,8 +246,10 @@ def test_an_adapter_that_transformers_has_added(home, tmp_path):
     torch.testing.assert_close(logits(base(tmp_path / "merged"), batch), want)
 
 
-@pytest.mark.parametrize(("ranks", "settings"), [(1, {}), (2, {"zero": 3, "amp": "bf16", "remat": True})])
+@pytest.mark.parametrize(("ranks", "settings"), [(1, {}), (2, {"zero": 3, "amp": "fp16", "remat": True})])
 def test_an_adapter_on_a_layer_of_experts(ranks, settings):
+    """In bf16, plain autocast itself is off by more than the tolerance here."""
+
     def make():
         model = models.llama("Mixtral", num_local_experts=2, use_cache=False)
         return lora(model, target_modules="all-linear", init_lora_weights=False)
