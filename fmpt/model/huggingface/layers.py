@@ -1,5 +1,6 @@
 """What fmpt needs to know of the modules of transformers and diffusers."""
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -72,6 +73,14 @@ def fuse_gelu(modules: Iterable[nn.Module]) -> None:
 
 def _tanh_gelu(forward: object, /, input: torch.Tensor) -> torch.Tensor:
     return nn.functional.gelu(input, approximate="tanh")
+
+
+def wrap_reversible_layers(modules: Iterable[nn.Module], wrapper: Callable[..., Any]) -> None:
+    """Send the method in which Reformer recomputes a layer, in backward and without autocast, through `wrapper`."""
+    for module in modules:
+        layer: Any = module
+        if type(module).__name__ == "ReformerLayer" and _is_theirs(module):
+            vars(module)["backward_pass"] = functools.partial(wrapper, layer.backward_pass)
 
 
 def kept_in_fp32(modules: Mapping[str, nn.Module], names: Iterable[str], dtype: torch.dtype) -> list[str]:

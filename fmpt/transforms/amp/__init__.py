@@ -117,6 +117,7 @@ def _prepare(inner: Prepare, model: Any, layout: Layout) -> Any:
         return inner(model, layout)
     index = ModelIndex(model)
     layers.fuse_gelu(index.modules.values())
+    layers.wrap_reversible_layers(index.modules.values(), functools.partial(in_fp32, layout.device.type))
     model = inner(model, layout)  # first, since it may give a layer another forward
     run_in_fp32(index, layout.policy.dtype, layout.device)
     return model

@@ -16,6 +16,7 @@ thread is in a call they are removed.
 import contextlib
 import contextvars
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -66,6 +67,7 @@ _PROMOTING = """
     index_add masked_scatter scatter.src lerp.Scalar lerp.Tensor
 """
 _IN_THE_TARGETS = "index_put_ index_add_ index_copy_ scatter_.src scatter_add_ masked_scatter_"
+_FILLS = ("masked_fill.Scalar", "masked_fill_.Scalar")
 _active = contextvars.ContextVar("fmpt_rules", default=False)
 
 
@@ -85,7 +87,7 @@ def _kernels(kind: str) -> TemporaryKernels:
     """Make a kernel of each rule. Where torch has a rule of its own, that one stays."""
     key = AUTOCAST_KEYS[kind]
     kernels = {}
-    for name, rule in (one_policy(kind) | fp32_lookups()).items():
+    for name, rule in (one_policy(kind) | fp32_lookups() | dict.fromkeys(_FILLS, _fill_within_range)).items():
         if not has_kernel(name, key):
             kernels[name] = functools.partial(_run, kind, rule, aten_operator(name))
     return TemporaryKernels(key, kernels)
@@ -134,6 +136,14 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, list):
         return [_cast(item, dtype) for item in value]
     return value
+
+
+def _fill_within_range(op: Any, scores: Tensor, mask: Tensor, value: Any) -> Tensor:
+    """Mask 16-bit scores. Models take "the lowest number" from the dtype of a tensor beside them, which may be fp32."""
+    if scores.dtype in (torch.float16, torch.bfloat16) and isinstance(value, float) and math.isfinite(value):
+        limits = torch.finfo(scores.dtype)
+        value = min(max(value, limits.min), limits.max)
+    return op(scores, mask, value)
 
 
 def fp32_lookups() -> dict[str, Rule]:

@@ -12,6 +12,7 @@ from fmpt.tools.precision import fast_products
 from fmpt.transforms.amp import weights
 from tests import models
 from tests.ranks import on
+from tests.sweep import trial
 
 WIDTH, LENGTH = 16, 6
 IDS = torch.randint(models.VOCABULARY, (8, LENGTH), generator=torch.Generator().manual_seed(0))
@@ -105,3 +106,11 @@ def test_only_what_is_small_or_is_no_factor_of_a_product_is_held_in_fp32(monkeyp
     monkeypatch.setattr(weights, "LARGEST_TABLE", WIDTH)
     assert in_fp32(model) == {"token", "gain"}
     assert in_fp32({"matrix": torch.ones(4, 4), "bias": torch.ones(4)}) == {"bias"}
+
+
+@pytest.mark.parametrize("name", ["MaskedLM/deberta", "CausalLM/reformer"])
+def test_models_that_mix_an_fp32_stream_with_16_bits_by_hand(name):
+    """One masks 16-bit scores with fp32's lowest number, and the other recomputes its layers without autocast."""
+    model, batch = trial.trainable(name)
+    got, _ = trial.applied(model, batch, amp="bf16")
+    assert trial.distance(got, trial.plain_gradient(model, [batch])) < 0.06  # plain autocast's Reformer has 0.04
