@@ -45,6 +45,8 @@ def _expanded(term: Term, factors: tuple) -> Iterator[tuple[tuple, Term]]:
 
 def add_up(pieces: Sequence[Sequence[Addend]]) -> bool:
     """Tell whether these pieces' addends are those of one sum, of which each has left out only what it lacks."""
+    if len({repr([keys for _, keys in addends]) for addends in pieces}) == 1:
+        return True  # only constants differ, as one that is drawn at random does
     everyones = {signature: keys for addends in pieces for signature, keys in addends}
     for addends in pieces:
         signatures = {signature for signature, _ in addends}

@@ -8,7 +8,7 @@ from fmpt.reductions import batch_norm, rules
 from fmpt.reductions.growth import Doubling
 from fmpt.reductions.meeting import loops_over_values
 from fmpt.reductions.piece import GATHER, WATCHED
-from fmpt.reductions.roles import EVERY_TIME, Deciding, Operand, Place, Role, Roles, Use
+from fmpt.reductions.roles import EVERY_TIME, SELECTIONS, Deciding, Operand, Place, Role, Roles, Use
 from fmpt.reductions.trace import FUNCTION, Event, Input, Trace
 
 RESULTS = "loss", "aux"
@@ -72,11 +72,12 @@ class Analysis:
         needing = [event for event in acting if self._needs_totals(event)]
         loss = self.findings[next(event for event in self._trace.events if event.name == "loss")]
         decisions = [event for event in needing if event.name == "__bool__"]
+        has_sizes = any(operand.size_of for role in by_place.values() for operand in role.operands)
         watched = {*WATCHED, *(event.name for event in acting)}
         return Roles(
             by_place,
             sites=frozenset(event.site.number for event in self._trace.events if event.name in watched),
-            names=frozenset(event.name for event in acting),
+            names=frozenset(event.name for event in acting) | (SELECTIONS if has_sizes else set()),
             blocks=frozenset(event.block for event in acting) - {OUTSIDE},
             levels=max((self._level(event, decisions) for event in needing), default=0),
             loss_levels=loss.level + bool(decisions),
@@ -91,7 +92,7 @@ class Analysis:
 
     def is_a_term(self, event: Event) -> bool:
         """Tell whether the event at the same place as this one gives a term."""
-        return (event.site.number, event.visit) in self._terms
+        return event.place in self._terms
 
     def ends_of_rows(self) -> set[int]:
         """Give the sites whose results go straight into a total, or are results themselves."""
@@ -110,7 +111,7 @@ class Analysis:
         self._mixes_gathered = False
         for event in self._trace.events:
             self.findings[event] = self._find(event)
-        self._terms = {(event.site.number, event.visit) for event, found in self.findings.items() if found.is_term}
+        self._terms = {event.place for event, found in self.findings.items() if found.is_term}
 
     def _find(self, event: Event) -> Finding:
         read = [each for each in event.inputs if each.is_read]
@@ -131,11 +132,20 @@ class Analysis:
         found.role = Role(splits, use, tuple(grown), event in self._settling or (splits and event.writes_a_buffer))
         if (splits or event in self._reads[-1:]) and event.name != "item":
             found.role = found.role._replace(was_empty=self._doubling.is_empty(event))
-        if event.name == "grad" and terms and self._differentiates_a_total(event, terms):
-            self.unexplained.append(event)
+        if (
+            event.name == "grad"
+            and terms
+            and any(each.shape is not None for each in read if each not in terms + with_rows)
+        ):
+            self.unexplained.append(event)  # it gives a sum over this piece's rows, which is no term
         self._mixes_gathered |= bool(with_rows) and event.learns and any(self._of(each).is_of_gather for each in read)
 
-        if use == Use.WHOLE and event.learns and any(source.learns for source in found.sources):
+        if (
+            use == Use.WHOLE
+            and event.name != "grad"
+            and event.learns
+            and any(source.learns for source in found.sources)
+        ):
             found.depth += 1
         if splits:
             found.level += 1
@@ -158,7 +168,7 @@ class Analysis:
         reads = {operand.read_at for operand in grown if operand.read_at}
         if use != Use.LOCAL:
             found.sources = [each.source for each in terms if each.source]
-            found.sources += [read for read in self._reads if (read.site.number, read.visit) in reads]
+            found.sources += [read for read in self._reads if read.place in reads]
         for each in event.inputs:
             before = self._of(each)
             if not each.is_read or (each in terms and use == Use.LOCAL and event.shapes):
@@ -201,6 +211,8 @@ class Analysis:
             return Use.LOCAL
         if event.name == "__bool__" and terms and not is_by_row and self._takes_the_total(event, terms[0]):
             return Use.WHOLE
+        if event.name == "grad" and not all(self._of(each).is_sum for each in terms):
+            return Use.WHOLE
         if not (terms or grown) or not event.shapes or event.name in _NEED_THE_GRAPH:
             return Use.LOCAL
         if event.name in RESULTS:
@@ -225,11 +237,6 @@ class Analysis:
             return branch.block == OUTSIDE and self._deciding == Deciding.ALWAYS
         return branch in self._after_the_model and self._of(term).has_a_sum and not branch.of_weights
 
-    def _differentiates_a_total(self, event: Event, terms: list[Input]) -> bool:
-        """Only the gradient of a sum, with respect to the rows, is the same in a piece as in the whole."""
-        is_of_a_sum = all(self._of(each).is_sum for each in terms)
-        return not is_of_a_sum or any(each.is_weight for each in event.inputs)
-
     def _splits(self, event: Event, read: list[Input], with_rows: list[Input], found: Finding) -> bool:
         if event.name in (GATHER, batch_norm.NAME):
             return event.name == GATHER or event.reduces
@@ -253,7 +260,9 @@ class Analysis:
 
     def _find_live(self) -> set[Event]:
         """Find the events that matter. A total that only steers the model, as its experts' counts do, does not."""
-        live = {read for read in self._reads if read in self._after_the_model and read.name != "item"}
+        is_the_users = {event for event in self._trace.events if self._is_the_users(event)}
+        live = {read for read in self._reads if read in is_the_users and read.name != "item"}
+        live |= {event for event in is_the_users if event.name == "__bool__"}  # pieces may branch differently
         for event in reversed(self._trace.events):
             found = self.findings[event]
             is_read = event in live and not event.shapes
@@ -266,13 +275,17 @@ class Analysis:
                 live.add(event)
                 live.update(found.sources)
             if is_read:
-                live.update(each.source for each in event.inputs if each.source)
+                live.update(each.source for each in event.inputs if each.source and self._is_term(each))
         return live
+
+    def _is_the_users(self, event: Event) -> bool:
+        """Tell a call in the loss's own code from one with which a model prepares its inputs."""
+        return event.block == OUTSIDE and (event in self._after_the_model or not event.site.is_in_a_module)
 
     def _follows_an_item(self, event: Event) -> bool:
         """Tell whether this makes the tensor of a `Read`. Other pieces may do more with it than these rows have."""
         is_of_a_read = event.name == "reshape" and event.shapes == [()] and self.findings[event].is_term
-        return is_of_a_read and event in self._after_the_model
+        return is_of_a_read and self._is_the_users(event)
 
     def _needs_totals(self, event: Event) -> bool:
         role = self.findings[event].role

@@ -87,6 +87,22 @@ def unrepeatable(first: Trace, again: Trace) -> set[int]:
     return found
 
 
+def with_other_sizes(apart: Sequence[Trace], together: Trace) -> list[Event]:
+    """Find the means whose counts do not add up, as over rows that are cut to the longest."""
+    found = []
+    for site, (event, *later) in together.by_site.items():
+        role = together.roles.by_place.get((site, 0))
+        twins = [trace.by_site[site][0] for trace in apart if len(trace.by_site.get(site, ())) == 1]
+        is_a_mean = event.name == "mean" and role is not None and role.splits
+        if is_a_mean and not later and len(twins) == 2 and sum(_count(twin) for twin in twins) != 2 * _count(event):
+            found.append(event)
+    return found
+
+
+def _count(mean: Event) -> int:
+    return mean.inputs[0].size // max(torch.Size(mean.shapes[0]).numel(), 1)
+
+
 def with_other_numbers(traces: Sequence[Trace], is_a_term: Callable[[Event], bool]) -> list[Event]:
     """Find the terms with a constant that differs between the runs: Python has computed it from the rows."""
     found = []

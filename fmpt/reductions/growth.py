@@ -3,7 +3,7 @@
 import math
 
 from fmpt.model.blocks import OUTSIDE
-from fmpt.reductions.roles import CURVES, Operand
+from fmpt.reductions.roles import CURVES, SELECTIONS, Operand, Place
 from fmpt.reductions.trace import Event, Input, Trace
 
 _NEARLY = 0.03  # of a tensor's value, which rounding may change between two shapes
@@ -34,12 +34,13 @@ class Doubling:
         return twin is None or _sizes(twin) != _sizes(event) or 0 in _sizes(event)
 
     def lacks_rows(self) -> bool:
-        """Tell whether a result is empty or is left out until the rows are doubled, as one row's pairs or spread are."""
+        """Tell whether a result is empty or is left out for lack of rows, as one row's pairs or spread are."""
         for event in self._twice.events:
             twin = self._twin(event)
             if twin is None and event.block == OUTSIDE and event.reduces and event.is_float:
                 return True
-            if twin is not None and event.of_weights and 0 in _sizes(twin) and 0 not in _sizes(event):
+            is_sliced = event.name == "__getitem__" and not any(each.shape for each in event.inputs[1:])
+            if twin is not None and event.of_weights and is_sliced and 0 in _sizes(twin):
                 return True
         return False
 
@@ -107,12 +108,16 @@ class Doubling:
                 sums = float(inverse(once)), float(inverse(twice))
             except (ArithmeticError, ValueError, TypeError):
                 continue
-            for read in reversed(reads):
-                if (offset := self._offset_from(read, *sums)) is not None:
-                    return Operand(input.position, curve, offset, (read.site.number, read.visit))
+            links = [(read, self._offset_from(read, *sums)) for read in reversed(reads)]
+            link, link_offset = next(((read.place, offset) for read, offset in links if offset is not None), (None, 0))
             offset = _offset(*sums)
+            # A count may equal one that was read by chance, so it is added up as it is.
             if offset == 0 or (offset is not None and curve in ("same", "reciprocal")):
-                return Operand(input.position, curve, offset)
+                return Operand(
+                    input.position, curve, offset, size_of=link or self._selection_of(sums[1] - offset, event)
+                )
+            if link is not None:
+                return Operand(input.position, curve, link_offset, read_at=link)
         return None
 
     def changes(self, event: Event, input: Input) -> bool:
@@ -121,6 +126,16 @@ class Doubling:
         if twin is None or twin.value is None or input.value is None or input.shape is not None:
             return False
         return abs(twin.value - input.value) > 0.2 * max(abs(twin.value), abs(input.value), 1e-2)
+
+    def _selection_of(self, count: float, before: Event) -> Place | None:
+        """Find the last selection before a call that has `count` members."""
+        for event in reversed(self._twice.events[: self._twice.events.index(before)]):
+            is_by_a_mask = any(each.shape and not each.is_float for each in event.inputs)
+            if event.name not in SELECTIONS or not is_by_a_mask or not event.shapes:
+                continue
+            if round(count) in (*event.shapes[0][:1], _sizes(event)[0]):
+                return event.place
+        return None
 
     def _offset_from(self, read: Event, once: float, twice: float) -> float | None:
         """A whole number must also grow, since small ones are often equal by chance."""

@@ -15,7 +15,7 @@ def by_their_kind(trace: Trace, doubling: Doubling) -> Iterator[Event]:
 
 
 def _lets_rows_meet(event: Event, doubling: Doubling) -> bool:
-    """Integers that are sorted or added up in order are mostly lengths, offsets or experts' numbers, which do no harm."""
+    """Integers that are sorted or added up in order are mostly lengths, offsets or experts, and do no harm."""
     first = event.inputs[0]
     if event.name == "randperm":
         return doubling.gives_rows(event)

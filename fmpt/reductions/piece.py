@@ -9,7 +9,7 @@ import functools
 import weakref
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import optree
@@ -29,7 +29,7 @@ from fmpt.reductions import batch_norm, rules
 from fmpt.reductions.dimensions import BY_ORDER
 from fmpt.reductions.reads import Read, read_from, tensor_of
 from fmpt.reductions.replay import formula_of, writes_in_place
-from fmpt.reductions.roles import CURVES, EVERY_TIME, Operand, Place, Role, Roles, Use
+from fmpt.reductions.roles import CURVES, EVERY_TIME, SELECTIONS, Operand, Place, Role, Roles, Use
 from fmpt.reductions.sites import Site, as_a_root, call_site
 from fmpt.reductions.sources import OtherRanks
 from fmpt.reductions.terms import Formula, How, Part, Term, evaluate, parts_behind
@@ -41,7 +41,7 @@ _NOTHING_TO_DO = Role()
 # A site of one of these that no trial has seen may take a new total, or let rows meet.
 WATCHED = frozenset({*rules.RULES, *BY_ORDER, batch_norm.NAME, "randperm", "roll", "flip"})
 _TAKE_A_READ = {"add", "sub", "mul", "div", "true_divide", "pow", "add_", "sub_", "mul_", "div_", "clamp", "where"}
-_TAKE_A_READ |= {"lt", "le", "gt", "ge", "__rsub__", "__rdiv__", "__rtruediv__", "__idiv__", "__itruediv__"}
+_TAKE_A_READ |= {"lt", "le", "gt", "ge", "__rsub__", "__rdiv__", "__rtruediv__", "__idiv__", "__setitem__"}
 
 
 class Piece(TorchFunctionMode):
@@ -54,12 +54,14 @@ class Piece(TorchFunctionMode):
         self.parts: dict[int, Part] = {}  # by key
         self.unseen: set[Place] = set()  # where the loss took a path that no trial run has taken
         self.decided: dict[Place, bool] = {}  # the branches that have taken totals
+        self.branches: list[bool] = []  # those that have taken this piece's own value of a term
         self.has_looped = False  # over values that its own rows have, with a total in each turn
         self.block = OUTSIDE
         self._guess = guess
         self._watched = roles.names | WATCHED
         self._terms: dict[int, tuple[Tensor, Term]] = {}  # by the id of this piece's value
         self._own_values: list[Part] = []
+        self._empty: set[Place] = set()  # the selections and reads that have found nothing
         self._reads: dict[Place, Term] = {}
         self._visits: Counter[int] = Counter()  # by site
         self._visits_before: dict[str, list[Counter[int]]] = defaultdict(list)  # each call of a block
@@ -83,12 +85,12 @@ class Piece(TorchFunctionMode):
 
     def with_tensors(self, name: str, args: tuple) -> tuple:
         """Put its tensor in the place of each number that was read, where that is arithmetic and not a size."""
-        if (
-            name not in _TAKE_A_READ
-            or not any(isinstance(arg, Read) for arg in args)
-            or not isinstance(args[0], Tensor)
-        ):
+        if name not in _TAKE_A_READ or not args or not isinstance(args[0], Tensor):
             return args
+        if not any(isinstance(arg, Read) for arg in args):
+            return args
+        if name == "__setitem__":
+            return *args[:-1], tensor_of(args[-1])
         dtype = args[0].dtype if args[0].is_floating_point() else torch.float32
         with self:
             return tuple(self._as_an_operand(arg, dtype) if isinstance(arg, Read) else arg for arg in args)
@@ -114,6 +116,9 @@ class Piece(TorchFunctionMode):
             self._own_values += [term for term in formula.inputs if isinstance(term, Part) and term.how == How.OWN]
             result = function(*args, **kwargs)
             self._remember(args[0] if result is None else result, formula)
+        elif name == "grad":
+            args, kwargs = structure.unflatten(self._with_own_gradients(leaves, terms))
+            result = function(*args, **kwargs)
         else:
             if role.use == Use.WHOLE and terms:
                 args, kwargs = structure.unflatten(self._with_wholes(leaves, terms))
@@ -225,9 +230,14 @@ class Piece(TorchFunctionMode):
         is_new = role is None and (has_a_term or self._may_be_a_new_total(place, name, kwargs, result))
         if is_new and not is_inside_an_autograd_function():
             self.unseen.add(place)
+        if name in SELECTIONS and not (result[0] if isinstance(result, tuple) else result).numel():
+            self._empty.add(place)
         if has_a_term:
+            if name == "__bool__":
+                self.branches.append(result)
             if type(result) in (int, float) and (term := self.term_of(args[0])):
                 self._reads[place] = term
+                self._empty.update([place] * (result == 0))
                 self._note_if_filled(place, role, bool(result) and name != "item")
             self._forget_if_written(name, args)
         return result
@@ -260,34 +270,39 @@ class Piece(TorchFunctionMode):
         for operand in role.operands:
             if operand.position >= len(leaves) or operand.position in terms:
                 continue
-            if term := self._grown(operand, place, leaves[operand.position], terms.values()):
+            if term := self._grown(operand, place, leaves[operand.position]):
                 terms[operand.position] = term
         return terms
 
-    def _grown(self, operand: Operand, place: Place, value: Any, beside: Collection[Term]) -> Term | None:
-        """Make the term for an operand that grows with the rows. `beside` has the call's other terms."""
+    def _grown(self, operand: Operand, place: Place, value: Any) -> Term | None:
+        """Make the term for an operand that grows with the rows."""
         curve, inverse = CURVES[operand.curve]
         offset = operand.offset
-        term: Term
-        if operand.read_at is not None:
-            if operand.read_at not in self._reads:
-                return None
+        if operand.read_at is None:
+            own = inverse(value.clone() if isinstance(value, Tensor) else float(value)) - offset
+            term = self._count(operand, place, own if isinstance(own, Tensor) else round(own, 9))
+        elif operand.read_at in self._reads:
             term = Formula("detach", lambda read: read.detach().reshape(()), [self._reads[operand.read_at]])
         else:
-            sums = [part for part in parts_behind(beside) if isinstance(part.value, Tensor)]
-            if isinstance(value, Tensor):
-                value = inverse(value.clone()) - offset
-            elif sums and not any(part.size for part in sums):  # a mean over nothing, whose count was raised to 1
-                value = 0
-            else:
-                value = round(inverse(float(value)) - offset, 9)
-            key = hash((place, -1, operand.position))
-            term = self.parts.setdefault(key, Part(How.SUM, value, key))
+            return None
         if offset:
             term = Formula("add", lambda total: total + offset, [term], [1, offset])
         if operand.curve != "same":
             term = Formula(operand.curve, curve, [term])
         return term
+
+    def _count(self, operand: Operand, place: Place, own: Any) -> Term:
+        """Where `max(count, 1)` has raised this piece's 0, it is the total that is to be raised."""
+
+        def part(number: int, value: Any) -> Part:
+            key = hash((place, -1, operand.position, number))
+            return self.parts.setdefault(key, Part(How.SUM, value, key))
+
+        if operand.size_of is None:
+            return part(0, own)
+        is_raised = operand.size_of in self._empty and own == 1
+        parts = [part(0, own - is_raised), part(1, int(is_raised))]
+        return Formula("at least 1", lambda total, raised: total + (total == 0) * (raised > 0), parts)
 
     def _with_wholes(self, leaves: Sequence[Any], terms: dict[int, Term]) -> list[Any]:
         totals = self._totals_of(parts_behind(terms.values()))
@@ -298,6 +313,16 @@ class Piece(TorchFunctionMode):
                 whole = whole.to(leaves[position].dtype)
             found[position] = whole
         return found
+
+    def _with_own_gradients(self, leaves: Sequence[Any], terms: dict[int, Term]) -> list[Any]:
+        """Give `autograd.grad` the whole batch's values, so that this piece's rows get their gradient there."""
+        parts = parts_behind(terms.values())
+        with torch.no_grad():
+            totals = self._totals_of(parts)
+        for part in parts:
+            if part.learns:
+                totals[part.key] = totals[part.key] + (part.value - part.value.detach())
+        return [evaluate(terms[at], totals) if at in terms else leaf for at, leaf in enumerate(leaves)]
 
     def _totals_of(self, parts: Sequence[Part]) -> dict[int, Any]:
         return self.wholes.of(parts, feeds_back=self.roles.depth > 0)

@@ -12,7 +12,7 @@ _COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
 
 
 class Read:
-    """An int or a float with the `tensor` of the same value. `is_followed` tells whether its forward is still running."""
+    """An int or a float with the `tensor` of the same value. `is_followed` tells whether its forward still runs."""
 
     tensor: Tensor
     is_followed: Callable[[], bool]

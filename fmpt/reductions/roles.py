@@ -10,6 +10,7 @@ from torch import Tensor
 
 Place = tuple[int, int]  # a site, and how often it was reached before in this forward
 EVERY_TIME = -1  # in a place, for a site in a loop over the rows
+SELECTIONS = frozenset({"__getitem__", "nonzero", "masked_select", "where", "argwhere"})
 
 
 class Use(IntEnum):
@@ -50,6 +51,7 @@ class Operand(NamedTuple):
     curve: str = "same"
     offset: float = 0
     read_at: Place | None = None
+    size_of: Place | None = None  # the selection or the read whose count it is, though it may raise a 0 to 1
 
 
 class Role(NamedTuple):
@@ -130,7 +132,10 @@ class Roles:
         """Read what `as_json` gave."""
         by_place = {}
         for place, (splits, use, operands, *flags) in found.pop("by_place"):
-            own = [Operand(at, curve, offset, read and tuple(read)) for at, curve, offset, read in operands]
+            own = [
+                Operand(at, curve, offset, *(each and tuple(each) for each in places))
+                for at, curve, offset, *places in operands
+            ]
             by_place[tuple(place)] = Role(splits, Use(use), tuple(own), *flags)
         rest: dict[str, Any] = {}
         for name, value in found.items():

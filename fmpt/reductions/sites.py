@@ -18,6 +18,7 @@ class Site(NamedTuple):
     line: str = ""  # the last of them, for a message
     is_recomputed: bool = False  # by an activation checkpoint of the user's own
     is_compiled: bool = False  # by a `torch.compile` of the user's own
+    is_in_a_module: bool = False
 
 
 def as_a_root(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -49,6 +50,5 @@ def _site(block: str, name: str, chain: tuple[tuple[CodeType, int, str], ...]) -
             line = line or f" at {os.path.basename(code.co_filename)}:{line_and_columns[0]}"
     text = "\n".join(places).encode()
     number = zlib.crc32(text) << 20 | zlib.adler32(text) % (1 << 20)
-    return Site(
-        number, line, "torch.utils.checkpoint" in modules, any(is_a_compiled_call(code) for code, _, _ in chain)
-    )
+    is_compiled = any(is_a_compiled_call(code) for code, _, _ in chain)
+    return Site(number, line, "torch.utils.checkpoint" in modules, is_compiled, "torch.nn.modules.module" in modules)

@@ -77,6 +77,11 @@ class Event:
     by_position: Tensor | None = None
 
     @property
+    def place(self) -> Place:
+        """Where it was made."""
+        return self.site.number, self.visit
+
+    @property
     def where(self) -> str:
         """Name the call for a user."""
         return f"{self.name.strip('_')}{self.site.line}"

@@ -110,9 +110,11 @@ class Attempts:
         verdict = Verdict.of(passes.vote)
         if verdict.is_unseen:
             return self._look_again(job, passes, verdict)
+        if observed.deciding == Deciding.ON_COUNTS and not (verdict.has_one_path and verdict.has_one_loss):
+            self._observed = replace(observed, deciding=Deciding.ALWAYS, has_compared_pieces=True)
+            return self._look_again(job, passes, verdict)
         if not verdict.has_alike_results and not observed.has_compared_pieces:
-            deciding = max(observed.deciding, Deciding.ALWAYS) if not verdict.has_one_loss else observed.deciding
-            self._observed = replace(observed, deciding=deciding, has_compared_pieces=True)
+            self._observed = replace(observed, has_compared_pieces=True)
             return self._look_again(job, passes, verdict)
         if not verdict.has_the_gradient and not had_totals and job.accumulation is not None:
             return replace(observed, needs_totals=True)

@@ -16,6 +16,7 @@ from torch import Tensor
 from fmpt.model.blocks import OUTSIDE
 from fmpt.reductions import comparison, meeting, rules
 from fmpt.reductions.analysis import Analysis
+from fmpt.reductions.dimensions import BY_ORDER
 from fmpt.reductions.growth import Doubling, OneLook
 from fmpt.reductions.replay import writes_in_place
 from fmpt.reductions.roles import Deciding
@@ -149,6 +150,8 @@ class Experiment:
         tolerance = _OF_ROWS[self._layout.policy.dtype != torch.float32]
         is_compared = functools.partial(self._is_compared, doubling)
         found = comparison.meeting(apart, together, doubling, is_compared, self._analysis.ends_of_rows(), tolerance)
+        if len(together) == 1:  # else rows may be picked at random
+            found += comparison.with_other_sizes(apart, together[0])
         return found + comparison.with_other_numbers([*apart, *together], self._analysis.is_a_term)
 
     def _analyse(self, twice: Trial | None, doubling: Doubling | None) -> None:
@@ -182,7 +185,8 @@ class Experiment:
         elif reason:
             self._lesson.units[kind, ANY_SIZE] = reason
         self._say(reason)
-        if checksum([batches.aa]) == checksum([batches.bb]):
+        (loss,) = [event.inputs[0].value for event in self._first.events if event.name == "loss"]
+        if checksum([batches.aa]) == checksum([batches.bb]) or (loss is not None and math.isnan(loss)):
             self._lesson = replace(self._lesson, doubtful=frozenset([kind]))
         if reason and self._sample.unit == 1 and not is_last_resort:
             return
@@ -198,7 +202,7 @@ class Experiment:
                 f"A value in aux is averaged over microbatches and ranks, though rows meet in {event.where}. For "
                 "the whole batch's value, compute it from fmpt.gather(x)."
             )
-        if in_the_loss and self._sample.is_the_users and not doubling.gives_rows(in_the_loss[0]):
+        if in_the_loss and self._sample.is_the_users and in_the_loss[0].name in BY_ORDER:
             self._lesson = self._lesson.noting(
                 f"Each rank and microbatch takes {in_the_loss[0].where} over its own rows. For all rows, give it "
                 "fmpt.gather(x)."

@@ -21,7 +21,7 @@ class Observed:
     padding: dict[tuple[int], str] = field(default_factory=dict)  # by kind: why it must stay
     # By the key of a count: which member of the batch's `Extent` it is nearest to, and the factor between them.
     yardsticks: dict[tuple[int], tuple[int, float]] = field(default_factory=dict)
-    doubtful: frozenset[int] = frozenset()  # the kinds whose trials had no rows that differ
+    doubtful: frozenset[int] = frozenset()  # the kinds whose trials had equal rows, or a loss without a value
     understood: frozenset[int] = frozenset()  # the kinds whose roles are known
     moving_buffers: frozenset[str] = frozenset()  # which forward changes, by totals or without any rows
     row_buffers: frozenset[str] = frozenset()  # which get single rows' values
@@ -65,11 +65,12 @@ class Observed:
         return found
 
     def without_doubts(self) -> "Observed":
-        """Forget that rows are independent where equal rows have shown it, as a warm-up's zeros do, a few times."""
+        """Forget, a few times, what was seen on rows that show little, as a warm-up's zeros do."""
         if not self.doubtful or self.doubts == _MOST_DOUBTS:
             return self
         units = {key: reason for key, reason in self.units.items() if reason or key[0] not in self.doubtful}
-        return replace(self, units=units, doubtful=frozenset(), doubts=self.doubts + 1)
+        understood = self.understood - self.doubtful
+        return replace(self, units=units, understood=understood, doubtful=frozenset(), doubts=self.doubts + 1)
 
     def noting(self, note: str) -> "Observed":
         """Give this with one more note."""

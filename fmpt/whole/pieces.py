@@ -17,7 +17,7 @@ from fmpt.reductions.addends import Addend, addends_of
 from fmpt.reductions.dry import DryPiece
 from fmpt.reductions.linear import linear_form
 from fmpt.reductions.piece import Piece
-from fmpt.reductions.roles import Place
+from fmpt.reductions.roles import Deciding, Place
 from fmpt.reductions.sites import as_a_root
 from fmpt.reductions.sources import EarlierPasses, OtherRanks, Source
 from fmpt.reductions.terms import Part, Term, evaluate, parts_behind
@@ -66,6 +66,7 @@ class Pieces(Averaged):
         self._has_guessed = False
         self._lacks_totals = False
         self._has_looped = False
+        self._branches: set[int] = set()
         self._source: Source = way.earlier or OtherRanks(
             passes.collectives.sequencer, passes.layout.mesh.group(*DATA), passes.layout.device
         )
@@ -101,6 +102,8 @@ class Pieces(Averaged):
             loss, aux = as_a_root(run, batch)
 
         term = piece.result("loss", "", loss)
+        if self._way.observed.deciding == Deciding.ON_COUNTS:
+            self._branches.add(hash(tuple(piece.branches)) % _MARKS)
         self.addends.append(addends_of(term) if term and self._way.observed.has_compared_pieces else [])
         values = {LOSS: term or loss.detach()}
         for path, value in flatten(aux):
@@ -149,6 +152,7 @@ class Pieces(Averaged):
             "forms": self.passes.layout.mesh.balance(forms, *DATA),
             **_range("results", set(self.signatures.values())),
             **_range("guesses", self._guesses),
+            **_range("branches", self._branches),
         }
 
     def _whole_loss(self, piece: Piece, term: Term, outcome: Outcome) -> Tensor:
@@ -205,6 +209,7 @@ class Verdict(NamedTuple):
     has_guessed: bool
     has_one_loss: bool
     has_looped: bool
+    has_one_path: bool  # all have taken the same branches on their own values of totals
     has_alike_results: bool  # they are the same functions of the totals
     has_alike_forms: bool
 
@@ -217,6 +222,7 @@ class Verdict(NamedTuple):
             has_the_gradient=not vote.any("lacks") and (has_one_loss or not vote.any("guessed")),
             has_guessed=vote.any("guessed"),
             has_one_loss=has_one_loss,
+            has_one_path=_has_one(vote, "branches"),
             has_looped=vote.any("looped"),
             has_alike_results=_has_one(vote, "results"),
             has_alike_forms=not vote.sum("forms"),

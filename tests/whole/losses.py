@@ -96,6 +96,35 @@ def returning_early(model, batch):
     return F.cross_entropy(logits[batch["mask"] > 0], batch["y"][batch["mask"] > 0])
 
 
+def divided_only_if_there_is_a_label(model, batch):
+    total = errors(model, batch).sum() / 8
+    return total if batch["mask"].sum() == 0 else total / batch["mask"].sum()
+
+
+def mean_of_the_classes_that_occur(model, batch):
+    found = each(model, batch)
+    means = []
+    for label in range(CLASSES):
+        if (batch["y"] == label).any():
+            means.append(found[batch["y"] == label].mean())
+    return sum(means) / len(means) if means else found.sum()
+
+
+def the_larger_term(model, batch):
+    found = errors(model, batch)
+    return max(found[:, 0].mean(), found[:, 1].mean())
+
+
+def long_rows(batch):
+    return batch["mask"][:, 3] > 0
+
+
+def adversarial(model, batch):
+    x = batch["x"].requires_grad_()
+    (slope,) = torch.autograd.grad(errors(model, batch).mean(), x)
+    return errors(model, batch | {"x": x.detach() + slope}).mean()
+
+
 def python_loop(model, batch):
     total = count = 0
     for row in range(len(batch["x"])):
@@ -202,6 +231,15 @@ OTHERS = {
     "divided before the sum": lambda model, batch: (each(model, batch) / batch["mask"].sum().clamp(min=1)).sum(),
     "over len before the sum": lambda model, batch: (errors(model, batch) / len(batch["x"])).sum(),
     "over the root of len": lambda model, batch: errors(model, batch).sum() / math.sqrt(len(batch["x"])),
+    "over at least one long row": lambda model, batch: errors(model, batch).sum() / max(long_rows(batch).sum(), 1),
+    "the same, as an int": lambda model, batch: errors(model, batch).sum() / max(int(long_rows(batch).sum()), 1),
+    "the same, as a length": lambda model, batch: errors(model, batch).sum() / max(len(long_rows(batch).nonzero()), 1),
+    "over at least 3": lambda model, batch: errors(model, batch).sum() / max(long_rows(batch).sum().item(), 3),
+    "over a count of NumPy's": lambda model, batch: each(model, batch).sum() / (batch["mask"] + 1).cpu().numpy().sum(),
+    "divided if there is a label": divided_only_if_there_is_a_label,
+    "the classes that occur": mean_of_the_classes_that_occur,
+    "the larger term": the_larger_term,
+    "adversarial": adversarial,
     "two counts": lambda model, batch: tokens(model, batch) + errors(model, batch).mean(),
     "a token mean and a penalty": with_a_penalty(tokens),
     "a learnt weight": lambda model, batch: tokens(model, batch) / model.temperature + model.temperature.log(),
@@ -242,6 +280,12 @@ def scaled_on_the_host(model, batch):
     return loss * math.exp(-loss.item())
 
 
+def mean_of_the_terms_that_have_rows(model, batch):
+    found = errors(model, batch)
+    terms = [part.mean() for part in (found, found[batch["mask"].sum(1) == 3]) if len(part)]
+    return sum(terms) / len(terms)
+
+
 def with_noise(loss):
     def noisy(model, batch):
         return loss(model, batch | {"x": batch["x"] + 1e-7 * torch.randn_like(batch["x"])})
@@ -261,6 +305,12 @@ COUPLED = {
     "by place": lambda model, batch: (errors(model, batch)[:, 0] * torch.arange(len(batch["x"])).to(batch["x"])).mean(),
     "median": lambda model, batch: errors(model, batch).median(),
     "hardest": lambda model, batch: errors(model, batch).flatten().topk(3).values.mean(),
+    "the twenty hardest": lambda model, batch: errors(model, batch).flatten().sort().values[-20:].mean(),
+    "the first five rows": lambda model, batch: errors(model, batch)[:5].mean(),
+    "a loop over unique": lambda model, batch: sum(
+        errors(model, batch)[batch["y"] == label].mean() for label in batch["y"].unique()
+    ),
+    "a branch on a length": mean_of_the_terms_that_have_rows,
     "scaled on the host": scaled_on_the_host,
     "over a power of len": lambda model, batch: errors(model, batch).sum() / len(batch["x"]) ** 0.75,
 }

@@ -21,6 +21,7 @@ class Counting(Block):
         super().__init__(*sizes)
         for name, size in {"total": 8, "peak": (), "rows": (), "calls": (), "average": 8, "uses": 8}.items():
             self.register_buffer(name, torch.zeros(size))
+        self.peak -= torch.inf
 
     def forward(self, h):
         seen = h.detach().float().flatten(0, 1)

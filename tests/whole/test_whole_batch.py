@@ -1,8 +1,11 @@
 """The default settings give plain PyTorch's result on the whole batch, however that is cut. No test gives `weight=`."""
 
 import copy
+import math
+import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,7 +64,7 @@ def test_accumulation_and_the_users_own_pieces(name):
     with warnings.catch_warnings(action="ignore" if name in ("BatchNorm", "correlation") else "error"):  # of no cut
         agrees(make, loss_fn, two_batches(), accum=4)
     step, state = agrees(make, loss_fn, two_batches(), given=in_three)
-    if name != "gradient penalty":
+    if name not in ("gradient penalty", "adversarial"):
         want = fmpt.apply(state, loss_fn, ragged(2))
         assert step.evaluate(state, in_three(step, ragged(2))).loss.item() == pytest.approx(want.item(), rel=1e-5)
 
@@ -108,7 +111,7 @@ def test_rows_that_meet_are_not_cut(name):
     with pytest.warns(UserWarning, match="runs its batch as one microbatch") as caught:
         step, _ = agrees(Tagger, COUPLED[name], [ragged(seed, losses.LENGTHS[1:]) for seed in (0, 1)], accum=2)
     assert len(caught) == 1
-    assert "rows meet in" in repr(step)
+    assert "as one microbatch, since" in repr(step)
 
 
 def test_step_shard_refuses_rows_that_meet_but_not_groups_that_it_leaves_whole():
@@ -181,6 +184,8 @@ def with_aux(model, batch):
         "accuracy, on the host": right.item() / max(labels.item(), 1),
         "loss": loss.item(),
         "perplexity": loss.exp(),
+        "perplexity, on the host": math.exp(loss.item()),
+        "right in each row": right.item() / len(logits),
         "labels": labels,
         "rows": len(logits),
         "counted": fmpt.Sum(right),
@@ -334,6 +339,25 @@ def test_a_loss_that_is_written_for_one_size_of_microbatch_is_cut():
     model = Tagger()
     want = sum(loss_fn(model, piece) for piece in cut(ragged(0), 3, range(3))) / 3
     assert step(step.init(model), ragged(0))[1].loss.item() == pytest.approx(want.item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("source", ["torch", "a generator", "NumPy's generator", "a coefficient"])
+def test_noise_is_not_taken_for_rows_that_meet(source):
+    generator = torch.Generator()
+    numpys = np.random.default_rng(0)
+    sizes = []
+
+    def loss_fn(model, batch):
+        x = batch["x"]
+        sizes.append(len(x))
+        noises = {"torch": torch.randn_like(x), "a generator": torch.randn(x.shape, generator=generator)}
+        noises["NumPy's generator"] = torch.from_numpy(numpys.normal(size=x.shape)).float()
+        loss = tokens(model, batch | {"x": F.dropout(x + noises.get(source, 0))})
+        return loss * random.random() if source == "a coefficient" else loss
+
+    step = fmpt.build_step(loss_fn, accum=3)
+    step(step.init(Tagger()), ragged(0))
+    assert sizes[-3:] == [3, 3, 3]
 
 
 def test_a_bad_batch_teaches_the_step_nothing():

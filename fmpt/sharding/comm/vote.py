@@ -31,7 +31,7 @@ _pending_collectives: contextvars.ContextVar[deque[DummyCollective]] = contextva
 class Vote:
     """A scope that all ranks leave together, by one vote, and with an error if any of them raised one.
 
-    Ranks must be in the same `call`, and leave equal lines in `same`. Up to twelve numbers travel with the vote, and
+    Ranks must be in the same `call`, and leave equal lines in `same`. Up to 14 numbers travel with the vote, and
     are then in `result`. With `only_errors`, a rank that succeeds does not vote, and one that fails joins the
     others' next.
     """
