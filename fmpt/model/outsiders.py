@@ -15,6 +15,7 @@ from fmpt._compat import as_plain_tensors
 from fmpt.errors import listing
 from fmpt.model.closures import modules_and_tensors
 from fmpt.model.guards import ParameterProxy, nodes_behind
+from fmpt.model.runnable import Bound
 from fmpt.runtime.scopes import NOTHING, Scope
 
 
@@ -42,11 +43,11 @@ class Outsiders:
         if args:
             self._search(args)
 
-    def without_gradients(self, roots: Iterable[Tensor], weights: Sequence[Tensor]) -> Scope:
+    def without_gradients(self, roots: Iterable[Tensor], bound: Bound) -> Scope:
         """Give the scope of a backward from `roots`. It warns of any outsider that gets a gradient, and drops that."""
         if self._searches_the_graph:
             self._searches_the_graph = False
-            self._search_the_graph(roots, weights)
+            self._search_the_graph(roots, bound)
         if not self._watched:
             return NOTHING
         return self._gradients_dropped()
@@ -61,8 +62,10 @@ class Outsiders:
                 for weight in found.parameters():
                     self._watch(weight, f"a {type(found).__name__} module")
 
-    def _search_the_graph(self, roots: Iterable[Tensor], weights: Sequence[Tensor]) -> None:
-        own = set(map(id, weights))
+    def _search_the_graph(self, roots: Iterable[Tensor], bound: Bound) -> None:
+        own = set(map(id, bound.binding.weights))
+        if isinstance(bound.model, nn.Module):  # one that it has just made is refused later, by its gradient
+            own.update(map(id, bound.model.parameters()))
         for root in roots:
             for node in nodes_behind(root):
                 leaf = getattr(node, "variable", None)

@@ -29,15 +29,19 @@ def dimensions_of(name: str, args: tuple, kwargs: dict) -> tuple[list[int], str]
 
 
 def _picked(index: tuple[Any, ...]) -> tuple[list[int], str]:
-    """Find the dimensions from which an index takes one place, or a run from the start."""
-    parts = [part for part in index if part is not None]
+    """Find the dimensions of which an index takes the first few places. One alone mostly stands for all."""
     dimensions = []
     bounds = []
-    for at, part in enumerate(parts):
+    for at, part in enumerate(part for part in index if part is not None):
         if not isinstance(part, int | slice):
             break
-        if isinstance(part, int) or (part.step is None and part.start in (None, 0) and isinstance(part.stop, int)):
-            is_a_shift = isinstance(part, slice) and part.stop < 0
-            dimensions += [at] * (not is_a_shift)
-            bounds.append(repr(part))
+        if (
+            isinstance(part, slice)
+            and not part.start
+            and not part.step
+            and isinstance(part.stop, int)
+            and part.stop > 1
+        ):
+            dimensions.append(at)
+            bounds.append(str(part.stop))
     return dimensions, " ".join(bounds)

@@ -1,5 +1,6 @@
 """Numbers that `item` has read from totals. What Python does with them is done to their tensors too, and so is seen."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +42,11 @@ def _method(function: Any, is_reflected: bool, compares: bool) -> Callable[[Read
             return function(*tensors)
         if compares:
             return bool(function(*tensors))
-        return with_tensor(function(*numbers), function(*tensors), self.is_followed)
+        try:
+            number = function(*numbers)
+        except ZeroDivisionError:  # on a path that other pieces' rows have chosen
+            number = math.nan
+        return with_tensor(number, function(*tensors), self.is_followed)
 
     return method
 

@@ -308,9 +308,9 @@ class Rehearsal(Passes):
 
 
 def _run_backward(passes: Passes, roots: dict[Tensor, Tensor], take: Take) -> None:
-    binding = passes.call.bound[0].binding
-    with profiled("backward"), passes.outsiders.without_gradients(roots, binding.weights):
-        binding.collector.during(lambda: backward(tuple(roots), tuple(roots.values())), take)
+    bound = passes.call.bound[0]
+    with profiled("backward"), passes.outsiders.without_gradients(roots, bound):
+        bound.binding.collector.during(lambda: backward(tuple(roots), tuple(roots.values())), take)
 
 
 class TrainingPasses(Passes):

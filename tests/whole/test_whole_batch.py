@@ -205,7 +205,8 @@ def test_aux_and_validation_are_the_whole_batchs():
         state = step.init(model).replace(lr_factor=0.0)
         _, history = fmpt.fit(step, state, [batch], shard=True, validation=cut(batch, 4, range(4)), progress=False)
         for prefix in ("", "validation/"):
-            assert {key: history[prefix + key][-1] for key in want} == pytest.approx(want, rel=1e-5)
+            for key, value in want.items():
+                assert history[prefix + key][-1] == pytest.approx(value, rel=1e-5), prefix + key
 
     on(1, run)
     on(2, run)
