@@ -108,16 +108,14 @@ class Doubling:
                 sums = float(inverse(once)), float(inverse(twice))
             except (ArithmeticError, ValueError, TypeError):
                 continue
-            links = [(read, self._offset_from(read, *sums)) for read in reversed(reads)]
-            link, link_offset = next(((read.place, offset) for read, offset in links if offset is not None), (None, 0))
+            link = next((read.place for read in reversed(reads) if self._has_read(read, *sums)), None)
             offset = _offset(*sums)
             # A count may equal one that was read by chance, so it is added up as it is.
             if offset == 0 or (offset is not None and curve in ("same", "reciprocal")):
-                return Operand(
-                    input.position, curve, offset, size_of=link or self._selection_of(sums[1] - offset, event)
-                )
-            if link is not None:
-                return Operand(input.position, curve, link_offset, read_at=link)
+                selection = link or self._selection_of(sums[1] - offset, event)
+                return Operand(input.position, curve, offset, size_of=selection)
+            if link is not None and once != round(once):
+                return Operand(input.position, curve, read_at=link)
         return None
 
     def changes(self, event: Event, input: Input) -> bool:
@@ -137,17 +135,11 @@ class Doubling:
                 return event.place
         return None
 
-    def _offset_from(self, read: Event, once: float, twice: float) -> float | None:
-        """A whole number must also grow, since small ones are often equal by chance."""
+    def _has_read(self, read: Event, once: float, twice: float) -> bool:
         twin = self._twin(read)
         if twin is None or not twin.value or read.value is None:
-            return None
-        if once == twice and once == round(once):
-            return None
-        offset = twice - read.value
-        if abs(offset) < 1e-3 * abs(twice) and math.isclose(once - twin.value, offset, abs_tol=1e-12):
-            return float(f"{offset:.3g}") if abs(offset) > 1e-13 * abs(twice) else 0.0
-        return None
+            return False
+        return math.isclose(once, twin.value, rel_tol=1e-12) and math.isclose(twice, read.value, rel_tol=1e-12)
 
     def _twin(self, event: Event) -> Event | None:
         twins = self._once.by_site.get(event.site.number)

@@ -44,7 +44,7 @@ CURVES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
 class Operand(NamedTuple):
     """An operand that is no term, but a `curve` of a sum over rows plus an `offset`, as `1 / (len(x) - 1)` is.
 
-    With `read_at`, it is such a function of the term that was read there.
+    With `read_at`, it is such a curve of the term that was read there.
     """
 
     position: int
