@@ -114,52 +114,49 @@ class Analysis:
         self._terms = {event.place for event, found in self.findings.items() if found.is_term}
 
     def _find(self, event: Event) -> Finding:
+        """Give a call its role, from what its inputs are."""
         read = [each for each in event.inputs if each.is_read]
-        with_rows = [each for each in read if self._doubling.has_rows(event, each, self._of(each).is_of_rows)]
-        terms = [each for each in read if self._is_term(each)]
-        with_rows = [each for each in with_rows if each not in terms]
+        terms = list(filter(self._is_term, read))
+        rest = [each for each in read if each not in terms]
+        with_rows = [each for each in rest if self._doubling.has_rows(event, each, self._of(each).is_of_rows)]
+        others = [each for each in rest if each not in with_rows]
         is_by_row = bool(with_rows) or self._doubling.is_in_a_loop(event)
-        grown = self._grown(
-            event, [each for each in read if each not in terms and each not in with_rows], is_by_row, bool(terms)
-        )
+
+        grown = self._grown(event, others, is_by_row, has_terms=bool(terms))
         use = self._use(event, terms, grown, is_by_row)
         if use == Use.LOCAL:
-            if terms and not event.shapes and event.value is not None and not is_by_row:
-                self._reads.append(event)
             grown = []
         found = self._inherited(event, terms, grown, use)
         splits = self._splits(event, read, with_rows, found)
-        found.role = Role(splits, use, tuple(grown), event in self._settling or (splits and event.writes_a_buffer))
-        if (splits or event in self._reads[-1:]) and event.name != "item":
-            found.role = found.role._replace(was_empty=self._doubling.is_empty(event))
-        if (
-            event.name == "grad"
-            and terms
-            and any(each.shape is not None for each in read if each not in terms + with_rows)
-        ):
+        is_a_read = bool(terms) and not event.shapes and event.value is not None and not is_by_row
+        settles = event in self._settling or (splits and event.writes_a_buffer)
+        was_empty = (splits or is_a_read) and event.name != "item" and self._doubling.is_empty(event)
+        found.role = Role(splits, use, tuple(grown), settles, was_empty)
+        self._advance(event, found)
+
+        if is_a_read:
+            self._reads.append(event)
+        if event.name == "grad" and terms and any(each.shape is not None for each in others):
             self.unexplained.append(event)  # it gives a sum over this piece's rows, which is no term
         self._mixes_gathered |= bool(with_rows) and event.learns and any(self._of(each).is_of_gather for each in read)
+        return found
 
-        if (
-            use == Use.WHOLE
-            and event.name != "grad"
-            and event.learns
-            and any(source.learns for source in found.sources)
-        ):
-            found.depth += 1
-        if splits:
-            found.level += 1
+    def _advance(self, event: Event, found: Finding) -> None:
+        """Add to a finding what follows from the call's own role."""
+        role = found.role
+        found.level += role.splits
+        if role.use == Use.WHOLE and event.name != "grad" and event.learns:
+            found.depth += any(source.learns for source in found.sources)
         if event.name == GATHER:
             found.is_of_gather = True
             found.is_of_rows = False
         elif event.name == batch_norm.NAME:
-            found.depth += splits and any(each.source and each.source.learns for each in event.inputs[:1])
-        elif splits or use == Use.RECORD:
-            found.is_term = not found.role.settles
-            found.is_sum |= splits and event.name == "sum"
-            found.has_a_sum |= splits and event.name not in _EXTREMES
+            found.depth += role.splits and any(each.source and each.source.learns for each in event.inputs[:1])
+        elif role.splits or role.use == Use.RECORD:
+            found.is_term = not role.settles
+            found.is_sum |= role.splits and event.name == "sum"
+            found.has_a_sum |= role.splits and event.name not in _EXTREMES
             found.is_of_rows = False
-        return found
 
     def _inherited(self, event: Event, terms: list[Input], grown: list[Operand], use: Use) -> Finding:
         """Start a finding from those of the inputs."""
@@ -266,12 +263,8 @@ class Analysis:
         for event in reversed(self._trace.events):
             found = self.findings[event]
             is_read = event in live and not event.shapes
-            if (
-                event.name in RESULTS
-                or self._needs_totals(event)
-                or self._follows_an_item(event)
-                or (event in live and found.role.acts)
-            ):
+            is_an_end = event.name in RESULTS or self._needs_totals(event) or self._follows_an_item(event)
+            if is_an_end or (event in live and found.role.acts):
                 live.add(event)
                 live.update(found.sources)
             if is_read:

@@ -134,8 +134,8 @@ def behind(trace: Trace, kinds: Iterable[str]) -> set[int]:
 
 def reads_padding(padded: Trace, trimmed: Trace, tolerance: float) -> bool:
     """Tell whether a row gives other totals, or other values at its own positions, once its padding is cut."""
-    for key, part in padded.parts.items():
-        if key in trimmed.parts and _differ(_as_tensor(part), _as_tensor(trimmed.parts[key]), tolerance):
+    for key, part in padded.ledger.parts.items():
+        if key in trimmed.ledger.parts and _differ(_as_tensor(part), _as_tensor(trimmed.ledger.parts[key]), tolerance):
             return True
     matters = behind(padded, ["loss"])
     for site, visits in padded.by_site.items():

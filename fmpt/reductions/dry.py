@@ -37,7 +37,7 @@ class DryPiece(Piece):
         self._stand_ins = stand_ins
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if function is torch.nn.functional.linear and type(args[0]) is Tensor and not self.term_of(args[0]):
+        if function is torch.nn.functional.linear and type(args[0]) is Tensor and not self.ledger.term_of(args[0]):
             return args[0].new_zeros(*args[0].shape[:-1], *args[1].shape[:-1])
         return super().__torch_function__(function, types, args, kwargs)
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 _ARITHMETIC = "add", "sub", "mul", "truediv", "pow"
 _COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
+_TAKE_A_READ = {"add", "sub", "mul", "div", "true_divide", "pow", "add_", "sub_", "mul_", "div_", "clamp", "where"}
+_TAKE_A_READ |= {"lt", "le", "gt", "ge", "__rsub__", "__rdiv__", "__rtruediv__", "__idiv__"}
 
 
 class Read:
@@ -81,6 +83,20 @@ def with_tensor(number: Any, tensor: Tensor, is_followed: Callable[[], bool]) ->
     read.tensor = tensor
     read.is_followed = is_followed
     return read
+
+
+def as_operands(name: str, args: tuple) -> tuple:
+    """Give the arguments of a function of torch with a tensor for each `Read`, unless that may be a size."""
+    if name == "__setitem__":
+        return *args[:-1], tensor_of(args[-1])
+    if name not in _TAKE_A_READ or not isinstance(args[0], Tensor):
+        return args
+    dtype = torch.promote_types(args[0].dtype, torch.float32)
+    operands = list(args)
+    for at, arg in enumerate(args):
+        if isinstance(arg, Read):
+            operands[at] = arg.tensor.to(torch.int64 if isinstance(arg, int) else dtype)
+    return tuple(operands)
 
 
 def tensor_of(value: Any) -> Any:

@@ -148,10 +148,10 @@ class Trace(Piece):
         event.reduces = rules.reduces(name, kwargs)
         event.dimensions, event.bounds = dimensions_of(name, args, kwargs)
         self.counts_rows |= bool(kwargs.get("scale_grad_by_freq"))
-        known = len(self.parts)
+        known = len(self.ledger.parts)
         result = self.call(site, name, function, args, kwargs)
-        if len(self.parts) > known:
-            self._note_parts(event, list(self.parts.values())[known:])
+        if len(self.ledger.parts) > known:
+            self._note_parts(event, list(self.ledger.parts.values())[known:])
         if "empty" in name and _is_plain(result):  # so that what is never written is alike in all runs
             result.detach().zero_()
         if site.number in self._nudged:
@@ -282,7 +282,7 @@ class Trace(Piece):
             if self.block == OUTSIDE:
                 event.by_position = _by_position(values.detach())
             return
-        term = self.term_of(values)
+        term = self.ledger.term_of(values)
         if event.name in rules.LOSSES and term is not None:  # a mean of counts that differ does not add up
             total = term.inputs[0] if term.inputs else term
             assert isinstance(total, Part)

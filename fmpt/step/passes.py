@@ -27,7 +27,6 @@ from fmpt.sharding.comm.group import VoteResult
 from fmpt.sharding.comm.sequencer import Kind, Op
 from fmpt.sharding.comm.vote import digest
 from fmpt.sharding.layout.flat import Flat
-from fmpt.sharding.layout.layout import ParamInfo
 from fmpt.state import layout_of, template_of
 from fmpt.step.call import Call
 from fmpt.step.metrics import Means
@@ -115,7 +114,7 @@ class Job(NamedTuple):
     accumulation: Accumulation | None = None  # without one, only forward runs
     schedule: Schedule = Schedule()
     pieces: Callable[["Passes"], Averaged] = Averaged
-    rehearsal_seed: float | None = None  # with one, backward runs at so many times its seed, and nothing is kept
+    rehearsal: Callable[["Job"], "Passes"] | None = None  # makes passes with a backward of their own, to no update
 
 
 def run_passes(job: Job) -> "Passes":
@@ -149,8 +148,8 @@ def run_as_scheduled(job: Job) -> "Passes":
     """Run a job on its own schedule, past the hooks."""
     if job.accumulation is not None:
         passes: Passes = TrainingPasses(job, job.accumulation)
-    elif job.rehearsal_seed is not None:
-        passes = Rehearsal(job, job.rehearsal_seed)
+    elif job.rehearsal is not None:
+        passes = job.rehearsal(job)
     else:
         passes = Passes(job)
     passes.run()
@@ -226,6 +225,12 @@ class Passes:
         self._backward(microbatch, roots)
         self.pieces.release(microbatch)
 
+    def run_backward(self, roots: dict[Tensor, Tensor], take: Take) -> None:
+        """Run autograd, and give each parameter's gradient to `take`."""
+        bound = self.call.bound[0]
+        with profiled("backward"), self.outsiders.without_gradients(roots, bound):
+            bound.binding.collector.during(lambda: backward(tuple(roots), tuple(roots.values())), take)
+
     def _backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
         pass
 
@@ -280,39 +285,6 @@ class Passes:
         return {"reached": False, "functions": self._has_functions, "aux": aux, **self.pieces.numbers()}
 
 
-class Rehearsal(Passes):
-    """Forward and backward, for what they show. The weights' gradients are thrown away."""
-
-    has_backward = True
-    reduces = False
-
-    def __init__(self, job: Job, seed: float) -> None:
-        super().__init__(job)
-        self._seed = seed
-        self._are_nonzero: list[Tensor] = []
-
-    def _backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
-        if roots:
-            _run_backward(self, roots, self._look_at)
-
-    def _look_at(self, weights: Sequence[ParamInfo], grads: Sequence[Tensor]) -> None:
-        if not self._seed:
-            self._are_nonzero += [grad.nan_to_num(0, 0, 0).any() for grad in grads]
-
-    def _backward_seed(self, microbatch: Microbatch) -> Tensor:
-        return super()._backward_seed(microbatch) * self._seed
-
-    def _numbers(self) -> dict[str, float]:
-        """Says whether a backward from 0 has reached a weight with anything else."""
-        return super()._numbers() | {"reached": any(map(bool, self._are_nonzero))}
-
-
-def _run_backward(passes: Passes, roots: dict[Tensor, Tensor], take: Take) -> None:
-    bound = passes.call.bound[0]
-    with profiled("backward"), passes.outsiders.without_gradients(roots, bound):
-        bound.binding.collector.during(lambda: backward(tuple(roots), tuple(roots.values())), take)
-
-
 class TrainingPasses(Passes):
     """Forward and backward. Each gradient goes to the `reducer` as soon as autograd has made it."""
 
@@ -345,7 +317,7 @@ class TrainingPasses(Passes):
         """Also starts to reduce each bucket that it fills."""
         self.reducer.begin(last=self.is_last and microbatch is self.plan.microbatches[-1])
         if roots:
-            _run_backward(self, roots, self.reducer.take)
+            self.run_backward(roots, self.reducer.take)
         self.reducer.flush()
 
     def _run_bound(self) -> None:

@@ -221,7 +221,7 @@ class _Probe:
             trace.see(INPUT, path, _worst(leaf))
         with trace.watching(call.bound[0].runnable.index.modules):
             loss, aux = inner(model, microbatch, *args)
-        term = call.piece.term_of(loss) if call.piece else None
+        term = call.piece.ledger.term_of(loss) if call.piece else None
         sums = [part.value for part in parts_behind([term])] if term else loss  # a piece's own mean may be over nothing
         if _worst(sums) != _FINITE:
             trace.see(FORWARD, "loss_fn, after the model", _BAD)

@@ -27,9 +27,11 @@ from fmpt.step.recipe import Recipe
 from fmpt.whole.cutter import LOOPS_OVER_VALUES, ObservingCutter
 from fmpt.whole.observe import Experiment
 from fmpt.whole.observed import Observed
-from fmpt.whole.pieces import Pieces, Verdict, Way
+from fmpt.whole.pieces import Pieces, Way
+from fmpt.whole.rehearsal import Rehearsal
 from fmpt.whole.samples import Sample
 from fmpt.whole.trials import NEVER_PASSED_OVER
+from fmpt.whole.verdict import Verdict
 
 _NOTHING_YET = Observed()
 _RAGGED = "the shape of a statistic depends on the rows, as that of bincount without minlength does"
@@ -162,7 +164,9 @@ class Attempts:
         gradients = None
         for _ in range(roles.depth if has_backward else 0):
             earlier = EarlierPasses(values, gradients)
-            run_passes(self._on(forward_only._replace(rehearsal_seed=1), earlier, may_guess))
+            run_passes(
+                self._on(forward_only._replace(rehearsal=functools.partial(Rehearsal, seed=1)), earlier, may_guess)
+            )
             gradients = self._summed(earlier.seen, are_alike=False)
         return run_passes(self._on(job, EarlierPasses(values, gradients), may_guess))
 
@@ -208,7 +212,7 @@ class Attempts:
     def _on(self, job: Job, earlier: EarlierPasses | None, may_guess: bool, **more: bool) -> Job:
         """Give the job that follows the loss with these totals."""
         way = Way(self._observed, earlier, may_guess, **more)
-        key = job.plan.key, earlier is None, job.accumulation is None, job.rehearsal_seed, way.is_dry
+        key = job.plan.key, earlier is None, job.accumulation is None, job.rehearsal is None, way.is_dry
         return job._replace(plan=job.plan._replace(key=key), pieces=functools.partial(Pieces, way))
 
     def _nothing_known(self) -> EarlierPasses:

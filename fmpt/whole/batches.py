@@ -14,9 +14,10 @@ from fmpt.step.microbatches import BatchPlan
 from fmpt.step.passes import Job, Passes
 from fmpt.step.recipe import Recipe
 from fmpt.whole.attempts import Attempts
-from fmpt.whole.pieces import Pieces, Verdict
+from fmpt.whole.pieces import Pieces
 from fmpt.whole.results import Others, Results
 from fmpt.whole.summary import what_was_observed
+from fmpt.whole.verdict import Verdict
 
 
 class WholeBatches(Batches):

@@ -41,6 +41,6 @@ class MovingBuffers:
     def settle(self, piece: Piece) -> None:
         """Give the whole batch's value to each buffer that the model has replaced by a function of totals."""
         for buffers, key, _ in self._places.values():
-            if piece.term_of(buffers.get(key)):
+            if piece.ledger.term_of(buffers.get(key)):
                 with torch.no_grad():
                     buffers[key] = piece.whole(buffers[key])

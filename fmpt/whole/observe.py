@@ -11,24 +11,23 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from fmpt.model.blocks import OUTSIDE
 from fmpt.reductions import comparison, meeting, rules
 from fmpt.reductions.analysis import Analysis
 from fmpt.reductions.dimensions import BY_ORDER
 from fmpt.reductions.growth import Doubling, OneLook
 from fmpt.reductions.replay import writes_in_place
-from fmpt.reductions.roles import Deciding
-from fmpt.reductions.terms import How, Part
-from fmpt.reductions.trace import FUNCTION, Event, Trace
-from fmpt.runtime.batch import Extent, checksum, extent, weigh
+from fmpt.reductions.roles import Deciding, Roles
+from fmpt.reductions.trace import Event, Trace
+from fmpt.runtime.batch import checksum, extent, weigh
 from fmpt.runtime.rows import Uncuttable, join, rows, take
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import layout_of, template_of
 from fmpt.step.passes import Job, run_passes
 from fmpt.whole.cutter import LOOPS_OVER_VALUES, buffers_of_rows
+from fmpt.whole.lessons import differing_buffers, lesson_of
 from fmpt.whole.observed import ANY_SIZE, INDEPENDENT, Observed
+from fmpt.whole.rehearsal import Rehearsal
 from fmpt.whole.samples import Sample, two_runs_of_rows, with_doubled_counts
 from fmpt.whole.trials import Failed, Trial, Trials
 
@@ -108,7 +107,8 @@ class Experiment:
         """Find whether backward adds a gradient by itself: then it gives one even where it starts from 0."""
         plan = self._job.plan
         plan = plan._replace(microbatches=plan.microbatches[:1], most=1, key=(plan.key, Experiment))
-        passes = run_passes(follow(self._job._replace(plan=plan, accumulation=None, rehearsal_seed=0)))
+        job = self._job._replace(plan=plan, accumulation=None, rehearsal=functools.partial(Rehearsal, seed=0))
+        passes = run_passes(follow(job))
         return replace(self._observed, has_tried_backward=True, adds_a_gradient=passes.vote.any("reached"))
 
     def _batches(self) -> tuple[_Rows, str]:
@@ -129,7 +129,7 @@ class Experiment:
         self._alone(lambda: self._analyse(twice, doubling))
         together = [trials.run(batches.ab)]
         if together[0]:
-            trials.totals.add(together[0].trace.parts.values())  # which allocates nothing
+            trials.totals.add(together[0].trace.ledger.parts.values())  # which allocates nothing
         if self._anywhere(bool(trials.roles.levels or trials.nudged)):
             twice = trials.run(batches.aa)
         apart = [twice, trials.run(batches.bb)]
@@ -141,7 +141,7 @@ class Experiment:
         if uneven and again:
             noisy = comparison.unrepeatable(runs.apart[1].trace, again.trace)
             uneven = [event for event in uneven if event.site.number not in noisy]
-        self._alone(lambda: doubling and self._judge(batches, runs, uneven, doubling, is_last_resort))
+        self._alone(lambda: self._judge(batches, runs, uneven, doubling, is_last_resort))
 
     def _what_does_not_add_up(self, runs: _Runs, doubling: Doubling) -> list[Event]:
         assert self._analysis is not None
@@ -167,17 +167,17 @@ class Experiment:
         return Analysis(self._first, doubling, is_staged, Deciding(self._observed.deciding), mixing)
 
     def _judge(
-        self, batches: _Rows, runs: _Runs, uneven: list[Event], doubling: Doubling, is_last_resort: bool
+        self, batches: _Rows, runs: _Runs, uneven: list[Event], doubling: Doubling | None, is_last_resort: bool
     ) -> None:
         """Say whether the rows are independent, and keep the roles if these rows were fit to show them."""
-        assert self._sample is not None and self._analysis is not None
+        assert self._sample is not None and self._analysis is not None and doubling is not None
         kind = self._sample.kind
         suspects = [*uneven, *self._analysis.unexplained, *meeting.by_their_kind(self._first, doubling)]
         if self._sample.unit > 1:  # where sums would show little of it
             suspects += doubling.between_all_rows()
         matters = comparison.behind(runs.together[0].trace, ["loss", "buffer"])
         in_the_loss = [event for event in suspects if event.site.number in matters]
-        row_buffers = _differing_buffers([*runs.apart, *runs.together])
+        row_buffers = differing_buffers([*runs.apart, *runs.together])
         reason = _reason(in_the_loss, row_buffers, runs.together[0].trace)
         # Longer runs would show less, so they are tried only for a loss that has no value on single rows.
         if self._sample.unit == 1 and doubling.lacks_rows():
@@ -194,8 +194,7 @@ class Experiment:
         roles = self._trials.roles
         if in_the_loss:
             roles = self._analysed(doubling, {event.site.number for event in suspects}).roles()
-        self._understand(runs.together[0], batches.ab, row_buffers)
-        self._lesson = replace(self._lesson, roles=roles)
+        self._understand(roles, runs.together[0], batches.ab, row_buffers)
         in_aux = comparison.behind(runs.together[0].trace, ["aux"]) - matters
         for event in [event for event in suspects if event.site.number in in_aux][:1]:
             self._lesson = self._lesson.noting(
@@ -230,34 +229,19 @@ class Experiment:
             second = trials.run(batch)
         except Failed as failure:
             raise failure.__cause__ or failure from None
-        self._alone(lambda: second and self._understand_at_once(second, batch))
+        self._alone(lambda: self._understand_at_once(second, batch))
 
-    def _understand_at_once(self, trial: Trial, batch: Any) -> None:
+    def _understand_at_once(self, trial: Trial | None, batch: Any) -> None:
         """Without totals that reach them, buffers that change are taken to get single rows."""
+        assert trial is not None
         roles = self._trials.roles
-        self._understand(trial, batch, frozenset(() if roles.levels else trial.buffers))
-        self._lesson = replace(self._lesson, roles=roles)
+        self._understand(roles, trial, batch, frozenset(() if roles.levels else trial.buffers))
 
-    def _understand(self, trial: Trial, batch: Any, row_buffers: frozenset[str]) -> None:
+    def _understand(self, roles: Roles, trial: Trial, batch: Any, row_buffers: frozenset[str]) -> None:
         assert self._sample is not None
-        trace = trial.trace
-        yardsticks = {}
-        for part in trace.parts.values():
-            if part.how == How.SUM and math.prod(getattr(part.value, "shape", ())) == 1:
-                yardsticks[part.key,] = _yardstick(part, extent([batch]))
-        self._lesson = replace(
-            self._lesson,
-            understood=frozenset([self._sample.kind]),
-            yardsticks=yardsticks,
-            moving_buffers=frozenset(trial.buffers) - row_buffers,
-            row_buffers=row_buffers,
-            needs_totals=trial.needs_totals,
-            overrules_weight=set(trial.counts) != set(weigh(self._job.recipe.weight, [batch])),
-            needs_the_model=_needs_the_model(trial),
-            of_the_batch=frozenset(trace.of_the_batch),
-            stand_ins={(name,): form for name, form in trace.stand_ins.items()},
-            has_functions=trace.has_gradient_hooks or any(event.name == FUNCTION for event in trace.events),
-        )
+        (weight,) = weigh(self._job.recipe.weight, [batch])
+        lesson = lesson_of(trial, extent([batch]), weight, row_buffers)
+        self._lesson = self._lesson.merged(replace(lesson, roles=roles, understood=frozenset([self._sample.kind])))
 
     def _most_padded(self) -> tuple[Any, Any]:
         """Find the row, or else the piece, that loses the most to the hooks."""
@@ -309,44 +293,3 @@ def _reason(meetings: list[Event], row_buffers: frozenset[str], together: Trace)
     if together.counts_rows:
         return "an embedding scales its gradient by how often each token occurs"
     return INDEPENDENT
-
-
-def _needs_the_model(trial: Trial) -> bool:
-    """Tell whether a run without the model's arithmetic could find other totals. Its random numbers would differ."""
-    trace = trial.trace
-    return trial.has_drawn or trace.roles.gathers or not trial.needed <= trace.of_the_batch or _is_steered(trace)
-
-
-def _is_steered(trace: Trace) -> bool:
-    """Tell whether the weights choose rows or a path outside the blocks, so that even a count may depend on them."""
-    matters = comparison.behind(trace, ["loss", "buffer"])
-    for event in trace.events:
-        if event.block == OUTSIDE and event.of_weights and not event.is_float:
-            is_logged = event.value is not None and event.name != "__bool__"  # or else it is a count, and is followed
-            if event.site.number in matters or not (event.shapes or is_logged):
-                return True
-    return False
-
-
-def _differing_buffers(trials: list[Trial]) -> frozenset[str]:
-    """Name the buffers that depend on the rows, though all runs had the same totals."""
-    found = set()
-    for trial in trials:
-        for name, buffer in trial.buffers.items():
-            if not all(name in other.buffers and _are_close(buffer, other.buffers[name]) for other in trials):
-                found.add(name)
-    return frozenset(found)
-
-
-def _are_close(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first.double(), second.double(), rtol=1e-4, equal_nan=True)
-
-
-def _yardstick(part: Part, size: Extent) -> tuple[int, float]:
-    """Say how a count's most follows from the size of a batch, in a way that other rows would give too."""
-    most = max(part.size, size.rows)
-    value = 0.0 if part.learns else abs(float(part.value))
-    if most < value < math.inf:
-        most = max(value, size.values)
-    member = min((0, 1), key=lambda at: abs(math.log2(most / max(size[at], 1))))
-    return member, 2.0 ** round(math.log2(most / max(size[member], 1)))

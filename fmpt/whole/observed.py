@@ -24,7 +24,6 @@ class Observed:
     doubtful: frozenset[int] = frozenset()  # the kinds whose trials had equal rows, or a loss without a value
     understood: frozenset[int] = frozenset()  # the kinds whose roles are known
     moving_buffers: frozenset[str] = frozenset()  # which forward changes, by totals or without any rows
-    row_buffers: frozenset[str] = frozenset()  # which get single rows' values
     differentiates: bool = False  # the loss calls `autograd.grad`, so even a pass without backward needs the graph
     needs_totals: bool = False  # the loss's gradient cannot be taken before they are known
     overrules_weight: bool = False  # its counts are not what `weight=` counts, so even a piece of weight 0 is run

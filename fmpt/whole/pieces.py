@@ -3,16 +3,12 @@
 import contextlib
 import functools
 import math
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fmpt._compat import compiler_is_loaded
-from fmpt.model.blocks import Block, blocks_through, find_blocks
-from fmpt.model.template import Template
+from fmpt.model.blocks import Block, blocks_through
 from fmpt.reductions.addends import Addend, addends_of
 from fmpt.reductions.dry import DryPiece
 from fmpt.reductions.linear import linear_form
@@ -24,19 +20,16 @@ from fmpt.reductions.terms import Part, Term, evaluate, parts_behind
 from fmpt.reductions.wholes import Wholes, guess
 from fmpt.runtime.batch import for_loss
 from fmpt.runtime.scopes import NOTHING, Scope, compiler_stance
-from fmpt.sharding.comm.group import VoteResult
 from fmpt.sharding.comm.mesh import DATA
 from fmpt.sharding.comm.vote import digest
-from fmpt.state import layout_of, template_of
 from fmpt.step.metrics import flatten, is_of_a_sum
 from fmpt.step.microbatches import Microbatch
 from fmpt.step.passes import Averaged, Passes
+from fmpt.whole.blocks import every_block, outside_the_compiler, without_a_graph
 from fmpt.whole.buffers import MovingBuffers
 from fmpt.whole.observed import Observed
 from fmpt.whole.results import LOSS, Outcome, Results
-
-_MARKS = 1 << 32
-_blocks: "weakref.WeakKeyDictionary[Template, tuple[str, ...]]" = weakref.WeakKeyDictionary()
+from fmpt.whole.verdict import MARKS, as_a_range
 
 
 class Way(NamedTuple):
@@ -103,7 +96,7 @@ class Pieces(Averaged):
 
         term = piece.result("loss", "", loss)
         if self._way.observed.deciding == Deciding.ON_COUNTS:
-            self._branches.add(hash(tuple(piece.branches)) % _MARKS)
+            self._branches.add(hash(tuple(piece.branches)) % MARKS)
         self.addends.append(addends_of(term) if term and self._way.observed.has_compared_pieces else [])
         values = {LOSS: term or loss.detach()}
         for path, value in flatten(aux):
@@ -113,21 +106,21 @@ class Pieces(Averaged):
         outcome = self._outcomes[microbatch.number] = Outcome(microbatch.weight, microbatch.counted, values)
         if term is not None and self.passes.has_backward:
             return self._whole_loss(piece, term, outcome), aux
-        self._guesses.add(term.signature % _MARKS if term else 0)
+        self._guesses.add(term.signature % MARKS if term else 0)
         return loss, aux
 
     def count(self, microbatch: Microbatch) -> None:
         """Keep the microbatch's results."""
         outcome = self._outcomes.pop(microbatch.number)
         self.results.outcomes.append(outcome)
-        self.signatures[microbatch.number] = outcome.signature % _MARKS
+        self.signatures[microbatch.number] = outcome.signature % MARKS
 
     def release(self, microbatch: Microbatch) -> None:
         """Give buffers that the model has assigned their whole values, and add the piece's parts to the tally."""
         piece = self._running.pop(microbatch.number)
         self._buffers.settle(piece)
         piece.close()
-        parts = list(piece.parts.values())
+        parts = list(piece.ledger.parts.values())
         if not self._way.is_for_totals:
             parts = [part for part in parts if part.is_in_terms]
         elif self._way.is_dry:
@@ -150,9 +143,9 @@ class Pieces(Averaged):
             "lacks": self._lacks_totals,
             "guessed": self._has_guessed,
             "forms": self.passes.layout.mesh.balance(forms, *DATA),
-            **_range("results", set(self.signatures.values())),
-            **_range("guesses", self._guesses),
-            **_range("branches", self._branches),
+            **as_a_range("results", set(self.signatures.values())),
+            **as_a_range("guesses", self._guesses),
+            **as_a_range("branches", self._branches),
         }
 
     def _whole_loss(self, piece: Piece, term: Term, outcome: Outcome) -> Tensor:
@@ -166,7 +159,7 @@ class Pieces(Averaged):
                 outcome.guessed = [(divisor, guesses) for divisor in form.common]
             elif form.is_on_the_host and not self._way.observed.needs_totals:  # right if all pieces guess the same
                 guesses = {part.key: guess(part, piece.wholes.share) for part in form.counts}
-        self._guesses.add(hash((term.signature, *(guesses or {}).values())) % _MARKS)
+        self._guesses.add(hash((term.signature, *(guesses or {}).values())) % MARKS)
         if form is None:
             return evaluate(term, piece.wholes.of(parts, feeds_back=False))
         if guesses is None:
@@ -199,78 +192,3 @@ class Pieces(Averaged):
         stance = compiler_stance("default") if piece.roles.is_compiled else NOTHING
         with stance, without_a_graph(not self.passes.has_backward and not self._way.observed.differentiates):
             return piece.unseen_block(block, args, kwargs)
-
-
-class Verdict(NamedTuple):
-    """What the second vote says of all ranks' pieces."""
-
-    is_unseen: bool  # one has taken a path that no trial has
-    has_the_gradient: bool  # each had the totals that it needed, or a guess that will do
-    has_guessed: bool
-    has_one_loss: bool
-    has_looped: bool
-    has_one_path: bool  # all have taken the same branches on their own values of totals
-    has_alike_results: bool  # they are the same functions of the totals
-    has_alike_forms: bool
-
-    @classmethod
-    def of(cls, vote: VoteResult) -> "Verdict":
-        """Read the vote."""
-        has_one_loss = _has_one(vote, "guesses")
-        return cls(
-            is_unseen=vote.any("unseen"),
-            has_the_gradient=not vote.any("lacks") and (has_one_loss or not vote.any("guessed")),
-            has_guessed=vote.any("guessed"),
-            has_one_loss=has_one_loss,
-            has_one_path=_has_one(vote, "branches"),
-            has_looped=vote.any("looped"),
-            has_alike_results=_has_one(vote, "results"),
-            has_alike_forms=not vote.sum("forms"),
-        )
-
-
-def _range(name: str, marks: set[int]) -> dict[str, float]:
-    """Give two numbers whose maxima show whether all marks are one, though a rank may have none."""
-    return {name: max(marks, default=-1), f"least of {name}": _MARKS - min(marks, default=_MARKS + 1)}
-
-
-def _has_one(vote: VoteResult, name: str) -> bool:
-    return vote.max(name) < 0 or vote.max(name) == _MARKS - vote.max(f"least of {name}")
-
-
-class GraphIsNeeded(RuntimeError):
-    """The loss differentiates through a block, in a pass that keeps no activations."""
-
-
-def without_a_graph(is_wanted: bool) -> Scope:
-    """Give a scope that saves nothing for backward. Unlike `no_grad`, it changes no path, kernel or random number."""
-    if not is_wanted:
-        return NOTHING
-    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _refuse_backward)
-
-
-def _refuse_backward(nothing: None) -> NoReturn:
-    raise GraphIsNeeded("The loss has begun to differentiate through the model by itself. Build the step again.")
-
-
-def outside_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep `torch.compile` from tracing a function."""
-    if compiler_is_loaded():
-        return torch.compiler.disable(function)
-    return function
-
-
-def every_block(passes: Passes) -> dict[str, nn.Module]:
-    """Give the blocks of all the call's models, by names in which places are counted."""
-    found = {}
-    for number, (state, bound) in enumerate(zip(passes.plan.states, passes.call.bound, strict=True)):
-        layout = layout_of(state)
-        for name in layout.placed_blocks or layout.policy.blocks or _repeated_blocks(template_of(state)):
-            found[f"{number} {name}"] = bound.runnable.module(name)
-    return found
-
-
-def _repeated_blocks(template: Template) -> tuple[str, ...]:
-    if template not in _blocks:
-        _blocks[template] = find_blocks(template.index)
-    return _blocks[template]

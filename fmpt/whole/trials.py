@@ -31,7 +31,7 @@ from fmpt.state import layout_of
 from fmpt.step.metrics import flatten, is_of_a_sum
 from fmpt.step.microbatches import Microbatch
 from fmpt.step.passes import Averaged, Job, Passes, run_as_scheduled
-from fmpt.whole.pieces import GraphIsNeeded, every_block, outside_the_compiler, without_a_graph
+from fmpt.whole.blocks import GraphIsNeeded, every_block, outside_the_compiler, without_a_graph
 
 # These are no fault of the rows. One that tells of a changed weight may not come again.
 NEVER_PASSED_OVER = Disconnected, ModelError, StateError, ConfigError
