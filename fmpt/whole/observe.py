@@ -71,19 +71,22 @@ class Experiment:
         With `is_last_resort` the roles are found in any case, and an error of the loss on the sample itself is raised.
         """
         batches, obstacle = self._alone(self._batches) or (_Rows(), "")
-        has_run = False
+        runs = 0
         try:
             if self._anywhere(bool(obstacle)):
                 raise Failed(obstacle or "another rank's batch cannot be cut")
             once = self._trials.run(batches.a)
-            has_run = True
+            runs = 1
             twice = self._trials.run(batches.aa)
+            runs = 2
             self._compare(batches, once, twice, is_last_resort)
         except Failed as failure:
             if self._anywhere(self._trials.roles.decides):
                 return Observed(deciding=Deciding.NEVER)
-            is_written_for_it = has_run and self._sample is not None and self._sample.is_a_piece
-            self._say(INDEPENDENT if is_written_for_it else f"the loss fails on a part of them ({failure})")
+            if runs == 1 and self._is_written_for_one_piece(failure):
+                self._say(INDEPENDENT)
+            else:
+                self._say(f"the loss fails on a part of them ({failure})")
             if is_last_resort:
                 self._look_once()
         return self._learnt()
@@ -110,6 +113,12 @@ class Experiment:
         job = self._job._replace(plan=plan, accumulation=None, rehearsal=functools.partial(Rehearsal, seed=0))
         passes = run_passes(follow(job))
         return replace(self._observed, has_tried_backward=True, adds_a_gradient=passes.vote.any("reached"))
+
+    def _is_written_for_one_piece(self, failure: Failed) -> bool:
+        """A loss that takes a piece, and fails on two, is meant for the pieces. A lack of memory shows no such thing."""
+        if self._sample is None or not self._sample.is_a_piece:
+            return False
+        return self._sample.unit == 1 or "OutOfMemory" not in str(failure)
 
     def _batches(self) -> tuple[_Rows, str]:
         assert self._sample is not None

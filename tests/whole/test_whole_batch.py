@@ -106,6 +106,26 @@ def test_under_each_transform(name):
     on(ranks, run)
 
 
+@pytest.mark.long
+def test_under_compile():
+    def run():
+        for case in ["token mean", "dice by class", "BatchNorm", "a router's balance"]:
+            agrees(*CASES[case], two_batches(), label=case, compile=True, accum=2, remat=case == "BatchNorm")
+
+    on(2, run)
+
+
+def test_a_reduction_inside_the_users_own_compiled_code_is_seen():
+    def compiled(function):
+        return torch.compile(function, backend="eager")
+
+    with pytest.warns(UserWarning, match="inside torch.compile"):
+        agrees(Tagger, compiled(tokens), two_batches(), accum=3)
+    squash = compiled(lambda x: x - x.mean(-1, keepdim=True))
+    with warnings.catch_warnings(action="error"):
+        agrees(Tagger, lambda model, batch: tokens(model, batch | {"x": squash(batch["x"])}), two_batches(), accum=3)
+
+
 @pytest.mark.parametrize("name", COUPLED)
 def test_rows_that_meet_are_not_cut(name):
     with pytest.warns(UserWarning, match="runs its batch as one microbatch") as caught:
