@@ -129,6 +129,7 @@ def behind(trace: Trace, kinds: Iterable[str]) -> set[int]:
     for event in reversed(trace.events):
         if event in found:
             found.update(each.source for each in event.inputs if each.source)
+            found.update(event.hidden_sources)
     return {event.site.number for event in found}
 
 

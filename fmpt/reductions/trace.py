@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import optree
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from fmpt._compat import has_storage, is_inside_an_autograd_function, view_base, without_function_mode
 from fmpt.model.blocks import OUTSIDE, Block
@@ -75,6 +76,7 @@ class Event:
     value: float | None = None  # of a result that is one number
     sketch: Sketch | None = None
     by_position: Tensor | None = None
+    hidden_sources: list["Event"] = field(default_factory=list)  # of its inputs, before one of our Functions
 
     @property
     def place(self) -> Place:
@@ -119,6 +121,7 @@ class Trace(Piece):
         self._nudged = nudged
         self._keeps_positions = keeps_positions
         self._makers: dict[int, tuple[weakref.ref, Event]] = {}  # by the id of a tensor
+        self._hidden_sources = WeakTensorKeyDictionary()
         self._buffers: dict[int, Event | None] = {}  # the last write, by the id of a buffer's storage
         self._storages: list[Any] = []
 
@@ -169,6 +172,17 @@ class Trace(Piece):
             event = self._event(call_site(self.block, FUNCTION), FUNCTION, args, kwargs)
             result = apply(*args, **kwargs)
             self._note(event, result, ())
+        return result
+
+    def through_our_function(self, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Note what its results come from. No call shows that for a collective, or for logits that are put off."""
+        sources = []
+        for tensor in optree.tree_leaves(args):
+            if isinstance(tensor, Tensor):
+                sources += filter(None, [self._maker_of(tensor), *self._hidden_sources.get(tensor, ())])
+        result = apply(*args, **kwargs)
+        for output in _tensors_in(result):
+            self._hidden_sources[output] = sources
         return result
 
     def run_block(self, block: Block, args: tuple, kwargs: dict) -> Any:
@@ -227,7 +241,10 @@ class Trace(Piece):
                 is_weight = isinstance(leaf, nn.Parameter)
                 form = tuple(leaf.shape), leaf.is_floating_point(), id(leaf) in are_read
                 event.inputs.append(Input(position, source, *form, is_weight, _only_value(leaf)))
-                event.of_weights |= id(leaf) in are_read and (is_weight or (source is not None and source.of_weights))
+                hidden = self._hidden_sources.get(leaf, ())
+                event.hidden_sources += hidden
+                is_of_weights = is_weight or any(each and each.of_weights for each in (source, *hidden))
+                event.of_weights |= id(leaf) in are_read and is_of_weights
             elif isinstance(leaf, Real) and not isinstance(leaf, bool):
                 event.inputs.append(
                     Input(position, None, None, not isinstance(leaf, Integral), True, False, float(leaf))

@@ -260,6 +260,11 @@ def shapes(batch: Any) -> list[tuple[int, ...]]:
     return [tuple(leaf.shape) for _, leaf in leaves(batch) if isinstance(leaf, ARRAYS)]
 
 
+def size(batch: Any) -> int:
+    """Count the values in all of a batch's tensors and arrays."""
+    return sum(map(math.prod, shapes(batch)))
+
+
 def on_device(argument: Any, device: torch.device) -> Any:
     """Move the tensors in an argument of a step to `device`. One that has none to move stays the very same object."""
 

@@ -12,23 +12,30 @@ from fmpt.runtime.scopes import ProcessWide
 Kind = TypeVar("Kind", bound=type)
 Wrapper = Callable[..., Any]  # takes the Function's `apply`, and then its arguments
 
-_wrappers: contextvars.ContextVar[tuple[Wrapper, ...]] = contextvars.ContextVar("fmpt_functions", default=())
+# Each has a wrapper for other libraries' Functions, and perhaps one for ours.
+_scopes: contextvars.ContextVar[tuple[tuple[Wrapper, Wrapper | None], ...]] = contextvars.ContextVar(
+    "fmpt_functions", default=()
+)
 
 
 @contextlib.contextmanager
-def around_functions(wrapper: Wrapper) -> Iterator[None]:
-    """In this thread, send each `Function.apply` through `wrapper`, and then through those of the scopes outside."""
-    token = _wrappers.set((*_wrappers.get(), wrapper))
+def around_functions(wrapper: Wrapper, ours: Wrapper | None = None) -> Iterator[None]:
+    """In this thread, send each `Function.apply` through `wrapper`, and then through those of the scopes outside.
+
+    fmpt's own Functions know what to do with its weights, and go through `ours` instead.
+    """
+    token = _scopes.set((*_scopes.get(), (wrapper, ours)))
     try:
         with _wrapped_apply:
             yield
     finally:
-        _wrappers.reset(token)
+        _scopes.reset(token)
 
 
 def _apply(function: type, apply: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    if not function.__module__.startswith("fmpt."):  # ours know what to do with our weights
-        for wrapper in _wrappers.get():
+    is_ours = function.__module__.startswith("fmpt.")
+    for wrappers in _scopes.get():
+        if wrapper := wrappers[is_ours]:
             apply = functools.partial(wrapper, apply)
     return apply(*args, **kwargs)
 

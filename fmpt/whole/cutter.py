@@ -11,7 +11,7 @@ import torch
 from fmpt.errors import LossError, ModelError, RowsBelongTogether, listing
 from fmpt.model.blocks import find_blocks
 from fmpt.model.index import ModelIndex
-from fmpt.runtime.batch import Microbatches, extent, kind_of, weigh
+from fmpt.runtime.batch import Microbatches, kind_of, size, weigh
 from fmpt.runtime.rows import Uncuttable, join, rows
 from fmpt.sharding.layout.layout import Layout
 from fmpt.step.cuts import Cut, Cutter, Question
@@ -212,7 +212,7 @@ class ObservingCutter(Cutter):
             rearranged = self.recipe.rearrange(index, pieces)
         else:
             rearranged = [new for piece in pieces for new in self.recipe.rearrange(index, [piece])]
-        if (kind,) not in self.observed.padding and extent(rearranged) != extent(pieces):
+        if (kind,) not in self.observed.padding and sum(map(size, rearranged)) != sum(map(size, pieces)):
             self.samples[Question.PADDING] = Sample(kind, filled, 1 if rows_may_move else 0)
         return rearranged
 

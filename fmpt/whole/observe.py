@@ -19,7 +19,7 @@ from fmpt.reductions.growth import Doubling, OneLook
 from fmpt.reductions.replay import writes_in_place
 from fmpt.reductions.roles import Deciding, Roles
 from fmpt.reductions.trace import Event, Trace
-from fmpt.runtime.batch import checksum, extent, weigh
+from fmpt.runtime.batch import checksum, extent, shapes, weigh
 from fmpt.runtime.rows import Uncuttable, join, rows, take
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import layout_of, template_of
@@ -260,9 +260,9 @@ class Experiment:
         if self._sample.unit:
             pieces = [take(piece, at, at + 1) for piece in pieces for at in range(rows(piece))]
         pairs = [(piece, self._job.recipe.rearrange(index, [piece])[0]) for piece in pieces]
-        shrinking = [pair for pair in pairs if extent(pair[1:]).values < extent(pair[:1]).values] or pairs
+        shrinking = [pair for pair in pairs if _share_kept(*pair) < 1] or pairs
         # A row that keeps a few tokens shows more than one that is all padding.
-        return min(shrinking, key=lambda pair: abs(extent(pair[1:]).values / max(extent(pair[:1]).values, 1) - 0.3))
+        return min(shrinking, key=lambda pair: abs(_share_kept(*pair) - 0.3))
 
     def _why_padding_matters(self, before: Trial | None, after: Trial | None) -> str:
         tolerance = _OF_PADDING[self._layout.policy.dtype != torch.float32]
@@ -289,6 +289,12 @@ class Experiment:
     def _learnt(self) -> Observed:
         lesson = replace(self._lesson, differentiates=self._trials.differentiates)
         return self._observed.with_all_ranks(lesson, self._layout.mesh.world)
+
+
+def _share_kept(padded: Any, trimmed: Any) -> float:
+    """Give the share of its values that the leaf keeps which loses the most."""
+    pairs = zip(shapes(padded), shapes(trimmed), strict=True)
+    return min((math.prod(after) / max(math.prod(before), 1) for before, after in pairs), default=1)
 
 
 def _reason(meetings: list[Event], row_buffers: frozenset[str], together: Trace) -> str:

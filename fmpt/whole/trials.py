@@ -129,7 +129,7 @@ class _Traced(Averaged):
         trace.to_decide = trials.decided
         trace.begin([leaf for _, leaf in leaves(batch)], runnable.buffers())
         has_drawn = rng.watch(self.passes.layout.device)
-        with around_functions(trace.through_function), trace:
+        with around_functions(trace.through_function, trace.through_our_function), trace:
             loss, aux = as_a_root(run, batch)
         term = trace.result("loss", "", loss)
         for path, value in flatten(aux):

@@ -80,7 +80,7 @@ def laws(model, batch, **more):
     """Gives remarks, and a trained state."""
     whole, remarks = plain_gradient(model, [batch]), []
     got, state = applied(model, batch, shard=False, **more)
-    assert (error := distance(got, whole)) < TOLERANCE[None], f"fp32 is off by {error:.1e}"
+    remarks += _require_exact("fp32", got, whole, model, batch)
 
     want = whole
     is_coupled = distance(plain_gradient(model, pieces_of(batch)), whole) > TOLERANCE[None]
@@ -89,13 +89,30 @@ def laws(model, batch, **more):
     spread = functools.partial(applied, model, batch, zero=3, accum=2, remat=True, **more)
     error = distance(spread(amp="bf16")[0], want)
     if is_coupled or not error < TOLERANCE["bf16"]:
-        assert (exact := distance(spread()[0], want)) < TOLERANCE[None], f"sharded fp32 is off by {exact:.1e}"
+        remarks += _require_exact("sharded fp32", spread()[0], want, model, batch)
     if not error < TOLERANCE["bf16"]:
         # Rounding flips a router's choices or a ReLU's. That is no fault if it does as much to plain autocast.
         theirs = _plain_rounding(model, batch, want)
         assert error < 2 * theirs, f"bf16 is off by {error:.1e}, and plain autocast by {theirs:.1e}"
         remarks.append(f"bf16 is off by {error:.1e}, as plain autocast is by {theirs:.1e}")
     return remarks, state
+
+
+def _require_exact(label, got, want, model, batch):
+    """Statistics over several ranks round otherwise than torch's, which a deep BatchNorm net can amplify. That is no
+    fault if plain PyTorch's gradient moves as far when its weights move by one rounding. Gives remarks."""
+    error = distance(got, want)
+    if error < TOLERANCE[None]:
+        return []
+    moves = []
+    for seed in range(8):
+        torch.manual_seed(seed)
+        nudged = copy.deepcopy(model)
+        for weight in nudged.parameters():
+            weight.data *= 1 + torch.finfo().eps * torch.randn_like(weight)
+        moves.append(distance(plain_gradient(nudged, [batch]), want))
+    assert error < 2 * max(moves), f"{label} is off by {error:.1e}, and rounding moves it by {max(moves):.1e}"
+    return [f"{label} is off by {error:.1e}, as rounding moves plain PyTorch by {max(moves):.1e}"]
 
 
 def _plain_rounding(model, batch, want):
@@ -119,7 +136,7 @@ def fused_and_unpadded(model, batch):
         want = plain_gradient(model, [batch])
     with warnings.catch_warnings(record=True, action="always") as caught:
         got, _ = applied(model, batch, shard=False, fuse=fuse, **keywords)
-    assert (error := distance(got, want)) < TOLERANCE[None], f"fuse and unpad are off by {error:.1e}"
+    remarks += _require_exact("fuse or unpad", got, want, model, batch)
     for words in ("keeps its padding", "as one microbatch"):
         remarks += [words] * any(words in str(warning.message) for warning in caught)
     return [*remarks, *(note.partition(",")[0] for note in notes_of([fuse]) or ["fuse takes effect"])]

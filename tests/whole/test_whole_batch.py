@@ -1,5 +1,6 @@
 """The default settings give plain PyTorch's result on the whole batch, however that is cut. No test gives `weight=`."""
 
+import contextlib
 import copy
 import math
 import random
@@ -124,6 +125,50 @@ def test_a_reduction_inside_the_users_own_compiled_code_is_seen():
     squash = compiled(lambda x: x - x.mean(-1, keepdim=True))
     with warnings.catch_warnings(action="error"):
         agrees(Tagger, lambda model, batch: tokens(model, batch | {"x": squash(batch["x"])}), two_batches(), accum=3)
+
+
+class Mixer(nn.Module):
+    """A language model that adds a little of a running mean along the rows, or of the next position."""
+
+    def __init__(self, mix):
+        super().__init__()
+        self.mix = mix
+        self.embed = nn.Embedding(48, 8)
+        self.head = nn.Linear(8, 48)
+
+    def forward(self, input_ids, attention_mask, labels, **unused):
+        h = self.embed(input_ids)
+        logits = self.head(h + self.mix(h))
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def padded_text(**more):
+    ids = torch.randint(1, 48, (8, 10), generator=torch.Generator().manual_seed(0))
+    mask = torch.arange(10) < torch.tensor([10, 3, 6, 8, 2, 9, 4, 7])[:, None]
+    return {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": ids.where(mask, -100), **more}
+
+
+def own_loss(model, batch):
+    return model(**batch)
+
+
+@pytest.mark.parametrize("keywords", [{"fuse": True}, {"tp": 2}, {"tp": 2, "fuse": True}], ids=str)
+def test_rows_that_meet_are_seen_through_logits_that_are_put_off_or_split(keywords):
+    def run():
+        with pytest.warns(UserWarning, match="as one microbatch") if rank() == 0 else contextlib.nullcontext():
+            agrees(lambda: Mixer(lambda h: h.cumsum(0) / 4), own_loss, [padded_text()], accum=2, **keywords)
+
+    on(2, run) if "tp" in keywords else run()
+
+
+@pytest.mark.parametrize("more", [{}, {"codes": torch.ones(8, 40, dtype=torch.int64)}], ids=["alone", "a larger leaf"])
+@pytest.mark.parametrize("fuse", [False, True])
+def test_padding_that_the_model_reads_a_little_is_kept(fuse, more):
+    def reads_ahead():
+        return Mixer(lambda h: F.pad(h[:, 1:], (0, 0, 0, 1)) / 100)
+
+    with pytest.warns(UserWarning, match="keeps its padding"):
+        agrees(reads_ahead, own_loss, [padded_text(**more)], accum=2, unpad=True, fuse=fuse)
 
 
 @pytest.mark.parametrize("name", COUPLED)
