@@ -115,7 +115,7 @@ class Experiment:
         return replace(self._observed, has_tried_backward=True, adds_a_gradient=passes.vote.any("reached"))
 
     def _is_written_for_one_piece(self, failure: Failed) -> bool:
-        """A loss that takes a piece, and fails on two, is meant for the pieces. A lack of memory shows no such thing."""
+        """A loss that takes one piece and fails on two is meant for pieces. A lack of memory shows no such thing."""
         if self._sample is None or not self._sample.is_a_piece:
             return False
         return self._sample.unit == 1 or "OutOfMemory" not in str(failure)
