@@ -1,5 +1,6 @@
 """What the whole batch's result costs, against averaging microbatches' losses: python -m benchmarks.whole_batch"""
 
+import statistics
 import time
 
 import torch
@@ -51,18 +52,23 @@ def steps(model, batch):
     return common.interleaved(runs, ROUNDS, 1)
 
 
-def first_calls(model, batch):
-    """Seconds of a new step's first call, with and without observing, in turns."""
-    times = {True: [], False: []}
-    for _ in range(ROUNDS // 2 + 1):
-        for observes, seconds in times.items():
-            run = stepper(model, common.loss_fn, batch, observes)
-            common.settle()
-            start = time.perf_counter()
-            run()
-            common.settle()
-            seconds.append(time.perf_counter() - start)
-    return float((torch.tensor(times[True]) - torch.tensor(times[False])).median())
+def first_calls(model, rows):
+    """What observing adds to a new step's first call, in microbatches of a later call."""
+    batch = ragged(rows * ACCUM)
+    added = []
+    for _ in range(ROUNDS // 4 + 1):
+        averaged = stepper(model, common.loss_fn, batch, observes=False)
+        difference = seconds(stepper(model, common.loss_fn, batch)) - seconds(averaged)
+        added.append(difference / seconds(averaged) * ACCUM)
+    return statistics.median(added)
+
+
+def seconds(run):
+    common.settle()
+    start = time.perf_counter()
+    run()
+    common.settle()
+    return time.perf_counter() - start
 
 
 def activations(run):
@@ -92,8 +98,8 @@ def main():
     batch = ragged(2 * ACCUM)
     times = steps(model, batch)
     rows = [[f"step: {name}", f"{common.ratio(times, name, 'averaged'):.3f}"] for name in list(times)[1:]]
-    microbatch = times["averaged"]["median"] / ACCUM
-    rows.append(["first call: further microbatches", f"{first_calls(model, batch) / microbatch:.2f}"])
+    for size in (2, 8):
+        rows.append([f"first call: further microbatches of {size} rows", f"{first_calls(model, size):.2f}"])
     held = {accum: activations(stepper(model, contrastive, ragged(32), accum=accum)) for accum in (1, ACCUM)}
     rows.append([f"contrastive: activations at accum={ACCUM}, of accum=1", f"{held[ACCUM] / held[1]:.3f}"])
     common.publish("whole_batch", {"steps": times, "activations": held}, ["", "ratio"], rows)
