@@ -176,7 +176,7 @@ class Trace(Piece):
 
     def through_our_function(self, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Note what its results come from. No call shows that for a collective, or for logits that are put off."""
-        sources = []
+        sources: list[Event] = []
         for tensor in optree.tree_leaves(args):
             if isinstance(tensor, Tensor):
                 sources += filter(None, [self._maker_of(tensor), *self._hidden_sources.get(tensor, ())])
