@@ -74,8 +74,8 @@ class ObservingCutter(Cutter):
         return Cut(pieces, is_followed, counts_are_seen, question, mark, recomputed)
 
     def kind(self, batch: Any) -> int:
-        """Give the kind of a piece in this call."""
-        return kind_of(batch, self._args)
+        """Give the kind of a piece in this call. A lone row is its own kind, since it cannot show that rows meet."""
+        return kind_of(batch, (*self._args, rows(batch) != 1))
 
     def kind_of_piece(self, piece: Any) -> int:
         """Give the kind under which what is found on a piece is kept."""

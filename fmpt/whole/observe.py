@@ -195,7 +195,8 @@ class Experiment:
             self._lesson.units[kind, ANY_SIZE] = reason
         self._say(reason)
         (loss,) = [event.inputs[0].value for event in self._first.events if event.name == "loss"]
-        if checksum([batches.aa]) == checksum([batches.bb]) or (loss is not None and math.isnan(loss)):
+        has_equal_rows = rows(self._sample.batch) > 1 and checksum([batches.aa]) == checksum([batches.bb])
+        if has_equal_rows or (loss is not None and math.isnan(loss)):
             self._lesson = replace(self._lesson, doubtful=frozenset([kind]))
         if reason and self._sample.unit == 1 and not is_last_resort:
             return

@@ -98,7 +98,7 @@ class Trials:
 def _ignoring_warnings() -> Iterator[None]:
     """Ignore what torch says of odd rows, such as a lone row's variance. A transform says each thing only once."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"(?!fmpt\.(transforms|model))")
+        warnings.filterwarnings("ignore", module=r"(?!fmpt\.(transforms|model|ops))")
         yield
 
 

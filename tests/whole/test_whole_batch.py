@@ -101,6 +101,8 @@ def test_under_each_transform(name):
 
     def run():
         for case in ["token mean", "two counts, one call", "dice by class", "gathered, one call", *STATISTICS]:
+            if cuda.SIMULATED and ranks == keywords.get("tp") and "BatchNorm" in case:
+                continue  # it would be torch's own, which moves no running statistics on the simulated device
             if "amp" not in keywords or case in ("token mean", "dice by class", "BatchNorm"):  # rounding flips argmax
                 agrees(*CASES[case], two_batches(), label=case, **keywords)
 
@@ -443,8 +445,7 @@ def test_no_wait_after_the_first_call():
             step = fmpt.build_step(loss_fn, accum=2, optimizer=fmpt.optim.sgd(0.1))
             state = step.init(make())
             batch = {key: leaf.to(state.step.device) for key, leaf in ragged(0).items()}
-            for _ in range(2):
-                state, _ = step(state, step.shard(batch))
+            state, _ = step(state, step.shard(batch))
             waits = cuda.simulated.counters.waits
             step(state, step.shard(batch))
             assert cuda.simulated.counters.waits == waits, name
