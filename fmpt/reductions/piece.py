@@ -5,6 +5,7 @@ or the result, does the whole batch's value take the place of this piece's.
 """
 
 import contextlib
+import functools
 import weakref
 import zlib
 from collections import Counter, defaultdict
@@ -238,11 +239,8 @@ class Piece(TorchFunctionMode):
 
     def _split(self, place: Place, name: str, function: Any, args: tuple, kwargs: dict) -> Any:
         hooks = saved_tensors_hooks_in_force() if self.block == OUTSIDE else None
-
-        def run(*first: Tensor, **changed: Any) -> Any:
-            with _saving_by(hooks):
-                return self.run_reduction(name, function, (*first, *args[len(first) :]), kwargs | changed)
-
+        # No closure: a traceback would keep its arguments alive, when a lack of memory calls for their room.
+        run = functools.partial(self._run_changed, hooks, name, function, args, kwargs)
         size = max(leaf.numel() for leaf in optree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
         split = rules.Split(hash(place), run, size, self._guess)
         # The user's own checkpoint will recompute the call alone, so it must not see what a rule saves besides.
@@ -257,6 +255,13 @@ class Piece(TorchFunctionMode):
         for part in split.parts:
             self.ledger.parts.setdefault(part.key, part)
         return split.result
+
+    def _run_changed(
+        self, hooks: Any, name: str, function: Any, args: tuple, kwargs: dict, /, *first: Tensor, **changed: Any
+    ) -> Any:
+        """Make a reduction's call, with other first arguments or keywords."""
+        with _saving_by(hooks):
+            return self.run_reduction(name, function, (*first, *args[len(first) :]), kwargs | changed)
 
     @contextlib.contextmanager
     def _as_at_first(self, block: str) -> Iterator[None]:

@@ -77,7 +77,7 @@ class Pieces(Averaged):
                 yield
         finally:
             self._running.clear()  # they refer back to this, and a cycle would keep their graphs alive
-            self.passes.call.piece = None  # after a lack of memory, telling the other ranks needs its activations' room
+            self.passes.call.piece = None
 
     def forward(self, microbatch: Microbatch, run: Callable[[Any], tuple[Tensor, Any]]) -> tuple[Tensor, Any]:
         """Run the loss on one piece. Gives the whole batch's loss, with the gradient that is this piece's."""
