@@ -61,7 +61,9 @@ def test_learns(name, ranks):
     assert expected[name] in output
 
 
-@pytest.mark.parametrize(("name", "torchrun"), [("whisper_lightning", False), ("llama_trainer", True)])
+@pytest.mark.parametrize(
+    ("name", "torchrun"), [pytest.param("whisper_lightning", False, marks=pytest.mark.long), ("llama_trainer", True)]
+)
 def test_front_ends_on_two_ranks(name, torchrun, tmp_path):
     output = python(f"examples/{name}.py", "--tiny", f"--out={tmp_path}", ranks=2 if torchrun else 1)
     first, *_, last = losses(output)

@@ -68,7 +68,8 @@ def test_fuse_waits_once_in_a_microbatch():
 
 
 @pytest.mark.gpu(simulated=True)
-@pytest.mark.parametrize("zero", [pytest.param(2, marks=pytest.mark.long), 3])
+@pytest.mark.long
+@pytest.mark.parametrize("zero", [2, 3])
 def test_launches_do_not_grow_and_many_ranks_use_reduce_scatter(zero):
     found = {ranks: on(ranks, cost, zero=zero, accum=2)[0] for ranks in (2, 4, 9)}
     for ranks, (launches, buckets, collectives) in found.items():

@@ -107,7 +107,8 @@ def test_stages_and_groups_hold_what_init_allocates(keywords):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counts for sockets")
-@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("tied", [False, True])
 def test_bytes_across_the_slow_link_are_as_modelled(tied):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 16, "vocab_size": 256}
     model = models.llama(**sizes, tie_word_embeddings=tied, use_cache=False)
