@@ -126,10 +126,10 @@ class Doubling:
         return abs(twin.value - input.value) > 0.2 * max(abs(twin.value), abs(input.value), 1e-2)
 
     def _selection_of(self, count: float, before: Event) -> Place | None:
-        """Find the last selection before a call that has `count` members."""
+        """Find the last selection before a call that has `count` members, and whose size the loss may know."""
         for event in reversed(self._twice.events[: self._twice.events.index(before)]):
             is_by_a_mask = any(each.shape and not each.is_float for each in event.inputs)
-            if event.name not in SELECTIONS or not is_by_a_mask or not event.shapes:
+            if event.name not in SELECTIONS or not is_by_a_mask or not event.shapes or not event.is_measured:
                 continue
             if round(count) in (*event.shapes[0][:1], _sizes(event)[0]):
                 return event.place

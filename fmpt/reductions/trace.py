@@ -26,6 +26,7 @@ from fmpt.reductions.wholes import Wholes, guess
 from fmpt.runtime.metadata import GRADIENT_HOOKS, name_of, operands, reads_no_values
 
 FUNCTION = "an autograd Function"
+_MEASURES = {"__len__", "shape", "size", "numel", "nelement"}
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
 _SPLITS = Role(splits=True)
 _KEPT_WHOLE = 1 << 16  # values of a tensor, where positions are compared
@@ -70,6 +71,7 @@ class Event:
     of_weights: bool = False
     reduces: bool = False  # there is a rule for it
     writes_a_buffer: bool = False
+    is_measured: bool = False  # the size of its result, or of one made from that, has been asked for
     is_fp32: bool = False
     dimensions: Collection[int] = ()  # of its first input, along which it works
     bounds: str = ""  # of an index
@@ -139,6 +141,8 @@ class Trace(Piece):
         name = name_of(function)
         self.has_gradient_hooks |= name in GRADIENT_HOOKS
         args = self.with_tensors(name, args)
+        if name in _MEASURES:
+            _note_measured(self._maker_of(args[0]))
         if reads_no_values(function) and name != "__set__":
             return function(*args, **kwargs)
         if name in _DROPOUTS or name == "poisson":  # whose count of draws depends on its values
@@ -314,6 +318,15 @@ class Trace(Piece):
         if reference is None or reference() is not tensor:
             return None
         return event
+
+
+def _note_measured(maker: Event | None) -> None:
+    waiting = [maker]
+    while waiting:
+        event = waiting.pop()
+        if event is not None and not event.is_measured:
+            event.is_measured = True
+            waiting += [each.source for each in event.inputs]
 
 
 def _is_plain(value: Any) -> bool:

@@ -81,6 +81,12 @@ def compiler_stance(stance: str) -> Iterator[None]:
     if not compiler_is_loaded():
         yield
         return
+    with _stances[stance]:
+        yield
+
+
+@contextlib.contextmanager
+def _in_stance(stance: str) -> Iterator[None]:
     with torch.compiler.set_stance(stance):
         yield
 
@@ -139,3 +145,7 @@ class ProcessWide:
             self._users -= 1
             if not self._users:
                 self._entered.close()
+
+
+# The stance is the process's. Threads that each put back what they had found could leave the compiler off for good.
+_stances = {name: ProcessWide(functools.partial(_in_stance, name)) for name in ("force_eager", "default")}

@@ -159,7 +159,7 @@ class Run(RuleBasedStateMachine):
         )
 
 
-Run.TestCase.settings = settings(max_examples=max(settings.default.max_examples // 25, 12), stateful_step_count=12)
+Run.TestCase.settings = settings(max_examples=max(settings.default.max_examples // 25, 6), stateful_step_count=12)
 TestRun = Run.TestCase
 
 

@@ -18,7 +18,7 @@ from tests import cuda
 from tests.oracle import TOLERANCE, distance, same_bits, trained
 from tests.ranks import on, rank
 from tests.whole import losses
-from tests.whole.losses import COUPLED, FREE, OTHERS, Tagger, ragged, tokens
+from tests.whole.losses import COUPLED, FREE, OTHERS, Tagger, errors, ragged, tokens
 from tests.whole.statistics import STATISTICS
 
 CASES = {name: (Tagger, loss) for name, loss in (FREE | OTHERS).items()} | STATISTICS
@@ -171,6 +171,14 @@ def test_padding_that_the_model_reads_a_little_is_kept(fuse, more):
 
     with pytest.warns(UserWarning, match="keeps its padding"):
         agrees(reads_ahead, own_loss, [padded_text(**more)], accum=2, unpad=True, fuse=fuse)
+
+
+def test_the_number_of_rows_is_not_taken_for_that_of_a_selection():
+    def loss_fn(model, batch):
+        found = errors(model, batch).mean(1)
+        return found[batch["mask"].any(1)].mean() + found.sum() / len(found)
+
+    agrees(Tagger, loss_fn, [ragged(0, [0, 2, 3, 1, 1])], accum=5)
 
 
 @pytest.mark.parametrize("name", COUPLED)
