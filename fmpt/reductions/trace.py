@@ -324,7 +324,7 @@ def _note_measured(maker: Event | None) -> None:
     waiting = [maker]
     while waiting:
         event = waiting.pop()
-        if event is not None and not event.is_measured:
+        if event is not None and not event.is_measured and any(event.shapes):  # a total has no size of its rows
             event.is_measured = True
             waiting += [each.source for each in event.inputs]
 
