@@ -15,6 +15,7 @@ from torch import nn
 
 import fmpt
 from fmpt.runtime import locks
+from fmpt.runtime.scopes import compiler_stance
 from tests import models
 from tests.laws.test_unusual_models import Checkpointed
 from tests.oracle import same_bits
@@ -181,3 +182,15 @@ def test_another_thread_can_compile_under_autocast_during_a_step():
     results, step = [], fmpt.build_step(loss_fn, amp="bf16")
     step(step.init(models.mlp()), models.points()[0])
     assert same_bits(results, [outsider(torch.eye(4))])
+
+
+def test_trial_runs_that_overlap_leave_the_compiler_on():
+    graphs = []
+    compiled = torch.compile(lambda x: x + 1, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    first, second = compiler_stance("force_eager"), compiler_stance("force_eager")
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    second.__exit__(None, None, None)
+    compiled(torch.ones(1))
+    assert graphs
