@@ -33,9 +33,10 @@ def around_functions(wrapper: Wrapper, ours: Wrapper | None = None) -> Iterator[
 
 
 def _apply(function: type, apply: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    is_ours = function.__module__.startswith("fmpt.")
-    for wrappers in _scopes.get():
-        if wrapper := wrappers[is_ours]:
+    is_ours = _is_ours(function)
+    for for_libraries, for_ours in _scopes.get():
+        wrapper = for_ours if is_ours else for_libraries
+        if wrapper:
             apply = functools.partial(wrapper, apply)
     return apply(*args, **kwargs)
 
@@ -46,7 +47,11 @@ _wrapped_apply = ProcessWide(lambda: wrapping_function_apply(_apply))
 def is_of_a_library(node: Any) -> bool:
     """Tell whether a node of the autograd graph is that of a Function which is not ours."""
     function = function_of(node)
-    return function is not None and not function.__module__.startswith("fmpt.")
+    return function is not None and not _is_ours(function)
+
+
+def _is_ours(function: type) -> bool:
+    return function.__module__.startswith("fmpt.")
 
 
 def keeps_none(function: Kind) -> Kind:

@@ -85,6 +85,11 @@ def compiler_stance(stance: str) -> Iterator[None]:
         yield
 
 
+def without_compiler() -> Scope:
+    """Run everything eagerly, even what is first given to `torch.compile` inside the scope. This loads the compiler."""
+    return _stances["force_eager"]
+
+
 @contextlib.contextmanager
 def _in_stance(stance: str) -> Iterator[None]:
     with torch.compiler.set_stance(stance):

@@ -19,6 +19,7 @@ from fmpt.reductions.terms import parts_behind
 from fmpt.report import Report
 from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.runtime.rows.leaves import leaves
+from fmpt.runtime.scopes import without_compiler
 from fmpt.sharding.layout.flat import Flat
 from fmpt.state import State, layout_of, require_state
 from fmpt.step.call import Call, current
@@ -182,7 +183,7 @@ def _is_after_forward(found: _Found | None) -> bool:
 
 def _replay(step: Step, state: State, batch: Any, args: tuple) -> _Replay:
     probe = _Probe()
-    with torch.compiler.set_stance("force_eager"), not_deferring():  # the probe must see each module's values
+    with without_compiler(), not_deferring():  # the probe must see each module's values
         grads = variant(step, [probe.transform]).gradients(state, batch, *args)
     by_rank = layout_of(state).mesh.world.all_gather_object(min(probe.faults, default=None))
     found = [_Found(Fault(*fault), rank) for rank, fault in enumerate(by_rank) if fault]

@@ -13,6 +13,7 @@ from fmpt._compat import pytree, version, view_base
 from fmpt.errors import ModelError, StateError
 from fmpt.runtime.batch import kind_of
 from fmpt.runtime.metadata import operands
+from fmpt.runtime.scopes import without_compiler
 from fmpt.sharding.layout.layout import Layout
 from fmpt.state import layout_of
 from fmpt.step.microbatches import BatchPlan
@@ -99,7 +100,7 @@ class _Tracer:
 
     def _run(self, schedule: Schedule) -> Passes:
         plan = self.job.plan._replace(key=(self.job.plan.key, isinstance(schedule, OneForwardOneBackward)))
-        with torch.compiler.set_stance("force_eager"):  # a trace must see each operator
+        with without_compiler():  # a trace must see each operator
             return self.inner(self.job._replace(plan=plan, schedule=schedule))
 
     def _differ(self, first: float, second: float) -> bool:
