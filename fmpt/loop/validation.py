@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from fmpt.errors import ConfigError, shown
-from fmpt.loop.data import END, feed, one_pass
+from fmpt.errors import BatchError, ConfigError, shown
+from fmpt.loop.data import END, feed, one_pass, source_of
 from fmpt.loop.history import Row
 from fmpt.runtime import interrupts
+from fmpt.runtime.batch import require_batches
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of
 from fmpt.step.evaluation import Evaluator
@@ -19,13 +20,36 @@ def is_a_function(validation: Any) -> bool:
     return callable(validation) and not hasattr(validation, "__iter__") and not hasattr(validation, "__getitem__")
 
 
+def require_validation(validation: Any) -> None:
+    """Refuse a `validation` that is not None, batches, a function of the state, or a dict of those by name."""
+    if isinstance(validation, Mapping):
+        for name, held_out in validation.items():
+            _require_set(f"validation[{shown(name)}]", held_out)
+    elif validation is not None:
+        _require_set("validation", validation)
+
+
+def _require_set(argument: str, held_out: Any) -> None:
+    if is_a_function(held_out):
+        return
+    require_batches(argument, held_out)
+    if isinstance(source_of(held_out), Iterator):
+        raise BatchError(f"{argument} is an iterator, which can be read only once. Pass a list or a loader.")
+
+
 def validate(step: Step, state: State, validation: Any, prepare: Callable[[Any], Any], args: tuple) -> Row:
     """Give the state's scores, which are equal on all ranks. Collective."""
-    if is_a_function(validation):
-        scores = _of_function(validation, state)
-    else:
-        scores = _of_batches(step, state, one_pass(validation), prepare, args)
-    return {f"validation/{key}": value for key, value in scores.items()}
+    sets = {"validation": validation}
+    if isinstance(validation, Mapping):
+        sets = {f"validation/{name}": held_out for name, held_out in validation.items()}
+    row: Row = {}
+    for prefix, held_out in sets.items():
+        if is_a_function(held_out):
+            scores = _of_function(held_out, state)
+        else:
+            scores = _of_batches(step, state, one_pass(held_out), prepare, args)
+        row |= {f"{prefix}/{key}": value for key, value in scores.items()}
+    return row
 
 
 def _of_function(function: Callable[[State], Any], state: State) -> Row:
