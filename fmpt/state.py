@@ -1,5 +1,6 @@
 """The training state: an immutable pytree whose leaves are tensors. The functions after it are for fmpt's own use."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -29,19 +30,14 @@ FIELDS = ("master", "params", "opt_state", "scaler", "buffers", "step", "calls",
 _UNSEEN_BY_THE_LOSS = {"lr_factor", "extras", "opt_state"}
 
 
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Static:
-    """What a state holds besides tensors. Its identity tells states apart, and a pytree compares only the template.
+    """What a state holds besides tensors. Its identity tells states apart, and a pytree compares only the template."""
 
-    `edits` are the model's plain attributes, or a function that gives them. `bookmark` is where in its data `fit`
-    left off.
-    """
-
-    __slots__ = ("bookmark", "edits", "template")
-
-    def __init__(self, template: Template, edits: Edits | Callable[[], Edits] = (), bookmark: Any = None) -> None:
-        self.template = template
-        self.edits = edits
-        self.bookmark = bookmark
+    template: Template
+    edits: Edits | Callable[[], Edits] = ()  # the model's plain attributes, or a function that gives them
+    bookmark: Any = None  # where in its data `fit` left off
+    lineage: Any = None  # JSON by which `fit` knows the run that the state descends from
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self.template == other.template
@@ -103,7 +99,7 @@ class State(Reported):
             changes["master"] = masters_following(self.master, changes["params"])
         static = self._static
         if not changes.keys() <= _UNSEEN_BY_THE_LOSS:
-            static = Static(static.template, static.edits, static.bookmark)
+            static = dataclasses.replace(static)
         state = State(static, self._fields | changes, self._trusted)
         if "master" in changes:
             return _republished(state)
@@ -203,7 +199,7 @@ def with_fields(state: State, /, **changes: Any) -> State:
 
 def successor(state: State, edits: Edits | Callable[[], Edits], /, **changes: Any) -> State:
     """Do as `with_fields` does, for a state that the gradients of this one do not belong to."""
-    return State(Static(state._static.template, edits, bookmark_of(state)), state._fields | changes, state._trusted)
+    return State(dataclasses.replace(state._static, edits=edits), state._fields | changes, state._trusted)
 
 
 def bookmark_of(state: State) -> Any:
@@ -213,7 +209,22 @@ def bookmark_of(state: State) -> Any:
 
 def with_bookmark(state: State, bookmark: Any) -> State:
     """Make a copy that knows where in its data `fit` left off."""
-    return State(Static(state._static.template, state._static.edits, bookmark), state._fields, state._trusted)
+    return with_static(state, bookmark=bookmark)
+
+
+def lineage_of(state: State) -> Any:
+    """Give the JSON by which `fit` knows the run that the state descends from, or None. Checkpoints store it."""
+    return state._static.lineage
+
+
+def with_lineage(state: State, lineage: Any) -> State:
+    """Make a copy with another lineage."""
+    return with_static(state, lineage=lineage)
+
+
+def with_static(state: State, /, **changes: Any) -> State:
+    """Make a copy with some of what it holds besides tensors changed."""
+    return State(dataclasses.replace(state._static, **changes), state._fields, state._trusted)
 
 
 def map_storage(function: Callable[..., Tensor], *states: State) -> State:

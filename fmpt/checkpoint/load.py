@@ -20,7 +20,7 @@ from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout import flat, masters, split
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import HOST, ParamInfo
-from fmpt.state import State, conformed, layout_of, require_state
+from fmpt.state import State, conformed, layout_of, require_state, with_lineage
 from fmpt.step import contents
 
 # What reading can raise on a manifest that has the right checksum but was not written by `save`.
@@ -73,7 +73,7 @@ def _load(path: str | os.PathLike, like: State) -> tuple[State, dict[str, Any]]:
         except _MALFORMED as error:
             raise files.damaged(found / folder.MANIFEST, f"it does not describe its files ({error!r})") from error
     masters.publish(loaded["master"], loaded["params"])
-    return contents.with_contents(like, loaded, edits), body
+    return with_lineage(contents.with_contents(like, loaded, edits), body.get("lineage")), body
 
 
 def read_meta(path: str | os.PathLike) -> Any:

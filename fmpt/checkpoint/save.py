@@ -22,7 +22,7 @@ from fmpt.sharding.comm.mesh import background_group
 from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import HOST
-from fmpt.state import State, conformed, layout_of, require_state
+from fmpt.state import State, conformed, layout_of, lineage_of, require_state
 from fmpt.step.contents import absent, contents
 
 AnyPath = str | os.PathLike
@@ -64,14 +64,16 @@ class _Part(NamedTuple):
 
 
 @overload
-def save(state: State, path: AnyPath, *, meta: Any = ..., frozen: bool = ..., keep: int | None = ...) -> Path: ...
+def save(
+    state: State, path: AnyPath, *, meta: Any = ..., frozen: bool | None = ..., keep: int | None = ...
+) -> Path: ...
 @overload
 def save(
     state: State,
     path: AnyPath,
     *,
     meta: Any = ...,
-    frozen: bool = ...,
+    frozen: bool | None = ...,
     keep: int | None = ...,
     background: Literal[True],
 ) -> Saving: ...
@@ -81,7 +83,7 @@ def save(
     path: AnyPath,
     *,
     meta: Any = None,
-    frozen: bool = True,
+    frozen: bool | None = True,
     keep: int | None = None,
     background: bool = False,
 ) -> Path | Saving:
@@ -97,6 +99,8 @@ def save(
         finish()
         if keep is not None:
             require_count("keep", keep)
+        if frozen is None:
+            frozen = True
         require_flag("frozen", frozen)
         require_flag("background", background)
         root = require_path("path", path)
@@ -124,6 +128,7 @@ def _description(state: State, meta: Any, frozen: bool) -> dict[str, Any]:
         raise CheckpointError(f"meta must be JSON: {error}. Turn tensors into numbers or lists first.") from None
     return {
         "meta": meta,
+        "lineage": lineage_of(state),
         "weights": {weight.name: {"shape": weight.shape, "split": weight.split} for weight in layout.weights},
         "trained": list(state.master),
         "frozen": bool(frozen),

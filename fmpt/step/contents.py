@@ -24,9 +24,10 @@ from fmpt.state import (
     edits_of,
     fields_of,
     layout_of,
+    lineage_of,
     template_of,
-    with_bookmark,
     with_fields,
+    with_static,
 )
 
 COUNT = "opt_state/count"
@@ -123,7 +124,7 @@ def carry(
             changes[path] = before[path].to(item.device)
     new = with_fields(new, opt_state=_carried_opt_state(old, new, slots))
     new = with_contents(new, changes, moved(edits_of(old), template, layout_of(old).device, layout.device))
-    return with_bookmark(new, bookmark_of(old))
+    return with_static(new, bookmark=bookmark_of(old), lineage=lineage_of(old))
 
 
 def _carried_opt_state(old: State, new: State, slots: SlotsByWeight) -> Frozen:
