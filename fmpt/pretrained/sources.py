@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from fmpt.errors import listing
+from fmpt.errors import listing, require_path
 from fmpt.model.huggingface import adapters, constants, folders
 from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
@@ -19,9 +18,9 @@ from fmpt.pretrained.rounding import Rounding
 from fmpt.sharding.layout.layout import Layout
 
 
-def sources(template: Template, weights: Path | None) -> "Sources":
-    """Choose where the first values of `template` come from, given the path in `weights=`."""
-    stored = None if weights is None else SafetensorsFolder(weights)
+def sources(template: Template, weights: object, model: object = None) -> "Sources":
+    """Choose where the first values of `template` come from, given `weights=` and the user's `model`."""
+    stored = None if weights is None else SafetensorsFolder(require_path("weights", weights))
     constants.fill_attributes(template.index.modules, template.index.tensors.values())
     if not adapters.is_adapted(template.index.model):
         return Sources(template, stored)
