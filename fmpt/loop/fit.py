@@ -1,14 +1,13 @@
 """`fmpt.fit`: checks its arguments, finds where the run stands, and hands it to the loop."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
 from fmpt.errors import (
-    BatchError,
     ConfigError,
     require_count,
     require_flag,
@@ -16,12 +15,12 @@ from fmpt.errors import (
     require_kind,
     require_path,
 )
-from fmpt.loop.data import DataPosition, Reader, source_of, workers_fail_only_when_read
+from fmpt.loop.data import DataPosition, Reader, workers_fail_only_when_read
 from fmpt.loop.history import History, Recorder, Row
 from fmpt.loop.loop import Job, Loop
 from fmpt.loop.resume import Progress, Store, worth_saving_frozen
 from fmpt.loop.run import Callback, named
-from fmpt.loop.validation import is_a_function
+from fmpt.loop.validation import require_validation
 from fmpt.runtime import interrupts
 from fmpt.runtime.batch import require_batches
 from fmpt.runtime.scopes import refuse_function_transforms
@@ -75,6 +74,7 @@ def fit(
                 flags["frozen"] = frozen
             _check_settings(counts, flags)
             _check_parts(step, batches, args, validation, log, callbacks)
+            require_validation(validation, mesh)
             store = None
             if checkpoint is not None:
                 saves_frozen = worth_saving_frozen(state) if frozen is None else frozen
@@ -166,10 +166,6 @@ def _check_parts(step: Any, batches: Any, args: Any, validation: Any, log: Any, 
     require_function("step", step, "a state and a batch, such as fmpt.build_step returns")
     require_kind("args", args, tuple | list, "a tuple of the step's further arguments")
     require_batches("batches", batches)
-    if validation is not None and not is_a_function(validation):
-        require_batches("validation", validation)
-    if isinstance(source_of(validation), Iterator):
-        raise BatchError("validation is an iterator, which can be read only once. Pass a list or a loader.")
     if log is not None:
         require_function("log", log, "one row")
     require_kind("callbacks", callbacks, tuple | list, "a list of functions of a run")

@@ -145,7 +145,7 @@ class Loop:
         if validates:
             interrupts.stop_if_told()
             with _drawing:
-                scores = validate(job.step, self.state, job.validation, job.prepare, job.args)
+                scores = validate(job.step, self.state, job.validation, job.args, shard=job.shard)
             self.recorder.amend(progress.calls, scores)
         run = Run(self.state, progress.calls, validates, self.recorder)
         memories = dict(progress.memories)

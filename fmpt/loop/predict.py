@@ -1,5 +1,6 @@
 """`fmpt.predict`: a function's outputs for a whole data set, which the ranks share out."""
 
+import functools
 import itertools
 import json
 import math
@@ -12,16 +13,14 @@ import optree
 import safetensors.torch
 import torch
 from torch import Tensor
-from torch.utils.data import DistributedSampler
 
 from fmpt.checkpoint import tagged
-from fmpt.errors import BatchError, listing, require_flag, require_function, require_number
-from fmpt.loop import data
+from fmpt.errors import BatchError, listing, require_flag, require_function, require_number, shown
+from fmpt.loop import data, samplers
 from fmpt.runtime import interrupts
 from fmpt.runtime.batch import Microbatches, require_batches
 from fmpt.runtime.scopes import refuse_function_transforms
 from fmpt.sharding.comm.group import Group
-from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, ready, require_state
 from fmpt.step.apply import apply
@@ -37,7 +36,7 @@ def predict(
 
     With `shard`, every rank is given all the batches, and they share them out round-robin. Otherwise a rank is given
     its own, and the rows follow rank by rank. Under a `DistributedSampler` they come in the data set's order, without
-    its padding. Tensors whose other lengths differ are filled up with `pad`.
+    its padding. Tensors whose other lengths differ are filled up with `pad`, and masks with False.
     """
     refuse_function_transforms("fmpt.predict")
     mesh = layout_of(require_state(state, "fmpt.predict")).mesh
@@ -46,10 +45,11 @@ def predict(
         require_batches("batches", batches)
         require_flag("shard", shard)
         require_number("pad", pad, least=-math.inf)
-        sampler = _distributed_sampler(batches, mesh)
-    is_round_robin = shard and sampler is None
-    sharers = mesh.data_ranks if is_round_robin else 1
-    own = list(_own_outputs(ready(state), fn, _pieces(batches), sharers))
+        _require_all_rows(batches)
+    with samplers.for_one_pass("batches", batches, mesh, "fmpt.predict") as examples:
+        is_round_robin = shard and examples is None
+        sharers = mesh.data_ranks if is_round_robin else 1
+        own = list(_own_outputs(ready(state), fn, _pieces(batches), sharers))
     if not mesh.is_batch_leader:
         own = []
     everyones = _all_gathered(mesh.world, own)
@@ -62,25 +62,14 @@ def predict(
     if not ordered:
         raise BatchError("batches is empty, so there is nothing to predict. A generator serves only one pass.")
     whole = _joined(ordered, pad)
-    if sampler is None:
+    if examples is None:
         return whole
-    return _in_the_data_sets_order(whole, sampler, mesh)
+    return _in_the_data_sets_order(whole, examples)
 
 
-def _distributed_sampler(batches: Any, mesh: Mesh) -> DistributedSampler | None:
-    """Also refuses a loader that would lose rows."""
-    sampler = None
-    for part in data.parts_of(batches):
-        if getattr(part, "drop_last", False) is True:
-            raise BatchError("batches has drop_last=True, which would lose rows. Turn it off for predict.")
-        if sampler is None and isinstance(part, DistributedSampler):
-            sampler = part
-    if sampler is not None and (sampler.rank, sampler.num_replicas) != (mesh.data_rank, mesh.data_ranks):
-        raise BatchError(
-            f"batches has a sampler for part {sampler.rank} of {sampler.num_replicas}, and this rank reads part "
-            f"{mesh.data_rank} of {mesh.data_ranks}. Give it step.data_ranks and step.data_rank, or use no sampler."
-        )
-    return sampler
+def _require_all_rows(batches: Any) -> None:
+    if any(getattr(part, "drop_last", False) is True for part in data.parts_of(batches)):
+        raise BatchError("batches has drop_last=True, which would lose rows. Turn it off for predict.")
 
 
 def _pieces(batches: Any) -> Iterator[Any]:
@@ -103,8 +92,7 @@ def _own_outputs(state: State, fn: Callable[..., Any], batches: Iterator[Any], s
             offered = list(itertools.islice(batches, sharers))
             checksum = 0
             if sharers > 1:
-                checksums = [data.checksum_of(batch) for batch in offered]
-                checksum = zlib.crc32(repr(checksums).encode())
+                checksum = zlib.crc32(repr(list(map(data.checksum_of, offered))).encode())
             vote.submit(has_one=bool(offered), checksum=checksum)
         interrupts.stop_if_told()
         if not vote.result.any("has_one"):
@@ -118,20 +106,13 @@ def _own_outputs(state: State, fn: Callable[..., Any], batches: Iterator[Any], s
         yield from found
 
 
-def _in_the_data_sets_order(whole: Output, sampler: DistributedSampler, mesh: Mesh) -> Output:
-    everyones = mesh.world.all_gather_object(list(sampler))
-    indices = []
-    for rank in mesh.batch_leaders:
-        indices += everyones[rank]
-    if _row_counts(whole) != {len(indices)}:
+def _in_the_data_sets_order(whole: Output, examples: list[samplers.Key]) -> Output:
+    if _row_counts(whole) != {len(examples)}:
         raise BatchError(
-            f"The samplers gave {len(indices)} examples, and fn gave {max(_row_counts(whole))} rows, so their "
-            "order and padding cannot be undone. Return one row for each example, or use a loader without a sampler."
+            f"The samplers gave {len(examples)} examples, and fn gave {max(_row_counts(whole), default=0)} rows, so "
+            "their order cannot be undone. Return one row for each example, or use a loader without a sampler."
         )
-    first_rows: dict[int, int] = {}  # by example; the sampler pads by repeating some
-    for row, index in enumerate(indices):
-        first_rows.setdefault(index, row)
-    return _rows_at(whole, [first_rows[index] for index in sorted(first_rows)])
+    return _rows_at(whole, sorted(range(len(examples)), key=examples.__getitem__))
 
 
 def _as_output(output: Any, path: str = "output") -> Output:
@@ -147,7 +128,7 @@ def _as_output(output: Any, path: str = "output") -> Output:
     if isinstance(output, np.ndarray) and output.dtype.kind in "biuf":
         output = torch.from_numpy(output.copy())
     if isinstance(output, Tensor) and output.ndim:
-        dtype = torch.float32 if output.dtype in (torch.float16, torch.bfloat16) else output.dtype
+        dtype = torch.float32 if output.is_floating_point() and output.itemsize < 4 else output.dtype
         return output.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
     if isinstance(output, list):
         try:
@@ -218,12 +199,26 @@ def _joined_leaf(parts: Sequence[Any], pad: float) -> Any:
     if len(row_shapes) == 1:
         return torch.cat(list(parts))
     largest = [max(lengths) for lengths in zip(*row_shapes, strict=True)]
-    padded = []
-    for part in parts:
-        target = part.new_full((len(part), *largest), pad)
+    dtype = functools.reduce(torch.promote_types, {part.dtype for part in parts})
+    whole = torch.full((sum(map(len, parts)), *largest), _filler(pad, dtype), dtype=dtype, device="cpu")
+    for target, part in zip(whole.split(list(map(len, parts))), parts, strict=True):
         target[tuple(map(slice, part.shape))] = part
-        padded.append(target)
-    return torch.cat(padded)
+    return whole
+
+
+def _filler(pad: float, dtype: torch.dtype) -> float:
+    """Give the value that pads a tensor of this dtype. One that it cannot hold would turn into another."""
+    if dtype == torch.bool:
+        return False
+    if dtype.is_floating_point or dtype.is_complex:
+        return pad
+    limits = torch.iinfo(dtype)
+    if pad != int(pad) or not limits.min <= pad <= limits.max:
+        raise BatchError(
+            f"fn gave {dtype} tensors of different lengths, which cannot hold pad={shown(pad)}. Pass a whole number "
+            f"from {limits.min} to {limits.max}, such as pad=0, or return a mask as .bool() and others as .long()."
+        )
+    return int(pad)
 
 
 def _rows_at(output: Output, rows: list[int]) -> Output:

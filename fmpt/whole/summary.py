@@ -12,6 +12,12 @@ def what_was_observed(recipe: Recipe) -> list[str]:
     return [*_described(observed), *sorted(observed.notes)]
 
 
+def treats_batches_alone(recipe: Recipe) -> bool:
+    """Tell whether evaluations have shown that a piece's rows need nothing of the other pieces in their call."""
+    observed = recipe.last_observed.get(False)
+    return observed is not None and bool(observed.understood) and not observed.roles.levels
+
+
 def _described(observed: Observed) -> list[str]:
     roles = observed.roles
     if not observed.understood:

@@ -89,3 +89,32 @@ def test_what_would_lose_or_repeat_rows_is_refused_on_every_rank():
                 fmpt.predict(state, fn, batches)
 
     on(2, run)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "pad", "filler"),
+    [
+        (torch.bool, -100, False),
+        (torch.bool, 1, False),
+        (torch.int8, -100, -100),
+        (torch.uint8, 255, 255),
+        (torch.uint16, 0, 0),
+        (torch.float8_e4m3fn, -100, -100),
+        (torch.uint8, -100, None),
+        (torch.uint32, -100, None),
+        (torch.int8, 50256, None),
+        (torch.int64, 0.5, None),
+    ],
+)
+def test_padding_is_never_another_value_than_was_asked_for_nor_true(dtype, pad, filler):
+    _, state, _ = start()
+
+    def predicted(*widths):
+        return fmpt.predict(state, lambda model, x: x.to(dtype), [torch.ones(1, width) for width in widths], pad=pad)
+
+    assert predicted(2, 2).tolist() == [[1, 1], [1, 1]]
+    if filler is None:
+        with pytest.raises(fmpt.BatchError, match=f"cannot hold pad={pad}.*pad=0"):
+            predicted(1, 2)
+    else:
+        assert predicted(1, 2).tolist() == [[1, filler], [1, 1]]
