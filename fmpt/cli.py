@@ -5,17 +5,24 @@ import json
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 import fmpt
+from fmpt.errors import printable
 from fmpt.model.huggingface import folders
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Stop with a message, which may repeat an argument."""
+        super().error(printable(message))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and give its exit status."""
-    parser = argparse.ArgumentParser(prog="fmpt", description="Plan a run's memory, or translate a config file.")
+    parser = _Parser(prog="fmpt", description="Plan a run's memory, or translate a config file.")
     parser.add_argument("--version", action="version", version=fmpt.__version__)
     commands = parser.add_subparsers(required=True)
 
@@ -77,7 +84,7 @@ def _config(options: argparse.Namespace) -> str:
         key, _, value = pair.partition("=")
         try:
             auto[key] = json.loads(value)
-        except ValueError:
+        except (ValueError, RecursionError):
             raise fmpt.ConfigError(f"--auto {pair} is not KEY=JSON. Write, for example, bf16.enabled=true.") from None
     with warnings.catch_warnings(action="ignore"):  # the notes are printed as comments
         return fmpt.read_config(options.file, auto, options.ranks).source()

@@ -17,7 +17,14 @@ _FP32_MAX = 3.4e38  # the kernels take their settings in fp32
 
 
 class Error(Exception):
-    """Base of every error that fmpt raises."""
+    """Base of every error that fmpt raises. Control characters in its message, which may hold any name, are escaped."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(self._escaped(arg) if isinstance(arg, str) else arg for arg in args))
+
+    @staticmethod
+    def _escaped(message: str) -> str:
+        return printable(message)
 
 
 class ConfigError(Error, ValueError):
@@ -68,15 +75,42 @@ class DivergedError(Error, ArithmeticError):
 class RankError(Error, RuntimeError):
     """Another rank failed, died, or made a different call."""
 
+    @staticmethod
+    def _escaped(message: str) -> str:
+        return "\n".join(map(printable, message.split("\n")))  # it may quote a traceback
+
 
 class CheckpointError(Error):
     """A checkpoint or a file of weights cannot be read or written."""
 
 
+class _Brief(reprlib.Repr):
+    """Writes a few members of a few levels, so that containers which share members cost no more than others."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel = 2
+        self.maxstring = self.maxother = 60
+
+    def repr_int(self, number: int, level: int) -> str:
+        """Write a huge number by its size. Its digits would take quadratic time, and Python refuses to give them."""
+        if abs(number) < 10**30:
+            return repr(number)
+        sign = "-" if number < 0 else ""
+        return f"about {sign}10**{int(math.log10(abs(number)))}"
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey or hide: control characters, line breaks, and changes of direction."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Join the first few of `names`, for a message."""
     names = [str(name) for name in names]
-    first = ", ".join(names[:most])
+    first = printable(", ".join(names[:most]))
     if len(names) > most:
         return f"{first} and {len(names) - most} more"
     return first
@@ -90,10 +124,7 @@ def suggestion(word: object, known: Iterable[str], cutoff: float = 0.7) -> str:
 
 def shown(value: object) -> str:
     """Write a value for a message, briefly however large it is."""
-    if isinstance(value, int) and abs(value) >= 10**30:
-        sign = "-" if value < 0 else ""
-        return f"about {sign}10**{int(math.log10(abs(value)))}"
-    return reprlib.repr(value)
+    return printable(_Brief().repr(value))
 
 
 def invalid(name: str, value: object, wanted: str) -> ConfigError:

@@ -4,6 +4,8 @@ import html
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fmpt.errors import printable
+
 
 @dataclass(frozen=True, repr=False)
 class Report:
@@ -18,22 +20,22 @@ class Report:
         table = list(self.rows)
         if self.header:
             table.insert(0, self.header)
-        rows = [list(map(_printable, row)) for row in table]
+        rows = [list(map(printable, row)) for row in table]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([_printable(self.title), *lines, *map(_printable, self.notes)])
+        return "\n".join([printable(self.title), *lines, *map(printable, self.notes)])
 
     def _repr_html_(self) -> str:
         def line(tag: str, row: Sequence[str]) -> str:
-            cells = "".join(f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in row)
+            cells = "".join(f'<{tag} style="text-align:left">{_as_html(cell)}</{tag}>' for cell in row)
             return f"<tr>{cells}</tr>"
 
         head = f"<thead>{line('th', self.header)}</thead>" if self.header else ""
         body = "".join(line("td", row) for row in self.rows)
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+        notes = "".join(f"<p>{_as_html(note)}</p>" for note in self.notes)
         # The classes keep a notebook from reading dollar signs in a user's names as mathematics.
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><b>{html.escape(self.title)}</b>'
+            f'<div class="tex2jax_ignore mathjax_ignore"><b>{_as_html(self.title)}</b>'
             f"<table>{head}<tbody>{body}</tbody></table>{notes}</div>"
         )
 
@@ -53,10 +55,8 @@ class Reported:
         return self._report()._repr_html_()
 
 
-def _printable(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+def _as_html(text: str) -> str:
+    return html.escape(printable(text))
 
 
 def size_text(nbytes: float) -> str:

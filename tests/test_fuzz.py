@@ -14,7 +14,7 @@ from torch import nn
 
 import fmpt
 from fmpt.checkpoint import folder
-from fmpt.integrations.configs.syntax import assignments
+from fmpt.integrations.configs.python_syntax import assignments
 from tests import models
 from tests.integrations.test_colossalai import NEW, OLD
 from tests.oracle import same_bits

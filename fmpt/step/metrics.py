@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmpt.errors import LossError
+from fmpt.errors import LossError, printable
 from fmpt.ops.copies import to_device
 from fmpt.runtime.scalars import HostCopy
 
@@ -30,7 +30,7 @@ class _Scalars:
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={value:.6g}" for name, value in self.as_dict().items())
-        return f"{type(self).__name__}({shown})"
+        return f"{type(self).__name__}({printable(shown)})"
 
 
 def by_name(scalars: Any) -> dict[str, Tensor]:

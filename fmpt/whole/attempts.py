@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fmpt.errors import RankError
+from fmpt.errors import RankError, printable
 from fmpt.reductions.addends import add_up
 from fmpt.reductions.roles import Deciding
 from fmpt.reductions.sources import EarlierPasses
@@ -235,7 +235,7 @@ class Attempts:
             return
         known[self._key] = self._recipe.last_observed[self._key[1]] = observed
         for note in sorted(observed.notes - before.notes):
-            warnings.warn(note, stacklevel=9)
+            warnings.warn(printable(note), stacklevel=9)
 
 
 def _pieces_of(passes: Passes) -> Pieces:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fmpt.errors import ConfigError, require_count
+from fmpt.errors import ConfigError, require_count, shown
 from fmpt.integrations.configs import optimizers
 from fmpt.integrations.configs.config import Config, made
 from fmpt.integrations.configs.section import Section
@@ -64,7 +64,7 @@ def _scaler(block: Section, first: str, scale: float, interval: int, hysteresis:
 def _precision(fp16: Section) -> object:
     mode = str(fp16.get("mode", str)).upper()
     if mode not in ("NONE", "TORCH", "NAIVE", "APEX"):
-        raise ConfigError(f"fp16.mode is {mode}. Use AMP_TYPE.TORCH, AMP_TYPE.NAIVE, AMP_TYPE.APEX or None.")
+        raise ConfigError(f"fp16.mode is {mode[:80]}. Use AMP_TYPE.TORCH, AMP_TYPE.NAIVE, AMP_TYPE.APEX or None.")
     if mode == "NONE" or not fp16.get("enabled", bool, True):
         return None
     if mode == "APEX":
@@ -94,7 +94,7 @@ def _old_zero(zero: Section, config: Config) -> None:
     keywords = config.keywords
     level = zero.get("level", int)
     if level not in (1, 2, 3):
-        raise ConfigError(f"zero.level is {level}. Use 2 or 3.")
+        raise ConfigError(f"zero.level is {shown(level)}. Use 2 or 3.")
     clip = zero.get("clip_grad", float)
     fixed = zero.get("static_loss_scale", float, 1.0)
     if clip and keywords["clip"] not in (None, clip):
@@ -117,7 +117,7 @@ def _old_zero(zero: Section, config: Config) -> None:
     default_device = "cpu" if block.values else "none"
     device = block.get("device", str, default_device)
     if device not in ("cpu", "none"):
-        block.refuse("device", f'{device!r} is not supported, so use "cpu"')
+        block.refuse("device", f'{shown(device)} is not supported, so use "cpu"')
     block.close(strict=False)
     keywords |= {
         "zero": level,
@@ -135,7 +135,7 @@ def _new_zero(zero: Section, config: Config) -> None:
     else:
         policy = model.get("tensor_placement_policy", str, "cuda")
     if policy not in ("cuda", "cpu"):
-        raise ConfigError(f'zero.model_config.tensor_placement_policy is {policy!r}. Use "cuda", "cpu" or "auto".')
+        raise ConfigError(f'zero.model_config.tensor_placement_policy is {shown(policy)}. Use "cuda", "cpu" or "auto".')
     offload = policy == "cpu" or model.section("offload_config").get("device", str) == "cpu"
     offload |= scaler.get("cpu_offload", bool, False)
     rules = _scaler(scaler, "initial_scale", scale=2**32, interval=1000, hysteresis=2)
@@ -168,7 +168,7 @@ def _parallel(parallel: Section) -> dict[str, Any]:
     stages = pipeline.get("size", int, 1)
     require_count("parallel.pipeline", stages)
     if mode not in ("1d", "2d") and size > 1:
-        tensor.refuse("mode", f'{mode!r} is not supported, so use "1d" or "2d"')
+        tensor.refuse("mode", f'{shown(mode)} is not supported, so use "1d" or "2d"')
     tensor.close("depth")
     pipeline.close()
     parallel.close("data")

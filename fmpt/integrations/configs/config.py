@@ -23,10 +23,11 @@ class Made:
 
 def made(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Made:
     """Call one of fmpt's public functions, and keep the text of that call with its result."""
+    value = function(*args, **kwargs)  # first, since it refuses what would be too large to write
     words = [repr(arg) for arg in args]
     words += [f"{key}={value!r}" for key, value in kwargs.items()]
     prefix = "fmpt.optim" if function.__module__.startswith(optim.__name__) else "fmpt"
-    return Made(function(*args, **kwargs), f"{prefix}.{function.__name__}({', '.join(words)})")
+    return Made(value, f"{prefix}.{function.__name__}({', '.join(words)})")
 
 
 @dataclass(repr=False, eq=False)

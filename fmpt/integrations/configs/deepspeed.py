@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fmpt.errors import ConfigError, require_count
+from fmpt.errors import ConfigError, require_count, shown
 from fmpt.integrations.configs import optimizers, warmups
 from fmpt.integrations.configs.config import Config, made
 from fmpt.integrations.configs.section import Section
@@ -70,7 +70,7 @@ def _precision(top: Section) -> object:
         if on[-1] not in ("fp16", "bf16"):
             autocast.refuse("dtype", 'set it to "float16" or "bfloat16"')
     if len(set(on)) > 1:
-        raise ConfigError(f"{' and '.join(on)} are both enabled. Enable one.")
+        raise ConfigError(f"{' and '.join(name[:80] for name in on)} are both enabled. Enable one.")
     fixed = fp16.get("loss_scale", float, 0)
     power = fp16.get("initial_scale_power", int, 16)
     rules = {
@@ -96,12 +96,12 @@ def _zero(top: Section) -> tuple[int, bool]:
     level = zero.get("stage", int, 0)
     offload = zero.get("cpu_offload", bool, False)
     if level not in range(4):
-        raise ConfigError(f"zero_optimization.stage is {level}. Use 0, 1, 2 or 3.")
+        raise ConfigError(f"zero_optimization.stage is {shown(level)}. Use 0, 1, 2 or 3.")
     for key in ("offload_optimizer", "offload_param"):
         block = zero.section(key)
         device = block.get("device", str, "none")
         if device not in ("none", "cpu"):
-            block.refuse("device", f'{device!r} is not supported, so use "cpu"')
+            block.refuse("device", f'{shown(device)} is not supported, so use "cpu"')
         elif device == "cpu" and key == "offload_param":
             block.findings.ignored.append(f"{block.path}device")
         elif device == "cpu":

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fmpt import optim
-from fmpt.errors import listing, suggestion
+from fmpt.errors import listing, shown, suggestion
 from fmpt.integrations.configs.config import Made, made
 from fmpt.integrations.configs.section import Section
 from fmpt.optim.schedules import Rate
@@ -91,6 +91,6 @@ def _adam_settings(params: Section, eps: float, decay: float) -> dict[str, Any]:
 def unknown(block: Section, name: object, known: Sequence[str]) -> None:
     """Refuse an optimizer that is none of those `known`."""
     hint = suggestion(str(name), known, 0.75).rstrip("?")
-    named = "it is missing, and so" if name is None else f"the optimizer {name!r}"
+    named = "it is missing, and so" if name is None else f"the optimizer {shown(name)}"
     remedy = hint or " Leave it out of the file, and pass optimizer=fmpt.optim.from_torch(its class)"
     block.refuse("type", f"{named} is none of {listing(known)}.{remedy}")

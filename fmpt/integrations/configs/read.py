@@ -2,22 +2,17 @@
 
 import json
 import os
-import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fmpt.build import build_step
-from fmpt.errors import MOST_RANKS, ConfigError, require_count, require_path
-from fmpt.integrations.configs import colossalai, deepspeed, syntax
+from fmpt.errors import MOST_RANKS, ConfigError, printable, require_count, require_path
+from fmpt.integrations.configs import colossalai, deepspeed, json_syntax, limits, python_syntax
 from fmpt.integrations.configs.config import Config
 from fmpt.integrations.configs.section import Findings, Section
 from fmpt.sharding.comm.connections import running_ranks
-
-_LARGEST = 1_000_000  # bytes
-_DEEPEST = 50  # brackets
-_TOKENS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|\'(?:[^\'\\\n]|\\.)*+\'?|#.*|//.*|/\*(?s:.*?)(?:\*/|\Z)|[][{}()]')
 
 
 def read_config(path: str | os.PathLike, auto: Mapping[str, Any] | None = None, ranks: int | None = None) -> Config:
@@ -36,13 +31,15 @@ def read_config(path: str | os.PathLike, auto: Mapping[str, Any] | None = None, 
     findings = Findings(auto or {})
     try:
         text = _text(Path(path))
-        if Path(path).suffix.lower() == ".py":
-            names = syntax.assignments(text)
+        is_python = Path(path).suffix.lower() == ".py"
+        limits.require_within_limits(text, is_python)
+        if is_python:
+            names = python_syntax.assignments(text)
             if isinstance(names.get("CONFIG"), dict):
                 names = names["CONFIG"]
             colossalai.read(Section(names, findings), config)
         else:
-            deepspeed.read(Section(_json(text), findings), config, ranks)
+            deepspeed.read(Section(json_syntax.settings(text), findings), config, ranks)
         build_step(len, **config)  # so that a value out of range is refused here, with the file's name
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
@@ -55,59 +52,21 @@ def read_config(path: str | os.PathLike, auto: Mapping[str, Any] | None = None, 
             f"or batches {config['accum']} times as large."
         )
     if config.notes:
-        warnings.warn(f"{path}: {' '.join(config.notes)}", stacklevel=2)
+        warnings.warn(printable(f"{path}: {' '.join(config.notes)}"), stacklevel=2)
     return config
 
 
 def _text(path: Path) -> str:
     try:
         with open(path, "rb") as file:
-            data = file.read(_LARGEST + 1)
+            data = file.read(limits.MOST_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"It cannot be read: {error.strerror}. Pass the path of a config file.") from None
-    if len(data) > _LARGEST:
+    if len(data) > limits.MOST_BYTES:
         raise ConfigError("It is over 1 MB, which no config is. Pass the config file itself.")
     # Other encodings differ from UTF-8 only in comments and names, since every key and value that counts is ASCII.
     text = data.decode(json.detect_encoding(data), errors="replace").lstrip("\ufeff").rstrip("\x1a\0")
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
     if text.lstrip().startswith("```"):
         raise ConfigError("It is inside a Markdown fence. Remove the lines of backticks.")
-    depth = 0
-    for token in _TOKENS.finditer(text):
-        if token[0] in "[{(":
-            depth += 1
-        elif token[0] in "]})":
-            depth = max(depth - 1, 0)
-        if depth > _DEEPEST:
-            raise ConfigError(f"It is nested over {_DEEPEST} deep, which no config is.")
-        if token[0].startswith("/*") and not token[0][2:].endswith("*/") and path.suffix.lower() != ".py":
-            raise ConfigError("It has a /* comment that never ends. Close it with */.")
     return text
-
-
-def _json(text: str) -> dict[str, Any]:
-    try:
-        import hjson  # here, so that training does without it
-    except ImportError:
-        raise ConfigError("Reading it needs hjson. Install that with: pip install hjson") from None
-    try:
-        values = hjson.loads(text, object_pairs_hook=_once_each)
-    except ConfigError:
-        raise
-    except (ValueError, IndexError, OverflowError) as error:
-        hint = " It has typographic quotes: use plain ones." if re.search("[\u201c\u201d]", text) else ""
-        raise ConfigError(f"It is not valid JSON: {error}.{hint}") from None
-    if not isinstance(values, dict) or not values:
-        raise ConfigError("It holds no settings. A DeepSpeed config is one JSON object.")
-    return values
-
-
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in values:
-            raise ConfigError(f"The key {key!r} is given twice. Keep one.")
-        if re.search("[\u201c\u201d\u2018\u2019]", key):
-            raise ConfigError(f"The key {key} is in typographic quotes. Use plain ones.")
-        values[key] = value
-    return values

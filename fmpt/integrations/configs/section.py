@@ -7,16 +7,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fmpt.errors import ConfigError, suggestion
+from fmpt.errors import ConfigError, shown, suggestion
+from fmpt.integrations.configs.python_syntax import Opaque
 
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
     float: "a number",
     str: "a name",
-    list: "a list",
+    list: "a list of two numbers",
     dict: "a mapping",
 }
+_MOST_LISTED = 20
 _FLAGS = dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True)
 _FLAGS |= dict.fromkeys(["false", "f", "no", "n", "off", "0"], False)
 
@@ -34,7 +36,8 @@ class Findings:
         """Raise one error for all that is refused or missing."""
         problems = []
         if self.refused:
-            problems.append(f"fmpt cannot honour {'; '.join(self.refused)}.")
+            more = f"; and {len(self.refused) - _MOST_LISTED} more" if len(self.refused) > _MOST_LISTED else ""
+            problems.append(f"fmpt cannot honour {'; '.join(self.refused[:_MOST_LISTED])}{more}.")
         if self.missing:
             wanted = ", ".join(f"{key!r}: ..." for key in self.missing)
             problems.append(f'Some values are "auto". Supply them with auto={{{wanted}}}.')
@@ -73,11 +76,13 @@ class Section:
         number = type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value)
         if number and (kind is float or (kind is int and value == int(value))):
             return kind(value)
-        accepted = (list, tuple) if kind is list else kind
-        if kind not in (int, float) and isinstance(value, accepted):
+        if kind is list and isinstance(value, list | tuple) and len(value) == 2:
+            return [self._unquoted(item, float) for item in value]
+        if kind in (bool, str, dict) and isinstance(value, kind):
             return value
-        quoted = ", without quotes" if kind is bool and str(value).lower() in _FLAGS else ""
-        raise ConfigError(f"{self.path}{key} is {repr(value)[:80]}. It must be {_KINDS[kind]}{quoted}.")
+        quoted = ", without quotes" if kind is bool and _as_flag(value) is not None else ""
+        written = repr(value) if isinstance(value, Opaque) else shown(value)
+        raise ConfigError(f"{self.path}{key} is {written}. It must be {_KINDS[kind]}{quoted}.")
 
     def section(self, key: str, quoted_flags: bool = False) -> "Section":
         """Read the mapping at `key`, which is empty if the file has none."""
@@ -85,19 +90,17 @@ class Section:
         return Section(values, self.findings, f"{self.path}{key}.", quoted_flags or self.quoted_flags)
 
     def _unquoted(self, value: Any, kind: type) -> Any:
-        if kind is bool and self.quoted_flags and type(value) in (str, int):
-            return _FLAGS.get(str(value).lower(), value)
+        if kind is bool and self.quoted_flags and _as_flag(value) is not None:
+            return _as_flag(value)
         if kind in (int, float) and isinstance(value, str):
             with contextlib.suppress(ValueError):
                 return float(value)
-        if kind is list and isinstance(value, list):
-            return [self._unquoted(item, float) for item in value]
         return value
 
     def refuse(self, key: str, why: str) -> None:
         """Note that `key` cannot be honoured. `Findings.settle` raises the error."""
         self.known.add(key)
-        self.findings.refused.append(f"{self.path}{key}: {why}")
+        self.findings.refused.append(f"{self.path}{key[:80]}: {why}")
 
     def close(self, ignore: str = "", refuse: str = "", strict: bool = True) -> None:
         """Account for the keys that were not read. `ignore` and `refuse` are patterns with spaces between them.
@@ -124,9 +127,31 @@ def _among(key: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
 
 
+def _as_flag(value: Any) -> bool | None:
+    """Read a word or a digit as true or false, if it is one of those."""
+    if type(value) is int and value in (0, 1):
+        return bool(value)
+    if type(value) is str:
+        return _FLAGS.get(value[:6].lower())
+    return None
+
+
 def _is_on(value: Any) -> bool:
-    if isinstance(value, dict) and "enabled" in value:
-        return bool(value["enabled"])
-    if isinstance(value, dict) and any(isinstance(item, dict) for item in value.values()):
-        return any(_is_on(item) for item in value.values() if isinstance(item, dict))
-    return bool(value)
+    """Tell whether a value, or any block in it, switches something on. A block that is shared is looked at once."""
+    waiting = [value]
+    seen = set()
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict) and "enabled" in value:
+            is_on = bool(value["enabled"])
+        elif isinstance(value, dict) and (blocks := [item for item in value.values() if isinstance(item, dict)]):
+            waiting += blocks
+            is_on = False
+        else:
+            is_on = bool(value)
+        if is_on:
+            return True
+    return False

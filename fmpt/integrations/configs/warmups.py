@@ -2,7 +2,7 @@
 
 import math
 
-from fmpt.errors import suggestion
+from fmpt.errors import shown, suggestion
 from fmpt.integrations.configs.section import Section
 from fmpt.optim.schedules import Rate, Schedule, cosine, join, linear
 
@@ -15,7 +15,9 @@ def schedule(scheduler: Section, lr: float | None) -> Rate | None:
     params = scheduler.section("params")
     scheduler.close()
     if kind not in _TYPES:
-        scheduler.refuse("type", f"{kind!r} is none of {', '.join(_TYPES)}.{suggestion(str(kind), _TYPES)}".rstrip("."))
+        scheduler.refuse(
+            "type", f"{shown(kind)} is none of {', '.join(_TYPES)}.{suggestion(str(kind), _TYPES)}".rstrip(".")
+        )
         return None
     steps = params.get("warmup_num_steps", float, 1000)
     total = 0 if kind == "WarmupLR" else params.get("total_num_steps", int)
@@ -35,7 +37,7 @@ def schedule(scheduler: Section, lr: float | None) -> Rate | None:
         high = params.get("warmup_max_lr", float, default_high)
     shape = params.get("warmup_type", str, "log")
     if shape not in ("log", "linear"):
-        params.refuse("warmup_type", f'{shape!r} is neither "log" nor "linear"')
+        params.refuse("warmup_type", f'{shown(shape)} is neither "log" nor "linear"')
     if params.get("last_batch_iteration", int, -1) != -1:
         params.refuse("last_batch_iteration", "a state carries its own step, so remove it")
     params.close()
