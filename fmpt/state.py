@@ -1,7 +1,8 @@
 """The training state: an immutable pytree whose leaves are tensors. The functions after it are for fmpt's own use."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
 import optree
@@ -24,6 +25,7 @@ from fmpt.sharding.layout import masters
 from fmpt.sharding.layout.conform import conform, masters_following
 from fmpt.sharding.layout.flat import Flat, is_flat
 from fmpt.sharding.layout.layout import HOST, Bucket, Layout
+from fmpt.sharding.layout.originals import FrozenWeights, Originals
 
 T = TypeVar("T")
 FIELDS = ("master", "params", "opt_state", "scaler", "buffers", "step", "calls", "lr_factor", "rng", "extras")
@@ -38,6 +40,11 @@ class Static:
     edits: Edits | Callable[[], Edits] = ()  # the model's plain attributes, or a function that gives them
     bookmark: Any = None  # where in its data `fit` left off
     lineage: Any = None  # JSON by which `fit` knows the run that the state descends from
+    originals: Originals = dataclasses.field(default_factory=dict)  # of the frozen weights that `params` has rounded
+    given: Mapping[str, int] = dataclasses.field(
+        default_factory=dict
+    )  # the weights' fingerprints at `step.init(model)`
+    weights: Path | None = None  # what `weights=` led to then
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self.template == other.template
@@ -190,6 +197,11 @@ def edits_of(state: State) -> Edits:
     """Give how the model's plain attributes differ from the template's."""
     edits = state._static.edits
     return edits() if callable(edits) else edits
+
+
+def frozen_of(state: State) -> FrozenWeights:
+    """Give a reader of the exact values of the state's frozen weights."""
+    return FrozenWeights(state.params, state._static.originals)
 
 
 def with_fields(state: State, /, **changes: Any) -> State:

@@ -5,7 +5,6 @@ Until they are restored, the parameters are the same objects, with their shapes 
 
 import contextlib
 import functools
-import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,8 +22,9 @@ from fmpt.runtime.interrupts import uninterrupted
 from fmpt.runtime.lazy.source import Source
 from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.runtime.metadata import AUTOGRAD, METADATA, name_of
+from fmpt.sharding.layout import originals
 from fmpt.sharding.layout.layout import HOST
-from fmpt.state import State, layout_of, template_of
+from fmpt.state import State, layout_of, static_of, template_of
 
 _MOVES = {"to", "cpu", "cuda", "float", "half", "bfloat16"}
 _GATHERED = (
@@ -84,10 +84,20 @@ class AttachedWeights:
         layout = layout_of(self._current())
         for name, values in weights.items():
             bucket = layout.buckets[layout.named[name].bucket]
+            self.exact.pop(name, None)
             if bucket.trainable or not values.numel():
                 continue
             if bucket.codec or not torch.equal(values.to(bucket.dtype).to(values.dtype), values):
-                self.exact[name] = _on_the_disk(values)
+                self.exact[name] = self._on_disk(name, values)
+
+    def _on_disk(self, name: str, values: Tensor) -> Tensor:
+        """The state's own file serves, if it has the whole weight."""
+        original = static_of(self._current()).originals.get(name)
+        if original is not None and original.part is not None and len(original.part) == values.numel():
+            whole = original.part.view(values.shape)
+            if torch.equal(whole.to(values), values):
+                return whole
+        return originals.on_disk(values)
 
     def put_buffers(self, buffers: Mapping[str, Tensor]) -> None:
         """Put `buffers`, under the names that a state gives them, into the model's modules."""
@@ -161,9 +171,8 @@ class AttachedWeights:
         state.params.fill(weight, values.__getitem__)
         if weight.index < len(state.master):
             state.master.fill(weight, values.__getitem__)
-        elif name in self.exact:
-            self.exact[name].copy_(values)
         else:
+            static_of(state).originals[name] = originals.of_whole(layout_of(state), weight, values)
             self.keep_exact({name: values})
         if name in self.gathered:
             self.gathered[name] = values.to(HOST)
@@ -225,7 +234,7 @@ class AttachedWeights:
             parameter = self.parameters[name]
             parameter.__class__ = nn.Parameter
             del parameter.fmpt_name, parameter.fmpt_weights
-            parameter.data = values
+            parameter.data = values.clone() if name in self.exact else values  # which a state may share
         for ref, dtype in zip(self._buffer_refs, self._buffer_dtypes, strict=True):
             buffer = own_buffers(ref.module).get(ref.key)
             if buffer is not None:
@@ -355,15 +364,6 @@ def _free_storage(parameter: nn.Parameter, device: torch.device) -> None:
         torch.utils.swap_tensors(parameter, other)
     else:
         parameter.data = nothing
-
-
-def _on_the_disk(values: Tensor) -> Tensor:
-    """Put the same values in a temporary file, which takes memory only when they are read."""
-    with tempfile.NamedTemporaryFile(prefix="fmpt-") as file:
-        flat = values.detach().cpu().contiguous().view(-1)
-        file.write(flat.view(torch.uint8).numpy().data)
-        file.flush()
-        return torch.from_file(file.name, shared=False, size=values.numel(), dtype=values.dtype).view(values.shape)
 
 
 def _fill_state_dict(module: nn.Module, found: dict[str, Any], prefix: str, metadata: object) -> None:

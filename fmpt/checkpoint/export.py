@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fmpt.checkpoint import files, folder
-from fmpt.checkpoint.whole import FullTensors, check_dtype, warn_if_rounded
+from fmpt.checkpoint.whole import FullTensors, check_dtype
 from fmpt.errors import ConfigError, listing, require_flag, require_path
 from fmpt.model.blocks import by_block
 from fmpt.model.copying import filled
@@ -27,7 +27,6 @@ from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, conformed, layout_of, require_state, template_of
 
 Tensors = dict[str, Tensor]
-_KEEP_EXACT = "To keep them exact, train without amp= and quantize=. Under amp alone, their own dtype= accepts that."
 
 
 @uninterrupted
@@ -118,7 +117,6 @@ def _write_model(state: State, contents: _Contents, target: Path, dtype: torch.d
         for piece, values in zip(pieces, gathered, strict=True):
             yield from as_stored(piece.names, piece.make(values)).values()
 
-    warn_if_rounded(state, layout_of(state).named, dtype, _KEEP_EXACT)
     gathered = (full_tensors.read(piece.read) for piece in pieces)
     draft = target / f"fmpt-{secrets.token_hex(8)}.tmp"
     final = target / folders.weights_file(model)
@@ -171,7 +169,6 @@ def _write_adapter(state: State, target: Path, dtype: torch.dtype) -> None:
             asked = sorted(adapters.saved_names(copy.model, copy.tensors) & base)
     asked = layout_of(state).mesh.world.all_gather_object(asked)[0]
     values |= full_tensors.read(asked)
-    warn_if_rounded(state, asked, dtype, _KEEP_EXACT)
     unsaved = base - set(asked)
     lost = [entry.name for entry in template.specs if entry.trainable and entry.name in unsaved]
     if lost:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from xxhash import xxh3_64_hexdigest as checksum
 
@@ -54,6 +55,11 @@ def write(
     return {"bytes": len(header) + size, "header": checksum(header), "chunks": chunks}
 
 
+def checksum_of(tensor: Tensor) -> str:
+    """Give the checksum of a contiguous tensor in host memory."""
+    return checksum(_bytes(tensor))
+
+
 def _bytes(tensor: Tensor) -> memoryview:
     if not tensor.numel():
         return memoryview(b"")
@@ -74,6 +80,15 @@ def check_size(path: Path, record: Mapping[str, Any]) -> None:
         )
     if path.stat().st_size != record["bytes"]:
         raise damaged(path, f"it has {path.stat().st_size} bytes, not {record['bytes']}")
+
+
+def is_whole(path: Path) -> bool:
+    """Tell whether a file was written to its end, as far as its own header shows."""
+    try:
+        with safe_open(path, framework="pt"):
+            return True
+    except SafetensorError:
+        return False
 
 
 class Reader:

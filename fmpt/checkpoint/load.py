@@ -4,23 +4,24 @@ import contextlib
 import functools
 import math
 import os
-import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fmpt.checkpoint import attributes, base, files, folder
+from fmpt.checkpoint import attributes, files, folder, frozen
 from fmpt.checkpoint.background import finish
-from fmpt.errors import CheckpointError, listing, require_path
-from fmpt.ops.stored import form_of
+from fmpt.errors import CheckpointError, Error, listing, require_path
+from fmpt.ops.stored import form_of, map_arrays
 from fmpt.runtime.interrupts import uninterrupted
 from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout import flat, masters, split
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import HOST, ParamInfo
-from fmpt.state import State, conformed, layout_of, require_state, with_lineage
+from fmpt.sharding.layout.originals import Keeper, Read
+from fmpt.state import State, conformed, layout_of, require_state, static_of, with_static
 from fmpt.step import contents
 
 # What reading can raise on a manifest that has the right checksum but was not written by `save`.
@@ -32,48 +33,56 @@ def load(path: str | os.PathLike, like: State) -> State:
 
     `like` is any state of the same model and optimizer, such as `step.init(model)`. It is left as it was.
     """
-    state, _, other_base = load_checked(path, like)
-    if other_base:
-        warnings.warn(
-            f"{path} was trained on another base: the frozen weights {listing(other_base, 3)} differ from those of "
-            "like, which the state now has.",
-            stacklevel=2,
-        )
-    return state
+    return load_with_meta(path, like)[0]
 
 
 @uninterrupted
-def load_checked(path: str | os.PathLike, like: State) -> tuple[State, Any, list[str]]:
-    """Load as `load` does. Also give the `meta`, and the frozen weights that were left out and differ in `like`."""
+def load_with_meta(path: str | os.PathLike, like: State) -> tuple[State, Any]:
+    """Load as `load` does. Also give the `meta` of that very checkpoint."""
     world = layout_of(require_state(like, "fmpt.load(like=...)")).mesh.world
     with contextlib.ExitStack() as lock:
         with Vote(world, "fmpt.load"), folder.explained("read", path):
             finish()
             if require_path("path", path).is_dir() and world.rank == 0:
                 lock.enter_context(folder.locked(Path(path), writes=False))
-        state, body = _load(path, like)
-    other_base = []
-    if body.get("base"):
-        other_base = base.differing(body["base"], base.sketch(state))
-    return state, body.get("meta"), other_base
+        return _load(path, like)
 
 
-def _load(path: str | os.PathLike, like: State) -> tuple[State, dict[str, Any]]:
-    with Vote(layout_of(like).mesh.world, "fmpt.load") as vote:
+def _load(path: str | os.PathLike, like: State) -> tuple[State, Any]:
+    world = layout_of(like).mesh.world
+    with Vote(world, "fmpt.load") as vote:
         like = conformed(like)
         found = _find(path)
         body = folder.manifest(found)
         vote.same = f"the checkpoint {next(iter(body['files']), '')}"
-        try:
-            with folder.explained("read", found):
-                _check_match(found, body, like)
-                stored = _Checkpoint(found, body)
-                loaded = _read(stored, like)
-                edits = attributes.decode(body.get("attributes", []), like, stored.as_saved)
-        except _MALFORMED as error:
-            raise files.damaged(found / folder.MANIFEST, f"it does not describe its files ({error!r})") from error
+        with _reading(found):
+            _check_match(found, body, like)
+            stored = _Checkpoint(found, body)
+    with _reading(found):
+        frozen.require_same_base(found, body, like)
+    with Vote(world, "fmpt.load"), _reading(found):
+        loaded, keeper = _read(stored, like)
+        edits = attributes.decode(body.get("attributes", []), like, stored.as_saved)
+    originals, fingerprints = keeper.finish("fmpt.load")
+    for name, original in static_of(like).originals.items():
+        # Format 1 stored frozen weights rounded. If these are `like`'s, rounded, then it has their exact values.
+        is_rounded = body["frozen"] is True and fingerprints[name] == original.fingerprints.rounded
+        if name not in fingerprints or is_rounded:
+            originals[name] = original
     masters.publish(loaded["master"], loaded["params"])
-    return with_lineage(contents.with_contents(like, loaded, edits), body.get("lineage")), body
+    state = contents.with_contents(like, loaded, edits)
+    return with_static(state, originals=originals, lineage=body.get("lineage"), bookmark=None), body.get("meta")
+
+
+@contextlib.contextmanager
+def _reading(found: Path) -> Iterator[None]:
+    try:
+        with folder.explained("read", found):
+            yield
+    except Error:
+        raise
+    except _MALFORMED as error:
+        raise files.damaged(found / folder.MANIFEST, f"it does not describe its files ({error!r})") from error
 
 
 def read_meta(path: str | os.PathLike) -> Any:
@@ -110,17 +119,18 @@ def _check_match(found: Path, body: dict[str, Any], like: State) -> None:
     refuse("another optimizer", contents.absent(like), body.get("absent", []), carry)
 
 
-def _read(stored: "_Checkpoint", like: State) -> dict[str, Any]:
+def _read(stored: "_Checkpoint", like: State) -> tuple[dict[str, Any], Keeper]:
     layout = layout_of(like)
     body = stored.body
-    kept_frozen = None if body["frozen"] else like.params
-    master, params = masters.blank(layout, frozen=kept_frozen)
+    names = frozen.stored_names(body)
+    master, params = masters.blank(layout, frozen=_frozen_to_fill(like.params, names))
+    keeper = Keeper(params)
     loaded: dict[str, Any] = {"master": master, "params": params}
     for path, item in contents.contents(like).items():
         if path == "params":
-            if body["frozen"]:
-                for weight in layout.weights[len(master) :]:
-                    stored.fill(path, params, weight)
+            for weight in layout.weights[len(master) :]:
+                if weight.name in names:
+                    keeper.put(weight, stored.reader_of(path, params, weight))
         elif isinstance(item, Flat):
             if path != "master":
                 loaded[path] = flat.zeros(layout, item.kind, map(form_of, item.stored))
@@ -133,7 +143,21 @@ def _read(stored: "_Checkpoint", like: State) -> dict[str, Any]:
                 values = values.new_tensor([counts[name] for name in master])
             if not path.startswith("scaler/") or contents.keeps_scaler(body["loss_scale"], layout):
                 loaded[path] = values
-    return loaded
+    return loaded, keeper
+
+
+def _frozen_to_fill(params: Flat, names: set[str]) -> Flat:
+    """Give `params` with a copy of each frozen bucket that has one of `names`. The others are shared."""
+    buckets = []
+    for bucket, values in zip(params.layout.buckets, params.stored, strict=True):
+        if not names.isdisjoint(bucket.names):
+            values = map_arrays(torch.clone, values)
+        buckets.append(values)
+    return Flat(params.layout, "params", buckets)
+
+
+def _overlap(first: slice, second: slice) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)
 
 
 class _StoredPiece(NamedTuple):
@@ -178,15 +202,21 @@ class _Checkpoint:
         """Read this rank's part of one weight of the field `path` into `target`."""
         key = f"{path}/{weight.name}"
         cuts = self._split_of(weight)
-        if cuts == weight.split and not target.layout.buckets[weight.bucket].codec:
+        if cuts == weight.split:
             cell = [0, 0]  # along an axis that does not cut the weight, the first rank wrote it
             for cut in cuts:
                 cell[cut.axis] = target.layout.mesh.cell[cut.axis]
             with target.writing(weight) as (values, start):
                 self._span(key, cell, start, values)
         else:
-            dtype = form_of(target.stored[weight.bucket]).dtype
-            target.fill(weight, functools.partial(self._box, key, weight.shape, cuts, dtype))
+            target.fill(weight, self.reader_of(path, target, weight))
+
+    def reader_of(self, path: str, target: Flat, weight: ParamInfo) -> Read:
+        """Give a reader of one whole weight of the field `path`, which loses nothing that `target` would round."""
+        dtype = form_of(target.stored[weight.bucket]).dtype
+        if dtype.is_floating_point:
+            dtype = torch.float32
+        return functools.partial(self._box, f"{path}/{weight.name}", weight.shape, self._split_of(weight), dtype)
 
     def _split_of(self, weight: ParamInfo) -> split.Split:
         """The tensor-parallel cuts under which it was saved."""
@@ -198,15 +228,20 @@ class _Checkpoint:
         return tuple(cuts)
 
     def _box(self, key: str, shape: split.Shape, cuts: split.Split, dtype: torch.dtype, box: split.Box) -> Tensor:
-        """A box of a whole weight that was saved under another split."""
+        """A box of a whole weight that was saved under the split `cuts`."""
+        if not shape:
+            return self._box(key, (1,), cuts, dtype, (slice(0, 1),))[0]
         row_shape = split.local_shape(shape, cuts)[1:]
         first = box[0].start
         rows = torch.empty((box[0].stop - first, *shape[1:]), dtype=dtype, device=HOST)
+        if not cuts:
+            self._span(key, [0, 0], first * math.prod(row_shape), rows.view(-1))
+            return rows[:, *box[1:]]
         for cell in split.owners(cuts):
             for there, here in split.boxes(shape, cuts, cell):
                 low = max(first, there[0].start)
                 high = min(box[0].stop, there[0].stop)
-                if low < high:
+                if low < high and all(map(_overlap, there[1:], box[1:])):
                     part = rows.new_empty((high - low, *row_shape))
                     local_row = low + here[0].start - there[0].start
                     self._span(key, list(cell), local_row * math.prod(row_shape), part.view(-1))

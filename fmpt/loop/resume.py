@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from fmpt.checkpoint import folder
-from fmpt.checkpoint.load import load_checked
+from fmpt.checkpoint.load import load_with_meta
 from fmpt.checkpoint.save import save
-from fmpt.errors import CheckpointError, listing
+from fmpt.errors import CheckpointError
 from fmpt.loop.data import DataPosition
 from fmpt.loop.history import Journal, Row
 from fmpt.sharding.comm.vote import Vote
@@ -50,13 +50,7 @@ class Store:
             found = folder.latest(self.root)
         if not mesh.world.all_gather_object(found is not None)[0]:
             return None
-        state, meta, other_base = load_checked(self.root, like)
-        if other_base:
-            raise CheckpointError(
-                f"{found} was trained on another base: the frozen weights {listing(other_base, 3)} differ. Start from "
-                "the base of that run, or give fit a new folder. If frozen weights are drawn at random, seed them or "
-                "train with fit(..., frozen=True)."
-            )
+        state, meta = load_with_meta(self.root, like)
         if isinstance(meta, dict) and set(meta) == {"key", "epoch", "batch", "rows"}:  # format 1's short form
             calls = len(meta["rows"])
             progress = Progress(calls=calls, reviewed=calls, validated=calls)

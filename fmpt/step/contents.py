@@ -1,5 +1,6 @@
 """A state's contents by name, apart from any layout: what checkpoints store and `step.init(state)` carries over."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -17,18 +18,8 @@ from fmpt.runtime.scaler import Scaler
 from fmpt.sharding.layout import masters
 from fmpt.sharding.layout.flat import Flat, is_flat
 from fmpt.sharding.layout.layout import HOST, Layout
-from fmpt.state import (
-    State,
-    Static,
-    bookmark_of,
-    edits_of,
-    fields_of,
-    layout_of,
-    lineage_of,
-    template_of,
-    with_fields,
-    with_static,
-)
+from fmpt.sharding.layout.originals import Keeper
+from fmpt.state import State, Static, edits_of, fields_of, frozen_of, layout_of, static_of, with_fields
 
 COUNT = "opt_state/count"
 
@@ -64,12 +55,10 @@ def with_contents(state: State, changes: dict[str, Any], edits: Edits) -> State:
     """Give `state` with the `changes`, which go by path, and with other attributes of the model."""
     names, items, structure = _flatten(state)
     changed = structure.unflatten([changes.get(name, item) for name, item in zip(names, items, strict=True)])
-    return State(Static(template_of(state), edits), fields_of(changed))
+    return State(dataclasses.replace(static_of(state), edits=edits), fields_of(changed))
 
 
-def first_state(
-    template: Template, master: Flat, params: Flat, buffers: dict[str, Tensor], slots: SlotsByWeight
-) -> State:
+def first_state(static: Static, master: Flat, params: Flat, buffers: dict[str, Tensor], slots: SlotsByWeight) -> State:
     """Make a state that has taken no step. Collective: it fills `params` from `master`."""
     layout = master.layout
     masters.publish(master, params)
@@ -86,7 +75,7 @@ def first_state(
         "rng": counter.to(HOST, copy=True),
         "extras": Frozen(),
     }
-    return State(Static(template), fields)
+    return State(static, fields)
 
 
 def keeps_scaler(old_scale: float | None, new: Layout) -> bool:
@@ -99,16 +88,21 @@ def carry(
 ) -> State:
     """Copy `old` into another layout, one bucket at a time. What `old` lacks starts afresh. Collective."""
     master, params = masters.blank(layout)
+    keeper = Keeper(params)
+    frozen = frozen_of(old)
     for bucket in layout_of(old).buckets:
-        source = old.master if bucket.trainable else old.params
+        source = old.master if bucket.trainable else frozen
         for weight, whole in source.full_tensors(bucket):
             target = layout.named[weight.name]
             if layout.buckets[target.bucket].trainable:
                 master.fill(target, whole.__getitem__)
             else:
-                params.fill(target, whole.__getitem__)
+                original = frozen.original(weight.name)
+                keeper.put(target, whole.__getitem__, original.file if original else None)
+    originals, _ = keeper.finish("step.init")
+    static = dataclasses.replace(static_of(old), template=template, edits=(), originals=originals)
     buffers = {name: buffer.to(layout.device) for name, buffer in old.buffers.items()}
-    new = init(first_state(template, master, params, buffers, slots))
+    new = init(first_state(static, master, params, buffers, slots))
 
     dropped = {"master", "params", "opt_state"}
     if not keeps_scaler(layout_of(old).policy.loss_scale, layout):
@@ -123,8 +117,7 @@ def carry(
         else:
             changes[path] = before[path].to(item.device)
     new = with_fields(new, opt_state=_carried_opt_state(old, new, slots))
-    new = with_contents(new, changes, moved(edits_of(old), template, layout_of(old).device, layout.device))
-    return with_static(new, bookmark=bookmark_of(old), lineage=lineage_of(old))
+    return with_contents(new, changes, moved(edits_of(old), template, layout_of(old).device, layout.device))
 
 
 def _carried_opt_state(old: State, new: State, slots: SlotsByWeight) -> Frozen:

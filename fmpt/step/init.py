@@ -2,32 +2,36 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fmpt.errors import ConfigError, listing, require_count, require_kind, require_path
+from fmpt.errors import ConfigError, listing, require_count, require_kind
 from fmpt.model.bitsandbytes import as_ordinary
 from fmpt.model.blocks import is_at_or_below, no_match
 from fmpt.model.huggingface import adapters, versions
 from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
+from fmpt.ops.stored import codec_of
 from fmpt.optim.slots import assign
+from fmpt.pretrained import holdings
 from fmpt.pretrained.sources import Sources, sources
 from fmpt.runtime import rng
 from fmpt.runtime.scopes import refuse_function_transforms
 from fmpt.sharding.comm.mesh import join
 from fmpt.sharding.comm.vote import Vote
-from fmpt.sharding.layout import four_bits, masters
+from fmpt.sharding.layout import fingerprints, four_bits, masters
 from fmpt.sharding.layout.layout import Layout
-from fmpt.sharding.layout.split import Box
-from fmpt.state import State, conformed, layout_of, template_of
+from fmpt.sharding.layout.originals import Keeper, Read
+from fmpt.state import State, Static, conformed, layout_of, template_of
 from fmpt.step import contents
 from fmpt.step.recipe import Recipe
 
 Trainable = Callable[[str], bool] | str | Iterable[str] | None
+_TOO_MANY_TO_COPY = 1 << 30  # values in 4 bits. Beyond, their exact values are left in the files that have them.
 
 
 def init(
@@ -46,12 +50,8 @@ def init(
         _require_seed(seed)
         model = as_ordinary(model)
         template = template or Template.of(model)
-        if weights is None:
-            origin = sources(template, None)
-            described = "a model"
-        else:
-            origin = sources(template, require_path("weights", weights))
-            described = "a file"
+        origin = sources(template, weights, model)
+        described = "a model" if weights is None else "a file"
         template, layout = _lay_out(recipe, origin.template, trainable, vote, described)
     key = _agreed_key(seed)
 
@@ -59,9 +59,10 @@ def init(
     given = ModelIndex(model)
     for note in filter(None, [*_notes(template, layout), *origin.notes(given.tensors)]):
         warnings.warn(note, stacklevel=4)
-    values = _Values(template, layout)
+    path = None if origin.file is None else origin.file.stored.path.absolute()
+    values = _Values(template, layout, path)
     values.fill(given, origin, key)
-    state = contents.first_state(template, values.master, values.params, values.buffers, slots)
+    state = contents.first_state(values.static(), values.master, values.params, values.buffers, slots)
     return recipe.init(state.replace(rng=rng.derive(key)))
 
 
@@ -152,11 +153,17 @@ def _chooser(trainable: Trainable, index: ModelIndex) -> Callable[[str], bool]:
 class _Values:
     """Masters, frozen weights and buffers. Besides its own part, a rank holds at most one block at a time."""
 
-    def __init__(self, template: Template, layout: Layout) -> None:
+    def __init__(self, template: Template, layout: Layout, path: Path | None) -> None:
         self.template = template
+        self.path = path
         self.layout = layout
         self.world = layout.mesh.world
         self.master, self.params = masters.blank(layout)
+        self.keeper = Keeper(self.params)
+        self.files: Mapping[str, Read] = {}
+        in_4_bits = [weight for weight in layout.weights if layout.buckets[weight.bucket].codec]
+        if sum(weight.size.numel() for weight in in_4_bits) > _TOO_MANY_TO_COPY:
+            self.files = holdings.lasting_readers(template, path)
         blanks = template.index.buffers
         self.buffers = {name: torch.empty_like(blanks[name], device=layout.device) for name in template.buffer_names}
 
@@ -178,6 +185,17 @@ class _Values:
             for name, read in origin.readers(groups, seed, self.layout):
                 self._put(name, read)
 
+    def static(self) -> Static:
+        """Give what the first state holds besides tensors, once all values are in. Collective."""
+        originals, given = self.keeper.finish("step.init")
+        terms = {}
+        with Vote(self.world, "step.init"):
+            for weight in self.layout.trained:
+                if codec_of(self.master.stored[weight.bucket]) is None:  # or it may already differ from the model's
+                    terms[weight.name] = fingerprints.term_of(self.layout, weight, self.master.read(weight))
+        given |= fingerprints.totals(self.layout, terms)
+        return Static(self.template, originals=originals, given=given, weights=self.path)
+
     def _of_rank_zero(self, name: str, own: Tensor) -> Tensor:
         if self.world.size == 1:
             return own
@@ -192,12 +210,13 @@ class _Values:
         self.world.broadcast(message)
         return message
 
-    def _put(self, name: str, read: Callable[[Box], Tensor]) -> None:
+    def _put(self, name: str, read: Read) -> None:
         if name in self.buffers:
             self.buffers[name].copy_(read(()))
             return
         weight = self.layout.named[name]
-        if self.layout.buckets[weight.bucket].trainable:
+        bucket = self.layout.buckets[weight.bucket]
+        if bucket.trainable:
             self.master.fill(weight, read)
         else:
-            self.params.fill(weight, read)
+            self.keeper.put(weight, read, self.files.get(name) if bucket.codec else None)

@@ -21,8 +21,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fmpt.checkpoint.background import finish
-from fmpt.model.attributes import Edits
-from fmpt.model.template import Template
 from fmpt.optim.slots import slots_in
 from fmpt.sharding.comm.connections import start_group
 from fmpt.sharding.comm.devices import compute_device
@@ -32,7 +30,7 @@ from fmpt.sharding.layout import flat
 from fmpt.sharding.layout.bucketing import pack
 from fmpt.sharding.layout.flat import Flat, is_flat
 from fmpt.sharding.layout.layout import HOST
-from fmpt.state import State, Static, edits_of, fields_of, layout_of, lineage_of, ready, template_of, with_fields
+from fmpt.state import State, edits_of, fields_of, layout_of, ready, static_of, template_of, with_fields
 from fmpt.step import contents
 
 
@@ -94,7 +92,8 @@ class Pickler(cloudpickle.Pickler):
         """Send a state whole, and what is on a GPU to the receiver's own device."""
         if isinstance(thing, State):
             state = _whole(ready(thing))
-            return _state, (template_of(state), edits_of(state), lineage_of(state), fields_of(state))
+            static = dataclasses.replace(static_of(state), edits=edits_of(state), bookmark=None)
+            return State, (static, fields_of(state))
         if isinstance(thing, Flat):
             return Flat, (thing.layout, thing.kind, thing.stored)
         if type(thing) is Tensor and thing.is_cuda:  # torch would put it back on the GPU that it came from
@@ -125,10 +124,6 @@ def _is_a_module_of_its_own_class(thing: Any) -> bool:
     if not isinstance(thing, ModuleType) or type(thing) is ModuleType:
         return False
     return sys.modules.get(thing.__name__) is thing
-
-
-def _state(template: Template, edits: Edits, lineage: Any, fields: dict[str, Any]) -> State:
-    return State(Static(template, edits, lineage=lineage), fields)
 
 
 def _on_own_gpu(values: Tensor, requires_grad: bool) -> Tensor:

@@ -1,4 +1,3 @@
-import json
 import os
 import resource
 import shutil
@@ -87,16 +86,18 @@ def test_a_lora_run_without_its_base(tmp_path):
 
 def test_every_damage_is_named_on_every_rank(tmp_path):
     on(2, lambda: fmpt.save(small(zero=2)[1], tmp_path / "good"))
-    manifest, first, second = sorted((tmp_path / "good").iterdir(), key=lambda path: (path.suffix, path.name))
+    manifest, *shards = sorted((tmp_path / "good").iterdir(), key=lambda path: (path.suffix, path.name))
     assert manifest.name == "fmpt-checkpoint.json"
+    frozen, *_, first, second = shards
 
     def flip(at):
         return lambda data: data[:at] + bytes([data[at] ^ 1]) + data[at:][1:]
 
     damages = [(second, lambda data: data[:-1], "bytes, not"), (first, lambda data: None, "is missing")]
     damages += [(file, flip(at), "checksum") for file in (first, second) for at in (2, 40, -1, -999)]
+    damages += [(frozen, flip(-1), "checksum"), (frozen, lambda data: None, "is missing")]
     damages += [(manifest, flip(-30), "damaged"), (manifest, lambda data: data[:99], "not a manifest")]
-    damages += [(manifest, lambda data: data.replace(b'"format": 1', b'"format": 2'), "format 2.*Upgrade")]
+    damages += [(manifest, lambda data: data.replace(b'"format": 2', b'"format": 3'), "format 3.*Upgrade")]
 
     def refused(folder, words):
         with pytest.raises(fmpt.CheckpointError, match=words):
@@ -159,11 +160,11 @@ def test_only_our_own_files_are_deleted_and_the_last_few_are_kept(tmp_path):
         folder = fmpt.save(state, tmp_path / "series", keep=2)
         if at == 0:
             (folder / "notes.txt").write_text("mine")
-    assert len(list((tmp_path / "one").iterdir())) == 3 and (tmp_path / "one/model.safetensors").read_text() == "mine"
+    assert len(list((tmp_path / "one").iterdir())) == 4 and (tmp_path / "one/model.safetensors").read_text() == "mine"
     assert [(path.name[-1], len(list(path.iterdir()))) for path in sorted(folder.parent.iterdir())] == [
         ("1", 1),
-        ("3", 2),
-        ("4", 2),
+        ("3", 3),
+        ("4", 3),
     ]
     (folder.parent / "checkpoint-000009").mkdir()  # as an interrupted save leaves it
     assert fmpt.latest(folder.parent) == folder and fmpt.latest(tmp_path / "none") is None
@@ -215,23 +216,3 @@ def test_export_is_read_by_from_pretrained(make, tmp_path):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
         assert not any(report.values())
     torch.testing.assert_close(model(models.text()[0]["input_ids"]).logits, logits)
-
-
-@pytest.mark.any_device
-def test_the_checkpoint_of_format_1_still_loads():
-    """It was written by 4 ranks with fp16, zero=2 and tp=2. Never write it again: add a new one for a new format."""
-    folder = Path(__file__).with_name("format1")
-    model = models.mlp(torch.nn.BatchNorm1d(4), width=4)
-    model[0].bias.requires_grad_(False)
-    state = fmpt.load(folder, like=fmpt.build_step(models.mse, amp="fp16").init(model))
-    expected = json.loads((folder / "expected.json").read_text())
-    assert {name: values.tolist() for name, values in fmpt.state_dict(state).items()} == expected["weights"]
-    assert state.opt_state["exp_avg_sq"]["5.bias"].tolist() == expected["exp_avg_sq of 5.bias"]
-    assert [
-        float(state.scaler.scale),
-        int(state.step),
-        int(state.calls),
-        int(state.rng),
-        float(state.lr_factor),
-    ] == expected["scalars"]
-    assert state.opt_state["count"].eq(2).all() and fmpt.read_meta(folder) == {"batch": 3}

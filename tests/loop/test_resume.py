@@ -202,7 +202,7 @@ def test_an_adapter_run_saves_what_it_trains_and_refuses_another_base(tmp_path):
             with pytest.raises(fmpt.CheckpointError, match=r"another base: the frozen weights 2\.weight differ"):
                 fit(change, **settings)
         step = fmpt.build_step(models.mse)
-        with pytest.warns(match="another base"):
+        with pytest.raises(fmpt.CheckpointError, match="another base"):
             fmpt.load(tmp_path / "run", step.init(models.mlp(width=256), trainable="4"))
 
     on(2, run)

@@ -107,7 +107,7 @@ def test_one_that_cannot_be_copied_is_shared_and_one_that_cannot_be_saved_draws_
     step = fmpt.build_step(loss_fn)
     state, _ = step(step.init(models.mlp()), BATCH)
     assert fmpt.apply(step(state, BATCH)[0], lambda model: model.lock) is fmpt.apply(state, lambda model: model.lock)
-    with pytest.warns(UserWarning, match=r"cannot hold \(lock\)"):
+    with pytest.warns(UserWarning, match=r"cannot hold the model's lock \(it holds a lock\)"):
         fmpt.save(state, tmp_path)
 
 

@@ -1,7 +1,5 @@
 """Into and out of Hugging Face folders, beside `from_pretrained` and `save_pretrained`."""
 
-import warnings
-
 import diffusers
 import peft
 import pytest
@@ -97,22 +95,6 @@ def test_settings_for_generation_come_along(tmp_path):
     model.save_pretrained(tmp_path / "in")
     fmpt.export(STEP.init(blank(type(model), model.config), weights=tmp_path / "in"), tmp_path / "out")
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").max_new_tokens == 7
-
-
-def test_a_backbone_is_not_handed_back_rounded_without_a_word(tmp_path):
-    model, step = models.llama(), fmpt.build_step(models.own_loss, amp="bf16")
-    model.model.requires_grad_(False)
-    state = step.init(model)
-    with pytest.warns(UserWarning, match="come back rounded.*frozen=False"):
-        fmpt.state_dict(state)
-    with pytest.warns(UserWarning, match="come back rounded"):
-        fmpt.export(state, tmp_path, torch.float16)
-    with pytest.warns(UserWarning, match="come back rounded"):  # the file was fp16
-        fmpt.state_dict(step.init(model.bfloat16(), weights=tmp_path))
-    with warnings.catch_warnings(action="error"):
-        fmpt.state_dict(state, frozen=False)
-        fmpt.state_dict(state, dtype=torch.bfloat16)
-        torch.testing.assert_close(fmpt.state_dict(step.init(model)), model.float().state_dict(), rtol=0, atol=0)
 
 
 def unet():

@@ -150,26 +150,7 @@ class Flat(Mapping[str, Tensor]):
 
     def full_tensors(self, bucket: Bucket) -> Iterator[tuple[ParamInfo, Tensor]]:
         """Yield the whole weights of one bucket, which may be views. Collective unless each rank holds them."""
-        values = decoded(self.stored[bucket.index])
-        mesh = self.layout.mesh
-        if len(bucket.stages) < mesh.stages:
-            values = self._from_its_stage(bucket, values)
-        if self.kind in self.layout.sharded:
-            values = mesh.group(SHARD).all_gather(values.to(self.layout.device)).view(-1)
-        cells = values.view(1, 1, -1)
-        if bucket.axes:
-            cells = mesh.group(*GRID).all_gather(values.to(self.layout.device)).view(*mesh.grid, -1)
-        for weight in bucket.weights:
-            parts = {cell: weight.within(cells[cell]) for cell in split.owners(weight.split)}
-            yield weight, split.assemble(weight.shape, weight.split, parts.__getitem__)
-
-    def _from_its_stage(self, bucket: Bucket, own: Tensor) -> Tensor:
-        layout = self.layout
-        values = torch.empty(bucket.size // layout.parts(self.kind), dtype=own.dtype, device=layout.device)
-        if layout.on_this_stage(bucket):
-            values.copy_(own)
-        layout.mesh.group(PIPE).broadcast(values, bucket.stages[0])
-        return values
+        return full_tensors(self.layout, self.kind, bucket, decoded(self.stored[bucket.index]))
 
     def __getitem__(self, name: str) -> Tensor:
         self.lease.check()
@@ -214,6 +195,29 @@ class Flat(Mapping[str, Tensor]):
 
 
 optree.register_pytree_node(Flat, Flat.__tree_flatten__, Flat.__tree_unflatten__, namespace="fmpt")
+
+
+def full_tensors(layout: Layout, kind: str, bucket: Bucket, values: Tensor) -> Iterator[tuple[ParamInfo, Tensor]]:
+    """Yield the whole weights of a bucket, of which this rank has the `values` that it holds of `kind`."""
+    mesh = layout.mesh
+    if len(bucket.stages) < mesh.stages:
+        values = _from_its_stage(layout, kind, bucket, values)
+    if kind in layout.sharded:
+        values = mesh.group(SHARD).all_gather(values.to(layout.device)).view(-1)
+    cells = values.view(1, 1, -1)
+    if bucket.axes:
+        cells = mesh.group(*GRID).all_gather(values.to(layout.device)).view(*mesh.grid, -1)
+    for weight in bucket.weights:
+        parts = {cell: weight.within(cells[cell]) for cell in split.owners(weight.split)}
+        yield weight, split.assemble(weight.shape, weight.split, parts.__getitem__)
+
+
+def _from_its_stage(layout: Layout, kind: str, bucket: Bucket, own: Tensor) -> Tensor:
+    values = torch.empty(bucket.size // layout.parts(kind), dtype=own.dtype, device=layout.device)
+    if layout.on_this_stage(bucket):
+        values.copy_(own)
+    layout.mesh.group(PIPE).broadcast(values, bucket.stages[0])
+    return values
 
 
 def is_flat(node: object) -> bool:
