@@ -55,6 +55,12 @@ def filled(module: nn.Module, values: Mapping[str, Tensor], without: Iterable[nn
     """
     replacements = {id(left_out): nn.Identity() for left_out in without}
     index, _ = copy_model(ModelIndex(module), replacements, HOST)
+    fill_in(index, values)
+    return ModelIndex(index.model)
+
+
+def fill_in(index: ModelIndex, values: Mapping[str, Tensor]) -> None:
+    """Put `values` into a copy of a model, by name."""
     parameters: dict[int, Tensor] = {}
     for ref in list(index.weight_refs()):
         if ref.name in values:
@@ -63,7 +69,6 @@ def filled(module: nn.Module, values: Mapping[str, Tensor], without: Iterable[nn
     for ref in list(index.buffer_refs()):
         if ref.name in values:
             own_buffers(ref.module)[ref.key] = values[ref.name]
-    return ModelIndex(index.model)
 
 
 def skeleton(module: Any, memo: Memo) -> Any:

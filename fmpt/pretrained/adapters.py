@@ -7,9 +7,10 @@ from torch import Tensor
 
 from fmpt.errors import ModelError, listing
 from fmpt.model.blocks import OUTSIDE, by_block
-from fmpt.model.copying import copy_model, filled
-from fmpt.model.huggingface import adapters
+from fmpt.model.copying import fill_in, filled
+from fmpt.model.huggingface import adapters, conversions
 from fmpt.model.index import ModelIndex, dotted
+from fmpt.model.shallow import shallow_copy
 from fmpt.model.template import Template
 from fmpt.model.validate import check_sharing
 from fmpt.pretrained.rounding import Rounding
@@ -27,8 +28,8 @@ class Adapted:
         self.index = template.index
         self.inner = adapters.base_of(self.index.model)
         self.prefix = next(name for name, module in self.index.modules.items() if module is self.inner)
-        copied, memo = copy_model(ModelIndex(self.inner), {}, HOST)
-        self.base = Template.of_blanks(adapters.take_off(copied.model))
+        _, memo = shallow_copy(self.index.model)
+        self.base = Template.of_blanks(adapters.take_off(memo[id(self.inner)]))
         ours: dict[tuple[int, str], str] = {}  # by the copy of a module, and the key in it
         for ref in (*self.index.weight_refs(), *self.index.buffer_refs()):
             copy = memo.get(id(ref.module))
@@ -89,11 +90,11 @@ class Adapted:
         return [*self.own_names(block), *shared]
 
     def merged(self, block: str, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Merge the adapter into the base's tensors of one block, or `OUTSIDE`, given the `values` needed for that."""
+        """Merge the adapter into the base's tensors of one block, or `OUTSIDE`. That uses up the `values` it needs."""
         modules = {each: self.index.modules[dotted(self.prefix, each)] for each in self.blocks}
         others = [module for module in modules.values() if module is not modules.get(block)]
-        # Merging writes in place, and must not reach another layer through a tie.
-        copied = filled(self.index.model, {name: tensor.clone() for name, tensor in values.items()}, others)
+        copied = ModelIndex(shallow_copy(self.index.model, others)[0])
+        fill_in(copied, _apart(values))
         path = dotted(self.prefix, block) if block else self.prefix
         try:
             with torch.no_grad():
@@ -101,6 +102,18 @@ class Adapted:
         except (NotImplementedError, ValueError, AttributeError) as error:
             raise ModelError(f"PEFT cannot merge this adapter ({error!r}). Export it without merge=True.") from error
         return {dotted(block, name): tensor.detach() for name, tensor in ModelIndex(module).tensors.items()}
+
+    def added(self) -> list[str]:
+        """List the tensors that PEFT has added, other than its copies of the base's modules."""
+        base = set(self.names.values())
+        return [name for name in self.index.tensors if name not in base and adapters.original_of(name) == name]
+
+    def needed_of_the_base(self) -> set[str]:
+        """Name the tensors that the adapted model takes from its base's file: all that PEFT has no trained copy of."""
+        copied = {adapters.original_of(name) for name in self.index.tensors if adapters.original_of(name) != name}
+        stored = self.names.keys() - self.base.transient
+        expected = {name for name in stored if not conversions.does_not_expect(self.base.index.model, name)}
+        return {self.names[name] for name in expected} - copied
 
     def adapts_a_tied_weight(self) -> bool:
         """Tell whether a tied weight has an adapter. Merging then gives its names different values."""
@@ -142,6 +155,16 @@ class Adapted:
                 return ModelIndex(adapters.put_on(self.index.model, base))
         except (ValueError, TypeError, RuntimeError) as error:
             raise _cannot_start(repr(error)) from error
+
+
+def _apart(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Merging writes in place, and must not reach another layer through a tie."""
+    apart = {}
+    seen = set()
+    for name, tensor in values.items():
+        apart[name] = tensor.clone() if id(tensor) in seen else tensor
+        seen.add(id(tensor))
+    return apart
 
 
 def _cannot_start(cause: str) -> ModelError:

@@ -1,7 +1,6 @@
 """The tensors in a safetensors file, or in a folder of them."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -83,32 +82,13 @@ def _open(file: Path) -> Any:
 
 
 def _files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise CheckpointError(
-            f"weights={str(path)!r} does not exist. For a model on the Hugging Face Hub, pass the folder that "
-            "huggingface_hub.snapshot_download(name) returns."
-        )
     if not path.is_dir():
         return [path]
     for name in folders.WEIGHTS:
         if (path / name).exists():
             return [path / name]
-        index = path / f"{name}.index.json"
-        if index.exists():
-            return _listed(index)
-    if (path / "adapter_config.json").exists():
-        raise CheckpointError(
-            f"{path} holds an adapter, and weights= takes its base. To go on from an adapter, load both with "
-            "PeftModel.from_pretrained(..., is_trainable=True) on rank 0, and pass no weights=."
-        )
+        if shards := folders.listed(path / folders.index_of(name)):
+            return [path / shard for shard in shards]
     if files := sorted(path.glob("*.safetensors")):
         return files
     raise CheckpointError(f"{path} holds no .safetensors file. Save the model with save_pretrained, which writes them.")
-
-
-def _listed(index: Path) -> list[Path]:
-    try:
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-        return [index.parent / Path(name).name for name in sorted(names)]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise CheckpointError(f"{index} is not an index of weights ({error!r}). Fetch it again.") from None

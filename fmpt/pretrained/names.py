@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -19,9 +19,12 @@ Read = Callable[[Box], Tensor]
 
 
 class Pretrained:
-    """The stored tensors, by the model's names for them. A mismatch is refused before any weight is read."""
+    """The stored tensors, by the model's names for them. A mismatch is refused before any weight is read.
 
-    def __init__(self, stored: SafetensorsFolder, template: Template) -> None:
+    The names that have values `elsewhere` may be absent from the file, or have another shape there.
+    """
+
+    def __init__(self, stored: SafetensorsFolder, template: Template, elsewhere: Collection[str] = ()) -> None:
         self.stored = stored
         self.index = template.index
         keys, converting = conversions.match(self.index.model, stored.blanks, self.index.tensors)
@@ -31,16 +34,20 @@ class Pretrained:
             made = self._dry_run(conversion)
             self._sources |= dict.fromkeys(made, conversion)
             self._blanks |= made
+        tensors = self.index.tensors
+        for name in self._sources.keys() & set(elsewhere):
+            if self._blanks[name].shape != tensors[name].shape:
+                del self._sources[name], self._blanks[name]
         held = [spec.names for spec in template.specs if spec.name == spec.names[0]]
         held += template.buffer_names.values()
         self.new: list[str] = []  # what the model expects, and the file does not hold
         for names in held:
-            is_absent = self._sources.keys().isdisjoint(names)
+            is_absent = self._sources.keys().isdisjoint(names) and names[0] not in elsewhere
             if is_absent and names[0] not in template.transient and not self._is_not_expected(names[0]):
                 self.new.append(names[0])
         self.unused: list[str] = []  # what the file holds, and the model has no place for
         for name in self._sources:
-            if name not in self.index.tensors and self._is_of_use(name):
+            if name not in tensors and self._is_of_use(name):
                 self.unused.append(name)
         self._refuse_a_mismatch()
         # The names of a tie that the file gives other values than the first, in groups that are alike.

@@ -230,7 +230,7 @@ def test_merging_into_a_tied_head_unties_it(name, tmp_path):
 def test_t5_cannot_be_untied_in_transformers_4(tmp_path):
     kind, state, batch = adapted_head("Seq2SeqLM/t5")
     if IS_4:
-        with pytest.warns(UserWarning, match="transformers 4 would load only one"):
+        with pytest.raises(fmpt.ModelError, match="transformers 4 would load only one"):
             fmpt.export(state, tmp_path, merge=True)
     else:
         fmpt.export(state, tmp_path, merge=True)

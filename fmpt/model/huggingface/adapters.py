@@ -1,11 +1,10 @@
-"""PEFT's adapters: taking them off a model, putting them on again, merging and saving them. PEFT does the work."""
+"""PEFT's adapters: taking them off a model, putting them on again, and merging them. PEFT does the work."""
 
 import contextlib
 import copy
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -100,6 +99,16 @@ def splits_the_exact_base(adapted: Any) -> bool:
     PEFT refuses a 4-bit base for these, and starts from the exact one again when it reloads such an adapter.
     """
     return any(_initialisation(config).startswith(("pissa", "loftq")) for config in adapted.peft_config.values())
+
+
+def remade_on_loading(adapted: Any, modules: Mapping[str, nn.Module]) -> set[str]:
+    """Name the base's weights that PEFT has changed to start the adapter, and changes in the same way to load it."""
+    configs = adapted.peft_config.values()
+    if any(getattr(config, "layer_replication", None) for config in configs):
+        return {f"{name}.{key}" for name, module in modules.items() for key in own_parameters(module)}
+    if any(_initialisation(config) in ("pissa", "olora", "loftq") for config in configs):
+        return set(adapted_layers(modules))
+    return set()
 
 
 def _initialisation(config: Any) -> str:
@@ -213,41 +222,6 @@ def merged(module: Any) -> nn.Module:
     for key, child in _children(module):
         own_children(module)[key] = merged(child)
     return module
-
-
-def saved_names(model: Any, tensors: Mapping[str, Tensor]) -> set[str]:
-    """Give the names of those of the model's `tensors` that PEFT stores as they are."""
-    import peft
-
-    saved: set[int] = set()
-    for adapter in model.peft_config:
-        stored = peft.get_peft_model_state_dict(model, dict(tensors), adapter)
-        saved.update(map(id, stored.values()))
-    return {name for name, tensor in tensors.items() if id(tensor) in saved}
-
-
-def save(model: Any, folder: Path) -> None:
-    """Write the model's adapters into `folder`, as its own library would."""
-    if is_from(model, "diffusers"):
-        for name in model.peft_config:
-            own = folder if len(model.peft_config) == 1 else folder / name
-            model.save_lora_adapter(own, adapter_name=name)
-    elif hasattr(model, "save_pretrained"):
-        model.save_pretrained(str(folder))
-    else:
-        _save_injected(model, folder)
-
-
-def _save_injected(model: Any, folder: Path) -> None:
-    """A plain module that `inject_adapter_in_model` has changed. `set_peft_model_state_dict` takes these tensors."""
-    import peft
-    import safetensors.torch
-
-    for name, config in model.peft_config.items():
-        own = folder if name == "default" else folder / name
-        config.save_pretrained(own)
-        tensors = peft.get_peft_model_state_dict(model, adapter_name=name)
-        safetensors.torch.save_file(tensors, own / peft.utils.SAFETENSORS_WEIGHTS_NAME)
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

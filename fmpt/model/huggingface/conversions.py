@@ -1,6 +1,7 @@
 """transformers stores some weights under other names, or in other pieces, than its models hold. Its table says how."""
 
 import copy
+import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -104,8 +105,20 @@ def _by_name(renamed: Mapping[str, str]) -> dict[str, str]:
     return keys
 
 
-def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Give some of the model's tensors as `save_pretrained` stores them. Those of one block must come together."""
+def for_storing(model: Any, blanks: Mapping[str, Tensor]) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
+    """Make a function that gives the tensors of one block as `save_pretrained` stores them. `blanks` are all there are.
+
+    transformers walks the whole model for each conversion, so it is asked only once if it does no more than rename.
+    """
+    distinct = {name: blank.detach() for name, blank in blanks.items()}
+    keys = {id(tensor): key for key, tensor in _as_stored(model, dict(distinct)).items()}
+    if keys.keys() != set(map(id, distinct.values())):
+        return functools.partial(_as_stored, model)
+    renamed = {name: keys[id(blank)] for name, blank in distinct.items()}
+    return lambda tensors: {renamed[name]: tensor for name, tensor in tensors.items()}
+
+
+def _as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     if not is_from(model, "transformers"):
         return tensors
     if is_from_transformers_4(model):
@@ -129,6 +142,11 @@ def does_not_expect(model: Any, name: str) -> bool:
     if is_from_transformers_4(model) and release("transformers") < (4, 52):
         unsaved = ()  # no initialiser remakes Marian's positions there, so the user must hear that they are new
     return name in unsaved or _among(name, getattr(model, "_keys_to_ignore_on_load_missing", None) or ())
+
+
+def is_tied_on_loading(model: Any, name: str) -> bool:
+    """Tell whether `from_pretrained` ties this weight to another, if the file has no values for it."""
+    return name in getattr(model, "all_tied_weights_keys", ())
 
 
 def unsaved(model: Any, ties: Iterable[tuple[str, ...]], trained: Collection[str]) -> set[str]:

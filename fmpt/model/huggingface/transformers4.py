@@ -1,12 +1,12 @@
 """How transformers 4 names, ties and describes the weights in a folder. It renames tensors, and never converts one."""
 
 import re
-import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor
 
+from fmpt.errors import ModelError
 from fmpt.model.huggingface.versions import release
 
 # The endings that older files have. From 4.50 on, a model renames these itself.
@@ -114,10 +114,9 @@ def _untie(config: Any) -> None:
     if not config.is_encoder_decoder:
         config.tie_word_embeddings = _text_config(config).tie_word_embeddings = False
         return
-    warnings.warn(
-        "The exported embeddings and head differ, but the config ties them, so transformers 4 would load only one. "
-        "Load the folder with transformers 5, or export an adapter without merge=True.",
-        stacklevel=8,
+    raise ModelError(
+        "The embeddings and the head differ, but the config ties them, so transformers 4 would load only one. "
+        "Export with transformers 5, or export the adapter without merge=True."
     )
 
 
