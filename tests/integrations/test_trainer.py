@@ -243,6 +243,41 @@ def test_a_model_that_was_loaded_in_4_bits(tmp_path):
     assert_alike(trained({}), trained(None))
 
 
+def test_a_saved_adapter_has_what_was_trained_in_its_base(on, tmp_path):
+    """One norm is trained throughout. The other is trained for one step, and is frozen when the run resumes."""
+    early = "base_model.model.model.layers.0.input_layernorm"
+
+    def with_a_norm():
+        model = lora()
+        model.get_submodule("base_model.model.model.layers.1.input_layernorm").requires_grad_(True)
+        return model
+
+    class Freezes(transformers.TrainerCallback):
+        def on_step_end(self, *args, model, **kwargs):
+            model.get_submodule(early).requires_grad_(False)
+
+    def run():
+        trainer = made({"zero": 3}, tmp_path, model=with_a_norm, save_strategy="epoch")
+        trainer.model.get_submodule(early).requires_grad_(True)
+        trainer.args.warmup_steps = 0
+        trainer.add_callback(Freezes)
+        want = outcome(trainer)["weights"]
+        trainer.save_model(tmp_path / "final")
+        for name in ("optimizer.pt", "scheduler.pt"):
+            (tmp_path / "checkpoint-4" / name).unlink(missing_ok=True)
+        torch.distributed.barrier()
+        resumed = made({"zero": 3}, tmp_path / "resumed", model=with_a_norm)
+        outcome(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+        resumed.save_model(tmp_path / "again")
+        return want
+
+    want = on(2, run)
+    assert (want[f"{early}.weight"] != 1).any()
+    for folder in ("checkpoint-4", "final", "again"):
+        torch.manual_seed(0)
+        assert_alike(dict(peft.PeftModel.from_pretrained(models.llama(), tmp_path / folder).state_dict()), want, 0)
+
+
 AUTO = {
     **dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto"),
     **{"gradient_clipping": "auto", "fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}},

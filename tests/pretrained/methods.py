@@ -53,3 +53,4 @@ def config(name, home):
 
 
 REFUSED = {"CPT": "gradient hook", "OSF": "gradient hook", "PACA": "in place"}
+SAVED_AS_THEIR_RESULT = {"P_TUNING", "PROJECTED_PREFIX"}  # without the encoder that makes the prompt

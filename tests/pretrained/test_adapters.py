@@ -85,6 +85,10 @@ def round_trip(name, home, folder):
     torch.testing.assert_close(logits(theirs, batch), want)
     reloaded = peft.PeftModel.from_pretrained(base(home), folder / "ours").eval()
     torch.testing.assert_close(logits(reloaded, batch), want)
+    if name not in methods.SAVED_AS_THEIR_RESULT:
+        start = peft.get_peft_model(base(home), methods.config(name, home)).eval()
+        resumed = fmpt.build_step(models.own_loss, zero=3).init(start, weights=folder / "theirs")
+        torch.testing.assert_close(fmpt.apply(resumed, logits, batch), want)
 
     try:
         merged = theirs.merge_and_unload().state_dict()
@@ -186,7 +190,7 @@ def test_a_real_adapter_keeps_its_weights_and_its_own_state_dict_is_read_too(hom
     torch.testing.assert_close(fmpt.state_dict(step.init(want, weights=tmp_path / "all.safetensors")), got)
 
 
-def test_added_tokens_are_saved_and_trained_base_weights_are_not_dropped_in_silence(home, tmp_path):
+def test_added_tokens_are_saved(home, tmp_path):
     def widened():
         model = base(home)
         model.resize_token_embeddings(72, mean_resizing=False)
@@ -197,9 +201,8 @@ def test_added_tokens_are_saved_and_trained_base_weights_are_not_dropped_in_sile
     fmpt.export(state, tmp_path)
     got = logits(peft.PeftModel.from_pretrained(widened(), tmp_path), batch)
     torch.testing.assert_close(got, fmpt.apply(state, logits, batch))
-    model.base_model.model.model.norm.requires_grad_(True)
-    with pytest.warns(UserWarning, match=r"norm\.weight were trained, but PEFT does not save them"):
-        fmpt.export(trained(model, batch), tmp_path)
+    resumed = fmpt.build_step(models.own_loss).init(lora(widened()).to("meta"), weights=tmp_path)
+    torch.testing.assert_close(fmpt.state_dict(resumed), fmpt.state_dict(state), rtol=0, atol=0)
 
 
 def test_a_saved_module_takes_its_buffers_along(tmp_path):
@@ -257,15 +260,12 @@ def test_an_adapter_on_a_layer_of_experts(ranks, settings):
     law_on(ranks, make, models.own_loss, models.text(2), weight=fmpt.count_tokens, decay=0, **settings)
 
 
-def test_a_start_says_what_becomes_of_the_adapter(home, tmp_path):
+def test_a_start_says_what_becomes_of_the_adapter(home):
     step = fmpt.build_step(models.own_loss)
     with pytest.warns(UserWarning, match="PEFT starts it afresh"):
-        state = step.init(lora(blank(home), layers_to_transform=[1], modules_to_save=["input_layernorm"]), weights=home)
+        step.init(lora(blank(home), layers_to_transform=[1], modules_to_save=["input_layernorm"]), weights=home)
     with pytest.warns(UserWarning, match=r"keeps its own weights.*DoRA"):
         step.init(lora(models.llama(), use_dora=True), weights=home)
-    fmpt.export(state, tmp_path)
-    with pytest.raises(fmpt.CheckpointError, match="holds an adapter"):
-        step.init(lora(blank(home)), weights=tmp_path)
     tied = lora(models.llama(tie_word_embeddings=True), target_modules=["embed_tokens"], ensure_weight_tying=True)
     with pytest.raises(fmpt.ModelError, match="shares its memory"):
         step.init(tied.to("meta"))

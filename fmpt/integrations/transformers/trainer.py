@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 import fmpt
+from fmpt.integrations import adapters
 from fmpt.integrations.front_ends import check_keywords, plain_value, splits_the_model
 from fmpt.integrations.transformers import deepspeed, settings
 
@@ -111,6 +112,8 @@ class _OnFmpt(transformers.Trainer):
             self._of_training = fmpt.attach(self.model, self.optimizer, **keywords)
         self._of_training.reattach()
         self.attached = self._of_training
+        self._trained = list(self.attached.state.master)
+        adapters.note_changes(self.model, self.attached.state, resume_from_checkpoint)
         self.model_wrapped = self.model
         self._tp_size = self.get_tp_size()
         self._outcome = types.SimpleNamespace(step_was_skipped=False)
@@ -175,6 +178,9 @@ class _OnFmpt(transformers.Trainer):
         metrics = attached.step()
         if metrics is None:
             return None
+        if self._trained != (trained := list(attached.state.master)):  # a callback has frozen or thawed some
+            self._trained = trained
+            adapters.note_changes(self.model, attached.state)
         if plain_value(self._keywords.get("amp")) == "fp16":  # as without fmpt, only then is a GPU waited for
             self._outcome.step_was_skipped = bool(metrics.skipped)
         return metrics.grad_norm
@@ -216,8 +222,14 @@ class _OnFmpt(transformers.Trainer):
         """Save as the trainer does, with the whole weights in the model."""
         with contextlib.ExitStack() as stack:
             if self.attached:
-                stack.enter_context(self.attached.whole_weights(base=False))
+                base = adapters.has_changed_frozen_weights(self.model, self.attached.state)
+                stack.enter_context(self.attached.whole_weights(base=base))
             super().save_model(*args, **kwargs)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        super()._save(output_dir, state_dict)
+        if self.args.should_save:
+            adapters.add_changes(self.model, output_dir or self.args.output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.attached is not None
