@@ -1,6 +1,7 @@
 """Quick copies of a model, whose modules can be given other children, weights and settings without harm to its own."""
 
 import types
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from fmpt.model.copying import Memo
 
-_CONTAINERS = (dict, list, set)
+_TABLES = (dict, OrderedDict, defaultdict)
 
 
 def shallow_copy(model: nn.Module, without: Iterable[nn.Module] = ()) -> tuple[Any, Memo]:
@@ -34,11 +35,13 @@ def _module(module: nn.Module, memo: Memo) -> Any:
 
 
 def _attribute(value: Any, memo: Memo) -> Any:
-    if isinstance(value, dict) and value:
+    if type(value) in _TABLES:
         copied = value.copy()
-        copied.update({key: _module(member, memo) for key, member in value.items() if isinstance(member, nn.Module)})
+        for key, member in value.items():
+            if isinstance(member, nn.Module):
+                copied[key] = _module(member, memo)
         return copied
-    if isinstance(value, _CONTAINERS):
+    if type(value) in (list, set):
         return value.copy()
     if isinstance(value, nn.Module):
         return _module(value, memo)

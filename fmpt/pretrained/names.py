@@ -35,6 +35,10 @@ class Pretrained:
             self._sources |= dict.fromkeys(made, conversion)
             self._blanks |= made
         tensors = self.index.tensors
+        for name, leader in conversions.leaders(self.index.model).items():  # model.to("meta") undoes ties
+            if name in tensors and name not in keys and leader in keys and tensors[name] is not tensors.get(leader):
+                self._sources[name] = keys[leader]
+                self._blanks[name] = self._blanks[leader]
         for name in self._sources.keys() & set(elsewhere):
             if self._blanks[name].shape != tensors[name].shape:
                 del self._sources[name], self._blanks[name]

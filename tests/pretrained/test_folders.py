@@ -136,3 +136,10 @@ def test_an_adapter_that_diffusers_has_added(tmp_path):
     model.fuse_lora()
     model.unload_lora()
     torch.testing.assert_close(type(model).from_pretrained(tmp_path / "merged").state_dict(), model.state_dict())
+
+
+def test_a_tie_that_the_meta_device_has_undone_still_gets_the_files_values(tmp_path):
+    model = models.llama(tie_word_embeddings=True)
+    model.save_pretrained(tmp_path)
+    state = STEP.init(models.llama(tie_word_embeddings=True).to("meta"), weights=tmp_path)
+    torch.testing.assert_close(fmpt.state_dict(state), model.state_dict(), rtol=0, atol=0)

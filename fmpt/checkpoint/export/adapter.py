@@ -57,7 +57,7 @@ def _changed(state: State, adapted: Adapted, comparison: Comparison) -> set[str]
     names |= (_may_move(template) | adapter_files.unlike_base(template.index.model)) - comparison.equal
     first_names = {template.first_names[name] for name in names}
     changed = {name for name in base if template.first_names[name] in first_names}
-    if lost := sorted(changed & comparison.tied_there):
+    if lost := [name for name, leader in comparison.tied_there.items() if not changed.isdisjoint((name, leader))]:
         raise ModelError(
             f"The base model ties {listing(lost, 4)} to another weight, and this model does not. An adapter cannot "
             "undo a tie. Export with merge=True."

@@ -29,37 +29,40 @@ class Comparison(NamedTuple):
 
     equal: set[str]
     differing: set[str]
-    tied_there: set[str]  # which have values of their own here, and are loaded from the folder as another's name
+    tied_there: dict[str, str]  # by a weight of its own here, the one that it is tied to when the folder is loaded
 
 
 def compare(state: State, adapted: Adapted, folder: Path | None, in_full: bool = False) -> Comparison:
     """Find which of the base's tensors `folder` holds as the state does. Collective."""
     world = layout_of(state).mesh.world
-    found = Comparison(set(), set(), set())
+    found = Comparison(set(), set(), {})
     with Vote(world, "fmpt.export"), contextlib.suppress(CheckpointError):  # from a damaged file nothing is known
         if folder is not None and folders.holds_weights(folder):
             found = _compared_here(state, adapted, SafetensorsFolder(folder), in_full)
-    equal, differing, tied_there = zip(*world.all_gather_object(list(map(sorted, found))), strict=True)
-    return Comparison(set.intersection(*map(set, equal)), set().union(*differing), set().union(*tied_there))
+    own = [sorted(found.equal), sorted(found.differing), found.tied_there]
+    equal, differing, tied_there = zip(*world.all_gather_object(own), strict=True)
+    return Comparison(set.intersection(*map(set, equal)), set().union(*differing), tied_there[0])
 
 
 def _compared_here(state: State, adapted: Adapted, stored: SafetensorsFolder, in_full: bool) -> Comparison:
     base = adapted.base
     keys = conversions.match(base.index.model, stored.blanks, base.index.tensors).keys
+    leaders = conversions.leaders(base.index.model)
     needed = adapted.needed_of_the_base()
     remade = adapters.remade_on_loading(adapted.index.model, adapted.index.modules)
     sampled = {spec.name for spec in base.specs if len(spec.shape) > 1 and not spec.lookup and not in_full}
-    found = Comparison(set(), set(), set())
+    found = Comparison(set(), set(), {})
     with stored.opened() as read:
         for names in _ties(adapted):
             own = [adapted.names[name] for name in names]
             first = template_of(state).first_names[own[0]]
             key = next((keys[name] for name in names if name in keys), None)
+            if key is None and leaders.get(names[0]) in keys:
+                key = keys[leaders[names[0]]]
+                found.tied_there[first] = template_of(state).first_names[adapted.names[leaders[names[0]]]]
             if key is None:
                 if names[0] in adapted.groups[OUTSIDE]:  # a new head. In a block, it is stored in other pieces.
                     found.differing.update(needed.intersection(own))
-                if conversions.is_tied_on_loading(base.index.model, names[0]):
-                    found.tied_there.update(own)
             elif own[0] in remade or _is_quantised(state, first, stored.blanks[key]):
                 continue
             elif stored.blanks[key].shape != base.index.tensors[names[0]].shape:

@@ -144,9 +144,11 @@ def does_not_expect(model: Any, name: str) -> bool:
     return name in unsaved or _among(name, getattr(model, "_keys_to_ignore_on_load_missing", None) or ())
 
 
-def is_tied_on_loading(model: Any, name: str) -> bool:
-    """Tell whether `from_pretrained` ties this weight to another, if the file has no values for it."""
-    return name in getattr(model, "all_tied_weights_keys", ())
+def leaders(model: Any) -> Mapping[str, str]:
+    """Give, by a weight's name, the one that `from_pretrained` ties it to if the file has no values for it."""
+    if not is_from(model, "transformers"):
+        return {}
+    return getattr(model, "all_tied_weights_keys", {})
 
 
 def unsaved(model: Any, ties: Iterable[tuple[str, ...]], trained: Collection[str]) -> set[str]:
@@ -162,9 +164,9 @@ def unsaved(model: Any, ties: Iterable[tuple[str, ...]], trained: Collection[str
     left_out = {name for name in constants if name not in trained}
     if is_from_transformers_4(model):
         return left_out | transformers4.tied_on_loading(model, ties)
-    leaders = getattr(model, "all_tied_weights_keys", {})
+    tied_to = leaders(model)
     for names in ties:
-        left_out.update(name for name in names if leaders.get(name) in names)
+        left_out.update(name for name in names if tied_to.get(name) in names)
     return left_out
 
 
