@@ -102,7 +102,7 @@ def test_it_reloads_and_only_its_own_kind_of_file_is_replaced(older, kind, home,
 
 def test_a_model_that_cannot_generate_does_not_get_the_older_ones_settings(tmp_path):
     seeded().save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="generation_config.json would be loaded.*replaced-1"):
+    with pytest.warns(UserWarning, match="moved generation_config.json to .*replaced-1"):
         fmpt.export(STEP.init(seeded().model), tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors", "replaced-1"]
 

@@ -11,7 +11,7 @@ from fmpt.checkpoint.export.adapter import write_adapter
 from fmpt.checkpoint.export.draft import Draft
 from fmpt.checkpoint.export.model import write_model
 from fmpt.checkpoint.whole import check_dtype
-from fmpt.errors import ConfigError, listing, require_flag, require_path
+from fmpt.errors import ConfigError, listing, printable, require_flag, require_path
 from fmpt.model.huggingface import adapters
 from fmpt.runtime.interrupts import held
 from fmpt.sharding.comm.vote import Vote
@@ -41,8 +41,8 @@ def export(state: State, path: str | os.PathLike, dtype: torch.dtype = torch.flo
                 older = write_model(state, draft, dtype, merge)
             aside = draft.commit(older)
     if aside is not None:
-        moved = listing(older.in_the_way, 4)
-        warnings.warn(f"{moved} would be loaded with this export or in its place, so moved to {aside}.", stacklevel=2)
+        moved = f"{listing(older.in_the_way, 4)} to {printable(str(aside))}"
+        warnings.warn(f"fmpt.export has moved {moved}, since a reader would mix them with the export.", stacklevel=2)
     return target
 
 
