@@ -97,6 +97,13 @@ def test_settings_for_generation_come_along(tmp_path):
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").max_new_tokens == 7
 
 
+def test_a_frozen_backbone_is_exported_exactly(tmp_path):
+    model = models.llama()
+    model.model.requires_grad_(False)
+    fmpt.export(fmpt.build_step(models.own_loss, amp="bf16").init(model), tmp_path)
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def unet():
     blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
     torch.manual_seed(0)
