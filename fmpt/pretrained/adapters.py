@@ -67,7 +67,8 @@ class Adapted:
             check_sharing(index)  # which did not show on the meta device
             made = index.tensors
             if OUTSIDE in parts and not adapters.starts_each_layer_alone(self.index.model):
-                self._require_independent(made, self._as_held(base_values(names), rounding), parts, seed)
+                wanted_here = {name: made[name] for name in made.keys() & waiting}
+                self._require_independent(wanted_here, self._as_held(base_values(names), rounding), parts, seed)
             made |= rounding.magnitudes(index)
             for name in self._own_names_in(parts):
                 if name not in waiting or name not in made:

@@ -123,7 +123,7 @@ class FromSavedAdapters(UnderAnAdapter):
     def notes(self, given: Mapping[str, Tensor]) -> list[str]:
         """List what the user should know of this start."""
         notes = Sources.notes(self, given)
-        if absent := self.template.index.model.peft_config.keys() - self.saved.files.keys():
+        if absent := set(adapter_loading.adapter_names(self.template.index.model)) - self.saved.files.keys():
             notes.append(f"weights= holds nothing for the adapter(s) {listing(sorted(absent))}.")
         return notes
 

@@ -21,10 +21,12 @@ _NO_NEW_BASE = ("", "true", "false", "gaussian", "eva", "orthogonal")  # values 
 def find(model: Any, path: Path) -> dict[str, Path]:
     """Find the file in `path` for each of the model's adapters, by name. A lone one also takes that at the top."""
     top = file_in(path)
+    names = adapter_names(model)
+    places = adapter_files.places(model, path)
     found = {}
-    for name, place in adapter_files.places(model, path).items():
-        file = file_in(place) or file_in(path / name)
-        if file is None and len(model.peft_config) == 1:
+    for name in names:
+        file = file_in(places[name]) or file_in(path / name)
+        if file is None and len(names) == 1:
             file = top
         if file is not None:
             found[name] = file
@@ -34,6 +36,12 @@ def find(model: Any, path: Path) -> dict[str, Path]:
             "or move the adapter into a subfolder with the name of the one that it is for."
         )
     return found
+
+
+def adapter_names(model: Any) -> list[str]:
+    """Name the adapters that are loaded from a folder. X-LoRA loads its experts itself, from where its config says."""
+    mixers = [name for name, config in model.peft_config.items() if config.peft_type == "XLORA"]
+    return mixers or list(model.peft_config)
 
 
 def file_in(path: Path) -> Path | None:
