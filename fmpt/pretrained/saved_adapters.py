@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fmpt._compat import version
-from fmpt.errors import CheckpointError, listing
+from fmpt.errors import CheckpointError, ModelError, listing
 from fmpt.model.copying import filled
 from fmpt.model.huggingface import adapter_files, adapter_loading, adapters, folders
 from fmpt.model.template import Template
@@ -150,7 +150,7 @@ class MergedIn(Sources):
     def __init__(self, template: Template, adapter: Path, beside: str | None) -> None:
         blank = Template.of_blanks(adapter_loading.with_new_adapter(filled(template.index.model, {}).model, adapter))
         if cause := adapters.why_not_merged(blank.index.model):
-            raise CheckpointError(f"weights= holds an adapter that the model lacks, and {cause}. Add it to the model.")
+            raise _cannot_merge(cause)
         self._unmerged = FromSavedAdapters(blank, SavedAdapters({"default": adapter}, blank), beside, has_a_base=False)
         self._adapted = Adapted(self._unmerged.template)
         self.file = None
@@ -193,6 +193,17 @@ class MergedIn(Sources):
         copies = {}
         for name in self._adapted.needed_to_merge(block):
             copies[name] = values[template.first_names[name]].to(blanks[name].dtype, copy=True)
-        for name, whole in self._adapted.merged(block, copies).items():
+        try:
+            merged = self._adapted.merged(block, copies)
+        except ModelError as error:
+            raise _cannot_merge(f"PEFT cannot merge it ({error.__cause__!r})") from error
+        for name, whole in merged.items():
             if name in wanted:
                 yield name, whole.__getitem__
+
+
+def _cannot_merge(cause: str) -> CheckpointError:
+    return CheckpointError(
+        f"weights= holds an adapter that the model lacks, and {cause}. Add it with peft.get_peft_model, and pass that "
+        "model."
+    )

@@ -80,7 +80,6 @@ def with_new_adapter(model: Any, file: Path) -> Any:
 
         config = peft.PeftConfig.from_peft_type(**settings_of(file))
         config.inference_mode = False
-        config.task_type = None  # which would add copies of the head that the file may not have
         with warnings.catch_warnings(action="ignore"):
             return peft.get_peft_model(model, config)
     except (ImportError, KeyError, ValueError, TypeError, RuntimeError) as error:
