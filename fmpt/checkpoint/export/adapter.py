@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fmpt.checkpoint.export.base import Comparison, compare
 from fmpt.checkpoint.export.draft import Draft, Older
-from fmpt.checkpoint.whole import FullTensors
+from fmpt.checkpoint.whole import FullTensors, changed_weights
 from fmpt.errors import ModelError, listing
 from fmpt.model.copying import fill_in, filled
 from fmpt.model.huggingface import adapter_files, folders, is_from
@@ -53,7 +53,7 @@ def _changed(state: State, adapted: Adapted, comparison: Comparison) -> set[str]
     """Name the base's tensors that loading the base is not known to give back."""
     template = template_of(state)
     base = set(adapted.names.values()) - template.transient
-    names = {*state.master, *comparison.differing}
+    names = changed_weights(state) | comparison.differing
     names |= (_may_move(template) | adapter_files.unlike_base(template.index.model)) - comparison.equal
     first_names = {template.first_names[name] for name in names}
     changed = {name for name in base if template.first_names[name] in first_names}
