@@ -3,6 +3,7 @@
 A path is only a lead: the model or the files may have changed since. So values are compared.
 """
 
+import contextlib
 import functools
 import os
 import re
@@ -164,16 +165,17 @@ def lasting_readers(template: Template, weights: Path | None) -> dict[str, funct
     """Give a reader for each weight that a source stores as it is. It outlasts the deletion of the file."""
     readers = {}
     for source in reversed(sources_of(template, weights)):
+        stored: dict[str, tuple[_OpenFile, tuple[int, ...]]] = {}
         try:
-            files: dict[str, _OpenFile] = {}
-            for file in map(_OpenFile, source.files):
-                files |= dict.fromkeys(file.shapes, file)
-            keys, _, names = _match(template, source, files)
+            for path in source.files:
+                file = _OpenFile(path, _stamp(path.stat()))
+                stored |= {key: (file, shape) for key, shape in file.shapes().items()}
+            keys, _, names = _match(template, source, stored)
         except _NOT_THERE:
             continue
         for inner in keys.keys() & names.keys():
-            file = files[keys[inner]]
-            if file.shapes[keys[inner]] == template.index.weights[names[inner]].shape:
+            file, shape = stored[keys[inner]]
+            if shape == template.index.weights[names[inner]].shape:
                 readers[names[inner]] = functools.partial(file.read, keys[inner])
     return readers
 
@@ -181,20 +183,24 @@ def lasting_readers(template: Template, weights: Path | None) -> dict[str, funct
 class _OpenFile:
     """A safetensors file that is kept open, so that deleting it or renaming another over it changes nothing."""
 
-    def __init__(self, path: Path, stamp: tuple[int, ...] | None = None) -> None:
+    def __init__(self, path: Path, stamp: tuple[int, ...]) -> None:
         self.path = path
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._stamp = stamp or _stamp(os.fstat(self._descriptor))
+        self._stamp = stamp
+        self._descriptor: int | None = None
+        with contextlib.suppress(OSError):  # a state that is sent to another process arrives even if the file is gone
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
         with self._opened() as tensors:
-            self.shapes = {key: tuple(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
+            return {key: tuple(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
 
     def read(self, key: str, box: Box) -> Tensor:
         with self._opened() as tensors:
             return tensors.get_slice(key)[box]
 
     def _opened(self) -> Any:
-        if _stamp(os.fstat(self._descriptor)) != self._stamp:
+        if self._descriptor is None or _stamp(os.fstat(self._descriptor)) != self._stamp:
             raise CheckpointError(
                 f"{self.path} has been written over since step.init, and it alone had the exact values of the 4-bit "
                 "weights. Save with frozen=False, and load that into a state that is made from the original file."

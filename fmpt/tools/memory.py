@@ -11,7 +11,7 @@ from fmpt.ops.stored import Encoded, arrays_of
 from fmpt.report import Report, size_text
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import dtype_name
-from fmpt.state import State, layout_of, require_state, template_of
+from fmpt.state import State, layout_of, require_state, static_of, template_of
 from fmpt.step.contents import contents
 from fmpt.transforms.tensor_parallel.pairs import out_dim
 
@@ -44,6 +44,9 @@ def memory(state: State) -> Memory:
     rows = [(field, kind, device, size_text(nbytes)) for (field, kind, device), nbytes in held.items()]
     rows.append(("total", "", "", size_text(total)))
     notes = ["A step adds gradients and activations, and a second state unless it donates."]
+    on_disk = sum(each.part.nbytes for each in static_of(state).originals.values() if each.part is not None)
+    if on_disk:
+        notes.append(f"The exact values of rounded frozen weights take {size_text(on_disk)} in temporary files.")
     title = f"Memory on rank {layout.mesh.rank} ({layout.settings})"
     return Memory(title, ("field", "dtype", "device", "size"), rows, notes, total=total, bytes=dict(held))
 
