@@ -1,6 +1,7 @@
 """Every private or version-dependent name of torch that fmpt uses, and why."""
 
 import contextlib
+import copy
 import functools
 import operator
 import sys
@@ -79,6 +80,53 @@ def stop_workers(batches: object) -> None:
     """End the processes behind a `DataLoader`'s iterator now, and not when the last traceback lets go of it."""
     if hasattr(batches, "_shutdown_workers"):
         batches._shutdown_workers()
+
+
+def around_fetches(loader: Any, scope: Callable[[], AbstractContextManager]) -> dict[str, Any]:
+    """Give attributes with which a `DataLoader` without workers loads each batch in `scope`. Its sampler is outside."""
+    make_iterator = loader._get_iterator
+
+    def get_iterator() -> Any:
+        iterator = make_iterator()
+        fetcher = iterator._dataset_fetcher
+        fetch = fetcher.fetch
+
+        def fetch_in_scope(indices: Any) -> Any:
+            with scope():
+                return fetch(indices)
+
+        fetcher.fetch = fetch_in_scope
+        return iterator
+
+    return {"_get_iterator": get_iterator}
+
+
+def without_iterator(loader: Any) -> Any:
+    """Copy a `DataLoader`, but not the iterator that it keeps."""
+    fresh = copy.copy(loader)
+    vars(fresh).update(_iterator=None, _initial_iter_for_state_dict=False)
+    return fresh
+
+
+def batches_by_worker(state: Any, workers: int, is_a_stream: bool) -> list[int] | None:
+    """Count the batches that each worker has served, by the `state_dict` of torchdata's loader.
+
+    Gives None if they have not taken turns throughout, because a stream has ended in one.
+    """
+    if not isinstance(state, Mapping) or "_snapshot" not in state:
+        return None
+    snapshot = state["_snapshot"]
+    served = snapshot["_snapshot_step"]
+    if is_a_stream:
+        of_workers = [each for each in snapshot["_worker_snapshots"].values() if each]
+        fetchers = [each["fetcher_state"] for each in of_workers]
+        own_states = [each["dataset_state"] for each in of_workers] + [each["dataset_iter_state"] for each in fetchers]
+        if all(each is None for each in own_states):  # torchdata reads such a stream again from its beginning
+            return [0] * workers
+        has_one_ended = any(each["fetcher_ended"] for each in fetchers)
+        if has_one_ended or snapshot["_last_yielded_worker_id"] != (served - 1) % workers:
+            return None
+    return [len(range(worker, served, workers)) for worker in range(workers)]
 
 
 def watch_loader_workers() -> None:

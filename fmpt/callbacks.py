@@ -1,13 +1,11 @@
 """Callbacks for `fit` that act on a validation score. Each is a function of a `Run`, as a user's own is."""
 
-import math
 import os
 from collections.abc import Callable
 
-from fmpt.checkpoint.save import save
-from fmpt.errors import ConfigError, invalid, listing, require_count, require_kind, require_number, require_path
-from fmpt.loop.resume import worth_saving_frozen
-from fmpt.loop.run import Callback, Run
+from fmpt.errors import require_count, require_number, require_path
+from fmpt.loop.best import KeepBest
+from fmpt.loop.run import Callback, Run, Watcher
 
 __all__ = ["early_stopping", "keep_best", "reduce_on_plateau"]
 
@@ -20,18 +18,12 @@ def early_stopping(metric: str = "loss", mode: str = "min", *, patience: int = 3
         if since_best >= patience:
             run.stop()
 
-    return _watching("early_stopping", metric, mode, min_delta, act)
+    return _Patient("early_stopping", metric, mode, min_delta, act)
 
 
 def keep_best(path: str | os.PathLike, metric: str = "loss", mode: str = "min") -> Callback:
-    """Save to `path` each state that has the best score so far. Its `meta` is that call's row."""
-    require_path("path", path)
-
-    def act(run: Run, since_best: int) -> None:
-        if since_best == 0:
-            save(run.state, path, meta=run.metrics, frozen=worth_saving_frozen(run.state))
-
-    return _watching("keep_best", metric, mode, 0, act)
+    """Save to `path` each state that beats the score of the one that is there. Its `meta` is that call's row."""
+    return KeepBest(require_path("path", path), metric, mode)
 
 
 def reduce_on_plateau(
@@ -45,33 +37,25 @@ def reduce_on_plateau(
         if since_best and since_best % patience == 0:
             run.state = run.state.replace(lr_factor=run.state.lr_factor * factor)
 
-    return _watching("reduce_on_plateau", metric, mode, min_delta, act)
+    return _Patient("reduce_on_plateau", metric, mode, min_delta, act)
 
 
-def _watching(name: str, metric: str, mode: str, min_delta: float, act: Callable[[Run, int], None]) -> Callback:
-    require_kind("metric", metric, str, 'the name of a validation score, such as "loss"')
-    if not isinstance(mode, str) or mode not in ("min", "max"):
-        raise invalid("mode", mode, '"min" or "max"')
-    require_number("min_delta", min_delta)
-    key = f"validation/{metric.removeprefix('validation/')}"
-    sign = 1 if mode == "min" else -1
+class _Patient(Watcher):
+    """Counts the validations since the best score, and gives that count to `act`."""
 
-    def callback(run: Run) -> None:
+    def __init__(self, name: str, metric: str, mode: str, min_delta: float, act: Callable[[Run, int], None]) -> None:
+        super().__init__(name, metric, mode)
+        require_number("min_delta", min_delta)
+        self._min_delta = min_delta
+        self._act = act
+
+    def __call__(self, run: Run) -> None:
         if not run.validated:
             return
         row = run.metrics
-        if key not in row:
-            scores = [each.removeprefix("validation/") for each in row if each.startswith("validation/")]
-            raise ConfigError(
-                f"{name} watches metric={metric!r}, and the validation gives {listing(scores) or 'none'}."
-            )
-        best = run.memory.get("best", sign * math.inf)
-        if sign * row[key] < sign * best - min_delta:
-            run.memory = {"best": row[key], "since_best": 0}
+        score = row[self.key_in(row)]
+        if self.beats(score, run.memory.get("best"), self._min_delta):
+            run.memory = {"best": score, "since_best": 0}
         else:
             run.memory["since_best"] = run.memory.get("since_best", 0) + 1
-        act(run, run.memory["since_best"])
-
-    callback.__name__ = f"{name}({key}, {mode})"
-    vars(callback)["needs_validation"] = True
-    return callback
+        self._act(run, run.memory["since_best"])

@@ -1,29 +1,32 @@
-"""Reads a loader pass after pass, on all ranks in step, such that a resumed run gets the same batches.
+"""Loaders: what they are made of, a position in them, and how all ranks read them in step.
 
-Those depend on its epoch, its own generators, and the process's random streams. A loader that ends early or raises
-hangs nobody.
+A loader that ends early or raises hangs nobody.
 """
 
 import contextlib
+import io
 import itertools
 import signal
 import threading
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from fmpt._compat import forget_workers, stop_workers, watch_loader_workers
+from fmpt._compat import watch_loader_workers
 from fmpt.checkpoint import tagged
 from fmpt.runtime import generators, rng
 from fmpt.runtime.batch import Grouped, Microbatches, checksum
+from fmpt.runtime.locks import WatchedLock
+from fmpt.runtime.rows import rows
 from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.vote import Vote
 
 END = object()
+# Loaders and steps draw from the process's generators, so runs in several threads take turns at them.
+drawing = WatchedLock()
 _USUAL_PARTS = {"loader", "dataloader", "sampler", "batch_sampler", "dataset", "datasets", "collate_fn", "transform"}
 
 
@@ -32,126 +35,23 @@ class DataPosition(NamedTuple):
 
     key: int
     epoch: int = 0
-    batch: int = 0  # calls that this pass has served
+    batch: int = 0  # calls that this pass has served, since `start`
     first: int | None = None  # the checksum of this pass's first batch
     generators: Any = None  # the loader's own, as this pass began
     loader: Any = None  # its `state_dict`, if it has one
+    rows: int | None = None  # that this pass has served, where no sampler says so
+    start: int = 0  # examples that this pass had served when the batch size or the ranks changed
+    order: str | None = None  # the order of the examples before that change, which the rest of the pass keeps
+    head: int | None = None  # the checksum of the first indices that a sampler of the user's own drew in this pass
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether this pass has served anything."""
+        return bool(self.batch or self.start)
 
-class Reader:
-    """Reads a loader from a `position`, and keeps that position up to date.
-
-    Ranks with one `stream` draw the same random numbers. All draw the same for a pass's order and first batch.
-    `position` may be of another loader, unless `is_own_position`. Then the pass starts from its beginning.
-    """
-
-    def __init__(self, loader: Any, position: DataPosition, stream: int = 0, is_own_position: bool = True) -> None:
-        self.loader = loader
-        self.position = position
-        self._stream = stream
-        self._is_own_position = is_own_position
-        self._source = source_of(loader)
-        self._batches: Iterator[Any] | None = None
-        self._count = 0  # of the batches that have been asked for in this pass
-        self._has_ended = False
-
-    def read(self) -> Any:
-        """Give the next batch of this pass, or `END`."""
-        batch = self._open() if self._batches is None else self._next()
-        self._has_ended = batch is END
-        return batch
-
-    def advance(self) -> None:
-        """Count the batch that was read as trained on."""
-        self.position = self.position._replace(batch=self.position.batch + 1, loader=None)
-
-    def end_pass(self) -> None:
-        """Move to the start of the next pass."""
-        self.position = DataPosition(self.position.key, self.position.epoch + 1, generators=self._generators())
-        self._batches = None
-
-    def close(self) -> None:
-        """Stop the loader's workers."""
-        stop_workers(self._batches)
-        forget_workers(self._source)
-        self._batches = None
-
-    def exact_position(self) -> DataPosition:
-        """Give the position to save. It has the loader's own state, if that stands where training does."""
-        stands_there = self._batches is not None and self._count == self.position.batch and not self._has_ended
-        if not stands_there or not self._is_stateful():
-            return self.position
-        try:
-            return self.position._replace(loader=tagged.encode(self._source.state_dict()))
-        except TypeError as error:
-            warnings.warn(
-                f"The loader's state_dict is not saved, since {error}. A resumed run will read and drop the earlier "
-                "batches of its pass.",
-                stacklevel=2,
-            )
-            return self.position
-
-    def _is_stateful(self) -> bool:
-        return hasattr(self._source, "state_dict") and hasattr(self._source, "load_state_dict")
-
-    def _open(self) -> Any:
-        position = self.position
-        set_epoch(self.loader, position.epoch)
-        self._rewind_generators()
-        key = rng.derive(position.key, position.epoch)
-        if position.loader is not None and self._is_stateful():
-            with rng.host_seeded(key):
-                self._source.load_state_dict(tagged.decode(position.loader))
-                self._batches = self._new_iterator()
-            self._count = position.batch
-            return self._next()
-        with rng.host_seeded(key):
-            self._batches = self._new_iterator()
-            self._count = 1
-            batch = next(self._batches, END)
-        self._compare_first(batch)
-        while self._count <= self.position.batch:
-            batch = self._next()
-        return batch
-
-    def _new_iterator(self) -> Iterator[Any]:
-        forget_workers(self._source)  # persistent ones would carry their random streams from pass to pass
-        return iter(self.loader)
-
-    def _next(self) -> Any:
-        assert self._batches is not None
-        with rng.host_seeded(rng.derive(self.position.key, self.position.epoch, self._count, self._stream)):
-            self._count += 1
-            return next(self._batches, END)
-
-    def _rewind_generators(self) -> None:
-        present = generators_of(self.loader)
-        saved = tagged.decode(self.position.generators) or []
-        saved_kinds = [kind for kind, _ in saved]
-        if saved_kinds == [type(generator).__name__ for generator in present]:
-            for generator, (_, state) in zip(present, saved, strict=True):
-                generators.set_state(generator, state)
-        self.position = self.position._replace(generators=self._generators())
-
-    def _generators(self) -> Any:
-        states = [(type(each).__name__, generators.get_state(each)) for each in generators_of(self.loader)]
-        return tagged.encode(states)
-
-    def _compare_first(self, batch: Any) -> None:
-        position = self.position
-        first = checksum_of(batch)
-        self.position = position._replace(first=first)
-        if position.first in (None, first):
-            return
-        if not self._is_own_position:
-            self.position = self.position._replace(batch=0)
-            return
-        warnings.warn(
-            f"The resumed run reads other data: pass {position.epoch} does not start with the batch that it started "
-            "with before. Unless the data was changed, give the loader's order and its augmentation a generator or a "
-            "set_epoch method, or give the loader state_dict and load_state_dict.",
-            stacklevel=2,
-        )
+    def at_start_of(self, epoch: int) -> "DataPosition":
+        """Give the beginning of a pass, with the loader's generators wherever they are."""
+        return DataPosition(self.key, epoch)
 
 
 class Fed(NamedTuple):
@@ -235,6 +135,66 @@ def generators_of(loader: Any) -> list[Any]:
     return [generator for generator in found if generator is not torch.default_generator]
 
 
+def generator_states(loader: Any) -> Any:
+    """Give the states of the loader's own generators, as JSON."""
+    return tagged.encode([(type(each).__name__, generators.get_state(each)) for each in generators_of(loader)])
+
+
+def rewind_generators(loader: Any, states: Any) -> None:
+    """Put the loader's own generators in `states`, unless those are None or of a loader with other generators."""
+    present = generators_of(loader)
+    saved = tagged.decode(states) or []
+    if [kind for kind, _ in saved] == [type(generator).__name__ for generator in present]:
+        for generator, (_, state) in zip(present, saved, strict=True):
+            generators.set_state(generator, state)
+
+
+@contextlib.contextmanager
+def undisturbed(loader: Any) -> Iterator[None]:
+    """Give a scope for a trial read. Afterwards the loader's parts have their attributes and generators as before."""
+    states = generator_states(loader)
+    attributes = [vars(part) for part in parts_of(loader) if isinstance(getattr(part, "__dict__", None), dict)]
+    copies = list(map(dict, attributes))
+    try:
+        yield
+    finally:
+        for present, before in zip(attributes, copies, strict=True):
+            for name in present.keys() - before.keys():
+                del present[name]
+            present.update(before)
+        rewind_generators(loader, states)
+
+
+def can_be_tried(loader: Any) -> bool:
+    """Tell whether `undisturbed` can undo a read. It cannot if a sampler or a data set takes from an iterator."""
+    for part in parts_of(loader):
+        if isinstance(part, DataLoader):
+            continue
+        for value in (part, *getattr(part, "__dict__", {}).values()):
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+                return False
+    return True
+
+
+def has_examples(loader: Any) -> bool:
+    """Tell whether this is a `DataLoader` that takes examples from its data set by index."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    return "sampler" in vars(loader) and isinstance(loader.dataset, Sized)
+
+
+def pieces_of(batch: Any) -> list[Any]:
+    """List the microbatches of a group, or else the one batch."""
+    if isinstance(batch, Microbatches):
+        return list(batch)
+    return [batch]
+
+
+def rows_of(batch: Any) -> int:
+    """Count the rows by which a batch moves a position. A batch without any counts as one."""
+    return max(sum(map(rows, pieces_of(batch))), 1)
+
+
 def one_pass(loader: Any) -> Iterator[Any]:
     """Read held-out data once. The batches are the same on every rank and at every time, whatever the loader draws."""
     batches = itertools.chain(loader)  # calls iter() late, inside the scope
@@ -248,9 +208,7 @@ def one_pass(loader: Any) -> Iterator[Any]:
 
 def checksum_of(batch: Any) -> int:
     """Give a checksum of one batch, or of a group of microbatches."""
-    if isinstance(batch, Microbatches):
-        return checksum(batch)
-    return checksum([batch])
+    return checksum(pieces_of(batch))
 
 
 @contextlib.contextmanager

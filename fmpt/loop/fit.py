@@ -1,40 +1,31 @@
 """`fmpt.fit`: checks its arguments, finds where the run stands, and hands it to the loop."""
 
+import contextlib
+import dataclasses
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-import torch
 from tqdm import tqdm
 
-from fmpt.errors import (
-    ConfigError,
-    require_count,
-    require_flag,
-    require_function,
-    require_kind,
-    require_path,
-)
-from fmpt.loop.data import DataPosition, Reader, workers_fail_only_when_read
+from fmpt.errors import ConfigError, require_count, require_flag, require_function, require_kind, require_path
+from fmpt.loop.best import KeepBest
+from fmpt.loop.data import drawing, workers_fail_only_when_read
 from fmpt.loop.history import History, Recorder, Row
-from fmpt.loop.loop import Job, Loop
-from fmpt.loop.resume import Progress, Store, worth_saving_frozen
-from fmpt.loop.run import Callback, named
+from fmpt.loop.job import Job
+from fmpt.loop.loop import Loop
+from fmpt.loop.resume import with_a_folder
+from fmpt.loop.run import Callback, Setup, Watcher, named
+from fmpt.loop.start import Start, without_a_folder
+from fmpt.loop.store import Store
 from fmpt.loop.validation import require_validation
 from fmpt.runtime import interrupts
 from fmpt.runtime.batch import require_batches
 from fmpt.runtime.scopes import refuse_function_transforms
-from fmpt.sharding.comm.vote import Vote, digest
+from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, bookmark_of, is_alive, layout_of, require_state, with_bookmark
 from fmpt.step import recover
 from fmpt.step.step import Step
-
-
-class _Bookmark(NamedTuple):
-    """Where the `fit` that made a state left off."""
-
-    position: DataPosition
-    reader: Reader | None  # kept open once `fit` is called repeatedly, so that no call reads earlier batches again
 
 
 def fit(
@@ -46,7 +37,7 @@ def fit(
     epochs: int | None = None,
     shard: bool = False,
     args: tuple = (),
-    validation: Iterable[Any] | Callable[[State], Any] | None = None,
+    validation: Iterable[Any] | Callable[[State], Any] | Mapping[str, Any] | None = None,
     validate_every: int | None = None,
     checkpoint: str | os.PathLike | None = None,
     checkpoint_every: int | None = None,
@@ -60,13 +51,13 @@ def fit(
 
     Batches are this rank's own, or whole ones if `shard` is set. `validation` is batches, or a function of the state
     that gives scores. It is run, and a checkpoint is saved in the folder `checkpoint`, every so many calls and at the
-    end. A run resumes from that folder at the right batch, and saves there when it is told to stop. Rank 0 calls
+    end. The folder belongs to one run, which resumes there at the right row; another run is refused. Rank 0 calls
     `log(row)` for each call, and every rank calls each of `callbacks` with a `Run`. docs/fit.md has the rest.
     """
     refuse_function_transforms("fmpt.fit")
     mesh = layout_of(require_state(state, "fmpt.fit")).mesh
     with recover.surviving_an_interrupt(state), interrupts.held(termination=checkpoint is not None):
-        with Vote(mesh.world, "fmpt.fit") as vote:
+        with Vote(mesh.world, "fmpt.fit"):
             counts = {"steps": steps, "epochs": epochs, "keep": keep}
             counts |= {"validate_every": validate_every, "checkpoint_every": checkpoint_every}
             flags = {"shard": shard, "progress": progress}
@@ -77,81 +68,62 @@ def fit(
             require_validation(validation, mesh)
             store = None
             if checkpoint is not None:
-                saves_frozen = worth_saving_frozen(state) if frozen is None else frozen
-                store = Store(require_path("checkpoint", checkpoint), keep, saves_frozen)
-            vote.submit(seed=digest(str(torch.initial_seed())))
-        # Ranks that the user has seeded alike go on drawing alike.
-        draws_alike = shard or vote.result.agreed("seed")
-        stream = 0 if draws_alike else mesh.data_rank
-        resumed = store.resume(state) if store else None
-        if resumed:
-            start, done, position, rows = resumed
-            reader = Reader(batches, position, stream)
-            first_epoch = 0
-        else:
-            start = state
-            done = Progress()
-            rows = []
-            reader = _next_reader(state, batches, stream, goes_on=steps is not None and store is None)
-            first_epoch = reader.position.epoch
-
-        if steps is None and epochs is None:
-            epochs = 1
-        last_epoch = None if epochs is None else first_epoch + epochs - 1
+                store = Store(require_path("checkpoint", checkpoint), keep, frozen, mesh)
         job = Job(
             step=step,
+            batches=batches,
             args=tuple(args),
             shard=shard,
             steps=steps,
-            last_epoch=last_epoch,
+            epochs=1 if steps is None and epochs is None else epochs,
             validation=validation,
             validate_every=validate_every,
-            store=store,
             checkpoint_every=checkpoint_every,
             callbacks=named(callbacks),
         )
-        if done.stopped_by not in job.callbacks:
-            done.stopped_by = None
-        recorder = Recorder(rows, log if mesh.rank == 0 else None)
-        loop = Loop(job, start, done, reader, recorder)
-        hidden = not progress or mesh.rank > 0
-        with tqdm(total=_total(batches, steps, epochs), initial=done.calls, unit="step", disable=hidden) as bar:
-            return _run(loop, state, bar), History(rows)
+        with store.held() if store else contextlib.nullcontext(), workers_fail_only_when_read():
+            start = _start(job, state, store)
+            total = _total(batches, job.steps, job.epochs)
+            if store is None and job.epochs is not None:  # they count from the pass that the state is in
+                job = dataclasses.replace(job, epochs=start.reader.position.epoch + job.epochs)
+            loop = Loop(job, start, Recorder(start.rows, log if mesh.rank == 0 else None))
+            stays_open = store is None and steps is not None and bookmark_of(state) is not None
+            hidden = not progress or mesh.rank > 0
+            with tqdm(total=total, initial=start.progress.calls, unit="step", disable=hidden) as bar:
+                return _run(loop, state, bar, stays_open), History(start.rows)
 
 
-def _run(loop: Loop, given: State, bar: tqdm) -> State:
-    follows_a_fit = bookmark_of(given) is not None and loop.job.steps is not None
-    has_ended = False
-    with workers_fail_only_when_read():
+def _start(job: Job, state: State, store: Store | None) -> Start:
+    """Find where the run stands, and have the callbacks check their folders."""
+    with drawing:
+        start = without_a_folder(job, state) if store is None else with_a_folder(job, state, store)
         try:
-            loop.run(bar)
-            interrupts.stop_if_told()
-            has_ended = True
-        except BaseException as error:
-            if loop.progress.calls and is_alive(loop.state) and not isinstance(error, SystemExit):
-                error.add_note(f"fmpt.recover(state) gives the state after call {loop.progress.calls}.")
+            for watcher in job.watchers:
+                watcher.prepare(Setup(start.state, job.validation, store.root if store else None, start.identity))
+        except BaseException:
+            start.reader.close()
             raise
-        finally:
-            open_reader = None
-            if has_ended and follows_a_fit and loop.job.store is None:
-                open_reader = loop.reader
-            else:
-                loop.reader.close()
-            newest = with_bookmark(loop.state, _Bookmark(loop.reader.position, open_reader))
-            if not has_ended or not is_alive(given):
-                recover.record_latest(given, newest)
+    return start
+
+
+def _run(loop: Loop, given: State, bar: tqdm, stays_open: bool) -> State:
+    has_ended = False
+    try:
+        loop.run(bar)
+        interrupts.stop_if_told()
+        has_ended = True
+    except BaseException as error:
+        if loop.progress.calls and is_alive(loop.state) and not isinstance(error, SystemExit):
+            error.add_note(f"fmpt.recover(state) gives the state after call {loop.progress.calls}.")
+        raise
+    finally:
+        stays_open = stays_open and has_ended
+        if not stays_open:
+            loop.reader.close()
+        newest = with_bookmark(loop.state, loop.bookmark(stays_open))
+        if not has_ended or not is_alive(given):
+            recover.record_latest(given, newest)
     return newest
-
-
-def _next_reader(state: State, batches: Any, stream: int, goes_on: bool) -> Reader:
-    """A run that is counted in steps `goes_on` within the pass that made `state`. Any other starts a new one."""
-    bookmark = bookmark_of(state)
-    if bookmark is None or not goes_on:
-        return Reader(batches, DataPosition(int(state.rng)), stream)
-    position, reader = bookmark
-    if reader is not None and reader.loader is batches and reader.position is position:
-        return reader
-    return Reader(batches, position, stream, is_own_position=False)
 
 
 def _check_settings(counts: dict[str, Any], flags: dict[str, Any]) -> None:
@@ -171,8 +143,11 @@ def _check_parts(step: Any, batches: Any, args: Any, validation: Any, log: Any, 
     require_kind("callbacks", callbacks, tuple | list, "a list of functions of a run")
     for callback in callbacks:
         require_function("callbacks", callback, "a run")
-        if validation is None and getattr(callback, "needs_validation", False):
+        if validation is None and isinstance(callback, Watcher):
             raise ConfigError(f"Among the callbacks, {callback.__name__} has no scores to watch. Pass validation= too.")
+    folders = [callback.path.resolve() for callback in callbacks if isinstance(callback, KeepBest)]
+    if len(set(folders)) < len(folders):
+        raise ConfigError("Two keep_best callbacks have the same folder. Give each its own.")
 
 
 def _total(batches: Any, steps: int | None, epochs: int | None) -> int | None:

@@ -23,6 +23,7 @@ from fmpt.report import Report, Reported
 from fmpt.step.metrics import Metrics, on_host
 
 Row = dict[str, float]
+_HELD_OUT_LOSS = re.compile(r"validation(/(?!aux/).+)?/loss")
 _NAME = re.compile(r"fmpt-[0-9a-f]{16}-history\.jsonl")
 
 
@@ -68,10 +69,11 @@ class History(Reported):
                 plot.plot(skips, [0.03] * len(skips), "x", **marks)
             plot.set_title(title, loc="left")
             plot.grid(alpha=0.3)
-        validated = self._having("validation/loss")
-        if validated.rows:
-            calls = validated["call"]
-            axes[0, 0].plot(calls, validated["validation/loss"], "o-", color="tab:orange", label="validation")
+        for number, key in enumerate(filter(_HELD_OUT_LOSS.fullmatch, self.keys()), 1):
+            validated = self._having(key)
+            axes[0, 0].plot(
+                validated["call"], validated[key], "o-", color=f"C{number}", label=key.removesuffix("/loss")
+            )
         axes[0, 0].legend()
         axes[1, 0].set_yscale("log", base=2)
         for plot in axes[1]:
@@ -89,7 +91,8 @@ class History(Reported):
             if key not in ("call", "skipped"):
                 values = self[key]
                 rows.append((key, f"{values[0]:.5g}", f"{values[-1]:.5g}"))
-        return Report(f"History of {len(self)} calls, {sum(self['skipped']):g} skipped", ("", "first", "last"), rows)
+        skipped = sum(self._having("skipped")["skipped"])
+        return Report(f"History of {len(self)} calls, {skipped:g} skipped", ("", "first", "last"), rows)
 
 
 class Recorder:
@@ -115,8 +118,10 @@ class Recorder:
                 found["tokens_per_second"] = tokens / seconds
             return found
 
-        self.flush()
-        self._waiting = row
+        try:
+            self.flush()
+        finally:
+            self._waiting = row
 
     def newest(self) -> Row:
         """Give the last call's row. On a GPU this waits for that call."""
@@ -142,7 +147,9 @@ class Recorder:
         self._unlogged = {}
         self._clock = time.perf_counter()
         if row and self._log:
-            self._log(row)
+            log, self._log = self._log, None  # one that has raised is not called again while the run is saved
+            log(row)
+            self._log = log
 
 
 def _summary(row: Row) -> str:
@@ -164,8 +171,8 @@ class Journal:
         self._name = f"fmpt-{secrets.token_hex(8)}-history.jsonl"
         self._written = 0
 
-    def read(self) -> list[Row]:
-        """Give the rows of all files. A damaged file is left out, with a warning."""
+    def read(self, calls: int) -> list[Row]:
+        """Give the rows of the first `calls` calls. A damaged file is left out, with a warning."""
         rows: dict[float, Row] = {}
         for name, length in list(self.lengths.items()):
             try:
@@ -174,12 +181,12 @@ class Journal:
                 data = (self.root / name).read_bytes()[:length]
                 if len(data) < length:
                     raise ValueError("it is cut short")
-                rows |= {row["call"]: row for row in map(json.loads, data.splitlines())}
+                rows |= {row["call"]: row for row in map(json.loads, data.splitlines()) if row["call"] <= calls}
             except (OSError, ValueError, KeyError, TypeError) as error:
                 del self.lengths[name]
                 warnings.warn(f"The run goes on without its history in {self.root / name}: {error}.", stacklevel=2)
         self._written = len(rows)
-        return list(rows.values())
+        return [rows[call] for call in sorted(rows)]
 
     def write(self, rows: list[Row]) -> None:
         """Append the new rows. The last one that was written may have gained scores since, so it is written again."""

@@ -1,85 +1,298 @@
-"""The folder that `fit` saves in and resumes from, and what it keeps there beside the state."""
+"""Decides what a folder means for a call of `fit`: a new run, the same one again, one that goes on, or another run."""
 
+import contextlib
 import dataclasses
-from pathlib import Path
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
-from fmpt.checkpoint import folder
+import optree
+import torch
+
+from fmpt.checkpoint import files
 from fmpt.checkpoint.load import load_with_meta
-from fmpt.checkpoint.save import save
 from fmpt.errors import CheckpointError
-from fmpt.loop.data import DataPosition
-from fmpt.loop.history import Journal, Row
+from fmpt.loop import marks
+from fmpt.loop.data import DataPosition, checksum_of, rows_of, source_of, undisturbed
+from fmpt.loop.datasets import Description, in_words
+from fmpt.loop.history import Row
+from fmpt.loop.identity import other_method, other_origin
+from fmpt.loop.job import Job
+from fmpt.loop.reader import Reader
+from fmpt.loop.relocation import Place, Unreachable, relocated
+from fmpt.loop.sharing import first_checksum, first_position, sharing_of
+from fmpt.loop.start import Start, identity_of, ledger_of
+from fmpt.loop.store import Progress, Record, Store, latest_in, record_in, runs_of
+from fmpt.runtime import rng
 from fmpt.sharding.comm.vote import Vote
-from fmpt.state import State, layout_of
+from fmpt.state import State, bookmark_of, layout_of, lineage_of, with_lineage
+
+_META = {"progress", "places", "history"}
+_SHORT_META = {"key", "epoch", "batch", "rows"}  # format 1 has both
 
 
-@dataclasses.dataclass
-class Progress:
-    """All of a run but its state and its position in the data. It is JSON, and equal on all ranks."""
+def with_a_folder(job: Job, state: State, store: Store) -> Start:
+    """Find where the run stands. Nothing in the folder is changed. Collective."""
+    saved = latest_in(store.root, layout_of(state).mesh)
+    with contextlib.closing(_Resumption(job, state, store)) as resumption:
+        if saved is None:
+            return resumption.afresh()
+        latest = record_in(saved.lineage, saved.path)
+        if not isinstance(saved.meta, dict) or set(saved.meta) not in (_META, _SHORT_META):
+            raise CheckpointError(
+                f"{saved.path} was not saved by fmpt.fit. Use fmpt.load on it, and give fit a new folder."
+            )
+        if latest is None or set(saved.meta) == _SHORT_META:
+            return resumption.of_format_1(saved.meta)
+        if latest.run in runs_of(state):
+            return resumption.of_a_descendant(latest, saved.meta)
+        return resumption.of_the_same_script(latest, saved.meta)
 
-    calls: int = 0
-    reviewed: int = 0  # the last call that the callbacks have seen
-    validated: int = 0  # the last call after which the state was validated
-    memories: dict[str, Any] = dataclasses.field(default_factory=dict)  # by callback
-    stopped_by: str | None = None
 
+class _Resumption:
+    """The ways in which a run can begin in its folder. Each is collective."""
 
-def worth_saving_frozen(state: State) -> bool:
-    """Tell whether to save frozen weights. Not if they are most of the model, as when training an adapter or a head."""
-    layout = layout_of(state)
-    trained = sum(weight.size.numel() for weight in layout.trained)
-    total = sum(weight.size.numel() for weight in layout.weights)
-    return 2 * trained >= total
+    def __init__(self, job: Job, state: State, store: Store) -> None:
+        self.job = job
+        self.state = state
+        self.store = store
+        self.mesh = layout_of(state).mesh
+        self.sharing = sharing_of(job.batches, job.shard, self.mesh)
+        self.ledger = ledger_of(job, store, state, identity_of(job, state, self.sharing), self.sharing)
+        self.data = self.ledger.identity.data
+        self._trial: Reader | None = None  # that has previewed a stream
+        self._undo = contextlib.ExitStack()  # of what the trial has done to the loader
+        self._has_other_size = False  # whether the trial's batches have
 
+    def afresh(self) -> Start:
+        """Begin at the first batch, with no calls made."""
+        position = first_position(int(self.state.rng), self.job.batches, self.job.shard, self.mesh)
+        return self._start(self.state, Progress(), position, [])
 
-class Store:
-    """A run's folder: a series of checkpoints, and the files of its history."""
+    def of_the_same_script(self, latest: Record, meta: dict[str, Any]) -> Start:
+        """Resume from the folder's state, if the state that was given is what its run began with."""
+        origin, method, _ = self.ledger.identity
+        if latest.progress.diverged and not latest.updates and latest.origin.shapes == origin.shapes:
+            return self.afresh()  # the folder has nothing that was learnt
+        has_other_length = self.ledger.division.calls != latest.place.division.calls
+        has_other_length |= any(map(_is_above, self.ledger.limits, latest.limits))
+        cause = other_origin(latest.origin, origin, self.state)
+        cause = cause or other_method(latest.method, method, latest.updates, has_other_length)
+        cause = cause or self._other_data(latest)
+        if cause is not None:
+            raise self._refusal(f"holds a run with {cause}")
+        try:
+            position = self._position_in(latest)
+        except Unreachable as error:
+            raise self._refusal(f"holds a run that cannot go on from the same row with this loader: {error}") from None
+        state, _ = load_with_meta(self.store.root, self.state)
+        self._take_over(latest, latest.runs)
+        rows = self.store.read_history(meta["history"], latest.progress.calls)
+        return self._start(state, latest.progress, position, rows)
 
-    def __init__(self, root: Path, keep: int, frozen: bool) -> None:
-        self.root = root
-        self.keep = keep
-        self.frozen = frozen
-        self._journal = Journal(root, {})
+    def of_a_descendant(self, latest: Record, meta: dict[str, Any]) -> Start:
+        """Go on from the state that was given, at the place where it left the run."""
+        own, recent_rows = self._own_record(latest)
+        self._take_over(own, runs_of(self.state))
+        position = own.place.own(self.mesh, self.ledger.division.readers)
+        epoch = position.epoch
+        if not position.start and position.batch == own.place.division.calls:
+            epoch += 1
+        has_ended = self._has_ended(own.progress, epoch)
+        has_other_data = self._other_data(own) is not None
+        if has_ended and (has_other_data or other_method(own.method, self.ledger.identity.method)):
+            self.ledger.stage = latest.stage + 1
+            return self.afresh()
+        position = position.at_start_of(epoch)
+        if not has_other_data:
+            with contextlib.suppress(Unreachable):
+                position = self._position_in(own)
+        rows = self.store.read_history(meta["history"] if own.stage == latest.stage else {}, own.progress.calls)
+        last_saved = rows[-1]["call"] if rows else 0
+        rows += [dict(row) for row in recent_rows if row["call"] > last_saved]
+        is_saved = not has_ended or (own.progress == latest.progress and self._is_the_folders_state())
+        return self._start(self.state, own.progress, position, rows)._replace(is_saved=is_saved)
 
-    def resume(self, like: State) -> tuple[State, Progress, DataPosition, list[Row]] | None:
-        """Load the latest checkpoint, if there is one. Collective."""
-        mesh = layout_of(like).mesh
-        with Vote(mesh.world, "fmpt.fit"):
-            folder.require_writable(self.root, self.keep)
-            found = folder.latest(self.root)
-        if not mesh.world.all_gather_object(found is not None)[0]:
+    def of_format_1(self, meta: dict[str, Any]) -> Start:
+        """Resume from a folder that has no record of its run. Only a pass's first batch tells its data."""
+        try:
+            if "rows" in meta:  # the short form
+                calls = len(meta["rows"])
+                progress = Progress(calls=calls, reviewed=calls, validated=calls)
+                positions = [DataPosition(meta["key"], meta["epoch"], meta["batch"])]
+            else:
+                progress = Progress(**meta["progress"])
+                positions = [DataPosition(*fields) for fields in meta["places"]]
+            position = positions[self.mesh.data_rank if len(positions) == self.mesh.data_ranks else 0]
+        except (TypeError, IndexError) as error:
+            raise files.damaged(self.store.root, f"its record of the run cannot be read ({error!r})") from None
+        if len(positions) not in (1, self.mesh.data_ranks):
+            position = position._replace(loader=None)
+        state, _ = load_with_meta(self.store.root, self.state)
+        descends = _has_stepped_on_from(self.state, state)
+        if descends:
+            state = self.state
+            origin = dataclasses.replace(self.ledger.identity.origin, calls=int(state.calls) - progress.calls)
+            self.ledger.identity = self.ledger.identity._replace(origin=origin)
+        if not self._begins_as_before(position):
+            if not descends:
+                raise self._refusal(
+                    f"holds a run with other data, batch size or ranks: pass {position.epoch} began with another batch"
+                )
+            position = position.at_start_of(position.epoch)
+        rows = meta["rows"] if "rows" in meta else self.store.read_history(meta["history"], progress.calls)
+        return self._start(state, progress, position, rows)
+
+    def close(self) -> None:
+        """End a trial that has not become the run's reader."""
+        if self._trial is not None:
+            self._trial.close()
+            self._trial = None
+        self._undo.close()
+
+    def _start(self, state: State, progress: Progress, position: DataPosition, rows: list[Row]) -> Start:
+        if self._trial is not None and self._trial.serves(position):
+            reader = self._trial
+            reader.move_to(position)
+            self._trial = None
+            self._undo.pop_all()
+        else:
+            self.close()
+            reader = Reader(self.job.batches, position, self.sharing.streams)
+        reader.notes_heads = True
+        if progress.stopped_by not in self.job.callbacks:
+            progress.stopped_by = None
+        state = with_lineage(state, self.ledger.record(state, progress, position).as_json())
+        return Start(state, progress, reader, rows, self.ledger.identity, self.ledger)
+
+    def _own_record(self, latest: Record) -> tuple[Record, list[Row]]:
+        """Give how far the given state has come in the run. One that was recovered also has rows that no file has."""
+        lineage = lineage_of(self.state)
+        own = record_in(lineage, "the state")
+        if own is None or own.run != latest.run:
+            return latest, []
+        bookmark = bookmark_of(self.state)
+        if bookmark is None or bookmark.unsaved is None or bookmark.unsaved.lineage is not lineage:
+            return own, []
+        place = Place.of(bookmark.position, own.place.division, self.data, self.mesh)
+        progress = dataclasses.replace(bookmark.unsaved.progress)
+        return dataclasses.replace(own, progress=progress, place=place), bookmark.unsaved.rows
+
+    def _take_over(self, record: Record, runs: list[str]) -> None:
+        ledger = self.ledger
+        ledger.run = record.run
+        ledger.runs = [*(run for run in runs if run != record.run), record.run]
+        ledger.stage = record.stage
+        ledger.identity = ledger.identity._replace(origin=record.origin)
+
+    def _has_ended(self, progress: Progress, epoch: int) -> bool:
+        job = self.job
+        if job.steps is not None and progress.calls >= job.steps:
+            return True
+        return progress.stopped_by in job.callbacks or (job.epochs is not None and epoch >= job.epochs)
+
+    def _refusal(self, what: str) -> CheckpointError:
+        root = self.store.root
+        return CheckpointError(
+            f"{root} {what}. Nothing in it has changed. To start afresh, give fit a new folder, or delete this one. "
+            f"To go on from its weights all the same, pass fit the state of fmpt.load({str(root)!r}, like=state)."
+        )
+
+    def _position_in(self, record: Record) -> DataPosition:
+        position = relocated(record.place, self.ledger.division, self.data, self.mesh)
+        if self._has_other_size:  # a loader's own state may count batches
+            return position._replace(loader=None)
+        return position
+
+    def _other_data(self, record: Record) -> str | None:
+        position = record.place.own(self.mesh, self.ledger.division.readers)
+        cause = self.data.differs_from(record.data, record.place.beginning())
+        if cause is None and self.data.description.kind == "stream":
+            cause = self._other_stream(record.data, position)
+        if cause is not None:
+            return f"other data: {cause}"
+        self.data.is_that_of(record.data)
+        return None
+
+    def _other_stream(self, stored: Description, position: DataPosition) -> str | None:
+        """Read the beginning of the pass that the samples are from. Fields that differ by chance do not count."""
+        if not stored.samples or stored.readers != self.data.description.readers:
             return None
-        state, meta = load_with_meta(self.root, like)
-        if isinstance(meta, dict) and set(meta) == {"key", "epoch", "batch", "rows"}:  # format 1's short form
-            calls = len(meta["rows"])
-            progress = Progress(calls=calls, reviewed=calls, validated=calls)
-            return state, progress, DataPosition(meta["key"], meta["epoch"], meta["batch"]), meta["rows"]
-        if not isinstance(meta, dict) or set(meta) != {"progress", "places", "history"}:
-            raise CheckpointError(f"{found} was not saved by fmpt.fit. Use fmpt.load on it, and give fit a new folder.")
-        self._journal = Journal(self.root, meta["history"])
-        positions = [DataPosition(*fields) for fields in meta["places"]]
-        position = _own_position(positions, mesh.data_rank, mesh.data_ranks)
-        return state, Progress(**meta["progress"]), position, self._journal.read()
+        opening = position.at_start_of(0) if stored.opening is None else DataPosition(*stored.opening)
+        if opening.epoch == position.epoch:
+            opening = opening._replace(generators=position.generators)
+        samples = self._samples_at(opening, stored)
+        differing = marks.differing_fields(stored.samples, samples)
+        if not differing or isinstance(source_of(self.job.batches), Iterator):
+            return in_words(differing)
+        if self._has_other_size:  # its random numbers fall on other rows, so only fields without any can be compared
+            opening = opening._replace(key=rng.derive(opening.key))
+        self.close()
+        random_fields = marks.differing_fields(samples, self._samples_at(opening, stored))
+        self.close()
+        if (
+            position.has_begun
+            and not self._has_other_size
+            and all(set(mark) <= random_fields for mark in samples.values())
+        ):
+            warnings.warn(
+                "The stream gives other rows each time, so fit cannot check that it goes on from the same row. If it "
+                "shuffles, have it draw from torch's generator or from one of its own, or give it a set_epoch method.",
+                stacklevel=6,
+            )
+        return in_words(differing - random_fields)
 
-    def save(self, state: State, progress: Progress, position: DataPosition, rows: list[Row]) -> None:
-        """Save a checkpoint with every rank's position, and the new rows of the history. Collective."""
-        mesh = layout_of(state).mesh
-        with Vote(mesh.world, "fmpt.fit"), folder.explained("save to", self.root):
-            if mesh.rank == 0:
-                self._journal.write(rows)
-        by_data_rank = dict(mesh.world.all_gather_object([mesh.data_rank, position]))
-        positions = list(by_data_rank.values())
-        if all(each == positions[0] for each in positions):
-            positions = positions[:1]
-        meta = {"progress": dataclasses.asdict(progress), "places": positions, "history": self._journal.lengths}
-        save(state, self.root, meta=meta, keep=self.keep, frozen=self.frozen)
+    def _samples_at(self, opening: DataPosition, stored: Description) -> marks.Samples:
+        """Give rank 0's marks of the rows that `stored` has."""
+        with Vote(self.mesh.world, "fmpt.fit"):
+            batches = self._preview(opening, len(stored.samples))
+            samples = marks.marks_in(batches, map(int, stored.samples)) if self.mesh.rank == 0 else {}
+            has_other_size = bool(batches) and stored.size not in (None, rows_of(batches[0]))
+        samples, self._has_other_size = self.mesh.world.all_gather_object([samples, has_other_size])[0]
+        return samples
+
+    def _preview(self, position: DataPosition, count: int) -> list[Any]:
+        self._undo.enter_context(undisturbed(self.job.batches))
+        self._trial = Reader(self.job.batches, position, self.sharing.streams)
+        return self._trial.preview(count)
+
+    def _begins_as_before(self, position: DataPosition) -> bool:
+        """Tell whether the pass begins with its former first batch, or with one that differs each time."""
+        loader = self.job.batches
+        with Vote(self.mesh.world, "fmpt.fit") as vote:
+            if position.first is None or position.loader is not None:
+                differs = False
+            elif isinstance(source_of(loader), Iterator):
+                differs = checksum_of(next(iter(self._preview(position, 1)), None)) != position.first
+            else:
+                first = first_checksum(loader, position)
+                differs = first != position.first and first == first_checksum(loader, position)
+            vote.submit(differs=differs)
+        return not vote.result.any("differs")
+
+    def _is_the_folders_state(self) -> bool:
+        try:
+            stored, _ = load_with_meta(self.store.root, self.state)
+        except CheckpointError:  # the state has been given other parts
+            return False
+        with Vote(self.mesh.world, "fmpt.fit") as vote:
+            vote.submit(differs=not all(map(torch.equal, _trained_values(stored), _trained_values(self.state))))
+        return not vote.result.any("differs")
 
 
-def _own_position(positions: list[DataPosition], data_rank: int, data_ranks: int) -> DataPosition:
-    """With another number of ranks, each of which read its own rows, only the count of batches means anything."""
-    if len(positions) == data_ranks:
-        return positions[data_rank]
-    if len(positions) == 1:
-        return positions[0]
-    return positions[0]._replace(loader=None)
+def _trained_values(state: State) -> list[torch.Tensor]:
+    parts = state.master, state.opt_state, state.buffers, state.extras, state.calls, state.lr_factor
+    return optree.tree_leaves(parts, namespace="fmpt")
+
+
+def _is_above(limit: int | None, before: int | None) -> bool:
+    return before is not None and (limit is None or limit > before)
+
+
+def _has_stepped_on_from(state: State, stored: State) -> bool:
+    """Tell by their random keys, of which each call derives the next."""
+    calls = int(state.calls) - int(stored.calls)
+    key = int(stored.rng)
+    for _ in range(calls):
+        key = rng.derive(key)
+    return calls >= 0 and key == int(state.rng)

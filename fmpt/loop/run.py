@@ -1,11 +1,14 @@
-"""`Run`: what a callback of `fit` sees, and how it steers."""
+"""What a callback of `fit` sees, and how it steers."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from fmpt.errors import ConfigError
+from fmpt.errors import ConfigError, invalid, listing, require_kind
 from fmpt.loop.history import Recorder, Row
+from fmpt.loop.identity import Identity
 from fmpt.state import State, require_state
 
 
@@ -34,6 +37,52 @@ class Run:
 
 
 Callback = Callable[[Run], object]
+
+
+class Setup(NamedTuple):
+    """What a `Watcher` is told before the first step."""
+
+    state: State
+    validation: Any
+    checkpoint: Path | None
+    identity: Identity | None  # if any watcher `saves`
+
+
+class Watcher:
+    """A callback that acts on one validation score. `fit` has it try its settings before the first step."""
+
+    saves = False
+
+    def __init__(self, name: str, metric: str, mode: str) -> None:
+        require_kind("metric", metric, str, 'the name of a validation score, such as "loss"')
+        if not isinstance(mode, str) or mode not in ("min", "max"):
+            raise invalid("mode", mode, '"min" or "max"')
+        self.name = name
+        self.metric = metric
+        self.mode = mode
+        self.__name__ = f"{name}(validation/{metric.removeprefix('validation/')}, {mode})"
+
+    def __call__(self, run: Run) -> None:
+        raise NotImplementedError
+
+    def prepare(self, setup: Setup) -> None:
+        """Raise if the callback cannot work in this run. Collective."""
+
+    def key_in(self, row: Row) -> str:
+        """Give the name that the score has in a row of the history, or raise."""
+        scores = [key for key in row if key.startswith("validation/")]
+        for key in (f"validation/{self.metric}", self.metric):
+            if key in scores:
+                return key
+        given = listing(key.removeprefix("validation/") for key in scores)
+        raise ConfigError(f"{self.name} watches metric={self.metric!r}, and the validation gives {given or 'none'}.")
+
+    def beats(self, score: float, best: float | None, min_delta: float = 0) -> bool:
+        """Tell whether `score` is better than `best` by more than `min_delta`. NaN never is."""
+        sign = 1 if self.mode == "min" else -1
+        if best is None:
+            return sign * score < math.inf
+        return sign * score < sign * best - min_delta
 
 
 def named(callbacks: Sequence[Callback]) -> dict[str, Callback]:

@@ -17,9 +17,9 @@ class Settings:
         self.row_of: dict[int, int] = {}  # by the weight's index
         self._rows: list[Row] = []
         places: dict[tuple, int] = {}
-        by_weight = {key: value for key, value in optimizer.all_settings.items() if has_one_by_weight(key, value)}
+        differing = {key: value for key, value in optimizer.all_settings.items() if has_one_by_weight(key, value)}
         for weight in weights:
-            own = {key: self._for_weight(key, value, weight) for key, value in by_weight.items()}
+            own = {key: self._for_weight(key, value, weight) for key, value in differing.items()}
             identity = tuple(map(_identity, own.values()))
             if identity not in places:
                 places[identity] = len(self._rows)
@@ -50,7 +50,7 @@ class Settings:
         return rows
 
     def _for_weight(self, key: str, setting: Setting, weight: ParamInfo) -> Setting:
-        value = _by_weight(key, setting, weight)
+        value = by_weight(key, setting, weight)
         if not varies(value):
             self.optimizer.check(key, f"{key}({weight.name!r}, ...)", value)
         return value
@@ -58,24 +58,26 @@ class Settings:
     def _at(self, key: str, setting: Setting, step: int) -> Any:
         if not varies(setting):
             return setting
-        value = _at_step(setting, step)
+        value = at_step(setting, step)
         if key == "lr" and type(value) is int:
             value = float(value)
         self.optimizer.check(key, f"{key}({step})", value)
         return value
 
 
-def _by_weight(key: str, setting: Setting, weight: ParamInfo) -> Setting:
+def by_weight(key: str, setting: Setting, weight: ParamInfo) -> Setting:
+    """Give what the setting `key` is for one weight: a value, or a schedule."""
     if type(setting) in (tuple, list):
-        return tuple(_by_weight(key, member, weight) for member in setting)
+        return tuple(by_weight(key, member, weight) for member in setting)
     if is_by_weight(key, setting):
         return setting(weight.name, weight.size)
     return setting
 
 
-def _at_step(setting: Setting, step: int) -> Any:
+def at_step(setting: Setting, step: int) -> Any:
+    """Give the value of one weight's setting at `step`."""
     if type(setting) in (tuple, list):
-        return tuple(_at_step(member, step) for member in setting)
+        return tuple(at_step(member, step) for member in setting)
     value = setting(step) if callable(setting) else setting
     if getattr(value, "size", None) == 1 or getattr(value, "ndim", None) == 0:
         return value.item()

@@ -35,6 +35,16 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state.cpu())
 
 
+def seed(generator: Any, key: int) -> None:
+    """Put a generator in the state that `key`, a number below 2**32, gives it."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(key).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(key)
+    elif isinstance(generator, random.Random) or isinstance(get_state(generator), tuple):  # else it cannot be seeded
+        generator.seed(key)
+
+
 def has_state(generator: Any, state: Any) -> bool:
     """Tell whether a generator is in a state that `get_state` gave."""
     now = get_state(generator)

@@ -69,14 +69,19 @@ def host_seeded(key: int) -> Iterator[None]:
     """
     with _lock:
         before = _States((torch.default_generator,))
-        torch.default_generator.manual_seed(key)
-        random.seed(key)
-        twisters.seed_numpy(key % 2**32)
+        seed_host(key)
     try:
         yield
     finally:
         with _lock:
             before.restore()
+
+
+def seed_host(key: int) -> None:
+    """Seed the generators on the host, inside `host_seeded` or in a loader's worker."""
+    torch.default_generator.manual_seed(key)
+    random.seed(key)
+    twisters.seed_numpy(key % 2**32)
 
 
 def watch(device: torch.device) -> Callable[[], bool]:

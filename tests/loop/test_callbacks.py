@@ -84,3 +84,82 @@ def test_mistakes_are_named_on_every_rank():
                 fitted([callback], **options)
 
     on(2, run)
+
+
+def scored(folder, score, state=None, rate=1e-2, data=models.points, metric="loss", mode="min", **options):
+    step = fmpt.build_step(models.mse, optimizer=fmpt.optim.sgd(rate))
+    options = {"validation": lambda state: {"loss": score, "f1": score}, "progress": False} | options
+    callbacks = [keep_best(folder, metric, mode)]
+    return fmpt.fit(step, state or step.init(models.mlp()), data(), callbacks=callbacks, **options)[0]
+
+
+def test_keep_best_starts_from_the_score_in_its_folder(tmp_path):
+    def run():
+        first = scored(tmp_path, 2, shard=True)
+        scored(tmp_path, 3, first, rate=0.5, shard=True)
+        scored(tmp_path, 2.5, shard=True)  # the same script again
+        scored(tmp_path, float("nan"), first, shard=True)
+        assert same_bits(fmpt.load(tmp_path, first), first)
+        better = scored(tmp_path, 1, first, data=lambda: models.points(seed=8), shard=True)
+        assert same_bits(fmpt.load(tmp_path, first), better) and fmpt.read_meta(tmp_path)["validation/loss"] == 1
+
+    on(2, run)
+
+
+def test_keep_best_starts_from_the_score_that_an_earlier_release_kept(tmp_path):
+    state = fmpt.build_step(models.mse, optimizer=fmpt.optim.sgd()).init(models.mlp())
+    fmpt.save(state, tmp_path, meta={"call": 3, "validation/loss": 2.0})
+    for score, best in [(3, 2), (1, 1)]:
+        scored(tmp_path, score)
+        assert fmpt.read_meta(tmp_path)["validation/loss"] == best
+
+
+def test_keep_best_refuses_before_the_first_step(tmp_path):
+    best = scored(tmp_path / "best", None, validation=models.points())
+    fmpt.save(best, tmp_path / "plain")
+    (tmp_path / "file").touch()
+    for folder, options, message in [
+        ("best", {"rate": 0.5}, "another optimizer"),
+        ("best", {"data": lambda: models.points(seed=8)}, "other data"),
+        ("best", {"state": best, "validation": models.points(seed=8)}, "other validation data"),
+        ("best", {"state": best, "metric": "f1"}, "best state by validation/loss"),
+        ("best", {"state": best, "mode": "max"}, "mode='min'"),
+        ("plain", {}, "without a score"),
+        ("file/best", {}, "Could not save"),
+        ("new", {"checkpoint": tmp_path / "new"}, "both have the folder"),
+        ("new", {"metric": "accuracy", "steps": 50}, "the validation gives loss, f1"),
+        ("new", {"metric": "accuracy", "validation": models.points()}, "the validation gives loss"),
+    ]:
+        rows = []
+        with pytest.raises(fmpt.Error, match=message):
+            scored(tmp_path / folder, 0, log=rows.append, **options)
+        assert not rows
+    assert same_bits(fmpt.load(tmp_path / "best", best), best)
+
+
+def test_a_run_goes_on_from_its_best_state_at_that_states_batch(tmp_path):
+    options = {"steps": 10, "checkpoint": tmp_path / "run"}
+    want, _ = fitted([keep_best(tmp_path / "best", "f1", "max")], **options)
+    step = fmpt.build_step(models.mse, zero=2, optimizer=fmpt.optim.sgd(1e-2))
+    best = fmpt.load(tmp_path / "best", want)
+    state, history = fmpt.fit(step, best, models.points(), progress=False, **options)
+    assert best.calls == 8 and same_bits(state, want) and history["call"] == list(range(1, 11))
+
+
+@pytest.mark.parametrize("failing", ["score", "callbacks", "log"])
+def test_a_validation_callback_or_log_that_fails_on_one_rank_does_not_cost_the_save(failing, tmp_path):
+    def run():
+        options = {"callbacks": [], "steps": 4, "validate_every": None}
+        broken = {
+            "score": lambda state: {"f1": 1 / rank()},
+            "callbacks": [lambda run: 1 / (run.calls + rank() - 5)],
+            "log": lambda row: 1 / (row["call"] - 3),
+        }
+        with pytest.raises((ZeroDivisionError, fmpt.RankError), match="division by zero"):
+            fitted(checkpoint=tmp_path, **options | {failing: broken[failing]})
+        want, straight = fitted(**options)
+        assert same_bits(fmpt.load(tmp_path, want), want)
+        history = fitted(checkpoint=tmp_path, **options)[1]
+        assert history["loss"] == straight["loss"] and history["validation/f1"] == straight["validation/f1"]
+
+    on(2, run)

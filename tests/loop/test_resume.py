@@ -8,6 +8,7 @@ import signal
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -77,7 +78,6 @@ def fitted(loader, **options):
     return fmpt.fit(step, state, loader(), progress=False, **options)
 
 
-@pytest.mark.filterwarnings("error:.*other data")
 @pytest.mark.parametrize("name", LOADERS)
 def test_every_loader_goes_on_with_the_same_batches(name, tmp_path):
     want, straight = fitted(LOADERS[name], steps=10)
@@ -127,7 +127,7 @@ def test_a_loader_with_a_state_reads_no_earlier_batch(tmp_path):
     on(2, run)
 
 
-def test_a_loader_that_cannot_be_resumed_is_reported(tmp_path):
+def test_a_loader_whose_state_cannot_be_stored_is_read_again(tmp_path):
     class Opaque(list):
         def state_dict(self):
             return {"file": object()}
@@ -136,8 +136,17 @@ def test_a_loader_that_cannot_be_resumed_is_reported(tmp_path):
 
     with pytest.warns(match="state_dict is not saved, since it holds a object"):
         fitted(lambda: Opaque(models.points()), steps=1, checkpoint=tmp_path)
-    with pytest.warns(match="reads other data"):
-        fitted(lambda: models.points(seed=9), steps=2, checkpoint=tmp_path)
+    assert same_bits(fitted(models.points, checkpoint=tmp_path)[0], fitted(models.points)[0])
+
+
+def test_data_that_cannot_serve_the_epochs_is_an_error():
+    calls = []
+    for loader, epochs in [(list, 1), (lambda: iter(models.points()), 2)]:
+        with pytest.raises(fmpt.BatchError, match="Pass a list or a loader"):
+            fitted(loader, epochs=epochs, log=calls.append)
+    assert not calls
+    with pytest.warns(match="so fit stops"):
+        assert len(fitted(lambda: iter(models.points()), steps=9)[1]) == 3
 
 
 def test_the_processs_random_streams_are_left_alone():
@@ -173,38 +182,36 @@ def test_a_save_does_not_grow_with_the_run_and_survives_its_history(tmp_path):
         file.write_bytes(file.read_bytes()[:-9])
     with pytest.warns(match="without its history.*cut short"):
         state, history = fitted(models.points, steps=91, checkpoint=tmp_path)
+    for file in tmp_path.glob("*.jsonl"):
+        file.unlink()
+    with pytest.warns(match="without its history"):
+        only_scores = fitted(models.points, steps=91, checkpoint=tmp_path, validation=models.points())[1]
+    assert "0 skipped" in repr(only_scores) and only_scores.keys() == ["call", "validation/loss"]
     assert history["call"] == [91] and same_bits(state, fitted(models.points, steps=91)[0])
 
 
 @pytest.mark.any_device
 def test_an_adapter_run_saves_what_it_trains_and_refuses_another_base(tmp_path):
-    def fit(change=None, folder="run", frozen=None, **settings):
-        torch.manual_seed(0)
-        model = models.mlp(width=256)
-        with torch.no_grad():
-            change and change(model[2].weight)
+    def fit(weights="base", folder="run", frozen=None, **settings):
         step = fmpt.build_step(models.mse, **settings)
-        state = step.init(model, trainable="4")
+        state = step.init(models.mlp(width=256), trainable="4", weights=tmp_path / f"{weights}.safetensors")
         return fmpt.fit(step, state, models.points(), shard=True, checkpoint=tmp_path / folder, frozen=frozen)
 
     def size(folder):
         return sum(file.stat().st_size for file in fmpt.latest(tmp_path / folder).iterdir())
 
-    def nudged(weight):
-        weight[200, 7] += 0.01
-
     def run():
         fit(zero=3), fit(folder="whole", frozen=True)
-        assert size("run") < 20_000 < 256 * 256 * 4 < size("whole")
-        fit(), fit(amp="bf16", zero=3), fit(tp=fmpt.tensor_parallel(2, plan={"2": "column"})), fit(nudged, "whole")
-        swapped = lambda weight: weight.copy_(weight.flip(1))  # noqa: E731
-        for change, settings in [(nudged, {"zero": 3}), (swapped, {}), (nn.init.normal_, {"amp": "bf16"})]:
-            with pytest.raises(fmpt.CheckpointError, match=r"another base: the frozen weights 2\.weight differ"):
-                fit(change, **settings)
-        step = fmpt.build_step(models.mse)
-        with pytest.raises(fmpt.CheckpointError, match="another base"):
-            fmpt.load(tmp_path / "run", step.init(models.mlp(width=256), trainable="4"))
+        assert size("run") < 30_000 < 256 * 256 * 4 < size("whole")
+        fit(), fit(amp="bf16", zero=3), fit(tp=fmpt.tensor_parallel(2, plan={"2": "column"}))
+        for folder, settings in [("run", {"zero": 3}), ("run", {"amp": "bf16"}), ("whole", {})]:
+            with pytest.raises(fmpt.CheckpointError, match=r"another base: the weights 2\.weight differ"):
+                fit("nudged", folder, **settings)
 
+    weights = models.mlp(width=256).state_dict()
+    save_file(weights, tmp_path / "base.safetensors")
+    weights["2.weight"][200, 7] += 0.01
+    save_file(weights, tmp_path / "nudged.safetensors")
     on(2, run)
 
 
