@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import math
 import re
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsFloat, cast
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fmpt.errors import BatchError, listing, require_count, require_flag, shown
+from fmpt.errors import BatchError, LossError, listing, require_count, require_flag, shown
 from fmpt.ops.copies import to_device
 from fmpt.runtime.rows import cut, rows
 from fmpt.runtime.rows.leaves import ARRAYS, is_text, leaves, map_leaves, plain_tensors
@@ -146,29 +145,22 @@ def _bad_weight(value: object) -> BatchError:
 
 
 class LabelCheck:
-    """Warns once of labels that hold -100, where a loss whose count cannot be seen is averaged by rows."""
+    """Refuses labels that hold -100, where a loss whose count cannot be seen would be averaged by rows."""
 
     def __init__(self) -> None:
-        self._looked = False
-        self._warned = False
+        self._has_passed = False
 
-    def look_at(self, microbatches: Iterable[Any]) -> None:
-        """Warn if any tensor of these microbatches holds -100."""
-        if self._warned:
-            return
-        # Reading a tensor that is on the GPU already would wait for it, so those are read in the first call only.
-        first = not self._looked
-        self._looked = True
-        for microbatch in microbatches:
-            for path, leaf in leaves(microbatch):
-                if isinstance(leaf, Tensor) and (leaf.is_cpu or first) and _holds_ignored(leaf):
-                    self._warned = True
-                    warnings.warn(
-                        f"{path} holds -100, so the loss is probably a mean over tokens. fmpt cannot see its count, as "
-                        "inside a kernel, and averages by rows. Pass weight=fmpt.count_tokens to build_step.",
-                        stacklevel=6,
-                    )
-                    return
+    def require_none_ignored(self, microbatches: Iterable[Any]) -> None:
+        """Raise if any tensor of these microbatches holds -100."""
+        for path, leaf in itertools.chain.from_iterable(map(leaves, microbatches)):
+            # Reading a tensor that is on the GPU already would wait for it, so those are read in the first call only.
+            if isinstance(leaf, Tensor) and (leaf.is_cpu or not self._has_passed) and _holds_ignored(leaf):
+                raise LossError(
+                    f"{path} holds -100, and the loss takes a mean whose count fmpt cannot see, as inside a kernel, so "
+                    "microbatches and ranks cannot be weighed. Tell build_step what it counts: "
+                    "weight=fmpt.count_tokens for a causal model's tokens, or else a function of the batch."
+                )
+        self._has_passed = True
 
 
 def _holds_ignored(leaf: Tensor) -> bool:

@@ -24,7 +24,7 @@ from fmpt.step.cuts import Question
 from fmpt.step.microbatches import BatchPlan, plan_batch
 from fmpt.step.passes import Job, Passes, run_passes
 from fmpt.step.recipe import Recipe
-from fmpt.whole.cutter import LOOPS_OVER_VALUES, ObservingCutter
+from fmpt.whole.cutter import LOOPS_OVER_VALUES, ObservingCutter, Share
 from fmpt.whole.observe import Experiment
 from fmpt.whole.observed import Observed
 from fmpt.whole.pieces import Pieces, Way
@@ -46,10 +46,10 @@ class Attempts:
     """One call's batch. `make_job` gives the job for a plan, whose passes are to be the last."""
 
     def __init__(
-        self, recipe: Recipe, call: str, state: State, batch: Any, args: tuple, training: bool, is_a_piece: bool = False
+        self, recipe: Recipe, call: str, state: State, batch: Any, args: tuple, training: bool, share: Share
     ) -> None:
         self._layout = layout_of(state)
-        self._cutter = ObservingCutter(recipe, batch, args, self._layout, training, is_a_piece)
+        self._cutter = ObservingCutter(recipe, batch, args, self._layout, training, share)
         self._plan = functools.partial(plan_batch, recipe, call, state, args, training, self._cutter)
         self._job = functools.partial(Job, recipe, call, training=training)
         self._recipe = recipe

@@ -14,6 +14,7 @@ from fmpt.step.microbatches import BatchPlan
 from fmpt.step.passes import Job, Passes
 from fmpt.step.recipe import Recipe
 from fmpt.whole.attempts import Attempts
+from fmpt.whole.cutter import Share
 from fmpt.whole.pieces import Pieces
 from fmpt.whole.results import Others, Results
 from fmpt.whole.summary import what_was_observed
@@ -31,7 +32,10 @@ class WholeBatches(Batches):
 
     def run(self, call: str, state: State, batch: Any, args: tuple, make_job: Callable[[BatchPlan], Job]) -> Passes:
         """Run as many passes over one batch as its result takes."""
-        passes = Attempts(self.recipe, call, state, batch, args, self.training, self.has_many).run(make_job)
+        share = Share.ALL
+        if self.has_many:
+            share = Share.LATER if self.counted else Share.FIRST
+        passes = Attempts(self.recipe, call, state, batch, args, self.training, share).run(make_job)
         if isinstance(passes.pieces, Pieces):
             self._add_results(passes, passes.pieces.results)
         return self.note(passes)

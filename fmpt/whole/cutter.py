@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Collection, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -23,11 +24,19 @@ LOOPS_OVER_VALUES = "the loss takes a mean for each value that its rows have, as
 _MOST_LEVELS = 3  # passes for totals, beyond which one piece with recomputation is the faster
 
 
+class Share(Enum):
+    """Which of the rows that make one result a call has. A validation's are spread over many calls."""
+
+    ALL = auto()
+    FIRST = auto()
+    LATER = auto()
+
+
 class ObservingCutter(Cutter):
-    """Cuts one call's batch, by what has been `observed`. `always_follows` is for batches that are pieces of more."""
+    """Cuts one call's batch, by what has been `observed`. `share` says whether it is a piece of a larger one."""
 
     def __init__(
-        self, recipe: Recipe, batch: Any, args: tuple, layout: Layout, training: bool, always_follows: bool = False
+        self, recipe: Recipe, batch: Any, args: tuple, layout: Layout, training: bool, share: Share = Share.ALL
     ) -> None:
         super().__init__(recipe, batch)
         self.observed = Observed()
@@ -36,7 +45,8 @@ class ObservingCutter(Cutter):
         self._args = args
         self._layout = layout
         self._training = training
-        self._is_one_of_many = always_follows or layout.mesh.data_ranks > 1
+        self._share = share
+        self._is_one_of_many = share != Share.ALL or layout.mesh.data_ranks > 1
         self._origin = recipe.shards.origin(batch)
 
     def cut(self, index: ModelIndex) -> Cut:
@@ -50,6 +60,7 @@ class ObservingCutter(Cutter):
         if is_followed or self.recipe.rearranges:
             self._require_roles(filled, is_the_users=self._origin is None and len(pieces) <= len(given))
         self._require_independent_shards(given)
+        self._require_rows_that_rank_together(len(filled))
         self._require_no_added_gradient(is_followed)
         if self.recipe.rearranges:
             pieces = self._rearranged(index, pieces)
@@ -59,7 +70,7 @@ class ObservingCutter(Cutter):
         if is_followed and roles.is_recomputed and not self.samples:
             raise _recomputed_statistic()
         if is_followed and roles.is_opaque and self.recipe.weight is None and not self.samples:
-            self.recipe.labels.look_at(pieces)
+            self.recipe.labels.require_none_ignored(pieces)
         if is_followed and roles.is_compiled:
             self.notes.append(
                 "The loss takes a reduction over rows inside torch.compile, which would hide it, so that code runs "
@@ -183,6 +194,25 @@ class ObservingCutter(Cutter):
                 "in-batch negatives do, give it all of them: x = fmpt.gather(x). Where it pairs them, make each rank's "
                 "batch from whole pairs, and pass it without step.shard. Where a kernel takes a mean over tokens, give "
                 "weight=fmpt.count_tokens. Rows must be dimension 0."
+            )
+
+    def _require_rows_that_rank_together(self, pieces: int) -> None:
+        """Refuse the user's own pieces where a median or the like would be each one's, and not the whole batch's."""
+        if self.samples:
+            return
+        in_aux = self.observed.needs_all_rows_in_aux
+        where = self.observed.needs_all_rows_in_the_loss or in_aux
+        if where and (pieces > 1 or (self._layout.mesh.data_ranks > 1 and self._origin is None)):
+            raise LossError(
+                f"loss_fn needs all rows at once for {where}, and each rank and microbatch has only its own. Give it "
+                "all of them: x = fmpt.gather(x), and take any size, such as topk's k, from that. If it is meant for "
+                "each example alone, give it a dimension other than 0, which has the rows."
+            )
+        if in_aux and self._share == Share.LATER:
+            raise LossError(
+                f"A value in aux needs all rows at once for {in_aux}, and a validation has one batch at a time. Return "
+                "it only if model.training, and measure it with fmpt.predict in a function, as in "
+                'validation={"rows": loader, "ranks": function}.'
             )
 
     def _require_no_added_gradient(self, is_followed: bool) -> None:

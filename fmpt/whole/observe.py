@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fmpt.model.blocks import OUTSIDE
 from fmpt.reductions import comparison, meeting, rules
 from fmpt.reductions.analysis import Analysis
 from fmpt.reductions.dimensions import BY_ORDER
@@ -35,6 +36,9 @@ from fmpt.whole.trials import Failed, Trial, Trials
 _OF_ROWS = comparison.OF_FP32, 0.1
 _OF_PADDING = 2e-5, 0.05  # between a row and the same row with less padding
 _OF_TF32 = 5e-3
+# These pick values by their rank among all rows. Other calls that go by order, such as cumsum, mostly run along time.
+_RANKING = {"median", "nanmedian", "quantile", "nanquantile", "mode", "kthvalue", "topk"}
+_RANKING |= {"sort", "argsort", "argmax", "argmin"}
 
 
 class _Rows(NamedTuple):
@@ -50,6 +54,11 @@ class _Rows(NamedTuple):
 class _Runs(NamedTuple):
     apart: list[Trial]  # on (A, A) and (B, B)
     together: list[Trial]  # on (A, B), and perhaps (B, A)
+
+    @property
+    def are_on_one_path(self) -> bool:
+        """Whether all have made the same calls."""
+        return len({tuple(trial.trace.by_site) for trial in (*self.apart, *self.together)}) == 1
 
 
 class Experiment:
@@ -185,11 +194,19 @@ class Experiment:
         if self._sample.unit > 1:  # where sums would show little of it
             suspects += doubling.between_all_rows()
         matters = comparison.behind(runs.together[0].trace, ["loss", "buffer"])
+        only_logged = comparison.behind(runs.together[0].trace, ["aux"]) - matters
         in_the_loss = [event for event in suspects if event.site.number in matters]
+        in_aux = [event for event in suspects if event.site.number in only_logged]
+        if not runs.are_on_one_path:  # a value may stand in for a mean over none of these rows
+            in_aux = [event for event in in_aux if event.name != "aux"]
         row_buffers = differing_buffers([*runs.apart, *runs.together])
         reason = _reason(in_the_loss, row_buffers, runs.together[0].trace)
+        is_too_short = self._sample.unit == 1 and doubling.lacks_rows()
+        self._note_meetings(in_the_loss, in_aux, doubling, loss_keeps_rows_apart=not (reason or is_too_short))
+        if in_aux and not reason:
+            reason = f"rows meet in {in_aux[0].where}, for a value in aux"
         # Longer runs would show less, so they are tried only for a loss that has no value on single rows.
-        if self._sample.unit == 1 and doubling.lacks_rows():
+        if is_too_short:
             reason = reason or "one row takes another path than two"
         elif reason:
             self._lesson.units[kind, ANY_SIZE] = reason
@@ -205,16 +222,25 @@ class Experiment:
         if in_the_loss:
             roles = self._analysed(doubling, {event.site.number for event in suspects}).roles()
         self._understand(roles, runs.together[0], batches.ab, row_buffers)
-        in_aux = comparison.behind(runs.together[0].trace, ["aux"]) - matters
-        for event in [event for event in suspects if event.site.number in in_aux][:1]:
+
+    def _note_meetings(
+        self, in_the_loss: list[Event], in_aux: list[Event], doubling: Doubling, loss_keeps_rows_apart: bool
+    ) -> None:
+        """Note what the user's own pieces cannot give. Pairs and negatives are meant to stay inside those."""
+        assert self._sample is not None
+        for event in in_aux:
+            if loss_keeps_rows_apart or _ranks_rows(event, doubling):
+                self._lesson = replace(self._lesson, needs_all_rows_in_aux=event.where)
+                break
+        if not in_the_loss:
+            return
+        first = in_the_loss[0]
+        if _ranks_rows(first, doubling):
+            self._lesson = replace(self._lesson, needs_all_rows_in_the_loss=first.where)
+        if self._sample.is_the_users and first.name in BY_ORDER:
             self._lesson = self._lesson.noting(
-                f"A value in aux is averaged over microbatches and ranks, though rows meet in {event.where}. For "
-                "the whole batch's value, compute it from fmpt.gather(x)."
-            )
-        if in_the_loss and self._sample.is_the_users and in_the_loss[0].name in BY_ORDER:
-            self._lesson = self._lesson.noting(
-                f"Each rank and microbatch takes {in_the_loss[0].where} over its own rows. For all rows, give it "
-                "fmpt.gather(x)."
+                f"Each of your batches and microbatches takes {first.where} along its own dimension 0. For all of a "
+                "step's rows, give it fmpt.gather(x)."
             )
 
     def _is_compared(self, doubling: Doubling, event: Event) -> bool:
@@ -290,6 +316,11 @@ class Experiment:
     def _learnt(self) -> Observed:
         lesson = replace(self._lesson, differentiates=self._trials.differentiates)
         return self._observed.with_all_ranks(lesson, self._layout.mesh.world)
+
+
+def _ranks_rows(event: Event, doubling: Doubling) -> bool:
+    """A matrix of all rows against all has negatives that are meant to be the piece's. A block's layers are its own."""
+    return event.name in _RANKING and event.block == OUTSIDE and len(doubling.row_dimensions(event)) == 1
 
 
 def _share_kept(padded: Any, trimmed: Any) -> float:

@@ -31,6 +31,9 @@ class Observed:
     of_the_batch: frozenset[int] = frozenset()  # the keys of totals that no weight affects
     stand_ins: dict[tuple[str], int] = field(default_factory=dict)  # by block, for a `DryPiece`
     why_whole: str = ""  # a reason against any cut of fmpt's, which real pieces have shown
+    # Calls whose result on all rows does not follow from those on pieces, such as a median.
+    needs_all_rows_in_the_loss: str = ""
+    needs_all_rows_in_aux: str = ""
     deciding: int = Deciding.ON_COUNTS
     has_compared_pieces: bool = False  # whose results were different functions
     has_functions: bool = False  # autograd Functions of a library, or gradient hooks

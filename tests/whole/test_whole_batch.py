@@ -219,6 +219,99 @@ def test_pairs_stay_inside_the_users_pieces_and_their_mean_is_over_all():
     torch.testing.assert_close(grads.values["first.weight"], model.first.weight.grad)
 
 
+def logging(statistic, loss_fn=tokens):
+    return lambda model, batch: (loss_fn(model, batch), {"statistic": statistic(errors(model, batch).mean(1))})
+
+
+def own_rows(step, batch):
+    return cut(batch, step.data_ranks, [step.data_rank])[0]
+
+
+@pytest.mark.parametrize(
+    "statistic",
+    [
+        torch.median,
+        lambda x: x.quantile(0.9),
+        lambda x: x.topk(min(3, len(x))).values.mean(),
+        lambda x: x.sort().values[len(x) // 2 :].mean(),
+    ],
+    ids=["median", "quantile", "topk", "sort"],
+)
+def test_a_statistic_that_ranks_rows_is_the_whole_batchs_or_is_refused(statistic):
+    def of_all(x):
+        return statistic(fmpt.gather(x))
+
+    def as_the_loss(statistic):
+        return lambda model, batch: statistic(errors(model, batch).mean(1))
+
+    def logged(loss_fn, given, **keywords):
+        step = fmpt.build_step(loss_fn, **keywords)
+        return step(step.init(model), given(step, ragged(0)))[1].aux["statistic"].item()
+
+    def run(given):
+        for loss_fn in (as_the_loss(statistic), logging(statistic)):
+            with pytest.raises(fmpt.LossError, match=r"all rows at once for .* at .*fmpt\.gather"):
+                logged(loss_fn, given)
+        agrees(Tagger, as_the_loss(of_all), [ragged(0)], given=given)
+        assert logged(logging(of_all), given) == want
+
+    model = Tagger()
+    want = pytest.approx(logging(statistic)(model, ragged(0))[1]["statistic"].item(), rel=1e-5)
+    run(in_three)
+    on(2, run, own_rows)
+    with pytest.warns(UserWarning, match="as one microbatch, since .* a value in aux"):
+        assert logged(logging(statistic), own_rows, accum=3) == want
+
+
+@pytest.mark.filterwarnings("ignore:No gradient")
+def test_a_median_in_aux_is_not_averaged_over_shards_or_held_out_batches():
+    step = fmpt.build_step(logging(torch.median))
+    state = step.init(Tagger()).replace(lr_factor=0.0)
+    history = fmpt.fit(step, state, [ragged(0)], validation=[ragged(0)], progress=False)[1]
+    assert history["validation/aux/statistic"] == pytest.approx(history["aux/statistic"])
+    with pytest.raises(fmpt.LossError, match=r"one batch at a time.*fmpt\.predict"):
+        fmpt.fit(step, state, [ragged(0)], validation=two_batches(), progress=False)
+
+    def run():
+        step = fmpt.build_step(logging(torch.median))
+        with pytest.raises(fmpt.BatchError, match=r"a value in aux.*fmpt\.gather"):
+            step(step.init(Tagger()), step.shard(ragged(0)))
+
+    on(2, run)
+
+
+def test_a_guarded_mean_in_aux_is_not_taken_for_rows_that_meet():
+    def loss_fn(model, batch):
+        found = errors(model, batch).mean(1)
+        return found.mean(), found[batch["odd"]].mean() if batch["odd"].any() else 0.0
+
+    model = Tagger()
+    batch = ragged(0) | {"odd": torch.arange(9) % 2 == 1}
+    step = fmpt.build_step(loss_fn)
+    got = step(step.init(model), in_three(step, batch))[1].aux
+    assert got.item() == pytest.approx(loss_fn(model, batch)[1].item(), rel=1e-5)
+
+
+def test_the_accuracy_of_pairs_and_of_in_batch_negatives_is_each_pieces_own():
+    def negatives(model, batch):
+        features = model(batch["x"]).mean(1)
+        logits = features @ features.flip(1).T
+        own = torch.arange(len(logits))
+        return F.cross_entropy(logits, own), {"accuracy": (logits.argmax(1) == own).float().mean()}
+
+    def pairs(model, batch):
+        chosen, rejected = model(batch["x"]).sum((1, 2)).chunk(2)
+        return -F.logsigmoid(chosen - rejected).mean(), {"accuracy": (chosen > rejected).float().mean()}
+
+    model = Tagger()
+    pieces = [ragged(0, [1] * 4), ragged(1, [1] * 4)]
+    for loss_fn in (negatives, pairs):
+        step = fmpt.build_step(loss_fn)
+        with warnings.catch_warnings(action="error"):
+            got = step(step.init(model), fmpt.Microbatches(pieces))[1].aux["accuracy"]
+        assert got.item() == pytest.approx(sum(loss_fn(model, piece)[1]["accuracy"].item() for piece in pieces) / 2)
+
+
 @pytest.mark.parametrize("kind", [int, torch.tensor])
 def test_a_count_in_the_batch_is_the_pieces_own_or_the_wholes_as_it_says(kind):
     def loss_fn(model, batch):
@@ -370,6 +463,8 @@ def test_weight_serves_a_count_inside_a_kernel():
         agrees(Tagger, loss_fn, two_batches(), accum=3, weight=lambda batch: batch["mask"].sum())
     with pytest.warns(UserWarning, match="one microbatch"):
         agrees(Tagger, loss_fn, two_batches(), accum=3)
+    with pytest.raises(fmpt.LossError, match=r"batch\['y'\] holds -100.*weight=fmpt\.count_tokens"):
+        agrees(Tagger, loss_fn, two_batches(), given=in_three)
 
 
 class Carry(torch.autograd.Function):

@@ -48,7 +48,8 @@ def assignments(text: str) -> dict[str, Any]:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text)
     except SyntaxError as error:
-        raise ConfigError(f"It is not valid Python: {error.msg[:200]} (line {error.lineno}).") from None
+        place = f" (line {error.lineno})" if error.lineno else ""
+        raise ConfigError(f"It is not valid Python: {error.msg[:200]}{place}.") from None
     except (ValueError, MemoryError) as error:
         raise ConfigError(f"It is not valid Python: {str(error) or 'it is nested too deeply'}.") from None
     names = _Names(text)
