@@ -45,6 +45,7 @@ class Static:
         default_factory=dict
     )  # the weights' fingerprints at `step.init(model)`
     weights: Path | None = None  # what `weights=` led to then
+    loaded: str | None = None  # stands for the checkpoint that was last loaded, wherever it is copied to
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self.template == other.template

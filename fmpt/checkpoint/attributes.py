@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from fmpt._compat import has_storage
 from fmpt.checkpoint import files, tagged
-from fmpt.errors import listing
+from fmpt.errors import listing, printable
 from fmpt.model.attributes import Edit, Edits, Expired
 from fmpt.model.copying import is_not_function, reachable, slots_of
 from fmpt.model.huggingface import layers
@@ -241,7 +241,8 @@ def decode(saved: dict[str, Any] | list[Any], like: State, read: Callable[[str],
         if kind in [snapshot.kind for snapshot in snapshots_of(objects.get(path))]:
             edits.append(Edit(objects[path], kind, tagged.decode(values, readers)))
         else:
-            warnings.warn(f"The model no longer has {_readable(path)}, which the checkpoint holds.", stacklevel=5)
+            name = printable(_readable(path))
+            warnings.warn(f"The model no longer has {name}, which the checkpoint holds.", stacklevel=5)
     return tuple(edits)
 
 

@@ -1,10 +1,7 @@
-"""Sketches: a few sums for each weight, by which it is known again to within rounding, under any layout.
-
-A checkpoint of format 1 has one for each frozen weight that it leaves out.
-"""
+"""Checks a base against a checkpoint of format 1, which has a few sums for each frozen weight that it leaves out."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,48 +9,12 @@ from torch import Tensor
 
 from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout import four_bits
-from fmpt.sharding.layout.layout import Layout, ParamInfo, dtype_name
-from fmpt.sharding.layout.shard import Piece
 from fmpt.state import State, frozen_of, layout_of
 
 Sketch = dict[str, list[Any]]  # by weight: how it is held, its norm, and two projections
-_EXACT = 1e-6
-_ROUNDING = {"fp16": 2e-3, "bf16": 1.5e-2, "nf4": 0.6, "fp4": 0.8}  # of the norm, with a wide margin
+_TOLERANCE = 1e-6  # of the norm
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _GOLDEN_ANGLE = 2.399963229728653
-
-
-def sketch(state: State, weights: Iterable[ParamInfo] | None = None) -> Sketch:
-    """Sketch some compute `weights`, or all that are frozen. Collective."""
-    layout = layout_of(state)
-    wanted = frozen_of(state).weights if weights is None else tuple(weights)
-    if not wanted:
-        return {}
-    with Vote(layout.mesh.world, "a look at the frozen weights"):
-        own = torch.stack([_own_terms(state, weight) for weight in wanted])
-    totals = layout.mesh.world.sum(own).tolist()
-    found = {}
-    for weight, (squares, *projections) in zip(wanted, totals, strict=True):
-        found[weight.name] = [_held_as(layout, weight), math.sqrt(squares), *projections]
-    return found
-
-
-def differing(stored: Sketch, present: Sketch) -> list[str]:
-    """List the weights whose sketches differ by more than rounding explains."""
-    found = []
-    for name, (held, *numbers) in stored.items():
-        now_held, *now = present[name]
-        rounding = 0.0
-        if held != now_held:
-            rounding = _ROUNDING.get(held, 0) + _ROUNDING.get(now_held, 0)
-        if not _is_near(numbers, now, rounding):
-            found.append(name)
-    return found
-
-
-def _is_near(stored: list[float], present: list[float], rounding: float = 0) -> bool:
-    allowed = (_EXACT + rounding) * stored[0]
-    return all(abs(before - after) <= allowed for before, after in zip(stored, present, strict=True))
 
 
 def other_than_sketched(stored: Sketch, state: State) -> list[str]:
@@ -92,19 +53,9 @@ def _numbers(whole: Tensor) -> list[float]:
     return [math.sqrt(values.square().sum(dtype=torch.float64)), *projections]
 
 
-def _held_as(layout: Layout, weight: ParamInfo) -> str:
-    bucket = layout.buckets[weight.bucket]
-    return bucket.codec.name if bucket.codec else dtype_name(bucket.dtype)
-
-
-def _own_terms(state: State, weight: ParamInfo) -> Tensor:
-    piece = Piece(layout_of(state), weight, "params")
-    values = state.params.read(weight)
-    if values.is_complex():
-        values = values.abs()
-    rows = piece.rows(values).nan_to_num_(0, 0, 0)
-    projections = [_projected(piece.partial_sum(rows, dim, torch.float64)) for dim in (0, -1)]
-    return torch.stack([piece.partial_sum(rows.square_(), None, torch.float64), *projections])
+def _is_near(stored: list[float], present: list[float]) -> bool:
+    allowed = _TOLERANCE * stored[0]
+    return all(abs(before - after) <= allowed for before, after in zip(stored, present, strict=True))
 
 
 def _projected(sums: Tensor) -> Tensor:

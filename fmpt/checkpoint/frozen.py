@@ -1,7 +1,7 @@
 """Which frozen weights a checkpoint stores, and the check of those that it leaves to `like`."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fmpt.checkpoint import base
 from fmpt.checkpoint.whole import changed_weights
@@ -38,14 +38,12 @@ def _is_mostly_frozen(state: State) -> bool:
     return 2 * trained < total
 
 
-def in_a_source(state: State, fingerprints: dict[str, int] | None = None) -> set[str]:
-    """Name the weights that the model's own files hold with these `fingerprints`, or as `step.init` took them.
+def in_a_source(state: State, fingerprints: dict[str, int]) -> set[str]:
+    """Name the weights that the model's own files hold with these `fingerprints`.
 
     Collective: the ranks share out the reading.
     """
     static = static_of(state)
-    if fingerprints is None:
-        fingerprints = dict(static.given)
     layout = layout_of(state)
     world = layout.mesh.world
     missing = sorted(fingerprints)[world.rank :: world.size]
@@ -57,21 +55,35 @@ def in_a_source(state: State, fingerprints: dict[str, int] | None = None) -> set
     return fingerprints.keys() - set(world.union(missing))
 
 
-def stored_names(body: dict[str, Any]) -> set[str]:
-    """Name the frozen weights whose values a checkpoint has."""
-    if not isinstance(body["frozen"], bool):
-        return set(body["frozen"])
-    if body["frozen"]:  # format 1 has all or none
-        return body["weights"].keys() - set(body["trained"])
-    return set()
+class ToLoad(NamedTuple):
+    """The frozen weights whose values a checkpoint has."""
+
+    other: set[str]  # than those of `like`
+    same: set[str]  # which the loaded state can share with it
 
 
-def require_same_base(found: Path, body: dict[str, Any], like: State) -> None:
-    """Raise unless `like` has the frozen weights that the checkpoint left out. Collective."""
-    if "base" in body:
-        differing = base.other_than_sketched(body["base"], like)
-    else:
-        differing = _other_than_left_out(body.get("left_out", {}), like)
+def to_load(found: Path, body: dict[str, Any], like: State) -> ToLoad:
+    """Compare the frozen weights with those of `like`. Raise unless it has the ones that were left out. Collective."""
+    if isinstance(body["frozen"], bool):  # format 1 has all or none
+        if body["frozen"]:
+            return ToLoad(body["weights"].keys() - set(body["trained"]), set())
+        if "base" in body:
+            _require_none(base.other_than_sketched(body["base"], like), found, like)
+        return ToLoad(set(), set())
+    present = frozen_of(like).fingerprints()
+    differing = [name for name, saved in body["left_out"].items() if not _is_same_base(saved, present[name])]
+    _require_none(differing, found, like)
+    same = {name for name, saved in body["frozen"].items() if saved == _text(present[name].exact)}
+    return ToLoad(body["frozen"].keys() - same, same)
+
+
+def _is_same_base(saved: list[str], present: Fingerprints) -> bool:
+    """A base that one run was given exactly and the other already rounded is the same."""
+    exact, rounded = (int(text, 16) for text in saved)
+    return exact in present or rounded == present.exact
+
+
+def _require_none(differing: list[str], found: Path, like: State) -> None:
     if not differing:
         return
     remedy = "Make the state from the model or the weights= that its run started from, in the same dtype."
@@ -81,14 +93,3 @@ def require_same_base(found: Path, body: dict[str, Any], like: State) -> None:
         f"{found} was trained on another base: the frozen weights {listing(differing, 3)} differ, and it does not "
         f"store them. {remedy}"
     )
-
-
-def _other_than_left_out(left_out: dict[str, list[str]], like: State) -> list[str]:
-    """A base that one run was given exactly and the other already rounded is the same base."""
-    named = layout_of(like).named
-    differing = []
-    for name, present in frozen_of(like).fingerprints(named[name] for name in left_out).items():
-        saved = Fingerprints(*(int(text, 16) for text in left_out[name]))
-        if saved.exact not in present and present.exact not in saved:
-            differing.append(name)
-    return differing

@@ -54,14 +54,15 @@ def _load(path: str | os.PathLike, like: State) -> tuple[State, Any]:
         like = conformed(like)
         found = _find(path)
         body = folder.manifest(found)
-        vote.same = f"the checkpoint {next(iter(body['files']), '')}"
+        first_file = next(iter(body["files"]), "")  # whose name has the token of that save
+        vote.same = f"the checkpoint {first_file}"
         with _reading(found):
             _check_match(found, body, like)
             stored = _Checkpoint(found, body)
     with _reading(found):
-        frozen.require_same_base(found, body, like)
+        to_load = frozen.to_load(found, body, like)
     with Vote(world, "fmpt.load"), _reading(found):
-        loaded, keeper = _read(stored, like)
+        loaded, keeper = _read(stored, like, to_load)
         edits = attributes.decode(body.get("attributes", []), like, stored.as_saved)
     originals, fingerprints = keeper.finish("fmpt.load")
     for name, original in static_of(like).originals.items():
@@ -71,7 +72,8 @@ def _load(path: str | os.PathLike, like: State) -> tuple[State, Any]:
             originals[name] = original
     masters.publish(loaded["master"], loaded["params"])
     state = contents.with_contents(like, loaded, edits)
-    return with_static(state, originals=originals, lineage=body.get("lineage"), bookmark=None), body.get("meta")
+    state = with_static(state, originals=originals, lineage=body.get("lineage"), bookmark=None, loaded=first_file)
+    return state, body.get("meta")
 
 
 @contextlib.contextmanager
@@ -119,18 +121,19 @@ def _check_match(found: Path, body: dict[str, Any], like: State) -> None:
     refuse("another optimizer", contents.absent(like), body.get("absent", []), carry)
 
 
-def _read(stored: "_Checkpoint", like: State) -> tuple[dict[str, Any], Keeper]:
+def _read(stored: "_Checkpoint", like: State, to_load: frozen.ToLoad) -> tuple[dict[str, Any], Keeper]:
     layout = layout_of(like)
     body = stored.body
-    names = frozen.stored_names(body)
-    master, params = masters.blank(layout, frozen=_frozen_to_fill(like.params, names))
+    master, params = masters.blank(layout, frozen=_frozen_to_fill(like.params, to_load.other))
     keeper = Keeper(params)
     loaded: dict[str, Any] = {"master": master, "params": params}
     for path, item in contents.contents(like).items():
         if path == "params":
             for weight in layout.weights[len(master) :]:
-                if weight.name in names:
+                if weight.name in to_load.other:
                     keeper.put(weight, stored.reader_of(path, params, weight))
+                elif weight.name in to_load.same:
+                    stored.verify(path, params, weight)
         elif isinstance(item, Flat):
             if path != "master":
                 loaded[path] = flat.zeros(layout, item.kind, map(form_of, item.stored))
@@ -210,6 +213,14 @@ class _Checkpoint:
                 self._span(key, cell, start, values)
         else:
             target.fill(weight, self.reader_of(path, target, weight))
+
+    def verify(self, path: str, target: Flat, weight: ParamInfo) -> None:
+        """Read this rank's share of a weight that it has already, so that damage shows: later saves reuse its files."""
+        layout = target.layout
+        held, span = target.held(weight, layout.share(layout.buckets[weight.bucket]))
+        scratch = torch.empty(span.stop - span.start, dtype=form_of(held).dtype, device=HOST)
+        read = self.reader_of(path, target, weight)
+        split.read_span(scratch, span.start, weight.shape, weight.split, layout.mesh.cell, read)
 
     def reader_of(self, path: str, target: Flat, weight: ParamInfo) -> Read:
         """Give a reader of one whole weight of the field `path`, which loses nothing that `target` would round."""

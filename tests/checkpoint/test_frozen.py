@@ -229,6 +229,14 @@ def test_the_same_base_in_the_dtype_that_it_was_trained_in_is_no_other(tmp_path)
         assert same_bits(fmpt.load(fmpt.save(saved, tmp_path, frozen=False), like).params, saved.params)
 
 
+def test_a_load_shares_the_frozen_weights_that_like_has_already(tmp_path):
+    step = build(amp="bf16")
+    like = step.init(mlp(), trainable="4")
+    loaded = fmpt.load(fmpt.save(step.init(mlp(), trainable="4"), tmp_path), like)
+    assert loaded.params["2.weight"].data_ptr() == like.params["2.weight"].data_ptr()
+    exact(loaded, mlp().state_dict())
+
+
 def adapted(model):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
 

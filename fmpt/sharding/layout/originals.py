@@ -113,6 +113,7 @@ def _may_round(bucket: Bucket, dtype: torch.dtype) -> bool:
 
 
 def _cut_out(layout: Layout, weight: ParamInfo, read: Read, device: torch.device) -> Tensor:
+    """Read the flat part of `weight` that this rank would have masters for, in fp32."""
     start, stop = weight.overlap(layout.span(layout.buckets[weight.bucket], "master"))
     part = torch.empty(stop - start, dtype=torch.float32, device=device)
     split.read_span(part, start - weight.offset, weight.shape, weight.split, layout.mesh.cell, read)
