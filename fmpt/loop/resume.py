@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import optree
@@ -12,17 +10,15 @@ import torch
 from fmpt.checkpoint import files
 from fmpt.checkpoint.load import load_with_meta
 from fmpt.errors import CheckpointError
-from fmpt.loop import marks
-from fmpt.loop.data import DataPosition, checksum_of, rows_of, source_of, undisturbed
-from fmpt.loop.datasets import Description, in_words
+from fmpt.loop.data import DataPosition
 from fmpt.loop.history import Row
 from fmpt.loop.identity import other_method, other_origin
 from fmpt.loop.job import Job
-from fmpt.loop.reader import Reader
 from fmpt.loop.relocation import Place, Unreachable, relocated
-from fmpt.loop.sharing import first_checksum, first_position, sharing_of
-from fmpt.loop.start import Start, identity_of, ledger_of
+from fmpt.loop.sharing import first_position, sharing_of
+from fmpt.loop.start import Ledger, Start, identity_of, ledger_of
 from fmpt.loop.store import Progress, Record, Store, latest_in, record_in, runs_of
+from fmpt.loop.trial import Trial
 from fmpt.runtime import rng
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, bookmark_of, layout_of, lineage_of, with_lineage
@@ -33,8 +29,12 @@ _SHORT_META = {"key", "epoch", "batch", "rows"}  # format 1 has both
 
 def with_a_folder(job: Job, state: State, store: Store) -> Start:
     """Find where the run stands. Nothing in the folder is changed. Collective."""
-    saved = latest_in(store.root, layout_of(state).mesh)
-    with contextlib.closing(_Resumption(job, state, store)) as resumption:
+    mesh = layout_of(state).mesh
+    saved = latest_in(store.root, mesh)
+    sharing = sharing_of(job.batches, job.shard, mesh)
+    ledger = ledger_of(job, store, state, identity_of(job, state, sharing), sharing)
+    with contextlib.closing(Trial(job.batches, sharing.streams, mesh)) as trial:
+        resumption = _Resumption(job, state, ledger, trial)
         if saved is None:
             return resumption.afresh()
         latest = record_in(saved.lineage, saved.path)
@@ -52,17 +52,14 @@ def with_a_folder(job: Job, state: State, store: Store) -> Start:
 class _Resumption:
     """The ways in which a run can begin in its folder. Each is collective."""
 
-    def __init__(self, job: Job, state: State, store: Store) -> None:
+    def __init__(self, job: Job, state: State, ledger: Ledger, trial: Trial) -> None:
         self.job = job
         self.state = state
-        self.store = store
+        self.store = ledger.store
         self.mesh = layout_of(state).mesh
-        self.sharing = sharing_of(job.batches, job.shard, self.mesh)
-        self.ledger = ledger_of(job, store, state, identity_of(job, state, self.sharing), self.sharing)
-        self.data = self.ledger.identity.data
-        self._trial: Reader | None = None  # that has previewed a stream
-        self._undo = contextlib.ExitStack()  # of what the trial has done to the loader
-        self._has_other_size = False  # whether the trial's batches have
+        self.ledger = ledger
+        self.data = ledger.identity.data
+        self.trial = trial
 
     def afresh(self) -> Start:
         """Begin at the first batch, with no calls made."""
@@ -134,7 +131,7 @@ class _Resumption:
             state = self.state
             origin = dataclasses.replace(self.ledger.identity.origin, calls=int(state.calls) - progress.calls)
             self.ledger.identity = self.ledger.identity._replace(origin=origin)
-        if not self._begins_as_before(position):
+        if not self.trial.begins_as_before(position):
             if not descends:
                 raise self._refusal(
                     f"holds a run with other data, batch size or ranks: pass {position.epoch} began with another batch"
@@ -143,22 +140,8 @@ class _Resumption:
         rows = meta["rows"] if "rows" in meta else self.store.read_history(meta["history"], progress.calls)
         return self._start(state, progress, position, rows)
 
-    def close(self) -> None:
-        """End a trial that has not become the run's reader."""
-        if self._trial is not None:
-            self._trial.close()
-            self._trial = None
-        self._undo.close()
-
     def _start(self, state: State, progress: Progress, position: DataPosition, rows: list[Row]) -> Start:
-        if self._trial is not None and self._trial.serves(position):
-            reader = self._trial
-            reader.move_to(position)
-            self._trial = None
-            self._undo.pop_all()
-        else:
-            self.close()
-            reader = Reader(self.job.batches, position, self.sharing.streams)
+        reader = self.trial.reader_at(position)
         reader.notes_heads = True
         if progress.stopped_by not in self.job.callbacks:
             progress.stopped_by = None
@@ -200,75 +183,18 @@ class _Resumption:
 
     def _position_in(self, record: Record) -> DataPosition:
         position = relocated(record.place, self.ledger.division, self.data, self.mesh)
-        if self._has_other_size:  # a loader's own state may count batches
-            return position._replace(loader=None)
-        return position
+        return self.trial.checked(position, has_passes=position.epoch > 0 or self.job.epochs is not None)
 
     def _other_data(self, record: Record) -> str | None:
-        position = record.place.own(self.mesh, self.ledger.division.readers)
-        cause = self.data.differs_from(record.data, record.place.beginning())
-        if cause is None and self.data.description.kind == "stream":
-            cause = self._other_stream(record.data, position)
+        stored = record.data
+        present = self.data.description
+        cause = self.data.differs_from(stored, record.place.beginning())
+        if cause is None and present.kind == "stream" and stored.samples and stored.readers == present.readers:
+            cause = self.trial.difference(stored, record.place.own(self.mesh, present.readers))
         if cause is not None:
             return f"other data: {cause}"
-        self.data.is_that_of(record.data)
+        self.data.is_that_of(stored)
         return None
-
-    def _other_stream(self, stored: Description, position: DataPosition) -> str | None:
-        """Read the beginning of the pass that the samples are from. Fields that differ by chance do not count."""
-        if not stored.samples or stored.readers != self.data.description.readers:
-            return None
-        opening = position.at_start_of(0) if stored.opening is None else DataPosition(*stored.opening)
-        if opening.epoch == position.epoch:
-            opening = opening._replace(generators=position.generators)
-        samples = self._samples_at(opening, stored)
-        differing = marks.differing_fields(stored.samples, samples)
-        if not differing or isinstance(source_of(self.job.batches), Iterator):
-            return in_words(differing)
-        if self._has_other_size:  # its random numbers fall on other rows, so only fields without any can be compared
-            opening = opening._replace(key=rng.derive(opening.key))
-        self.close()
-        random_fields = marks.differing_fields(samples, self._samples_at(opening, stored))
-        self.close()
-        if (
-            position.has_begun
-            and not self._has_other_size
-            and all(set(mark) <= random_fields for mark in samples.values())
-        ):
-            warnings.warn(
-                "The stream gives other rows each time, so fit cannot check that it goes on from the same row. If it "
-                "shuffles, have it draw from torch's generator or from one of its own, or give it a set_epoch method.",
-                stacklevel=6,
-            )
-        return in_words(differing - random_fields)
-
-    def _samples_at(self, opening: DataPosition, stored: Description) -> marks.Samples:
-        """Give rank 0's marks of the rows that `stored` has."""
-        with Vote(self.mesh.world, "fmpt.fit"):
-            batches = self._preview(opening, len(stored.samples))
-            samples = marks.marks_in(batches, map(int, stored.samples)) if self.mesh.rank == 0 else {}
-            has_other_size = bool(batches) and stored.size not in (None, rows_of(batches[0]))
-        samples, self._has_other_size = self.mesh.world.all_gather_object([samples, has_other_size])[0]
-        return samples
-
-    def _preview(self, position: DataPosition, count: int) -> list[Any]:
-        self._undo.enter_context(undisturbed(self.job.batches))
-        self._trial = Reader(self.job.batches, position, self.sharing.streams)
-        return self._trial.preview(count)
-
-    def _begins_as_before(self, position: DataPosition) -> bool:
-        """Tell whether the pass begins with its former first batch, or with one that differs each time."""
-        loader = self.job.batches
-        with Vote(self.mesh.world, "fmpt.fit") as vote:
-            if position.first is None or position.loader is not None:
-                differs = False
-            elif isinstance(source_of(loader), Iterator):
-                differs = checksum_of(next(iter(self._preview(position, 1)), None)) != position.first
-            else:
-                first = first_checksum(loader, position)
-                differs = first != position.first and first == first_checksum(loader, position)
-            vote.submit(differs=differs)
-        return not vote.result.any("differs")
 
     def _is_the_folders_state(self) -> bool:
         try:

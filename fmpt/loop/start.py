@@ -16,7 +16,7 @@ from fmpt.loop.relocation import Place, Unreachable, among_examples
 from fmpt.loop.sharing import Sharing, first_position, sharing_of
 from fmpt.loop.store import Progress, Record, Store, in_a_new_run, record_in, runs_of
 from fmpt.sharding.comm.vote import Vote
-from fmpt.state import State, bookmark_of, layout_of, lineage_of
+from fmpt.state import State, bookmark_of, layout_of, lineage_of, static_of
 
 
 @dataclasses.dataclass
@@ -99,7 +99,7 @@ def _reference_to(dataset: Any) -> Callable[[], Any]:
 def identity_of(job: Job, state: State, sharing: Sharing) -> Identity:
     """Describe the run that would start from `state`. Collective."""
     record = record_in(lineage_of(state), "the state")
-    origin = origin_of(state, parent=None if record is None else record.run)
+    origin = origin_of(state, parent=static_of(state).loaded if record is None else record.run)
     data = Data(job.batches, sharing.readers, layout_of(state).mesh)
     return Identity(origin, method_of(job.step, state, job.args), data)
 

@@ -113,6 +113,15 @@ class Unrepeatable(Sampler):
         return iter(np.random.default_rng().permutation(48).tolist())
 
 
+class Buffered(IterableDataset):
+    """Shuffles as it goes, so its order depends on where the batches end."""
+
+    def __iter__(self):
+        waiting = list(ROWS)
+        while waiting:
+            yield waiting.pop(random.randrange(len(waiting)))
+
+
 def test_a_pass_that_cannot_go_on_from_its_row_is_refused(tmp_path):
     def own_subset():
         return DataLoader(Subset(ROWS, range(rank(), 48, world())), 4, shuffle=True)
@@ -123,7 +132,9 @@ def test_a_pass_that_cannot_go_on_from_its_row_is_refused(tmp_path):
     on(2, lambda: seen_by(own_subset(), tmp_path / "own", steps=2))
     seen_by(in_buckets(4), tmp_path / "buckets", steps=2)
     seen_by(DataLoader(ROWS, 4, sampler=Unrepeatable()), tmp_path / "unrepeatable", steps=2)
+    seen_by(DataLoader(Buffered(), 4), tmp_path / "buffered", steps=4)
     for name, loader in [
+        ("buffered", DataLoader(Buffered(), 6)),
         ("own", own_subset()),
         ("buckets", in_buckets(6)),
         ("unrepeatable", DataLoader(ROWS, 4, sampler=Unrepeatable())),

@@ -358,6 +358,21 @@ def test_a_second_phase_knows_its_first(tmp_path):
         script("another", 4)
 
 
+def test_a_run_knows_the_checkpoint_that_it_started_from(tmp_path):
+    step = fmpt.build_step(models.mse)
+
+    def script(base, steps):
+        state = fmpt.load(tmp_path / base, like=step.init(models.mlp()))
+        return fmpt.fit(step, state, models.points(), steps=steps, checkpoint=tmp_path / "run", progress=False)[0]
+
+    for base in ("first", "second"):
+        fmpt.save(step.init(models.mlp()), tmp_path / base)
+    script("first", 1)
+    assert script("first", 2).calls == 2
+    with pytest.raises(fmpt.CheckpointError, match="another earlier run or checkpoint"):
+        script("second", 3)
+
+
 def test_a_folder_without_its_manifests_is_not_started_over(tmp_path):
     fitted(tmp_path, checkpoint_every=1)
     for manifest in list(tmp_path.rglob("fmpt-checkpoint.json")):
