@@ -91,6 +91,7 @@ class _Resumption:
         """Go on from the state that was given, at the place where it left the run."""
         own, recent_rows = self._own_record(latest)
         self._take_over(own, runs_of(self.state))
+        self._require_no_second_branch(own, latest)
         position = own.place.own(self.mesh, self.ledger.division.readers)
         epoch = position.epoch
         if not position.start and position.batch == own.place.division.calls:
@@ -160,6 +161,17 @@ class _Resumption:
         place = Place.of(bookmark.position, own.place.division, self.data, self.mesh)
         progress = dataclasses.replace(bookmark.unsaved.progress)
         return dataclasses.replace(own, progress=progress, place=place), bookmark.unsaved.rows
+
+    def _require_no_second_branch(self, own: Record, latest: Record) -> None:
+        """A sweep that starts each try from one earlier state would prune the checkpoints of the try before."""
+        if own.method == latest.method and own.data.totals == latest.data.totals and own.stage == latest.stage:
+            return
+        causes = []
+        for record in (own, latest):
+            cause = other_method(record.method, self.ledger.identity.method)
+            causes.append(cause or self.data.differs_from(record.data))
+        if all(causes):
+            raise self._refusal(f"has gone on from this state already, and with other settings: {causes[1]}")
 
     def _take_over(self, record: Record, runs: list[str]) -> None:
         ledger = self.ledger

@@ -74,7 +74,12 @@ OWN = {
 }
 
 
-@pytest.mark.parametrize("name", SHARED | OWN)
+QUICK = {"shuffled", "torchdata", "list", "stream", "shuffled when alone", "own lists"}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.long) for name in SHARED | OWN]
+)
 def test_a_pass_has_each_row_once_under_other_batch_sizes_and_ranks(name, tmp_path):
     def start(size, **options):
         return seen_by((SHARED | OWN)[name](size), tmp_path, shard=name in SHARED, **options)
@@ -190,7 +195,7 @@ def noise_in(everyones):
     return [value for batches in everyones for batch in batches for row in batch for value in row[1:]]
 
 
-@pytest.mark.parametrize("seeded_alike", [False, True])
+@pytest.mark.parametrize("seeded_alike", [pytest.param(False, marks=pytest.mark.long), True])
 def test_ranks_share_their_order_and_not_their_noise(seeded_alike):
     def run():
         multiprocessing.current_process().daemon = False

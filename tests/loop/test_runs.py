@@ -316,6 +316,18 @@ def test_after_its_end_a_run_keeps_a_changed_state_and_counts_anew_for_other_set
         assert same_bits(state, by_hand(step, changed, other))
 
 
+def test_a_sweep_from_one_state_of_the_folder_is_refused(tmp_path):
+    def fit(rate):
+        step = fmpt.build_step(models.mse, optimizer=sgd(rate))
+        return fmpt.fit(step, shared, models.points(), steps=4, checkpoint=tmp_path, progress=False)[0]
+
+    shared, _ = fitted(tmp_path)
+    first = fit(0.2)
+    with pytest.raises(fmpt.CheckpointError, match=r"lr was 0\.2, and is now 0\.3"):
+        fit(0.3)
+    assert same_bits(fmpt.load(tmp_path, shared), first) and same_bits(fit(0.2), first)
+
+
 def test_a_descendant_loses_no_batch_of_a_generator_that_it_was_reading(tmp_path):
     step = fmpt.build_step(models.mse)
     first = state = step.init(models.mlp())

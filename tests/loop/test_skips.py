@@ -1,10 +1,13 @@
 """A run that does not learn says so."""
 
+import tempfile
+
 import pytest
 import torch
 
 import fmpt
 from tests import models
+from tests.laws.test_on_gpu import waits_a_step
 from tests.oracle import same_bits
 from tests.ranks import on
 
@@ -36,6 +39,15 @@ def test_a_short_run_that_mostly_skips_raises(amp):
         with pytest.raises(fmpt.DivergedError, match=message):
             fitted(batches, amp)
     assert fitted([GOOD, GOOD, BAD] * 3, amp)[0].step >= 5
+
+
+@pytest.mark.gpu
+def test_a_folder_and_skipped_steps_cost_no_wait_in_a_step(tmp_path):
+    def train(steps):
+        batches = [{key: values.cuda() for key, values in batch.items()} for batch in (GOOD, GOOD, BAD)]
+        fitted(batches, "fp16", steps=steps, checkpoint=tempfile.mkdtemp(dir=tmp_path))
+
+    assert waits_a_step(train) == 0
 
 
 def test_skips_that_a_lower_scale_cures_do_not_raise():
