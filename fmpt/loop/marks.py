@@ -27,6 +27,8 @@ Total = list[float]  # the sum of some rows' values, and that of their squares
 
 _OF_A_ROW = 1e-4
 _OF_A_TOTAL = 1e-7
+_AT_ONCE_ON_CPU = 1 << 15  # values, so that they stay in the cache
+_AT_ONCE_ON_GPU = 1 << 22
 _DEEPEST = 3  # levels of attributes
 _GOLDEN_ANGLE = 2.399963229728653
 
@@ -77,9 +79,9 @@ def total_of(batch: Any) -> Tensor:
     total = torch.zeros(2, dtype=torch.float64)
     for piece in pieces_of(batch):
         for _, values in _fields_with_rows(piece):
-            for part in values.reshape(-1).split(1 << 22):
+            for part in values.reshape(-1).split(_AT_ONCE_ON_CPU if values.is_cpu else _AT_ONCE_ON_GPU):
                 part = _as_doubles(part)
-                total = total.to(part.device) + torch.stack([part.sum(), part.square().sum()])
+                total = total.to(part.device) + torch.stack([part.sum(), part @ part])
     return total
 
 

@@ -41,7 +41,7 @@ def test_a_short_run_that_mostly_skips_raises(amp):
     assert fitted([GOOD, GOOD, BAD] * 3, amp)[0].step >= 5
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(simulated=True)
 def test_a_folder_and_skipped_steps_cost_no_wait_in_a_step(tmp_path):
     def train(steps):
         batches = [{key: values.cuda() for key, values in batch.items()} for batch in (GOOD, GOOD, BAD)]
