@@ -11,10 +11,10 @@ from fmpt.sharding.layout import split
 from fmpt.sharding.layout.layout import Layout, ParamInfo
 
 
-def span_of(layout: Layout, weight: ParamInfo, mesh: Mesh, kind: str = "master") -> slice:
-    """Give the elements that the rank of `mesh` holds of `kind`, in its grid cell's flattened part of the weight."""
+def span_of(layout: Layout, weight: ParamInfo, mesh: Mesh) -> slice:
+    """Give the elements that the rank of `mesh` has masters for, in its grid cell's flattened part of the weight."""
     bucket = layout.buckets[weight.bucket]
-    if kind not in layout.sharded and mesh.stage in bucket.stages:
+    if "master" not in layout.sharded and mesh.stage in bucket.stages:
         return slice(0, weight.numel)
     start, stop = weight.overlap(layout.share(bucket, mesh))
     if start < stop:
@@ -28,11 +28,10 @@ class Piece:
     A shard starts and ends anywhere, so the first and the last row are filled up with padding.
     """
 
-    def __init__(self, layout: Layout, weight: ParamInfo, kind: str = "master") -> None:
+    def __init__(self, layout: Layout, weight: ParamInfo) -> None:
         self.layout = layout
         self.weight = weight
-        self.kind = kind
-        span = span_of(layout, weight, layout.mesh, kind)
+        span = span_of(layout, weight, layout.mesh)
         others = weight.local_shape[1:]
         width = max(math.prod(others), 1)
         self._first = span.start // width
@@ -66,7 +65,7 @@ class Piece:
             piece[here] = whole[there]
         return piece
 
-    def partial_sum(self, piece: Tensor, dim: int | None, dtype: torch.dtype = torch.float32) -> Tensor:
+    def partial_sum(self, piece: Tensor, dim: int | None) -> Tensor:
         """Give this rank's term of a sum over the whole weight. Of the ranks that hold the same values, one counts."""
         layout = self.layout
         shape = self.weight.shape or (1,)
@@ -76,8 +75,8 @@ class Piece:
         summed_shape = list(shape)
         for at in dims:
             summed_shape[at] = 1
-        total = piece.new_zeros(summed_shape, dtype=dtype)
-        is_first_copy = self.kind in layout.sharded or layout.mesh.shard == 0
+        total = piece.new_zeros(summed_shape, dtype=torch.float32)
+        is_first_copy = "master" in layout.sharded or layout.mesh.shard == 0
         if is_first_copy and layout.is_primary_copy(layout.buckets[self.weight.bucket]):
             if self._own != slice(0, piece.numel()):
                 piece = self._without_others(piece.clone())
@@ -85,7 +84,7 @@ class Piece:
                 place = list(there)
                 for at in dims:
                     place[at] = slice(None)
-                total[tuple(place)].add_(piece[here].sum(tuple(dims), keepdim=True, dtype=dtype))
+                total[tuple(place)].add_(piece[here].sum(tuple(dims), keepdim=True, dtype=torch.float32))
         return total.view(()) if dim is None else total
 
     def _without_others(self, piece: Tensor) -> Tensor:
