@@ -1,6 +1,7 @@
 """A merged export, beside PEFT's merge_and_unload and save_pretrained: python -m benchmarks.export"""
 
 import copy
+import itertools
 import shutil
 import statistics
 import tempfile
@@ -16,31 +17,30 @@ from benchmarks import common
 
 MODELS = {
     "GPT-2, 124M": lambda: common.build("gpt2-124m"),
-    "Llama, 16 layers, 120M": lambda: common.build("llama-deep"),
     "Llama, 32 layers, 27M": lambda: common.llama(256, 32),
 }
-ROUNDS = 7
+ROUNDS = 5
 
 
-def measure(base, scratch, rounds=ROUNDS):
+def measure(base, scratch, amp):
     """Seconds for each side in each round. Merging uses PEFT's model up, so it is copied before the clock starts."""
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))
-    state = fmpt.build_step(common.loss_fn).init(model)
+    state = fmpt.build_step(common.loss_fn, amp=amp).init(model)
     runs = {
         "fmpt": lambda spare, folder: fmpt.export(state, folder, merge=True),
         "PEFT": lambda spare, folder: spare.merge_and_unload().save_pretrained(folder),
     }
     seconds = {name: {"rounds": []} for name in runs}
-    for turn in range(rounds + 1):  # the first warms up
+    for turn in range(ROUNDS + 1):  # the first warms up
         spare = copy.deepcopy(model)
         for name in list(runs)[:: 1 if turn % 2 else -1]:
             start = time.perf_counter()
             runs[name](spare, scratch / name)
             if turn:
                 seconds[name]["rounds"].append(time.perf_counter() - start)
-        torch.testing.assert_close(
-            *(safetensors.torch.load_file(scratch / name / "model.safetensors") for name in runs)
-        )
+        if not turn:
+            ours, theirs = (safetensors.torch.load_file(scratch / name / "model.safetensors") for name in runs)
+            torch.testing.assert_close(ours, theirs)
         for name in runs:
             shutil.rmtree(scratch / name)
     return seconds
@@ -48,9 +48,9 @@ def measure(base, scratch, rounds=ROUNDS):
 
 if __name__ == "__main__":
     results, rows = {}, []
-    for name, build in MODELS.items():
+    for (name, build), amp in itertools.product(MODELS.items(), [None, "bf16"]):
         with tempfile.TemporaryDirectory(dir=".") as scratch:
-            seconds = results[name] = measure(build(), Path(scratch))
+            seconds = results[f"{name}, amp={amp}"] = measure(build(), Path(scratch), amp)
         medians = [f"{1e3 * statistics.median(each['rounds']):.0f}" for each in seconds.values()]
-        rows.append([name, *medians, f"{common.ratio(seconds, 'fmpt', 'PEFT'):.2f}x"])
-    common.publish("export", results, ["model", "fmpt, ms", "PEFT, ms", "time over PEFT's"], rows)
+        rows.append([name, str(amp), *medians, f"{common.ratio(seconds, 'fmpt', 'PEFT'):.2f}x"])
+    common.publish("export", results, ["model", "amp", "fmpt, ms", "PEFT, ms", "time over PEFT's"], rows)

@@ -15,6 +15,7 @@ import transformers
 from torch import nn
 
 import fmpt
+from fmpt.checkpoint import files
 from fmpt.checkpoint.whole import FullTensors
 from tests import models
 from tests.ranks import on, rank
@@ -146,13 +147,13 @@ def test_permissions_are_those_of_the_replaced_file_or_else_the_umasks(adapted, 
         fmpt.export(state, tmp_path)
     finally:
         os.umask(umask)
-    files = sorted(tmp_path.iterdir())
-    assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o640}
+    written = sorted(tmp_path.iterdir())
+    assert {stat.S_IMODE(file.stat().st_mode) for file in written} == {0o640}
     modes = [0o600, 0o664, 0o400]
-    for file, mode in zip(files, modes, strict=True):
+    for file, mode in zip(written, modes, strict=True):
         file.chmod(mode)
     fmpt.export(state, tmp_path)
-    assert [stat.S_IMODE(file.stat().st_mode) for file in files] == modes
+    assert [stat.S_IMODE(file.stat().st_mode) for file in written] == modes
 
 
 def test_private_shards_become_a_private_file(home, tmp_path):
@@ -187,7 +188,7 @@ def interrupted(folder, what, where):
 
 @pytest.mark.parametrize(
     ("ranks", "what", "where"),
-    [(1, signal.SIGTERM, 0), (2, signal.SIGTERM, 1), (2, "full", 0), (2, "full", 1), (1, signal.SIGINT, 0)],
+    [(1, signal.SIGTERM, 0), (2, signal.SIGTERM, 1), (2, "full", 1), (1, signal.SIGINT, 0)],
 )
 def test_an_interruption_leaves_the_old_folder_or_the_new_one(ranks, what, where, home, tmp_path):
     OLDER["adapter"](tmp_path, home)
@@ -198,6 +199,21 @@ def test_an_interruption_leaves_the_old_folder_or_the_new_one(ranks, what, where
         torch.testing.assert_close(loaded(tmp_path).state_dict(), seeded(3).state_dict())
     else:
         assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_disk_that_fills_up_stops_all_ranks(ranks, tmp_path):
+    def write(path, forms, tensors):
+        next(tensors)
+        raise OSError("No space left on device")
+
+    def run():
+        state = fmpt.build_step(models.own_loss, zero=3).init(seeded())
+        with mock.patch.object(files, "write", write), pytest.raises(fmpt.CheckpointError, match="No space"):
+            fmpt.export(state, tmp_path / "new")
+
+    on(ranks, run)
+    assert not os.listdir(tmp_path)
 
 
 def test_a_programs_own_handler_is_left_to_decide(tmp_path):

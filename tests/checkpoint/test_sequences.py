@@ -213,13 +213,12 @@ class Sequences(RuleBasedStateMachine):
             assert folder.checkpoint is not self.now or folder.saved_by != "fit", taken
             return
         tensors, calls = self.call("values")
-        start = self.now
-        held = folder.checkpoint
-        if held is not None and held.is_start_of(tensors, calls - taken):
+        start, held = self.now, folder.checkpoint
+        descends = held is None or held is start or held in start.ancestors
+        if not descends or not start.is_start_of(tensors, calls - taken):
+            assert held is not None and held.is_start_of(tensors, calls - taken), "it has lost a state or a checkpoint"
             assert held.seed == start.seed, "another base's run was resumed"
             start = held
-        assert start.is_start_of(tensors, calls - taken), "it went on from neither the state nor the folder"
-        assert held is None or held is start or held in start.ancestors, "another run's checkpoint was superseded"
         assert taken and tensors["base_model.model.calls"] > start.tensors["base_model.model.calls"]
         self.now = Snapshot(start.seed, start.trained, tensors, calls, (*start.ancestors, start))
         folder.checkpoint, folder.saved_by = self.now, "fit"
@@ -282,4 +281,4 @@ class Sequences(RuleBasedStateMachine):
 
 
 TestSequences = Sequences.TestCase
-TestSequences.settings = settings(max_examples=300 if LONG else 10, stateful_step_count=30 if LONG else 20)
+TestSequences.settings = settings(max_examples=300 if LONG else 10, stateful_step_count=30 if LONG else 25)

@@ -2,7 +2,10 @@
 
 import functools
 import os
+import queue
+import threading
 from collections.abc import Callable, Iterator, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +36,7 @@ class _Contents(NamedTuple):
     template: Template  # of the model that is written
     pieces: list[_Piece]
     untied: bool = False
-    read_once: Sequence[str] = ()  # small tensors that lie in one bucket, and are needed by many pieces
+    read_once: Sequence[str] = ()  # small tensors, whose buckets would be all-gathered again for each piece
 
 
 def write_model(state: State, draft: Draft, dtype: torch.dtype, merge: bool) -> Older:
@@ -60,7 +63,7 @@ def _as_it_is(state: State) -> _Contents:
         groups = list(by_block(template.index).values())
     else:
         groups = [[name] for name in [*layout_of(state).named, *template.index.buffers]]
-    return _Contents(template, [_Piece(names, names) for names in groups])
+    return _Contents(template, [_Piece(names, names) for names in groups], read_once=_vectors(template))
 
 
 def _merged(state: State) -> _Contents:
@@ -68,7 +71,13 @@ def _merged(state: State) -> _Contents:
     pieces = []
     for block, names in adapted.groups.items():
         pieces.append(_Piece(names, adapted.needed_to_merge(block), functools.partial(adapted.merged, block)))
-    return _Contents(adapted.base, pieces, adapted.adapts_a_tied_weight(), adapted.added())
+    return _Contents(
+        adapted.base, pieces, adapted.adapts_a_tied_weight(), adapted.added() + _vectors(template_of(state))
+    )
+
+
+def _vectors(template: Template) -> list[str]:
+    return [spec.name for spec in template.specs if len(spec.shape) < 2]
 
 
 def _gathered(full_tensors: FullTensors, contents: _Contents, draft: Draft) -> Iterator[Tensors]:
@@ -97,15 +106,36 @@ def _write_weights(contents: _Contents, gathered: Iterator[Tensors], file: Path,
                 kept[name] = kept[name].to(dtypes[name])
         return convert(kept)
 
-    def tensors() -> Iterator[Tensor]:
-        for piece, values in zip(pieces, gathered, strict=True):
-            yield from as_stored(piece.names, piece.make(values)).values()
-
     forms = {}
     for piece in pieces:
         for key, blank in as_stored(piece.names, blanks).items():
             forms[key] = (blank.dtype, tuple(blank.shape))
-    files.write(file, forms, tensors())
+    stored = (as_stored(piece.names, piece.make(values)) for piece, values in zip(pieces, gathered, strict=True))
+    _write_behind(functools.partial(files.write, file, forms), stored)
+
+
+def _write_behind(write: Callable[[Iterator[Tensor]], object], pieces: Iterator[Tensors]) -> None:
+    """Have another thread write each piece while this one, which runs the collectives, makes the next."""
+    handed: queue.SimpleQueue[Tensors | None] = queue.SimpleQueue()
+    is_idle = threading.Semaphore()
+
+    def tensors() -> Iterator[Tensor]:
+        while (piece := handed.get()) is not None:
+            yield from piece.values()
+            is_idle.release()
+
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(write, tensors())
+        writing.add_done_callback(lambda _: is_idle.release())
+        try:
+            for piece in pieces:
+                is_idle.acquire()
+                if writing.done():
+                    break
+                handed.put(piece)
+        finally:
+            handed.put(None)
+    writing.result()
 
 
 def _left_out(template: Template, untied: bool) -> Set[str]:
