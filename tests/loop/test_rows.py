@@ -74,7 +74,12 @@ OWN = {
 }
 
 
-@pytest.mark.parametrize("name", SHARED | OWN)
+QUICK = {"shuffled", "torchdata", "list", "stream", "shuffled when alone", "own lists"}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.long) for name in SHARED | OWN]
+)
 def test_a_pass_has_each_row_once_under_other_batch_sizes_and_ranks(name, tmp_path):
     def start(size, **options):
         return seen_by((SHARED | OWN)[name](size), tmp_path, shard=name in SHARED, **options)
@@ -113,6 +118,15 @@ class Unrepeatable(Sampler):
         return iter(np.random.default_rng().permutation(48).tolist())
 
 
+class Buffered(IterableDataset):
+    """Shuffles as it goes, so its order depends on where the batches end."""
+
+    def __iter__(self):
+        waiting = list(ROWS)
+        while waiting:
+            yield waiting.pop(random.randrange(len(waiting)))
+
+
 def test_a_pass_that_cannot_go_on_from_its_row_is_refused(tmp_path):
     def own_subset():
         return DataLoader(Subset(ROWS, range(rank(), 48, world())), 4, shuffle=True)
@@ -123,7 +137,9 @@ def test_a_pass_that_cannot_go_on_from_its_row_is_refused(tmp_path):
     on(2, lambda: seen_by(own_subset(), tmp_path / "own", steps=2))
     seen_by(in_buckets(4), tmp_path / "buckets", steps=2)
     seen_by(DataLoader(ROWS, 4, sampler=Unrepeatable()), tmp_path / "unrepeatable", steps=2)
+    seen_by(DataLoader(Buffered(), 4), tmp_path / "buffered", steps=4)
     for name, loader in [
+        ("buffered", DataLoader(Buffered(), 6)),
         ("own", own_subset()),
         ("buckets", in_buckets(6)),
         ("unrepeatable", DataLoader(ROWS, 4, sampler=Unrepeatable())),
@@ -179,7 +195,7 @@ def noise_in(everyones):
     return [value for batches in everyones for batch in batches for row in batch for value in row[1:]]
 
 
-@pytest.mark.parametrize("seeded_alike", [False, True])
+@pytest.mark.parametrize("seeded_alike", [pytest.param(False, marks=pytest.mark.long), True])
 def test_ranks_share_their_order_and_not_their_noise(seeded_alike):
     def run():
         multiprocessing.current_process().daemon = False
