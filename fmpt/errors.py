@@ -40,7 +40,7 @@ class BatchError(Error, ValueError):
 
 
 class RowsBelongTogether(BatchError):
-    """`step.shard` has parted rows that the loss needs together."""
+    """Rows that the loss needs together are on different ranks, or in different microbatches."""
 
 
 class Uncuttable(BatchError):

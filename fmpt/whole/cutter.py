@@ -203,13 +203,13 @@ class ObservingCutter(Cutter):
         in_aux = self.observed.needs_all_rows_in_aux
         where = self.observed.needs_all_rows_in_the_loss or in_aux
         if where and (pieces > 1 or (self._layout.mesh.data_ranks > 1 and self._origin is None)):
-            raise LossError(
+            raise RowsBelongTogether(
                 f"loss_fn needs all rows at once for {where}, and each rank and microbatch has only its own. Give it "
                 "all of them: x = fmpt.gather(x), and take any size, such as topk's k, from that. If it is meant for "
                 "each example alone, give it a dimension other than 0, which has the rows."
             )
         if in_aux and self._share == Share.LATER:
-            raise LossError(
+            raise RowsBelongTogether(
                 f"A value in aux needs all rows at once for {in_aux}, and a validation has one batch at a time. Return "
                 "it only if model.training, and measure it with fmpt.predict in a function, as in "
                 'validation={"rows": loader, "ranks": function}.'

@@ -250,7 +250,7 @@ def test_a_statistic_that_ranks_rows_is_the_whole_batchs_or_is_refused(statistic
 
     def run(given):
         for loss_fn in (as_the_loss(statistic), logging(statistic)):
-            with pytest.raises(fmpt.LossError, match=r"all rows at once for .* at .*fmpt\.gather"):
+            with pytest.raises(fmpt.BatchError, match=r"all rows at once for .* at .*fmpt\.gather"):
                 logged(loss_fn, given)
         agrees(Tagger, as_the_loss(of_all), [ragged(0)], given=given)
         assert logged(logging(of_all), given) == want
@@ -269,7 +269,7 @@ def test_a_median_in_aux_is_not_averaged_over_shards_or_held_out_batches():
     state = step.init(Tagger()).replace(lr_factor=0.0)
     history = fmpt.fit(step, state, [ragged(0)], validation=[ragged(0)], progress=False)[1]
     assert history["validation/aux/statistic"] == pytest.approx(history["aux/statistic"])
-    with pytest.raises(fmpt.LossError, match=r"one batch at a time.*fmpt\.predict"):
+    with pytest.raises(fmpt.BatchError, match=r"one batch at a time.*fmpt\.predict"):
         fmpt.fit(step, state, [ragged(0)], validation=two_batches(), progress=False)
 
     def run():
