@@ -44,7 +44,7 @@ def test_a_short_run_that_mostly_skips_raises(amp):
 @pytest.mark.gpu(simulated=True)
 def test_a_folder_and_skipped_steps_cost_no_wait_in_a_step(tmp_path):
     def train(steps):
-        batches = [{key: values.cuda() for key, values in batch.items()} for batch in (GOOD, GOOD, BAD)]
+        batches = [{key: values.cuda() for key, values in batch.items()} for batch in (GOOD, GOOD, BAD) * 2]
         fitted(batches, "fp16", steps=steps, checkpoint=tempfile.mkdtemp(dir=tmp_path))
 
     assert waits_a_step(train) == 0
