@@ -18,7 +18,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fmpt.errors import ConfigError, listing
+from fmpt.errors import ConfigError, listing, printable
 from fmpt.report import Report, Reported
 from fmpt.step.metrics import Metrics, on_host
 
@@ -184,7 +184,8 @@ class Journal:
                 rows |= {row["call"]: row for row in map(json.loads, data.splitlines()) if row["call"] <= calls}
             except (OSError, ValueError, KeyError, TypeError) as error:
                 del self.lengths[name]
-                warnings.warn(f"The run goes on without its history in {self.root / name}: {error}.", stacklevel=2)
+                lost = printable(f"{self.root / name}: {error}")
+                warnings.warn(f"The run goes on without its history in {lost}.", stacklevel=2)
         self._written = len(rows)
         return [rows[call] for call in sorted(rows)]
 
