@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from fmpt.errors import listing
+from fmpt.errors import ModelError, listing
 from fmpt.model.huggingface import adapter_files, adapters, folders
 from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
@@ -16,6 +16,8 @@ from fmpt.pretrained.initialisers import initialise
 from fmpt.pretrained.names import Pretrained, Read
 from fmpt.pretrained.rounding import Rounding
 from fmpt.sharding.layout.layout import Layout
+
+_UNRELATED = 0.5  # of a weight's norm. Rounding and fine-tuning move it far less, and a random one lies further off.
 
 
 class Sources:
@@ -63,6 +65,8 @@ class Sources:
 class UnderAnAdapter(Sources):
     """Values that PEFT makes from a base model's. The file, if there is one, holds that base model."""
 
+    _keeps_its_adapter = True  # unless that is on the meta device
+
     def __init__(self, template: Template, stored: SafetensorsFolder | None, elsewhere: Collection[str] = ()) -> None:
         self.template = template
         self.file = None
@@ -96,7 +100,21 @@ class UnderAnAdapter(Sources):
 
     def corrections(self, model: ModelIndex, layout: Layout) -> dict[str, Tensor]:
         """Give what a new adapter has derived from the exact base, as it follows from the rounded one."""
+        self._require_its_base(model)
         return Rounding(self.template.index, layout).corrections(model)
+
+    def _require_its_base(self, model: ModelIndex) -> None:
+        """Refuse an adapter that keeps values which PEFT has made from unrelated weights, such as random ones."""
+        name, own = next(adapters.weights_started_from(model.model, model.modules), (None, None))
+        if self.file is None or own is None or not self._keeps_its_adapter:
+            return
+        for _, read in self.file.readers(key for key, adapted in self._adapted.names.items() if adapted == name):
+            stored = read(()).to(own)
+            if (own - stored).norm() > _UNRELATED * stored.norm():
+                raise ModelError(
+                    f"PEFT has made the adapter's first values from {name}, and weights= has other values for that. "
+                    "Pass model.to('meta'), and the adapter starts from those."
+                )
 
     def notes(self, given: Mapping[str, Tensor]) -> list[str]:
         """List what the user should know of this start, and of where the adapter's weights come from."""

@@ -90,6 +90,8 @@ class FromSavedAdapters(UnderAnAdapter):
     That is the base `beside` them in their folder, or else the model's own, or else the one that their config names.
     """
 
+    _keeps_its_adapter = False
+
     def __init__(self, template: Template, saved: SavedAdapters, beside: str | None, has_a_base: bool) -> None:
         self.saved = saved
         self._no_base = "it names none"

@@ -250,6 +250,17 @@ def trained_in_turn(model, settings, *choices):
     return state
 
 
+@pytest.mark.any_device
+def test_an_adapter_goes_out_and_in_again(home, tmp_path):
+    state = trained_in_turn(lora(loaded(home)), {"amp": "bf16"}, ["norm"], ["lora_"])
+    fmpt.export(state, tmp_path)
+    again = STEP.init(lora(loaded(home)).to("meta"), weights=tmp_path)
+    torch.testing.assert_close(fmpt.state_dict(again), fmpt.state_dict(state), rtol=0, atol=0)
+    fmpt.export(state, tmp_path, merge=True)
+    want = peft.PeftModel.from_pretrained(loaded(home), tmp_path / "replaced-1", torch_device="cpu").merge_and_unload()
+    torch.testing.assert_close(loaded(tmp_path).state_dict(), want.state_dict())
+
+
 @pytest.mark.parametrize(
     ("ranks", "settings", "has_a_home"), [(1, {}, False), (2, {"zero": 3, "amp": "bf16"}, True), (2, {"tp": 2}, True)]
 )

@@ -265,7 +265,11 @@ def test_a_start_says_what_becomes_of_the_adapter(home):
     with pytest.warns(UserWarning, match="PEFT starts it afresh"):
         step.init(lora(blank(home), layers_to_transform=[1], modules_to_save=["input_layernorm"]), weights=home)
     with pytest.warns(UserWarning, match=r"keeps its own weights.*DoRA"):
-        step.init(lora(models.llama(), use_dora=True), weights=home)
+        step.init(lora(base(home), use_dora=True), weights=home)
+    step.init(lora(base(home), init_lora_weights="pissa", r=16), weights=home)
+    for settings in ({"use_dora": True}, {"init_lora_weights": "pissa"}):
+        with pytest.raises(fmpt.ModelError, match=r"made the adapter's first values from .*q_proj"):
+            step.init(lora(models.llama(), **settings), weights=home)
     tied = lora(models.llama(tie_word_embeddings=True), target_modules=["embed_tokens"], ensure_weight_tying=True)
     with pytest.raises(fmpt.ModelError, match="shares its memory"):
         step.init(tied.to("meta"))

@@ -139,6 +139,8 @@ def test_an_adapter_that_diffusers_has_added(tmp_path):
     model.save_lora_adapter(tmp_path / "theirs")
     files = [tmp_path / part / "pytorch_lora_weights.safetensors" for part in ("ours", "theirs")]
     torch.testing.assert_close(*map(safetensors.torch.load_file, files))
+    again = STEP.init(model, weights=tmp_path / "theirs")
+    torch.testing.assert_close(fmpt.state_dict(again), fmpt.state_dict(state), rtol=0, atol=0)
     fmpt.export(state, tmp_path / "merged", merge=True)
     model.fuse_lora()
     model.unload_lora()

@@ -93,6 +93,24 @@ def derives_only_magnitudes(adapted: Any) -> bool:
     return True
 
 
+def weights_started_from(adapted: Any, modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, Tensor]]:
+    """Yield, by name, roughly the weights from which a real LoRA has taken first values, as DoRA and PiSSA do."""
+    if starts_without_the_base(adapted) or any(each.peft_type != "LORA" for each in adapted.peft_config.values()):
+        return
+    for name, layer in adapted_layers(modules).items():
+        is_real = all(type(weight) is nn.Parameter and not weight.is_meta for weight in layer.parameters())
+        if is_real and getattr(layer, "lora_A", None) and hasattr(layer.base_layer, "weight"):
+            yield name, _with_what_was_taken_out(adapted, layer)
+
+
+def _with_what_was_taken_out(adapted: Any, layer: Any) -> Tensor:
+    weight = layer.base_layer.weight.detach().float()
+    for name, config in adapted.peft_config.items():
+        if _initialisation(config).startswith(("pissa", "olora", "corda")) and name in layer.lora_A:
+            weight = weight + layer.get_delta_weight(name).detach()
+    return weight
+
+
 def splits_the_exact_base(adapted: Any) -> bool:
     """Tell whether the adapter's recipe is to start from exact weights, and to quantise only what is left of them.
 
