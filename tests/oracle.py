@@ -69,8 +69,8 @@ def obeys_law(make, loss_fn, batches, *transforms, lr=0.1, decay=0.01, whole_los
     want, history = plain(make(), whole_loss or loss_fn, batches, sgd, keywords.get("clip"))
     assert got.keys() == want.state_dict().keys()
     error = distance(got, trained(want), start)
-    for name in start.keys() - trained(want).keys():  # a frozen weight is held once, in its compute dtype
-        assert torch.equal(got[name].float(), start[name].to(state.params[name].dtype).float())
+    for name in start.keys() - trained(want).keys():
+        assert torch.equal(got[name].float(), start[name].float())
     assert error < TOLERANCE[amp], f"off by {error:.2g} with {keywords}"
     torch.testing.assert_close(torch.tensor(seen), torch.tensor(history), rtol=3 * TOLERANCE[amp], atol=1e-6)
     return step, state
