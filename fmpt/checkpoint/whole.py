@@ -19,9 +19,9 @@ from fmpt.state import State, conformed, frozen_of, layout_of, require_state, st
 def state_dict(state: State, frozen: bool = True, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
     """Give whole weights and buffers on the CPU, under the model's own names, each owning its memory.
 
-    Frozen weights are exact, however the state rounds them. `frozen=False` leaves out those that are still as
-    `step.init` took them from the model. Buffers keep their dtype. Collective if the state is sharded or split;
-    otherwise any one rank may call it.
+    Frozen weights are exact under `amp`, and dequantised under `quantize`. `frozen=False` leaves out those that are
+    still as `step.init` took them from the model. Buffers keep their dtype. Collective if the state is sharded or
+    split; otherwise any one rank may call it.
     """
     layout = layout_of(require_state(state, "fmpt.state_dict"))
     group = layout.mesh.world if layout.is_spread else ALONE
@@ -62,14 +62,13 @@ def changed_weights(state: State, frozen: FrozenWeights | None = None) -> set[st
 class FullTensors:
     """Reads whole tensors into host memory. Collective: all ranks read the same names in the same order.
 
-    Frozen weights are exact. With `dequantized`, those in 4 bits are instead the values that the model computes with.
+    Frozen weights are exact, but for those in 4 bits. These are dequantised, since the rest was trained to suit them.
     """
 
-    def __init__(self, state: State, dtype: torch.dtype, dequantized: bool = False) -> None:
+    def __init__(self, state: State, dtype: torch.dtype) -> None:
         self.state = state
         self.dtype = dtype
         self.layout = layout_of(state)
-        self._dequantized = dequantized
         self._frozen = frozen_of(state)
         self._first_names = template_of(state).first_names
         self._last: dict[str, Tensor] = {}  # the bucket that was all-gathered last, in which the next read may go on
@@ -100,6 +99,6 @@ class FullTensors:
     def _source(self, bucket: Bucket) -> Flat | FrozenWeights:
         if bucket.trainable:
             return self.state.master
-        if bucket.codec and self._dequantized:
+        if bucket.codec:
             return self.state.params
         return self._frozen

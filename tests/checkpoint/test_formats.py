@@ -58,7 +58,9 @@ def test_a_head_of_format_1_loads_on_its_own_base_and_no_other(settings):
         formulaic(),
     )
     state = fmpt.load(folder, like=step.init(model, trainable="4"))
-    assert same_bits(fmpt.state_dict(state), dict(model.state_dict()) | expected_in(folder))
+    assert same_bits(
+        fmpt.state_dict(fmpt.build_step(counting_loss).init(state)), dict(model.state_dict()) | expected_in(folder)
+    )
     assert fmpt.apply(state, lambda model: int(model.seen)) == 0
     for other in (model[2].weight.data.flip(0), model[2].weight.data * 1.001):
         model[2].weight.data = other

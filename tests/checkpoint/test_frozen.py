@@ -16,7 +16,7 @@ import transformers
 
 import fmpt
 from fmpt.sharding.layout import fingerprints
-from fmpt.state import static_of
+from fmpt.state import layout_of, static_of
 from fmpt.step import init
 from tests import models
 from tests.oracle import same_bits, tree_map
@@ -41,6 +41,8 @@ def body(weights):
 
 
 def exact(state, want):
+    if any(bucket.codec for bucket in layout_of(state).buckets):
+        state = build().init(state)
     assert same_bits(body(fmpt.state_dict(state)), body(want))
 
 
@@ -288,7 +290,7 @@ def test_a_large_base_in_4_bits_is_not_copied_from_its_file(tmp_path, monkeypatc
     exact(fmpt.load(fmpt.save(state, tmp_path / "run"), build().init(mlp(seed=1), trainable="4")), want)
     (tmp_path / "same").write_bytes(b"")
     with pytest.raises(fmpt.CheckpointError, match="written over"):
-        fmpt.state_dict(state)
+        build().init(state)
 
 
 @pytest.mark.parametrize("keep", [None, 2])

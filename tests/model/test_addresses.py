@@ -123,8 +123,7 @@ def test_a_cpp_kernel_under_quantize_and_only_the_weights_in_use_are_whole():
     step = fmpt.build_step(models.mse, quantize="nf4", optimizer=fmpt.optim.sgd(0.1))
     model = Stack(functools.partial(Raw, IN_CPP))
     state = step.init(model, trainable=lambda name: not name.startswith("blocks") or name.endswith("bias"))
-    with pytest.warns(UserWarning, match="rounded"):
-        model.load_state_dict(fmpt.state_dict(state))
+    model.load_state_dict(fmpt.state_dict(state))
     for name, weight in model.named_parameters():
         weight.requires_grad_(name in state.master)
     start = copy.deepcopy(trained(model))

@@ -55,12 +55,10 @@ def law(kind, keywords):
     step, want = build(**keywords), adapted(rounded(base(kind)))
     start, state = copy.deepcopy(want.state_dict()), train(step, step.init(adapted(base(kind))))
     plain(want, models.own_loss, models.text(2, rows=4), functools.partial(torch.optim.SGD, lr=0.1))
-    got, exact = fmpt.state_dict(state), adapted(base(kind)).state_dict()
+    got = fmpt.state_dict(state)
     assert distance(got, trained(want), start) < TOLERANCE[keywords.get("amp")]
     frozen = [name for name in got if name.endswith("base_layer.weight")]
-    assert len(frozen) > 7 and all(torch.equal(got[name], exact[name]) for name in frozen)
-    held = fmpt.apply(state, lambda model: {name: model.get_parameter(name).clone().cpu() for name in frozen})
-    assert all(torch.equal(held[name], start[name].to(held[name].dtype)) for name in frozen)
+    assert len(frozen) > 7 and all(torch.equal(got[name], start[name]) for name in frozen)
 
 
 @pytest.mark.parametrize(

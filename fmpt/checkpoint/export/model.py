@@ -43,7 +43,7 @@ def write_model(state: State, draft: Draft, dtype: torch.dtype, merge: bool) -> 
     """Write the model's configs and weights, and list the older files that cannot stay. Collective."""
     contents = _merged(state) if merge else _as_it_is(state)
     model = contents.template.index.model
-    full_tensors = FullTensors(state, torch.float32, dequantized=merge)  # an adapter was trained on the 4-bit values
+    full_tensors = FullTensors(state, torch.float32)
     gathered = _gathered(full_tensors, contents, draft)
     older = Older()
     with draft.together() as is_rank_zero:
