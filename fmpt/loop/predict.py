@@ -123,6 +123,8 @@ def _as_output(output: Any, path: str = "output") -> Output:
             if value is not None:
                 members[str(key)] = _as_output(value, f"{path}[{key!r}]")
         return members
+    if isinstance(output, tuple) and output and all(isinstance(member, str) for member in output):
+        return list(output)  # as a DataLoader collates strings
     if isinstance(output, tuple):
         return tuple(_as_output(value, f"{path}[{at}]") for at, value in enumerate(output))
     if isinstance(output, np.ndarray) and output.dtype.kind in "biuf":
@@ -130,6 +132,11 @@ def _as_output(output: Any, path: str = "output") -> Output:
     if isinstance(output, Tensor) and output.ndim:
         dtype = torch.float32 if output.is_floating_point() and output.itemsize < 4 else output.dtype
         return output.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    if isinstance(output, Tensor):
+        raise BatchError(
+            f"fn's {path} is a single number, which predict cannot join along rows. Keep a dimension for the examples: "
+            "do not reduce over it, nor squeeze() a batch of one."
+        )
     if isinstance(output, list):
         try:
             return json.loads(json.dumps(output))
@@ -184,7 +191,12 @@ def _joined(outputs: Sequence[Output], pad: float) -> Output:
         raise BatchError(
             f"fn gave outputs of different forms: {listing(sorted(forms), 2)}. Return the same for each batch."
         )
-    return optree.tree_map(lambda *parts: _joined_leaf(parts, pad), *outputs, is_leaf=_is_rows)
+
+    def joined_leaf(path: tuple, *parts: Any) -> Any:
+        is_a_mask = bool(path) and str(path[-1]).endswith("attention_mask")  # of integers, where -100 counts as true
+        return _joined_leaf(parts, 0 if is_a_mask else pad)
+
+    return optree.tree_map_with_path(joined_leaf, *outputs, is_leaf=_is_rows)
 
 
 def _joined_leaf(parts: Sequence[Any], pad: float) -> Any:

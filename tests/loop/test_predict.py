@@ -118,3 +118,14 @@ def test_padding_is_never_another_value_than_was_asked_for_nor_true(dtype, pad, 
             predicted(1, 2)
     else:
         assert predicted(1, 2).tolist() == [[1, filler], [1, 1]]
+
+
+def test_an_attention_mask_of_integers_is_padded_with_zeros():
+    batches = [{"attention_mask": ones, "labels": ones} for ones in (torch.ones(1, 1).long(), torch.ones(1, 2).long())]
+    got = fmpt.predict(start()[1], lambda model, batch: batch, batches)
+    assert got["attention_mask"].tolist() == [[1, 0], [1, 1]] and got["labels"].tolist() == [[1, -100], [1, 1]]
+
+
+def test_strings_that_a_loader_has_collated_are_rows():
+    loader = DataLoader(list(zip(ROWS[:5], "abcde", strict=True)), 2)
+    assert fmpt.predict(start()[1], lambda model, batch: (model(batch[0]), batch[1]), loader)[1] == list("abcde")
