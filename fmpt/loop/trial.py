@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fmpt.loop import marks
-from fmpt.loop.data import DataPosition, checksum_of, rows_of, source_of, undisturbed
+from fmpt.loop.data import DataPosition, checksum_of, parts_of, rows_of, source_of, undisturbed
 from fmpt.loop.datasets import SAMPLES, Description, in_words
 from fmpt.loop.reader import Reader, Streams
 from fmpt.loop.relocation import Unreachable
@@ -62,6 +62,8 @@ class Trial:
             )
         if self._has_other_size:  # a loader's own state may count batches
             return position._replace(loader=None)
+        if has_passes and _has_a_shuffle_buffer(self._loader):
+            return position._replace(loader=None)
         return position
 
     def begins_as_before(self, position: DataPosition) -> bool:
@@ -115,6 +117,18 @@ class Trial:
 
     def _of_rank_zero(self, value: Any) -> Any:
         return self._mesh.world.all_gather_object(value if self._mesh.rank == 0 else None)[0]
+
+
+def _has_a_shuffle_buffer(loader: Any) -> bool:
+    """Tell whether a loader reads a shuffled Hugging Face stream, whose `state_dict` lacks the rows in its buffer."""
+    waiting = [getattr(part, "_ex_iterable", None) for part in parts_of(loader)]
+    while waiting:
+        stage = waiting.pop()
+        if type(stage).__name__ == "BufferShuffledExamplesIterable":
+            return True
+        if stage is not None:
+            waiting += [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", [])]
+    return False
 
 
 def _has_moved(stored: marks.Samples, present: marks.Samples, batches: list[Any]) -> bool:

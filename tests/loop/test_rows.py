@@ -235,3 +235,13 @@ def test_torchdatas_workers_draw_after_a_resume_what_they_would_have(data, snaps
     straight = start(steps=5)
     assert list(itertools.chain(start(tmp_path, steps=3), start(tmp_path, steps=5))) == straight
     assert len(set(noise_in([straight]))) == 20 * 3
+
+
+def test_the_rows_in_a_shuffle_buffer_are_not_lost(tmp_path):
+    datasets = pytest.importorskip("datasets")
+
+    def loader():
+        stream = datasets.Dataset.from_dict({"x": ROWS.tolist()}).to_iterable_dataset(2).shuffle(seed=0, buffer_size=9)
+        return StatefulDataLoader(stream.map(dict), 4, collate_fn=lambda rows: torch.tensor([row["x"] for row in rows]))
+
+    assert seen_by(loader(), tmp_path, steps=3) + seen_by(loader(), tmp_path) == seen_by(loader())
