@@ -177,7 +177,8 @@ class Data:
     def _of_a_list(self, batches: Any, readers: int) -> Description:
         distinct = {id(batch): batch for batch in batches}
         totals = dict(zip(distinct, _on_host(list(map(marks.total_of, distinct.values()))), strict=True))
-        self.by_batch = [[rows_of(batch), *totals[id(batch)]] for batch in batches]
+        described = {key: [rows_of(batch), *totals[key]] for key, batch in distinct.items()}
+        self.by_batch = [described[id(batch)] for batch in batches]
         rows, *total = np.array([[0, 0, 0], *self.by_batch]).sum(0).tolist()
         description = Description("list", readers, rows=int(rows), totals={"values": total})
         if self._mesh.rank == 0:
