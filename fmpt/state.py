@@ -45,6 +45,7 @@ class Static:
         default_factory=dict
     )  # the weights' fingerprints at `step.init(model)`
     weights: Path | None = None  # what `weights=` led to then
+    seed: int | None = None  # that `step.init(model)` was given, or else torch's
     loaded: str | None = None  # stands for the checkpoint that was last loaded, wherever it is copied to
 
     def __eq__(self, other: object) -> bool:

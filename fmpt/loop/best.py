@@ -11,7 +11,7 @@ from fmpt.checkpoint import files, folder
 from fmpt.checkpoint.save import save
 from fmpt.errors import CheckpointError, ConfigError
 from fmpt.loop.datasets import Data, Description
-from fmpt.loop.identity import Method, Origin, other_method, other_origin
+from fmpt.loop.identity import Method, Origin, other_function, other_method, other_origin, other_seed
 from fmpt.loop.run import Run, Setup, Watcher
 from fmpt.loop.store import Saved, latest_in, runs_of
 from fmpt.sharding.comm.vote import Vote
@@ -99,7 +99,7 @@ def _note_in(saved: Saved) -> dict[str, Any]:
 
 
 def _other_run(saved: Saved, setup: Setup, held_out: Data | None) -> str | None:
-    """A state that descends from the saved one's run may have changed anything but what it is scored on."""
+    """An earlier or later phase of the saved state's run may differ in anything but how it is scored."""
     assert setup.identity is not None
     note = _note_in(saved)
     if "origin" not in note:
@@ -109,17 +109,20 @@ def _other_run(saved: Saved, setup: Setup, held_out: Data | None) -> str | None:
         method = Method(**note["method"])
         data = Description(**note["data"])
         scored_on = Description(**note["held_out"]) if "held_out" in note else None
-        descends = saved.lineage["runs"][-1] in runs_of(setup.state)
+        own_runs = runs_of(setup.state)
+        is_a_phase = saved.lineage["runs"][-1] in own_runs or own_runs[-1] in saved.lineage["runs"]
     except (LookupError, TypeError) as error:
         raise files.damaged(Path(saved.path), f"its record of the run cannot be read ({error!r})") from None
     if held_out is not None and scored_on is not None:
         is_comparable = (scored_on.kind, scored_on.readers) == (held_out.description.kind, held_out.description.readers)
         if is_comparable and (cause := held_out.differs_from(scored_on)):
             return f"other validation data: {cause}"
-    if descends:
-        return None
+    if is_a_phase:
+        is_scored_by_the_loss = held_out is not None and note["key"] == "validation/loss"
+        return other_function(method, setup.identity.method, ("loss",)) if is_scored_by_the_loss else None
     cause = other_origin(origin, setup.identity.origin, setup.state)
     cause = cause or other_method(method, setup.identity.method, may_stretch=True)
+    cause = cause or other_function(method, setup.identity.method) or other_seed(origin, setup.identity.origin)
     if cause is None and (cause := setup.identity.data.differs_from(data)):
         return f"other data: {cause}"
     return cause

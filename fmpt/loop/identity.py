@@ -1,6 +1,7 @@
 """What tells one run from another: the model that it starts from, its optimizer and its data.
 
-Seeds, random first weights, ranks, layout, precision and batch size are no part of it.
+Random first weights, ranks, layout, precision and batch size are no part of it. The seed, the loss and the collator
+are less sure signs, so they never keep a run from training on.
 """
 
 import collections
@@ -14,6 +15,8 @@ from torch import nn
 
 from fmpt.checkpoint.frozen import in_a_source
 from fmpt.errors import listing
+from fmpt.loop import functions
+from fmpt.loop.data import source_of
 from fmpt.loop.datasets import Data
 from fmpt.model.template import NORMS
 from fmpt.optim import Optimizer
@@ -28,6 +31,7 @@ from fmpt.step.step import Step, recipe_of
 _STEPS = sorted({0, *(round(2 ** (power / 4)) for power in range(81))})  # at which schedules are compared
 _SAMPLED_WEIGHTS = 4
 _SAME_PEAK = 0.1
+_LARGEST_TYPED_SEED = 1 << 24  # Larger ones come from the clock or from the system.
 
 
 @dataclasses.dataclass
@@ -42,6 +46,7 @@ class Origin:
     lr_factor: float
     parent: str | None  # the run or the checkpoint that the state came from
     masters: dict[str, int]  # if there is one, the fingerprints of some of the state's weights
+    seed: int | None = None  # if the user seems to have chosen it
 
 
 @dataclasses.dataclass
@@ -50,6 +55,7 @@ class Method:
 
     trained: int  # a digest of the names of the trainable weights
     settings: dict[str, Any]  # each is a constant, or {"at": [...]} with a schedule's values at `_STEPS`
+    outlines: dict[str, Any] = dataclasses.field(default_factory=dict)  # of the "loss" and the "collator"
 
 
 class Identity(NamedTuple):
@@ -74,6 +80,7 @@ def origin_of(state: State, parent: str | None) -> Origin:
         modules = _modules_of(state)
         calls = int(state.calls)
         lr_factor = float(state.lr_factor)
+    seed = static_of(state).seed
     own = Origin(
         shapes=digest(repr(sorted((weight.name, weight.shape) for weight in layout.weights))),
         modules=modules,
@@ -83,6 +90,7 @@ def origin_of(state: State, parent: str | None) -> Origin:
         lr_factor=lr_factor,
         parent=parent,
         masters=fingerprints.totals(layout, masters),
+        seed=seed if seed is not None and seed <= _LARGEST_TYPED_SEED else None,
     )
     return Origin(**layout.mesh.world.all_gather_object(dataclasses.asdict(own))[0])
 
@@ -105,16 +113,37 @@ def other_origin(stored: Origin, present: Origin, state: State) -> str | None:
     return None
 
 
-def method_of(step: Any, state: State, args: tuple) -> Method:
+def other_seed(stored: Origin, present: Origin) -> str | None:
+    """Say how the seeds differ, if the user has chosen both."""
+    if None in (stored.seed, present.seed) or stored.seed == present.seed:
+        return None
+    return f"another seed: it was {stored.seed}, and is now {present.seed}"
+
+
+def method_of(step: Any, state: State, args: tuple, loader: Any) -> Method:
     """Describe how `step` updates `state`. A user's own function does not show its optimizer. Collective."""
     layout = layout_of(state)
     settings: dict[str, Any] = {}
+    called = {"collator": getattr(source_of(loader), "collate_fn", None)}
     with Vote(layout.mesh.world, "fmpt.fit"):
         if isinstance(step, Step):
             settings |= _settings_of(step, state)
+            called["loss"] = recipe_of(step).loss_fn
+        outlines = {role: dataclasses.asdict(functions.outline_of(function)) for role, function in called.items()}
         settings |= {f"args[{at}]": value for at, value in enumerate(args) if isinstance(value, float)}
     trained = digest(repr(sorted(weight.name for weight in layout.trained)))
-    return Method(trained, layout.mesh.world.all_gather_object(settings)[0])
+    return Method(trained, *layout.mesh.world.all_gather_object([settings, outlines])[0])
+
+
+def other_function(stored: Method, present: Method, roles: tuple[str, ...] = ("loss", "collator")) -> str | None:
+    """Say how the user's functions differ, if they do."""
+    for role in roles:
+        if role in stored.outlines and role in present.outlines:
+            before = functions.Outline(**stored.outlines[role])
+            now = functions.Outline(**present.outlines[role])
+            if cause := functions.difference(before, now):
+                return f"another {role}: {cause}"
+    return None
 
 
 def other_method(stored: Method, present: Method, updates: int | None = None, may_stretch: bool = False) -> str | None:

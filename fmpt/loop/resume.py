@@ -12,7 +12,7 @@ from fmpt.checkpoint.load import load_with_meta
 from fmpt.errors import CheckpointError
 from fmpt.loop.data import DataPosition
 from fmpt.loop.history import Row
-from fmpt.loop.identity import other_method, other_origin
+from fmpt.loop.identity import other_function, other_method, other_origin, other_seed
 from fmpt.loop.job import Job
 from fmpt.loop.relocation import Place, Unreachable, relocated
 from fmpt.loop.sharing import first_position, sharing_of
@@ -73,9 +73,18 @@ class _Resumption:
             return self.afresh()  # the folder has nothing that was learnt
         has_other_length = self.ledger.division.calls != latest.place.division.calls
         has_other_length |= any(map(_is_above, self.ledger.limits, latest.limits))
-        cause = other_origin(latest.origin, origin, self.state)
-        cause = cause or other_method(latest.method, method, latest.updates, has_other_length)
-        cause = cause or self._other_data(latest)
+        if cause := other_origin(latest.origin, origin, self.state):
+            raise self._refusal(f"holds a run with {cause}")
+        cause = other_method(latest.method, method, latest.updates, has_other_length) or self._other_data(latest)
+        if cause is None and self._has_ended(latest):  # its weights would pass for the result of this call
+            cause = other_function(latest.method, method) or other_seed(latest.origin, origin)
+        if cause is not None and latest.phase:
+            raise CheckpointError(
+                f"{self.store.root} holds phase {latest.phase + 1} of a run, with {cause}. Nothing in it has changed. "
+                "To go on, skip the earlier calls of fit, and pass the next one the state of "
+                f"fmpt.load({str(self.store.root)!r}, like=state). A script that gives each phase a new folder can "
+                "be started again as it is."
+            )
         if cause is not None:
             raise self._refusal(f"holds a run with {cause}")
         try:
@@ -93,15 +102,14 @@ class _Resumption:
         self._take_over(own, runs_of(self.state))
         self._require_no_second_branch(own, latest)
         position = own.place.own(self.mesh, self.ledger.division.readers)
-        epoch = position.epoch
-        if not position.start and position.batch == own.place.division.calls:
-            epoch += 1
-        has_ended = self._has_ended(own.progress, epoch)
+        has_ended = self._has_ended(own)
         has_other_data = self._other_data(own) is not None
-        if has_ended and (has_other_data or other_method(own.method, self.ledger.identity.method)):
-            self.ledger.stage = latest.stage + 1
-            return self.afresh()
-        position = position.at_start_of(epoch)
+        if has_other_data or self._other_settings(own):
+            self.ledger.phase += 1
+            if has_ended:
+                self.ledger.stage = latest.stage + 1
+                return self.afresh()
+        position = position.at_start_of(_next_epoch(own.place))
         if not has_other_data:
             with contextlib.suppress(Unreachable):
                 position = self._position_in(own)
@@ -168,8 +176,7 @@ class _Resumption:
             return
         causes = []
         for record in (own, latest):
-            cause = other_method(record.method, self.ledger.identity.method)
-            causes.append(cause or self.data.differs_from(record.data))
+            causes.append(self._other_settings(record) or self.data.differs_from(record.data))
         if all(causes):
             raise self._refusal(f"has gone on from this state already, and with other settings: {causes[1]}")
 
@@ -178,10 +185,18 @@ class _Resumption:
         ledger.run = record.run
         ledger.runs = [*(run for run in runs if run != record.run), record.run]
         ledger.stage = record.stage
+        ledger.phase = record.phase
         ledger.identity = ledger.identity._replace(origin=record.origin)
 
-    def _has_ended(self, progress: Progress, epoch: int) -> bool:
+    def _other_settings(self, record: Record) -> str | None:
+        method = self.ledger.identity.method
+        return other_method(record.method, method) or other_function(record.method, method)
+
+    def _has_ended(self, record: Record) -> bool:
+        """Tell whether this call would make no step from where `record` stands."""
         job = self.job
+        progress = record.progress
+        epoch = _next_epoch(record.place)
         if job.steps is not None and progress.calls >= job.steps:
             return True
         return progress.stopped_by in job.callbacks or (job.epochs is not None and epoch >= job.epochs)
@@ -221,6 +236,14 @@ class _Resumption:
 def _trained_values(state: State) -> list[torch.Tensor]:
     parts = state.master, state.opt_state, state.buffers, state.extras, state.calls, state.lr_factor
     return optree.tree_leaves(parts, namespace="fmpt")
+
+
+def _next_epoch(place: Place) -> int:
+    """Give the pass that the next batch is in. All ranks are in the same."""
+    position = place.positions[0]
+    if not position.start and position.batch == place.division.calls:
+        return position.epoch + 1
+    return position.epoch
 
 
 def _is_above(limit: int | None, before: int | None) -> bool:

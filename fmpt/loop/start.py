@@ -30,6 +30,7 @@ class Ledger:
     identity: Identity
     division: Division
     limits: list[int | None]
+    phase: int = 0
 
     def record(self, state: State, progress: Progress, position: DataPosition) -> Record:
         """Describe the run as it stands. Collective."""
@@ -49,6 +50,7 @@ class Ledger:
             updates=int(state.step),
             progress=progress,
             place=Place.of(position, self.division, data, mesh),
+            phase=self.phase,
         )
 
 
@@ -101,7 +103,7 @@ def identity_of(job: Job, state: State, sharing: Sharing) -> Identity:
     record = record_in(lineage_of(state), "the state")
     origin = origin_of(state, parent=static_of(state).loaded if record is None else record.run)
     data = Data(job.batches, sharing.readers, layout_of(state).mesh)
-    return Identity(origin, method_of(job.step, state, job.args), data)
+    return Identity(origin, method_of(job.step, state, job.args, job.batches), data)
 
 
 def without_a_folder(job: Job, state: State) -> Start:

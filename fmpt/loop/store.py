@@ -53,6 +53,7 @@ class Record:
     updates: int  # `state.step`
     progress: Progress
     place: Place
+    phase: int = 0  # how often the run has gone on with other settings
 
     def as_json(self) -> dict[str, Any]:
         """Give a copy that shares nothing with this."""
@@ -86,6 +87,7 @@ def record_in(lineage: Any, source: object) -> Record | None:
             updates=lineage["updates"],
             progress=Progress(**lineage["progress"]),
             place=Place.from_json(lineage["place"]),
+            phase=lineage.get("phase", 0),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise files.damaged(Path(str(source)), f"its record of the run cannot be read ({error!r})") from None

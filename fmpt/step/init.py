@@ -62,7 +62,7 @@ def init(
     path = None if origin.file is None else origin.file.stored.path.absolute()
     values = _Values(template, layout, path)
     values.fill(given, origin, key)
-    state = contents.first_state(values.static(), values.master, values.params, values.buffers, slots)
+    state = contents.first_state(values.static(key), values.master, values.params, values.buffers, slots)
     return recipe.init(state.replace(rng=rng.derive(key)))
 
 
@@ -185,7 +185,7 @@ class _Values:
             for name, read in origin.readers(groups, seed, self.layout):
                 self._put(name, read)
 
-    def static(self) -> Static:
+    def static(self, seed: int) -> Static:
         """Give what the first state holds besides tensors, once all values are in. Collective."""
         originals, given = self.keeper.finish("step.init")
         terms = {}
@@ -194,7 +194,7 @@ class _Values:
                 if codec_of(self.master.stored[weight.bucket]) is None:  # or it may already differ from the model's
                     terms[weight.name] = fingerprints.term_of(self.layout, weight, self.master.read(weight))
         given |= fingerprints.totals(self.layout, terms)
-        return Static(self.template, originals=originals, given=given, weights=self.path)
+        return Static(self.template, originals=originals, given=given, weights=self.path, seed=seed)
 
     def _of_rank_zero(self, name: str, own: Tensor) -> Tensor:
         if self.world.size == 1:

@@ -137,6 +137,30 @@ def test_keep_best_refuses_before_the_first_step(tmp_path):
     assert same_bits(fmpt.load(tmp_path / "best", best), best)
 
 
+def test_keep_best_does_not_compare_the_values_of_two_losses(tmp_path):
+    def fit(factor, state=None):
+        step = fmpt.build_step(lambda model, batch: factor * models.mse(model, batch))
+        options = {"validation": models.points(), "callbacks": [keep_best(tmp_path)], "progress": False}
+        return fmpt.fit(step, state or step.init(models.mlp()), models.points(), **options)[0]
+
+    best = fit(1.0)
+    for state in (None, best):
+        with pytest.raises(fmpt.CheckpointError, match="another loss: factor was 1"):
+            fit(0.01, state)
+    assert same_bits(fmpt.load(tmp_path, best), best)
+
+
+def test_two_phases_that_share_a_best_can_be_started_again(tmp_path):
+    def script(name, steps):
+        head = scored(tmp_path / name / "best", 2, checkpoint=tmp_path / name / "head", state=start)
+        return scored(tmp_path / name / "best", 1, head, rate=0.1, steps=steps, checkpoint=tmp_path / name / "all")
+
+    start = fmpt.build_step(models.mse, optimizer=fmpt.optim.sgd(1e-2)).init(models.mlp())
+    best = script("stopped", 1)
+    assert same_bits(script("stopped", 3), script("straight", 3))
+    assert same_bits(fmpt.load(tmp_path / "stopped" / "best", start), best)
+
+
 def test_a_run_goes_on_from_its_best_state_at_that_states_batch(tmp_path):
     options = {"steps": 10, "checkpoint": tmp_path / "run"}
     want, _ = fitted([keep_best(tmp_path / "best", "f1", "max")], **options)

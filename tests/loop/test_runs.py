@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, default_collate
 
 import fmpt
 from fmpt.optim import adamw, partition, sgd
@@ -24,8 +24,8 @@ from tests.ranks import on
 ROWS = [{key: values[at] for key, values in WHOLE.items()} for at in range(200)]
 
 
-def fitted(folder, model=models.mlp, data=models.points, init=None, change=None, step=None, **options):
-    step = fmpt.build_step(models.mse, **{"optimizer": sgd(0.1)} | (step or {}))
+def fitted(folder, model=models.mlp, data=models.points, init=None, change=None, step=None, loss=models.mse, **options):
+    step = fmpt.build_step(loss, **{"optimizer": sgd(0.1)} | (step or {}))
     state = step.init(model(), **init or {}).replace(**change or {})
     return fmpt.fit(step, state, data(), checkpoint=folder, progress=False, **{"steps": 2} | options)
 
@@ -89,6 +89,16 @@ def by_layer(rate):
     return {"optimizer": adamw(lambda name, shape: rate if name.startswith("4") else 0.1)}
 
 
+def scaled(factor):
+    return lambda model, batch: factor * models.mse(model, batch)
+
+
+def collated(factor):
+    return DataLoader(
+        ROWS, 4, collate_fn=lambda rows: {key: factor * each for key, each in default_collate(rows).items()}
+    )
+
+
 # The first run, the second, and what the refusal says.
 OTHER_RUNS = {
     "width": ({}, {"model": lambda: models.mlp(width=8)}, "shapes of the weights"),
@@ -119,6 +129,10 @@ OTHER_RUNS = {
     "partition": (*({"step": {"optimizer": partition({"4": sgd(r)}, sgd(0.1))}} for r in (1, 2)), "of optimizer 2"),
     "clip": ({"step": {"clip": 1.0}}, {"step": {"clip": 2.0}}, "max_norm was 1"),
     "lr_factor": ({}, {"change": {"lr_factor": 0.5}}, "lr_factor was 1"),
+    "seed": (*({"init": {"seed": n}} for n in (0, 1)), "another seed: it was 0, and is now 1"),
+    "torch's seed": (*({"model": lambda n=n: torch.manual_seed(n) and models.mlp()} for n in (1, 2)), "another seed"),
+    "loss": (*({"loss": scaled(f), "steps": None} for f in (0.5, 2.0)), "another loss: factor was 0.5"),
+    "collator": (*({"data": lambda f=f: collated(f)} for f in (0.5, 2.0)), "another collator: factor was 0.5"),
     "list": ({}, {"data": lambda: models.points(seed=3)}, "other data"),
     "one row of a list": (
         *({"data": lambda n=n: list(DataLoader(Subset(ROWS, without(n)), 50))} for n in (100, 101)),
@@ -314,6 +328,25 @@ def test_after_its_end_a_run_keeps_a_changed_state_and_counts_anew_for_other_set
         changed = step.init(state, trainable=trainable)
         state = fit(changed, other)
         assert same_bits(state, by_hand(step, changed, other))
+
+
+def test_a_finished_run_is_known_again_unseeded_and_an_unfinished_one_with_a_mended_loss(tmp_path):
+    fitted(tmp_path, loss=scaled(0.5), init={"seed": 1 << 40})
+    state, history = fitted(tmp_path, loss=scaled(2.0), init={"seed": 1 << 41}, steps=3)
+    assert history["call"] == [1, 2, 3]
+    assert same_bits(fitted(tmp_path, loss=scaled(2.0), init={"seed": 1 << 42}, steps=3)[0], state)
+
+
+def test_a_phase_with_another_loss_is_trained_and_a_new_start_is_told_how_to_reach_it(tmp_path):
+    first, _ = fitted(tmp_path, loss=scaled(0.5), steps=None)
+    step = fmpt.build_step(scaled(2.0), optimizer=sgd(0.1))
+    second, _ = fmpt.fit(step, first, models.points(), steps=2, epochs=1, checkpoint=tmp_path, progress=False)
+    assert same_bits(second, by_hand(step, first, models.points()[:2]))
+    with pytest.raises(fmpt.CheckpointError, match=r"phase 2 of a run, with another loss.*skip the earlier calls"):
+        fitted(tmp_path, loss=scaled(0.5), steps=2)
+    loaded = fmpt.load(tmp_path, like=step.init(models.mlp()))
+    last, _ = fmpt.fit(step, loaded, models.points(), checkpoint=tmp_path, progress=False)
+    assert same_bits(last, by_hand(step, first, models.points()))
 
 
 def test_a_sweep_from_one_state_of_the_folder_is_refused(tmp_path):
