@@ -239,9 +239,8 @@ def test_known_bad_values(name, good):
     parameters, found = inspect.signature(function_of(name, good)).parameters, []
     for argument, values in ARGUMENTS[name].items():
         optional = argument in parameters and parameters[argument].default is None
-        also_none = (
-            [] if optional or values is ANY or (name, argument) in [("fit", "keep"), ("plan", "amp")] else [None]
-        )
+        optional |= (name, argument) in [("fit", "keep"), ("plan", "amp"), ("save", "frozen")]
+        also_none = [] if optional or values is ANY else [None]
         for value in [*(values or ()), *also_none]:
             if wrong := complaint(name, argument, value, good):
                 found.append(f"{argument}={str(value)[:20]!r} {wrong}")

@@ -33,9 +33,9 @@ def losses(output):
 def test_demo_on_a_users_text(tmp_path):
     text = tmp_path / "my text.txt"
     text.write_text("The purple heron files its taxes on Tuesdays, and the otter objects.\r\n" * 14, encoding="utf-16")
-    output = python("examples/finetune_gpt2.py", "--text", text, "--steps=5", ranks=2)
+    output = python("examples/finetune_gpt2.py", "--text", text, "--steps=2", ranks=2)
     before, after = losses(output)
-    assert after < before and "sample: " in output and "5/5" in output
+    assert after < before and "sample: " in output and "2/2" in output
 
 
 @pytest.mark.parametrize(

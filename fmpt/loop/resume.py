@@ -14,12 +14,14 @@ from fmpt.loop.data import DataPosition
 from fmpt.loop.history import Row
 from fmpt.loop.identity import other_function, other_method, other_origin, other_seed
 from fmpt.loop.job import Job
+from fmpt.loop.order import Division
 from fmpt.loop.relocation import Place, Unreachable, relocated
 from fmpt.loop.sharing import first_position, sharing_of
 from fmpt.loop.start import Ledger, Start, identity_of, ledger_of
 from fmpt.loop.store import Progress, Record, Store, latest_in, record_in, runs_of
 from fmpt.loop.trial import Trial
 from fmpt.runtime import rng
+from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, bookmark_of, layout_of, lineage_of, with_lineage
 
@@ -78,6 +80,7 @@ class _Resumption:
         cause = other_method(latest.method, method, latest.updates, has_other_length) or self._other_data(latest)
         if cause is None and self._has_ended(latest):  # its weights would pass for the result of this call
             cause = other_function(latest.method, method) or other_seed(latest.origin, origin)
+            cause = cause or _other_batch_size(latest.place, self.ledger.division, self.mesh)
         if cause is not None and latest.phase:
             raise CheckpointError(
                 f"{self.store.root} holds phase {latest.phase + 1} of a run, with {cause}. Nothing in it has changed. "
@@ -244,6 +247,14 @@ def _next_epoch(place: Place) -> int:
     if not position.start and position.batch == place.division.calls:
         return position.epoch + 1
     return position.epoch
+
+
+def _other_batch_size(place: Place, division: Division, mesh: Mesh) -> str | None:
+    """Say how the batch size has changed. On other ranks, the same script may well choose another."""
+    before = place.division.size
+    if place.data_ranks != mesh.data_ranks or None in (before, division.size) or before == division.size:
+        return None
+    return f"another batch size: it was {before}, and is now {division.size}"
 
 
 def _is_above(limit: int | None, before: int | None) -> bool:

@@ -1,8 +1,8 @@
 """Triton's driver for the simulated device, which it takes for an H100.
 
-A launch goes through Triton's own binder, cache and compiler, and is compiled for the older architectures as well. Only
-the last step differs: the interpreter runs in the place of the binary, with the types and the addresses that the binary
-would have been given.
+A launch goes through Triton's own binder, cache and compiler. The long profile compiles it for the older architectures
+as well. Only the last step differs: the interpreter runs in the place of the binary, with the types and the addresses
+that the binary would have been given.
 """
 
 import collections
@@ -22,22 +22,30 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
+from tests.programs import LONG
+
 ARCHITECTURES = 70, 80, 90
-compiled = {}  # by the hash of a variant, its kernel for each architecture
+_variants = {}  # by hash, the source and the options
 launches = collections.deque(maxlen=10_000)  # of the latest, the kernel's name and the hash of its variant
 _language = threading.RLock()  # the interpreter replaces the functions of the language, which the compiler reads
 
 
-def _compile(source, target, options, real=triton.compiler.compile):
-    """Processes take turns at a variant, so that all but the first find it in Triton's cache."""
+def compiled(variant, arch, real=triton.compiler.compile):
+    """Give a variant's kernel. Processes take turns at it, so that all but the first find it in Triton's cache."""
+    source, options = _variants[variant]
     locks = Path(__file__).parents[2] / "build/triton-locks"
     locks.mkdir(exist_ok=True)
-    with _language, open(locks / source.hash(), "w") as lock:
+    with _language, open(locks / variant, "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        options = {name: options[name] for name in ("num_warps", "enable_fp_fusion")}
-        found = {arch: real(source, GPUTarget("cuda", arch, 32), options) for arch in ARCHITECTURES}
-    compiled[source.hash()] = found
-    return found[target.arch]
+        return real(source, GPUTarget("cuda", arch, 32), options)
+
+
+def _compile(source, target, options):
+    with _language:
+        variant = source.hash()
+    _variants[variant] = source, {name: options[name] for name in ("num_warps", "enable_fp_fusion")}
+    kernels = {arch: compiled(variant, arch) for arch in (ARCHITECTURES if LONG else [target.arch])}
+    return kernels[target.arch]
 
 
 class _Launcher:

@@ -45,7 +45,7 @@ def test_the_cards_line_lowers_the_loss_on_real_text_as_plain_pytorch_does():
         assert set(proven.chosen.values()) == {proven.fused} and proven.fused.__name__ == "fmpt.ops.gpu"
         if cuda.SIMULATED:
             variant = next(variant for name, variant in reversed(cuda.driver.launches) if name == "update_kernel")
-            assert state.step.device.index == rank() and cuda.driver.compiled[variant][90].asm["cubin"]
+            assert state.step.device.index == rank() and cuda.driver.compiled(variant, 90).asm["cubin"]
         _, history = plain(model, models.own_loss, applied, torch.optim.AdamW)
         assert losses == pytest.approx([loss for loss, _ in history], rel=1e-3)
         assert len(losses) > 6 and losses[-1] < losses[0] - 0.3

@@ -132,6 +132,7 @@ OTHER_RUNS = {
     "seed": (*({"init": {"seed": n}} for n in (0, 1)), "another seed: it was 0, and is now 1"),
     "torch's seed": (*({"model": lambda n=n: torch.manual_seed(n) and models.mlp()} for n in (1, 2)), "another seed"),
     "loss": (*({"loss": scaled(f), "steps": None} for f in (0.5, 2.0)), "another loss: factor was 0.5"),
+    "batch size": (*({"data": lambda n=n: DataLoader(ROWS, n)} for n in (4, 8)), "another batch size: it was 4"),
     "collator": (*({"data": lambda f=f: collated(f)} for f in (0.5, 2.0)), "another collator: factor was 0.5"),
     "list": ({}, {"data": lambda: models.points(seed=3)}, "other data"),
     "one row of a list": (

@@ -62,7 +62,8 @@ def test_a_step_launches_only_binaries_that_were_proved_and_that_build_for_each_
         f"{name}_kernel" for name in ["add", "pack", "squares", "update", "softmax"]
     }
     for name, variant in set(launched):
-        for arch, kernel in cuda.driver.compiled[variant].items():
+        for arch in cuda.driver.ARCHITECTURES:
+            kernel = cuda.driver.compiled(variant, arch)
             assert kernel.asm["cubin"] and f".target sm_{arch}" in kernel.asm["ptx"]
             assert re.search(r"shl\.b64|mul\.wide\.[su]32|mad\.wide\.[su]32", kernel.asm["ptx"])
             if name in ("update_kernel", "squares_kernel"):
