@@ -9,6 +9,7 @@ import fcntl
 import json
 import os
 import re
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,17 +46,34 @@ def sync(folder: Path) -> None:
         os.close(descriptor)
 
 
+def take_permissions(file: Path, source: Path) -> None:
+    """Give `file` the mode, group and owner of `source`, as far as the system lets us."""
+    status = source.stat()
+    with contextlib.suppress(OSError):  # a group that the user is not in
+        os.chown(file, -1, status.st_gid)
+    with contextlib.suppress(OSError):  # only root may give a file away
+        os.chown(file, status.st_uid, -1)
+    with contextlib.suppress(OSError):  # a file system without modes, such as a mounted bucket
+        file.chmod(stat.S_IMODE(status.st_mode))
+
+
 def _seal(body: Any) -> str:
     return checksum(json.dumps(body).encode())
 
 
 def commit(folder: Path, token: str, body: dict[str, Any]) -> None:
-    """Put a manifest with `body` in place, atomically. From then on the folder holds that checkpoint."""
+    """Put a manifest with `body` in place, atomically. From then on the folder holds that checkpoint.
+
+    Its new files take the permissions of the manifest that it replaces.
+    """
     draft = folder / f"fmpt-{token}-manifest.tmp"
     with open(draft, "x") as file:
         file.write(json.dumps({"format": FORMAT, "checksum": _seal(body), "body": body}))
         file.flush()
         os.fsync(file.fileno())
+    if _is_committed(folder):
+        for new in folder.glob(f"fmpt-{token}-*"):
+            take_permissions(new, folder / MANIFEST)
     sync(folder)  # the files' names must reach the disk before the manifest that lists them
     if (folder / UNFINISHED).exists():  # one rename then takes the mark away and commits
         draft = draft.replace(folder / UNFINISHED)

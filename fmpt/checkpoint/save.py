@@ -26,7 +26,8 @@ AnyPath = str | os.PathLike
 class _Job(NamedTuple):
     """One rank's side of a save."""
 
-    root: Path
+    path: Path  # as the user gave it
+    root: Path  # the same, even if the working directory changes during a background save
     keep: int | None
     body: dict[str, Any]
     changing: parts.Part
@@ -89,7 +90,7 @@ def save(
             own = own.on_host()
         if background and template_of(state).live is not None:  # only an attached model writes to frozen weights
             own_frozen = own_frozen.on_host()
-    job = _Job(root, keep, body, own, own_frozen)
+    job = _Job(root, root.absolute(), keep, body, own, own_frozen)
     if background:
         return Saving(functools.partial(_write, background_group(layout.mesh), job))
     return _write(world, job)
@@ -122,16 +123,16 @@ def _write(world: Group, job: _Job) -> Path:
                 target, previous = folder.prepare(job.root, job.keep, job.body["weights"])
                 job.body["place"] = folder.place_of(job.root, target)
                 job.body["files"] = _reuse_frozen(previous, target, job.body)
-                chosen = [str(target), secrets.token_hex(8), bool(job.body["files"])]
+                chosen = [str(target.relative_to(job.root)), secrets.token_hex(8), bool(job.body["files"])]
         where, token, has_frozen = world.all_gather_object(chosen)[0]
         own = {f"fmpt-{token}-rank{world.rank:05d}.safetensors": job.changing}
         if job.frozen.tensors and not has_frozen:
             own[f"fmpt-{token}-frozen{world.rank:05d}.safetensors"] = job.frozen
-        _write_into(world, Path(where), token, job.body, own)
+        _write_into(world, job.root / where, token, job.body, own)
         with Vote(world, "fmpt.save"), folder.explained("save to", job.root):
             if job.keep and world.rank == 0:
                 folder.prune(job.root, job.keep)
-    return Path(where)
+    return job.path / where
 
 
 def _reuse_frozen(previous: folder.Checkpoint | None, target: Path, body: dict[str, Any]) -> dict[str, Any]:

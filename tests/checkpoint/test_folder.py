@@ -4,13 +4,14 @@ import contextlib
 import itertools
 import os
 import shutil
+import stat
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import fmpt
-from fmpt.checkpoint.folder import MANIFEST
+from fmpt.checkpoint.folder import MANIFEST, locked
 from tests import models
 from tests.oracle import same_bits
 
@@ -148,3 +149,23 @@ def test_another_model_does_not_join_a_series(state, tmp_path):
         fmpt.save(STEP.init(models.mlp(width=8)), tmp_path, keep=1)
     assert files_in(tmp_path) == before
     assert fmpt.save(STEP.init(state, trainable="*"), tmp_path, keep=1) == next(tmp_path.iterdir())
+
+
+def test_a_private_checkpoint_stays_private(state, tmp_path):
+    fmpt.save(state, tmp_path)
+    for file in tmp_path.iterdir():
+        file.chmod(0o600)
+    fmpt.save(STEP.init(models.mlp(), trainable="2"), tmp_path)
+    assert [stat.S_IMODE(file.stat().st_mode) for file in tmp_path.iterdir()] == [0o600] * 3
+
+
+def test_a_background_save_stays_where_it_began_when_the_directory_changes(state, tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    with locked(tmp_path / "run", writes=True):  # which holds the save back
+        saving = fmpt.save(state, "run", keep=1, background=True)
+        monkeypatch.chdir("elsewhere")
+    assert saving.wait() == Path("run/checkpoint-000001")
+    assert not os.listdir()
+    assert same_bits(fmpt.state_dict(fmpt.load(tmp_path / "run", state)), fmpt.state_dict(state))

@@ -8,7 +8,6 @@ import re
 import secrets
 import shutil
 import signal
-import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -99,7 +98,7 @@ class Draft:
             forerunners = [self.target / name]
             if name.suffix == ".safetensors":
                 forerunners += [self.target / shard for shard in older.replaced]
-            _take_permissions(self.path / name, next(filter(Path.exists, forerunners), usual))
+            folder.take_permissions(self.path / name, next(filter(Path.exists, forerunners), usual))
         return names
 
     def _require_a_place(self, name: Path) -> None:
@@ -113,16 +112,6 @@ class Draft:
 def _sync(file: Path) -> None:
     with open(file, "rb") as opened:
         os.fsync(opened.fileno())
-
-
-def _take_permissions(file: Path, source: Path) -> None:
-    status = source.stat()
-    with contextlib.suppress(OSError):  # a group that the user is not in
-        os.chown(file, -1, status.st_gid)
-    with contextlib.suppress(OSError):  # only root may give a file away
-        os.chown(file, status.st_uid, -1)
-    with contextlib.suppress(OSError):  # a file system without modes, such as a mounted bucket
-        file.chmod(stat.S_IMODE(status.st_mode))
 
 
 def _set_aside(target: Path, names: Sequence[str]) -> Path | None:
