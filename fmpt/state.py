@@ -94,8 +94,8 @@ class State(Reported):
     def replace(self, **changes: Any) -> "State":
         """Make a copy with some fields changed.
 
-        `master` and `params` follow each other, and take a `tree_map` over them or a dict of the weights to change.
-        Changing either is collective at ZeRO levels 1 and 2.
+        `master` and `params` follow each other, and take a dict of the weights to change, or the result of
+        `optree.tree_map(..., namespace="fmpt")` over them. Changing either is collective at ZeRO levels 1 and 2.
         """
         refuse_function_transforms("state.replace")
         require_alive(self)
