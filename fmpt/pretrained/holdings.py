@@ -37,6 +37,7 @@ class Source(NamedTuple):
 
     module: str
     path: Path
+    names: tuple[tuple[str, str], ...] = ()  # each weight's name in the files and in the model, if they are known
 
     @property
     def files(self) -> list[Path]:
@@ -81,14 +82,19 @@ def _on_this_machine(name: str, revision: str | None) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def holdings(template: Template, source: Source, wanted: Collection[str], device: torch.device) -> Holdings:
-    """Say what `source` has for the `wanted` weights. Its files are read again only when they have changed."""
+def holdings(
+    template: Template, source: Source, wanted: Collection[str], device: torch.device, dtype: torch.dtype | None = None
+) -> Holdings:
+    """Say what `source` has for the `wanted` weights, if it is loaded in `dtype` before each is cast to its own.
+
+    Its files are read again only when they have changed.
+    """
     try:
         stamps = tuple((file, _stamp(file.stat())) for file in source.files)
-        key = source, stamps, tuple(wanted), tuple(template.dtypes[name] for name in wanted)
+        key = source, stamps, tuple(wanted), tuple(template.dtypes[name] for name in wanted), dtype
         known = _cache.setdefault(template, {})
         if key not in known:
-            known[key] = _read_holdings(template, source, set(wanted), device)
+            known[key] = _read_holdings(template, source, set(wanted), device, dtype)
     except _NOT_THERE:
         return {}
     return known[key]
@@ -98,7 +104,9 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _read_holdings(template: Template, source: Source, wanted: set[str], device: torch.device) -> Holdings:
+def _read_holdings(
+    template: Template, source: Source, wanted: set[str], device: torch.device, dtype: torch.dtype | None
+) -> Holdings:
     specs = {spec.name: spec for spec in template.specs}
     module = template.index.modules.get(source.module)
     found: Holdings = {}
@@ -107,7 +115,7 @@ def _read_holdings(template: Template, source: Source, wanted: set[str], device:
         if tuple(values.shape) != spec.shape:
             continue
         if spec.quantized is None:
-            loaded = [fingerprints.of_whole(values.to(template.dtypes[name]))]
+            loaded = [fingerprints.of_whole(values.to(dtype or values.dtype).to(template.dtypes[name]))]
         else:
             loaded = _as_loaded_in_4_bits(values.to(device), spec.quantized, getattr(module, "config", None))
         found.setdefault(spec.names[0], []).extend(loaded)
@@ -147,14 +155,18 @@ def _stored_weights(template: Template, source: Source, wanted: set[str]) -> Ite
 def _match(template: Template, source: Source, keys: Collection[str]) -> tuple[dict[str, str], list, dict[str, str]]:
     """Give what `conversions.match` does, and the model's name for each name within the source's module."""
     index = template.index
-    prefix = _prefix(source.module)
+    names = dict(source.names) or _names_within(index.weights, _prefix(source.module), keys)
+    tensors = {inner: index.weights[name] for inner, name in names.items()}
+    return *conversions.match(index.modules.get(source.module), keys, tensors), names
+
+
+def _names_within(weights: Collection[str], prefix: str, keys: Collection[str]) -> dict[str, str]:
     names = {}
-    for name in index.weights:
+    for name in weights:
         if name.startswith(prefix):
             inner = name.removeprefix(prefix)
             names[inner if inner in keys else _UNDER_AN_ADAPTER.sub("", inner)] = name
-    tensors = {inner: index.weights[name] for inner, name in names.items()}
-    return *conversions.match(index.modules.get(source.module), keys, tensors), names
+    return names
 
 
 def _prefix(module: str) -> str:

@@ -296,6 +296,42 @@ def test_a_base_in_16_bits_is_not_taken_for_changed(home, tmp_path):
     assert not adapter_keys(tmp_path)
 
 
+def adapter_of(model, settings, folder):
+    state = fmpt.build_step(models.own_loss, **settings).init(model)
+    fmpt.export(state, folder)
+    return fmpt.state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"), [(1, {"amp": "bf16"}), (1, {"quantize": "nf4"}), (2, {"zero": 3, "amp": "bf16"})]
+)
+def test_one_value_that_was_edited_before_init_is_exported(ranks, settings, tmp_path):
+    seeded(hidden_size=64, intermediate_size=320).save_pretrained(tmp_path / "base")
+    model = lora(loaded(tmp_path / "base"))
+    edited = ["base_model.model.model.layers.1.mlp.up_proj.weight", "base_model.model.model.norm.weight"]
+    for name in edited:
+        model.get_parameter(name).view(-1)[-1] *= 1 + 2**-20  # which 16 bits do not show
+    held = on(ranks, adapter_of, model, settings, tmp_path / "adapter")[0]
+    want = model.state_dict()
+    if "quantize" in settings:  # the values that the adapter is trained on
+        want[edited[0]] = held[edited[0]]
+    assert adapter_keys(tmp_path / "adapter") == set(edited)
+    got = peft.PeftModel.from_pretrained(loaded(tmp_path / "base"), tmp_path / "adapter")
+    torch.testing.assert_close(got.state_dict(), want, rtol=0, atol=0)
+
+
+def test_an_edited_expert_is_exported_although_the_file_has_it_in_pieces(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=32, num_hidden_layers=1, num_local_experts=2, **sizes)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path / "base")
+    model = lora(loaded(tmp_path / "base"))
+    model.get_base_model().model.layers[0].mlp.experts.down_proj[-1] += 1
+    fmpt.export(STEP.init(model), tmp_path / "adapter")
+    assert len(adapter_keys(tmp_path / "adapter")) == 1
+    got = peft.PeftModel.from_pretrained(loaded(tmp_path / "base"), tmp_path / "adapter")
+    torch.testing.assert_close(got.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_a_new_head_that_nobody_trained(home, tmp_path):
     def classifier():
         return transformers.LlamaForSequenceClassification.from_pretrained(home)

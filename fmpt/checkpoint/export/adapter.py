@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fmpt.checkpoint.export.base import Comparison, compare
+from fmpt.checkpoint.export.base import compare
 from fmpt.checkpoint.export.draft import Draft, Older
 from fmpt.checkpoint.whole import FullTensors, changed_weights
 from fmpt.errors import ModelError, listing
@@ -16,7 +16,8 @@ from fmpt.model.index import ModelIndex
 from fmpt.model.template import NORMS, Template
 from fmpt.pretrained import hub
 from fmpt.pretrained.adapters import Adapted
-from fmpt.state import State, layout_of, template_of
+from fmpt.sharding.layout.originals import FrozenWeights
+from fmpt.state import State, frozen_of, layout_of, template_of
 
 
 def write_adapter(state: State, draft: Draft, dtype: torch.dtype) -> Older:
@@ -26,9 +27,9 @@ def write_adapter(state: State, draft: Draft, dtype: torch.dtype) -> Older:
     """
     template = template_of(state)
     adapted = Adapted(template)
-    home = hub.at_hand(adapter_files.base_name(template.index.model))
-    changed = _changed(state, adapted, compare(state, adapted, home))
-    stays = _may_keep_its_model(state, adapted, changed, home, draft.target)
+    frozen = frozen_of(state)
+    changed = _changed(state, frozen, adapted)
+    stays = _may_keep_its_model(state, frozen, adapted, changed, draft.target)
 
     base = set(adapted.names.values()) & template.index.weights.keys()
     full_tensors = FullTensors(state, dtype)
@@ -49,11 +50,17 @@ def write_adapter(state: State, draft: Draft, dtype: torch.dtype) -> Older:
     return older
 
 
-def _changed(state: State, adapted: Adapted, comparison: Comparison) -> set[str]:
+def _home(state: State) -> Path | None:
+    """Find the base's folder, if it is on this machine."""
+    return hub.at_hand(adapter_files.base_name(template_of(state).index.model))
+
+
+def _changed(state: State, frozen: FrozenWeights, adapted: Adapted) -> set[str]:
     """Name the base's tensors that loading the base is not known to give back."""
     template = template_of(state)
     base = set(adapted.names.values()) - template.transient
-    names = changed_weights(state) | comparison.differing
+    comparison = compare(state, frozen, adapted, _home(state))
+    names = changed_weights(state, frozen) | comparison.differing
     names |= (_may_move(template) | adapter_files.unlike_base(template.index.model)) - comparison.equal
     first_names = {template.first_names[name] for name in names}
     changed = {name for name in base if template.first_names[name] in first_names}
@@ -74,12 +81,13 @@ def _may_move(template: Template) -> set[str]:
     return {ref.name for ref in refs}
 
 
-def _may_keep_its_model(state: State, adapted: Adapted, changed: set[str], home: Path | None, target: Path) -> bool:
+def _may_keep_its_model(state: State, frozen: FrozenWeights, adapted: Adapted, changed: set[str], target: Path) -> bool:
     """Tell whether a model in `target` is the adapter's base. transformers puts an adapter on the one beside it."""
+    home = _home(state)
     is_home = home is not None and target.is_dir() and home.samefile(target)
     if layout_of(state).mesh.world.all_gather_object(is_home)[0]:
         return True
-    return compare(state, adapted, target, in_full=True).equal >= adapted.needed_of_the_base() - changed
+    return compare(state, frozen, adapted, target).equal >= adapted.needed_of_the_base() - changed
 
 
 def _without_dropout(index: ModelIndex) -> ModelIndex:
