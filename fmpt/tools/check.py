@@ -153,7 +153,7 @@ def _plain_copy(model: Any, device: torch.device) -> ModelIndex:
     """The model in fp32, with all randomness off but BatchNorm as it was. A state gives its model, frozen."""
     if isinstance(model, State):
         template = template_of(model)
-        source = FullTensors(conformed(model), torch.float32, dequantized=True).read(template.index.tensors)
+        source = FullTensors(conformed(model), torch.float32).read(template.index.tensors)
     else:
         model = as_ordinary(model)
         template = Template.of(model)
