@@ -26,7 +26,7 @@ LAYERS = [
     "transforms",
     *("build", "checkpoint"),
     "attached",
-    *("loop", "callbacks"),
+    *("loop.data", "loop.identity", "loop", "callbacks"),
     "tools",
     *("integrations.configs", "__init__"),
     *("integrations", "cli"),

@@ -10,8 +10,8 @@ from typing import Any
 from fmpt.checkpoint import files, folder
 from fmpt.checkpoint.save import save
 from fmpt.errors import CheckpointError, ConfigError
-from fmpt.loop.datasets import Data, Description
-from fmpt.loop.identity import Method, Origin, other_function, other_method, other_origin, other_seed
+from fmpt.loop.identity.datasets import Data, Description
+from fmpt.loop.identity.runs import Method, Origin, other_function, other_method, other_origin, other_seed
 from fmpt.loop.run import Run, Setup, Watcher
 from fmpt.loop.store import Saved, latest_in, runs_of
 from fmpt.sharding.comm.vote import Vote
@@ -92,7 +92,7 @@ class KeepBest(Watcher):
 
 
 def _note_in(saved: Saved) -> dict[str, Any]:
-    """Give what `KeepBest` has noted in a checkpoint. One that fmpt 0.1 saved has nothing."""
+    """Give what `KeepBest` has noted in a checkpoint. One of format 1 has nothing."""
     if not isinstance(saved.lineage, dict) or not isinstance(saved.lineage.get("best"), dict):
         return {}
     return saved.lineage["best"]

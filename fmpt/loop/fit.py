@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from fmpt.errors import ConfigError, require_count, require_flag, require_function, require_kind, require_path
 from fmpt.loop.best import KeepBest
-from fmpt.loop.data import drawing, workers_fail_only_when_read
+from fmpt.loop.data.loaders import drawing, workers_fail_only_when_read
 from fmpt.loop.history import History, Recorder, Row
 from fmpt.loop.job import Job
 from fmpt.loop.loop import Loop

@@ -10,11 +10,11 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from fmpt.errors import BatchError, DivergedError
-from fmpt.loop.data import Fed, drawing, feed, has_examples, source_of
+from fmpt.loop.data.loaders import Fed, drawing, feed, has_examples, source_of
+from fmpt.loop.data.sharing import warn_of_the_same_rows
 from fmpt.loop.history import Recorder, Row
 from fmpt.loop.job import Job
 from fmpt.loop.run import Run, consult
-from fmpt.loop.sharing import warn_of_the_same_rows
 from fmpt.loop.skips import Skips
 from fmpt.loop.start import Bookmark, Start, Unsaved
 from fmpt.loop.validation import validate

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fmpt.checkpoint import tagged
 from fmpt.errors import BatchError, listing, require_flag, require_function, require_number, shown
-from fmpt.loop import data, samplers
+from fmpt.loop.data import loaders, samplers
 from fmpt.runtime import interrupts
 from fmpt.runtime.batch import Microbatches, require_batches
 from fmpt.runtime.scopes import refuse_function_transforms
@@ -68,12 +68,12 @@ def predict(
 
 
 def _require_all_rows(batches: Any) -> None:
-    if any(getattr(part, "drop_last", False) is True for part in data.parts_of(batches)):
+    if any(getattr(part, "drop_last", False) is True for part in loaders.parts_of(batches)):
         raise BatchError("batches has drop_last=True, which would lose rows. Turn it off for predict.")
 
 
 def _pieces(batches: Any) -> Iterator[Any]:
-    for batch in data.one_pass(batches):
+    for batch in loaders.one_pass(batches):
         if isinstance(batch, Microbatches):
             yield from batch
         else:
@@ -92,7 +92,7 @@ def _own_outputs(state: State, fn: Callable[..., Any], batches: Iterator[Any], s
             offered = list(itertools.islice(batches, sharers))
             checksum = 0
             if sharers > 1:
-                checksum = zlib.crc32(repr(list(map(data.checksum_of, offered))).encode())
+                checksum = zlib.crc32(repr(list(map(loaders.checksum_of, offered))).encode())
             vote.submit(has_one=bool(offered), checksum=checksum)
         interrupts.stop_if_told()
         if not vote.result.any("has_one"):

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fmpt.loop import marks, order
-from fmpt.loop.data import DataPosition, rewind_generators, set_epoch, undisturbed
-from fmpt.loop.datasets import Data, Served, by_data_rank
-from fmpt.loop.order import Division
+from fmpt.loop.data import order
+from fmpt.loop.data.loaders import DataPosition, rewind_generators, set_epoch, undisturbed
+from fmpt.loop.data.order import Division
+from fmpt.loop.identity import marks
+from fmpt.loop.identity.datasets import Data, Served, by_data_rank
 from fmpt.runtime import rng
 from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.vote import Vote

@@ -10,13 +10,13 @@ import torch
 from fmpt.checkpoint import files
 from fmpt.checkpoint.load import load_with_meta
 from fmpt.errors import CheckpointError
-from fmpt.loop.data import DataPosition
+from fmpt.loop.data.loaders import DataPosition
+from fmpt.loop.data.order import Division
+from fmpt.loop.data.sharing import first_position, sharing_of
 from fmpt.loop.history import Row
-from fmpt.loop.identity import other_function, other_method, other_origin, other_seed
+from fmpt.loop.identity.runs import other_function, other_method, other_origin, other_seed
 from fmpt.loop.job import Job
-from fmpt.loop.order import Division
 from fmpt.loop.relocation import Place, Unreachable, relocated
-from fmpt.loop.sharing import first_position, sharing_of
 from fmpt.loop.start import Ledger, Start, identity_of, ledger_of
 from fmpt.loop.store import Progress, Record, Store, latest_in, record_in, runs_of
 from fmpt.loop.trial import Trial

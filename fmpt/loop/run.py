@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fmpt.errors import ConfigError, invalid, listing, require_kind
 from fmpt.loop.history import Recorder, Row
-from fmpt.loop.identity import Identity
+from fmpt.loop.identity.runs import Identity
 from fmpt.state import State, require_state
 
 

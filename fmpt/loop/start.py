@@ -5,15 +5,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fmpt.loop.data import DataPosition, checksum_of, has_examples, source_of
-from fmpt.loop.datasets import Data, Description
+from fmpt.loop.data.loaders import DataPosition, checksum_of, has_examples, source_of
+from fmpt.loop.data.order import Division, division_of
+from fmpt.loop.data.reader import Reader
+from fmpt.loop.data.sharing import Sharing, first_position, sharing_of
 from fmpt.loop.history import Row
-from fmpt.loop.identity import Identity, method_of, origin_of
+from fmpt.loop.identity.datasets import Data, Description
+from fmpt.loop.identity.runs import Identity, method_of, origin_of
 from fmpt.loop.job import Job
-from fmpt.loop.order import Division, division_of
-from fmpt.loop.reader import Reader
 from fmpt.loop.relocation import Place, Unreachable, among_examples
-from fmpt.loop.sharing import Sharing, first_position, sharing_of
 from fmpt.loop.store import Progress, Record, Store, in_a_new_run, record_in, runs_of
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, bookmark_of, layout_of, lineage_of, static_of

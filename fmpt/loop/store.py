@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from fmpt.checkpoint import files, folder
 from fmpt.checkpoint.save import save
 from fmpt.errors import CheckpointError
-from fmpt.loop.datasets import Description
 from fmpt.loop.history import Journal, Row
-from fmpt.loop.identity import Method, Origin
+from fmpt.loop.identity.datasets import Description
+from fmpt.loop.identity.runs import Method, Origin
 from fmpt.loop.relocation import Place
 from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.vote import Vote

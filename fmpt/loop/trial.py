@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from fmpt.loop import marks
-from fmpt.loop.data import DataPosition, checksum_of, parts_of, rows_of, source_of, undisturbed
-from fmpt.loop.datasets import SAMPLES, Description, in_words
-from fmpt.loop.reader import Reader, Streams
+from fmpt.loop.data.loaders import DataPosition, checksum_of, parts_of, rows_of, source_of, undisturbed
+from fmpt.loop.data.reader import Reader, Streams
+from fmpt.loop.data.sharing import first_checksum
+from fmpt.loop.identity import marks
+from fmpt.loop.identity.datasets import SAMPLES, Description, in_words
 from fmpt.loop.relocation import Unreachable
-from fmpt.loop.sharing import first_checksum
 from fmpt.runtime import rng
 from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.vote import Vote

@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from fmpt.errors import BatchError, ConfigError, invalid, shown
-from fmpt.loop import fingerprints, samplers
-from fmpt.loop.data import END, one_pass, source_of
+from fmpt.loop.data import checksums, samplers
+from fmpt.loop.data.loaders import END, one_pass, source_of
 from fmpt.loop.history import Row
 from fmpt.runtime import interrupts
 from fmpt.runtime.batch import Microbatches, require_batches
@@ -168,7 +168,7 @@ class _Scorer:
         batches = one_pass(self._loader)
         with Vote(self._mesh.world, _CALL) as vote:
             first = list(itertools.islice(batches, 1))
-            vote.submit(first=fingerprints.of_batches(first))
+            vote.submit(first=checksums.of_batches(first))
         batches = itertools.chain(first, batches)
         if vote.result.agreed("first"):
             try:
@@ -182,7 +182,7 @@ class _Scorer:
         return self._evaluated(self._in_step(one_pass(self._loader if self._mesh.data_rank == 0 else ())))
 
     def _noted(self, batch: Any) -> Any:
-        self._rows_read = fingerprints.with_rows_of(batch, self._rows_read)
+        self._rows_read = checksums.with_rows_of(batch, self._rows_read)
         return batch
 
     def _in_step(self, batches: Iterator[Any], are_equally_many: bool = False) -> Iterator[Any]:
@@ -204,7 +204,7 @@ class _Scorer:
             takers = mesh.data_ranks if treats_batches_alone(recipe_of(self._step)) else 1
             with Vote(mesh.world, _CALL) as vote:
                 offered = list(itertools.islice(batches, takers))
-                vote.submit(offered=fingerprints.of_batches(offered), count=len(offered))
+                vote.submit(offered=checksums.of_batches(offered), count=len(offered))
             if not (vote.result.agreed("offered") and vote.result.agreed("count")):
                 raise _NotShared
             if not offered:

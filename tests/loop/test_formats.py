@@ -16,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fmpt
 from fmpt.checkpoint import tagged
-from fmpt.loop.data import DataPosition
+from fmpt.loop.data.loaders import DataPosition
 
 STOP = 4  # one batch into the second pass, so that no generator stands where its seed puts it
 END = 8

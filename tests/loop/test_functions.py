@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fmpt.loop.functions import difference, outline_of
+from fmpt.loop.identity.functions import difference, outline_of
 
 
 def with_criterion(criterion):

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from fmpt._compat import without_iterator
-from fmpt.loop.data import DataPosition, can_be_tried, checksum_of, has_examples, source_of, undisturbed
+from fmpt.loop.data.loaders import DataPosition, can_be_tried, checksum_of, has_examples, source_of, undisturbed
 from fmpt.runtime import rng
 from fmpt.runtime.batch import Grouped
 

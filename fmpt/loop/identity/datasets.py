@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
 
 from fmpt._compat import stop_workers
-from fmpt.loop import marks, order
-from fmpt.loop.data import (
+from fmpt.loop.data import order
+from fmpt.loop.data.loaders import (
     END,
     DataPosition,
     can_be_tried,
@@ -26,6 +26,7 @@ from fmpt.loop.data import (
     source_of,
     undisturbed,
 )
+from fmpt.loop.identity import marks
 from fmpt.runtime import generators, rng
 from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.vote import Vote

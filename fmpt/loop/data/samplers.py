@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from fmpt._compat import forget_workers
 from fmpt.checkpoint import tagged
 from fmpt.errors import BatchError
-from fmpt.loop.data import generators_of, one_pass, parts_of
+from fmpt.loop.data.loaders import generators_of, one_pass, parts_of
 from fmpt.runtime import generators
 from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.vote import Vote

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DistributedSampler
 
-from fmpt.loop.data import (
+from fmpt.loop.data.loaders import (
     DataPosition,
     can_be_tried,
     checksum_of,
@@ -16,7 +16,7 @@ from fmpt.loop.data import (
     source_of,
     undisturbed,
 )
-from fmpt.loop.reader import Reader, Streams
+from fmpt.loop.data.reader import Reader, Streams
 from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.vote import Vote, digest
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from fmpt._compat import forget_workers, stop_workers
 from fmpt.checkpoint import tagged
 from fmpt.errors import CheckpointError, Uncuttable
-from fmpt.loop import augmentation, order
-from fmpt.loop.data import (
+from fmpt.loop.data import augmentation, order
+from fmpt.loop.data.loaders import (
     END,
     DataPosition,
     checksum_of,

@@ -15,9 +15,9 @@ from torch import nn
 
 from fmpt.checkpoint.frozen import in_a_source
 from fmpt.errors import listing
-from fmpt.loop import functions
-from fmpt.loop.data import source_of
-from fmpt.loop.datasets import Data
+from fmpt.loop.data.loaders import source_of
+from fmpt.loop.identity import functions
+from fmpt.loop.identity.datasets import Data
 from fmpt.model.template import NORMS
 from fmpt.optim import Optimizer
 from fmpt.optim.protocol import has_one_by_weight

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fmpt.errors import Uncuttable
-from fmpt.loop.data import pieces_of
+from fmpt.loop.data.loaders import pieces_of
 from fmpt.runtime.batch import IGNORED
 from fmpt.runtime.rows import rows, take
 from fmpt.runtime.rows.leaves import fields_of

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from fmpt._compat import around_fetches, batches_by_worker
 from fmpt.checkpoint import tagged
-from fmpt.loop.data import DataPosition, has_examples, parts_of
+from fmpt.loop.data.loaders import DataPosition, has_examples, parts_of
 from fmpt.runtime import rng
 
 

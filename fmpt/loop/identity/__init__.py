@@ -1,0 +1,1 @@
+"""Tells one run from another, by its model, optimizer, functions and data."""
