@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fmpt._compat import own_children
+from fmpt._compat import any_transform_is_on, own_children
 from fmpt.model.blocks import Block
 from fmpt.model.copying import VALUES, attributes_of, slots_of
 from fmpt.model.snapshots import Snapshot, snapshots_of
@@ -22,8 +22,11 @@ _LONGEST = 4096  # members of a container. A longer one is taken for constant da
 
 
 def recomputed(inner: Callable[[Block, tuple, dict], Any], block: Block, args: tuple, kwargs: dict) -> Any:
-    """Run `inner(block, args, kwargs)`, keep only its inputs, and run it again in backward."""
-    if not torch.is_grad_enabled():
+    """Run `inner(block, args, kwargs)`, keep only its inputs, and run it again in backward.
+
+    Under a transform of torch.func, which backward could not enter again, the block keeps its activations.
+    """
+    if not torch.is_grad_enabled() or any_transform_is_on():
         return inner(block, args, kwargs)
     unused = [(args, kwargs)]  # the first run takes these out, so that autograd does not keep what it adds to them
     saved_arguments = _snapshot((args, kwargs), {})

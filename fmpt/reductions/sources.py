@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from fmpt._compat import any_transform_is_on
 from fmpt.errors import LossError
 from fmpt.reductions.tally import Tally
 from fmpt.reductions.terms import How, Part
@@ -66,6 +67,11 @@ class OtherRanks:
 
     def totals(self, parts: Sequence[Part]) -> dict[int, Any]:
         """All-reduce the parts."""
+        if any_transform_is_on():
+            raise LossError(
+                "The loss needs a total over all ranks' rows inside torch.func's grad, vjp or the like, which cannot "
+                "follow a collective. Use torch.autograd.grad(..., create_graph=True), or take the mean outside."
+            )
         tally = Tally(self._device)
         tally.add(parts)
         forms = tally.forms()

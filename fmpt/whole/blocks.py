@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from fmpt._compat import compiler_is_loaded
+from fmpt._compat import any_transform_is_on, compiler_is_loaded
 from fmpt.model.blocks import find_blocks
 from fmpt.model.template import Template
 from fmpt.runtime.scopes import NOTHING, Scope
@@ -46,7 +46,7 @@ class GraphIsNeeded(RuntimeError):
 
 def without_a_graph(is_wanted: bool) -> Scope:
     """Give a scope that saves nothing for backward. Unlike `no_grad`, it changes no path, kernel or random number."""
-    if not is_wanted:
+    if not is_wanted or any_transform_is_on():  # torch.func differentiates by itself, and allows no hooks
         return NOTHING
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _refuse_backward)
 

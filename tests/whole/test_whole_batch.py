@@ -531,6 +531,56 @@ def test_noise_is_not_taken_for_rows_that_meet(source):
     assert sizes[-3:] == [3, 3, 3]
 
 
+def by_jacobians(model, x):
+    return torch.func.vmap(torch.func.jacrev(model))(x).square().mean()
+
+
+def by_a_direction(model, x):
+    return torch.func.jvp(model, (x,), (x,))[1].square().mean()
+
+
+def by_gradients_of_rows(model, x):
+    return torch.func.vmap(torch.func.grad(lambda row: model(row).square().sum()))(x).square().mean()
+
+
+def by_a_pullback(model, x):
+    outputs, pullback = torch.func.vjp(model, x)
+    return pullback(outputs)[0].square().mean()
+
+
+@pytest.mark.parametrize(("ranks", "settings"), [(1, {"accum": 2, "remat": True}), (2, {"zero": 3})], ids=str)
+def test_a_loss_that_uses_torch_func(ranks, settings):
+    def make():
+        return nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(2)))
+
+    def run():
+        batches = [{"x": x} for x in torch.randn(2, 7, 8, generator=torch.Generator().manual_seed(0))]
+        for loss_fn in (by_jacobians, by_a_direction, by_gradients_of_rows, by_a_pullback):
+            agrees(make, lambda model, batch, f=loss_fn: f(model, **batch), batches, label=loss_fn.__name__, **settings)
+
+    on(ranks, run)
+
+
+def test_a_mean_over_the_ranks_rows_inside_torch_func_is_refused_and_the_remedy_is_right():
+    def inside(model, batch):
+        return torch.func.grad(lambda x: model(x).mean())(batch["x"]).square().sum()
+
+    def by_autograd(model, batch):
+        x = batch["x"].clone().requires_grad_()
+        return torch.autograd.grad(model(x).mean(), x, create_graph=True)[0].square().sum()
+
+    def make():
+        return nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+
+    def run():
+        batches = [{"x": torch.arange(56.0).view(7, 8).sin()}]
+        with pytest.raises(fmpt.LossError, match=r"inside torch\.func.*create_graph"):
+            agrees(make, inside, batches)
+        agrees(make, by_autograd, batches)
+
+    on(2, run)
+
+
 def test_a_bad_batch_teaches_the_step_nothing():
     step = fmpt.build_step(tokens, accum=3)
     state = step.init(Tagger())
