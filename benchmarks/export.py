@@ -11,6 +11,7 @@ from pathlib import Path
 import peft
 import safetensors.torch
 import torch
+import transformers
 
 import fmpt
 from benchmarks import common
@@ -19,7 +20,7 @@ MODELS = {
     "GPT-2, 124M": lambda: common.build("gpt2-124m"),
     "Llama, 32 layers, 27M": lambda: common.llama(256, 32),
 }
-ROUNDS = 5
+ROUNDS = 11
 
 
 def measure(base, scratch, amp):
@@ -47,6 +48,7 @@ def measure(base, scratch, amp):
 
 
 if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
     results, rows = {}, []
     for (name, build), amp in itertools.product(MODELS.items(), [None, "bf16"]):
         with tempfile.TemporaryDirectory(dir=".") as scratch:

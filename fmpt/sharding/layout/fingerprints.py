@@ -68,10 +68,13 @@ def _term(values: Tensor, start: int, shape: Shape, cuts: Split, cell: tuple[int
     step = max(at_once // width, 1)
     end = math.ceil(stop / width)
     total = of_rows.new_zeros(())
+    scratch = of_rows.new_empty((min(step, end - start // width), width))
     for first in range(start // width, end, step):
-        rows = of_rows.new_zeros((min(step, end - first), width))
+        rows = scratch[: end - first]
         low = max(first * width, start)
         high = min(first * width + rows.numel(), stop)
+        if high - low < rows.numel():  # the part begins or ends inside a row
+            rows.zero_()
         rows.view(-1)[low - first * width : high - first * width] = _bits(values[low - start : high - start])
         total += rows.mul_(of_columns).sum(1).mul_(of_rows[first : first + len(rows)]).sum()
     return int(total) % _MODULUS
@@ -81,7 +84,7 @@ def _bits(values: Tensor) -> Tensor:
     if values.is_complex():
         return values.to(torch.complex64).view(torch.int64)
     if values.is_floating_point():
-        return (values.float() + 0.0).view(torch.int32)  # which turns -0.0 into 0.0
+        return values.to(torch.float32, copy=True).add_(0.0).view(torch.int32)  # which turns -0.0 into 0.0
     return values
 
 

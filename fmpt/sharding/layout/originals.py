@@ -225,13 +225,18 @@ class FrozenWeights:
         self.fingerprints(weight for weight in bucket.weights if weight.name in self._originals)
         if not any(map(self.original, bucket.names)):
             return self.params.full_tensors(bucket)
+        if not self.layout.is_spread:
+            return ((weight, self._exact_part(weight).view(weight.shape)) for weight in bucket.weights)
         span = self.layout.span(bucket, "master")
         with Vote(self._group, _CALL):
             values = torch.zeros(span.stop - span.start, dtype=torch.float32, device=HOST)
             for weight in bucket.weights:
-                part = self.own_part(weight)
-                if part is None:
-                    part = fingerprints.own_part(self.params, weight)
                 start, stop = weight.overlap(span)
-                values[start - span.start : stop - span.start] = part
+                values[start - span.start : stop - span.start] = self._exact_part(weight)
         return flat.full_tensors(self.layout, "master", bucket, values)
+
+    def _exact_part(self, weight: ParamInfo) -> Tensor:
+        part = self.own_part(weight)
+        if part is None:
+            return fingerprints.own_part(self.params, weight)
+        return part
