@@ -27,6 +27,7 @@ from fmpt.runtime.pool import zeros
 from fmpt.runtime.rows import Uncuttable
 from fmpt.runtime.rows import join as join_rows
 from fmpt.runtime.scopes import autocast
+from fmpt.runtime.tf32 import without_tf32
 from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.comm.mesh import join
 from fmpt.sharding.comm.vote import Vote
@@ -36,7 +37,7 @@ from fmpt.state import State, conformed, layout_of, template_of
 from fmpt.step.metrics import loss_and_aux
 from fmpt.step.step import Step, recipe_of, variant
 from fmpt.step.transform import hooks_of, notes_of, wrap
-from fmpt.tools.precision import fast_products, in_precision, with_exact_moments, without_tf32
+from fmpt.tools.precision import fast_products, in_precision, with_exact_moments
 from fmpt.whole.summary import what_was_observed
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # the least, whatever the model
@@ -73,7 +74,7 @@ def check(step: Step, model: Any, batch: Any, *args: Any) -> Check:
 
     Every rank passes the same, whole `batch`, and the model must fit on one device. Collective.
     """
-    with without_tf32():
+    with without_tf32:
         return _check(step, model, batch, args)
 
 

@@ -1,10 +1,7 @@
 """How the tools replay a step in another precision, whichever transform or flag chose its own."""
 
-import contextlib
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -46,33 +43,3 @@ def fast_products(device: torch.device, dtype: torch.dtype) -> Scope:
     if device.type == "cpu" and not cpu.has_units(dtype):
         return cpu.Widen(dtype, Pool())
     return NOTHING
-
-
-@contextlib.contextmanager
-def without_tf32() -> Iterator[None]:
-    """Turn off TF32, which cuDNN uses by default. It has 10 bits, and its rounding would look like a fault of the loss.
-
-    torch has old flags and new ones for it, and refuses to read an old one that the new contradict. So set both.
-    """
-    cudnn: Any = torch.backends.cudnn
-    with contextlib.ExitStack() as stack:
-        backends = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
-        using = [backend for backend in backends if backend.fp32_precision == "tf32"]
-        for backend in [*backends, torch.backends.mkldnn.matmul]:  # type: ignore[attr-defined]
-            stack.callback(_put_back, backend, backend.fp32_precision)
-        with contextlib.suppress(RuntimeError):  # the user's own flags contradict each other
-            if cudnn.allow_tf32:
-                cudnn.allow_tf32 = False
-                stack.callback(setattr, cudnn, "allow_tf32", True)
-        with contextlib.suppress(RuntimeError):
-            if (precision := torch.get_float32_matmul_precision()) != "highest":
-                torch.set_float32_matmul_precision("highest")
-                stack.callback(torch.set_float32_matmul_precision, precision)
-        for backend in using:
-            backend.fp32_precision = "ieee"
-        yield
-
-
-def _put_back(backend: Any, precision: str) -> None:
-    if backend.fp32_precision != precision:
-        backend.fp32_precision = precision

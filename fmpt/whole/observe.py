@@ -22,6 +22,7 @@ from fmpt.reductions.roles import Deciding, Roles
 from fmpt.reductions.trace import Event, Trace
 from fmpt.runtime.batch import checksum, extent, shapes, weigh
 from fmpt.runtime.rows import Uncuttable, join, rows, take
+from fmpt.runtime.tf32 import without_tf32
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import layout_of, template_of
 from fmpt.step.passes import Job, run_passes
@@ -35,7 +36,6 @@ from fmpt.whole.trials import Failed, Trial, Trials
 # Between runs of one shape, in fp32 and in 16 bits.
 _OF_ROWS = comparison.OF_FP32, 0.1
 _OF_PADDING = 2e-5, 0.05  # between a row and the same row with less padding
-_OF_TF32 = 5e-3
 # These pick values by their rank among all rows. Other calls that go by order, such as cumsum, mostly run along time.
 _RANKING = {"median", "nanmedian", "quantile", "nanquantile", "mode", "kthvalue", "topk"}
 _RANKING |= {"sort", "argsort", "argmax", "argmin"}
@@ -106,8 +106,9 @@ class Experiment:
         self._trials.roles = self._observed.roles
         self._trials.keeps_positions = True
         try:
-            before = self._trials.run(padded)
-            after = self._trials.run(trimmed)
+            with without_tf32:  # its rounding differs by shape, and would hide a small effect
+                before = self._trials.run(padded)
+                after = self._trials.run(trimmed)
             reason = self._alone(lambda: self._why_padding_matters(before, after))
         except Failed as failure:
             reason = f"the loss fails without it ({failure})"
@@ -293,8 +294,6 @@ class Experiment:
 
     def _why_padding_matters(self, before: Trial | None, after: Trial | None) -> str:
         tolerance = _OF_PADDING[self._layout.policy.dtype != torch.float32]
-        if self._layout.device.type == "cuda":
-            tolerance = max(tolerance, _OF_TF32)
         if before and after and comparison.reads_padding(before.trace, after.trace, tolerance):
             return "the model or the loss reads it"
         return INDEPENDENT

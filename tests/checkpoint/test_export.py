@@ -6,7 +6,6 @@ import signal
 import stat
 from unittest import mock
 
-import diffusers
 import peft
 import pytest
 import safetensors.torch
@@ -379,6 +378,7 @@ def test_a_prompt_with_trained_norms(home, tmp_path):
 
 
 def test_what_an_adapter_cannot_hold_is_refused_by_name(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
     seeded(tie_word_embeddings=True).save_pretrained(tmp_path / "base")
     model = loaded(tmp_path / "base")
     model.lm_head.weight = nn.Parameter(model.lm_head.weight + 1)

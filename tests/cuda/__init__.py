@@ -29,6 +29,15 @@ def prepare_rank(ranks):
         nccl.install()
 
 
+def require_gpus(count):
+    """Skip a test whose ranks cannot share a GPU, as those of stock DDP cannot."""
+    import pytest
+    import torch
+
+    if not SIMULATED and torch.cuda.device_count() < count:
+        pytest.skip(f"needs {count} GPUs")
+
+
 def reach_child_processes():
     """Have programs that the tests start, such as torchrun's ranks, use the same device."""
     folders = [str(Path(__file__).with_name("site")), str(Path(__file__).parents[2])]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests import cuda
 from tests.ranks import on
 
 pytest.importorskip("lightning")
@@ -22,6 +23,8 @@ class OnItsGpu(Classifier):
     [(1, [{}], "16-mixed", 5e-3), (2, [{}, {"zero": 3}], "32-true", 2e-5)],
 )
 def test_the_same_weights_logs_rates_and_steps(ranks, layouts, precision, tolerance, tmp_path):
+    cuda.require_gpus(ranks)
+
     def run():
         options = {"accelerator": "cuda", "precision": precision, "max_epochs": 1}
         want = script(None, tmp_path, OnItsGpu, **options)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import cuda
 from tests.ranks import world
 
 pytest.importorskip("trl")
@@ -18,6 +19,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_the_same_weights_logs_rates_and_steps(name, on, tmp_path):  # noqa: F811
     ranks, layouts, options, tolerance = CASES[name]
+    cuda.require_gpus(ranks)
 
     def trained(keywords):
         trainer = made(keywords, tmp_path, use_cpu=False, num_train_epochs=1, optim="adamw_torch", **options)

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import fmpt
 from fmpt import _compat
 from fmpt.ops import kernels
+from fmpt.runtime.tf32 import without_tf32
 from fmpt.sharding.comm.connections import TIMEOUT, Connections
 from fmpt.tools import worker
 from tests import cuda, models
@@ -175,6 +176,21 @@ def test_check_takes_tensors_anywhere_among_its_arguments_and_is_not_misled_by_t
     assert torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 
+def test_unpad_keeps_padding_that_has_only_a_small_effect():
+    class Leaky(nn.Embedding):
+        def forward(self, input_ids, attention_mask, labels):
+            hidden = super().forward(input_ids)
+            logits = hidden + 2e-3 * hidden.mean(1, keepdim=True)
+            return nn.functional.cross_entropy(logits.transpose(1, 2), labels)
+
+    def make():
+        return Leaky(models.VOCABULARY, models.VOCABULARY)
+
+    with pytest.warns(UserWarning, match="keeps its padding"):
+        obeys_law(make, lambda model, batch: model(**batch), models.text(2), unpad=True, accum=2)
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
 class Gathers(nn.Linear):
     def forward(self, x):
         rows = super().forward(x)
@@ -210,7 +226,8 @@ def test_a_recurrent_layer_that_flattens_its_parameters():
             weight.data = weight.data.clone()
 
     with (
-        mock.patch.object(nn.LSTM, "flatten_parameters", as_cudnn_does) if cuda.SIMULATED else contextlib.nullcontext()
+        mock.patch.object(nn.LSTM, "flatten_parameters", as_cudnn_does) if cuda.SIMULATED else contextlib.nullcontext(),
+        without_tf32,  # which cuDNN uses by default, and the plain result on the CPU does not
     ):
         for amp in AMPS:
             obeys_law(Tagger, models.mse, models.points(2), amp=amp)

@@ -74,7 +74,7 @@ def test_each_fused_attention_is_as_accurate_as_under_plain_autocast(backend, se
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_key_value_heads": 4}
     model, ids = models.llama(**sizes, use_cache=False), torch.randint(3, models.VOCABULARY, (4, 128))
-    batch = {"input_ids": ids, "labels": ids}
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
     want = trained(plain(copy.deepcopy(model), models.own_loss, [batch] * 2, sgd)[0])
     with sdpa_kernel(getattr(SDPBackend, backend)):
         theirs = trained(plain(copy.deepcopy(model).cuda(), under_autocast, [batch] * 2, sgd)[0].cpu())
