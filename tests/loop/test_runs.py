@@ -229,11 +229,11 @@ def test_a_run_may_be_made_longer_with_its_schedule_and_its_data(data, tmp_path)
 
 
 def test_a_schedule_may_follow_the_length_of_a_loader_with_another_batch_size(tmp_path):
-    for size, steps in [(10, 4), (20, 4)]:
+    for size, steps in [(10, 4), (20, 6)]:
         loader = DataLoader(ROWS, size)
         optimizer = sgd(cosine(0.1, len(loader)))
         state, _ = fitted(tmp_path, data=lambda loader=loader: loader, step={"optimizer": optimizer}, steps=steps)
-    assert state.calls == 4
+    assert state.calls == 6
 
 
 class Graph:
