@@ -25,6 +25,7 @@ from tests.laws.test_matrix import AMPS, SETTINGS, language
 from tests.laws.test_unusual_models import Experts, Reentrant, Stack, TorchLayers
 from tests.oracle import obeys_law, plain, same_bits
 from tests.ranks import on, own_ranks, rank
+from tests.sweep import trial
 
 pytestmark = pytest.mark.gpu
 
@@ -177,17 +178,8 @@ def test_check_takes_tensors_anywhere_among_its_arguments_and_is_not_misled_by_t
 
 
 def test_unpad_keeps_padding_that_has_only_a_small_effect():
-    class Leaky(nn.Embedding):
-        def forward(self, input_ids, attention_mask, labels):
-            hidden = super().forward(input_ids)
-            logits = hidden + 2e-3 * hidden.mean(1, keepdim=True)
-            return nn.functional.cross_entropy(logits.transpose(1, 2), labels)
-
-    def make():
-        return Leaky(models.VOCABULARY, models.VOCABULARY)
-
-    with pytest.warns(UserWarning, match="keeps its padding"):
-        obeys_law(make, lambda model, batch: model(**batch), models.text(2), unpad=True, accum=2)
+    """Nyströmformer's convolution over the positions reads it."""
+    assert "keeps its padding" in trial.fused_and_unpadded(*trial.trainable("MaskedLM/nystromformer"))
     assert torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 
