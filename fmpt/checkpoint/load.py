@@ -28,17 +28,12 @@ from fmpt.step import contents
 _MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError, ArithmeticError)
 
 
+@uninterrupted
 def load(path: str | os.PathLike, like: State) -> State:
     """Load the checkpoint at `path`, or the latest of a series there, laid out as `like` is. Collective.
 
     `like` is any state of the same model and optimizer, such as `step.init(model)`. It is left as it was.
     """
-    return load_with_meta(path, like)[0]
-
-
-@uninterrupted
-def load_with_meta(path: str | os.PathLike, like: State) -> tuple[State, Any]:
-    """Load as `load` does. Also give the `meta` of that very checkpoint."""
     world = layout_of(require_state(like, "fmpt.load(like=...)")).mesh.world
     with contextlib.ExitStack() as lock:
         with Vote(world, "fmpt.load"), folder.explained("read", path):
@@ -48,7 +43,7 @@ def load_with_meta(path: str | os.PathLike, like: State) -> tuple[State, Any]:
         return _load(path, like)
 
 
-def _load(path: str | os.PathLike, like: State) -> tuple[State, Any]:
+def _load(path: str | os.PathLike, like: State) -> State:
     world = layout_of(like).mesh.world
     with Vote(world, "fmpt.load") as vote:
         like = conformed(like)
@@ -72,8 +67,7 @@ def _load(path: str | os.PathLike, like: State) -> tuple[State, Any]:
             originals[name] = original
     masters.publish(loaded["master"], loaded["params"])
     state = contents.with_contents(like, loaded, edits)
-    state = with_static(state, originals=originals, lineage=body.get("lineage"), bookmark=None, loaded=first_file)
-    return state, body.get("meta")
+    return with_static(state, originals=originals, lineage=body.get("lineage"), bookmark=None, loaded=first_file)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from fmpt.checkpoint import tagged
 from fmpt.errors import BatchError, listing, require_flag, require_function, require_number, shown
 from fmpt.loop.data import loaders, samplers
 from fmpt.runtime import interrupts
-from fmpt.runtime.batch import Microbatches, require_batches
+from fmpt.runtime.batch import require_batches
 from fmpt.runtime.scopes import refuse_function_transforms
 from fmpt.sharding.comm.group import Group
 from fmpt.sharding.comm.vote import Vote
@@ -74,10 +74,7 @@ def _require_all_rows(batches: Any) -> None:
 
 def _pieces(batches: Any) -> Iterator[Any]:
     for batch in loaders.one_pass(batches):
-        if isinstance(batch, Microbatches):
-            yield from batch
-        else:
-            yield batch
+        yield from loaders.pieces_of(batch)
 
 
 def _own_outputs(state: State, fn: Callable[..., Any], batches: Iterator[Any], sharers: int) -> Iterator[Output]:

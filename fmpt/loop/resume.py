@@ -8,7 +8,7 @@ import optree
 import torch
 
 from fmpt.checkpoint import files
-from fmpt.checkpoint.load import load_with_meta
+from fmpt.checkpoint.load import load
 from fmpt.errors import CheckpointError
 from fmpt.loop.data.loaders import DataPosition
 from fmpt.loop.data.order import Division
@@ -94,7 +94,7 @@ class _Resumption:
             position = self._position_in(latest)
         except Unreachable as error:
             raise self._refusal(f"holds a run that cannot go on from the same row with this loader: {error}") from None
-        state, _ = load_with_meta(self.store.root, self.state)
+        state = load(self.store.root, self.state)
         self._take_over(latest, latest.runs)
         rows = self.store.read_history(meta["history"], latest.progress.calls)
         return self._start(state, latest.progress, position, rows)
@@ -137,7 +137,7 @@ class _Resumption:
             raise files.damaged(self.store.root, f"its record of the run cannot be read ({error!r})") from None
         if len(positions) not in (1, self.mesh.data_ranks):
             position = position._replace(loader=None)
-        state, _ = load_with_meta(self.store.root, self.state)
+        state = load(self.store.root, self.state)
         descends = _has_stepped_on_from(self.state, state)
         if descends:
             state = self.state
@@ -228,7 +228,7 @@ class _Resumption:
 
     def _is_the_folders_state(self) -> bool:
         try:
-            stored, _ = load_with_meta(self.store.root, self.state)
+            stored = load(self.store.root, self.state)
         except CheckpointError:  # the state has been given other parts
             return False
         with Vote(self.mesh.world, "fmpt.fit") as vote:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fmpt.loop.data.loaders import DataPosition, checksum_of, has_examples, source_of
+from fmpt.loop.data.loaders import DataPosition, has_examples, source_of
 from fmpt.loop.data.order import Division, division_of
 from fmpt.loop.data.reader import Reader
 from fmpt.loop.data.sharing import Sharing, first_position, sharing_of
@@ -146,7 +146,7 @@ def _at_bookmark(job: Job, bookmark: Bookmark, sharing: Sharing, state: State) -
             position = beginning
     reader = Reader(job.batches, position, sharing.streams)
     with Vote(layout_of(state).mesh.world, "fmpt.fit") as vote:
-        is_other = position.first is not None and checksum_of(next(iter(reader.preview(1)), None)) != position.first
+        is_other = position.first is not None and reader.first_checksum() != position.first
         vote.submit(is_other=is_other)
     if not vote.result.any("is_other"):
         return reader

@@ -20,6 +20,7 @@ from fmpt.errors import CheckpointError, Error
 from fmpt.model.huggingface import adapters, conversions, is_from
 from fmpt.model.template import Template
 from fmpt.ops.stored import BLOCK
+from fmpt.pretrained import hub
 from fmpt.pretrained.files import SafetensorsFolder
 from fmpt.sharding.layout import fingerprints
 from fmpt.sharding.layout.split import Box
@@ -63,23 +64,10 @@ def sources_of(template: Template, weights: Path | None) -> list[Source]:
         loaded_by = str(getattr(config, "_name_or_path", None) or "")
         if not loaded_by or not (is_from(module, "transformers") or is_from(module, "diffusers")):
             continue
-        path = _on_this_machine(loaded_by, getattr(config, "_commit_hash", None))
-        if path is not None:
-            found.append(Source(name, path))
+        with contextlib.suppress(*_NOT_THERE):
+            if path := hub.at_hand(loaded_by, getattr(config, "_commit_hash", None)):
+                found.append(Source(name, path.absolute()))
     return found
-
-
-def _on_this_machine(name: str, revision: str | None) -> Path | None:
-    """Find a folder, or a model in the Hub's cache. Nothing is downloaded."""
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        if Path(name).is_dir():
-            return Path(name).absolute()
-        config = try_to_load_from_cache(name, "config.json", revision=revision)
-    except _NOT_THERE:
-        return None
-    return Path(config).parent if isinstance(config, str) else None
 
 
 def holdings(

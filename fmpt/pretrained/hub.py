@@ -33,7 +33,7 @@ def located(weights: object) -> Path:
     return _downloaded(weights)
 
 
-def at_hand(name: str | None) -> Path | None:
+def at_hand(name: str | None, revision: str | None = None) -> Path | None:
     """Find the folder of a model without the network: `name` itself, or its folder in the Hub's cache."""
     if name is None:
         return None
@@ -42,7 +42,7 @@ def at_hand(name: str | None) -> Path | None:
     try:
         import huggingface_hub
 
-        config = huggingface_hub.try_to_load_from_cache(name, folders.CONFIG)
+        config = huggingface_hub.try_to_load_from_cache(name, folders.CONFIG, revision=revision)
     except (ImportError, ValueError):
         return None
     return Path(config).parent if isinstance(config, str) else None

@@ -18,6 +18,7 @@ from fmpt._compat import around_fetches, batches_by_worker
 from fmpt.checkpoint import tagged
 from fmpt.loop.data.loaders import DataPosition, has_examples, parts_of
 from fmpt.runtime import rng
+from fmpt.runtime.scopes import patched
 
 
 @contextlib.contextmanager
@@ -33,23 +34,10 @@ def seeded(
             if not isinstance(part, DataLoader) or "collate_fn" not in vars(part):
                 continue
             if part.num_workers:
-                stack.enter_context(_with_attributes(part, _for_workers(part, position, stream)))
+                stack.enter_context(patched(vars(part), _for_workers(part, position, stream)))
             elif has_examples(part) and (stream or position.start):
-                stack.enter_context(_with_attributes(part, around_fetches(part, fetching)))
+                stack.enter_context(patched(vars(part), around_fetches(part, fetching)))
         yield
-
-
-@contextlib.contextmanager
-def _with_attributes(loader: DataLoader, changes: dict[str, Any]) -> Iterator[None]:
-    attributes = vars(loader)
-    before = {name: attributes[name] for name in changes if name in attributes}
-    attributes.update(changes)
-    try:
-        yield
-    finally:
-        for name in changes:
-            del attributes[name]
-        attributes.update(before)
 
 
 def _for_workers(loader: DataLoader, position: DataPosition, stream: int) -> dict[str, Any]:

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fmpt.runtime.batch import Microbatches, checksum
+from fmpt.loop.data.loaders import pieces_of
+from fmpt.runtime.batch import checksum
 from fmpt.runtime.rows import rows
 from fmpt.runtime.rows.leaves import is_text, leaves
 
@@ -37,7 +38,7 @@ def of_batches(batches: Iterable[Any]) -> int:
     It looks inside objects of any class, such as graphs and images. One that hides its content is like no other.
     """
     total = 0
-    for piece in itertools.chain.from_iterable(map(_pieces, batches)):
+    for piece in itertools.chain.from_iterable(map(pieces_of, batches)):
         total = zlib.crc32(checksum([piece]).to_bytes(4), total)
         for _, leaf in leaves(piece):
             if not isinstance(leaf, Tensor | np.ndarray | str | int | float | None) and not is_text(leaf):
@@ -47,7 +48,7 @@ def of_batches(batches: Iterable[Any]) -> int:
 
 def with_rows_of(batch: Any, before: int) -> int:
     """Add a batch to a number for all rows so far, which depends neither on their order nor on where batches end."""
-    return (before + sum(sum(_of_rows(piece)) for piece in _pieces(batch))) % _MODULUS
+    return (before + sum(sum(_of_rows(piece)) for piece in pieces_of(batch))) % _MODULUS
 
 
 def _of_rows(piece: Any) -> list[int]:
@@ -78,7 +79,3 @@ def _content_of(value: Any) -> bytes:
     except Exception:  # an object's own __reduce__ may raise anything
         return secrets.token_bytes(8)
     return file.getvalue()
-
-
-def _pieces(batch: Any) -> list[Any]:
-    return list(batch) if isinstance(batch, Microbatches) else [batch]

@@ -94,6 +94,10 @@ class Reader:
             self._ahead.append(self._load())
         return [batch for batch in self._ahead if batch is not END]
 
+    def first_checksum(self) -> int:
+        """Preview this pass's first batch, and give its checksum."""
+        return checksum_of(next(iter(self.preview(1)), None))
+
     def serves(self, position: DataPosition) -> bool:
         """Tell whether, after a preview, this reader should go on to `position`, rather than a new one."""
         if isinstance(self._source, Iterator):  # what the preview took would be lost

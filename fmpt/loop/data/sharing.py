@@ -9,7 +9,6 @@ from torch.utils.data import DistributedSampler
 from fmpt.loop.data.loaders import (
     DataPosition,
     can_be_tried,
-    checksum_of,
     generator_states,
     has_examples,
     parts_of,
@@ -75,7 +74,7 @@ def first_checksum(loader: Any, position: DataPosition) -> int:
     reader = Reader(loader, position, Streams())
     with undisturbed(loader):
         try:
-            return checksum_of(next(iter(reader.preview(1)), None))
+            return reader.first_checksum()
         finally:
             reader.close()
 
