@@ -28,6 +28,11 @@ class LiveModel:
         self.as_ordinary = ordinary_for_now(model)
         self.bound: Mapping[str, Tensor] = {}
 
+    @property
+    def is_in_a_call(self) -> bool:
+        """Whether a call has bound the state's weights."""
+        return bool(self.bound)
+
     def runnable(self, layout: Layout, prepare: Prepare) -> Runnable:
         """Prepare the model for the calls of one layout."""
         with self.as_ordinary():
