@@ -74,7 +74,7 @@ def _agreed_call(state: State, fn: object, args: tuple, kwargs: dict) -> Call:
     rows.require_alike(vote.result.sum("rows"))
     pool = Pool()
     params = [each.params for each in states]
-    collectives = Collectives(world, params, pool, dummy_buffer, expected.vectors(layouts), recorded=False)
+    collectives = Collectives(world, params, pool, dummy_buffer, expected.vectors(layouts), recorded=False, passes=1)
     return Call("fmpt.apply", states, args, layout.policy.model_hooks, collectives, pool, training=False)
 
 

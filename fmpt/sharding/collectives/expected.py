@@ -24,6 +24,8 @@ class Collectives:
     `order` has the collectives that the call is expected to make, and `recorded` says that an earlier call made them.
     Every handler exists from the start, so a rank that fails before it has bound a weight can still follow the others.
     With `stage`, only those ranks make the same collectives, and they need no weights but their own.
+    A sharded model that is run more than `passes` times in a row without gradients is held whole. A loss often runs
+    its teacher twice, and a step learns to prefetch for that.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Collectives:
         order: Sequence[Op],
         recorded: bool,
         stage: Group | None = None,
+        passes: int = 2,
     ) -> None:
         self.world = world
         if world.size == 1:
@@ -43,7 +46,7 @@ class Collectives:
         layout = models[0].layout
         grid = layout.mesh.group(*GRID)
         self.sequencer = Sequencer(stage or world, grid, prefetched(order, layout.overlap), recorded)
-        self.gatherer = Gatherer(models, self.sequencer, pool, dummy_buffer, across_stages=stage is None)
+        self.gatherer = Gatherer(models, self.sequencer, pool, dummy_buffer, across_stages=stage is None, passes=passes)
         self.sequencer.handlers = {
             Kind.GATHER: self.gatherer,
             Kind.SPLIT: DummyGridCollectives(layout.mesh, layout.device),
@@ -69,6 +72,8 @@ class Collectives:
         sequencer = self.sequencer
         if sequencer.mispredicted and orders.get(key) is not None:
             orders.distrust(key)
+        elif self.gatherer.was_asked_to_hold:  # which is voted on each time, and ends any order
+            return
         elif self._took_one_path and (sequencer.mispredicted or sequencer.grid.size > 1):
             orders.record(key, sequencer.used)
 
