@@ -152,6 +152,22 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+@contextlib.contextmanager
+def wrapping_call(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Send `module(...)`, with its hooks, through `wrapper(call, *args, **kwargs)`.
+
+    This is where `Module.compile` puts its function. Copies and pickles of the module leave it out.
+    """
+    earlier = module._compiled_call_impl
+    module._compiled_call_impl = functools.partial(wrapper, earlier or module._call_impl)
+    try:
+        yield
+    finally:
+        vars(module).pop("_compiled_call_impl", None)
+        if earlier is not None:
+            module._compiled_call_impl = earlier
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     """Tell whether a module's buffer is part of its `state_dict`."""
     return buffer not in module._non_persistent_buffers_set

@@ -30,6 +30,11 @@ class WatchedLock:
         self._holders.pop()
         self._lock.release()
 
+    @property
+    def is_held_here(self) -> bool:
+        """Whether this thread has the lock."""
+        return threading.get_ident() in self._holders
+
     def _wait(self) -> None:
         """Waits for as long as the holder works. If that is itself waiting, it may well be for this thread."""
         waiting_in = None

@@ -11,6 +11,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from fmpt.runtime import twisters
@@ -82,6 +83,33 @@ def seed_host(key: int) -> None:
     torch.default_generator.manual_seed(key)
     random.seed(key)
     twisters.seed_numpy(key % 2**32)
+
+
+def are_borrowed() -> bool:
+    """Tell whether this thread draws from a key of fmpt's, and not from the script's own streams."""
+    return _lock.is_held_here
+
+
+def share(device: torch.device, all_gather: Callable[[Any], list[Any]]) -> None:
+    """Put the generators of some ranks in the states that the first of them has. Collective among those ranks."""
+    generators = _default_generators(device)
+    own = [generator.get_state().numpy() for generator in generators], random.getstate(), np.random.get_state()
+    of_torch, of_python, of_numpy = all_gather(own)[0]
+    for generator, state in zip(generators, of_torch, strict=True):
+        generator.set_state(torch.from_numpy(state))
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+
+
+def torch_states(device: torch.device) -> list[torch.Tensor]:
+    """Give the states of torch's generators for the host and for `device`."""
+    return [generator.get_state() for generator in _default_generators(device)]
+
+
+def set_torch_states(device: torch.device, states: list[torch.Tensor]) -> None:
+    """Put torch's generators in the states that `torch_states` gave."""
+    for generator, state in zip(_default_generators(device), states, strict=True):
+        generator.set_state(state)
 
 
 def watch(device: torch.device) -> Callable[[], bool]:

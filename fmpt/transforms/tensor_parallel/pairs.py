@@ -11,6 +11,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from fmpt._compat import own_parameters
+from fmpt.runtime import rng
 from fmpt.runtime.scopes import wrap_forward
 from fmpt.sharding.collectives.grid import Grid
 from fmpt.sharding.collectives.split_weight import Matrix, part_of, rows_of
@@ -73,6 +74,8 @@ class _Region:
         self.input: Tensor | None = None  # of the column layers
         self.spread: Tensor | None = None  # that input, as this rank multiplies it
         self.key: Tensor | None = None  # of random numbers, while this rank draws its own
+        self.shared_states: list[Tensor] = []  # of the generators before that, if they are the script's own
+        self.own_states: list[Tensor] = []  # as this rank's own stream began
 
     @property
     def grid(self) -> Grid:
@@ -145,11 +148,17 @@ class _Region:
         """Dropout must differ between the heads of different ranks, and be alike again afterwards."""
         if self.key is not None or not self.grid.reseeds:
             return x
+        is_the_scripts = not torch.compiler.is_compiling() and not rng.are_borrowed()
+        if is_the_scripts:
+            self.shared_states = rng.torch_states(x.device)
         self.key = torch.randint(1 << 62, (), device="cpu")
         row, column = self.grid.cell
         if not self.tokens_split:  # all rows of the grid have the same tokens
             row = 0
-        return self.grid.reseed(x, self.key, [column, row])
+        x = self.grid.reseed(x, self.key, [column, row])
+        if is_the_scripts:
+            self.own_states = rng.torch_states(x.device)
+        return x
 
     def _leave(self, x: Tensor) -> Tensor:
         key = self.key
@@ -158,4 +167,12 @@ class _Region:
         self.spread = None
         if key is None:
             return x
+        if not torch.compiler.is_compiling() and self._has_drawn_nothing(x.device):
+            rng.set_torch_states(x.device, self.shared_states)  # so the model samples as it does when it is whole
+            return x
         return self.grid.reseed(x, key, [])
+
+    def _has_drawn_nothing(self, device: torch.device) -> bool:
+        began = self.own_states
+        self.own_states = []
+        return bool(began) and all(map(torch.equal, began, rng.torch_states(device)))
