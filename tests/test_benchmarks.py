@@ -26,7 +26,10 @@ def test_peers_reach_the_same_losses(zero, peer):
     assert result["peer"] == peer and set(result["seconds"]) == {"fmpt", peer, "floor"}
 
 
-@pytest.mark.parametrize(("ranks", "zero", "peers"), [(1, 0, {"stock loop", "tuned loop"}), (2, 3, {"FSDP2"})])
+@pytest.mark.parametrize(
+    ("ranks", "zero", "peers"),
+    [(1, 0, {"stock loop", "tuned loop"}), pytest.param(2, 3, {"FSDP2"}, marks=pytest.mark.long)],
+)
 def test_peers_reach_the_same_losses_on_ragged_rows(ranks, zero, peers):
     def run():
         without = ["compiled loop", "Trainer", "TRL", "TRL, not recomputing"]
@@ -64,9 +67,10 @@ def test_a_peer_with_another_rate_is_refused():
 @pytest.mark.gpu(simulated=True)
 def test_make_gpu_goes_on_past_a_failure_and_writes_one_report(tmp_path):
     (tmp_path / "broken-1-py3-none-any.whl").write_text("no wheel")
-    signs = {"machine": "torch", "kernels": "update kernel"}
+    signs = {"machine": "torch"}
     if LONG:  # the part that is left, the law, is this very pass
-        signs |= {"demo": "through fmpt.ops.gpu", "levels": "gathered", "host": "queued", "gpt2": "compiled loop"}
+        signs |= {"demo": "through fmpt.ops.gpu", "kernels": "update kernel", "levels": "gathered"}
+        signs |= {"host": "queued", "gpt2": "compiled loop"}
     parts = list(signs)
     python("-m", "benchmarks.gpu", "--small", "--wheels", tmp_path, "--out", tmp_path, "--parts", *parts, check=False)
     report = (tmp_path / "report.md").read_text()

@@ -281,4 +281,4 @@ class Sequences(RuleBasedStateMachine):
 
 
 TestSequences = Sequences.TestCase
-TestSequences.settings = settings(max_examples=300 if LONG else 10, stateful_step_count=30 if LONG else 25)
+TestSequences.settings = settings(max_examples=300 if LONG else 5, stateful_step_count=30 if LONG else 25)

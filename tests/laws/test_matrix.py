@@ -26,7 +26,7 @@ def language(make=models.gpt2, *transforms, steps=3, **keywords):
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 @pytest.mark.parametrize("amp", AMPS)
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-@pytest.mark.sweep(every=16)
+@pytest.mark.sweep(every=24)
 def test_precision_zero_accumulation(ranks, amp, zero, accum, saving):
     def run():
         language(amp=amp, zero=zero, accum=accum, remat=saving, offload=saving, donate=saving != (accum == 1))
@@ -49,7 +49,7 @@ def test_with_buckets_of_the_size_that_users_get(ranks, zero):
 @pytest.mark.parametrize(("amp", "zero", "accum", "remat"), SETTINGS)
 @pytest.mark.parametrize("make", [models.gpt2, models.llama])
 @pytest.mark.parametrize(("tp", "mode"), [(2, "1d"), (4, "1d"), (4, "2d")])
-@pytest.mark.sweep(every=15)
+@pytest.mark.sweep(every=24)
 def test_tensor_parallel(tp, mode, make, amp, zero, accum, remat):
     def run():
         language(make, steps=2, tp=tp, tp_mode=mode, amp=amp, zero=zero, accum=accum, remat=remat)

@@ -57,7 +57,7 @@ def test_the_cards_line_lowers_the_loss_on_real_text_as_plain_pytorch_does():
 
 @pytest.mark.parametrize(("amp", "zero", "accum", "saving"), SETTINGS)
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-@pytest.mark.sweep(every=5)
+@pytest.mark.sweep(every=8)
 def test_the_law(ranks, amp, zero, accum, saving):
     def run():
         savers = {"remat": saving, "offload": saving, "donate": saving != (accum > 1)}

@@ -18,6 +18,7 @@ from tests.laws import drawn, grammar
 from tests.laws.uses import USES, Use
 from tests.optim import test_layouts as optimizers
 from tests.oracle import TOLERANCE, densify, distance, law_on, obeys_law, plain, same_bits, trained
+from tests.programs import LONG
 from tests.ranks import on
 from tests.transforms.test_fuse import HEADS, LOSSES, Words, on_words
 from tests.transforms.test_unpad import padded
@@ -64,6 +65,7 @@ def laws(shape, loss_fn, rows, optimizer, composition, variation):
         assert not weighty or distance(fmpt.state_dict(scaled), got, start) < TOLERANCE[precision]
 
 
+@settings(max_examples=settings.default.max_examples if LONG else 24)
 @given(st.data(), st.integers(1, 4), drawn.shapes, st.lists(drawn.batches, min_size=1, max_size=2), drawn.optimizers)
 def test_laws(data, ranks, shape, rows, optimizer):
     variation = data.draw(st.sampled_from(["order, identities and donation", "skip", "loss scale"]))
@@ -159,12 +161,16 @@ class Run(RuleBasedStateMachine):
         )
 
 
-Run.TestCase.settings = settings(max_examples=max(settings.default.max_examples // 25, 6), stateful_step_count=12)
+Run.TestCase.settings = settings(max_examples=max(settings.default.max_examples // 25, 3), stateful_step_count=12)
 TestRun = Run.TestCase
 
 
+@pytest.mark.parametrize(
+    ("ranks", "keywords"), [(1, {}), (2, {"zero": 3, "accum": 2, "remat": True}), (2, {"zero": 3, "amp": "bf16"})]
+)
 @pytest.mark.parametrize("use", USES)
-def test_each_use_of_a_weight_alone(use):
+@pytest.mark.sweep(every=2)
+def test_each_use_of_a_weight_alone(use, ranks, keywords):
     """Among many weights, a wrong gradient of a small one could hide."""
 
     def make():
@@ -173,8 +179,7 @@ def test_each_use_of_a_weight_alone(use):
     def loss_fn(model, batch):
         return (model(batch["x"]) - 1).square().mean() / 8
 
-    for ranks, keywords in [(1, {}), (2, {"zero": 3, "accum": 2, "remat": True}), (2, {"zero": 3, "amp": "bf16"})]:
-        law_on(ranks, make, loss_fn, models.points(1), decay=0, **keywords)
+    law_on(ranks, make, loss_fn, models.points(1), decay=0, **keywords)
 
 
 def fused_and_unpadded(head, loss, lengths, composition):
@@ -187,7 +192,7 @@ def fused_and_unpadded(head, loss, lengths, composition):
 
 
 @pytest.mark.any_device
-@settings(max_examples=settings.default.max_examples // (10 if torch.cuda.is_available() else 3))
+@settings(max_examples=settings.default.max_examples // (10 if torch.cuda.is_available() else 5))
 @given(st.data(), st.integers(1, 4), st.sampled_from(list(HEADS)), st.lists(st.integers(2, 12), min_size=1, max_size=9))
 def test_the_law_with_fuse_and_unpad(data, ranks, head, lengths):
     loss = data.draw(st.sampled_from(["shifted", "smoothed"]))
@@ -200,7 +205,7 @@ def on_equal_gradients(name, composition):
     optimizers.assert_plain(optimizers.run(step, step.init(optimizers.Net()), range(3)), name, 3)
 
 
-@settings(max_examples=settings.default.max_examples // 3)
+@settings(max_examples=settings.default.max_examples // 5)
 @given(st.data(), st.integers(1, 4), st.sampled_from(list(optimizers.OPTIMIZERS)))
 def test_every_optimizer_on_gradients_that_no_precision_rounds(data, ranks, name):
     on(ranks, on_equal_gradients, name, data.draw(drawn.compositions(ranks)))

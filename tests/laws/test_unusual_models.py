@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import fmpt
 from tests import models
 from tests.oracle import obeys_law
+from tests.programs import LONG
 from tests.ranks import on
 
 
@@ -200,7 +201,7 @@ CASES = [(make, models.mse) for make in MODELS] + [
 def test_every_zero_level(make, loss_fn, ranks):
     def run():
         law = functools.partial(obeys_law, make, loss_fn, models.points(2), lr=0.02)
-        for zero in range(4):
+        for zero in range(4) if LONG or ranks > 1 else [0]:  # one rank has nothing to shard
             law(zero=zero, accum=1 + (zero + ranks) % 2, clip=1.0)
         law(zero=3, accum=3, remat=True, offload=True, donate=True)
         law(zero=ranks % 4, amp="fp16", accum=2)

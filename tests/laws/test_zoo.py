@@ -6,6 +6,7 @@ import transformers
 
 from tests import models
 from tests.oracle import obeys_law
+from tests.programs import LONG
 from tests.ranks import on
 
 WORDS = {"vocab_size": models.VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -64,6 +65,8 @@ ZOO = {
         },
     ),
 }
+# Each is built from the same kinds of layers as another above, so only the long profile trains them.
+RELATIVES = {"mistral", "qwen2", "phi", "stablelm", "starcoder2", "gptj", "roberta", "bart"}
 
 
 def inputs(task):
@@ -112,7 +115,7 @@ def with_tensor_parallelism(name):
 
 
 @pytest.mark.parametrize("train", [with_fp16_zero3_accumulation_and_recomputation, with_tensor_parallelism])
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", [name for name in ZOO if LONG or name not in RELATIVES])
 @pytest.mark.sweep(every=2)
 def test_each_architecture(name, train):
     train(name)

@@ -10,6 +10,8 @@ from fmpt.ops.codecs import CORRECTIONS, MOMENTS
 from fmpt.ops.operands import TILE, Coefficients, Rule, Settings, Softmax, Update
 from fmpt.ops.stored import BufferSpec, decoded, map_arrays, store
 from fmpt.runtime.pool import zeros
+from tests import covering, cuda
+from tests.programs import LONG
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 MOMENTS_OF = {Rule.SGD: 0, Rule.MOMENTUM: 1, Rule.ADAM: 2, Rule.ADAMW: 2, Rule.LION: 1}
@@ -20,6 +22,15 @@ SETTINGS = [
     Settings(1.0, 0.01, 0.0, 0.95, 1e-6),
 ]
 LENGTHS = [64, 16 * TILE + 192, 128, 64]
+
+
+def cases_of(device, every, *values):
+    """Every combination of `values`. Triton's interpreter is slow, so it gets a sweep of them."""
+    cases = list(itertools.product(*values))
+    if LONG or not (cuda.SIMULATED and device.type == "cuda"):
+        return cases
+    (chosen,) = covering.choose(cases, every)
+    return [cases[at] for at in chosen]
 
 
 def check_add(kernels, device):
@@ -104,7 +115,7 @@ def compacted(shard, master, moments):
 def check_compact_update(kernels, device):
     """A last bit of the arithmetic may move a value to the next code, so a few differ by one step."""
     storage = [(24, True), (32, True), (32, False), (None, True)]
-    cases = itertools.product([Rule.ADAMW, Rule.LION, Rule.SGD], DTYPES[1:], storage)
+    cases = cases_of(device, 4, [Rule.ADAMW, Rule.LION, Rule.SGD], DTYPES[1:], storage)
     for at, (rule, dtype, bits) in enumerate(cases):
         for live in [[True, True, False, True], *([[False] * 4] * (rule == Rule.ADAMW))]:
             (got, _, table), (want, _, _) = (operands(rule, dtype, device, live, at % 3 == 0) for _ in range(2))
@@ -144,7 +155,7 @@ def hard_values(dtype):
 
 def check_update(kernels, device):
     lives = [[True, True, False, True], [False] * 4]
-    for at, (rule, dtype, live) in enumerate(itertools.product(Rule, [None, *DTYPES], lives)):
+    for at, (rule, dtype, live) in enumerate(cases_of(device, 3, Rule, [None, *DTYPES], lives)):
         got, want = (operands(rule, dtype, device, live, in_place=at % 3 == 0) for _ in range(2))
         before = [values.clone() for values in got[0].old]
         kernels.update(*got)

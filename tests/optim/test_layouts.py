@@ -117,17 +117,17 @@ def everything(name, keywords):
 
 @pytest.mark.parametrize(("ranks", "keywords"), LAYOUTS, ids=str)
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.sweep(every=6)
+@pytest.mark.sweep(every=8)
 def test_steps_skips_forks_and_resharding(name, ranks, keywords):
     on(ranks, everything, name, keywords)
 
 
 @pytest.mark.gpu
-def test_on_a_gpu():
-    for name in OPTIMIZERS:
-        on(1, everything, name, {"offload": name == "adafactor"})
-    for name in ("muon", "adafactor", "class with small state"):
-        on(2, everything, name, {"zero": 2})
+@pytest.mark.parametrize(("ranks", "keywords"), [(1, {}), (1, {"offload": True}), (2, {"zero": 2})], ids=str)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sweep(every=3)
+def test_on_a_gpu(name, ranks, keywords):
+    on(ranks, everything, name, keywords)
 
 
 @pytest.mark.gpu(simulated=True)

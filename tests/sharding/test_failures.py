@@ -24,7 +24,7 @@ from tests.programs import LONG
 from tests.ranks import on, own_ranks, rank, world
 
 FAILURES = (OSError, torch.OutOfMemoryError, fmpt.RankError)
-STRIDE = 1 if LONG else 7  # of the allocations that are made to fail
+STRIDE = 1 if LONG else 13  # of the allocations that are made to fail
 
 
 def is_last():

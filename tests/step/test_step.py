@@ -43,6 +43,7 @@ def step_for(settings, loss_fn=models.mse, **more):
 
 
 @everywhere
+@pytest.mark.sweep(every=2)
 def test_pure(ranks, settings):
     def run():
         model, step = noisy(), step_for(settings)
@@ -73,6 +74,7 @@ def test_pure(ranks, settings):
 
 
 @everywhere
+@pytest.mark.sweep(every=2)
 def test_a_skip_on_one_rank_leaves_no_mark_on_any(ranks, settings):
     def run():
         optimizer = fmpt.optim.adamw(fmpt.schedules.linear(0.1, 0, 10))
@@ -96,6 +98,7 @@ def masked_mean(model, batch):
 
 
 @everywhere
+@pytest.mark.sweep(every=2)
 def test_short_uneven_and_empty_microbatches_and_ranks(ranks, settings):
     def run():
         masks = [[1, 0, 0, 0, 0, 0, 0], [1, 1], [0, 0, 0, 1, 1, 0, 1, 1, 1], [1]]

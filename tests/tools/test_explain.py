@@ -35,7 +35,20 @@ def diagnosed(between, batch, scale=256, loss_fn=models.mse, **settings):
 @pytest.mark.parametrize("settings", [{}, {"zero": 3, "remat": True}])
 @pytest.mark.any_device
 @pytest.mark.sweep(every=2)
-def test_diagnose_names_the_planted_fault(settings):
+def test_diagnose_names_a_fault_in_either_pass(settings):
+    def run():
+        find, (batch,) = functools.partial(diagnosed, **settings), models.points(1)
+        report = find([Apply(torch.log)], batch)
+        assert (report.cause, report.where) == ("forward", "1 (Apply)")
+        report = find([Apply(lambda x: x + (x * 0).sqrt())], batch)
+        assert (report.cause, report.where) == ("gradient", "SqrtBackward0 in 1 (Apply)")
+
+    on(2, run)
+
+
+@pytest.mark.parametrize("settings", [pytest.param({}, marks=pytest.mark.long), {"zero": 3, "remat": True}])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.long])])
+def test_diagnose_names_the_planted_fault(device, settings):
     def run():
         find, (batch,) = functools.partial(diagnosed, **settings), models.points(1)
         report = find([], models.poisoned(batch))
@@ -47,8 +60,6 @@ def test_diagnose_names_the_planted_fault(settings):
         loud.weight.data.fill_(6e4)
         report = find([loud, nn.LayerNorm(16)], batch)
         assert (report.cause, report.where) == ("overflow", "1 (Linear)") and "bf16" in repr(report)
-        report = find([Apply(torch.log)], batch)
-        assert (report.cause, report.where) == ("forward", "1 (Apply)")
 
         report = find([], batch, scale=2**30)
         assert report.cause == "scale" and "finite at" in repr(report)

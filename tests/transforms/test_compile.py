@@ -9,6 +9,7 @@ import fmpt
 from tests import models
 from tests.laws.test_matrix import language
 from tests.oracle import obeys_law, same_bits
+from tests.programs import LONG
 from tests.ranks import on
 from tests.transforms.amp.test_lookups import IDS, Table, loss_fn
 from tests.transforms.amp.test_regions import Routed
@@ -17,16 +18,22 @@ from tests.transforms.test_unpad import padded
 
 @contextlib.contextmanager
 def compiling(operator):
-    """Requires that the compiler is given a graph that has `operator`."""
+    """Requires that the compiler is given a graph that has `operator`.
+
+    Outside the long profile that graph runs as it was traced, which is quicker than generating code for it.
+    """
     torch._dynamo.reset()
     graphs, real = [], torch._inductor.compile
 
-    def note(graph, *args, **kwargs):
+    def note(graph, inputs, *args, **kwargs):
         graphs.append(graph.code)
-        return real(graph, *args, **kwargs)
+        if LONG:
+            return real(graph, inputs, *args, **kwargs)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     with mock.patch.object(torch._inductor, "compile", note):
         yield
+    torch._dynamo.reset()
     assert any(operator in code for code in graphs), graphs
 
 

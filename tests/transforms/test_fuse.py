@@ -254,6 +254,7 @@ def row_of_layers():
     ("ranks", "settings"),
     [(2, {"zero": 3, "amp": "fp16", "accum": 2, "remat": True}), (4, {"tp": 2, "zero": 3, "unpad": True, "accum": 2})],
 )
+@pytest.mark.sweep(every=2)
 def test_unmodified_models_under_every_layout(make, ranks, settings):
     on(ranks, law, make, models.own_loss, batches=models.text(2), weight=fmpt.count_tokens, **settings)
 

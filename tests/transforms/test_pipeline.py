@@ -24,6 +24,14 @@ from tests.sharding.staged import Chain
 TOKENS = {"weight": fmpt.count_tokens}
 
 
+def gpt2_of_four():
+    return models.gpt2(n_layer=4)
+
+
+def llama_of_four():
+    return models.llama(num_hidden_layers=4)
+
+
 def held(state):
     return {name for name, part in state.params.items() if part.numel()}
 
@@ -47,17 +55,20 @@ def test_tied_gpt2_with_everything_on_eight_ranks():
         (3, {"pp": 3, "amp": "fp16"}),
     ],
 )
-@pytest.mark.sweep(every=2)
-def test_compositions(ranks, keywords):
-    for make in (functools.partial(models.gpt2, n_layer=4), functools.partial(models.llama, num_hidden_layers=4)):
-        law_on(ranks, make, models.own_loss, models.text(2), **keywords, **TOKENS)
+@pytest.mark.parametrize("make", [gpt2_of_four, llama_of_four])
+@pytest.mark.sweep(every=4)
+def test_compositions(make, ranks, keywords):
+    law_on(ranks, make, models.own_loss, models.text(2), **keywords, **TOKENS)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "keywords"), [(2, {"pp": 2}), (4, {"pp": 4, "remat": True}), (4, {"pp": 2, "zero": 3})]
+)
 @pytest.mark.parametrize("name", staged.FOLLOWED)
-def test_whatever_passes_between_blocks_travels(name):
+@pytest.mark.sweep(every=3)
+def test_whatever_passes_between_blocks_travels(name, ranks, keywords):
     make = functools.partial(Chain, *staged.FOLLOWED[name])
-    for ranks, keywords in [(2, {"pp": 2}), (4, {"pp": 4, "remat": True}), (4, {"pp": 2, "zero": 3})]:
-        law_on(ranks, make, models.mse, models.points(2), accum=3, **keywords)
+    law_on(ranks, make, models.mse, models.points(2), accum=3, **keywords)
 
 
 @pytest.mark.parametrize("words", staged.REFUSED)

@@ -54,6 +54,7 @@ def test_a_users_plan_on_a_mesh(tp, mode):
         ("Phi3", {}, 2),  # fused gate and up
     ],
 )
+@pytest.mark.sweep(every=3)
 def test_heads_norms_and_fused_layers(family, changes, pairs, tp, mode):
     def run():
         _, state = language(lambda: models.llama(family, **changes), steps=2, tp=tp, tp_mode=mode)

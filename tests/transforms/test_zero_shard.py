@@ -18,6 +18,10 @@ def deep():
     return models.gpt2(n_layer=16)
 
 
+def deep_llama():
+    return models.llama(num_hidden_layers=16)
+
+
 def size_of(model):
     return sum(weight.numel() for weight in model.parameters())
 
@@ -37,6 +41,7 @@ def test_bytes_held_between_steps(zero, expected):
 
 @pytest.mark.parametrize("zero", [2, 3])
 @pytest.mark.parametrize("unused", [False, True])
+@pytest.mark.sweep(every=2)
 def test_a_rank_never_holds_the_whole_gradient_or_all_gathered_weights(zero, unused):
     def run():
         model, live, peak, original = deep(), {}, [0], Pool.empty
@@ -66,19 +71,20 @@ def test_a_rank_never_holds_the_whole_gradient_or_all_gathered_weights(zero, unu
 @pytest.mark.parametrize("accum", [1, 3])
 @pytest.mark.parametrize("zero", range(4))
 @pytest.mark.parametrize(("ranks", "remat"), [(2, False), (3, True)])
-@pytest.mark.sweep(every=4)
-def test_ranks_on_one_path_vote_three_times_and_send_what_the_model_of_traffic_says(zero, accum, ranks, remat):
+@pytest.mark.parametrize("make", [deep, deep_llama])
+@pytest.mark.sweep(every=8)
+def test_ranks_on_one_path_vote_three_times_and_send_what_the_model_of_traffic_says(make, zero, accum, ranks, remat):
     def run():
-        for model in (deep(), models.llama(num_hidden_layers=16)):
-            step = fmpt.build_step(models.own_loss, zero=zero, accum=accum, remat=remat, amp="bf16")
-            state = step.init(model)
-            step(state, models.text()[0])  # with trial runs
-            with counted() as calls:
-                step(state, models.text()[0])
-            assert sum(name == "all_reduce_host" for name, _ in calls) == 3
-            shares = {"scatter": (ranks - 1) / ranks, "all_gather_into": (ranks - 1) / ranks, "exchange": ranks - 1}
-            total = sum(nbytes * shares.get(name, 0) for name, nbytes in calls)
-            assert total / size_of(model) == pytest.approx(sent(zero, ranks, accum), rel=0.08)
+        model = make()
+        step = fmpt.build_step(models.own_loss, zero=zero, accum=accum, remat=remat, amp="bf16")
+        state = step.init(model)
+        step(state, models.text()[0])  # with trial runs
+        with counted() as calls:
+            step(state, models.text()[0])
+        assert sum(name == "all_reduce_host" for name, _ in calls) == 3
+        shares = {"scatter": (ranks - 1) / ranks, "all_gather_into": (ranks - 1) / ranks, "exchange": ranks - 1}
+        total = sum(nbytes * shares.get(name, 0) for name, nbytes in calls)
+        assert total / size_of(model) == pytest.approx(sent(zero, ranks, accum), rel=0.08)
 
     on(ranks, run)
 
