@@ -193,6 +193,20 @@ def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks)
 
 
+def gradient_hooks(weight: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    """List the hooks that `register_hook` has added to a weight."""
+    return list((weight._backward_hooks or {}).values())
+
+
+# Where it is not None, `module(...)` calls this attribute, around the module's hooks. No copy of a module has it.
+CALL_IN_ITS_PLACE = "_compiled_call_impl"
+
+
+def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
+    """Give what `nn.Module.__call__` would call."""
+    return module._compiled_call_impl or module._call_impl
+
+
 def accumulation_hooks(weight: Tensor) -> int:
     """Count the hooks that `register_post_accumulate_grad_hook` has added."""
     return len(weight._post_accumulate_grad_hooks or ())

@@ -4,14 +4,16 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fmpt.attached.backward import handled_by, in_evaluation
 from fmpt.attached.holder import Holder, run_given
 from fmpt.attached.optimizers import Optimizers
+from fmpt.attached.passes import NO_LOSS, run_script
 from fmpt.build import build_step
 from fmpt.errors import ConfigError, RankError, StateError, require_flag, require_function, require_kind, require_number
 from fmpt.model.blocks import OUTSIDE, by_block
@@ -23,23 +25,20 @@ from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout.layout import dtype_name
 from fmpt.state import State, layout_of, template_of
 from fmpt.step.apply import apply
-from fmpt.step.gradients import Accumulator
-from fmpt.step.grads import belonging_to, effects_of
+from fmpt.step.gradients import require_a_gradient
 from fmpt.step.metrics import Metrics
 from fmpt.step.step import recipe_of
-from fmpt.step.transaction import StepTransaction
 from fmpt.step.transform import Transform
 from fmpt.transforms.amp.search import ScaleSearch
 
 _PATIENCE = 20.0  # seconds for which a rank that has failed waits for the others, who may be in the front end's calls
 
 
-def attach(
-    model: nn.Module, optimizer: torch.optim.Optimizer | None = None, /, *transforms: Transform, **keywords: Any
-) -> "Attached":
+def attach(model: nn.Module, optimizer: Any = None, /, *transforms: Transform, **keywords: Any) -> "Attached":
     """Move the weights of `model` into a state, to be trained as `optimizer` would train them. Collective.
 
-    The rest are `build_step`'s. The model stays the object that runs, so a front end's hooks and logging work on it.
+    That is a torch optimizer, a list of them, or None. The rest are `build_step`'s. The model and its optimizers go on
+    behaving as in plain PyTorch, so a front end's own loop and hooks work on them.
     """
     return Attached(model, optimizer, transforms, keywords)
 
@@ -52,7 +51,7 @@ class Attached:
 
     def __init__(self, model: Any, optimizer: Any, transforms: Sequence[Transform], keywords: dict[str, Any]) -> None:
         require_kind("model", model, nn.Module, "a torch.nn.Module")
-        keywords = {"donate": True, "weight": _as_under_ddp, "amp": _own_precision(model), **keywords}
+        keywords = {"donate": True, "amp": _own_precision(model), **keywords}
         recipe = recipe_of(build_step(run_given, *transforms, **keywords))
         # amp's search is left out: a front end's scale falls as its own would, one skipped step at a time.
         if not all(isinstance(hook, ScaleSearch) for hook in recipe.gradients_hooks):
@@ -60,9 +59,12 @@ class Attached:
         if recipe.mesh().stages > 1:
             raise ConfigError("attach takes one batch at a time, so a pipeline could not fill. Use zero=3 or tp=.")
         self.holder = Holder(model, transforms, keywords)
-        self.frozen: list[Attached] = []  # whose states are bound in each of this one's calls
         self._optimizers = Optimizers(self.holder, _listed(optimizer))
-        self.reattach()
+        try:
+            self.reattach()
+        except BaseException:  # such as a Ctrl-C that was held back. The caller gets nothing that could detach.
+            self.detach()
+            raise
 
     @property
     def state(self) -> State:
@@ -90,6 +92,15 @@ class Attached:
     @optimizer.setter
     def optimizer(self, optimizer: Any) -> None:
         self.optimizers = optimizer
+
+    @property
+    def frozen(self) -> list["Attached"]:
+        """Other attached models, such as a reference, which can run in each of this one's calls. It may be changed."""
+        return self.holder.frozen
+
+    @frozen.setter
+    def frozen(self, others: Iterable["Attached"]) -> None:
+        self.holder.frozen = list(others)
 
     @property
     def metrics(self) -> Metrics | None:
@@ -127,7 +138,24 @@ class Attached:
                 timer()
             self.detach()
 
-    @uninterrupted
+    def run(self, fn: Callable[[Any], Any], batch: Any, *, last: bool = True) -> Any:
+        """Give `fn(batch)`, a training step that runs its own `loss.backward()`, in the state's precision.
+
+        With `last=False` the ranks need not sum their gradients yet, as under DDP's `no_sync`.
+        """
+        require_function("fn", fn, "a batch")
+        require_flag("last", last)
+        if self.holder.is_in_a_call:
+            return fn(batch)
+        results = []
+
+        def keep_the_result(piece: Any) -> Tensor:
+            results.append(fn(piece))
+            return NO_LOSS
+
+        self._run_script("attached.run", keep_the_result, batch, last, divisor=None)
+        return results[-1]
+
     def backward(self, loss_fn: Callable[[Any], Tensor], batch: Any, *, divisor: float = 1, last: bool = True) -> None:
         """Run `(loss_fn(batch) / divisor).backward()`, with the mean over the ranks. `last` says that `step` follows.
 
@@ -136,36 +164,47 @@ class Attached:
         require_function("loss_fn", loss_fn, "a batch")
         require_number("divisor", divisor, above=0)
         require_flag("last", last)
-        held = self.holder.gradients
-        if held.accumulator is None:
-            self._optimizers.follow()
-            held.accumulator = Accumulator(recipe_of(self.holder.step), divisor)
-        with self._watched(loss_fn) as watched, StepTransaction("attached.backward", self.state) as transaction:
-            held.accumulator.add(transaction, self.state, batch, (watched,), last)
-            if not last:
-                return
-            grads = held.accumulator.finish(transaction)
-        held.grads = belonging_to(self.state, grads.times(held.accumulator.batches / divisor))
-        self.holder.weights.put_buffers(effects_of(grads).buffers)  # rank 0's
+        if self.holder.is_in_a_call:
+            (loss_fn(batch) / divisor).backward()
+            return
+        require_a_gradient(self._run_script("attached.backward", loss_fn, batch, last, divisor))
+
+    @uninterrupted
+    def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Do what torch's function of this name does. For the 2-norm of all gradients, that touches none of them."""
+        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        return self.holder.gradients.clip(listed, float(max_norm), float(norm_type))
 
     @uninterrupted
     def step(self) -> Metrics | None:
         """Make the optimizers' updates, and set all gradients to None. Gives None if there were none."""
-        held = self.holder.gradients
-        if held.grads is None and held.accumulator is not None and held.accumulator.batches:
-            self.backward(torch.as_tensor, Microbatches([]), divisor=held.accumulator.divisor)
+        self._require_optimizer()
         self.holder.metrics = None
         self._optimizers.step()
-        held.drop(self.holder.names.values())
+        self.holder.gradients.clear()
         return self.metrics
 
     def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call `fn(*args, **kwargs)`, in which the model can be run, without gradients and in the state's precision."""
+        """Call `fn(*args, **kwargs)` in the state's precision, and without gradients unless `fn` turns them on."""
         require_function("fn", fn, "the arguments that follow")
-        if self.holder.is_in_a_call:
+        holder = self.holder
+        if holder.is_in_a_call:
             return fn(*args, **kwargs)
+        holder.share_random_numbers()
         with self._watched(fn) as watched:
-            return apply(self.state, lambda model: watched(*args, **kwargs))
+
+            def call(*models: nn.Module) -> Any:
+                with handled_by(functools.partial(in_evaluation, holder)):
+                    return watched(*args, **kwargs)
+
+            return apply(self.state, call, *holder.companions())
+
+    @uninterrupted
+    def _run_script(self, call: str, fn: Callable[[Any], Any], batch: Any, last: bool, divisor: float | None) -> Any:
+        self._optimizers.follow()
+        self.holder.share_random_numbers()
+        with self._watched(fn) as watched:
+            return run_script(self.holder, call, watched, batch, last, divisor)
 
     def regrouped(self, batches: Sequence[Any]) -> list[Any]:
         """Give one step's batches as `unpad` would regroup them, and as many. It needs no other rank."""
@@ -187,17 +226,17 @@ class Attached:
         return attached_weights.gathering(wanted)
 
     @uninterrupted
-    def optimizer_state_dict(self, *, keep: bool = True) -> dict[str, Any]:
+    def optimizer_state_dict(self, *, optimizer: Any = None, keep: bool = True) -> dict[str, Any]:
         """Give what `optimizer.state_dict()` would without fmpt. A rank that will not save it need not `keep` it."""
         require_flag("keep", keep)
-        return self._optimizers.state_dict(self._require_optimizer(), keep)
+        return self._optimizers.state_dict(optimizer or self._require_optimizer(), keep)
 
     @uninterrupted
-    def load_optimizer_state_dict(self, saved: Mapping[str, Any]) -> None:
+    def load_optimizer_state_dict(self, saved: Mapping[str, Any], *, optimizer: Any = None) -> None:
         """Load the optimizer's state as `optimizer.load_state_dict` does, from a dict made with fmpt or without."""
         if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
             raise ConfigError('saved must be an optimizer\'s state_dict, with the keys "state" and "param_groups".')
-        self._optimizers.load_state_dict(self._require_optimizer(), saved)
+        self._optimizers.load_state_dict(optimizer or self._require_optimizer(), saved)
 
     def _require_optimizer(self) -> torch.optim.Optimizer:
         if self.optimizer is None:
@@ -261,10 +300,6 @@ def _listed(optimizers: Any) -> list[torch.optim.Optimizer]:
     for optimizer in optimizers:
         require_kind("optimizer", optimizer, torch.optim.Optimizer, "a torch optimizer, several, or None to evaluate")
     return list(optimizers)
-
-
-def _as_under_ddp(batch: Any) -> int:
-    return 1
 
 
 def _own_precision(model: nn.Module) -> str | None:

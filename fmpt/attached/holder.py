@@ -10,13 +10,19 @@ from torch import nn
 from fmpt.attached import meetings
 from fmpt.attached.gradients import Gradients
 from fmpt.attached.live_model import LiveModel
+from fmpt.attached.parameters import serving_grad
+from fmpt.attached.passes import ScriptPasses, run_script
 from fmpt.attached.weights import AttachedWeights
 from fmpt.build import build_step
 from fmpt.errors import StateError
 from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
 from fmpt.optim import Optimizer
+from fmpt.runtime import rng
+from fmpt.runtime.batch import Microbatches
+from fmpt.runtime.scopes import without_autocast
 from fmpt.sharding.comm.devices import as_current
+from fmpt.sharding.comm.mesh import READERS
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of
 from fmpt.step import init
@@ -39,7 +45,11 @@ class Holder:
         self.model = model
         self.transforms = tuple(transforms)
         self.keywords = keywords
+        self.has_own_weight = "weight" in keywords
+        self.frozen: list[Any] = []  # other attached models, whose states are bound in each call
         self.gradients = Gradients(self)
+        self.passes: ScriptPasses | None = None  # of the training call that is running
+        self._on_release = contextlib.ExitStack()
         self.metrics: Metrics | None = None  # of the last update
         self._weights: AttachedWeights | None = None
 
@@ -51,7 +61,7 @@ class Holder:
     @property
     def is_in_a_call(self) -> bool:
         """Whether a call has bound the state's weights."""
-        return self.is_attached and self.live.is_in_a_call
+        return self.is_attached and self.live.running is not None
 
     @property
     def weights(self) -> AttachedWeights:
@@ -79,41 +89,83 @@ class Holder:
 
     def prepare(self) -> None:
         """Name the model's parameters as they are now. The first `lay_out` follows."""
-        self.live = LiveModel(self.model)
+        self.live = LiveModel(self)
         weights = ModelIndex(self.model).weights
         self.names = {id(weight): name for name, weight in reversed(weights.items())}
 
     def lay_out(self, trained: Collection[str], optimizer: Optimizer) -> None:
         """Have `optimizer` train the weights `trained`, beside those that have masters already. Collective."""
-        step = build_step(run_given, *self.transforms, **{**self.keywords, "optimizer": optimizer})
+        keywords = {"weight": _as_under_ddp, **self.keywords, "optimizer": optimizer}
+        step = build_step(run_given, *self.transforms, **keywords)
         step = with_batches(step, Batches)  # each of a script's losses is right as it is
         if self.is_attached:
-            self._lay_out_again(step, {*trained, *self.state.master})
+            with self.gradients.carried():
+                self._lay_out_again(step, {*trained, *self.state.master})
         else:
             self._take_the_weights(step, trained)
         self.step = step
 
+    def companions(self) -> list[State]:
+        """Give the states of the frozen models that are bound in each call."""
+        return [other.state for other in self.frozen if other.is_attached]
+
+    def share_random_numbers(self) -> None:
+        """Before a call: have the ranks that split one model draw alike, as the first of them would. Collective."""
+        layout = layout_of(self.stored)
+        mesh = layout.mesh
+        if mesh.ranks == mesh.data_ranks:
+            return
+        with self.meeting("a step under tp") as vote:
+            vote.submit(alike=mesh.balance(rng.mark(layout.device), *READERS))
+        if vote.result.sum("alike"):
+            rng.share(layout.device, mesh.group(*READERS).all_gather_object)
+
+    def sum_over_ranks(self) -> None:
+        """Complete the gradients that earlier calls have left on each rank. Collective."""
+        if self.passes is not None:
+            self.passes.sum_over_ranks()
+        elif self.is_in_a_call:
+            raise StateError(
+                "Gradients were used in an evaluation step, before the ranks had summed them. Use them in a training "
+                "step or between steps."
+            )
+        else:
+            run_script(self, "summing the gradients", len, Microbatches([]), last=True, divisor=1)
+
     def update(self, grads: Grads) -> Metrics:
-        """Apply `grads` to the state. Collective."""
-        self.state, self.metrics = self.step.update(self.state, grads)
+        """Apply `grads` to the state, also in the middle of a call. Collective."""
+        if self.is_in_a_call:
+            with self.meeting("optimizer.step"):
+                self.weights_changed()  # no all-gather may read the weights while they are written
+        with without_autocast(layout_of(self.stored).device):
+            self.state, self.metrics = self.step.update(self.state, grads)
         return self.metrics
 
     def weights_changed(self) -> None:
         """Note that the state's compute weights have changed, so that a running call binds them again."""
+        if self.live.running is not None:
+            self.live.running.weights_changed()
+        if self.passes is not None:
+            self.passes.follow()
 
     def release(self) -> None:
-        """Give the model its weights back, whole and in host memory. Collective."""
+        """Give the model its weights back, whole and in host memory, and drop its gradients. Collective."""
         self.weights.restore()
+        self._on_release.close()
         self._weights = None
         self.gradients = Gradients(self)
         del self.stored, self.step
 
     def _take_the_weights(self, step: Step, trained: Collection[str]) -> None:
+        earlier = {self.names[id(each)]: each.grad for each in self.model.parameters() if each.grad is not None}
         with self.live.as_ordinary(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The model is in eval mode")  # the front end sets the mode
             template = Template.of_live_model(self.live, self.model)
             self.stored = init.init(recipe_of(step), self.model, None, None, trained.__contains__, template)
         self._weights = AttachedWeights(self)
+        self._on_release.enter_context(serving_grad(self))
+        for name, grad in earlier.items():
+            self.gradients.add_local(name, grad.to(layout_of(self.stored).device))
 
     def _lay_out_again(self, step: Step, trained: Collection[str]) -> None:
         thawed = [name for name in self.weights.parameters if name in trained and name not in self.state.master]
@@ -127,6 +179,10 @@ class Holder:
             state.master.fill(weight, values[name].__getitem__)
 
 
-def run_given(model: nn.Module, batch: Any, function: Any) -> Any:
+def run_given(model: nn.Module, batch: Any, function: Any, *companions: nn.Module) -> Any:
     """Serve as the loss of an attached step: call the script's own function, which knows its model."""
     return function(batch)
+
+
+def _as_under_ddp(batch: Any) -> int:
+    return 1

@@ -1,87 +1,152 @@
 """The user's own model in the place of a working copy, for front ends whose hooks and logging need that very object.
 
 Only its weights are the state's. Its attributes, buffers, modes and random numbers are its own, as in plain PyTorch.
+A module holds the call's weights only while it runs, so all other code of a script sees its own parameters.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fmpt._compat import own_buffers, own_children, own_parameters
+from fmpt._compat import CALL_IN_ITS_PLACE, call_with_hooks, own_buffers, own_children, own_parameters
+from fmpt.attached.mirrors import Mirrors
+from fmpt.attached.parameters import AttachedParameter
 from fmpt.model.attributes import Edits
 from fmpt.model.bitsandbytes import ordinary_for_now
 from fmpt.model.index import ModelIndex
 from fmpt.model.runnable import Prepare, Runnable
-from fmpt.runtime import rng
+from fmpt.runtime.functions import around_functions
 from fmpt.runtime.lazy.source import changed_in_place
 from fmpt.runtime.scopes import NOTHING, Scope, patched
 from fmpt.sharding.layout.layout import Layout
+from fmpt.step.call import Call, current
+
+if TYPE_CHECKING:
+    from fmpt.attached.holder import Holder
 
 
 class LiveModel:
-    """Where the calls on an attached state run. During one, `bound` has its weights by name."""
+    """Where the calls on an attached state run. During one, `running` has its weights."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.as_ordinary = ordinary_for_now(model)
-        self.bound: Mapping[str, Tensor] = {}
-
-    @property
-    def is_in_a_call(self) -> bool:
-        """Whether a call has bound the state's weights."""
-        return bool(self.bound)
+    def __init__(self, holder: "Holder") -> None:
+        self.holder = holder
+        self.model = holder.model
+        self.as_ordinary = ordinary_for_now(holder.model)
+        self.running: PreparedModel | None = None
 
     def runnable(self, layout: Layout, prepare: Prepare) -> Runnable:
         """Prepare the model for the calls of one layout."""
         with self.as_ordinary():
-            return _PreparedLiveModel(self, layout, prepare)
+            return PreparedModel(self, layout, prepare)
 
 
-class _PreparedLiveModel(Runnable):
+class _Place(NamedTuple):
+    """Where a module holds a weight."""
+
+    owner: dict[str, Any]
+    key: str
+    parameter: Tensor  # the script's own
+    number: int  # of the weight
+
+
+class _Subtree(NamedTuple):
+    """A module with all that are below it."""
+
+    attributes: list[dict[str, Any]]  # of each that has weights at or below it
+    places: list[_Place]
+
+
+class PreparedModel(Runnable):
     """The user's model, for the calls of one layout. What `prepare` does to it is in force only during a call."""
+
+    fmpt_call: Call  # while one runs
+    mirrors: Mirrors
 
     def __init__(self, live: LiveModel, layout: Layout, prepare: Prepare) -> None:
         super().__init__()
         self._live = live
+        self._model = model = live.model
         self._layout = layout
-        self._unprepared = ModelIndex(live.model)
-        self._prepared = _recorded(self._unprepared, lambda: prepare(live.model, layout))
+        self._unprepared = ModelIndex(model)
+        self._prepared = _recorded(self._unprepared, lambda: prepare(model, layout))
         with self._as_prepared():
-            self.index = ModelIndex(live.model)
-        self._refs: list[tuple[dict, str, int]] = []  # a module's parameters, a key, and which weight
+            self.index = ModelIndex(model)
+        self._places: dict[nn.Module, dict[str, _Place]] = {}
         for ref in self._unprepared.weight_refs():
             if ref.name in layout.named:
-                self._refs.append((own_parameters(ref.module), ref.key, layout.named[ref.name].index))
-        self._names = [weight.name for weight in layout.weights]
+                place = _Place(own_parameters(ref.module), ref.key, ref.tensor, layout.named[ref.name].index)
+                self._places.setdefault(ref.module, {})[ref.key] = place
+        self._entries = {}
+        for module in self._unprepared.modules.values():
+            if any(each in self._places for each in module.modules()):
+                self._entries[module] = functools.partial(self._run_module, module)
+        self._subtrees: dict[nn.Module, _Subtree] = {}
         self._buffer_refs = list(self._unprepared.buffer_refs())
+        self._plain_calls: dict[int, Any] = {}  # what the entries stand in for, by the id of a module's attributes
+        self._number = 0  # of its state in the call
+        self._is_stale = False
         self._replaced: int | None = None
-        self._weights: Sequence[Tensor] = ()
 
     def bind(self, weights: Sequence[Tensor], buffers: Mapping[str, Tensor], edits: Edits) -> Any:
-        """Take the weights alone. Gives the user's model."""
-        self._weights = weights
-        return self._live.model
+        """Give the user's model. Each of its modules takes the weights when it is called."""
+        self._is_stale = False
+        return self._model
 
     def call(self, function: Callable[[], None]) -> None:
-        """Run `function` while the model is prepared, and holds the call's weights in the place of its own."""
-        weights = self._weights
-        self._weights = ()
-        with self._live.as_ordinary(), self._as_prepared():
-            before = [owner[key] for owner, key, _ in self._refs]
-            for owner, key, at in self._refs:
-                owner[key] = weights[at]
-            self._live.bound = dict(zip(self._names, weights, strict=True))
-            self._replaced = None
-            try:
+        """Run `function` while the model is prepared, and its modules lead to the call's weights."""
+        self.fmpt_call = current.get()
+        self._number = [bound.runnable for bound in self.fmpt_call.bound].index(self)
+        self._replaced = None
+        self.mirrors = Mirrors(self._live.holder, takes_gradients=self._number == 0)
+        self._live.running = self
+        try:
+            with self._live.as_ordinary(), self._as_prepared(), self._with_entries(), around_functions(_resolving):
                 function()
-            finally:
-                self._live.bound = {}
-                for (owner, key, at), original in zip(self._refs, before, strict=True):
-                    if owner.get(key) is not weights[at] and owner.get(key) is not original:
-                        self._replaced = at
-                    owner[key] = original
+        finally:
+            self._live.running = None
+            self.mirrors.close()
+            del self.fmpt_call, self.mirrors
+
+    def weight(self, parameter: AttachedParameter) -> Tensor:
+        """Give the call's weight for one of the script's parameters."""
+        binding = self._binding()
+        weight = self._layout.named[parameter.fmpt_name]
+        self.mirrors.follow(binding, [(parameter, weight.index)])
+        return binding.weights[weight.index]
+
+    def weights_changed(self) -> None:
+        """Have the rest of the call use the holder's newest weights."""
+        self.fmpt_call.replace(self._number, self._live.holder.stored)
+        self._is_stale = True
+
+    @contextlib.contextmanager
+    def holding_weights(self, module: nn.Module) -> Iterator[None]:
+        """Give a scope in which `module` and all below it hold the call's weights, and are called directly."""
+        subtree = self._subtree(module)
+        binding = self._binding()
+        weights = binding.weights
+        # The script may have put other tensors in a place, as `functional_call` does.
+        places = [place for place in subtree.places if place.owner.get(place.key) is place.parameter]
+        pairs = [(place.parameter, place.number) for place in places]
+        entries = [attributes[CALL_IN_ITS_PLACE] for attributes in subtree.attributes]
+        self.mirrors.follow(binding, pairs)
+        try:
+            for owner, key, _, number in places:
+                owner[key] = weights[number]
+            for attributes in subtree.attributes:
+                attributes[CALL_IN_ITS_PLACE] = self._plain_calls[id(attributes)]
+            yield
+        finally:
+            for attributes, entry in zip(subtree.attributes, entries, strict=True):
+                attributes[CALL_IN_ITS_PLACE] = entry
+            for owner, key, parameter, number in places:
+                if owner.get(key) is not weights[number] and owner.get(key) is not parameter:
+                    self._replaced = number
+                owner[key] = parameter
+        self.mirrors.pass_back(binding, pairs)
 
     def module(self, name: str) -> nn.Module:
         """Find a module by its name in the user's model."""
@@ -92,10 +157,7 @@ class _PreparedLiveModel(Runnable):
         return NOTHING
 
     def random_numbers(self) -> Scope:
-        """Leave the process's generators alone, unless several ranks compute on the same rows and must draw alike."""
-        mesh = self._layout.mesh
-        if mesh.ranks > mesh.data_ranks:
-            return rng.borrowed(self._layout.device)
+        """Leave the process's generators alone: they are the script's."""
         return contextlib.nullcontext(lambda key: None)
 
     def buffers(self) -> dict[str, Any]:
@@ -105,12 +167,42 @@ class _PreparedLiveModel(Runnable):
     def edits(self, old: Edits, is_weight: Callable[[Tensor], bool]) -> Edits:
         """Refuse a weight that the call replaced. The model keeps its own attributes, so there are no new edits."""
         if self._replaced is not None:
-            raise changed_in_place(self._names[self._replaced])
+            raise changed_in_place(self._layout.weights[self._replaced].name)
         return old
 
     def restore(self) -> bool:
         """Do nothing, since `call` has already put the model back."""
         return True
+
+    def _binding(self) -> Any:
+        if self._is_stale:
+            self.fmpt_call.rebind(self._number)
+        return self.fmpt_call.bound[self._number].binding
+
+    def _run_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with self.holding_weights(module):
+            return call_with_hooks(module)(*args, **kwargs)
+
+    def _subtree(self, module: nn.Module) -> _Subtree:
+        if module not in self._subtrees:
+            subtree = self._subtrees[module] = _Subtree([], [])
+            for each in module.modules():
+                if each in self._entries:
+                    subtree.attributes.append(vars(each))
+                    subtree.places.extend(self._places.get(each, {}).values())
+        return self._subtrees[module]
+
+    @contextlib.contextmanager
+    def _with_entries(self) -> Iterator[None]:
+        try:
+            for module, entry in self._entries.items():
+                attributes = vars(module)
+                self._plain_calls[id(attributes)] = attributes.get(CALL_IN_ITS_PLACE)
+                attributes[CALL_IN_ITS_PLACE] = entry
+            yield
+        finally:
+            for attributes in map(vars, self._entries):
+                attributes[CALL_IN_ITS_PLACE] = self._plain_calls.get(id(attributes))
 
     @contextlib.contextmanager
     def _as_prepared(self) -> Iterator[None]:
@@ -118,6 +210,12 @@ class _PreparedLiveModel(Runnable):
             for owner, changes in self._prepared:
                 stack.enter_context(patched(owner, changes))
             yield
+
+
+def _resolving(apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Give an autograd Function the call's weights. torch does not ask a subclass of tensor before it applies one."""
+    given = [arg.resolved() if type(arg) is AttachedParameter else arg for arg in args]
+    return apply(*given, **kwargs)
 
 
 def _recorded(index: ModelIndex, change: Callable[[], object]) -> list[tuple[dict, dict]]:

@@ -127,6 +127,10 @@ class Binding:
         self._addresses = list(map(storage_address, self._viewing))
         return list(self._leaves)
 
+    def parts_of(self, weight: ParamInfo) -> set[Tensor]:
+        """Give a weight as the model sees it, and the leaf behind that. They are one unless the weight is split."""
+        return {self._leaves[weight.index], self.weights[weight.index]}
+
     def refuse_changes(self) -> None:
         """Refuse, before a backward, what the model or the loss has openly done to the weights."""
         for weight, leaf in zip(self._viewed, self._viewing, strict=True):
@@ -142,7 +146,7 @@ class Binding:
         """
         for weight in self.layout.trained:
             own_hooks = 1 if weight.index in self.collector.hooked else 0
-            for tensor in {self._leaves[weight.index], self.weights[weight.index]}:
+            for tensor in self.parts_of(weight):
                 if accumulation_hooks(tensor) > own_hooks:
                     raise ModelError(
                         f"The call put a post-accumulate hook on {weight.name}, but a step keeps no .grad for it to "

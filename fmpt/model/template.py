@@ -12,7 +12,7 @@ from fmpt._compat import NormWithStatistics, is_persistent
 from fmpt.model.bitsandbytes import Quantized
 from fmpt.model.copying import copy_model, filled, skeleton, translated
 from fmpt.model.index import ModelIndex
-from fmpt.model.validate import check_model
+from fmpt.model.validate import check_model, refuse_gradient_hooks
 from fmpt.sharding.layout.bucketing import ParamSpec
 
 # Their kernels want fp32 weights and statistics beside 16-bit activations.
@@ -37,6 +37,7 @@ class Template:
         """Check the user's model, and copy it without its weights."""
         index = ModelIndex(model)
         check_model(index)
+        refuse_gradient_hooks(index)
         specs = _specs(index)
         copied, memo = copy_model(index, _blanks(index, specs), torch.device("cpu"))
         template = cls(copied, specs, _dtypes(index))

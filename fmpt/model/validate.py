@@ -28,6 +28,16 @@ def check_model(index: ModelIndex) -> None:
     check_sharing(index)
 
 
+def refuse_gradient_hooks(index: ModelIndex) -> None:
+    """Raise a `ModelError` for hooks on the weights of a model that is to be copied."""
+    for name, weight in index.weights.items():
+        if has_gradient_hooks(weight) or accumulation_hooks(weight):
+            raise ModelError(
+                f"The weight {name} has a gradient hook, which a copy of the model would lose. Get its effect in "
+                "forward, as with a parametrization, or in the adjust hook of a transform."
+            )
+
+
 def _check_module(name: str, module: nn.Module) -> None:
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
         raise ModelError(f"{name} has max_norm, which changes its weight in forward. Normalise its output instead.")
@@ -40,11 +50,6 @@ def _check_module(name: str, module: nn.Module) -> None:
 def _check_weight(name: str, weight: Tensor) -> None:
     if isinstance(weight, nn.UninitializedParameter):
         raise ModelError(f"The weight {name} has no shape yet. Run the model on one batch before step.init.")
-    if has_gradient_hooks(weight) or accumulation_hooks(weight):
-        raise ModelError(
-            f"The weight {name} has a gradient hook, which a copy of the model would lose. Get its effect in "
-            "forward, as with a parametrization, or in the adjust hook of a transform."
-        )
     if type(weight) not in _PLAIN or weight.is_complex() or weight.layout != torch.strided:
         raise ModelError(
             f"The weight {name} is a {type(weight).__name__} of {weight.dtype}, {weight.layout}. fmpt holds plain, "

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import hashlib
 import random
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -90,15 +91,21 @@ def are_borrowed() -> bool:
     return _lock.is_held_here
 
 
+def mark(device: torch.device) -> int:
+    """Give 32 bits that tell the generators' present states from others."""
+    _, keys, position, *_ = np.random.get_state()
+    states = [state.numpy() for state in torch_states(device)]
+    return zlib.crc32(b"".join([*states, np.array([hash(random.getstate()[1]), position]), keys]))
+
+
 def share(device: torch.device, all_gather: Callable[[Any], list[Any]]) -> None:
     """Put the generators of some ranks in the states that the first of them has. Collective among those ranks."""
-    generators = _default_generators(device)
-    own = [generator.get_state().numpy() for generator in generators], random.getstate(), np.random.get_state()
-    of_torch, of_python, of_numpy = all_gather(own)[0]
-    for generator, state in zip(generators, of_torch, strict=True):
-        generator.set_state(torch.from_numpy(state))
-    random.setstate(of_python)
-    np.random.set_state(of_numpy)
+    name, keys, *rest = np.random.get_state()
+    own = [state.tolist() for state in torch_states(device)], random.getstate(), [name, keys.tolist(), *rest]
+    of_torch, (version, words, gauss), of_numpy = all_gather(own)[0]
+    set_torch_states(device, [torch.tensor(state, dtype=torch.uint8, device="cpu") for state in of_torch])
+    random.setstate((version, tuple(words), gauss))
+    np.random.set_state(tuple(of_numpy))
 
 
 def torch_states(device: torch.device) -> list[torch.Tensor]:

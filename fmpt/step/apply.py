@@ -82,7 +82,7 @@ def _random_numbers(state: State) -> Scope:
     """Give the scope in which `fn` samples: anew in each call, apart on each data rank, and alike within one."""
     layout = layout_of(state)
     mesh = layout.mesh
-    if template_of(state).live and mesh.ranks == mesh.data_ranks:  # the front end's own generators go on
+    if template_of(state).live:  # the front end's own generators go on
         return NOTHING
     if mesh.ranks == 1:
         return rng.branched(layout.device, None)

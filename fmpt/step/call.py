@@ -57,6 +57,7 @@ class Call:
         self.training = training
         self.layout = layout_of(states[0])
         self.bound: list[Bound] = []
+        self.replaced: list[Binding] = []  # by `rebind`. Backward may still reach them.
         self.microbatch = 0  # the number of the one that is running
         self.seed: Any = 1.0  # what its backward will start from, or None if it will have none
         self.piece: Piece | None = None  # which follows its loss, if the batch is in several
@@ -67,6 +68,7 @@ class Call:
         self._hooks = [hooks]  # of each state
         for other in states[1:]:
             self._hooks.append(layout_of(other).policy.model_hooks)
+        self._bindings = contextlib.ExitStack()
         self._has_started = False
         self._has_ended = False
 
@@ -99,8 +101,25 @@ class Call:
                 found.append(on_device(arg, self.layout.device))
         return found
 
+    def replace(self, number: int, state: State) -> None:
+        """Go on with a newer state of the same layout. Its model has the old weights until `rebind`."""
+        self.states[number] = state
+        if self.collectives.world.size > 1:
+            self.collectives.gatherer.drop()
+            self.collectives.gatherer.models = [each.params for each in self.states]
+
+    def rebind(self, number: int) -> None:
+        """Give a state's model new parameters, in the middle of the call."""
+        _, runnable, binding = self.bound[number]
+        self.replaced.append(binding)
+        self.bound[number] = self._bindings.enter_context(self._bind_to(runnable, number))
+
+    def current_buffers(self) -> dict[str, Tensor]:
+        """Give the buffers of the call's own model, as a state holds them."""
+        return _checked_buffers(self.states[0], self.bound[0].runnable.buffers())
+
     def _bind_and_run(self, body: Callable[[], None]) -> None:
-        with contextlib.ExitStack() as stack:
+        with self._bindings as stack:
             for number in range(len(self.states)):
                 self.bound.append(stack.enter_context(self._bind(number)))
             run = functools.partial(self._run_guarded, body)
@@ -116,21 +135,27 @@ class Call:
         edits = edits_of(state)
         idle = template_of(state).idle_copies((layout_of(state), hooks.kind))
         runnable = _idle_or_new(idle, state, hooks)
+        with self._bind_to(runnable, number) as bound:
+            mode = NOTHING if self.training else runnable.in_eval_mode()
+            with mode:
+                yield bound
+            if self.takes_gradients and number == 0:
+                _refuse_lost_hooks(runnable, bound.binding, hooks)
+            if self.training and number == 0:
+                self.edits = runnable.edits(edits, bound.binding.is_weight)
+            is_restored = runnable.restore()
+        if is_restored:
+            idle.append(runnable)
+
+    @contextlib.contextmanager
+    def _bind_to(self, runnable: Runnable, number: int) -> Iterator[Bound]:
+        state = self.states[number]
         addressed = runnable.addressed[self.training]
         binding = Binding(state.params, number, self.collectives, addressed)
         try:
-            binding.weights = hooks.bind(binding, None)
-            model = runnable.bind(binding.weights, state.buffers, edits)
-            mode = NOTHING if self.training else runnable.in_eval_mode()
-            with mode:
-                yield Bound(model, runnable, binding)
+            binding.weights = self._hooks[number].bind(binding, None)
+            yield Bound(runnable.bind(binding.weights, state.buffers, edits_of(state)), runnable, binding)
             addressed.learn(binding.copied())
-            if self.takes_gradients and number == 0:
-                _refuse_lost_hooks(runnable, binding, hooks)
-            if self.training and number == 0:
-                self.edits = runnable.edits(edits, binding.is_weight)
-            if runnable.restore():
-                idle.append(runnable)
         finally:
             binding.release(id(template_of(state).index))
 
@@ -153,7 +178,7 @@ class Call:
         if not self._has_ended:
             raise _not_once()
         if self.training:
-            self.buffers = _checked_buffers(self.states[0], own.buffers())
+            self.buffers = self.current_buffers()
 
     def _run_in_context(self, body: Callable[[], None], context: Context) -> None:
         """The plain function inside the `context` hooks."""

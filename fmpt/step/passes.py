@@ -20,11 +20,11 @@ from fmpt.runtime import interrupts, rng
 from fmpt.runtime.batch import for_loss
 from fmpt.runtime.functions import is_of_a_library
 from fmpt.runtime.scopes import Scope, grad_mode, profiled
-from fmpt.sharding.collectives.expected import Collectives, expected_collectives, reduces_each_microbatch
+from fmpt.sharding.collectives.expected import Collectives, expected_collectives
 from fmpt.sharding.collectives.reduce import Reducer
 from fmpt.sharding.collectives.totals import Buffers, SharedBuffers
 from fmpt.sharding.comm.group import VoteResult
-from fmpt.sharding.comm.sequencer import Kind, Op
+from fmpt.sharding.comm.sequencer import Op
 from fmpt.sharding.comm.vote import digest
 from fmpt.sharding.layout.flat import Flat
 from fmpt.state import layout_of, template_of
@@ -45,11 +45,14 @@ class Schedule:
         """Make the call's collectives. `recorded` is the order that an earlier call of this kind needed."""
         plan = passes.plan
         params = [state.params for state in plan.states]
-        order = recorded or expected_collectives(list(map(layout_of, plan.states)), plan.most, passes.has_backward)
-        if not passes.reduces:
-            order = [op for op in order if op.kind != Kind.REDUCE]
+        order = recorded or self.expected(passes)
         world = passes.layout.mesh.world
         return Collectives(world, params, passes.recipe.pool, plan.dummy_buffer, order, recorded is not None)
+
+    def expected(self, passes: "Passes") -> list[Op]:
+        """List the collectives that the layouts lead us to expect."""
+        layouts = list(map(layout_of, passes.plan.states))
+        return expected_collectives(layouts, passes.plan.most, passes.has_backward)
 
     def run(self, passes: "Passes") -> None:
         """Run this rank's microbatches."""
@@ -96,14 +99,6 @@ class Averaged:
         return {}
 
 
-class Accumulation(NamedTuple):
-    """Where the gradients of one batch go."""
-
-    unit: float  # the weight of a microbatch whose backward starts from the loss scale
-    is_last: bool  # no further batch will be added before the update
-    earlier: Reducer | None  # with the sums of the batches before this one
-
-
 class Job(NamedTuple):
     """One run of the passes, as the `schedule` hook sees it."""
 
@@ -111,7 +106,7 @@ class Job(NamedTuple):
     call: str
     plan: BatchPlan
     training: bool  # the model's mode
-    accumulation: Accumulation | None = None  # without one, only forward runs
+    backward: Callable[["Job"], "TrainingPasses"] | None = None  # makes the passes; without it, only forward runs
     schedule: Schedule = Schedule()
     pieces: Callable[["Passes"], Averaged] = Averaged
     rehearsal: Callable[["Job"], "Passes"] | None = None  # makes passes with a backward of their own, to no update
@@ -124,10 +119,10 @@ def run_passes(job: Job) -> "Passes":
     ended: list[Passes] = []  # of the runs like the job's own. A hook may add forward passes, or retry after an error.
 
     def plain(given: Job) -> Passes:
-        if ended and given.accumulation is not None:  # its gradients would be added to those of the first
+        if ended and given.backward is not None:  # its gradients would be added to those of the first
             raise _not_once()
         passes = run_as_scheduled(given)
-        if given.accumulation is job.accumulation:
+        if given.backward is job.backward:
             ended.append(passes)
         return passes
 
@@ -146,8 +141,8 @@ def _not_once() -> ConfigError:
 
 def run_as_scheduled(job: Job) -> "Passes":
     """Run a job on its own schedule, past the hooks."""
-    if job.accumulation is not None:
-        passes: Passes = TrainingPasses(job, job.accumulation)
+    if job.backward is not None:
+        passes: Passes = job.backward(job)
     elif job.rehearsal is not None:
         passes = job.rehearsal(job)
     else:
@@ -160,7 +155,6 @@ class Passes:
     """The forward passes of a job. Its schedule calls `forward`, `count` and `backward` in its own order."""
 
     has_backward = False
-    reduces = True  # False where gradients stay on this rank until a later batch
     seed_generators: Callable[[int], None]  # while it runs
     vote: VoteResult  # the second, once it has run
 
@@ -289,23 +283,24 @@ class TrainingPasses(Passes):
     """Forward and backward. Each gradient goes to the `reducer` as soon as autograd has made it."""
 
     has_backward = True
-    sums: Flat  # after the last batch; they are right once the reducer has completed them
+    sums: Flat  # they are right once the reducer has completed them
     buffers: Buffers
 
-    def __init__(self, job: Job, accumulation: Accumulation) -> None:
-        self.is_last = accumulation.is_last
-        terms = job.plan.most  # of each sum on this rank. All that matters is whether there are several.
-        if accumulation.earlier or not self.is_last:
-            terms = max(terms, 2)
-        self.reduces = self.is_last or reduces_each_microbatch(layout_of(job.plan.states[0]), terms)
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._unit = accumulation.unit
         self.call.takes_gradients = bool(self.plan.microbatches)
-        self.reducer = Reducer(
-            self.layout, self.recipe.reduce, self.collectives.sequencer, self.recipe.pool, self.plan.dummy_buffer, terms
-        )
-        if accumulation.earlier:
-            self.reducer.go_on_from(accumulation.earlier)
+        self.reducer = self.new_reducer()
+
+    @property
+    def terms(self) -> int:
+        """The most terms that a rank adds to a sum. All that matters is whether there are several."""
+        return self.plan.most
+
+    def new_reducer(self) -> Reducer:
+        """Make a reducer with no gradients, which serves this call from now on."""
+        recipe = self.recipe
+        sequencer = self.collectives.sequencer
+        return Reducer(self.layout, recipe.reduce, sequencer, recipe.pool, self.plan.dummy_buffer, self.terms)
 
     def run(self) -> None:
         """Also wait for the reductions that are in flight."""
@@ -313,22 +308,22 @@ class TrainingPasses(Passes):
         with profiled("reduce"):
             self.reducer.settle()
 
+    def close_sums(self) -> None:
+        """Allocate all that the collectives after a vote need, so that a lack of memory shows in that vote."""
+        self.sums = Flat(self.layout, "master", self.reducer.sums())
+        self.buffers = self.schedule.buffers(self)
+
     def _backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
         """Also starts to reduce each bucket that it fills."""
-        self.reducer.begin(last=self.is_last and microbatch is self.plan.microbatches[-1])
+        self.reducer.begin(last=microbatch is self.plan.microbatches[-1])
         if roots:
             self.run_backward(roots, self.reducer.take)
         self.reducer.flush()
 
-    def _run_bound(self) -> None:
-        super()._run_bound()
-        if self.is_last and not self.plan.microbatches:  # earlier batches may have left gradients here
-            self.reducer.begin(last=True)
-            self.reducer.flush()
-
     def _numbers(self) -> dict[str, float]:
-        """Also allocates all that the collectives after the vote need, so that a lack of memory shows in the vote."""
-        if self.is_last:
-            self.sums = Flat(self.layout, "master", self.reducer.sums())
-            self.buffers = self.schedule.buffers(self)
-        return super()._numbers() | {"reached": any(self.reducer.local.used)}
+        return super()._numbers() | {"reached": self._end()}
+
+    def _end(self) -> bool:
+        """Get ready for the second vote. Tells whether any weight has had a gradient."""
+        self.close_sums()
+        return any(self.reducer.local.used)

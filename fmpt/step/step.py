@@ -1,6 +1,6 @@
 """The step: from a state and a batch to the next state, in two halves.
 
-The first four functions show a whole step from top to bottom, and docs/architecture.md follows them.
+The first three functions show a whole step from top to bottom, and docs/architecture.md follows them.
 """
 
 import functools
@@ -19,7 +19,7 @@ from fmpt.state import State, layout_of, ready
 from fmpt.step import health, recover, update
 from fmpt.step.batches import Batches
 from fmpt.step.evaluation import Evaluator
-from fmpt.step.gradients import Accumulator
+from fmpt.step.gradients import accumulate
 from fmpt.step.grads import Grads, belonging_to, require_fitting, require_grads_of, scale_of
 from fmpt.step.init import Trainable, init
 from fmpt.step.metrics import Evaluation, Metrics
@@ -39,17 +39,11 @@ def run_step(recipe: Recipe, state: State, batch: Any, args: tuple) -> tuple[Sta
 
 def take_gradients(recipe: Recipe, transaction: StepTransaction, state: State, batch: Any, args: tuple) -> Grads:
     """Take the gradient of the whole batch's loss, through the `gradients` hooks. This is the first half."""
-    plain = functools.partial(_accumulate, recipe, transaction)
+    plain = functools.partial(accumulate, recipe, transaction)
     if not recipe.gradients_hooks:
         return plain(state, batch, *args)
     grads = wrap(recipe.gradients_hooks, plain)(state, batch, *args)
     return update.at_own_rate(recipe, state, require_fitting(state, grads))
-
-
-def _accumulate(recipe: Recipe, transaction: StepTransaction, state: State, batch: Any, *args: Any) -> Grads:
-    accumulator = Accumulator(recipe)
-    accumulator.add(transaction, state, batch, args)  # the first vote, forward and backward, and the second vote
-    return accumulator.finish(transaction)  # the sums over the ranks, and their norm
 
 
 def apply_gradients(recipe: Recipe, transaction: StepTransaction, state: State, grads: Grads) -> tuple[State, Metrics]:

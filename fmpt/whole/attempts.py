@@ -90,7 +90,7 @@ class Attempts:
             return passes
 
         observed = self._observed
-        needs_totals = observed.needs_totals and job.accumulation is not None
+        needs_totals = observed.needs_totals and job.backward is not None
         try:
             passes = self._with_other_ranks(job, needs_totals) or self._after_earlier_passes(job, needs_totals)
         except NEVER_PASSED_OVER:
@@ -118,7 +118,7 @@ class Attempts:
         if not verdict.has_alike_results and not observed.has_compared_pieces:
             self._observed = replace(observed, has_compared_pieces=True)
             return self._look_again(job, passes, verdict)
-        if not verdict.has_the_gradient and not had_totals and job.accumulation is not None:
+        if not verdict.has_the_gradient and not had_totals and job.backward is not None:
             return replace(observed, needs_totals=True)
         if not verdict.has_the_gradient and not observed.needs_the_model:
             return replace(observed, needs_the_model=True)
@@ -128,7 +128,7 @@ class Attempts:
             return replace(observed, why_whole=_RAGGED)
         if verdict.has_looped:
             return replace(observed, why_whole=LOOPS_OVER_VALUES)
-        if not verdict.has_one_loss and job.accumulation is not None:
+        if not verdict.has_one_loss and job.backward is not None:
             by_rank = self._layout.mesh.world.all_gather_object(_pieces_of(passes).addends)
             if not add_up([addends for of_one_rank in by_rank for addends in of_one_rank]):
                 return replace(observed, why_whole=_BRANCHES)
@@ -152,8 +152,8 @@ class Attempts:
     def _after_earlier_passes(self, job: Job, needs_totals: bool) -> Passes:
         """Find the totals in forward passes, one level in each. Then find their gradients likewise, from the last."""
         roles = self._observed.roles
-        has_backward = job.accumulation is not None
-        forward_only = job._replace(accumulation=None)
+        has_backward = job.backward is not None
+        forward_only = job._replace(backward=None)
         values = Tally(self._layout.device)
         may_guess = True
         for _ in range(max(roles.levels, roles.loss_levels if needs_totals else 0)):
@@ -212,7 +212,7 @@ class Attempts:
     def _on(self, job: Job, earlier: EarlierPasses | None, may_guess: bool, **more: bool) -> Job:
         """Give the job that follows the loss with these totals."""
         way = Way(self._observed, earlier, may_guess, **more)
-        key = job.plan.key, earlier is None, job.accumulation is None, job.rehearsal is None, way.is_dry
+        key = job.plan.key, earlier is None, job.backward is None, job.rehearsal is None, way.is_dry
         return job._replace(plan=job.plan._replace(key=key), pieces=functools.partial(Pieces, way))
 
     def _nothing_known(self) -> EarlierPasses:

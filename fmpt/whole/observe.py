@@ -120,7 +120,7 @@ class Experiment:
         """Find whether backward adds a gradient by itself: then it gives one even where it starts from 0."""
         plan = self._job.plan
         plan = plan._replace(microbatches=plan.microbatches[:1], most=1, key=(plan.key, Experiment))
-        job = self._job._replace(plan=plan, accumulation=None, rehearsal=functools.partial(Rehearsal, seed=0))
+        job = self._job._replace(plan=plan, backward=None, rehearsal=functools.partial(Rehearsal, seed=0))
         passes = run_passes(follow(job))
         return replace(self._observed, has_tried_backward=True, adds_a_gradient=passes.vote.any("reached"))
 

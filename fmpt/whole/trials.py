@@ -87,7 +87,7 @@ class Trials:
         plan = plan._replace(
             microbatches=microbatches, most=1, key=(plan.key, Trials, sizes), cut=plan.cut._replace(recomputed=())
         )
-        job = self.job._replace(plan=plan, accumulation=None, pieces=functools.partial(_Traced, self))
+        job = self.job._replace(plan=plan, backward=None, pieces=functools.partial(_Traced, self))
         with compiler_stance("force_eager"), _without_warnings:
             pieces = run_as_scheduled(job).pieces
         assert isinstance(pieces, _Traced)

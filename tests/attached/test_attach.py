@@ -138,7 +138,6 @@ def test_the_model_holds_no_memory_and_can_be_read_copied_and_saved():
     for write in (
         lambda: setattr(model[0].bias, "data", torch.zeros(16)),
         lambda: model.half(),
-        lambda: model[0].weight.register_hook(print),
     ):
         with pytest.raises((fmpt.ModelError, RuntimeError), match=r"0\.(weight|bias)"):
             write()

@@ -46,7 +46,7 @@ class Optimizers:
 
     def step(self) -> None:
         """Make each optimizer's update. Collective."""
-        grads = self.holder.gradients.take(self.holder.names.values())
+        grads = self.holder.gradients.take(self._numbers(self.all[0]))
         if grads is not None:
             self.holder.update(grads)
 

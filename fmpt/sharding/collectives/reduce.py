@@ -96,6 +96,13 @@ class Reducer:
         self._in_shares = earlier._in_shares
         self._scatter = earlier._scatter
 
+    def discard(self) -> None:
+        """Forget all gradients so far. It needs no other rank."""
+        self.settle()
+        self.local = LocalGradients(self.layout, self.pool, self.local.half)
+        self._sums = {}
+        self._in_shares = set()
+
     def begin(self, last: bool) -> None:
         """Get ready for one microbatch's backward."""
         self._sending = self.group.size > 1 and (self.each_microbatch or last)

@@ -70,7 +70,7 @@ class _Tracer:
         if not sample:
             sample = plan.microbatches[:1]
         plan = plan._replace(microbatches=sample, fewest=min(plan.fewest, 1), most=1)
-        self.job = job._replace(plan=plan, accumulation=None)
+        self.job = job._replace(plan=plan, backward=None)
 
     def whole(self) -> float:
         """Trace the whole model, add what it shows to the route, and give the loss."""

@@ -1,0 +1,109 @@
+"""Takes over `loss.backward()` inside a call, so that a script's own backward feeds the holder's gradients."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fmpt.errors import LossError, ModelError
+from fmpt.model.collector import Take
+from fmpt.runtime.scopes import ProcessWide, patched, profiled, without_autocast
+from fmpt.sharding.layout.layout import ParamInfo
+
+if TYPE_CHECKING:
+    from fmpt.attached.holder import Holder
+
+# Takes the tensors that backward starts from, and a function that runs torch's own from such tensors.
+Handler = Callable[[list[Tensor], Callable[[list[Tensor]], None]], None]
+
+_handler: contextvars.ContextVar[Handler | None] = contextvars.ContextVar("fmpt_backward", default=None)
+
+
+@contextlib.contextmanager
+def handled_by(handler: Handler) -> Iterator[None]:
+    """Send this thread's `backward` calls to `handler`.
+
+    It runs with the context variables of the scope's start, so nothing that a forward pass has opened reaches it.
+    """
+    outside = contextvars.copy_context()
+    token = _handler.set(lambda *args: outside.copy().run(handler, *args))
+    try:
+        with _wrapped_backward:
+            yield
+    finally:
+        _handler.reset(token)
+
+
+def _wrapping_backward() -> contextlib.AbstractContextManager:
+    plain = torch.autograd.backward
+    wrapper = functools.wraps(plain)(functools.partial(_backward, plain))
+    return patched(vars(torch.autograd), {"backward": wrapper})
+
+
+_wrapped_backward = ProcessWide(_wrapping_backward)
+
+
+def _backward(
+    plain: Callable[..., None],
+    /,
+    tensors: Any,
+    grad_tensors: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    grad_variables: Any = None,
+    inputs: Any = None,
+) -> None:
+    handler = _handler.get()
+    if handler is None:
+        plain(tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs)
+        return
+    if create_graph:
+        raise LossError(
+            "backward(create_graph=True) would leave a graph on .grad, which fmpt keeps in flat buffers. Take such "
+            "gradients with torch.autograd.grad(loss, weights, create_graph=True)."
+        )
+    if inputs is not None:
+        inputs = [each.resolved() if hasattr(each, "fmpt_name") else each for each in _listed(inputs)]
+    handler(_listed(tensors), lambda roots: plain(roots, grad_tensors, retain_graph, False, grad_variables, inputs))
+
+
+def _listed(tensors: Any) -> list[Any]:
+    if isinstance(tensors, Tensor):
+        return [tensors]
+    return list(tensors)
+
+
+def run_backward(holder: "Holder", backward: Callable[[], None], take: Take, scale: Tensor | float) -> None:
+    """Run autograd in a call, from roots times `scale`. `take` gets the trained weights' gradients."""
+    running = holder.live.running
+    assert running is not None
+    call = running.fmpt_call
+    with profiled("backward"), without_autocast(call.layout.device), running.holding_weights(holder.model):
+        for binding in [call.bound[0].binding, *call.replaced]:
+            if binding.number == 0:
+                backward = functools.partial(binding.collector.during, backward, take)
+        holder.gradients.scale_of_backward = scale
+        try:
+            backward()
+        finally:
+            holder.gradients.scale_of_backward = None
+            running.mirrors.end_backward()
+
+
+def in_evaluation(holder: "Holder", roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
+    """Serve a backward in a call that expects none. Its gradients stay on this rank until the ranks next sum theirs."""
+
+    def take(weights: Sequence[ParamInfo], grads: Sequence[Tensor]) -> None:
+        for weight, grad in zip(weights, grads, strict=True):
+            if weight.split:
+                raise ModelError(
+                    f"A backward in evaluation has reached {weight.name}, which tp splits. Take the gradients that "
+                    "you need with torch.autograd.grad."
+                )
+            holder.gradients.add_local(weight.name, grad)
+
+    run_backward(holder, functools.partial(backward, roots), take, scale=1.0)

@@ -1,0 +1,113 @@
+"""Keeps a call's weights like the script's own parameters: in `requires_grad`, gradient hooks and marks."""
+
+import functools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from fmpt._compat import accumulation_hooks, as_plain_tensors, gradient_hooks, has_gradient_hooks
+from fmpt.attached.parameters import OWN_ATTRIBUTES, AttachedParameter, no_accumulation_hooks
+from fmpt.model.binding import Binding
+from fmpt.sharding.layout.layout import ParamInfo
+
+if TYPE_CHECKING:
+    from fmpt.attached.holder import Holder
+
+Pairs = Iterable[tuple[Any, int]]  # a script's parameter, and the number of its weight
+
+
+class Mirrors:
+    """What one call has passed from parameters to its weights. Those of a frozen companion take only marks."""
+
+    def __init__(self, holder: "Holder", takes_gradients: bool) -> None:
+        self._holder = holder
+        self._takes_gradients = takes_gradients
+        self._own_keys: dict[int, frozenset[str]] = {}  # by a weight's id, its attributes that are not marks
+        self._hooked: dict[int, RemovableHandle] = {}
+        self._thawed: dict[int, RemovableHandle] = {}  # weights that want a gradient, and have no bucket for one
+        self._thawed_leaves: list[Tensor] = []
+
+    def follow(self, binding: Binding, pairs: Pairs) -> None:
+        """Make weights like their parameters, before they are used."""
+        weights = binding.weights
+        with as_plain_tensors():
+            for parameter, number in pairs:
+                if type(parameter) is not AttachedParameter:  # a 4-bit layer's
+                    continue
+                weight = weights[number]
+                self._own_keys.setdefault(id(weight), frozenset(vars(weight)))
+                if len(vars(parameter)) > len(OWN_ATTRIBUTES):
+                    _copy_marks(parameter, weight, OWN_ATTRIBUTES)
+                if not self._takes_gradients:
+                    continue
+                if parameter.requires_grad != weight.requires_grad or has_gradient_hooks(parameter):
+                    self._follow_autograd(binding, parameter, binding.layout.weights[number])
+                if accumulation_hooks(parameter) > 1:
+                    raise no_accumulation_hooks(parameter.fmpt_name)
+
+    def pass_back(self, binding: Binding, pairs: Pairs) -> None:
+        """Give parameters what a module's forward has set on their weights."""
+        weights = binding.weights
+        with as_plain_tensors():
+            for parameter, number in pairs:
+                if type(parameter) is not AttachedParameter:
+                    continue
+                weight = weights[number]
+                own_keys = self._own_keys[id(weight)]
+                if len(vars(weight)) > len(own_keys):
+                    _copy_marks(weight, parameter, own_keys)
+                if self._takes_gradients and parameter.requires_grad != weight.requires_grad:
+                    parameter.requires_grad = weight.requires_grad
+                    self._follow_autograd(binding, parameter, binding.layout.weights[number])
+
+    def end_backward(self) -> None:
+        """Free the gradients that autograd has left on thawed weights. Their hooks have passed them on."""
+        with as_plain_tensors():
+            for leaf in self._thawed_leaves:
+                leaf.grad = None
+
+    def close(self) -> None:
+        """Take the hooks off the call's weights."""
+        for handle in [*self._hooked.values(), *self._thawed.values()]:
+            handle.remove()
+
+    def _follow_autograd(self, binding: Binding, parameter: AttachedParameter, info: ParamInfo) -> None:
+        weight = binding.weights[info.index]
+        for part in binding.parts_of(info):
+            part.requires_grad = parameter.requires_grad
+        if not parameter.requires_grad:
+            return
+        if has_gradient_hooks(parameter) and id(weight) not in self._hooked:
+            self._hooked[id(weight)] = _register(weight, functools.partial(_run_hooks, parameter))
+        if info.index >= len(binding.layout.trained) and id(weight) not in self._thawed:
+            self._thawed[id(weight)] = _register(weight, functools.partial(self._arrive, info.name))
+            self._thawed_leaves += binding.parts_of(info)
+
+    def _arrive(self, name: str, grad: Tensor) -> None:
+        gradients = self._holder.gradients
+        if gradients.scale_of_backward is not None:  # and not `torch.autograd.grad`
+            gradients.add_local(name, grad)
+
+
+def _register(weight: Any, hook: Any) -> RemovableHandle:
+    """A split weight hooks its own part too, and gives the hook the whole gradient."""
+    return getattr(weight, "hook_each_use", weight.register_hook)(hook)
+
+
+def _run_hooks(parameter: AttachedParameter, grad: Tensor) -> Tensor:
+    with as_plain_tensors():
+        hooks = gradient_hooks(parameter)
+        result = grad.to(parameter.dtype)
+    for hook in hooks:
+        changed = hook(result)
+        if changed is not None:
+            result = changed
+    return result.to(grad.dtype)
+
+
+def _copy_marks(source: Tensor, target: Tensor, left_out: frozenset[str]) -> None:
+    for key, value in vars(source).items():
+        if key not in left_out:
+            vars(target)[key] = value
