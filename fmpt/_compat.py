@@ -66,6 +66,29 @@ def abort_process_groups() -> None:
     dist.distributed_c10d._abort_process_group()
 
 
+# Optimizers
+
+_OPTIMIZERS_OWN = "_optimizer_", "_zero_grad_profile_name", "_warned_capturable_if_run_uncaptured", "_opt_called"
+
+
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Tell LR schedulers that `step` was called, as their own wrapper of it does. Otherwise they warn."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def is_an_optimizers_bookkeeping(attribute: str) -> bool:
+    """Tell whether torch keeps this attribute on an optimizer for hooks, profiles or warnings."""
+    return attribute.startswith(_OPTIMIZERS_OWN)
+
+
+def step_without_hooks(kind: type[torch.optim.Optimizer]) -> Callable[..., Any]:
+    """Give a class's `step` as it was written. torch wraps it in the step hooks when the first instance is made."""
+    step: Any = kind.step
+    while getattr(step, "hooked", False):
+        step = step.__wrapped__
+    return step
+
+
 # Data loaders
 
 

@@ -57,7 +57,7 @@ def from_torch(cls: type, /, *, lr_scale: Setting = 1, **arguments: Setting) -> 
     if not has_rate:
         lr = 1.0
     settings = {"lr": lr, **arguments}
-    stepper = _Stepper(functools.partial(cls, **functions), settings, has_rate)
+    stepper = Stepper(cls, functools.partial(_instance, cls, functions, has_rate), settings)
     optimizer = Optimizer(cls.__name__, stepper.update, settings=settings, slots=stepper.slots, lr_scale=lr_scale)
     if not any(has_one_by_weight(key, value) for key, value in settings.items()):  # those need a weight's name
         stepper.require_independent_weights(2)
@@ -68,7 +68,20 @@ def _is_a_function(default: object) -> bool:
     return callable(default) and default is not inspect.Parameter.empty
 
 
-class _Memory(NamedTuple):
+def _instance(
+    cls: type, functions: dict[str, Any], has_rate: bool, weights: list[nn.Parameter], lr: float, **settings: Any
+) -> torch.optim.Optimizer:
+    """A rate of 0 is set as a scheduler would set it, since some classes refuse to start with one."""
+    if not has_rate:
+        if lr != 1:
+            raise ConfigError(f"{cls.__name__} has no rate for lr_factor or lr_scale to multiply. Give it an lr.")
+        return cls(weights, **functions, **settings)
+    instance = cls(weights, lr=lr or 1e-3, **functions, **settings)
+    instance.param_groups[0]["lr"] = lr
+    return instance
+
+
+class Memory(NamedTuple):
     """What a class keeps for a weight of one shape: in its `state`, and in the entries of its group that it changes."""
 
     structure: Any
@@ -77,26 +90,28 @@ class _Memory(NamedTuple):
     of_group: list[str]
 
 
-class _Stepper:
-    """Gives an `Optimizer` its `slots` and its `update` from a torch class."""
+class Stepper:
+    """Gives an `Optimizer` its `slots` and its `update` from a torch class.
 
-    def __init__(self, make: functools.partial, settings: dict[str, Setting], has_rate: bool) -> None:
+    `make(weights, **settings)` gives a new instance of `cls`.
+    """
+
+    def __init__(self, cls: type, make: Callable[..., torch.optim.Optimizer], settings: dict[str, Setting]) -> None:
         self.make = make
-        self.has_rate = has_rate
-        self.name = make.func.__name__
-        self.is_elementwise = self.name in _ELEMENTWISE and make.func is getattr(torch.optim, self.name)
+        self.name = cls.__name__
+        self.is_elementwise = self.name in _ELEMENTWISE and cls is getattr(torch.optim, self.name)
         self._settings = settings
-        self._memories: dict[tuple, _Memory] = {}
-        self._tried: set[int] = set()
+        self._memories: dict[tuple, Memory] = {}
+        self._tried: set[tuple] = set()
 
     def slots(self, name: str, shape: torch.Size) -> Slots:
         """Give the slots that hold the class's state for one weight."""
         self.require_independent_weights(len(shape), name)
-        return self._memory(shape, name).slots
+        return self.memory(shape, name).slots
 
     def update(self, weight: Weight, lr: Tensor, **settings: Any) -> Generator[Any, Any, None]:
         """Step one weight: this rank's piece if the class is elementwise, or else the whole."""
-        memory = self._memory(weight.shape, weight.name)
+        memory = self.memory(weight.shape, weight.name)
         step = functools.partial(self._step, memory, settings | {"lr": float(lr)}, int(weight.count) == 1)
         tensors = [weight.master, weight.grad, *(weight.slots[key] for key in memory.slots)]
         if self.is_elementwise:
@@ -106,23 +121,22 @@ class _Stepper:
 
     def require_independent_weights(self, dimensions: int, name: str = "") -> None:
         """Refuse a class unless two weights that one instance steps together end as they do here, apart."""
-        if dimensions in self._tried:
-            return
         shape = torch.Size(range(3, 3 + min(dimensions, 4))) + (1,) * (dimensions - 4)
-        memory = self._memory(shape, name)
+        memory = self.memory(shape, name)
         settings = self._first_settings(name, shape)
-        if self.is_elementwise:
+        if self.is_elementwise or _kind(shape, settings) in self._tried:
             return
         starts = _random(2, *shape)
         grads = _random(_TRIAL_STEPS, 2, *shape)
         starts[1] *= 3
         grads[:, 1] *= 5
+        grads[-1, 1] *= 1e3  # which reaches a threshold on the norm of all gradients
         together = [nn.Parameter(start.clone()) for start in starts]
         apart = list(starts.clone())
         kept = [[_zeros(slot, shape) for slot in memory.slots.values()] for _ in apart]
         with rng.borrowed(compute_device()) as seed:
             seed(0)
-            instance = self._instance(together, settings)
+            instance = self.make(together, **settings)
             for pair in grads:
                 together[0].grad, together[1].grad = pair.clone()
                 instance.step()
@@ -131,47 +145,38 @@ class _Stepper:
                 for master, grad, slots in zip(apart, pair, kept, strict=True):
                     self._step(memory, settings, at == 0, master, grad, *slots)
         wanted = torch.stack([weight.detach() for weight in together])
-        if not (torch.stack(apart) - wanted).norm() <= 1e-3 * (wanted - starts).norm():
+        errors = (torch.stack(apart) - wanted).view(2, -1).norm(dim=1)
+        moves = (wanted - starts).view(2, -1).norm(dim=1)
+        if not (errors <= 1e-3 * moves).all():
             raise ConfigError(
                 f"{self.name} gives another result when it steps weights one at a time: it shares a statistic between "
                 "them, or keeps state outside optimizer.state. Write that part with step.gradients, or as a transform."
             )
-        self._tried.add(dimensions)
+        self._tried.add(_kind(shape, settings))
 
     @torch.no_grad()
     def _step(
-        self, memory: _Memory, settings: dict[str, Any], is_first: bool, master: Tensor, grad: Tensor, *slots: Tensor
+        self, memory: Memory, settings: dict[str, Any], is_first: bool, master: Tensor, grad: Tensor, *slots: Tensor
     ) -> None:
         """The class makes its own first state, which need not be zeros."""
         weight = nn.Parameter(master)
         weight.grad = grad
-        instance = self._instance([weight], settings)
+        instance = self.make([weight], **settings)
         if not is_first:
             leaves = map(_as_it_was, slots, memory.examples)
             instance.state[weight], of_group = memory.structure.unflatten(leaves)
             instance.param_groups[0].update(of_group)
         instance.step()
-        leaves, structure = optree.tree_flatten(_kept(instance, memory.of_group))
+        leaves, structure = optree.tree_flatten(_kept(instance, weight, memory.of_group))
         if structure != memory.structure:
             raise ConfigError(f"{self.name} changes the form of its state as it goes, and a state's form is fixed.")
         for slot, leaf in zip([master, *slots], [weight, *leaves], strict=True):
             slot.copy_(torch.as_tensor(leaf, dtype=slot.dtype).reshape(slot.shape))
 
-    def _instance(self, weights: list[nn.Parameter], settings: dict[str, Any]) -> torch.optim.Optimizer:
-        """A rate of 0 is set as a scheduler would set it, since some classes refuse to start with one."""
-        settings = dict(settings)
-        lr = settings.pop("lr")
-        if not self.has_rate:
-            if lr != 1:
-                raise ConfigError(f"{self.name} has no rate for lr_factor or lr_scale to multiply. Give it an lr.")
-            return self.make(weights, **settings)
-        instance = self.make(weights, lr=lr or 1e-3, **settings)
-        instance.param_groups[0]["lr"] = lr
-        return instance
-
-    def _memory(self, shape: torch.Size, name: str) -> _Memory:
+    def memory(self, shape: torch.Size, name: str) -> Memory:
+        """Find what the class keeps for one weight."""
         settings = self._first_settings(name, shape)
-        key = shape, *map(_what_decides_the_state, optree.tree_leaves(settings))
+        key = _kind(shape, settings)
         if key not in self._memories:
             try:
                 with rng.borrowed(compute_device()), torch.no_grad():
@@ -184,19 +189,19 @@ class _Stepper:
                 ) from error
         return self._memories[key]
 
-    def _found_by_a_step(self, shape: torch.Size, settings: dict[str, Any]) -> _Memory:
+    def _found_by_a_step(self, shape: torch.Size, settings: dict[str, Any]) -> Memory:
         if self.is_elementwise:  # any shape will do, so that no memory is needed for a large weight
             shape = torch.Size([2])
         weight = nn.Parameter(_random(*shape))
         weight.grad = weight.detach().neg()
-        instance = self._instance([weight], settings)
+        instance = self.make([weight], **settings)
         before = dict(instance.param_groups[0])
         instance.step()
         of_group = [key for key, value in instance.param_groups[0].items() if before.get(key) is not value]
-        paths, leaves, structure = optree.tree_flatten_with_path(_kept(instance, of_group))
+        paths, leaves, structure = optree.tree_flatten_with_path(_kept(instance, weight, of_group))
         slots = dict(zip(map(_slot_name, paths), self._slots(paths, leaves, weight), strict=True))
         examples = [leaf.new_empty(0) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        return _Memory(structure, examples, slots, of_group)
+        return Memory(structure, examples, slots, of_group)
 
     def _slots(self, paths: list[tuple], leaves: list[Any], weight: Tensor) -> Iterator[Slot]:
         for path, leaf in zip(paths, leaves, strict=True):
@@ -224,6 +229,10 @@ class _Stepper:
         return settings | {"lr": settings["lr"] or 1e-3}
 
 
+def _kind(shape: torch.Size, settings: dict[str, Any]) -> tuple:
+    return shape, *map(_what_decides_the_state, optree.tree_leaves(settings))
+
+
 def _what_decides_the_state(setting: Any) -> Any:
     """Of a number only whether it is 0, as a momentum of 0 needs no buffer."""
     if isinstance(setting, bool | str):
@@ -231,9 +240,9 @@ def _what_decides_the_state(setting: Any) -> Any:
     return setting == 0
 
 
-def _kept(instance: torch.optim.Optimizer, of_group: list[str]) -> tuple[dict, dict]:
+def _kept(instance: torch.optim.Optimizer, weight: Tensor, of_group: list[str]) -> tuple[dict, dict]:
     group = instance.param_groups[0]
-    return dict(instance.state[group["params"][0]]), {key: group[key] for key in of_group}
+    return dict(instance.state[weight]), {key: group[key] for key in of_group}
 
 
 def _slot_name(path: tuple) -> str:

@@ -5,6 +5,7 @@ The counters reach the host one call late, so that no step waits for its own res
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ import torch
 from fmpt.errors import DivergedError, StateError, listing
 from fmpt.runtime.scalars import HostCopy, as_number_on_cpu, as_tensor, negated
 from fmpt.sharding.comm.vote import Vote
-from fmpt.state import State, layout_of, notes_of, with_fields
+from fmpt.state import State, layout_of, notes_of, template_of, with_fields
 from fmpt.step.grads import Grads, raw_sums
 
 PATIENCE = 20  # skips in a row, after which a step raises
@@ -36,7 +37,8 @@ def check(state: State, grads: Grads) -> None:
         raise StateError(f"state.lr_factor is {known.lr_factor}. Use a finite number of at least 0.")
     if known.stuck >= PATIENCE:
         _raise_diverged(state, grads, known.stuck)
-    if known.step == UNUSED_PATIENCE and known.may_have_unused:
+    is_attached = template_of(state).live is not None  # a script's own optimizers know which weights are frozen
+    if known.step == UNUSED_PATIENCE and known.may_have_unused and not is_attached:
         warn(state)
 
 
@@ -96,9 +98,14 @@ def warn(state: State) -> None:
     counts = state.opt_state["count"].tolist()
     names = [name for name, count in zip(state.master, counts, strict=True) if not count]
     if names and any(counts):
-        warnings.warn(
-            f"No gradient has reached {listing(names)} in {max(counts)} update(s). If they should learn, look for a "
-            "detach, a no_grad, or a reentrant checkpoint whose inputs need no gradient. If the loss does not use "
-            "them, freeze them, which also saves their memory.",
-            stacklevel=6,
-        )
+        warn_of(names, max(counts))
+
+
+def warn_of(names: Sequence[str], updates: int) -> None:
+    """Warn that the weights `names` have had no gradient in so many updates."""
+    warnings.warn(
+        f"No gradient has reached {listing(names)} in {updates} update(s). If they should learn, look for a "
+        "detach, a no_grad, or a reentrant checkpoint whose inputs need no gradient. If the loss does not use "
+        "them, freeze them, which also saves their memory.",
+        stacklevel=7,
+    )

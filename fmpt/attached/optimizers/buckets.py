@@ -1,0 +1,26 @@
+"""Reads whole values of some weights, with one all-gather for each bucket."""
+
+from collections.abc import Collection, Iterator
+
+from torch import Tensor
+
+from fmpt.attached.holder import Holder
+from fmpt.sharding.layout.flat import Flat
+from fmpt.state import layout_of
+
+
+def full_tensors(source: Flat, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the whole values of those `names` that are trained. They may be views. Collective if they are spread."""
+    for bucket in source.layout.trainable:
+        if not any(name in names for name in bucket.names):
+            continue
+        for weight, full in source.full_tensors(bucket):
+            if weight.name in names:
+                yield weight.name, full
+
+
+def meet_if_spread(holder: Holder, what: str) -> None:
+    """Have the ranks meet, if whole values need more than one of them."""
+    if layout_of(holder.stored).is_spread:
+        with holder.meeting(what):
+            pass
