@@ -1,30 +1,27 @@
 """What `.grad` gives for an attached model, from a backward until it is zeroed.
 
 Gradients stay in the form that the kernels take, with one factor for unscaling and clipping, until a script touches
-one. Then they are *exposed*: each is a tensor of its own, and the next update reads whatever those hold.
+one. Then they are *exposed*.
 """
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from fmpt._compat import is_in_backward
+from fmpt.attached.exposed import Exposed, average
 from fmpt.attached.parameters import AttachedParameter
 from fmpt.attached.unsummed import Unsummed
-from fmpt.attached.views import view_of
-from fmpt.errors import ConfigError, ModelError, listing
-from fmpt.runtime.scopes import grad_mode
-from fmpt.sharding.collectives import totals
+from fmpt.errors import ConfigError, ModelError
+from fmpt.runtime.scopes import NOTHING, Scope, grad_mode
 from fmpt.sharding.comm.group import VoteResult
-from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import Layout
-from fmpt.state import edits_of, layout_of
-from fmpt.step.grads import Effects, Grads, belonging_to, raw_sums
+from fmpt.state import layout_of
+from fmpt.step.grads import Grads, belonging_to
 
 if TYPE_CHECKING:
     from fmpt.attached.holder import Holder
@@ -41,9 +38,7 @@ class Gradients:
         self.backwards = 0
         self.has_reached_others = False  # whether a backward has reached tensors that are not the model's
         self._summed: Grads | None = None  # over the ranks. Once they are exposed, it has only their loss and aux.
-        self._exposed: dict[str, Tensor] | None = None
-        self._flat: Flat | None = None  # that exposed tensors are views of, unless the script has put others there
-        self._views: dict[str, Tensor] = {}
+        self._exposed: Exposed | None = None
         self._differ_by_rank = False  # the exposed ones hold terms that the other ranks lack
         self._overflowed: Tensor | None = None  # under a loss scale. Clamping the values afterwards cures nothing.
 
@@ -90,9 +85,8 @@ class Gradients:
         """Set every `.grad` to None. It needs no other rank."""
         if self.unsummed is not None:
             self.unsummed.reducer.discard()
-        self.unsummed = self._summed = self._exposed = self._flat = self._overflowed = None
+        self.unsummed = self._summed = self._exposed = self._overflowed = None
         self.local = {}
-        self._views = {}
         self._differ_by_rank = False
 
     def take(self, names: Collection[str]) -> Grads | None:
@@ -102,10 +96,10 @@ class Gradients:
         if self._summed is not None and self._exposed is None and set(state.master).issubset(names):
             grads = self._summed
         else:
-            taken = {name: grad for name, grad in self._current("").items() if name in names}
+            taken = self._current("").keys() & set(names)
             if not taken:
                 return None
-            grads = self._as_grads(taken)
+            grads = self._with_what_was_summed(self._expose().as_grads(taken))
         self._overflowed = None
         return belonging_to(state, grads)
 
@@ -144,31 +138,16 @@ class Gradients:
         if self._summed is None and not self._exposed:
             self._exposed = None
         else:
-            self._expose()
-            self._add_all(grads)
+            self._expose().add_all(grads)
         self._summed = grads
 
-    @contextlib.contextmanager
-    def carried(self) -> Iterator[None]:
+    def carried(self) -> Scope:
         """Give the scope in which the holder lays its state out anew, and keep the gradients through it. Collective."""
         self._agree("a change of the trained weights")
-        exposed = dict(self._current(""))
-        old_layout = self._layout
-        if not exposed:
-            self.clear()
-            yield
-            return
-        old = self._flattened({name: grad for name, grad in exposed.items() if name in self.holder.stored.master})
-        yield
-        new = _zeros(self._layout)
-        for bucket in old_layout.trainable:
-            for weight, full in old.full_tensors(bucket):
-                new.fill(self._layout.named[weight.name], full.__getitem__)
-        for name in exposed.keys() & (new.keys() - old.keys()):
-            new.fill(self._layout.named[name], exposed[name].__getitem__)
-        self._flat = new
-        self._views = {name: self._view(new, name) for name in new if name in exposed}
-        self._exposed = exposed | self._views
+        if self._current(""):
+            return self._expose().carried()
+        self.clear()
+        return NOTHING
 
     @property
     def _layout(self) -> Layout:
@@ -197,7 +176,7 @@ class Gradients:
         if vote.result.any("exposed"):
             self._expose()
 
-    def _current(self, name: str) -> dict[str, Tensor]:
+    def _current(self, name: str) -> Exposed:
         """Give the exposed gradients, with all terms in them."""
         if is_in_backward():
             raise ModelError(
@@ -219,35 +198,12 @@ class Gradients:
     def _are_whole_on_each_rank(self) -> bool:
         return "master" not in self._layout.sharded and self._layout.mesh.tp == 1
 
-    def _expose(self) -> dict[str, Tensor]:
+    def _expose(self) -> Exposed:
         if self._exposed is None:
-            self._exposed = {}
+            self._exposed = Exposed(self.holder)
             if self._summed is not None:
-                self._add_all(self._summed)
+                self._exposed.add_all(self._summed)
         return self._exposed
-
-    def _add_all(self, grads: Grads) -> None:
-        """Add `grads` to the exposed ones. Their buffers are spent."""
-        with grad_mode(False):
-            flat = raw_sums(grads).map_buckets(lambda total: total.float().mul_(grads.factor))
-            used = [name for name, flag in zip(flat, grads.used.tolist(), strict=True) if flag]
-            views = {name: self._view(flat, name) for name in used}
-        if not self._exposed:
-            self._flat = flat
-            self._views = views
-        for name, view in views.items():
-            self._add(name, view)
-
-    def _add(self, name: str, term: Tensor) -> None:
-        exposed = self._expose()
-        if name not in exposed:
-            exposed[name] = term
-            return
-        with grad_mode(False):
-            exposed[name].add_(term)
-
-    def _view(self, flat: Flat, name: str) -> Tensor:
-        return view_of(self.holder, lambda: flat, name, f"The .grad of {name}")
 
     def _take_in_local_terms(self) -> None:
         """Show this rank's own gradients, as DDP does before it has averaged them."""
@@ -255,79 +211,28 @@ class Gradients:
             self.unsummed.has_terms = False
             with grad_mode(False):
                 for name, values in self.unsummed.take_out():
-                    self._add(name, values.float().div_(self.holder.stored.scaler.scale))
-        while self.local:
-            self._add(*self.local.popitem())
+                    self._expose().add(name, values.float().div_(self.holder.stored.scaler.scale))
+        self._expose_local()
         self._differ_by_rank = self._layout.mesh.ranks > 1
 
     def _average_local_terms(self) -> None:
-        if not self._are_whole_on_each_rank():
-            self._average(self.local)
-        while self.local:
-            self._add(*self.local.popitem())
         if self._are_whole_on_each_rank():
-            self._average(self._expose())
+            self._expose_local()
+            average(self._expose(), self._layout)
+        else:
+            average(self.local, self._layout)
+            self._expose_local()
         self._differ_by_rank = False
 
-    def _average(self, terms: dict[str, Tensor]) -> None:
-        """Replace each of `terms` by its mean over the ranks, some of which may lack it."""
-        layout = self._layout
-        world = layout.mesh.world
-        if world.size == 1:
-            return
-        for name in world.union(terms):
-            if name not in terms:
-                terms[name] = torch.zeros(layout.named[name].shape, device=layout.device)
-            terms[name].copy_(world.sum(terms[name].float().contiguous()) / world.size)
+    def _expose_local(self) -> None:
+        while self.local:
+            self._expose().add(*self.local.popitem())
 
-    def _flattened(self, taken: dict[str, Tensor]) -> Flat:
-        """Lay gradients out like the masters. Those that are still the views of one `Flat` need no copy."""
-        is_intact = taken.keys() == self._views.keys() and all(taken[name] is self._views[name] for name in taken)
-        if is_intact and self._flat is not None:
-            return self._flat
-        with grad_mode(False):
-            flat = _zeros(self._layout)
-            for name in flat:
-                if name in taken:
-                    self._view(flat, name).copy_(taken[name])
-        return flat
-
-    def _as_grads(self, taken: dict[str, Tensor]) -> Grads:
-        state = self.holder.stored
-        layout = self._layout
-        if thawed := sorted(taken.keys() - state.master.keys()):
-            raise ModelError(
-                f"{listing(thawed, 4)} got a first gradient in the training step that also updates it. Set "
-                "requires_grad, and add it to the optimizer, before that step begins."
-            )
-        with self.holder.meeting("optimizer.step") as vote:
-            vote.same = "\n".join(f"a gradient for {name}" for name in sorted(taken))
-        sums = self._flattened(taken)
-        with self.holder.meeting("optimizer.step"):
-            own = totals.squares(sums)
-        squares = layout.mesh.world.sum(own)
-        finite = squares.isfinite()
-        if self._overflowed is not None:
-            finite = finite & ~self._overflowed
-        one = torch.ones((), device=layout.device)
-        grads = Grads(
-            _sums=sums,
-            factor=one,
-            norm=squares.sqrt().float(),
-            used=torch.tensor([name in taken for name in sums], device=layout.device),
-            finite=finite,
-            skipped=~finite,
-            lr=one,  # the update takes its state's
-            loss=one * 0,
-            weight=one * 0,
-            aux={},
-            _effects=Effects(dict(state.buffers), edits_of(state)),
-        )
-        if self._summed is None:
+    def _with_what_was_summed(self, grads: Grads) -> Grads:
+        """Give exposed gradients the loss and aux of the last backward, and any overflow since the last update."""
+        if self._summed is not None:
+            grads = dataclasses.replace(grads, loss=self._summed.loss, weight=self._summed.weight, aux=self._summed.aux)
+        if self._overflowed is None:
             return grads
-        return dataclasses.replace(grads, loss=self._summed.loss, weight=self._summed.weight, aux=self._summed.aux)
-
-
-def _zeros(layout: Layout) -> Flat:
-    sizes = [layout.size(bucket, "master") for bucket in layout.trainable]
-    return Flat(layout, "master", [torch.zeros(size, device=layout.device) for size in sizes])
+        finite = grads.finite & ~self._overflowed
+        return dataclasses.replace(grads, finite=finite, skipped=~finite)

@@ -79,10 +79,12 @@ class PreparedModel(Runnable):
             if ref.name in layout.named:
                 place = _Place(own_parameters(ref.module), ref.key, ref.tensor, layout.named[ref.name].index)
                 self._places.setdefault(ref.module, {})[ref.key] = place
-        self._entries = {}
+        self._below: dict[nn.Module, list[nn.Module]] = {}  # for each module with weights at or below it
         for module in self._unprepared.modules.values():
-            if any(each in self._places for each in module.modules()):
-                self._entries[module] = functools.partial(self._run_module, module)
+            below = list(module.modules())
+            if not self._places.keys().isdisjoint(below):
+                self._below[module] = below
+        self._entries = {module: functools.partial(self._run_module, module) for module in self._below}
         self._subtrees: dict[nn.Module, _Subtree] = {}
         self._buffer_refs = list(self._unprepared.buffer_refs())
         self._plain_calls: dict[int, Any] = {}  # what the entries stand in for, by the id of a module's attributes
@@ -186,7 +188,7 @@ class PreparedModel(Runnable):
     def _subtree(self, module: nn.Module) -> _Subtree:
         if module not in self._subtrees:
             subtree = self._subtrees[module] = _Subtree([], [])
-            for each in module.modules():
+            for each in self._below[module]:
                 if each in self._entries:
                     subtree.attributes.append(vars(each))
                     subtree.places.extend(self._places.get(each, {}).values())

@@ -3,7 +3,6 @@
 import collections
 import copy
 import io
-import pickle
 import warnings
 
 import pytest
@@ -14,10 +13,9 @@ from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fmpt
-from fmpt.attached.optimizers import moments, optimizers
 from tests import models
 from tests.oracle import distance
-from tests.ranks import on, rank
+from tests.ranks import on
 
 BATCHES = models.points(3, 12)
 
