@@ -1,8 +1,9 @@
 """What the front ends share: their libraries' versions, and keywords that a trainer's own settings also decide."""
 
+import contextlib
 import importlib.metadata
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import fmpt
@@ -60,6 +61,21 @@ def reconciled(keywords: Mapping[str, Any], theirs: Mapping[str, tuple[Any, str]
 def splits_the_model(keywords: Mapping[str, Any]) -> bool:
     """Tell whether no rank holds the whole model with these keywords."""
     return plain_value(keywords.get("zero")) == 3 or plain_value(keywords.get("tp", 1)) > 1
+
+
+@contextlib.contextmanager
+def changed(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of one of a trainer's objects for a while. It may hide a method of the object's class."""
+    before = getattr(owner, name)
+    was_its_own = name in vars(owner)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if was_its_own or name not in vars(owner):  # the second is a property
+            setattr(owner, name, before)
+        else:
+            delattr(owner, name)
 
 
 def refuse_hook(owner: object, hook: str) -> fmpt.ConfigError:

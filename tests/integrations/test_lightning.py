@@ -1,8 +1,10 @@
 """One Lightning script with and without fmpt."""
 
 import logging
+import random
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import fmpt
 from fmpt.integrations.lightning import FmptStrategy
 from tests import models
+from tests.oracle import same_bits
 from tests.ranks import on, rank, world
 
 X = torch.randn(28, 6, generator=torch.Generator().manual_seed(0))
@@ -118,21 +121,20 @@ def trainer_of(keywords, folder, ranks=None, **options):
     """Without fmpt if `keywords` is None."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     ranks = ranks or world()
-    strategy = ("ddp" if ranks > 1 else "auto") if keywords is None else FmptStrategy(**keywords)
+    stock = "ddp_find_unused_parameters_true" if ranks > 1 else "auto"
+    strategy = stock if keywords is None else FmptStrategy(**keywords)
     quiet = dict.fromkeys(["enable_progress_bar", "enable_model_summary"], False)
     usual = {"max_epochs": 3, "accumulate_grad_batches": 3, "gradient_clip_val": 0.3, "log_every_n_steps": 1}
     usual |= {"callbacks": [callbacks.LearningRateMonitor("step", log_momentum=True)], "logger": Rows()}
-    plugins = [Started()] if ranks > 1 else []
+    usual |= {"strategy": strategy, "plugins": [Started()] if ranks > 1 else []}
     pl.seed_everything(0, verbose=False)
-    return pl.Trainer(
-        strategy=strategy, devices=ranks, plugins=plugins, default_root_dir=folder, **quiet, **usual | options
-    )
+    return pl.Trainer(devices=ranks, default_root_dir=folder, **quiet, **usual | options)
 
 
-def script(keywords, folder, module=Classifier, resume=None, rows=2, **options):
+def script(keywords, folder, module=Classifier, resume=None, rows=2, shuffle=True, **options):
     trainer, module = trainer_of(keywords, folder, **options), module()
     held_out = DataLoader(ROWS, 7)
-    trainer.fit(module, DataLoader(ROWS, rows, shuffle=True), held_out, ckpt_path=resume)
+    trainer.fit(module, DataLoader(ROWS, rows, shuffle=shuffle), held_out, ckpt_path=resume)
     found = {"weights": dict(module.state_dict()), "steps": trainer.global_step, "seen": module.seen}
     found["validate"] = trainer.validate(module, held_out, verbose=False)
     found["test"] = trainer.test(module, held_out, verbose=False)
@@ -181,7 +183,9 @@ def test_ranks_that_split_the_model_are_one_device(tmp_path):
 def test_checkpoints_resume_with_fmpt_and_without_and_stop_early(ranks, tmp_path):
     def saving(name):
         best = callbacks.ModelCheckpoint(tmp_path / name, "{epoch}", monitor="val_loss", save_top_k=-1)
-        return {"callbacks": [best, callbacks.EarlyStopping("val_loss", patience=2, min_delta=9)], "max_epochs": 4}
+        stopping = callbacks.EarlyStopping("val_loss", patience=2, min_delta=9)
+        # Only fmpt's checkpoints have the generator that would shuffle.
+        return {"callbacks": [best, stopping], "max_epochs": 4, "shuffle": False}
 
     def run():
         ours, theirs = {"zero": 3}, None
@@ -194,6 +198,101 @@ def test_checkpoints_resume_with_fmpt_and_without_and_stop_early(ranks, tmp_path
         assert_alike(dict(loaded.state_dict()), dict(torch.load(tmp_path / "theirs/epoch=2.ckpt")["state_dict"]))
 
     on(ranks, run)
+
+
+class Noisy(Classifier):
+    def __init__(self):
+        super().__init__(dropout=0.3)
+        self.smoothing = 0.0
+
+    def on_train_epoch_start(self):
+        pass
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step([batch[0] * random.random() + np.random.normal(), batch[1]], batch_idx)
+
+
+class Resumable:
+    """A loader that goes on from where a checkpoint left it, and adds noise to each batch."""
+
+    def __init__(self):
+        self.at = 0
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        self.at %= len(self)
+        while self.at < len(self):
+            x, y = ROWS[self.at :: len(self)]
+            self.at += 1
+            yield x + torch.rand(()), y
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, saved):
+        self.at = saved["at"]
+
+
+WHEN_SAVED = {
+    "at an epoch's end": ({}, lambda: DataLoader(ROWS, 8, shuffle=True)),
+    "after validation": ({"save_on_train_epoch_end": False}, lambda: DataLoader(ROWS, 8, shuffle=True)),
+    "after any step": ({"every_n_train_steps": 2}, Resumable),
+}
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("when", WHEN_SAVED)
+@pytest.mark.parametrize(("ranks", "keywords"), [(1, {}), (2, {"zero": 3, "amp": "bf16"}), (2, {"tp": 2})], ids=str)
+@pytest.mark.sweep(every=3)
+def test_a_run_with_dropout_resumes_to_the_same_bits(ranks, keywords, when, tmp_path):
+    every, loader = WHEN_SAVED[when]
+
+    def fitted(name, seed, resume=None):
+        saving = callbacks.ModelCheckpoint(tmp_path / name, "{step}", save_top_k=-1, **every)
+        options = {"callbacks": [saving], "max_epochs": 2, "accumulate_grad_batches": 1}
+        trainer, module = trainer_of(keywords, tmp_path, **options), Noisy()
+        pl.seed_everything(0, verbose=False)  # which is also the sampler's
+        torch.manual_seed(seed + rank())
+        trainer.fit(module, loader(), DataLoader(ROWS, 28), ckpt_path=resume)
+        return dict(module.state_dict())
+
+    def run():
+        want = fitted("straight", 0)
+        *saved, _ = sorted((tmp_path / "straight").iterdir())
+        assert saved
+        for path in saved:
+            assert "optimizer_states" in torch.load(path, weights_only=True)
+            assert same_bits(fitted("resumed", 7, path), want), path.name
+
+    on(ranks, run)
+
+
+def test_either_package_takes_the_strategy(tmp_path):
+    def fitted(package, strategy):
+        class Module(package.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = models.mlp()
+
+            def training_step(self, batch):
+                return F.cross_entropy(self.net(batch[0]), batch[1])
+
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters(), 0.01)
+
+        torch.manual_seed(0)
+        module = Module()
+        options = {"max_epochs": 1, "gradient_clip_val": 0.1, "logger": False, "enable_progress_bar": False}
+        package.Trainer(strategy=strategy, default_root_dir=tmp_path, **options).fit(module, DataLoader(ROWS, 7))
+        return dict(module.state_dict())
+
+    want = fitted(pl, "auto")
+    for package in (pytest.importorskip("pytorch_lightning"), pl):
+        strategy = FmptStrategy()
+        assert_alike(fitted(package, strategy), want)
+        assert strategy.attached.metrics.grad_norm > 0
 
 
 class Language(pl.LightningModule):
@@ -223,15 +322,7 @@ def test_fuse_unpad_and_compact_under_mixed_precision(tmp_path):
     on(2, run)
 
 
-def test_thawing_skipping_tuning_and_saving_after_fit(tmp_path):
-    class Thaws(callbacks.BaseFinetuning):
-        def freeze_before_training(self, module):
-            self.freeze(module.net[0])
-
-        def finetune_function(self, module, epoch, optimizer):
-            if epoch == 1:
-                self.unfreeze_and_add_param_group(module.net[0], optimizer)
-
+def test_skipping_tuning_and_saving_after_fit(tmp_path):
     class Skips(Classifier):
         def __init__(self):
             super().__init__()
@@ -248,7 +339,7 @@ def test_thawing_skipping_tuning_and_saving_after_fit(tmp_path):
             return torch.optim.Adam([each for each in self.parameters() if each.requires_grad], self.lr)
 
     def fitted(keywords):
-        trainer, module = trainer_of(keywords, tmp_path, callbacks=[Thaws()]), Skips()
+        trainer, module = trainer_of(keywords, tmp_path, max_epochs=1), Skips()
         trainer.fit(module, DataLoader(ROWS, 2))
         trainer.save_checkpoint(tmp_path / "after.ckpt")
         (saved,) = torch.load(tmp_path / "after.ckpt")["optimizer_states"]
@@ -291,23 +382,16 @@ def test_hooks_may_load_weights_and_replace_buffers_and_the_summary_runs(tmp_pat
 
 
 def test_what_cannot_be_honoured_is_refused_by_name_before_the_first_step(tmp_path):
-    class Reads(pl.Callback):
-        def on_before_optimizer_step(self, *args):
-            pass
-
-    def manual(self):
-        self.automatic_optimization = False
+    class OwnScaler(torch.amp.GradScaler):
+        pass
 
     def subclass(**members):
-        return type("Mine", (Classifier,), members | {"training_step": lambda self, batch: 1 / 0})
+        return type("Mine", (Classifier,), {"training_step": lambda self, batch: 1 / 0} | members)
 
+    scaling = pl.plugins.MixedPrecision("16-mixed", "cpu", OwnScaler("cpu"))
     for keywords, members, options, message in [
-        ({}, {"prepare_data": manual}, {}, "automatic_optimization"),
-        ({}, {"configure_optimizers": lambda self: None}, {}, "gave no optimizer"),
-        ({}, {"on_after_backward": lambda self: None}, {}, "Mine.on_after_backward"),
-        ({}, {"configure_gradient_clipping": lambda *args, **kwargs: None}, {}, "configure_gradient_clipping"),
-        ({}, {}, {"callbacks": [Reads()]}, "Reads.on_before_optimizer_step"),
-        ({}, {}, {"callbacks": [callbacks.StochasticWeightAveraging(0.1)]}, "StochasticWeightAveraging"),
+        ({"weight": len}, {"training_step": lambda self, dataloader_iter: 1 / 0}, {}, "weight=.*dataloader_iter"),
+        ({}, {}, {"plugins": [scaling]}, "OwnScaler"),
         ({}, {}, {"precision": "64"}, "DoublePrecision"),
         ({"amp": "fp16"}, {}, {"precision": "bf16-mixed"}, "amp='fp16' disagrees with precision"),
         ({"accum": 2}, {}, {}, "accumulate_grad_batches=3"),

@@ -1,9 +1,9 @@
-"""`Trainer(strategy=FmptStrategy(zero=3))`: Lightning on fmpt."""
+"""`Trainer(strategy=FmptStrategy(zero=3))`: Lightning on fmpt, under either of its package names."""
 
-from fmpt.integrations.front_ends import require_version
+from fmpt.integrations.lightning import packages
+from fmpt.integrations.lightning.strategy import FmptStrategy
 
-require_version("lightning", least=(2, 5), tested="2.6.6")
-
-from fmpt.integrations.lightning.strategy import FmptStrategy  # noqa: E402
+packages.require_one()
+packages.register(FmptStrategy)
 
 __all__ = ["FmptStrategy"]

@@ -1,24 +1,23 @@
-"""The strategy. Lightning keeps its loops, launcher, hooks and checkpoints; fmpt runs the passes and the update."""
+"""The strategy. Lightning runs its own loops, backward, clipping and optimizer steps, on a module that is attached."""
 
 import contextlib
 import functools
+import importlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch.strategies import DDPStrategy
-from torch import Tensor
-from torchmetrics import Metric
+from torch import Tensor, nn
 
 import fmpt
-from fmpt.integrations.front_ends import check_keywords, plain_value, splits_the_model
-from fmpt.integrations.lightning import settings
+from fmpt.integrations.front_ends import changed, check_keywords, plain_value, splits_the_model
+from fmpt.integrations.lightning import batch_norm, generators, packages, precision, settings
 
-
-class _Skipped(Exception):
-    """`training_step` has returned None."""
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import DDPStrategy
+else:
+    DDPStrategy = object  # `packages` gives each object the one of its trainer's package
 
 
 class FmptStrategy(DDPStrategy):
@@ -29,13 +28,36 @@ class FmptStrategy(DDPStrategy):
 
     strategy_name = "fmpt"
 
+    def __new__(cls, *args: Any, **keywords: Any) -> "FmptStrategy":
+        return object.__new__(packages.based_on(cls, packages.likeliest(FmptStrategy)))
+
     def __init__(self, **keywords: Any) -> None:
         check_keywords(keywords)
         super().__init__()
         self.keywords = keywords
         self.attached: fmpt.Attached | None = None
         self._has_failed = False
-        self._cleanup = contextlib.ExitStack()
+        self._is_last = True  # of the batches of one update
+        self._saved_generators: list[dict[str, Any]] = []
+        self._until_teardown = contextlib.ExitStack()
+        self._until_the_call_ends = contextlib.ExitStack()
+
+    def __reduce__(self) -> tuple:
+        package = packages.package_of(self)
+        assert package is not None
+        return _blank, (packages.as_written(type(self)), package.__name__), self.__getstate__()
+
+    @property
+    def accelerator(self) -> Any:
+        """The trainer's accelerator. It is the first thing that a trainer assigns, and tells its package."""
+        return super().accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        package = packages.package_of(accelerator)
+        if package is not None:
+            self.__class__ = packages.based_on(type(self), package)
+        self._accelerator = accelerator
 
     # One device needs no launcher, no process group and no sampler, and so also runs in a notebook.
 
@@ -64,6 +86,8 @@ class FmptStrategy(DDPStrategy):
             return total / self._tp
         return total
 
+    # Setting up
+
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """Choose where a model is built: in host memory if it is to be split, since it may not fit one GPU."""
@@ -71,94 +95,138 @@ class FmptStrategy(DDPStrategy):
         with super().tensor_init_context(empty_init), torch.device(device):
             yield
 
-    def setup(self, trainer: pl.Trainer) -> None:
-        """Check the trainer's settings, make the optimizer for `fit`, and attach the module."""
-        assert self.accelerator is not None
+    def setup(self, trainer: Any) -> None:
+        """Check the trainer's settings, take `DDPStrategy`'s steps to prepare the module, and attach it."""
         self.accelerator.setup(trainer)
+        self.attached = None
         self._has_failed = False
         module = trainer.lightning_module
-        optimizer = None
+        is_fitting = trainer.state.fn == "fit"
         keywords = settings.keywords_of(trainer, self.keywords)
-        self._require_fmpts_device()
-        self._cleanup.enter_context(_lightning_adapted(trainer, self._tp))
-        if trainer.state.fn == "fit":
-            settings.require_trainable(trainer, syncs_batch_norm=self._layer_sync is not None)
+        settings.require_fmpts_device(self.root_device, self.world_size > 1 and self.process_group_backend == "gloo")
+        until_teardown = self._until_teardown.enter_context
+        until_teardown(_lightning_adapted(trainer, self._tp))
+        if is_fitting and self._layer_sync:
+            self.model = self._layer_sync.apply(module)
+        if self.world_size > 1:
+            until_teardown(batch_norm.synchronized(module))
+        self.precision_plugin.convert_module(module)
+        self.model_to_device()
+        if is_fitting:
+            self.configure_ddp()
             self.setup_optimizers(trainer)
-            (optimizer,) = self.optimizers
-            settings.require_weights_to_train(optimizer)
-            self._keep_the_summary_from_running_the_model(module)
-        self.attached = fmpt.attach(module, optimizer, *settings.transforms_of(trainer), **keywords)
+        self.setup_precision_plugin()
+        self._require_unwrapped()
+        if is_fitting:
+            self._prepare_to_fit(trainer)
+        self.attached = fmpt.attach(module, self._real_optimizers() if is_fitting else None, **keywords)
+        until_teardown(precision.served_by(self.attached, self.precision_plugin))
 
-    def _keep_the_summary_from_running_the_model(self, module: pl.LightningModule) -> None:
-        """It would do so on rank 0 alone."""
-        if module.example_input_array is not None and self.world_size > 1 and splits_the_model(self.keywords):
-            warnings.warn("No rank has the whole model, so its summary leaves out example_input_array.", stacklevel=2)
-            _changed(self._cleanup, module, "example_input_array", None)
+    def model_to_device(self) -> None:
+        """Do nothing. `fmpt.attach` moves this rank's share of the module."""
 
-    def _require_fmpts_device(self) -> None:
-        is_on_gloo = self.world_size > 1 and self.process_group_backend == "gloo"
-        ours = "cuda" if torch.cuda.is_available() and not is_on_gloo else "cpu"
-        if self.root_device.type != ours:
+    def _setup_model(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def _register_ddp_hooks(self) -> None:
+        pass
+
+    def _require_unwrapped(self) -> None:
+        if self.model is not self.lightning_module:
             raise fmpt.ConfigError(
-                f"The trainer's accelerator is {self.root_device.type}, and fmpt trains on {ours} here. Pass "
-                f'accelerator="{ours}", or hide the GPUs with CUDA_VISIBLE_DEVICES="".'
+                f"{type(self).__name__} or {type(self.precision_plugin).__name__} has wrapped the module in a "
+                f"{type(self.model).__name__}. fmpt reduces and shards the gradients itself, so leave the module as it "
+                "is in configure_ddp, _setup_model and connect."
             )
 
-    def _attached(self) -> "fmpt.Attached":
+    def _prepare_to_fit(self, trainer: Any) -> None:
+        module = trainer.lightning_module
+        settings.require_batches(module, self.keywords)
+        until_teardown = self._until_teardown.enter_context
+        # No public hook is around both a batch's forward and its backward.
+        loop = trainer.fit_loop.epoch_loop.automatic_optimization
+        until_teardown(changed(loop, "_make_closure", functools.partial(_Closure, self._call, loop._make_closure)))
+        until_teardown(generators.resuming(trainer, self._saved_generators))
+        if module.example_input_array is not None and self.world_size > 1 and splits_the_model(self.keywords):
+            # The summary would run the model on rank 0 alone.
+            warnings.warn("No rank has the whole model, so its summary leaves out example_input_array.", stacklevel=2)
+            until_teardown(changed(module, "example_input_array", None))
+
+    def _real_optimizers(self) -> list[torch.optim.Optimizer]:
+        """Without the empty one that Lightning makes when a module gives none."""
+        return [optimizer for optimizer in self.optimizers if optimizer.param_groups]
+
+    def _in_step_with_the_trainer(self) -> fmpt.Attached:
+        """A script may assign `trainer.optimizers`, or change that list."""
         assert self.attached is not None
+        optimizers = self._real_optimizers()
+        if optimizers != self.attached.optimizers:
+            self.attached.optimizers = optimizers
         return self.attached
 
-    def training_step(self, batch: Any, *args: Any) -> Any:
-        """Run the module's `training_step` and its backward, and give what the module returned."""
-        assert self.lightning_module is not None
-        module = self.lightning_module
-        attached = self._attached()
-        outputs = []
+    # Training and evaluation
 
-        def loss_of(batch: Any) -> Any:
-            outputs.append(module.training_step(batch, *args))
-            if outputs[0] is None:
-                raise _Skipped
-            if isinstance(outputs[0], Mapping):
-                return outputs[0].get("loss")
-            return outputs[0]
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """Let the ranks put off summing their gradients, since more batches follow."""
+        with changed(self, "_is_last", False):
+            yield
 
-        attached.optimizer = self.optimizers[0]
-        trainer = module.trainer
-        last = not trainer.fit_loop._should_accumulate()
-        with contextlib.suppress(_Skipped):
-            attached.backward(loss_of, batch, divisor=trainer.accumulate_grad_batches, last=last)
-        if not outputs:  # a batch that weighs nothing is not run
-            return torch.zeros(())
-        return outputs[0]
+    def _call(self, fn: Callable[[Any], Any], batch: Any) -> Any:
+        def call(batch: Any) -> Any:
+            with self._until_the_call_ends:
+                return fn(batch)
+
+        return self._in_step_with_the_trainer().run(call, batch, last=self._is_last)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the module's `training_step`. Under manual optimization, that is all of one call."""
+        step = super().training_step
+        if self.lightning_module.automatic_optimization:
+            return step(*args, **kwargs)
+        if settings.fetches_its_batches(self.lightning_module):
+            return self._call(lambda batch: step(*args, **kwargs), None)
+        return self._call(lambda batch: step(batch, *args[1:], **kwargs), args[0])
+
+    def post_training_step(self) -> None:
+        """End autocast for the rest of the call, since Lightning runs the hooks that follow without it."""
+        super().post_training_step()
+        device = self.root_device.type
+        if self.lightning_module.automatic_optimization and torch.is_autocast_enabled(device):
+            self._until_the_call_ends.enter_context(torch.autocast(device, enabled=False))
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """Call the `on_before_backward` hooks. Backward itself has run already."""
-        assert self.lightning_module is not None
-        pl.plugins.Precision.pre_backward(self.precision_plugin, closure_loss, self.lightning_module)
-        return closure_loss.detach()
-
-    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        """Run the last batch of an update, and make the update."""
-        result = closure()
-        self._attached().step()
-        optimizer.step()  # without gradients it changes nothing, and schedulers and hooks see that it was called
-        return result
+        """Run backward, with its hooks."""
+        with precision.in_backward(self.precision_plugin):
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's `validation_step` on the attached weights."""
-        return self._run("validation_step", *args, **kwargs)
+        return self._evaluate(super().validation_step, args, kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's `test_step` on the attached weights."""
-        return self._run("test_step", *args, **kwargs)
+        return self._evaluate(super().test_step, args, kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's `predict_step` on the attached weights."""
-        return self._run("predict_step", *args, **kwargs)
+        return self._evaluate(super().predict_step, args, kwargs)
 
-    def _run(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return self._attached().apply(getattr(self.lightning_module, method), *args, **kwargs)
+    def _evaluate(self, step: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        assert self.attached is not None
+        has_gradients = torch.is_grad_enabled()  # a hook may have turned them on
+
+        def call() -> Any:
+            with torch.set_grad_enabled(has_gradients):
+                return step(*args, **kwargs)
+
+        return self.attached.apply(call)
+
+    # Checkpoints
+
+    @property
+    def _is_attached(self) -> bool:
+        return self.attached is not None and self.attached.is_attached
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """Give the module's `state_dict`, with whole weights."""
@@ -167,32 +235,35 @@ class FmptStrategy(DDPStrategy):
         with self.attached.whole_weights():
             return super().lightning_module_state_dict()
 
-    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        """Give the optimizer's state in torch's form. Also after `fit`, when only that is still fmpt's."""
-        attached = self._attached()
-        if attached.optimizer is None:
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        """Give the optimizer's state in torch's form. Only the rank that saves it gets all of it."""
+        if not self._is_attached or not optimizer.param_groups:
             return super().optimizer_state(optimizer)
-        if attached.is_attached:
-            return attached.optimizer_state_dict(keep=self.is_global_zero)
-        attached.reattach()
-        with contextlib.ExitStack() as stack:
-            stack.callback(attached.detach)
-            return attached.optimizer_state_dict(keep=self.is_global_zero)
+        attached = self._in_step_with_the_trainer()
+        return attached.optimizer_state_dict(optimizer=optimizer, keep=self.is_global_zero)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Save a checkpoint. If a run can resume from it, add each rank's random number generators."""
+        if "optimizer_states" in checkpoint:
+            checkpoint = {**checkpoint, generators.KEY: generators.of_all_ranks(self.root_device, self.world_size)}
+        super().save_checkpoint(checkpoint, *args, **kwargs)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """Load the weights, also while attached: the tuner restores a checkpoint in the middle of a run."""
-        is_attached = self.attached is not None and self.attached.is_attached
-        if is_attached:
-            self._attached().detach()
+        """Load the weights. Before `setup`, which is when a run resumes, note the generators too."""
+        if not self._is_attached:
+            self._saved_generators = checkpoint.get(generators.KEY, [])
         super().load_model_state_dict(checkpoint, strict)
-        if is_attached:
-            self._attached().reattach()
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        """Load a checkpoint's optimizer state into fmpt's."""
-        (saved,) = checkpoint["optimizer_states"]
-        self._attached().optimizer = self.optimizers[0]
-        self._attached().load_optimizer_state_dict(saved)
+        """Load the optimizers' states, and leave it to fmpt where they are kept."""
+        if not self._is_attached:
+            super().load_optimizer_state_dict(checkpoint)
+            return
+        self._in_step_with_the_trainer()
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizer.load_state_dict(saved)
+
+    # Stopping
 
     def on_exception(self, exception: BaseException) -> None:
         """Note the failure, for `teardown`."""
@@ -200,39 +271,57 @@ class FmptStrategy(DDPStrategy):
 
     def teardown(self) -> None:
         """Undo the changes to the trainer, and give the module its weights back."""
-        self._cleanup.close()
-        attached = self.attached
-        if attached is not None:
+        self._saved_generators = []
+        self._until_teardown.close()
+        if self.attached is not None:
             if self._has_failed:
-                attached.detach_after_an_error()
+                self.attached.detach_after_an_error()
             else:
-                attached.detach()
-        if attached is None or not attached.is_attached:
+                self.attached.detach()
+        if not self._is_attached:
             super().teardown()
 
 
+class _Closure:
+    """Lightning's closure of one batch's forward, `zero_grad` and backward, which runs as one call of fmpt's."""
+
+    def __init__(
+        self, call: Callable[..., Any], make: Callable[..., Any], arguments: dict[str, Any], *more: Any
+    ) -> None:
+        self._call = call
+        self._arguments = arguments  # of `training_step`, which the closure reads each time it runs
+        self._batch = arguments.get("batch")
+        self._closure = make(arguments, *more)
+
+    def __call__(self) -> Tensor | None:
+        return self._call(self._run, self._batch)
+
+    def consume_result(self) -> Any:
+        return self._closure.consume_result()
+
+    def _run(self, batch: Any) -> Tensor | None:
+        if "batch" in self._arguments:
+            self._arguments["batch"] = batch
+        return self._closure()
+
+
+def _blank(strategy: type, package: str) -> FmptStrategy:
+    return object.__new__(packages.based_on(strategy, importlib.import_module(package)))
+
+
 @contextlib.contextmanager
-def _lightning_adapted(trainer: pl.Trainer, tp: int) -> Iterator[None]:
+def _lightning_adapted(trainer: Any, tp: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        change = functools.partial(_changed, stack)
         # fmpt runs outside inference mode, and could not update a metric that was reset inside it.
-        for loop in (
-            trainer.fit_loop.epoch_loop.val_loop,
-            trainer.validate_loop,
-            trainer.test_loop,
-            trainer.predict_loop,
-        ):
-            change(loop, "inference_mode", False)
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            stack.enter_context(changed(loop, "inference_mode", False))
         if trainer.world_size == 1:
-            change(trainer._accelerator_connector, "use_distributed_sampler", False)
-        metrics = [module for module in trainer.lightning_module.modules() if isinstance(module, Metric)]
-        if tp > 1 and metrics:
-            group = fmpt.mesh(tp=tp).get_group("dp")
+            stack.enter_context(changed(trainer._accelerator_connector, "use_distributed_sampler", False))
+        if tp > 1:
+            from torchmetrics import Metric  # here, so that a missing Lightning is named before this dependency of it
+
+            metrics = [module for module in trainer.lightning_module.modules() if isinstance(module, Metric)]
+            group = fmpt.mesh(tp=tp).get_group("dp") if metrics else None
             for metric in metrics:
-                change(metric, "process_group", metric.process_group or group)
+                stack.enter_context(changed(metric, "process_group", metric.process_group or group))
         yield
-
-
-def _changed(stack: contextlib.ExitStack, owner: object, name: str, value: Any) -> None:
-    stack.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
