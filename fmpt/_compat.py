@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import operator
+import re
 import sys
 import threading
 from collections import deque
@@ -26,6 +27,11 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 
 # Collectives
+
+# The methods of `ProcessGroup` behind `torch.distributed`'s functions. Versions differ in which they have.
+_COLLECTIVE = re.compile(r"_?(all_?(gather|reduce|to_?all)|reduce|gather|scatter|broadcast|barrier)")
+COLLECTIVES = [name for name in vars(dist.ProcessGroup) if _COLLECTIVE.match(name)]
+POINT_TO_POINT = ["send", "recv", "recv_anysource"]
 
 
 def all_gather(whole: Tensor, mine: Tensor, group: Any) -> Any:

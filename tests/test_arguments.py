@@ -55,7 +55,7 @@ ARGUMENTS = {
     "Attached.optimizer_state_dict": {"keep": FLAG},
     "Attached.regrouped": {"batches": MANY},
     "Attached.whole_weights": {"base": FLAG},
-    **{f"Attached.{name}": {} for name in ("detach", "detach_after_an_error", "reattach", "step")},
+    **{f"Attached.{name}": {} for name in ("detach", "detach_after_an_error", "reattach", "share_error", "step")},
     "attach": {"model": MODEL, "optimizer": OBJECT, "transforms": ANY, "keywords": [1]},
     "integrations.lightning.FmptStrategy.__init__": {"keywords": [1]},
     "integrations.transformers.with_fmpt": {

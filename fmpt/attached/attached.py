@@ -3,13 +3,13 @@
 import collections
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fmpt.attached import meetings
 from fmpt.attached.backward import handled_by, in_evaluation
 from fmpt.attached.holder import Holder, run_given
 from fmpt.attached.optimizers import Optimizers
@@ -21,7 +21,6 @@ from fmpt.model.huggingface import adapters
 from fmpt.pretrained.adapters import Adapted
 from fmpt.runtime.batch import Microbatches, require_batches
 from fmpt.runtime.interrupts import uninterrupted
-from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout.layout import dtype_name
 from fmpt.state import State, layout_of, template_of
 from fmpt.step.apply import apply
@@ -30,8 +29,6 @@ from fmpt.step.metrics import Metrics
 from fmpt.step.step import recipe_of
 from fmpt.step.transform import Transform
 from fmpt.transforms.amp.search import ScaleSearch
-
-_PATIENCE = 20.0  # seconds for which a rank that has failed waits for the others, who may be in the front end's calls
 
 
 def attach(model: nn.Module, optimizer: Any = None, /, *transforms: Transform, **keywords: Any) -> "Attached":
@@ -118,25 +115,30 @@ class Attached:
         if not self.is_attached:
             self.holder.prepare()
             self._optimizers.take_over()
+            meetings.begin(self.holder)
 
-    @uninterrupted
     def detach(self) -> None:
         """Give the model its weights back, whole and in host memory."""
-        if not self.is_attached:
-            return
-        with self._vote("attached.detach"):
-            pass
-        self._optimizers.give_back()
-        self.holder.release()
+        self._detach(has_failed=False)
 
     def detach_after_an_error(self) -> None:
-        """Detach, if the other ranks come to it too. Else the model's weights stay in `state`."""
-        if not self.is_attached:
-            return
+        """Raise the error that is being handled on the other ranks too, and detach with them.
+
+        If the ranks have lost touch, sharded weights stay in `state`.
+        """
         with contextlib.suppress(RankError, StateError):
-            with self._hanging_up() as timer, self._vote("attached.detach_after_an_error"):
-                timer()
-            self.detach()
+            self._detach(has_failed=True)
+
+    def share_error(self) -> None:
+        """Raise the error that is being handled on the other ranks too, and wait until they call this as well."""
+        meetings.share_error(self.holder)
+
+    @uninterrupted
+    def _detach(self, has_failed: bool) -> None:
+        if self.is_attached:
+            with meetings.leaving(self.holder, has_failed):
+                self._optimizers.give_back()
+                self.holder.release()
 
     def run(self, fn: Callable[[Any], Any], batch: Any, *, last: bool = True) -> Any:
         """Give `fn(batch)`, a training step that runs its own `loss.backward()`, in the state's precision.
@@ -191,7 +193,7 @@ class Attached:
         if holder.is_in_a_call:
             return fn(*args, **kwargs)
         holder.share_random_numbers()
-        with self._watched(fn) as watched:
+        with meetings.watched(self.holder, fn) as watched:
 
             def call(*models: nn.Module) -> Any:
                 with handled_by(functools.partial(in_evaluation, holder)):
@@ -203,7 +205,7 @@ class Attached:
     def _run_script(self, call: str, fn: Callable[[Any], Any], batch: Any, last: bool, divisor: float | None) -> Any:
         self._optimizers.follow()
         self.holder.share_random_numbers()
-        with self._watched(fn) as watched:
+        with meetings.watched(self.holder, fn) as watched:
             return run_script(self.holder, call, watched, batch, last, divisor)
 
     def regrouped(self, batches: Sequence[Any]) -> list[Any]:
@@ -256,40 +258,8 @@ class Attached:
         if not layout.is_spread:
             yield
             return
-        with Vote(layout.mesh.world, call):
+        with self.holder.meeting(call):
             yield
-
-    @contextlib.contextmanager
-    def _watched(self, function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-        """If `function` raises, the other ranks may be waiting for this one in a collective that is not fmpt's."""
-        with self._hanging_up() as timer:
-
-            @functools.wraps(function, assigned=(), updated=())
-            def watched(*args: Any, **kwargs: Any) -> Any:
-                try:
-                    return function(*args, **kwargs)
-                except Exception:
-                    timer()
-                    raise
-
-            yield watched
-
-    @contextlib.contextmanager
-    def _hanging_up(self) -> Iterator[Callable[[], None]]:
-        """Gives a function after which the scope must end soon, or this rank disconnects."""
-        world = layout_of(self.state).mesh.world
-        timers: list[threading.Timer] = []
-
-        def start_timer() -> None:
-            if world.size > 1 and not timers:
-                timers.append(threading.Timer(_PATIENCE, world.connections.hang_up))
-                timers[0].start()
-
-        try:
-            yield start_timer
-        finally:
-            for timer in timers:
-                timer.cancel()
 
 
 def _listed(optimizers: Any) -> list[torch.optim.Optimizer]:

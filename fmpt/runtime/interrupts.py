@@ -34,7 +34,18 @@ class _Hold:
         self.agreed = 0  # the signal that a vote has told of
         self.has_voted = False
         self.is_open = False
+        self.is_stopping = False  # for a Ctrl-C that has been raised already
+        self.is_prompt = False  # a Ctrl-C that no vote has carried is raised at the end all the same
+        self.deferred: list[int] = []  # signals that have come, whose handlers are the program's own
         self._since = 0.0
+
+    def defer(self, number: int, frame: FrameType | None) -> None:
+        """Note a signal for the program's own handler. A second Ctrl-C is raised at once."""
+        if number not in self.deferred:
+            self._since = time.monotonic()
+            self.deferred.append(number)
+        elif number == signal.SIGINT and time.monotonic() - self._since > _INSISTING:
+            raise Forced
 
     def receive(self, number: int, frame: FrameType | None) -> None:
         """Note a signal, as its handler. Raise at once for a second Ctrl-C, or inside `let_through`."""
@@ -52,6 +63,8 @@ class _Hold:
 
 
 _hold = _Hold()
+# While this has a member, a program's own handlers wait too. One that raised inside a vote would part the ranks.
+deferring: set[object] = set()
 
 
 def _in_main_thread() -> bool:
@@ -82,9 +95,14 @@ class held:
                 self._before[signal.SIGINT] = signal.signal(signal.SIGINT, _hold.receive)
         if self._termination:
             self._before[signal.SIGTERM] = signal.signal(signal.SIGTERM, _hold.receive) or signal.SIG_DFL
+        if deferring and not _hold.depth:
+            for number in {signal.SIGINT, signal.SIGTERM} - self._before.keys():
+                if callable(signal.getsignal(number)):
+                    self._before[number] = signal.signal(number, _hold.defer)
         _hold.depth += 1
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> None:
+        global _hold
         if not _in_main_thread():
             return
         _hold.depth -= 1
@@ -94,11 +112,17 @@ class held:
         finally:
             for number, handler in self._before.items():
                 signal.signal(number, handler)
-        if _hold.depth or isinstance(error, KeyboardInterrupt | SystemExit):
+        if _hold.depth:
+            return
+        ended = _hold  # a handler may open another
+        for number in ended.deferred:
+            signal.raise_signal(number)
+        _hold = ended
+        if _hold.is_stopping or isinstance(error, KeyboardInterrupt | SystemExit):
             return
         if _known_to_all():
             raise stop_for(_known_to_all())
-        if error is not None and _hold.own:
+        if _hold.own and (error is not None or _hold.is_prompt):
             raise stop_for(_hold.own)
         if _hold.own:
             # The other ranks have not heard of it, and return their results. This one must first return its own.
@@ -149,6 +173,29 @@ def note_vote(number: float) -> None:
     if _is_holding():
         _hold.has_voted = True
         _hold.agreed = max(_hold.agreed, int(number))
+
+
+def shared_errors() -> tuple[type[BaseException], ...]:
+    """Give the kinds of errors that a rank tells the others of.
+
+    An exit is among them only while no signal's handler can raise it in the middle of a collective.
+    """
+    if deferring:
+        return Exception, KeyboardInterrupt, SystemExit
+    return Exception, KeyboardInterrupt
+
+
+def raise_promptly() -> None:
+    """Have a Ctrl-C raised when this hold ends, even if no other rank has heard of it. The caller will tell them."""
+    if _is_holding():
+        _hold.is_prompt = True
+
+
+def note_stopping() -> None:
+    """Record that Ctrl-C is being raised already. If it comes to this rank only now, it is not raised again."""
+    if _is_holding():
+        _hold.is_stopping = True
+        _hold.agreed = signal.SIGINT
 
 
 def _known_to_all() -> int:

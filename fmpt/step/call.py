@@ -16,7 +16,7 @@ from fmpt.model.runnable import Bound, Runnable
 from fmpt.model.working_copy import WorkingCopy
 from fmpt.reductions.piece import Piece
 from fmpt.runtime.batch import on_device
-from fmpt.runtime.interrupts import Forced
+from fmpt.runtime.interrupts import Forced, shared_errors
 from fmpt.runtime.lazy.addresses import true_addresses
 from fmpt.runtime.pool import Pool, of_this_call
 from fmpt.runtime.scopes import NOTHING, Scope, backward_in_this_thread, without_autocast
@@ -80,7 +80,7 @@ class Call:
         try:
             self._bind_and_run(body)
             return self.collectives.finish(**numbers())
-        except (Exception, KeyboardInterrupt) as error:
+        except shared_errors() as error:
             self.bound.clear()
             if self.collectives.world.size == 1 or isinstance(error, Disconnected | Forced):
                 raise

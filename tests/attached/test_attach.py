@@ -11,10 +11,9 @@ import transformers
 from torch import nn
 
 import fmpt
-from fmpt.attached import attached as module
 from tests import models
 from tests.oracle import distance
-from tests.ranks import on, own_ranks, rank, world
+from tests.ranks import on, rank, world
 
 
 def groups(model):
@@ -228,19 +227,3 @@ def test_a_backward_that_fails_on_one_rank_drops_the_step_and_says_so(keywords):
         assert attached.step().grad_norm.item() == pytest.approx(want.item(), rel=1e-5)
 
     on(2, run)
-
-
-def test_a_rank_that_fails_does_not_wait_for_one_in_the_front_ends_collective():
-    def run():
-        def loss(batch):
-            if rank() == 0:
-                raise ValueError("bad row")
-            threading.Event().wait(2)  # as if in a collective, which ends when rank 0 has gone
-            return models.mse(model, batch)
-
-        module._PATIENCE, (model, optimizer, _) = 0.1, made("sgd")
-        with pytest.raises(fmpt.RankError if rank() else ValueError):
-            fmpt.attach(model, optimizer, zero=3).backward(loss, models.points()[0])
-
-    with own_ranks(2) as ranks:
-        ranks.run(run)

@@ -26,6 +26,7 @@ _CLOSED = re.compile(r"closed|closure|reset by peer|broken pipe|remote process e
 _UNUSED_TAG = 1 << 20
 TIMEOUT = timedelta(minutes=30)  # torch's default for gloo. NCCL's 10 minutes are soon spent on one rank's export.
 _SECONDS_TO_LEAVE = 10
+OWN = "fmpt"  # the description of fmpt's process groups
 
 
 class Disconnected(RankError):
@@ -112,7 +113,7 @@ class Connections:
         bound = world.bound_device_id
         world.bound_device_id = None
         try:
-            return dist.new_subgroups_by_enumeration(members, self.timeout, backend=backend)[0]
+            return dist.new_subgroups_by_enumeration(members, self.timeout, backend=backend, group_desc=OWN)[0]
         finally:
             world.bound_device_id = bound
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fmpt._compat import all_gather, reduce_scatter
 
-WIDTH = 18  # every vote has this many numbers, so that ranks in different calls can still tell each other so
+WIDTH = 19  # every vote has this many numbers, so that ranks in different calls can still tell each other so
 _MESSAGE = struct.Struct(f"{3 * WIDTH}d")
 Wait = Callable[[], Any]  # blocks until a collective has ended, and keeps its tensors alive until then
 Allocate = Callable[[int], Tensor]  # gives that many uninitialised values

@@ -8,8 +8,9 @@ import traceback
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 
@@ -28,6 +29,25 @@ DummyCollective = Callable[[], object]
 _pending_collectives: contextvars.ContextVar[deque[DummyCollective]] = contextvars.ContextVar("fmpt_pending")
 
 
+class Standing(IntEnum):
+    """What a rank does when it finds others in a different call. The highest stays, and the others raise its error."""
+
+    PASSING = 0  # it is at a collective of a few ranks, and goes on once those are there
+    PLAIN = 1
+    HANDLING = 2  # it is in an `except` or `finally` block
+    STOPPING = 3
+    LEAVING = 4
+
+
+class Position(NamedTuple):
+    """Where a rank is, as it tells the others when they have not agreed."""
+
+    call: str
+    line: str = ""  # of the script, if that matters
+    handled: Sequence[str] = ()  # the error that has brought it here, as `described`
+    needs: Sequence[int] = ()  # the ranks of a `PASSING` rank's collective
+
+
 class Vote:
     """A scope that all ranks leave together, by one vote, and with an error if any of them raised one.
 
@@ -35,6 +55,8 @@ class Vote:
     are then in `result`. With `only_errors`, a rank that succeeds does not vote, and one that fails joins the
     others' next.
     """
+
+    standing = Standing.PLAIN
 
     def __init__(self, group: Group, call: str, only_errors: bool = False) -> None:
         self.group = group
@@ -47,6 +69,10 @@ class Vote:
         """Have these numbers reduced over the ranks when the scope ends."""
         self._numbers = numbers
 
+    def position(self) -> Position:
+        """Say where this rank is."""
+        return Position(self.call)
+
     def __enter__(self) -> Self:
         return self
 
@@ -56,14 +82,28 @@ class Vote:
             return
         if isinstance(error, interrupts.Forced):
             self.group.connections.hang_up()  # it may have broken into a collective
-        if not isinstance(error, Exception | KeyboardInterrupt | None) or is_known_to_all(error, self.group):
+        if error is not None and not isinstance(error, interrupts.shared_errors()):
+            return
+        if is_known_to_all(error, self.group):
             return
         _issue_pending(self.group, error)
-        result = self._vote(error)
-        interrupts.note_vote(result.max("signal"))
-        if result.any("failed") or not result.agreed("call") or not result.agreed("same"):
-            raise_together(self.group, self.call, error, self.same)
-        self.result = result
+        while True:
+            self.result = result = self._vote(error)
+            interrupts.note_vote(result.max("signal"))
+            if result.agreed("call") and result.agreed("same") and not result.any("failed"):
+                return
+            reports = _reports(self.group, self.position(), error, self.same)
+            passing = _passing(reports)
+            if self.group.rank in passing:
+                return
+            if not passing and (error is not None or not self._stays(result)):
+                raise _failure(self.group, reports, error)
+
+    def _stays(self, result: VoteResult) -> bool:
+        """The others raise this rank's error, and so come to the same handler."""
+        if result.agreed("call") or result.agreed("standing"):
+            return False
+        return Standing.PLAIN < self.standing == result.max("standing")
 
     def _vote(self, error: BaseException | None) -> VoteResult:
         """Ctrl-C may find one rank between two calls, and another in the second. That one leaves it, to catch up."""
@@ -71,9 +111,16 @@ class Vote:
         while True:
             own = interrupts.own()
             result = self.group.all_reduce_host(
-                failed=error is not None, call=digest(self.call), same=digest(self.same), signal=own, **self._numbers
+                failed=error is not None,
+                call=digest(self.call),
+                same=digest(self.same),
+                signal=own,
+                standing=int(self.standing),
+                **self._numbers,
             )
             if result.any("failed") or result.agreed("call") or not votes_left:
+                return result
+            if not result.min("standing") == result.max("standing") == Standing.PLAIN:  # which explains the difference
                 return result
             if own:
                 raise interrupts.stop_for(own)
@@ -138,6 +185,8 @@ class RowCheck:
 class PeerFailed(RankError):
     """Unwinds this rank's model because another rank has failed. That rank's error is raised in its place."""
 
+    position: Position | None = None  # of this rank, if it was waiting for the others
+
 
 def is_echo(error: BaseException) -> bool:
     """Tell whether this error only reports what happened on another rank."""
@@ -182,35 +231,76 @@ def is_known_to_all(error: BaseException | None, group: Group) -> bool:
     return getattr(error, "known_after", None) == group.connections.vote_count
 
 
+def described(error: BaseException | None) -> Sequence[str]:
+    """Give an error's kind and message for other ranks, and a last word that sorts first causes before echoes."""
+    if error is None or isinstance(error, PeerFailed):
+        return ()
+    return type(error).__name__, str(error), "echo" * is_echo(error)
+
+
+class _Report(NamedTuple):
+    position: Position
+    failure: Sequence[str]  # inside the call, as `described`
+    same: str
+
+
 def raise_together(group: Group, call: str, error: BaseException | None, same: str = "") -> NoReturn:
     """Raise on every rank what went wrong on any. A rank that failed raises its own error."""
-    own = None if isinstance(error, PeerFailed) else error
-    description = None
-    if own:
-        description = [type(own).__name__, str(own)]
-    reports = group.all_gather_object([call, description, same])
-    calls, failures, sames = zip(*reports, strict=True)
-    failure: BaseException = own or _explained(call, calls, failures, sames)
+    position = Position(call)
+    if isinstance(error, PeerFailed) and error.position:
+        position = error.position
+    raise _failure(group, _reports(group, position, error, same), error)
+
+
+def news_of(group: Group, position: Position) -> BaseException:
+    """Give the error that tells of what some rank is handling. Collective."""
+    return _failure(group, _reports(group, position, None, ""), None)
+
+
+def _reports(group: Group, position: Position, error: BaseException | None, same: str) -> list[_Report]:
+    reports = []
+    for where, failure, lines in group.all_gather_object(_Report(position, described(error), same)):
+        reports.append(_Report(Position(*where), failure, lines))
+    return reports
+
+
+def _passing(reports: Sequence[_Report]) -> set[int]:
+    """Find the ranks at a collective to which all of its group have come. None goes on if any rank is in trouble."""
+    passing: set[int] = set()
+    for rank, (position, failure, _) in enumerate(reports):
+        if failure or (position.handled and not position.needs):
+            return set()
+        members = [reports[member].position for member in position.needs]
+        if members and all((other.call, other.needs) == (position.call, position.needs) for other in members):
+            passing.add(rank)
+    return passing
+
+
+def _failure(group: Group, reports: Sequence[_Report], error: BaseException | None) -> BaseException:
+    failure = error
+    if failure is None or isinstance(failure, PeerFailed):
+        failure = _explained(reports, reports[group.rank].position.call)
     vars(failure)["known_after"] = group.connections.vote_count
-    raise failure
+    return failure
 
 
-def _explained(call: str, calls: Sequence[str], failures: Sequence[list[str]], sames: Sequence[str]) -> BaseException:
-    for rank, failure in enumerate(failures):
+def _explained(reports: Sequence[_Report], call: str) -> BaseException:
+    for rank, (position, failure, _) in enumerate(reports):
         if failure:
-            kind, message = failure
-            return _echo(rank, calls[rank], kind, message)
-    for rank, other in enumerate(calls):
-        if other != calls[0]:
-            return RankError(
-                f"Rank 0 called {calls[0]} while rank {rank} called {other}. Every rank must make the same calls. "
-                "If one rank's loader ended early, give all ranks the same number of batches or use fmpt.fit."
-            )
-    for rank, other in enumerate(sames):
-        for first, second in itertools.zip_longest(sames[0].splitlines(), other.splitlines(), fillvalue="nothing"):
-            if first != second:
+            return _echo(rank, f"in {position.call}", failure)
+    handling = [rank for rank, report in enumerate(reports) if report.position.handled]
+    if handling:
+        first = min(handling, key=lambda rank: reports[rank].position.handled[-1])
+        return _echo(first, f"before {_place(reports[first].position)}", reports[first].position.handled)
+    for rank, report in enumerate(reports):
+        if report.position.call != reports[0].position.call:
+            return _apart(reports[0].position, rank, report.position)
+    for rank, report in enumerate(reports):
+        pairs = itertools.zip_longest(reports[0].same.splitlines(), report.same.splitlines(), fillvalue="nothing")
+        for ours, theirs in pairs:
+            if ours != theirs:
                 return ConfigError(
-                    f"The ranks differ in {call}: rank 0 has {first} where rank {rank} has {second}. "
+                    f"The ranks differ in {call}: rank 0 has {ours} where rank {rank} has {theirs}. "
                     "Build the same model and the same step on every rank."
                 )
     return RankError(
@@ -220,7 +310,26 @@ def _explained(call: str, calls: Sequence[str], failures: Sequence[list[str]], s
     )
 
 
-def _echo(rank: int, call: str, kind: str, message: str) -> BaseException:
+def _apart(first: Position, rank: int, other: Position) -> RankError:
+    if first.line or other.line:
+        return RankError(
+            f"Rank 0 is in {_place(first)} while rank {rank} is in {_place(other)}. Each needs all ranks. Do it on "
+            "every rank, outside any `if rank == 0`, and give all ranks the same number of batches."
+        )
+    return RankError(
+        f"Rank 0 called {first.call} while rank {rank} called {other.call}. Every rank must make the same calls. "
+        "If one rank's loader ended early, give all ranks the same number of batches or use fmpt.fit."
+    )
+
+
+def _place(position: Position) -> str:
+    if position.line:
+        return f"{position.call} ({position.line})"
+    return position.call
+
+
+def _echo(rank: int, when: str, description: Sequence[str]) -> BaseException:
+    kind, message, _ = description
     ours = getattr(errors, kind, None)
     echo: BaseException
     if kind == "KeyboardInterrupt":
@@ -228,6 +337,6 @@ def _echo(rank: int, call: str, kind: str, message: str) -> BaseException:
     elif isinstance(ours, type) and issubclass(ours, errors.Error):
         echo = ours(f"On rank {rank}: {message}")
     else:
-        echo = RankError(f"Rank {rank} raised {kind} in {call}: {message}")
+        echo = RankError(f"Rank {rank} raised {kind} {when}: {message}")
     vars(echo)["echo_of"] = rank
     return echo
