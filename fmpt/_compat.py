@@ -366,7 +366,7 @@ def mark_as_parameter(tensor: Tensor) -> None:
 @functools.cache
 def is_pure_view(op: Any) -> bool:
     """Tell whether an operator always gives a view. Composites such as `reshape` are marked so, but may copy."""
-    return op.is_view and not _is_composite(op) and op is not torch.ops.aten.view.dtype
+    return op.is_view and not is_composite(op) and op is not torch.ops.aten.view.dtype
 
 
 @functools.cache
@@ -375,8 +375,35 @@ def written_arguments(op: Any) -> list[tuple[int, str]]:
     return [(at, argument.name) for at, argument in enumerate(op._schema.arguments) if argument.is_write]
 
 
-def _is_composite(op: Any) -> bool:
+def is_composite(op: Any) -> bool:
+    """Tell whether an operator is made of others."""
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """Have `clip_grad_norm_` and its like give a subclass's tensors to `_foreach` operators, and not one by one."""
+    torch.utils._foreach_utils._foreach_supported_types.append(kind)
+
+
+_libraries: list[Any] = []  # their kernels last as long as they do
+
+
+def before_sharing_memory(hook: Callable[[Tensor, Tensor], None]) -> None:
+    """Call `hook(target, source)` in each `target.data = source` that has a subclass with `__torch_dispatch__` in it.
+
+    torch asks neither tensor, and would give `target` a wrapper's null address. It does ask the dispatcher whether
+    the two are compatible, and only such subclasses have the key that the hook is on.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+    key = torch._C.DispatchKey.PythonTLSSnapshot
+
+    def kernel(keys: Any, target: Tensor, source: Tensor) -> bool:
+        hook(target, source)
+        with outside_function_modes():
+            return pass_through(op, key, keys, (target, source), {})
+
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    _libraries[-1].impl(op, kernel, key.name, with_keyset=True)
 
 
 class QuietDispatchMode(TorchDispatchMode):
@@ -571,7 +598,7 @@ def pass_through(op: Any, key: Any, keys: Any, args: tuple, kwargs: dict) -> Any
     if not torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PythonDispatcher):
         return op.redispatch(keys.remove(key), *args, **kwargs)
     # The compiler's dispatcher would come back to the same kernel for ever.
-    if _is_composite(op):
+    if is_composite(op):
         return op.decompose(*args, **kwargs)
     with without_key(key):
         return op(*args, **kwargs)

@@ -82,6 +82,7 @@ class Holder:
         self.weights.take_in_writes()  # or reads would go on seeing what was handed out
         self.stored = state
         self.weights_changed()
+        self.weights.follow_the_state()
 
     def meeting(self, what: str) -> contextlib.AbstractContextManager[Vote]:
         """Open a vote of all ranks, also inside a call. After it, plain collectives are safe."""
@@ -134,6 +135,7 @@ class Holder:
 
     def update(self, grads: Grads) -> Metrics:
         """Apply `grads` to the state, also in the middle of a call. Collective."""
+        self.weights.writes.require_alike("optimizer.step")
         if self.is_in_a_call:
             with self.meeting("optimizer.step"):
                 self.weights_changed()  # no all-gather may read the weights while they are written
@@ -168,15 +170,9 @@ class Holder:
             self.gradients.add_local(name, grad.to(layout_of(self.stored).device))
 
     def _lay_out_again(self, step: Step, trained: Collection[str]) -> None:
-        thawed = [name for name in self.weights.parameters if name in trained and name not in self.state.master]
-        values = self.weights.full_tensors(thawed)
         with as_current(layout_of(self.state).device):
             state = step.init(self.state, trainable=trained.__contains__)
         self.state = state
-        for name in thawed:
-            self.weights.exact.pop(name, None)
-            weight = layout_of(state).named[name]
-            state.master.fill(weight, values[name].__getitem__)
 
 
 def run_given(model: nn.Module, batch: Any, function: Any, *companions: nn.Module) -> Any:

@@ -1,49 +1,53 @@
 """Serves reads and writes of an attached model's parameters from the state that holds their values.
 
-Until they are restored, the parameters are the same objects, with their shapes and without memory.
+Until they are restored, the parameters are the same objects, with their shapes and without memory. A trained weight
+reads as its master, a frozen one as its exact original, and one in 4 bits as the model computes with it.
 """
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from fmpt._compat import as_plain_tensors, own_buffers, own_parameters, version
+from fmpt._compat import as_plain_tensors, own_buffers, own_parameters
+from fmpt.attached.aliases import Aliases
 from fmpt.attached.parameters import AttachedParameter
-from fmpt.attached.views import Writable, writable
+from fmpt.attached.views.attendance import Attendance
+from fmpt.attached.views.part import Part
+from fmpt.attached.views.tensor import StateView, require_same_form
+from fmpt.attached.views.value import Plain, Spread
+from fmpt.attached.views.writes import Writes
 from fmpt.checkpoint.whole import FullTensors
 from fmpt.errors import ModelError
 from fmpt.model.bitsandbytes import Quantized
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.interrupts import uninterrupted
 from fmpt.sharding.layout import originals
-from fmpt.sharding.layout.layout import HOST
+from fmpt.sharding.layout.layout import HOST, Bucket
 from fmpt.state import layout_of, static_of, template_of
 
 if TYPE_CHECKING:
     from fmpt.attached.holder import Holder
 
-_GATHERED = (
-    "`with attached.whole_weights():`. That is trainer.strategy.attached in Lightning, and else trainer.attached."
-)
-
 
 class AttachedWeights:
-    """Turns a model's parameters into proxies for a state's weights, and back."""
+    """Turns a model's parameters into proxies for a state's weights, and back. Making one is collective."""
 
     def __init__(self, holder: "Holder") -> None:
         self.holder = holder
         self.live = live = holder.live
-        self._current = current = lambda: holder.stored
-        self._may_write = holder.keywords["donate"]
-        self.exact: dict[str, Tensor] = {}  # the frozen weights that the state holds only rounded
-        self.gathered: dict[str, Tensor] = {}  # all-gathered weights, for the length of a save
-        self._handed_out: dict[str, Tensor] = {}  # by `state_dict()`, since the state was last used
-        self._edited: dict[str, Tensor] = {}  # for the length of an operator
-        state = current()
-        layout = layout_of(state)
+        self.exact: dict[str, Tensor] = {}  # the frozen weights that the state holds in fewer bits, whole and on disk
+        self.gathered: dict[str, Tensor] = {}  # inside `whole_weights`
+        self.writes = Writes(holder)
+        self.aliases = Aliases()
+        self.attendance = Attendance()
+        self._viewed: weakref.WeakValueDictionary[str, Weight] = weakref.WeakValueDictionary()
+        state = holder.stored
+        self._layout = layout = layout_of(state)
         with live.as_ordinary():
             index = ModelIndex(live.model)
             weights = {weight.name: index.weights[weight.name] for weight in layout.weights}
@@ -51,9 +55,10 @@ class AttachedWeights:
             for name, parameter in weights.items():
                 if not isinstance(parameter, Quantized):
                     self.parameters[name] = parameter
+            self.dtypes = {name: parameter.dtype for name, parameter in self.parameters.items()}
             self._buffer_refs = list(index.buffer_refs())
             self._buffer_dtypes = [ref.tensor.dtype for ref in self._buffer_refs]
-            self.keep_exact({name: each for name, each in self.parameters.items() if not each.is_meta})
+            self._keep_first_values()
             for parameter in self.parameters.values():
                 _free_storage(parameter, layout.device)
             self.put_buffers(state.buffers)
@@ -73,177 +78,128 @@ class AttachedWeights:
         with as_plain_tensors():
             return [name for name, parameter in self.parameters.items() if parameter.requires_grad]
 
-    def keep_exact(self, weights: dict[str, Tensor]) -> None:
-        """Keep on disk the exact values of those frozen `weights` that the state holds only rounded."""
-        layout = layout_of(self._current())
-        for name, values in weights.items():
-            bucket = layout.buckets[layout.named[name].bucket]
-            self.exact.pop(name, None)
-            if bucket.trainable or not values.numel():
-                continue
-            if bucket.codec or not torch.equal(values.to(bucket.dtype).to(values.dtype), values):
-                self.exact[name] = self._on_disk(name, values)
-
-    def _on_disk(self, name: str, values: Tensor) -> Tensor:
-        """The state's own file serves, if it has the whole weight."""
-        original = static_of(self._current()).originals.get(name)
-        if original is not None and original.part is not None and len(original.part) == values.numel():
-            whole = original.part.view(values.shape)
-            if torch.equal(whole.to(values), values):
-                return whole
-        return originals.on_disk(values)
-
     def put_buffers(self, buffers: Mapping[str, Tensor]) -> None:
         """Put `buffers`, under the names that a state gives them, into the model's modules."""
-        first_names = template_of(self._current()).first_names
+        first_names = template_of(self.holder.stored).first_names
         for ref in self._buffer_refs:
             own_buffers(ref.module)[ref.key] = buffers[first_names[ref.name]]
 
     def view(self, name: str) -> Tensor:
-        """Give a tensor without a graph through which the weight `name` is read and written."""
-        return writable(self.parameters[name])
+        """Give a tensor through which the weight `name` is read and written."""
+        return StateView.of(self._weight(name))
 
-    def overwrite(self, name: str, other: Tensor) -> None:
-        """Serve `weight.copy_(other)`. This needs none of the old values, so it works in every layout."""
-        parameter = self.parameters[name]
-        values = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+    def overwrite(self, name: str, values: Tensor) -> None:
+        """Do as `weight.copy_(values)` does."""
         with torch.no_grad():
-            self.write(name, values.copy_(other))
+            self.view(name).copy_(values)
 
     def assign(self, name: str, data: Any) -> None:
-        """Serve `weight.data = data`. `Module.to` assigns a weight to itself, and so does `weight.data *= 2`."""
+        """Do as `weight.data = data` does, by copying. Earlier views of the weight keep the old values."""
         parameter = self.parameters[name]
-        is_own_view = type(data) is Writable and data.parameter is parameter
-        if data is parameter or (is_own_view and data.shape == parameter.shape and data.is_contiguous()):
+        require_same_form(name, parameter, data)
+        old = self._viewed.get(name)
+        is_own_view = isinstance(data, StateView) and data.value is old and data.covers_the_value
+        if data is parameter or is_own_view:  # as after `Module.to`, or `weight.data *= 2`
             return
-        raise ModelError(
-            f"{name} was given other memory, as by `.data =` or a cast, while fmpt holds its values. "
-            "Write new values with copy_, between steps."
-        )
+        self.take_in_write(name)
+        self.aliases.forget(name)
+        if old is not None:
+            old.successor = old.snapshot()
+            del self._viewed[name]
+        self.overwrite(name, data)
 
-    def values(self, parameter: "AttachedParameter") -> Tensor:
-        """Give a parameter's full values between steps, perhaps as a view of the state."""
-        values = self._at_hand(parameter.fmpt_name)
-        if values is None:
-            raise ModelError(
-                f"{parameter.fmpt_name} was used between steps, and this rank holds only a part of it. Use it in a "
-                f"training or validation step, or on all ranks inside {_GATHERED}"
-            )
-        return values.to(parameter.device, parameter.dtype)
+    def to_save(self, name: str, found: Iterable[Any]) -> Tensor | None:
+        """Give a weight's values for `state_dict()`, or None if a rank has only a part of its compute weights.
 
-    def to_save(self, parameter: "AttachedParameter") -> Tensor | None:
-        """Give a parameter's values for `state_dict()`, or None if this rank has only a part of them.
-
-        Tied names get one tensor, and what will change is copied. What is in host memory stays there, to fit.
+        Tied names get the one tensor that `state_dict()` has `found` already. What will change is copied. What is in
+        host memory stays there, to fit.
         """
-        state = self._current()
-        name = parameter.fmpt_name
-        if name in self._handed_out:
-            return self._handed_out[name]
-        values = self._at_hand(name)
-        if values is None:
+        weight = self._weight(name)
+        values = weight.at_hand()
+        earlier = self.aliases.handed_out.get(name)
+        if earlier is not None and (values is not None or any(tensor is earlier for tensor in found)):
+            return earlier
+        is_rounded = False
+        if values is None and not weight.compute_part().is_whole:
             return None
-        is_trained = layout_of(state).named[name].index < len(state.master)
-        will_change = is_trained and name not in self.gathered
+        if values is None:
+            values, is_rounded = weight.exact_or_rounded()
+        will_change = weight.bucket.trainable and name not in self.gathered
         with torch.inference_mode(False):  # `data` counts its own writes, which `take_in_writes` looks for
-            self._handed_out[name] = values.to(parameter.dtype, copy=will_change).data
-        return self._handed_out[name]
+            tensor = values.to(weight.dtype, copy=will_change or values.is_inference()).data
+        self.aliases.handed_out[name] = tensor
+        self.aliases.add(name, tensor, tensor, is_rounded)
+        return tensor
 
     def take_in_writes(self) -> None:
         """Copy into the state what has been written to the tensors that `state_dict()` gave.
 
         In plain PyTorch, a write to such a tensor is one to the weight. Moving averages use that.
         """
-        handed_out = self._handed_out
-        self._handed_out = {}
-        for name, values in handed_out.items():
-            if version(values):
-                self._require_unrounded(name)
-                self.write(name, values)
+        for name in self.aliases.names():
+            self.take_in_write(name)
+        self.aliases.handed_out = {}
 
-    @contextlib.contextmanager
-    def editing(self, parameter: "AttachedParameter") -> Iterator[None]:
-        """Give a scope in which `values` gives a copy to write to, which then becomes the weight."""
-        name = parameter.fmpt_name
-        if name in self._edited:  # an operator writes to two views of it
-            yield
+    def take_in_write(self, name: str) -> None:
+        """Do as `take_in_writes` does, for one weight."""
+        written = self.aliases.take_write(name)
+        if written is None:
             return
-        values = self.values(parameter).clone()
-        self._require_unrounded(name)
-        self._edited[name] = values
-        try:
-            yield
-        finally:
-            del self._edited[name]
-        self.write(name, values)
-
-    @uninterrupted
-    def write(self, name: str, values: Tensor) -> None:
-        """Write a weight's full `values` into this rank's part of the state, in place. It needs no other rank."""
-        if not self._may_write:
-            raise ModelError(f"{name} was written, and donate=False promises that no state changes. Leave that out.")
-        state = self._current()
-        weight = layout_of(state).named[name]
-        state.params.fill(weight, values.__getitem__)
-        if weight.index < len(state.master):
-            state.master.fill(weight, values.__getitem__)
-        else:
-            static_of(state).originals[name] = originals.of_whole(layout_of(state), weight, values)
-            self.keep_exact({name: values})
-        if name in self.gathered:
-            self.gathered[name] = values.to(HOST)
-        if name in self._handed_out:
-            self._handed_out[name].data.copy_(values)
-        self.holder.weights_changed()
-
-    def _require_unrounded(self, name: str) -> None:
-        layout = layout_of(self._current())
-        bucket = layout.buckets[layout.named[name].bucket]
-        is_rounded = bucket.dtype.itemsize < self.parameters[name].itemsize
-        if is_rounded and bucket.trainable and "master" in layout.sharded and name not in self.gathered:
+        values, is_rounded = written
+        if is_rounded:
             raise ModelError(
-                f"{name} was changed between steps, and this rank has the whole of it only in 16 bits. Change it on "
-                f"all ranks inside {_GATHERED}"
+                f"{name} was changed through a state_dict() that was taken on some ranks only, and so had it in 16 "
+                "bits. Take it and change it on all ranks."
             )
+        weight = self._weight(name)
+        weight.write(values.view(weight.shape))
 
-    def _at_hand(self, name: str) -> Tensor | None:
-        for found in (self._edited, self._handed_out, self.gathered, self.exact):
-            if name in found:
-                return found[name]
-        state = self._current()
-        layout = layout_of(state)
-        weight = layout.named[name]
-        if weight.split or "params" in layout.sharded:
-            return None
-        if weight.index < len(state.master) and "master" not in layout.sharded:
-            return state.master[name]
-        return state.params[name]
+    def follow_the_state(self) -> None:
+        """Give the tensors that stand for weights the values of a new state. Collective, if they need other ranks."""
+        layout = layout_of(self.holder.stored)
+        if layout is not self._layout:  # some may have been thawed
+            self._layout = layout
+            for weight in layout.trained:
+                self.exact.pop(weight.name, None)
+        for name in self.aliases.names():
+            if layout.buckets[layout.named[name].bucket].trainable:
+                self._weight(name).update_aliases()
+
+    def keep_exact(self, name: str, values: Tensor) -> None:
+        """Keep a frozen weight's exact `values` on disk. The state's own file serves, if it has all of them."""
+        original = static_of(self.holder.stored).originals.get(name)
+        if original is not None and original.part is not None and len(original.part) == values.numel():
+            whole = original.part.view(values.shape)
+            if torch.equal(whole.to(values), values):
+                self.exact[name] = whole
+                return
+        self.exact[name] = originals.on_disk(values)
 
     def full_tensors(self, names: Iterable[str]) -> dict[str, Tensor]:
         """All-gather the weights `names` into host memory, each in its parameter's dtype. Collective."""
-        state = self._current()
-        everyones = layout_of(state).mesh.world.all_gather_object(list(self.exact))
-        kept_by_all: Collection[str] = set.intersection(*map(set, everyones))
-        reader = FullTensors(state, torch.float32)
+        reader = FullTensors(self.holder.state, torch.float32)
         found = {}
         for name in names:
-            if name in kept_by_all:
-                values = self.exact[name]
-            else:
+            values = self.exact.get(name)
+            if values is None:
                 values = reader.read([name])[name]
-            found[name] = values.to(self.parameters[name].dtype)
+            found[name] = values.to(self.dtypes[name])
         return found
 
     @contextlib.contextmanager
     def gathering(self, names: Collection[str]) -> Iterator[None]:
         """Keep the weights `names` all-gathered for the length of the scope. Collective."""
-        self.gathered = self.full_tensors(names) if names else {}
+        added = [name for name in names if name not in self.gathered]
+        if added:
+            self.writes.require_alike("attached.whole_weights")
+            self.gathered |= self.full_tensors(added)
         try:
             yield
             self.take_in_writes()
         finally:
-            self.gathered = {}
-            self._handed_out = {}
+            for name in added:
+                del self.gathered[name]
+                self.aliases.forget(name)  # one rank may keep it, and could not have it follow the weight
 
     def restore(self) -> None:
         """Make the proxies ordinary parameters again. This leaves the whole model in host memory. Collective."""
@@ -252,6 +208,9 @@ class AttachedWeights:
             parameter.__class__ = nn.Parameter
             del parameter.fmpt_name, parameter.fmpt_holder
             parameter.data = values.clone() if name in self.exact else values  # which a state may share
+            viewed = self._viewed.get(name)
+            if viewed is not None:
+                viewed.successor = Plain(name, parameter.data)
         for ref, dtype in zip(self._buffer_refs, self._buffer_dtypes, strict=True):
             buffer = own_buffers(ref.module).get(ref.key)
             if buffer is not None:
@@ -259,6 +218,172 @@ class AttachedWeights:
         for hook in self._hooks:
             hook.remove()
         self.live.model.to(HOST)
+
+    def _weight(self, name: str) -> "Weight":
+        """All views of a weight share one, so that `assign` can leave them the old values."""
+        weight = self._viewed.get(name)
+        if weight is None:
+            weight = self._viewed[name] = Weight(self, name)
+        return weight
+
+    def _keep_first_values(self) -> None:
+        """Give every rank the exact values of the frozen weights that the state has rounded, which are rank 0's."""
+        state = self.holder.stored
+        layout = layout_of(state)
+        reader = FullTensors(state, torch.float32)
+        for name, parameter in self.parameters.items():
+            bucket = layout.buckets[layout.named[name].bucket]
+            if bucket.trainable or bucket.codec or not parameter.numel():
+                continue
+            if parameter.dtype == torch.float64 and not parameter.is_meta:  # a state holds nothing wider than fp32
+                self.keep_exact(name, parameter.detach())
+            elif name in static_of(state).originals:
+                self.keep_exact(name, reader.read([name])[name].to(parameter.dtype))
+
+
+class Weight(Spread):
+    """One of the model's weights."""
+
+    def __init__(self, weights: AttachedWeights, name: str) -> None:
+        self.weights = weights
+        self.name = name
+        holder = weights.holder
+        super().__init__(holder, name, weights.dtypes[name], functools.partial(_part, weights, name))
+
+    @property
+    def bucket(self) -> Bucket:
+        """The bucket that it is in now."""
+        layout = layout_of(self.holder.stored)
+        return layout.buckets[layout.named[self.name].bucket]
+
+    def compute_part(self) -> Part:
+        """Give this rank's part of the compute weights."""
+        return Part.of(self.holder.stored.params, self.name)
+
+    def at_hand(self) -> Tensor | None:
+        """Give the exact values as they are held, if every rank holds them."""
+        self.weights.take_in_write(self.name)
+        if self.name in self.weights.gathered:
+            return self.weights.gathered[self.name]
+        if self.name in self.weights.exact:
+            return self.weights.exact[self.name]
+        values = super().at_hand()
+        if values is None and not self._is_rounded():
+            return self._compute_weights()
+        return values
+
+    def alone(self) -> Tensor | None:
+        """Give values for a read that does without the other ranks, or None if it needs them.
+
+        At levels 1 and 2 under `amp`, a read on all ranks gets the masters, and any other the compute weights.
+        """
+        values = self.at_hand()
+        if values is not None or not self.compute_part().is_whole:
+            return values
+        if self.weights.attendance.do_all_come(self.mesh.world, self.name):
+            return None
+        return self._compute_weights()
+
+    def exact_or_rounded(self) -> tuple[Tensor, bool]:
+        """Do as `read` does, and tell whether that has rounded the values."""
+        values = self.alone()
+        if values is None:
+            return self.whole(), False
+        return values, self.at_hand() is None
+
+    def exact_part(self) -> Part | None:
+        """Give this rank's part, unless it is frozen and the state rounds it."""
+        if not self.bucket.trainable and self._is_rounded():
+            return None
+        return self.part()
+
+    def part_to_change(self) -> Part | None:
+        """Give this rank's part, unless a rank also holds the weight in another form that must follow."""
+        if self.name in self.weights.gathered or self.bucket.codec:
+            return None
+        if self.bucket.trainable and layout_of(self.holder.stored).gathers_new_weights:
+            return None
+        return self.exact_part()
+
+    def require_writable(self) -> None:
+        """Raise if the values must not change."""
+        if not self.holder.keywords["donate"]:
+            raise ModelError(
+                f"{self.name} was written, and donate=False promises that no state changes. Leave that out."
+            )
+
+    @uninterrupted
+    def write_part(self, values: Tensor) -> None:
+        """Take new values for this rank's part."""
+        if self.bucket.trainable and not layout_of(self.holder.stored).master_is_view(self.bucket):
+            self.compute_part().write(values)
+        super().write_part(values)
+        self.holder.weights_changed()
+        self.update_aliases()
+
+    @uninterrupted
+    def write(self, whole: Tensor) -> None:
+        """Write the whole values into this rank's part of the state, in place. It needs no other rank."""
+        self.require_writable()
+        weights = self.weights
+        state = self.holder.stored
+        layout = layout_of(state)
+        weight = layout.named[self.name]
+        if self.bucket.trainable:
+            self._write_trained(whole)
+        else:
+            state.params.fill(weight, whole.__getitem__)
+            static_of(state).originals[self.name] = originals.of_whole(layout, weight, whole)
+        if self.bucket.codec:
+            whole = self.bucket.codec.round_trip(whole.to(self.device)).to(self.dtype)
+        elif not self.bucket.trainable and self._is_rounded() and whole.numel():
+            weights.keep_exact(self.name, whole)
+        if self.name in weights.gathered:
+            weights.gathered[self.name] = whole.to(HOST)
+        weights.aliases.follow(self.name, whole)
+        self.note_whole(whole)
+        self.holder.weights_changed()
+
+    def lend(self, tensor: Tensor, memory: Tensor) -> None:
+        """Have `tensor` follow the weight."""
+        self.weights.aliases.add(self.name, tensor, memory)
+
+    def update_aliases(self) -> None:
+        """Give the tensors that stand for this weight its values."""
+        if self.weights.aliases.has_any(self.name):
+            self.weights.aliases.follow(self.name, *self.exact_or_rounded())
+
+    def _write_trained(self, whole: Tensor) -> None:
+        master = self.part()
+        values = master.cut(whole)
+        if self.dtype.itemsize < 4:  # where a 16-bit parameter has not changed, its master keeps the further bits
+            old = master.read()
+            values = values.to(old.device)
+            values = torch.where(old.to(self.dtype) == values, old, values)
+        compute = self.compute_part()
+        compute.write(compute.cut(whole))
+        master.write(values)
+
+    def _is_rounded(self) -> bool:
+        """Whether its compute weights lack bits that the parameter has. Those in 4 bits count as the weight."""
+        bucket = self.bucket
+        if bucket.codec or (bucket.trainable and bucket.dtype == torch.float32):
+            return False
+        return torch.promote_types(bucket.dtype, self.dtype) != bucket.dtype
+
+    def _compute_weights(self) -> Tensor | None:
+        part = self.compute_part()
+        if part.is_whole:
+            return part.read().view(self.shape)
+        return None
+
+
+def _part(weights: AttachedWeights, name: str) -> Part:
+    weights.take_in_write(name)
+    state = weights.holder.stored
+    if layout_of(state).named[name].index < len(state.master):
+        return Part.of(state.master, name)
+    return Part.of(state.params, name)
 
 
 def _free_storage(parameter: nn.Parameter, device: torch.device) -> None:
@@ -277,6 +402,6 @@ def _fill_state_dict(module: nn.Module, found: dict[str, Any], prefix: str, meta
     for key, weight in own_parameters(module).items():
         if type(weight) is not AttachedParameter or prefix + key not in found:
             continue
-        values = weight.fmpt_holder.weights.to_save(weight)
+        values = weight.fmpt_holder.weights.to_save(weight.fmpt_name, found.values())
         if values is not None:
             found[prefix + key] = values

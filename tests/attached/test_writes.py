@@ -51,6 +51,28 @@ def in_parts(model):
     nn.init.constant_(model.teacher[0].bias[:3], 0.7)
 
 
+def assigning(model):
+    for teacher, student in zip(*model.both(), strict=True):
+        teacher.data = teacher.data * 0.5 + student.data * 0.5
+
+
+def swapping(model):
+    """Each old `.data` must keep its values when the weight is given others."""
+    other = nn.Parameter(torch.zeros_like(model.student[0].bias))
+    other.data, model.student[0].bias.data = model.student[0].bias.data, other.data
+    model.teacher[0].bias.add_(other)
+    for teacher, student in zip(*model.both(), strict=True):
+        teacher.data, student.data = student.data, teacher.data.mul_(0.9)
+
+
+def averaging(model):
+    averaged = torch.optim.swa_utils.AveragedModel(model.student)
+    averaged.update_parameters(model.teacher)
+    averaged.update_parameters(model.student)
+    vector = nn.utils.parameters_to_vector(averaged.parameters())
+    nn.utils.vector_to_parameters(vector, model.student.parameters())
+
+
 def loading(model):
     model.load_state_dict({name: values.flip(0) for name, values in Pair().state_dict().items()})
 
@@ -76,7 +98,9 @@ def trained(write, keywords=None, gathers=False):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("write", [through_data, all_at_once, through_the_state_dict, in_parts, loading])
+@pytest.mark.parametrize(
+    "write", [through_data, all_at_once, through_the_state_dict, in_parts, assigning, swapping, averaging, loading]
+)
 def test_a_write_reaches_the_next_step_and_the_result(write):
     def run(layouts, gathers):
         want = trained(write)
@@ -86,8 +110,8 @@ def test_a_write_reaches_the_next_step_and_the_result(write):
             assert distance(got, want, Pair().state_dict()) < TOLERANCE[keywords.get("amp")], keywords
 
     on(1, run, [{}, {"amp": "bf16"}, {"amp": "bf16", "compact": fmpt.compact(32, 32)}, {"offload": True}], False)
-    on(2, run, [{"zero": 2}], False)
-    on(2, run, [{"zero": 3}, {"tp": 2}, {"zero": 1, "amp": "bf16"}], write is not loading)
+    on(2, run, [{"zero": 2}, {"zero": 3, "amp": "bf16"}, {"tp": 2}, {"zero": 1, "amp": "bf16"}], False)
+    on(2, run, [{"zero": 3}], True)
 
 
 @pytest.mark.any_device
@@ -108,21 +132,74 @@ def test_a_frozen_weight_keeps_the_bits_that_amp_rounds_away():
     assert torch.equal(trained(nudge, {"amp": "bf16"})["teacher.0.weight"], trained(nudge)["teacher.0.weight"])
 
 
-@pytest.mark.parametrize(
-    ("write", "keywords", "message"),
-    [
-        (in_parts, {"zero": 3}, "only a part"),
-        (in_parts, {"zero": 2, "amp": "bf16"}, "only in 16 bits"),
-        (lambda model: model.state_dict()["student.0.weight"].mul_(2), {"zero": 2, "amp": "bf16"}, "only in 16 bits"),
-        (in_parts, {"donate": False}, "donate=False"),
-    ],
-)
-def test_a_write_that_would_lose_something_is_refused(write, keywords, message):
+def test_a_write_to_a_state_that_was_promised_not_to_change_is_refused():
+    for write in (in_parts, through_data):
+        with pytest.raises(fmpt.ModelError, match="donate=False"):
+            trained(write, {"donate": False})
+
+
+def test_tensors_that_share_a_weights_memory_follow_it():
+    def kept(keywords=None):
+        sharing, seen = [], []
+
+        def look(model):
+            if not sharing:
+                other = nn.Parameter(torch.empty(0))
+                other.data = model.student[0].weight.data
+                sharing.extend([other, model.student[2].weight.detach()])
+                sharing.extend(model.state_dict().values())
+            model.student[0].weight.mul_(0.9)
+            seen.extend(tensor.clone() for tensor in sharing)
+
+        trained(look, keywords)
+        return [*seen, sharing[1].clone()]
+
+    def run(layouts):
+        for keywords in layouts:
+            torch.testing.assert_close(kept(keywords), kept())
+
+    on(1, run, [{}])
+    on(2, run, [{"zero": 1}, {"zero": 3}])
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [(torch.float32, "nf4"), (torch.bfloat16, "fp4")])
+def test_a_quantised_model_comes_back_as_it_was_evaluated_and_thaws_from_its_exact_values(dtype, kind):
+    def made():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Linear(64, 2)).to(dtype)
+        model[:3].requires_grad_(False)
+        return model, torch.optim.SGD(model.parameters(), 0.0)
+
     def run():
-        with pytest.raises(fmpt.ModelError, match=message):
-            trained(write, keywords)
+        (model, optimizer), (first, _), x = made(), made(), torch.ones(1, 64, dtype=dtype)
+        attached = fmpt.attach(model, optimizer, quantize=kind, zero=3)
+        evaluated, read = attached.apply(model, x), copy.deepcopy(model.state_dict())
+        attached.detach()
+        assert not torch.equal(model[0].weight, first[0].weight)
+        torch.testing.assert_close(model.state_dict(), read, rtol=0, atol=0)
+        torch.testing.assert_close(model(x), evaluated)
+        attached.reattach()
+        assert torch.equal(attached.apply(model, x), evaluated)
+
+        model, optimizer = made()
+        attached = fmpt.attach(model, optimizer, quantize=kind, zero=3)
+        model[0].requires_grad_(True)
+        attached.backward(lambda x: model(x).sum(), x)
+        attached.step()
+        assert torch.equal(model[0].weight, first[0].weight)
 
     on(2, run)
+
+
+def test_a_16_bit_parameter_keeps_the_further_bits_of_what_is_not_written():
+    model = models.mlp().bfloat16()
+    attached = fmpt.attach(model, torch.optim.SGD(model.parameters(), 0.01))
+    attached.backward(lambda x: model(x).sum(), torch.ones(2, 6, dtype=torch.bfloat16))
+    attached.step()
+    want = fmpt.state_dict(attached.state)["0.weight"]
+    assert not torch.equal(want, want.bfloat16().float())
+    want[0] = model[0].weight.data[0] = 0.5
+    assert torch.equal(fmpt.state_dict(attached.state)["0.weight"], want)
 
 
 def test_a_copy_of_the_state_dict_is_the_users_own():

@@ -32,7 +32,7 @@ def linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | N
         input = _autocast(input, dtype)
         if bias is not None:
             bias = _autocast(bias, dtype)
-    return _apply(input, weight, bias)
+    return _apply(input, weight, bias, weight.values_for_a_kernel())  # fetched here, in the caller's grad mode
 
 
 def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -44,11 +44,11 @@ def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 @keeps_none
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Any, bias: Tensor | None, values: Tensor) -> Tensor:
         """Compute the product, and save the weight without its memory."""
-        _, needs_weight, _ = ctx.needs_input_grad
+        _, needs_weight, _, _ = ctx.needs_input_grad
         ctx.save_for_backward(input if needs_weight else None, weight)
-        product = F.linear(input, weight.values_for_a_kernel(), bias)
+        product = F.linear(input, values, bias)
         if view_base(product) is None:
             return product
         return product.data  # autograd refuses writes to a view made here
@@ -57,7 +57,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple:
         """Compute the gradients that are needed. Only the input's fetches the weight again."""
         input, weight = ctx.saved_tensors
-        needs_input, needs_weight, needs_bias = ctx.needs_input_grad
+        needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
         of_input = of_weight = of_bias = None
         if grad.is_sparse:
             grad = grad.to_dense()
@@ -69,7 +69,7 @@ class _Linear(torch.autograd.Function):
             of_weight = _rows(grad).t().mm(_rows(input))
         if needs_bias:
             of_bias = _rows(grad).sum(0)
-        return of_input, of_weight, of_bias
+        return of_input, of_weight, of_bias, None
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ reads the weight: its own module, a parent, a plain list, or a recomputation. No
 import contextlib
 import contextvars
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from fmpt.runtime.lazy.source import Source, changed_in_place
 
 # The scopes for which a weight can be held, so that it has an address: the call, and then each autograd Function.
 holds: contextvars.ContextVar[tuple[contextlib.ExitStack, ...]] = contextvars.ContextVar("fmpt_holds", default=())
+_PRODUCTS = {torch.nn.functional.linear, torch.addmm}
 
 
 class LazyTensor(Tensor):
@@ -63,11 +64,11 @@ class LazyTensor(Tensor):
 
     def values(self) -> Tensor:
         """Fetch this view's values, as a plain tensor."""
-        return self._within(self.source.whole())
+        return self.within(self.source.whole())
 
     def values_for_a_kernel(self) -> Tensor:
         """Fetch this view's values for a reader that keeps no view of them, and may ask for their address."""
-        return self._within(self.source.for_a_kernel())
+        return self.within(self.source.for_a_kernel())
 
     def hold(self, scope: contextlib.ExitStack) -> None:
         """Keep the weight in memory until `scope` ends, and give this view its address."""
@@ -96,18 +97,14 @@ class LazyTensor(Tensor):
             if full is None:
                 set_memory(self, _without_memory(LazyTensor, self.like, self.device))
             else:
-                set_memory(self, self._within(full))
+                set_memory(self, self.within(full))
 
     def view_as_described(self, like: Tensor) -> "LazyTensor":
         """Make another view of the same weight, with the geometry of the meta tensor `like`."""
         return LazyTensor(like, self.device, self.source, True)
 
-    def being_written(self) -> contextlib.AbstractContextManager:
-        """Give the scope in which an operator writes to what the source gives."""
-        self.source.before_a_write()
-        return contextlib.nullcontext()
-
-    def _within(self, full: Tensor) -> Tensor:
+    def within(self, full: Tensor) -> Tensor:
+        """Give this view's elements of the whole weight `full`."""
         if not self.is_view:
             return full
         like = self.like
@@ -121,6 +118,8 @@ class LazyTensor(Tensor):
             if others:  # as if this class had no such method
                 return others[0].__torch_function__(function, others, args, kwargs)
         with as_plain_tensors():
+            if function in _PRODUCTS and not torch.is_grad_enabled():  # as in generation, where Python's time counts
+                return function(*[fetched(arg, LazyTensor.values_for_a_kernel) for arg in args], **kwargs)
             if function is torch.nn.functional.linear and len(args) > 1 and type(args[1]) is LazyTensor:
                 product = linear(*args, **kwargs)
                 if product is not None:
@@ -145,10 +144,10 @@ class LazyTensor(Tensor):
             if op.is_view:
                 return _on_values(op, args, kwargs, LazyTensor.values)
             return _on_values(op, args, kwargs, LazyTensor.values_for_a_kernel)
-        with contextlib.ExitStack() as stack:
-            for tensor in _written(op, args, kwargs):
-                stack.enter_context(tensor.being_written())
-            return _on_values(op, args, kwargs, LazyTensor.values)
+        for tensor in written_tensors(op, args, kwargs):
+            if isinstance(tensor, LazyTensor):
+                tensor.source.before_a_write()
+        return _on_values(op, args, kwargs, LazyTensor.values)
 
     def __deepcopy__(self, memo: dict) -> Tensor:
         values = self.values().detach().clone()
@@ -211,13 +210,13 @@ def _on_values(op: Any, args: tuple, kwargs: dict, read: Callable[[LazyTensor], 
     return op(*read_args, **read_kwargs)
 
 
-def _written(op: Any, args: tuple, kwargs: dict) -> Iterator[LazyTensor]:
+def written_tensors(op: Any, args: tuple, kwargs: dict) -> list[Any]:
+    """List the arguments that an operator changes."""
+    tensors = []
     for at, name in written_arguments(op):
         written = args[at] if at < len(args) else kwargs.get(name)
-        tensors = written if isinstance(written, list) else [written]
-        for tensor in tensors:
-            if isinstance(tensor, LazyTensor):
-                yield tensor
+        tensors += written if isinstance(written, list) else [written]
+    return tensors
 
 
 def _is_geometry_alone(view: Tensor, base: Tensor) -> bool:
