@@ -87,6 +87,11 @@ def is_an_optimizers_bookkeeping(attribute: str) -> bool:
     return attribute.startswith(_OPTIMIZERS_OWN)
 
 
+def takes_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether hooks can be registered, as they cannot on a wrapper that leaves `Optimizer.__init__` out."""
+    return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
+
+
 def step_without_hooks(kind: type[torch.optim.Optimizer]) -> Callable[..., Any]:
     """Give a class's `step` as it was written. torch wraps it in the step hooks when the first instance is made."""
     step: Any = kind.step

@@ -48,6 +48,8 @@ class Attached:
 
     def __init__(self, model: Any, optimizer: Any, transforms: Sequence[Transform], keywords: dict[str, Any]) -> None:
         require_kind("model", model, nn.Module, "a torch.nn.Module")
+        if "optimizer" in keywords:
+            raise ConfigError("attach runs the script's own torch optimizer. Pass that after the model, by position.")
         keywords = {"donate": True, "amp": _own_precision(model), **keywords}
         recipe = recipe_of(build_step(run_given, *transforms, **keywords))
         # amp's search is left out: a front end's scale falls as its own would, one skipped step at a time.
@@ -66,6 +68,7 @@ class Attached:
     @property
     def state(self) -> State:
         """The newest state, with any writes to the model's weights in it. It may be assigned."""
+        self._optimizers.settle()
         return self.holder.state
 
     @state.setter

@@ -3,6 +3,7 @@
 import collections
 import copy
 import io
+import pickle
 import warnings
 
 import pytest
@@ -13,9 +14,10 @@ from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fmpt
+from fmpt.attached.optimizers import moments, optimizers
 from tests import models
 from tests.oracle import distance
-from tests.ranks import on
+from tests.ranks import on, rank
 
 BATCHES = models.points(3, 12)
 
@@ -223,15 +225,11 @@ def adds_moves_and_changes_groups(loop):
 
 @script
 def has_a_parameter_outside_the_model(loop):
-    loop.scale = nn.Parameter(torch.tensor(2.0, device=fmpt_device()))
+    loop.scale = nn.Parameter(torch.tensor(2.0))
     optimizer = loop.use(AdamW([loop.scale, *loop.model.parameters()], 0.01))
     for _ in range(3):
         loop.backward(), optimizer.step(), optimizer.zero_grad()
     loop.see(loop.scale, optimizer.state[loop.scale]["exp_avg"], len(optimizer.state_dict()["state"]))
-
-
-def fmpt_device():
-    return torch.device("cpu")
 
 
 @script
@@ -348,6 +346,28 @@ def wraps_step_on_the_object(loop):
     loop.train(loop.use(optimizer))
 
 
+class Sharpness(torch.optim.Optimizer):
+    """Steps another optimizer outside its own `step`, as SAM does, and leaves `Optimizer.__init__` out."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.state = inner, inner.param_groups, {}
+
+    @torch.no_grad()
+    def climb(self, sign):
+        for weight in self.param_groups[0]["params"]:
+            if sign > 0:
+                self.state[weight] = {"offset": 0.1 * weight.grad}
+            weight.add_(self.state[weight]["offset"], alpha=sign)
+
+
+@script
+def steps_an_optimizer_inside_another(loop):
+    optimizer = loop.use(Sharpness(Adam(loop.model.parameters(), 0.01)))
+    for _ in range(2):
+        loop.backward(), optimizer.climb(1), optimizer.inner.zero_grad()
+        loop.backward(), optimizer.climb(-1), optimizer.inner.step(), optimizer.inner.zero_grad()
+
+
 @script
 def evaluates_its_closure_several_times(loop):
     def closure():
@@ -413,3 +433,208 @@ LAYOUTS = {
 @pytest.mark.sweep(every=4)
 def test_a_script_on_two_ranks(name, layout):
     on(2, assert_as_plain, SCRIPTS[name], LAYOUTS[layout])
+
+
+# An optimizer for each route: a kernel, one weight at a time where the state is sharded, and its own step.
+ROUTES = {
+    "kernel": lambda model: AdamW(model.parameters(), 0.01, eps=1e-3),
+    "by weight": lambda model: Layerwise(two_groups(model, adapt=True), 0.1),
+    "own": lambda model: Averaging(model.parameters()),
+}
+
+
+@pytest.mark.parametrize(("ranks", "zero"), [(1, 0), (2, 2)])
+def test_each_route_clips_skips_an_overflow_and_refreshes_16_bit_weights(ranks, zero):
+    def run():
+        for make in ROUTES.values():
+            plain, loop = Loop(), Loop({"amp": fmpt.amp("fp16", init_scale=256), "clip": 0.2, "zero": zero})
+            wanted, optimizer = make(plain.model), loop.use(make(loop.model))
+            for at in range(5):
+                loop.scale = 1e6 if at in (1, 2) else 1
+                optimizer.zero_grad()
+                if at % 2:
+                    loop.backward(), optimizer.step()
+                else:
+                    optimizer.step(loop.backward)
+                wanted.zero_grad(), plain.backward(), nn.utils.clip_grad_norm_(plain.model.parameters(), 0.2)
+                assert bool(loop.attached.metrics.skipped) == (at in (1, 2))
+                if at not in (1, 2):
+                    wanted.step()
+            assert (loop.attached.state.step, loop.attached.state.calls) == (3, 5)
+            with pytest.raises(fmpt.ConfigError, match="SGD steps an attached model's weights"):
+                SGD(loop.model.parameters()).step()
+            found = loop.attached.apply(loop.model, BATCHES[0]["x"])
+            torch.testing.assert_close(found.float(), plain.model(BATCHES[0]["x"]), atol=3e-3, rtol=0)
+            loop.detach()
+            assert distance(loop.model.state_dict(), plain.model.state_dict(), Loop().model.state_dict()) < 1e-2
+
+    on(ranks, run)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "keywords"),
+    [(1, {}), (2, {"zero": 3}), (2, {"zero": 1, "compact": True}), (2, {"offload": True})],
+    ids=str,
+)
+@pytest.mark.sweep(every=2)
+def test_a_16_bit_model_resumes_to_the_same_bits(ranks, keywords):
+    def run():
+        for make in ROUTES.values():
+            first, second = Loop(keywords), Loop(keywords)
+            optimizer = first.use(make(first.model.bfloat16()))
+            first.train(optimizer, 3)
+            torch.save(first.attached.optimizer_state_dict(), file := io.BytesIO())
+            second.model.bfloat16().load_state_dict(fmpt.state_dict(first.attached.state))
+            resumed = second.use(make(second.model))
+            resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+            first.train(optimizer), second.train(resumed)
+            got, want = fmpt.state_dict(second.attached.state), fmpt.state_dict(first.attached.state)
+            torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+    on(ranks, run)
+
+
+def test_moments_stay_sharded_or_encoded_and_can_be_edited_there():
+    def run():
+        for optimizer_of, key in [(ROUTES["kernel"], "exp_avg"), (ROUTES["by weight"], "mean")]:
+            loop = Loop({"zero": 2, "amp": "bf16", "compact": True})
+            optimizer, weight = loop.use(optimizer_of(loop.model)), loop.model[2].weight
+            loop.train(optimizer)
+            held = loop.attached.state.opt_state[key]
+            assert sum(map(len, held.buckets)) < sum(bucket.size for bucket in held.layout.trainable)
+            before = optimizer.state_dict()["state"]
+            optimizer.state[weight][key].mul_(-2)
+            optimizer.state[loop.model[0].weight][key] = torch.zeros(16, 6)
+            after = optimizer.state_dict()["state"]
+            assert before[2][key].any() and before[0][key].any() and not after[0][key].any()
+            assert torch.equal(after[2][key], -2 * before[2][key]) and torch.equal(after[4][key], before[4][key])
+
+    on(2, run)
+
+
+def test_moments_that_do_not_fit_stay_sharded_until_they_are_attached_again():
+    def leaves_and_comes_back(loop):
+        optimizer = adamw(loop)
+        loop.train(optimizer), loop.train(adamw(loop)), loop.train(loop.use(optimizer)), loop.detach()
+        if loop.attached:
+            with pytest.raises(fmpt.StateError, match=r"exp_avg for 0\.bias was left sharded"):
+                optimizer.state[loop.model[0].bias]["exp_avg"].sum()
+            with pytest.raises(fmpt.StateError, match="left sharded"):
+                torch.save(optimizer.state_dict(), io.BytesIO())
+        loop.reattach(), loop.train(optimizer), loop.detach()
+        optimizer.param_groups[0]["maximize"] = True
+        loop.reattach(), loop.train(optimizer)
+
+    def run():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(moments, "_SHARE_OF_FREE_MEMORY", 0)
+            assert_as_plain(leaves_and_comes_back, {"zero": 3})
+
+    on(2, run)
+
+
+def test_only_all_ranks_together_can_save_sharded_moments():
+    def run():
+        loop = Loop({"zero": 1})
+        loop.train(optimizer := adamw(loop))
+        with pytest.raises(fmpt.Error, match=r"optimizer\.state_dict"):
+            loop.backward() if rank() else optimizer.state_dict()
+
+    on(2, run)
+
+
+def test_a_large_optimizer_that_cannot_be_sharded_says_why():
+    def run():
+        for make, cause in [(Clipping, "shares a statistic"), (Averaging, "changes its groups")]:
+            loop = Loop({"zero": 1})
+            with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match=cause):
+                patch.setattr(optimizers, "_WORTH_A_WARNING", 0)
+                loop.use(make(loop.model.parameters()))
+
+    on(2, run)
+
+
+def test_copies_of_an_attached_optimizer_are_ordinary_ones():
+    plain, loop = Loop(), Loop({"amp": None})
+    wanted, optimizer = adamw(plain), adamw(loop)
+    plain.train(wanted), loop.train(optimizer)
+    pair = loop.model, optimizer
+    copies = [copy.deepcopy(pair), pickle.loads(pickle.dumps(pair))]
+    loop.train(optimizer, 3), plain.train(wanted, 1)
+    for model, copied in copies:
+        assert type(copied.state) is collections.defaultdict and {type(each) for each in copied.state.values()} == {
+            dict
+        }
+        models.mse(model, BATCHES[0]).backward(), copied.step()
+        torch.testing.assert_close(model.state_dict(), plain.model.state_dict())
+
+
+def test_bitsandbytes_runs_itself():
+    def in_8_bits(loop):
+        optimizer = loop.use(bitsandbytes.optim.AdamW8bit(loop.model.parameters(), 0.01, min_8bit_size=64))
+        loop.train(optimizer)
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        loop.train(optimizer)
+        loop.see(optimizer.state[loop.model[2].weight]["state1"].dtype)
+
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    assert_as_plain(in_8_bits, {})
+
+
+def test_a_wrapper_of_accelerates_is_seen_through():
+    def wrapped(loop):
+        optimizer = AdamW(loop.model.parameters(), 0.01)
+        before = loop.use(accelerate.optimizer.AcceleratedOptimizer(optimizer))
+        loop.train(before)
+        loop.train(accelerate.optimizer.AcceleratedOptimizer(optimizer))  # which saves and loads its state
+        if loop.attached:
+            assert "exp_avg" in loop.attached.state.opt_state
+
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.Accelerator(cpu=True)
+    try:
+        assert_as_plain(wrapped, {})
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+
+
+def test_a_stored_checkpoint_with_flat_keys_loads():
+    loop = Loop({})
+    optimizer = loop.use(Averaging(loop.model[4].parameters()))
+    own = {"z": torch.ones(3), "own.k": torch.tensor(4), "pair.0": torch.ones(1), "pair.1": torch.zeros(1)}
+    ours = {"step": 4, "calls": 5, "rng": 6, "counts": {0: 0, 1: 4}, "masters": {}}
+    groups = [{"lr": 0.1, "k": 0, "params": [0, 1]}]
+    loop.attached.load_optimizer_state_dict({"state": {1: own}, "param_groups": groups, "fmpt": ours})
+    assert optimizer.state[loop.model[4].bias]["pair"] == [1, 0]
+    assert (optimizer.param_groups[0]["k"], loop.attached.state.step, loop.attached.state.calls) == (4, 4, 5)
+
+
+def test_state_that_does_not_fit_is_named_and_the_model_still_detaches():
+    loop = Loop({})
+    loop.train(optimizer := adamw(loop))
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][2]["exp_avg"] = torch.zeros(3)
+    del optimizer.state[loop.model[0].bias]["exp_avg_sq"]
+    with pytest.raises(fmpt.StateError, match=r"0\.bias has no exp_avg_sq of shape \[16\]"):
+        optimizer.step()
+    loop.detach(), loop.reattach()
+    with pytest.raises(fmpt.CheckpointError, match=r"no exp_avg of shape \[16, 16\] for 2\.weight"):
+        optimizer.load_state_dict(saved)
+    with pytest.raises(fmpt.ConfigError, match="by position"):
+        fmpt.attach(models.mlp(), optimizer=optimizer)
+
+
+def test_a_weight_that_never_gets_a_gradient_draws_a_warning():
+    loop = Loop({})
+    loop.model.idle = nn.Parameter(torch.ones(2))
+    with pytest.warns(UserWarning, match="No gradient has reached idle in 2"):
+        loop.train(loop.use(SGD(loop.model.parameters())))
+
+
+def test_a_state_that_no_script_holds_is_not_kept_up(monkeypatch):
+    loop = Loop({})
+    loop.train(optimizer := adamw(loop))
+    assert len(optimizer.state_dict()["state"]) == 6
+    loop.train(optimizer, 1)
+    monkeypatch.setattr(moments.Moments, "_counts", None)  # which would wait for a GPU
+    loop.train(optimizer)

@@ -1,11 +1,12 @@
 """One of a script's optimizers while it is attached: its `step`, `zero_grad`, `state_dict` and `load_state_dict`."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fmpt._compat import mark_as_stepped, step_without_hooks
+from fmpt._compat import mark_as_stepped, step_without_hooks, takes_hooks
 from fmpt.attached.holder import Holder
 from fmpt.attached.optimizers import saving
 from fmpt.attached.optimizers.buckets import full_tensors, meet_if_spread
@@ -35,6 +36,7 @@ class Driver:
         self.label = type(optimizer).__name__
         self.moments = Moments(self.holder, optimizer)
         self.runs_itself = True  # and not through the state's update
+        self.is_inside_another = False
         self.names: dict[str, int] = {}  # of the model's weights that it has, each with its group
         self._has_outsiders = False  # parameters that are not the model's
         self._own_step: OwnStep | None = None  # while one runs
@@ -45,12 +47,14 @@ class Driver:
         self._step = Replaced(optimizer, "step", self.step)
         self._zero_grad = Replaced(optimizer, "zero_grad", self.zero_grad)
         self._load = Replaced(optimizer, "load_state_dict", self.load_state_dict)
-        self._hook = optimizer.register_state_dict_post_hook(self._fill_state_dict, prepend=True)
+        self._hooks = contextlib.ExitStack()
+        if takes_hooks(optimizer):
+            self._hooks.enter_context(optimizer.register_state_dict_post_hook(self._fill_state_dict, prepend=True))
 
     @property
     def has_the_step_of_its_class(self) -> bool:
-        """Whether the script has left `step` as it is, on this object."""
-        return self._step.was_the_class_own
+        """Whether `step` is its class's, between torch's hooks, and the script has not replaced it on this object."""
+        return self._step.was_the_class_own and takes_hooks(self.optimizer)
 
     def read_groups(self) -> None:
         """Note which parameters the optimizer has now."""
@@ -61,7 +65,7 @@ class Driver:
         """Give the optimizer its own methods back."""
         for method in (self._step, self._zero_grad, self._load):
             method.undo()
-        self._hook.remove()
+        self._hooks.close()
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Do as `optimizer.step` does. Collective."""
@@ -182,6 +186,7 @@ class Driver:
             for name, full in full_tensors(flat, entries):
                 entries[name][key] = full.clone()
 
+    @uninterrupted
     def checkpoint(self, keep: bool) -> dict[str, Any]:
         """Give the optimizer's `state_dict` with copies of the moments in host memory, and fmpt's own key."""
         self._keep = keep
@@ -231,10 +236,10 @@ class Driver:
         def after(optimizer: torch.optim.Optimizer) -> None:
             self._load_held_back(held_back)
 
-        with (
-            self.optimizer.register_load_state_dict_pre_hook(before),
-            self.optimizer.register_load_state_dict_post_hook(after, prepend=True),
-        ):
+        with contextlib.ExitStack() as hooks:  # which come between the script's own and torch's work
+            if takes_hooks(self.optimizer):
+                hooks.enter_context(self.optimizer.register_load_state_dict_pre_hook(before))
+                hooks.enter_context(self.optimizer.register_load_state_dict_post_hook(after, prepend=True))
             result = self._load.inner(state_dict, *args, **kwargs)
         if ours is not None:
             with self.owner.changing_the_state():

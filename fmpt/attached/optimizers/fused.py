@@ -74,7 +74,8 @@ def _steps_as(optimizer: torch.optim.Optimizer, base: type[torch.optim.Optimizer
     for key, method in vars(base).items():
         if key.startswith("__") or key == "step" or key in _BESIDE_THE_STEP or not callable(method):
             continue
-        if getattr(kind, key) is not getattr(base, key) or key in vars(optimizer):
+        # torch's compiler wraps these on each of its classes, when it is imported.
+        if inspect.unwrap(getattr(kind, key)) is not inspect.unwrap(getattr(base, key)) or key in vars(optimizer):
             return False
     return True
 

@@ -80,6 +80,15 @@ def own_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return found
 
 
+def inner_optimizers(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """List those that an optimizer keeps as attributes. It may step them outside its own `step`, as SAM does."""
+    found = []
+    for value in own_attributes(optimizer).values():
+        members = value if type(value) in (tuple, list) else [value]
+        found += [each for each in members if isinstance(each, torch.optim.Optimizer)]
+    return found
+
+
 def with_groups(optimizer: torch.optim.Optimizer, groups: list[Group]) -> Any:
     """Make a shallow copy of an optimizer that has these groups, and neither state nor hooks."""
     copy = object.__new__(type(optimizer))

@@ -89,6 +89,15 @@ class Moments:
         if not self.fields:
             self._uninstall()
 
+    def drop_misfits(self) -> None:
+        """Delete the entries that the script has left unfit for a step, so that `release` cannot fail."""
+        if self.optimizer.state is self._mapping and self._filled_from is None:
+            return
+        for name, fields in self.fields.items():
+            parameter = self.holder.weights.parameters[name]
+            if misfit(fields, self.optimizer.state.get(parameter) or {}, parameter.shape):
+                del self.optimizer.state[parameter]
+
     def unfilled(self) -> Any:
         """Give access to `optimizer.state` that does not fill it, for the parameters that are not in `fields`."""
         if self.optimizer.state is self._mapping:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fmpt import optim
 from fmpt.attached.holder import Holder, run_given
-from fmpt.attached.optimizers import by_weight, fused, moments, saving
+from fmpt.attached.optimizers import by_weight, fused, moments, saving, strangers
 from fmpt.attached.optimizers.driver import Driver
-from fmpt.attached.optimizers.groups import outline, setting
+from fmpt.attached.optimizers.groups import inner_optimizers, outline, setting
 from fmpt.attached.optimizers.methods import innermost
 from fmpt.attached.optimizers.routes import Route, joined
 from fmpt.build import build_step
@@ -44,6 +44,7 @@ class Optimizers:
         self._asking: list[str] = []
         self._trained: set[str] = set()
         self._carried: dict[str, Tensor] = {}
+        self._stop_watching: Callable[[], object] = lambda: None
 
     @property
     def all(self) -> list[torch.optim.Optimizer]:
@@ -81,15 +82,19 @@ class Optimizers:
                 self._let_go(self.drivers)
             raise
         self.holder.state = with_fields(self.holder.state, **self._carried)
+        self._stop_watching = strangers.watch(self)
 
     def give_back(self) -> None:
         """Give the optimizers their state and their methods, before the holder lets go of its state. Collective."""
         self._carried = {name: getattr(self.holder.state, name) for name in _CARRIED}
+        self._stop_watching()
         for driver in self.drivers:
+            driver.moments.drop_misfits()
             driver.moments.release(list(driver.moments.fields))
             driver.place_own_state(HOST)
         self._let_go(self.drivers)
         self._outline = self._summary = None
+        self._trained = set()
 
     def follow(self) -> bool:
         """Lay the state out anew, if the script has thawed weights or changed its optimizers. Collective.
@@ -142,14 +147,20 @@ class Optimizers:
         return [outline(optimizer) for optimizer in self.all]
 
     def _listed_drivers(self) -> list[Driver]:
-        """Give a driver for each of `all`. Those of optimizers that have left stay until the next layout."""
+        """Give a driver for each of `all`, and for those inside them. Any that have left stay until the next layout."""
         known = {id(driver.optimizer): driver for driver in self.drivers}
         listed = {}
-        for optimizer in map(innermost, self.all):
+        optimizers = list(map(innermost, self.all))
+        outermost = len(optimizers)
+        for at, optimizer in enumerate(optimizers):
+            if id(optimizer) in listed:
+                continue
             if id(optimizer) not in known:
                 known[id(optimizer)] = Driver(self, optimizer)
                 self.drivers.append(known[id(optimizer)])
             listed[id(optimizer)] = known[id(optimizer)]
+            listed[id(optimizer)].is_inside_another = at >= outermost
+            optimizers += inner_optimizers(optimizer)
         return list(listed.values())
 
     def _let_go(self, drivers: Collection[Driver]) -> None:
@@ -189,6 +200,8 @@ class Optimizers:
     ) -> dict[str, Route] | None:
         numbers = {name: number for name, number in driver.names.items() if name in trained}
         try:
+            if driver.is_inside_another:
+                return None
             if not driver.has_the_step_of_its_class:
                 raise by_weight.Unsuited("its step has been replaced")
             if any(not numbers.keys().isdisjoint(routes or ()) for routes in earlier.values()):
@@ -217,7 +230,7 @@ class Optimizers:
 
         parts = {}
         for driver, routes in reversed(plan.items()):
-            if routes is None:  # the update only reports this rate
+            if routes is None and driver.names:  # the update only reports this rate
                 idle = optim.sgd(setting(driver.optimizer, driver.names, "lr"))
                 parts |= dict.fromkeys(driver.names, idle)
         for routes in plan.values():

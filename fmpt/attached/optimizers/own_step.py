@@ -19,7 +19,7 @@ from fmpt.runtime.interrupts import uninterrupted
 from fmpt.runtime.scopes import Scope
 from fmpt.sharding.layout import masters
 from fmpt.state import layout_of
-from fmpt.step import update
+from fmpt.step import health, update
 from fmpt.step.grads import Grads, belonging_to, raw_sums
 from fmpt.step.step import recipe_of
 
@@ -67,7 +67,8 @@ class OwnStep:
             has_a_closure = False
         result = None
         try:
-            self._lend()
+            if not has_a_closure or not self._is_accumulating():
+                self._lend()
             if has_a_closure or not self._is_skipped:
                 result = step(*args, **kwargs)
         except _Skipped:
@@ -79,6 +80,12 @@ class OwnStep:
             with self.updating():
                 self.holder.update(belonging_to(self.holder.state, unused))
         return result
+
+    def _is_accumulating(self) -> bool:
+        """Gradients that the closure will add to are not summed early. Until then, the optimizer reads views."""
+        with self.holder.meeting(f"{self.label}.step") as vote:
+            vote.submit(unsummed=self.holder.gradients.has_unsummed)
+        return vote.result.any("unsummed")
 
     def _evaluating(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def evaluate(*args: Any, **kwargs: Any) -> Any:
@@ -101,18 +108,21 @@ class OwnStep:
         """Make the parameters plain, with their masters and their adjusted gradients."""
         holder = self.holder
         trained = {name for name in holder.stored.master if name in self.names}  # others are reached through views
-        self.grads = holder.gradients.take(trained)
+        grads = holder.gradients.take(trained)
+        is_from_the_same_backward = grads is not None and self.grads is not None and grads.loss is self.grads.loss
+        if not (self._is_skipped and is_from_the_same_backward):  # only the first `take` knows of a clamped overflow
+            self.grads = grads
         if not holder.keywords["donate"]:
             holder.state = copy.deepcopy(holder.state)
         state = holder.state
         device = layout_of(state).device
         meet_if_spread(holder, f"{self.label}.step")
-        grads = dict(self._adjusted_gradients())
+        adjusted = dict(self._adjusted_gradients())
         values = {name: full.to(device) for name, full in full_tensors(state.master, trained)}
         with as_plain_tensors():
             for name, master in values.items():
                 parameter = holder.weights.parameters[name]
-                grad = grads.get(name)
+                grad = adjusted.get(name)
                 grad_version = 0 if grad is None else version(grad)
                 kind = type(parameter)
                 parameter.__class__ = nn.Parameter
@@ -125,6 +135,11 @@ class OwnStep:
             return
         state = self.holder.state
         adjusted = update.skipped_unless_finite(recipe_of(self.holder.step).adjust(state, self.grads))
+        if adjusted.lr is not self.grads.lr or health.counters(state).lr_factor != 1:
+            raise ConfigError(
+                f"{self.label} runs its own step, which cannot see state.lr_factor or a transform's rate. Change the "
+                "rate in its param_groups instead."
+            )
         self._is_skipped = bool(adjusted.skipped)
         used = {name for name, is_used in zip(state.master, adjusted.used.tolist(), strict=True) if is_used}
         for name, full in full_tensors(raw_sums(adjusted), used):
