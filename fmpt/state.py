@@ -29,6 +29,7 @@ from fmpt.sharding.layout.originals import FrozenWeights, Originals
 
 T = TypeVar("T")
 FIELDS = ("master", "params", "opt_state", "scaler", "buffers", "step", "calls", "lr_factor", "rng", "extras")
+AVERAGE = "ema"  # the extra with a moving average of the masters, which is donated with them
 _UNSEEN_BY_THE_LOSS = {"lr_factor", "extras", "opt_state"}
 
 
@@ -305,6 +306,8 @@ def revived(state: State) -> State:
         "params": fields["params"].renewed(),
         "opt_state": Frozen(opt_state),
     }
+    if is_flat(average := fields["extras"].get(AVERAGE)):
+        renewed["extras"] = Frozen({**fields["extras"], AVERAGE: average.renewed()})
     alive = State(state._static, fields | renewed, state._trusted)
     alive._notes.update(state._notes)
     return alive
@@ -342,7 +345,8 @@ def ready(state: State) -> State:
 
 def _donated_parts(state: State) -> list[Flat]:
     fields = state._fields
-    return [fields["master"], fields["params"], *filter(is_flat, fields["opt_state"].values())]
+    others = [*fields["opt_state"].values(), fields["extras"].get(AVERAGE)]
+    return [fields["master"], fields["params"], *filter(is_flat, others)]
 
 
 @uninterrupted

@@ -111,8 +111,16 @@ def _check_match(found: Path, body: dict[str, Any], like: State) -> None:
     refuse("another model", shapes, wanted, "Build the model that was saved.")
     carry = "Load it with the settings that saved it, then change them with step.init(state)."
     refuse("other trainable weights", dict.fromkeys(body["trained"]), dict.fromkeys(like.master), carry)
-    refuse("another optimizer, transforms or buffers", body["contents"], contents.contents(like), carry)
+    needed = contents.contents(like)
+    if _starts_the_average(body, needed):
+        del needed[contents.MOVING_AVERAGE]
+    refuse("another optimizer, transforms or buffers", body["contents"], needed, carry)
     refuse("another optimizer", contents.absent(like), body.get("absent", []), carry)
+
+
+def _starts_the_average(body: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    """A checkpoint that was saved without `fmpt.ema` begins the average at its own weights."""
+    return flat.is_flat(wanted.get(contents.MOVING_AVERAGE)) and contents.MOVING_AVERAGE not in body["contents"]
 
 
 def _read(stored: "_Checkpoint", like: State, to_load: frozen.ToLoad) -> tuple[dict[str, Any], Keeper]:
@@ -121,8 +129,11 @@ def _read(stored: "_Checkpoint", like: State, to_load: frozen.ToLoad) -> tuple[d
     master, params = masters.blank(layout, frozen=_frozen_to_fill(like.params, to_load.other))
     keeper = Keeper(params)
     loaded: dict[str, Any] = {"master": master, "params": params}
-    for path, item in contents.contents(like).items():
-        if path == "params":
+    wanted = contents.contents(like)
+    for path, item in wanted.items():
+        if path == contents.MOVING_AVERAGE and _starts_the_average(body, wanted):
+            loaded[path] = master.map_buckets(torch.clone)
+        elif path == "params":
             for weight in layout.weights[len(master) :]:
                 if weight.name in to_load.other:
                     keeper.put(weight, stored.reader_of(path, params, weight))

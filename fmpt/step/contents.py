@@ -1,7 +1,7 @@
 """A state's contents by name, apart from any layout: what checkpoints store and `step.init(state)` carries over."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import optree
@@ -19,9 +19,10 @@ from fmpt.sharding.layout import masters
 from fmpt.sharding.layout.flat import Flat, is_flat
 from fmpt.sharding.layout.layout import HOST, Layout
 from fmpt.sharding.layout.originals import Keeper
-from fmpt.state import State, Static, edits_of, fields_of, frozen_of, layout_of, static_of, with_fields
+from fmpt.state import AVERAGE, State, Static, edits_of, fields_of, frozen_of, layout_of, static_of, with_fields
 
 COUNT = "opt_state/count"
+MOVING_AVERAGE = f"extras/{AVERAGE}"
 
 
 def _flatten(state: State) -> tuple[list[str], list[Any], Any]:
@@ -118,6 +119,17 @@ def carry(
             changes[path] = before[path].to(item.device)
     new = with_fields(new, opt_state=_carried_opt_state(old, new, slots))
     return with_contents(new, changes, moved(edits_of(old), template, layout_of(old).device, layout.device))
+
+
+def with_extras(state: State, extras: Mapping[str, Any]) -> State:
+    """Give a first state the `extras` of an earlier one, where it has such. Collective if their layouts differ."""
+    carried = dict(state.extras)
+    for name in sorted(carried.keys() & extras.keys()):
+        if is_flat(extras[name]) and extras[name].layout != layout_of(state):
+            carried[name] = _copy(extras[name], carried[name].map_buckets(torch.clone), set(carried[name]))
+        else:
+            carried[name] = extras[name]
+    return with_fields(state, extras=Frozen(carried))
 
 
 def _carried_opt_state(old: State, new: State, slots: SlotsByWeight) -> Frozen:

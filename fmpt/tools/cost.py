@@ -18,10 +18,11 @@ from fmpt.tools.activations import Pass
 
 
 class Slots:
-    """What an optimizer keeps."""
+    """What an optimizer keeps, and whether a moving average is kept beside that."""
 
-    def __init__(self, by_weight: slots.SlotsByWeight) -> None:
+    def __init__(self, by_weight: slots.SlotsByWeight, has_an_average: bool = False) -> None:
         self.by_weight = by_weight
+        self.has_an_average = has_an_average
         self.on_every_rank = 0  # bytes
         for own in slots.unsharded_slots(by_weight).values():
             for slot in own.values():
@@ -39,6 +40,8 @@ def held(layout: Layout, kept: Slots) -> tuple[int, int]:
     for spec, bucket in zip(layout.forms("master"), layout.trainable, strict=True):
         if not layout.master_is_view(bucket):
             movable += spec.nbytes
+        if kept.has_an_average:
+            movable += 4 * spec.size
     for specs in slots.forms(layout, kept.by_weight).values():
         movable += sum(spec.nbytes for spec in specs)
     if layout.policy.offload:

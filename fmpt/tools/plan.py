@@ -14,6 +14,7 @@ from fmpt.errors import (
     invalid,
     listing,
     require_count,
+    require_flag,
     require_function,
     require_number,
     shown,
@@ -61,12 +62,14 @@ def plan(
     per_machine: int | None = None,
     bandwidths: Sequence[float | str] | None = None,
     flops: float = 4e14,
+    ema: bool = False,
 ) -> Plan:
     """Give a rank's peak bytes at each ZeRO level, with and without `remat` and `offload`, and the cheapest that fits.
 
     `model` may be on the meta device. `memory` is a rank's, in bytes or as "80GiB". `batch` is one microbatch of one
     rank, of which only shapes are read; without it activations are left out. All settings donate, and have the
     keywords from `fuse` to `accum` as given. For `unpad` the mask is read too. For `fuse`, all positions have labels.
+    `ema` counts the moving average of `fmpt.ema` too.
 
     With the ranks `per_machine` and two `bandwidths`, it adds pipelines and sharding within groups, and ranks all by
     a model of a step's time. Those are the bytes a second from a rank to its own machine, and from a machine to the
@@ -74,6 +77,7 @@ def plan(
     """
     require_count("ranks", ranks, most=MOST_RANKS)
     require_count("accum", accum)
+    require_flag("ema", ema)
     require_optimizer(optimizer)
     if loss_fn is not None:
         require_function("loss_fn", loss_fn, "a model and a batch")
@@ -90,7 +94,7 @@ def plan(
     if quantize is not None:
         given["quantize"] = quantize
     assignment = slots.assign(optimizer, template)
-    kept = cost.Slots(assignment.slots)
+    kept = cost.Slots(assignment.slots, ema)
     passes = dict.fromkeys(remats, activations.Pass())
     remarks = ["Activations and arithmetic are not counted: pass batch=."]
     if batch is not None:
