@@ -13,7 +13,7 @@ from fmpt.runtime import pool
 from fmpt.runtime.immutable import Frozen
 from fmpt.runtime.scaler import Scaler
 from fmpt.sharding.layout import flat, masters
-from fmpt.sharding.layout.flat import Flat
+from fmpt.sharding.layout.flat import Flat, Structure
 
 
 def conform(name: str, value: Any, like: Any) -> Any:
@@ -45,11 +45,13 @@ def conform_weights(name: str, value: Any, like: Flat) -> Flat:
     """
     if isinstance(value, dict):
         value = _with_some_changed(name, like, value)
-    if not isinstance(value, Flat) or (value.layout, value.kind) != (like.layout, like.kind):
+    if not isinstance(value, Flat) or Structure(value.layout, value.kind) != Structure(like.layout, like.kind):
         raise StateError(
             f"{name} takes a dict of weights, or a tree_map over the {like.kind} of a state with the same layout. "
             "step.init(state) changes a state's layout."
         )
+    if value.layout != like.layout:
+        value = _repacked(value, like)
     buckets: list[Stored] = []
     for bucket, form, old in zip(value.stored, like.layout.forms(like.kind), like.stored, strict=True):
         if like.kind == "master":  # masters are encoded with their compute weights, and slots as they were
@@ -59,6 +61,19 @@ def conform_weights(name: str, value: Any, like: Flat) -> Flat:
             form = form._replace(codec=codec)
         buckets.append(_in_form(name, bucket, form))
     return Flat(like.layout, like.kind, buckets)
+
+
+def _repacked(params: Flat, like: Flat) -> Flat:
+    """Give the `params` of another state of the same model in the buckets and the dtypes of `like`."""
+    forms = like.layout.forms("params")
+    structure = Structure(like.layout, "params")
+    leaves = []
+    for weight in structure.weights:
+        leaf = params[weight.name]
+        if isinstance(leaf, Tensor):
+            leaf = leaf.to(forms[weight.bucket].dtype)
+        leaves.append(leaf)
+    return Flat.__tree_unflatten__(structure, leaves)
 
 
 def _in_form(name: str, bucket: Stored, form: BufferSpec) -> Stored:

@@ -1,6 +1,7 @@
 """`Flat`: a mapping from names to weights, stored as a few flat buckets. As a pytree, its leaves are the weights."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -180,18 +181,58 @@ class Flat(Mapping[str, Tensor]):
     def __repr__(self) -> str:
         return f"Flat({len(self)} weights)"
 
-    def __tree_flatten__(self) -> tuple[list[Any], tuple[Layout, str], tuple[str, ...]]:
+    def __tree_flatten__(self) -> tuple[list[Any], "Structure", tuple[str, ...]]:
         self.lease.check()
-        return list(map(self._leaf, self.weights)), (self.layout, self.kind), tuple(self)
+        structure = Structure(self.layout, self.kind)
+        weights = structure.weights
+        return list(map(self._leaf, weights)), structure, tuple(weight.name for weight in weights)
 
     @classmethod
-    def __tree_unflatten__(cls, static: tuple[Layout, str], leaves: Iterable[Any]) -> "Flat":
+    def __tree_unflatten__(cls, structure: "Structure", leaves: Iterable[Any]) -> "Flat":
         new = object.__new__(cls)
-        new.layout, new.kind = static
+        new.layout = structure.layout
+        new.kind = structure.kind
         new._stored = None
-        new._leaves = tuple(leaves)
+        by_index = {weight.index: leaf for weight, leaf in zip(structure.weights, leaves, strict=True)}
+        new._leaves = tuple(by_index[index] for index in range(len(by_index)))
         new.lease = Lease(leaf for leaf in new._leaves if type(leaf) is Tensor and not leaf.is_sparse)
         return new
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Structure:
+    """A `Flat` as a pytree. The `params` of one model match whatever is trained, if each rank has the same parts."""
+
+    layout: Layout
+    kind: str
+
+    @property
+    def weights(self) -> tuple[ParamInfo, ...]:
+        """The weights, in the order of the leaves."""
+        return self.layout.by_name if self.kind == "params" else self.layout.trained
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Structure) or self.kind != other.kind:
+            return False
+        if self.layout is other.layout:
+            return True
+        if self.kind != "params":
+            return self.layout == other.layout
+        if self.layout.shapes != other.layout.shapes:
+            return False
+        if self.layout.cuts != other.layout.cuts:  # optree would only print both layouts
+            raise StateError(
+                f"The params of two states ({self.layout.settings}; {other.layout.settings}) are cut differently over "
+                "the ranks, so their leaves do not match. At ZeRO level 3 that also depends on what is trained. Lay "
+                "one out like the other first: step.init(state, trainable=[]) is like a frozen state of that step."
+            )
+        return True
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.layout.shapes))
+
+    def __repr__(self) -> str:
+        return f"{self.kind} of {len(self.weights)} weights ({self.layout.settings})"
 
 
 optree.register_pytree_node(Flat, Flat.__tree_flatten__, Flat.__tree_unflatten__, namespace="fmpt")

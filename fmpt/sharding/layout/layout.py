@@ -295,6 +295,29 @@ class Layout:
         return named
 
     @cached_property
+    def by_name(self) -> tuple[ParamInfo, ...]:
+        """All weights, in an order that does not depend on which are trained."""
+        return tuple(sorted(self.weights, key=lambda weight: weight.name))
+
+    @cached_property
+    def shapes(self) -> tuple[tuple[str, Shape], ...]:
+        """Each weight's name and whole shape, which are the same in all layouts of a model."""
+        return tuple((weight.name, weight.shape) for weight in self.by_name)
+
+    @cached_property
+    def cuts(self) -> tuple[Any, ...]:
+        """For each weight `by_name`, all that decides which of its compute values each rank holds."""
+        found = []
+        for weight in self.by_name:
+            bucket = self.buckets[weight.bucket]
+            edges = []
+            if "params" in self.sharded:
+                starts = range(0, bucket.size, bucket.size // self.mesh.shards)
+                edges = [min(max(start - weight.offset, 0), weight.numel) for start in starts]
+            found.append((weight.split, bucket.stages, edges))
+        return tuple(found)
+
+    @cached_property
     def small_buckets(self) -> tuple[Bucket, ...]:
         """The small buckets that this rank updates, in the model's order."""
         small = [bucket for bucket in self.updated if bucket.is_small]
