@@ -11,6 +11,7 @@ from tqdm import tqdm
 from fmpt.errors import ConfigError, require_count, require_flag, require_function, require_kind, require_path
 from fmpt.loop.best import KeepBest
 from fmpt.loop.data.loaders import drawing, workers_fail_only_when_read
+from fmpt.loop.data.rollouts import require_data
 from fmpt.loop.history import History, Recorder, Row
 from fmpt.loop.job import Job
 from fmpt.loop.loop import Loop
@@ -20,7 +21,6 @@ from fmpt.loop.start import Start, without_a_folder
 from fmpt.loop.store import Store
 from fmpt.loop.validation import require_validation
 from fmpt.runtime import interrupts
-from fmpt.runtime.batch import require_batches
 from fmpt.runtime.scopes import refuse_function_transforms
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, bookmark_of, is_alive, layout_of, require_state, with_bookmark
@@ -31,7 +31,7 @@ from fmpt.step.step import Step
 def fit(
     step: Step,
     state: State,
-    batches: Iterable[Any],
+    batches: Iterable[Any] | Callable[[State], Any],
     *,
     steps: int | None = None,
     epochs: int | None = None,
@@ -49,6 +49,7 @@ def fit(
 ) -> tuple[State, History]:
     """Train on `batches` for `steps` calls or `epochs` passes, whichever ends first; by default one pass. Collective.
 
+    `batches` may be a function of the state, which returns or yields the batches of one pass, as a rollout does.
     Batches are this rank's own, or whole ones if `shard` is set. `validation` is batches, or a function of the state
     that gives scores. It is run, and a checkpoint is saved in the folder `checkpoint`, every so many calls and at the
     end. The folder belongs to one run, which resumes there at the right row; another run is refused. Rank 0 calls
@@ -137,7 +138,7 @@ def _check_settings(counts: dict[str, Any], flags: dict[str, Any]) -> None:
 def _check_parts(step: Any, batches: Any, args: Any, validation: Any, log: Any, callbacks: Any) -> None:
     require_function("step", step, "a state and a batch, such as fmpt.build_step returns")
     require_kind("args", args, tuple | list, "a tuple of the step's further arguments")
-    require_batches("batches", batches)
+    require_data(batches)
     if log is not None:
         require_function("log", log, "one row")
     require_kind("callbacks", callbacks, tuple | list, "a list of functions of a run")

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from fmpt.errors import BatchError, DivergedError
-from fmpt.loop.data.loaders import Fed, drawing, feed, has_examples, source_of
+from fmpt.loop.data.loaders import Fed, drawing, feed, has_examples, is_a_function, source_of
 from fmpt.loop.data.sharing import warn_of_the_same_rows
 from fmpt.loop.history import Recorder, Row
 from fmpt.loop.job import Job
@@ -136,6 +136,7 @@ class Loop:
         if job.steps is not None and self.progress.calls >= job.steps:
             return None
         while job.last_epoch is None or reader.position.epoch <= job.last_epoch:
+            reader.prepare(self.state)
             fed = feed(self._mesh, reader.read, job.prepare, compare=self._would_show_the_same_rows())
             if fed is not None:
                 if fed.is_alike:
@@ -150,12 +151,18 @@ class Loop:
     def _run_out(self) -> None:
         """A stream may end before `steps`. Anything else that has no batch would pass for training that was done."""
         calls = self.progress.calls
-        cause = f"Epoch {self.reader.position.epoch} has no batch, after {calls} calls. A generator serves one pass"
+        cause = f"Epoch {self.reader.position.epoch} has no batch, after {calls} calls. "
+        if is_a_function(self.job.batches):
+            cause += "The function gave none on any rank"
+            remedy = ". Return a batch from it, or yield several."
+        else:
+            cause += "A generator serves one pass"
+            remedy = ", and drop_last drops a short batch. Pass a list or a loader that has batches."
         if calls and self.job.steps is not None:
             warnings.warn(f"{cause}, so fit stops.", stacklevel=7)
             return
         with Vote(self._mesh.world, "fmpt.fit"):
-            raise BatchError(f"{cause}, and drop_last drops a short batch. Pass a list or a loader that has batches.")
+            raise BatchError(cause + remedy)
 
     def _would_show_the_same_rows(self) -> bool:
         """All ranks draw their first batch with one seed, so that of a random stream is the same by design."""

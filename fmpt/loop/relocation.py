@@ -9,6 +9,7 @@ import numpy as np
 from fmpt.loop.data import order
 from fmpt.loop.data.loaders import DataPosition, rewind_generators, set_epoch, undisturbed
 from fmpt.loop.data.order import Division
+from fmpt.loop.data.pending import Pending
 from fmpt.loop.identity import marks
 from fmpt.loop.identity.datasets import Data, Served, by_data_rank
 from fmpt.runtime import rng
@@ -32,6 +33,10 @@ class Place:
     @classmethod
     def of(cls, position: DataPosition, division: Division, data: Data, mesh: Mesh) -> "Place":
         """Gather the ranks' positions. Collective."""
+        if data.description.kind == "function":
+            with Vote(mesh.world, "fmpt.fit"):
+                pending = Pending.of(position.pending if position.has_begun else None)  # else the state makes it again
+                position = position._replace(pending=pending.as_json())
         everyones = by_data_rank(mesh, [position, data.total_before(position.rows)])
         positions = [DataPosition(*fields) for fields, _ in everyones]
         served = None
@@ -77,6 +82,9 @@ def relocated(place: Place, division: Division, data: Data, mesh: Mesh) -> DataP
     position = place.own(mesh, division.readers)
     if not position.has_begun:
         return position
+    if data.description.kind == "function":
+        is_shared_as_before = (place.data_ranks, before) == (mesh.data_ranks, division)
+        return position if is_shared_as_before else position.at_start_of(position.epoch + 1)
     if before != division and not position.start and before.calls is not None and position.batch >= before.calls:
         return position.at_start_of(position.epoch + 1)
     if data.description.kind == "examples":

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from fmpt.loop.data.loaders import DataPosition, has_examples, source_of
 from fmpt.loop.data.order import Division, division_of
 from fmpt.loop.data.reader import Reader
+from fmpt.loop.data.rollouts import reader_of
 from fmpt.loop.data.sharing import Sharing, first_position, sharing_of
 from fmpt.loop.history import Row
 from fmpt.loop.identity.datasets import Data, Description
@@ -121,7 +122,8 @@ def without_a_folder(job: Job, state: State) -> Start:
     if reader is None and bookmark is not None:
         reader = _at_bookmark(job, bookmark, sharing, state)
     if reader is None:
-        reader = Reader(job.batches, first_position(int(state.rng), job.batches, job.shard, mesh), sharing.streams)
+        position = first_position(int(state.rng), job.batches, job.shard, mesh)
+        reader = reader_of(job.batches, position, sharing.streams)
     return Start(state, Progress(), reader, [], identity)
 
 
@@ -144,7 +146,7 @@ def _at_bookmark(job: Job, bookmark: Bookmark, sharing: Sharing, state: State) -
             position = among_examples(position, bookmark.division, division) if is_the_same else beginning
         except Unreachable:
             position = beginning
-    reader = Reader(job.batches, position, sharing.streams)
+    reader = reader_of(job.batches, position, sharing.streams)
     with Vote(layout_of(state).mesh.world, "fmpt.fit") as vote:
         is_other = position.first is not None and reader.first_checksum() != position.first
         vote.submit(is_other=is_other)

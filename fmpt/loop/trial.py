@@ -7,6 +7,7 @@ from typing import Any
 
 from fmpt.loop.data.loaders import DataPosition, checksum_of, parts_of, rows_of, source_of, undisturbed
 from fmpt.loop.data.reader import Reader, Streams
+from fmpt.loop.data.rollouts import reader_of
 from fmpt.loop.data.sharing import first_checksum
 from fmpt.loop.identity import marks
 from fmpt.loop.identity.datasets import SAMPLES, Description, in_words
@@ -84,7 +85,7 @@ class Trial:
         reader = self._reader
         if reader is None or not reader.serves(position):
             self.close()
-            return Reader(self._loader, position, self._streams)
+            return reader_of(self._loader, position, self._streams)
         self._reader = None
         self._undo.pop_all()
         reader.move_to(position)

@@ -8,7 +8,7 @@ import io
 import itertools
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +43,7 @@ class DataPosition(NamedTuple):
     start: int = 0  # examples that this pass had served when the batch size or the ranks changed
     order: str | None = None  # the order of the examples before that change, which the rest of the pass keeps
     head: int | None = None  # the checksum of the first indices that a sampler of the user's own drew in this pass
+    pending: Any = None  # the rest of a rollout: a `Pending`, until a `Place` has made JSON of it
 
     @property
     def has_begun(self) -> bool:
@@ -90,6 +91,11 @@ def _tokens(batch: Any) -> float:
     if isinstance(mask, Tensor) and mask.is_cpu and mask.shape == ids.shape:
         return int(mask.count_nonzero())
     return ids.numel()
+
+
+def is_a_function(batches: Any) -> bool:
+    """Tell whether the data is a function of the state. A loader that can also be called is a loader."""
+    return callable(batches) and not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__")
 
 
 def source_of(loader: Any) -> Any:

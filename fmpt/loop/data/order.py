@@ -9,12 +9,21 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from fmpt._compat import without_iterator
-from fmpt.loop.data.loaders import DataPosition, can_be_tried, checksum_of, has_examples, source_of, undisturbed
+from fmpt.loop.data.loaders import (
+    DataPosition,
+    can_be_tried,
+    checksum_of,
+    has_examples,
+    is_a_function,
+    source_of,
+    undisturbed,
+)
 from fmpt.runtime import rng
 from fmpt.runtime.batch import Grouped
 
 # Folders store these words.
 GIVEN = "the order of its batches"
+ROLLOUTS = "a function of the state"
 SEQUENTIAL = "the data set's order"
 _RANDOM = "a shuffled order"
 _SEEDED = "the order of a DistributedSampler with seed "
@@ -40,6 +49,8 @@ class Division:
 
 def division_of(loader: Any, readers: int) -> Division:
     """Describe a loader, of which `readers` ranks have different ones, unless its sampler says otherwise."""
+    if is_a_function(loader):
+        return Division(ROLLOUTS, readers)
     source = source_of(loader)
     if not isinstance(source, DataLoader):
         return Division(GIVEN, readers)

@@ -29,6 +29,7 @@ from fmpt.runtime import rng
 from fmpt.runtime.batch import Microbatches, size
 from fmpt.runtime.rows import rows as count_rows
 from fmpt.runtime.rows import take
+from fmpt.state import State
 
 _MOST_VALUES_AHEAD = 1 << 26  # that a preview holds
 
@@ -57,6 +58,9 @@ class Reader:
         self._fetches = 0  # of the `DataLoader`'s own batches that went into the last of those
         self._is_in_place = False  # whether the batches before `position` have been passed over
         self._untrained: Any = None  # the batch that was read last, until it has been trained on
+
+    def prepare(self, state: State) -> None:
+        """Take the state that the next batch will train, of which a loader needs nothing. Collective."""
 
     def read(self) -> Any:
         """Give the next batch of this pass, or `END`."""

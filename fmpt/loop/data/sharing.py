@@ -11,6 +11,7 @@ from fmpt.loop.data.loaders import (
     can_be_tried,
     generator_states,
     has_examples,
+    is_a_function,
     parts_of,
     source_of,
     undisturbed,
@@ -35,6 +36,8 @@ def sharing_of(loader: Any, shard: bool, mesh: Mesh) -> Sharing:
     """
     if shard or mesh.data_ranks == 1:
         return Sharing(1, Streams())
+    if is_a_function(loader):
+        return Sharing(mesh.data_ranks, Streams(order=mesh.data_rank))
     with Vote(mesh.world, "fmpt.fit") as vote:
         is_divided = any(isinstance(part, DistributedSampler) and part.num_replicas > 1 for part in parts_of(loader))
         vote.submit(

@@ -21,6 +21,7 @@ from fmpt.loop.data.loaders import (
     can_be_tried,
     generators_of,
     has_examples,
+    is_a_function,
     rows_of,
     set_epoch,
     source_of,
@@ -39,7 +40,7 @@ _MOST_VALUES = 1 << 28  # of a data set of tensors, that are added up
 class Description:
     """What is known of some data. It is JSON. The `samples` are rank 0's."""
 
-    kind: str  # "examples" of a `DataLoader`, a "list" of batches, or a "stream" that can only be read in order
+    kind: str  # "examples" of a `DataLoader`, a "list" of batches, a "stream" that is read in order, or a "function"
     readers: int  # the ranks that have different data
     rows: int | None = None  # of all readers
     totals: dict[str, marks.Total] = dataclasses.field(default_factory=dict)
@@ -70,6 +71,8 @@ class Data:
                 own = self._of_examples(source, readers)
             elif type(source) in (list, tuple):
                 own = self._of_a_list(source, readers)
+            elif is_a_function(source):
+                own = Description("function", readers)
             else:
                 own = Description("stream", readers)
         everyones = by_data_rank(mesh, dataclasses.asdict(own))
@@ -113,9 +116,11 @@ class Data:
 
     def _difference(self, stored: Description, served: Served | None) -> str | None:
         present = self.description
+        if (stored.kind == "function") != (present.kind == "function"):
+            return "only one of the two is a function of the state"
         if (stored.kind == "examples") != (present.kind == "examples"):
             return "only one of the two is a DataLoader that takes examples by index"
-        if present.kind == "stream":
+        if present.kind in ("stream", "function"):
             return None
         if stored.rows not in (None, present.rows):
             if served is not None and self._begins_with(stored, served):

@@ -15,7 +15,7 @@ from torch import nn
 
 from fmpt.checkpoint.frozen import in_a_source
 from fmpt.errors import listing
-from fmpt.loop.data.loaders import source_of
+from fmpt.loop.data.loaders import is_a_function, source_of
 from fmpt.loop.identity import functions
 from fmpt.loop.identity.datasets import Data
 from fmpt.model.template import NORMS
@@ -25,10 +25,11 @@ from fmpt.optim.settings import at_step, by_weight
 from fmpt.optim.slots import assign
 from fmpt.sharding.comm.vote import Vote, digest
 from fmpt.sharding.layout import fingerprints
-from fmpt.state import State, conformed, layout_of, static_of, template_of
+from fmpt.state import AVERAGE, State, conformed, layout_of, static_of, template_of
 from fmpt.step.step import Step, recipe_of
 
 _STEPS = sorted({0, *(round(2 ** (power / 4)) for power in range(81))})  # at which schedules are compared
+_ROLES = "loss", "collator", "data function"
 _SAMPLED_WEIGHTS = 4
 _SAME_PEAK = 0.1
 _LARGEST_TYPED_SEED = 1 << 24  # Larger ones come from the clock or from the system.
@@ -55,7 +56,7 @@ class Method:
 
     trained: int  # a digest of the names of the trainable weights
     settings: dict[str, Any]  # each is a constant, or {"at": [...]} with a schedule's values at `_STEPS`
-    outlines: dict[str, Any] = dataclasses.field(default_factory=dict)  # of the "loss" and the "collator"
+    outlines: dict[str, Any] = dataclasses.field(default_factory=dict)  # of the user's functions, by role
 
 
 class Identity(NamedTuple):
@@ -125,6 +126,8 @@ def method_of(step: Any, state: State, args: tuple, loader: Any) -> Method:
     layout = layout_of(state)
     settings: dict[str, Any] = {}
     called = {"collator": getattr(source_of(loader), "collate_fn", None)}
+    if is_a_function(loader):
+        called["data function"] = loader
     with Vote(layout.mesh.world, "fmpt.fit"):
         if isinstance(step, Step):
             settings |= _settings_of(step, state)
@@ -135,7 +138,7 @@ def method_of(step: Any, state: State, args: tuple, loader: Any) -> Method:
     return Method(trained, *layout.mesh.world.all_gather_object([settings, outlines])[0])
 
 
-def other_function(stored: Method, present: Method, roles: tuple[str, ...] = ("loss", "collator")) -> str | None:
+def other_function(stored: Method, present: Method, roles: tuple[str, ...] = _ROLES) -> str | None:
     """Say how the user's functions differ, if they do."""
     for role in roles:
         if role in stored.outlines and role in present.outlines:
@@ -238,7 +241,7 @@ def _settings_of(step: Step, state: State) -> dict[str, Any]:
         if number:
             settings[f"the weights{suffix}"] = f"{len(names)} with the checksum {digest(repr(sorted(names)))}"
     for transform in recipe.transforms:
-        if transform.adjust is not None:  # as clipping has
+        if transform.adjust is not None or transform.name == AVERAGE:  # the first is as clipping has
             settings |= {f"{transform.name}'s {key}": _sampled(value, {}) for key, value in transform.settings.items()}
     return settings
 
