@@ -1,6 +1,7 @@
 """The time to generate at ZeRO level 3, beside that of a plain model on each rank: python -m benchmarks.generation"""
 
 import argparse
+import contextlib
 import copy
 from unittest import mock
 
@@ -19,40 +20,39 @@ def generate(model, prompts):
     return model.generate(prompts, attention_mask=torch.ones_like(prompts), use_cache=True, pad_token_id=0, **lengths)
 
 
-def measure(name, rounds):
+def measure(name, rounds, has_room):
     """A row of the table."""
     model = common.build(name)
     state = fmpt.build_step(common.loss_fn, zero=3).init(model)
     plain = copy.deepcopy(model).to(compute_device()).eval()
     prompts = common.tokens(ROWS, PROMPT)
 
-    def without_room():
-        with mock.patch.object(rereads, "free_memory", return_value=0):
-            return fmpt.apply(state, generate, prompts)
-
+    attached = fmpt.attach(model.eval(), zero=3)
     runs = {
         "plain": lambda: generate(plain, prompts),
-        "level 3": lambda: fmpt.apply(state, generate, prompts),
-        "without room": without_room,
+        "apply": lambda: fmpt.apply(state, generate, prompts),
+        "attached": lambda: attached.apply(generate, model, prompts),
     }
-    assert torch.equal(runs["level 3"](), runs["plain"]())
-    seconds = common.interleaved(runs, rounds, 1)
-    ratios = [f"{common.ratio(seconds, run, 'plain'):.2f}x" for run in ("level 3", "without room")]
-    return [name, common.spread(seconds["plain"]), common.spread(seconds["level 3"]), *ratios]
+    with contextlib.nullcontext() if has_room else mock.patch.object(rereads, "free_memory", return_value=0):
+        assert torch.equal(runs["apply"](), runs["plain"]())
+        seconds = common.interleaved(runs, rounds, 1)
+    ratios = [f"{common.ratio(seconds, run, 'plain'):.2f}x" for run in ("apply", "attached")]
+    return [name, common.spread(seconds["plain"]), *ratios]
 
 
-def measure_all(models, rounds):
-    return [measure(name, rounds) for name in models]
+def measure_all(models, rounds, has_room):
+    return [measure(name, rounds, has_room) for name in models]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["gpt2", "llama"], choices=common.MODELS)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--without-room", action="store_true", help="as if the weights did not fit")
     options = parser.parse_args()
-    rows = fmpt.launch(measure_all, options.ranks, (options.models, options.rounds))
-    header = ["model", "plain, ms", "level 3, ms", "ratio", "ratio where the weights do not fit"]
+    rows = fmpt.launch(measure_all, options.ranks, (options.models, options.rounds, not options.without_room))
+    header = ["model", "plain, ms", "under fmpt.apply", "under attached.apply"]
     common.publish("generation", rows, header, rows)
 
 

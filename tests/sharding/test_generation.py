@@ -116,7 +116,10 @@ def test_an_error_on_one_rank_reaches_the_one_that_asks_for_the_weights():
     on(2, run)
 
 
-@pytest.mark.parametrize(("ranks", "keywords"), [(2, {"quantize": "nf4", "amp": "bf16"}), (4, {"tp": 2})])
+@pytest.mark.parametrize(
+    ("ranks", "keywords"),
+    [(2, {"quantize": "nf4", "amp": "bf16"}), pytest.param(4, {"tp": 2}, marks=pytest.mark.long)],
+)
 def test_an_adapted_model_generates_as_it_does_unsharded(ranks, keywords):
     peft = pytest.importorskip("peft")
 
