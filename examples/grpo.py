@@ -14,11 +14,11 @@ import fmpt
 GROUP, LENGTH, TINY = 8, 12, "--tiny" in sys.argv  # completions of a prompt, and their tokens
 tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
 torch.manual_seed(0)
+settings = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}  # or training would differ from sampling
 if TINY:
-    model = AutoModelForCausalLM.from_config(GPT2Config(vocab_size=128, n_embd=32, n_layer=4, n_head=2))
+    model = AutoModelForCausalLM.from_config(GPT2Config(vocab_size=128, n_embd=32, n_layer=4, n_head=2, **settings))
 else:
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-model.eval()  # dropout would part the policy from the one that sampled
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **settings).train()
 openings = ["Last night I", "My old dog", "This city is", "You can always", "On Monday we", "A good book"]
 prompts = torch.tensor(tokenizer(openings)["input_ids"]) % model.config.vocab_size
 
@@ -52,9 +52,10 @@ def grpo(policy, batch, reference):
     return loss, {"reward": batch["rewards"].mean(), "kl": kl.mean()}
 
 
+def show(row):
+    print(f"reward: {row['aux/reward']:.3f}  kl: {row['aux/kl']:.3f}")
+
+
 step = fmpt.build_step(grpo, zero=3, clip=1.0, optimizer=fmpt.optim.adamw(1e-2 if TINY else 5e-5), donate=True)
 reference = step.init(copy.deepcopy(model).requires_grad_(False))
-state, history = fmpt.fit(step, step.init(model), rollout, steps=16, args=(reference,), progress=False)
-if step.data_rank == 0:
-    for mean, kl in zip(history["reward"], history["kl"], strict=True):
-        print(f"reward: {mean:.3f}  kl: {kl:.3f}")
+fmpt.fit(step, step.init(model), rollout, steps=16, args=(reference,), log=show, progress=False)

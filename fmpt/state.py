@@ -29,7 +29,7 @@ from fmpt.sharding.layout.originals import FrozenWeights, Originals
 
 T = TypeVar("T")
 FIELDS = ("master", "params", "opt_state", "scaler", "buffers", "step", "calls", "lr_factor", "rng", "extras")
-AVERAGE = "ema"  # the extra with a moving average of the masters, which is donated with them
+AVERAGE = "moving_average"  # the extra that a step writes beside the masters, and that is donated with them
 _UNSEEN_BY_THE_LOSS = {"lr_factor", "extras", "opt_state"}
 
 

@@ -97,10 +97,10 @@ def test_a_checkpoint_without_it_starts_it_at_its_own_weights(tmp_path):
 def test_donation_reuses_its_memory_and_nothing_that_was_read_changes():
     step = build(donate=True, amp="bf16")
     state = step.init(fresh())
-    kept, snapshot = state.extras["ema"], fmpt.averaged(state)
+    kept, snapshot = state.extras["moving_average"], fmpt.averaged(state)
     addresses = [bucket.data_ptr() for bucket in kept.stored]
     state, _ = step(state, BATCHES[0])
-    assert [bucket.data_ptr() for bucket in state.extras["ema"].stored] == addresses
+    assert [bucket.data_ptr() for bucket in state.extras["moving_average"].stored] == addresses
     assert torch.equal(snapshot.master["0.weight"], fresh()[0].weight)
     with pytest.raises(fmpt.StateError, match="donated"):
         kept["0.weight"]
@@ -133,7 +133,7 @@ def test_memory_and_plan_count_it():
     state = build(amp="bf16").init(fresh())
     held = fmpt.memory(state).bytes
     with_it, without = (fmpt.plan(fresh(), ema=flag).settings[0].state for flag in (True, False))
-    assert with_it - without == held["extras/ema", "fp32", "cpu"] > 0
+    assert with_it - without == held["extras/moving_average", "fp32", "cpu"] > 0
 
 
 @pytest.mark.xfail(reason="detach drops the extras", strict=False)

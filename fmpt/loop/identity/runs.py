@@ -25,7 +25,7 @@ from fmpt.optim.settings import at_step, by_weight
 from fmpt.optim.slots import assign
 from fmpt.sharding.comm.vote import Vote, digest
 from fmpt.sharding.layout import fingerprints
-from fmpt.state import AVERAGE, State, conformed, layout_of, static_of, template_of
+from fmpt.state import State, conformed, layout_of, static_of, template_of
 from fmpt.step.step import Step, recipe_of
 
 _STEPS = sorted({0, *(round(2 ** (power / 4)) for power in range(81))})  # at which schedules are compared
@@ -241,7 +241,7 @@ def _settings_of(step: Step, state: State) -> dict[str, Any]:
         if number:
             settings[f"the weights{suffix}"] = f"{len(names)} with the checksum {digest(repr(sorted(names)))}"
     for transform in recipe.transforms:
-        if transform.adjust is not None or transform.name == AVERAGE:  # the first is as clipping has
+        if transform.adjust is not None or transform.name == "ema":  # clipping has `adjust`
             settings |= {f"{transform.name}'s {key}": _sampled(value, {}) for key, value in transform.settings.items()}
     return settings
 
