@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import transformers
 
 import fmpt
-from fmpt.integrations.front_ends import reconciled, refuse_hook, splits_the_model
+from fmpt.integrations.front_ends import reconciled
 
 _REFUSED = {
     "fsdp": "pass zero=3 to with_fmpt",
@@ -16,7 +15,6 @@ _REFUSED = {
     "fp16_full_eval": "use fp16=True, under which evaluation runs in 16 bits too",
     "bf16_full_eval": "use bf16=True, under which evaluation runs in 16 bits too",
 }
-_USES_GRADIENTS = {"grad", "update_and_allocate"}  # AdaLoRA ranks its weights by their gradients
 
 
 def keywords_of(args: Any, keywords: Mapping[str, Any], config: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -41,13 +39,15 @@ def keywords_of(args: Any, keywords: Mapping[str, Any], config: Mapping[str, Any
         theirs["compile"] = True, "torch_compile=True"
     merged = reconciled(keywords, theirs)
     del merged["accum"]  # the Trainer hands over one batch at a time
+    if args.max_grad_norm:
+        del merged["clip"]  # the Trainer clips, in the way that its class has
     if args.activation_checkpointing:
         merged.pop("remat", None)  # the model recomputes its own blocks
     return merged
 
 
-def require_runnable(trainer: Any, keywords: Mapping[str, Any]) -> None:
-    """Refuse a trainer whose devices, ranks or own collectives do not suit fmpt."""
+def require_runnable(trainer: Any) -> None:
+    """Refuse a trainer whose devices or ranks do not suit fmpt."""
     args = trainer.args
     if args.n_gpu > 1 or trainer.is_model_parallel:
         raise fmpt.ConfigError(
@@ -70,40 +70,3 @@ def require_runnable(trainer: Any, keywords: Mapping[str, Any]) -> None:
             "DeepSpeed has partitioned the model as it was loaded. Pass deepspeed= to with_fmpt, and not to the "
             "TrainingArguments."
         )
-    if trainer.get_tp_size() > 1 and (args.eval_use_gather_object or trainer.accelerator.dispatch_batches):
-        raise fmpt.ConfigError(
-            "tp= cannot be honoured with eval_use_gather_object or dispatch_batches. Leave them out."
-        )
-    if splits_the_model(keywords) and hasattr(trainer, "_generate_and_score_completions"):
-        raise fmpt.ConfigError(
-            f"{type(trainer).__name__} generates between collectives of its own, which cannot be honoured with zero=3 "
-            "or tp=. Use zero=2."
-        )
-    if splits_the_model(keywords) and getattr(args, "sync_ref_model", False):
-        raise fmpt.ConfigError(
-            "sync_ref_model reads whole weights between steps, which cannot be honoured with zero=3 or tp=. Use zero=2."
-        )
-
-
-def require_trainable(trainer: Any, training_step: Any) -> None:
-    """Refuse a `training_step` or a callback that needs `.grad`."""
-    if not _USES_GRADIENTS.isdisjoint(training_step.__code__.co_names):
-        raise refuse_hook(trainer, "training_step")
-    for callback in trainer.callback_handler.callbacks:
-        for hook in ("on_pre_optimizer_step", "on_optimizer_step"):
-            method = getattr(type(callback), hook, None)
-            is_the_librarys = getattr(method, "__module__", "").startswith("transformers.")
-            if not is_the_librarys and (hook == "on_pre_optimizer_step" or _mentions_gradients(method)):
-                raise refuse_hook(callback, hook)
-
-
-def _mentions_gradients(method: Any) -> bool:
-    names = " ".join(method.__code__.co_names) if method else ""
-    return any(word in names for word in _USES_GRADIENTS)
-
-
-def counts_each_token_alike(trainer: Any, compute_loss: Any) -> bool:
-    """Tell whether the loss is known to be a sum over tokens, so that rows may move between a step's batches."""
-    is_the_trainers = compute_loss is transformers.Trainer.compute_loss
-    is_the_librarys = is_the_trainers or compute_loss.__module__.endswith("sft_trainer")
-    return is_the_librarys and trainer._loss_shifts_labels and trainer.compute_loss_func is None

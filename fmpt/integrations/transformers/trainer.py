@@ -1,10 +1,13 @@
-"""The trainer. It keeps its loop, data, callbacks and checkpoints; fmpt runs the passes and the update."""
+"""`with_fmpt`: a trainer that runs its own code, on models whose weights fmpt holds.
+
+fmpt stands on both sides of the script's class. `_Above` opens scopes around whatever methods the trainer ends up with.
+`_Below` comes between the script's class and `Trainer`, where `super()` leads. So no method of a subclass is hidden.
+"""
 
 import contextlib
 import functools
 import os
-import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -12,13 +15,17 @@ import torch
 import transformers
 from accelerate.utils import convert_to_fp32, recursively_apply
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 import fmpt
 from fmpt.integrations import adapters
 from fmpt.integrations.front_ends import check_keywords, plain_value, splits_the_model
-from fmpt.integrations.transformers import deepspeed, settings
+from fmpt.integrations.models import Models
+from fmpt.integrations.transformers import deepspeed, regrouping, settings, trl
+from fmpt.integrations.transformers.accelerator import put_on_fmpt, unwrapped
+from fmpt.integrations.transformers.data_ranks import DataRanks
+
+Method = Callable[..., Any]
 
 
 def with_fmpt(trainer: type, /, *, deepspeed: Any = None, **keywords: Any) -> type:
@@ -26,229 +33,260 @@ def with_fmpt(trainer: type, /, *, deepspeed: Any = None, **keywords: Any) -> ty
 
     `deepspeed` is a config, for scripts that do not name one in their `TrainingArguments`.
     """
-    if not isinstance(trainer, type) or not issubclass(trainer, transformers.Trainer) or issubclass(trainer, _OnFmpt):
+    if not isinstance(trainer, type) or not issubclass(trainer, transformers.Trainer) or issubclass(trainer, _Above):
         raise fmpt.ConfigError("with_fmpt takes transformers.Trainer or a subclass of it, once, as its trainer.")
     if not isinstance(deepspeed, str | os.PathLike | dict | None):
         raise fmpt.ConfigError("deepspeed takes the path of a config, or a dict.")
     if "weight" in keywords:
         raise fmpt.ConfigError("weight= cannot be honoured: the Trainer weighs batches by num_items_in_batch.")
     check_keywords(keywords)
+    bases: tuple[type, ...] = (_Above, trainer, _Below)
+    if trainer is transformers.Trainer:
+        bases = (_Above, _Below)
     members = {"_given": keywords, "_given_config": deepspeed, "__module__": trainer.__module__}
-    return type(trainer.__name__, (_OnFmpt, trainer), members)
+    return type(trainer.__name__, bases, members)
 
 
-class _OnFmpt(transformers.Trainer):
-    """What `with_fmpt` puts in front of a trainer. While it trains or evaluates, `attached` has the model's state."""
+class _Above:
+    """Sends the methods in `_AROUND` through their functions there, also those of a later subclass or an instance."""
 
-    _given: dict[str, Any]
-    _given_config: Any
+    _models: Models | None = None
+    _building: contextlib.ExitStack | None = None  # has what ends with the outermost `__init__`
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        own = cls.__init__
+
+        @functools.wraps(own)
+        def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+            if self._building is not None:
+                own(self, *args, **kwargs)
+                return
+            with contextlib.ExitStack() as stack, patch.object(self, "_building", stack):
+                own(self, *args, **kwargs)
+
+        cls.__init__ = __init__  # type: ignore[method-assign]
+
+    def __getattribute__(self, name: str) -> Any:
+        found = super().__getattribute__(name)
+        if name in _AROUND:  # `super()` does not come through here
+            return functools.update_wrapper(functools.partial(_AROUND[name], self, found), found)
+        return found
+
+    @property
+    def attached(self) -> "fmpt.Attached | None":
+        """What holds the model's weights while the trainer trains or evaluates."""
+        return self._models.attached if self._models else None
+
+
+class _Below(transformers.Trainer):
+    """What fmpt does in the place of `Trainer`, or right beside it."""
+
+    _models: Models
+    _ranks: DataRanks
+    _config: Any  # DeepSpeed's
     _created_lr_scheduler: bool
+    _may_regroup: bool | None = None  # once that has been found out
     lr_scheduler: Any
-    attached: "fmpt.Attached | None" = None
-    _of_training: "fmpt.Attached | None" = None  # which keeps the optimizer's state from one `train` to the next
 
-    def create_accelerator_and_postprocess(self) -> None:
-        """Settle the keywords, make the accelerator, and tell it which ranks split one model."""
-        args = self.args
-        self._config = deepspeed.take_config(args) or self._given_config
-        self._keywords = settings.keywords_of(args, self._given, self._read_config(steps=1))
-        super().create_accelerator_and_postprocess()
-        if (tp := self.get_tp_size()) > 1:
-            ranks = fmpt.mesh(tp=tp)
-            mesh = DeviceMesh(ranks.device_type, ranks.mesh, mesh_dim_names=("dp_shard", "tp"))
-            self.accelerator._prepare_device_mesh = lambda: mesh
-
-    def _read_config(self, steps: int) -> Any:
-        if self._config is None:
-            return None
-        config = deepspeed.read(self._config, self.args, steps)
-        deepspeed.require_agreement(config, self.args)
-        return config
-
-    def get_tp_size(self) -> int:
-        """Give the number of ranks that split one model."""
-        return plain_value(self._keywords.get("tp", 1))
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._models.watch(self.model)
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
         """A model that is to be split may not fit one GPU."""
-        if not splits_the_model(self._keywords):
+        is_another = self.model is not None and model is not self.model
+        if is_another or not splits_the_model(self._models.keywords):
             super()._move_model_to_device(model, device)
 
-    @contextlib.contextmanager
-    def _detaching(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            if self.attached is not None:
-                self.attached.detach_after_an_error()
-            raise
-        else:
-            self._detach()
-        finally:
-            if self.attached is not None and not self.attached.is_attached:
-                self.attached = None
-
-    def _detach(self) -> None:
-        if self.attached is not None:
-            self.attached.detach()
-            self.attached = None
-            if not splits_the_model(self._keywords):
-                self.model.to(self.args.device)
-
-    # Training
-
-    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with self._detaching():
-            return super()._inner_training_loop(*args, **kwargs)
-
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> tuple:
-        settings.require_runnable(self, self._keywords)
-        settings.require_trainable(self, super().training_step)
+        settings.require_runnable(self)
+        self._may_regroup = None
         if self._created_lr_scheduler:
             self.lr_scheduler = None
             self._created_lr_scheduler = False
-        keywords = self._keywords | self._make_optimizer(max_steps)
-        if self._of_training is None or self._of_training.optimizer is not self.optimizer:
-            self._of_training = fmpt.attach(self.model, self.optimizer, **keywords)
-        self._of_training.reattach()
-        self.attached = self._of_training
-        self._trained = list(self.attached.state.master)
-        adapters.note_changes(self.model, self.attached.state, resume_from_checkpoint)
-        self.model_wrapped = self.model
-        self._tp_size = self.get_tp_size()
-        self._outcome = types.SimpleNamespace(step_was_skipped=False)
-        self.accelerator._optimizers.append(self._outcome)
-        if resume_from_checkpoint is not None:
-            self._load_optimizer_and_scheduler(resume_from_checkpoint)
-        for name in ("model", "optimizer", "lr_scheduler"):
-            setattr(self.callback_handler, name, getattr(self, name))
-        self.callback_handler.train_dataloader = train_dataloader
-        return self.model, train_dataloader
+        deepspeed.make_optimizer(self, self._config, max_steps)
+        has_made_the_schedule = self._created_lr_scheduler
+        self._created_lr_scheduler = False  # or the Trainer would take it for that of an earlier run
+        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        self._created_lr_scheduler |= has_made_the_schedule
+        self._models.note_changes(resume_from_checkpoint)
+        return prepared
 
-    def _make_optimizer(self, steps: int) -> dict[str, Any]:
-        """Gives the optimizer of a DeepSpeed config, if there is one. The Trainer's then only shows the rate."""
-        config = self._read_config(steps)
-        base = self.args.learning_rate
-        self.create_optimizer()
-        self._scales_the_rate = config is not None and "optimizer" in config and config.schedule is None
-        if config is not None and config.schedule is not None and self.lr_scheduler is None:
-            self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda at: config.schedule(at) / base)
-            self._created_lr_scheduler = True
-        self.create_scheduler(num_training_steps=steps)
-        if config is not None and "optimizer" in config:
-            return {"optimizer": config["optimizer"]}
-        return {}
+    def _has_mixed_mesh_grads(self, model: Any) -> bool:
+        """No gradient is a `DTensor`, and to look at them all would cost a pass."""
+        return False
 
-    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple:
-        """Fetch one update's batches, and regroup them for `unpad` where that is safe or was asked for."""
-        batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
-        unpad = self._keywords.get("unpad")
-        is_vouched_for = isinstance(unpad, fmpt.Transform)
-        is_safe = items is not None and settings.counts_each_token_alike(self, super().compute_loss.__func__)
-        if unpad and self.attached is not None and (is_vouched_for or is_safe):
-            batches = self.attached.regrouped(batches)
-        return batches, items
+    def get_total_train_batch_size(self, args: Any) -> int:
+        """Count the rows of one update."""
+        return super().get_total_train_batch_size(args) // self._ranks.tp
 
-    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """Run the trainer's own as it is, but for its backward, which fmpt takes from the loss that it was given."""
-        assert self.attached is not None
-        own = super().training_step
-        results = []
+    def floating_point_ops(self, inputs: Any) -> int:
+        """Count this rank's share of the operations on `inputs`."""
+        return super().floating_point_ops(inputs) // self._ranks.tp
 
-        def loss_of(inputs: Any) -> Any:
-            losses: list[Tensor] = []
-            with patch.object(self.accelerator, "backward", lambda loss, **options: losses.append(loss)):
-                results.append(own(model, inputs, *args, **kwargs))
-            if not losses:
-                return results[0]
-            return functools.reduce(torch.add, losses)
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        with self._ranks.as_processes():
+            return super()._get_train_sampler(*args, **kwargs)
 
-        self.attached.backward(loss_of, inputs, last=self.accelerator.sync_gradients)
-        return results[0]
-
-    def _clip_grad_norm(self, model: Any) -> None:
-        """It is part of the update."""
-
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
-        """Makes the update. The optimizer's own step, which follows, finds no gradients."""
-        attached = self.attached
-        assert attached is not None
-        if self._scales_the_rate:
-            attached.state = attached.state.replace(lr_factor=self._get_learning_rate() / self.args.learning_rate)
-        metrics = attached.step()
-        if metrics is None:
-            return None
-        if self._trained != (trained := list(attached.state.master)):  # a callback has frozen or thawed some
-            self._trained = trained
-            adapters.note_changes(self.model, attached.state)
-        if plain_value(self._keywords.get("amp")) == "fp16":  # as without fmpt, only then is a GPU waited for
-            self._outcome.step_was_skipped = bool(metrics.skipped)
-        return metrics.grad_norm
-
-    # Evaluation
-
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """Evaluate on fmpt, and attach the model for that time if it is not being trained."""
-        with contextlib.ExitStack() as stack:
-            if self.attached is None:
-                settings.require_runnable(self, self._keywords)
-                stack.enter_context(self._detaching())
-                self.attached = fmpt.attach(self.model, **self._keywords)
-            stack.enter_context(patch.object(self.accelerator, "prepare_model", lambda model, **options: model))
-            if self.get_tp_size() > 1:
-                self.gather_function = self._gather_each_row_once
-            return super().evaluation_loop(*args, **kwargs)
-
-    def _gather_each_row_once(self, values: Any) -> Any:
-        gather = self.accelerator.gather
-        ranks = self.args.world_size
-        tp = self.get_tp_size()
-
-        def of_each_group(gathered: Tensor) -> Tensor:
-            return torch.cat(gathered.tensor_split(ranks)[::tp])
-
-        with patch.object(self.accelerator, "gather", lambda own: recursively_apply(of_each_group, gather(own))):
-            return self.accelerator.gather_for_metrics(values)
-
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the trainer's own on the attached weights, and give its results in fp32."""
-        if self.attached is None:
-            return super().prediction_step(*args, **kwargs)
-        return convert_to_fp32(self.attached.apply(super().prediction_step, *args, **kwargs))
-
-    # Checkpoints, which are the Trainer's own
-
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """Save as the trainer does, with the whole weights in the model."""
-        with contextlib.ExitStack() as stack:
-            if self.attached:
-                base = adapters.has_changed_frozen_weights(self.model, self.attached.state)
-                stack.enter_context(self.attached.whole_weights(base=base))
-            super().save_model(*args, **kwargs)
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with self._ranks.as_processes():  # which gives the workers of a group one seed
+            return super()._get_dataloader(*args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         super()._save(output_dir, state_dict)
         if self.args.should_save:
             adapters.add_changes(self.model, output_dir or self.args.output_dir, state_dict)
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        assert self.attached is not None
-        saved = self.attached.optimizer_state_dict(keep=self.args.should_save)
-        with patch.object(self.optimizer, "state_dict", lambda: saved):
-            super()._save_optimizer_and_scheduler(output_dir)
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The Trainer would load all of the optimizer's state onto each GPU."""
+        files = [os.path.join(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
+        if checkpoint is None or not all(map(os.path.isfile, files)):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        of_optimizer, of_scheduler = (torch.load(file, "cpu", weights_only=True, mmap=True) for file in files)
+        self.optimizer.load_state_dict(of_optimizer)
+        self.lr_scheduler.load_state_dict(of_scheduler)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        assert self.attached is not None
-        files = [os.path.join(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
-        if all(map(os.path.isfile, files)):
-            optimizer_state, schedule = (torch.load(file, "cpu", weights_only=True, mmap=True) for file in files)
-            self.attached.load_optimizer_state_dict(optimizer_state)
-            self.lr_scheduler.load_state_dict(schedule)
 
-    def _save_scaler(self, output_dir: str) -> None:
-        """The loss scale is with the optimizer's state."""
+def _create_accelerator(trainer: Any, own: Method) -> None:
+    """Settle the keywords, which the first thing that `Trainer.__init__` makes depends on."""
+    is_first = trainer._models is None
+    if is_first:
+        _settle_keywords(trainer)
+    own()
+    put_on_fmpt(trainer, trainer._models, trainer._ranks)
+    if is_first:
+        trainer._building.enter_context(_session(trainer, None))
 
-    def _load_best_model(self) -> None:
-        self._detach()
-        self.accelerator.wait_for_everyone()
-        super()._load_best_model()
+
+def _settle_keywords(trainer: Any) -> None:
+    args = trainer.args
+    trainer._config = deepspeed.take_config(args) or trainer._given_config
+    config = None
+    if trainer._config is not None:
+        config = deepspeed.read(trainer._config, args, steps=1)
+        deepspeed.require_agreement(config, args)
+    keywords = settings.keywords_of(args, trainer._given, config)
+
+    def policy() -> torch.nn.Module:
+        settings.require_runnable(trainer)
+        return trainer.model
+
+    def finish(outputs: Any) -> Any:
+        if args.mixed_precision == "no":
+            return outputs
+        return recursively_apply(Tensor.float, outputs, test_type=_has_16_bits)  # as accelerate does
+
+    trainer._models = Models(policy, keywords, args.device, finish)
+    trainer._ranks = DataRanks(plain_value(keywords.get("tp", 1)), args.world_size, args.process_index)
+    trl.count_data_ranks(args, trainer._ranks)
+
+
+def _has_16_bits(value: Any) -> bool:
+    """Logits that `fuse` has not computed are left so."""
+    return type(value) is Tensor and value.dtype in (torch.float16, torch.bfloat16)
+
+
+@contextlib.contextmanager
+def _session(trainer: Any, policy: Any) -> Iterator[None]:
+    with trainer._ranks.counted(), trainer._models.session(policy):
+        yield
+
+
+def _in_a_session(trainer: Any, own: Method, /, *args: Any, **kwargs: Any) -> Any:
+    with _session(trainer, trainer.model):
+        return own(*args, **kwargs)
+
+
+def _get_batch_samples(trainer: Any, own: Method, epoch_iterator: Any, *args: Any, **kwargs: Any) -> tuple:
+    """Fetch one update's batches, and regroup them for `unpad` where that is exact or was asked for."""
+    attached = trainer.attached
+    if attached is None:
+        return own(epoch_iterator, *args, **kwargs)
+    keywords = trainer._models.keywords
+    may_generate = type(trainer).get_batch_samples is not transformers.Trainer.get_batch_samples
+    if may_generate and splits_the_model(keywords):  # and each rank as often as it likes
+        fetched = _without_autocast(epoch_iterator, trainer.args.device)
+        batches, items = _apply(attached, functools.partial(own, fetched, *args, **kwargs))
+    else:
+        batches, items = own(epoch_iterator, *args, **kwargs)
+    if not keywords.get("unpad") or len(batches) < 2:
+        return batches, items
+    if trainer._may_regroup is None:
+        is_vouched_for = isinstance(keywords["unpad"], fmpt.Transform)
+        trainer._may_regroup = is_vouched_for or (items is not None and regrouping.is_exact(trainer, batches[0]))
+    if trainer._may_regroup:
+        batches = attached.regrouped(batches)
+    return batches, items
+
+
+def _without_autocast(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
+    """A collator computes in the precision that it asks for."""
+    while True:
+        with torch.autocast(device.type, enabled=False):
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+        yield batch
+
+
+def _training_step(trainer: Any, own: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if not trainer._models.is_in_a_session:
+        return own(model, inputs, *args, **kwargs)
+    attached = trainer._models.attach(unwrapped(trainer.optimizer))  # which a callback may have replaced
+    is_last = trainer.accelerator.sync_gradients
+    return attached.run(lambda batch: own(model, batch, *args, **kwargs), inputs, last=is_last)
+
+
+def _prediction_step(trainer: Any, own: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if not trainer._models.is_in_a_session:
+        return own(model, inputs, *args, **kwargs)
+    attached = trainer._models.attach()
+    return convert_to_fp32(_apply(attached, lambda batch: own(model, batch, *args, **kwargs), inputs))
+
+
+def _apply(attached: "fmpt.Attached", function: Method, *args: Any) -> Any:
+    """Run `function` in a call, in the grad mode that the trainer is in."""
+    return attached.apply(torch.set_grad_enabled(torch.is_grad_enabled())(function), *args)
+
+
+def _save_model(trainer: Any, own: Method, /, *args: Any, **kwargs: Any) -> Any:
+    trainer._models.note_changes()
+    with trainer._models.whole_weights(trainer.model, to_save=True):
+        return own(*args, **kwargs)
+
+
+def _save_optimizer(trainer: Any, own: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """One rank asks for the optimizer's state, and all hold parts of it."""
+    if trainer.attached is None:
+        return own(*args, **kwargs)
+    attached = trainer._models.attach(unwrapped(trainer.optimizer))
+    saved = attached.optimizer_state_dict(keep=trainer.args.should_save)
+    if not trainer.args.should_save:
+        return own(*args, **kwargs)
+    with patch.object(trainer.optimizer, "state_dict", lambda: saved):
+        return own(*args, **kwargs)
+
+
+def _load_best_model(trainer: Any, own: Method, /, *args: Any, **kwargs: Any) -> Any:
+    trainer._models.detach()
+    trainer.accelerator.wait_for_everyone()
+    return own(*args, **kwargs)
+
+
+_AROUND: dict[str, Method] = {
+    "create_accelerator_and_postprocess": _create_accelerator,
+    "train": _in_a_session,
+    "evaluate": _in_a_session,
+    "predict": _in_a_session,
+    "evaluation_loop": _in_a_session,
+    "get_batch_samples": _get_batch_samples,
+    "training_step": _training_step,
+    "prediction_step": _prediction_step,
+    "save_model": _save_model,
+    "_save_optimizer_and_scheduler": _save_optimizer,
+    "_load_best_model": _load_best_model,
+    "_precompute_ref_logps": trl.precompute,
+}

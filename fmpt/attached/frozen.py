@@ -1,0 +1,62 @@
+"""A reference model or a teacher as a frozen state, laid out like the model that is trained beside it."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from fmpt.attached.attached import Attached, attach
+from fmpt.model.huggingface import adapters
+from fmpt.model.index import ModelIndex
+from fmpt.pretrained.adapters import Adapted
+from fmpt.sharding.layout.layout import Policy
+from fmpt.state import State, layout_of, template_of
+from fmpt.step.transform import MakePolicy, Transform
+from fmpt.transforms.quantize import quantize
+
+_OF_UPDATES = {"clip", "compact", "offload"}
+
+
+def attach_frozen(model: nn.Module, policy: Attached, keywords: dict[str, Any]) -> Attached:
+    """Freeze `model`, attach it with the `keywords` of `policy`, and bind it in each call of that. Collective."""
+    keywords = {key: value for key, value in keywords.items() if key not in _OF_UPDATES}
+    if keywords.get("quantize"):
+        keywords["quantize"] = _quantized_like(policy.state, keywords["quantize"])
+    frozen = attach(model.requires_grad_(False), **keywords)
+    policy.frozen.append(frozen)
+    return frozen
+
+
+def _quantized_like(state: State, keyword: str | Transform) -> Transform:
+    """Quantise all layers but those that `state` holds as they are, so that a copy of its model gives its results."""
+    transform = keyword if isinstance(keyword, Transform) else quantize(keyword)
+    choose = transform.layout
+    assert choose is not None
+    exact = _not_quantized(state)
+
+    def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
+        def without_the_exact(index: ModelIndex | None, policy: Policy) -> Policy:
+            kinds = {}
+            for name, kind in policy.quantized.items():
+                if index and (name, index.weights[name].shape) not in exact:
+                    kinds[name] = kind
+            return inner(index, replace(policy, quantized=kinds))
+
+        return choose(without_the_exact, index, policy)
+
+    return replace(transform, layout=layout, init=None)  # whose check is for a model in which nothing is frozen
+
+
+def _not_quantized(state: State) -> set[tuple[str, Any]]:
+    """Give the name and the shape of each such weight, and also the name that it has without an adapter."""
+    layout = layout_of(state)
+    template = template_of(state)
+    own_names = {name: name for name in layout.named}
+    if adapters.is_adapted(template.index.model):
+        own_names |= Adapted(template).names
+    found = set()
+    for name, own in own_names.items():
+        weight = layout.named.get(own)
+        if weight is not None and not layout.buckets[weight.bucket].codec:
+            found.add((name, template.index.weights[own].shape))
+    return found

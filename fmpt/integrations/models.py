@@ -1,0 +1,196 @@
+"""The models of one trainer: the one that it trains, and the frozen ones that it runs beside that.
+
+They are attached while the trainer works, and are ordinary models in between.
+"""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fmpt._compat import wrapping_call
+from fmpt.attached.attached import Attached, attach
+from fmpt.attached.frozen import attach_frozen
+from fmpt.errors import Error
+from fmpt.integrations import adapters
+from fmpt.integrations.front_ends import splits_the_model
+from fmpt.runtime.scopes import patched
+
+
+class Models:
+    """Attaches a trainer's models when they are first needed in a `session`, and detaches them at its end.
+
+    `policy` gives the model to train. `finish` is applied to the outputs of each model.
+    """
+
+    def __init__(
+        self, policy: Callable[[], nn.Module], keywords: dict[str, Any], device: torch.device, finish: Callable
+    ) -> None:
+        self.keywords = keywords
+        self.attached: Attached | None = None  # the policy
+        self.is_in_a_session = False
+        self._policy = policy
+        self._device = device
+        self._finish = finish
+        self._of_training: Attached | None = None  # which keeps the optimizer's state from one run to the next
+        self._frozen: list[nn.Module] = []
+        self._thawed: dict[nn.Module, list[nn.Parameter]] = {}  # what asked for gradients, of each that is attached
+        self._watched: set[nn.Module] = set()
+        self._watches = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def session(self, policy: nn.Module | None) -> Iterator[None]:
+        """Open a scope in which the models run on fmpt, whoever calls them. Collective, unless it is in another."""
+        if self.is_in_a_session:
+            yield
+            return
+        self.is_in_a_session = True
+        try:
+            for model in (policy, *self._frozen):
+                self.watch(model)
+            yield
+        except BaseException:
+            self._detach(Attached.detach_after_an_error)
+            raise
+        else:
+            self.detach()
+        finally:
+            self.is_in_a_session = False
+
+    def add_frozen(self, model: nn.Module) -> bool:
+        """Take a model that is only run, such as a reference. Gives False if it has weights in common with another."""
+        if model in self._frozen:
+            return True
+        own = set(map(id, model.parameters()))
+        for other in (self._policy(), *self._frozen):
+            if not own or not own.isdisjoint(map(id, other.parameters())):
+                return False
+        self._frozen.append(model)
+        self._place(model)
+        self.watch(model)
+        return True
+
+    def watch(self, model: nn.Module | None) -> None:
+        """Have `model(...)` and `model.generate(...)` open a call where there is none, until the session ends."""
+        if model is None or model in self._watched or not self.is_in_a_session:
+            return
+        self._watched.add(model)
+        self._watches.enter_context(wrapping_call(model, self._forward))
+        if hasattr(type(model), "generate"):
+            self._watches.enter_context(patched(vars(model), {"generate": self._generate_of(model)}))
+
+    def attach(self, optimizer: torch.optim.Optimizer | None = None) -> Attached:
+        """Attach what is not yet attached, and have `optimizer` train the policy, if one is given. Collective."""
+        if self.attached is None:
+            self.attached = self._attach_the_policy(optimizer)
+        if optimizer is not None:
+            self._of_training = self.attached
+            if self.attached.optimizer is not optimizer:
+                self.attached.optimizer = optimizer
+        for model in self._frozen:
+            if model not in self._thawed and not self.attached.holder.is_in_a_call:
+                self._attach_frozen(model, self.attached)
+        return self.attached
+
+    def detach(self) -> None:
+        """Make all the models ordinary ones again. Collective."""
+        self._detach(Attached.detach)
+
+    def whole_weights(self, model: nn.Module, to_save: bool = False) -> contextlib.AbstractContextManager:
+        """Give a scope in which any rank can read `model`. Collective.
+
+        With `to_save`, what a PEFT model leaves out of its files is not gathered.
+        """
+        if self.attached is not None:
+            for each in (self.attached, *self.attached.frozen):
+                if each.holder.model is model:
+                    base = not to_save or adapters.has_changed_frozen_weights(model, each.state)
+                    return each.whole_weights(base=base)
+        return contextlib.nullcontext()
+
+    def note_changes(self, resumed_from: str | None = None) -> None:
+        """Record what training has changed in the base of a PEFT model, so that it is saved with the adapter."""
+        if self.attached is not None and self.attached is self._of_training:
+            adapters.note_changes(self.attached.holder.model, self.attached.state, resumed_from)
+
+    def _attach_the_policy(self, optimizer: torch.optim.Optimizer | None) -> Attached:
+        policy = self._policy()
+        self.watch(policy)
+        earlier = self._of_training
+        if optimizer is None or earlier is None or earlier.optimizer is not optimizer:
+            return attach(policy, optimizer, **self.keywords)
+        earlier.reattach()
+        return earlier
+
+    def _attach_frozen(self, model: nn.Module, policy: Attached) -> None:
+        thawed = [weight for weight in model.parameters() if weight.requires_grad]
+        try:
+            attach_frozen(model, policy, self.keywords)
+        except BaseException as error:
+            _thaw(thawed)
+            if isinstance(error, Error):
+                error.add_note(f"This is about the frozen {type(model).__name__}, which is laid out like the policy.")
+            raise
+        self._thawed[model] = thawed
+
+    def _detach(self, detach: Callable[[Attached], None]) -> None:
+        self._watches.close()
+        self._watched.clear()
+        attached = self.attached
+        if attached is None:
+            return
+        with contextlib.suppress(Error):  # a state that an error has spoilt has nothing to note
+            self.note_changes()
+        detach(attached)
+        if attached.is_attached:
+            return
+        self.attached = None
+        if not splits_the_model(self.keywords):
+            attached.holder.model.to(self._device)
+        while attached.frozen:
+            frozen = attached.frozen.pop()
+            frozen.detach()
+            _thaw(self._thawed.pop(frozen.holder.model))
+            self._place(frozen.holder.model)
+
+    def _place(self, frozen: nn.Module) -> None:
+        """A model that is to be split or quantised may not fit one GPU."""
+        if not splits_the_model(self.keywords) and not self.keywords.get("quantize"):
+            frozen.to(self._device)
+
+    def _forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        attached = self._attached_if_it_matters()
+        if attached is None or torch.is_grad_enabled():  # a graph has to outlive the call that would be opened
+            return self._finish(call(*args, **kwargs))
+        return self._finish(attached.apply(call, *args, **kwargs))
+
+    def _generate_of(self, model: Any) -> types.MethodType:
+        """Ranks generate different numbers of tokens, so all the forwards have to be in one call."""
+        own = model.generate
+
+        @functools.wraps(type(model).generate)
+        def generate(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if module is not model:  # a copy
+                return type(module).generate(module, *args, **kwargs)
+            attached = self._attached_if_it_matters()
+            if attached is None:
+                return own(*args, **kwargs)
+            return attached.apply(own, *args, **kwargs)
+
+        return types.MethodType(generate, model)
+
+    def _attached_if_it_matters(self) -> Attached | None:
+        """A trainer may run a model before it trains, as for a reference's log-probabilities."""
+        changes_results = self.keywords.get("amp") or self.keywords.get("quantize") or self.keywords.get("fuse")
+        if self.attached is not None or changes_results or splits_the_model(self.keywords):
+            return self.attach()
+        return None
+
+
+def _thaw(weights: list[nn.Parameter]) -> None:
+    for weight in weights:
+        weight.requires_grad_(True)
