@@ -12,6 +12,8 @@ from tests.programs import LONG
 
 _MARKS = r"mark\.(gpu|any_device)"
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
+
 if cuda.WANTED:
     cuda.reach_child_processes()
 else:

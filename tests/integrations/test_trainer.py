@@ -1,4 +1,4 @@
-"""One script for the Hugging Face Trainer, or for TRL's, with and without fmpt."""
+"""One script for the Hugging Face Trainer, with and without fmpt."""
 
 import json
 import os
@@ -10,7 +10,6 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
-import trl
 from transformers import Seq2SeqTrainer, Trainer
 
 import fmpt
@@ -19,7 +18,7 @@ from tests import models
 from tests.ranks import own_ranks, rank, world
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-_TIMES = ("runtime", "per_second", "preparation_time", "flos")
+_TIMES = ("runtime", "per_second", "_time", "flos")
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +27,16 @@ def on():
 
     def as_torchrun(function, args):
         os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank())), MASTER_ADDR="127.0.0.1")
-        os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "2"), OMP_NUM_THREADS="1")
+        os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(world())), OMP_NUM_THREADS="1")
         return function(*args)
 
-    with own_ranks(2) as two:
-        yield lambda ranks, function, *args: two.run(as_torchrun, function, args)[0] if ranks > 1 else function(*args)
+    def run(ranks, function, *args):
+        if ranks == 1:
+            return function(*args)
+        return {2: two, 4: four}[ranks].run(as_torchrun, function, args)[0]
+
+    with own_ranks(2) as two, own_ranks(4) as four:
+        yield run
 
 
 def tokenizer():
@@ -86,8 +90,9 @@ def outcome(trainer, **options):
     return {"weights": dict(trainer.model.state_dict()), "steps": trainer.state.global_step, "log": log}
 
 
-def assert_alike(got, want, tolerance=5e-5):
-    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, check_device=False)  # as gathered
+def assert_alike(got, want, tolerance=5e-5, note=""):
+    options = {"check_device": False, "msg": lambda text: f"{note} {text}"}  # weights come back in host memory
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, **options)
 
 
 class OwnLoss(Trainer):
@@ -192,39 +197,6 @@ def test_generation_at_level_3(on, tmp_path):
             return outcome(trainer), torch.tensor(trainer.predict(rows(5), max_length=6).predictions)
 
         assert_alike(predicted({"zero": 3}), predicted(None))
-
-    on(2, run)
-
-
-@pytest.mark.parametrize(
-    ("name", "keywords", "adapted"),
-    [
-        ("SFT", {"zero": 3, "unpad": True, "fuse": True}, False),
-        ("DPO", {"zero": 3, "unpad": True}, False),
-        ("DPO", {"zero": 3}, True),
-    ],
-)
-def test_trl(name, keywords, adapted, on, tmp_path):
-    def run():
-        def trained(keywords):
-            torch.manual_seed(0)
-            texts = [" ".join(map(str, row["input_ids"])) for row in rows(16)]
-            pairs = [
-                {"prompt": "5 6", "chosen": f" {a}", "rejected": f" {b}"}
-                for a, b in zip(texts, texts[::-1], strict=True)
-            ]
-            data = datasets.Dataset.from_list(pairs if name == "DPO" else [{"text": text} for text in texts])
-            kind = getattr(trl, f"{name}Trainer")
-            kind = kind if keywords is None else with_fmpt(kind, **keywords)
-            options = {"args": arguments(tmp_path, getattr(trl, f"{name}Config")), "processing_class": tokenizer()}
-            if name == "DPO" and not adapted:
-                options["ref_model"] = models.llama()
-            found = outcome(kind(lora() if adapted else models.llama(), train_dataset=data, **options))
-            for row in found["log"] if name == "SFT" else ():  # means over batches, whose rows unpad has regrouped
-                row.pop("entropy", None), row.pop("mean_token_accuracy", None)
-            return found
-
-        assert_alike(trained(keywords), trained(None))
 
     on(2, run)
 

@@ -18,7 +18,8 @@ def is_exact(trainer: Any, batch: Any) -> bool:
     A script's own methods may do anything, so they are not tried. With the library's, trial runs on `batch` show what
     the model makes of its count of tokens.
     """
-    if trainer.compute_loss_func is not None or not _has_known(trainer, "training_step", "compute_loss"):
+    is_the_librarys = _is_known(trainer, "training_step") and _is_known(trainer, "compute_loss")
+    if not is_the_librarys or trainer.compute_loss_func is not None:
         return False
     stand_in = copy.copy(trainer)
     if hasattr(trainer, "_metrics"):
@@ -32,8 +33,5 @@ def is_exact(trainer: Any, batch: Any) -> bool:
     return trials.is_a_sum_over_rows(trainer.attached, loss_of, batch)
 
 
-def _has_known(trainer: Any, *methods: str) -> bool:
-    for name in methods:
-        if name in vars(trainer) or getattr(type(trainer), name).__module__ not in _KNOWN:
-            return False
-    return True
+def _is_known(trainer: Any, method: str) -> bool:
+    return method not in vars(trainer) and getattr(type(trainer), method).__module__ in _KNOWN

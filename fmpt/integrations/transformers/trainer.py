@@ -199,6 +199,12 @@ def _in_a_session(trainer: Any, own: Method, /, *args: Any, **kwargs: Any) -> An
         return own(*args, **kwargs)
 
 
+def _evaluation_loop(trainer: Any, own: Method, /, *args: Any, **kwargs: Any) -> Any:
+    with _session(trainer, trainer.model):
+        trainer._models.attach()
+        return own(*args, **kwargs)
+
+
 def _get_batch_samples(trainer: Any, own: Method, epoch_iterator: Any, *args: Any, **kwargs: Any) -> tuple:
     """Fetch one update's batches, and regroup them for `unpad` where that is exact or was asked for."""
     attached = trainer.attached
@@ -241,10 +247,9 @@ def _training_step(trainer: Any, own: Method, model: Any, inputs: Any, *args: An
 
 
 def _prediction_step(trainer: Any, own: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    if not trainer._models.is_in_a_session:
+    if trainer.attached is None:
         return own(model, inputs, *args, **kwargs)
-    attached = trainer._models.attach()
-    return convert_to_fp32(_apply(attached, lambda batch: own(model, batch, *args, **kwargs), inputs))
+    return convert_to_fp32(_apply(trainer.attached, lambda batch: own(model, batch, *args, **kwargs), inputs))
 
 
 def _apply(attached: "fmpt.Attached", function: Method, *args: Any) -> Any:
@@ -281,7 +286,7 @@ _AROUND: dict[str, Method] = {
     "train": _in_a_session,
     "evaluate": _in_a_session,
     "predict": _in_a_session,
-    "evaluation_loop": _in_a_session,
+    "evaluation_loop": _evaluation_loop,
     "get_batch_samples": _get_batch_samples,
     "training_step": _training_step,
     "prediction_step": _prediction_step,
