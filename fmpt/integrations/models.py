@@ -39,6 +39,7 @@ class Models:
         self._of_training: Attached | None = None  # which keeps the optimizer's state from one run to the next
         self._frozen: list[nn.Module] = []
         self._thawed: dict[nn.Module, list[nn.Parameter]] = {}  # what asked for gradients, of each that is attached
+        self._whole: set[nn.Module] = set()
         self._watched: set[nn.Module] = set()
         self._watches = contextlib.ExitStack()
 
@@ -100,22 +101,35 @@ class Models:
         """Make all the models ordinary ones again. Collective."""
         self._detach(Attached.detach)
 
-    def whole_weights(self, model: nn.Module, to_save: bool = False) -> contextlib.AbstractContextManager:
-        """Give a scope in which any rank can read `model`. Collective.
+    @contextlib.contextmanager
+    def whole_weights(self, model: nn.Module, to_save: bool = False) -> Iterator[None]:
+        """Open a scope in which any rank can read `model`. Collective, unless it is in another.
 
         With `to_save`, what a PEFT model leaves out of its files is not gathered.
         """
-        if self.attached is not None:
-            for each in (self.attached, *self.attached.frozen):
-                if each.holder.model is model:
-                    base = not to_save or adapters.has_changed_frozen_weights(model, each.state)
-                    return each.whole_weights(base=base)
-        return contextlib.nullcontext()
+        attached = self._attached_of(model)
+        if attached is None or model in self._whole:
+            yield
+            return
+        base = not to_save or adapters.has_changed_frozen_weights(model, attached.state)
+        self._whole.add(model)
+        try:
+            with attached.whole_weights(base=base):
+                yield
+        finally:
+            self._whole.remove(model)
 
     def note_changes(self, resumed_from: str | None = None) -> None:
         """Record what training has changed in the base of a PEFT model, so that it is saved with the adapter."""
         if self.attached is not None and self.attached is self._of_training:
             adapters.note_changes(self.attached.holder.model, self.attached.state, resumed_from)
+
+    def _attached_of(self, model: nn.Module) -> Attached | None:
+        if self.attached is not None:
+            for each in (self.attached, *self.attached.frozen):
+                if each.holder.model is model:
+                    return each
+        return None
 
     def _attach_the_policy(self, optimizer: torch.optim.Optimizer | None) -> Attached:
         policy = self._policy()

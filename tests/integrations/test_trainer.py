@@ -127,6 +127,121 @@ def test_the_same_weights_logs_rates_and_steps(name, on, tmp_path):
     on(ranks, run)
 
 
+class OwnWays:
+    """Overrides what fmpt has a part in, with and without `super()`."""
+
+    def create_optimizer(self):
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1, momentum=0.9)
+        return self.optimizer
+
+    def training_step(self, model, inputs, num_items_in_batch):
+        model.train()
+        for scale in (0.25, 0.5):
+            loss = self.compute_loss(model, dict(inputs), num_items_in_batch=num_items_in_batch)
+            self.accelerator.backward(scale * loss)
+        return loss.detach()
+
+    def _clip_grad_norm(self, model):
+        self.accelerator.clip_grad_value_(model.parameters(), 0.02)
+
+    def _save_optimizer_and_scheduler(self, output_dir):
+        if self.args.should_save:
+            torch.save([self.optimizer.state_dict(), self.lr_scheduler.state_dict()], f"{output_dir}/own.pt")
+
+    def _load_optimizer_and_scheduler(self, checkpoint):
+        for owner, saved in zip((self.optimizer, self.lr_scheduler), torch.load(f"{checkpoint}/own.pt"), strict=True):
+            owner.load_state_dict(saved)
+
+
+class Watches(transformers.TrainerCallback):
+    """Reads and changes gradients, and generates between steps."""
+
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        model.model.norm.weight.grad.mul_(0.5)
+        state.log_history.append({"norm": float(model.lm_head.weight.grad.norm())})
+
+    def on_epoch_end(self, args, state, control, model, **kwargs):
+        tokens = model.generate(torch.tensor([[5, 6 + rank()]]), max_new_tokens=2 + rank(), do_sample=False)
+        state.log_history.append({"tokens": tokens.tolist()})
+
+
+@pytest.mark.parametrize(("ranks", "keywords"), [(1, {}), (2, {"zero": 3})])
+def test_methods_of_subclasses_and_callbacks_run_as_they_are(ranks, keywords, on, tmp_path):
+    def trained(*bases):
+        folder = tmp_path / str(len(bases[-1].__mro__))
+        options = {"kind": type("Own", bases, {}) if len(bases) > 1 else bases[0], "save_strategy": "epoch"}
+        found = []
+        for resume in (None, str(folder / f"checkpoint-{4 - ranks}")):
+            trainer = made(None, folder, **options)
+            trainer.add_callback(Watches)
+            found.append(outcome(trainer, resume_from_checkpoint=resume))
+        return found
+
+    def run():
+        want = trained(OwnWays, Trainer)
+        assert_alike(trained(with_fmpt(type("Earlier", (OwnWays, Trainer), {}), **keywords)), want)
+        assert_alike(trained(OwnWays, with_fmpt(Trainer, **keywords)), want)
+
+    on(ranks, run)
+
+
+def test_adalora_ranks_its_weights_by_their_gradients(tmp_path):
+    class Allocates(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **kwargs):
+            model.base_model.update_and_allocate(state.global_step)
+
+    def adalora():
+        budget = {"init_r": 4, "target_r": 2, "tinit": 1, "tfinal": 2, "total_step": 6}
+        return peft.get_peft_model(models.llama(), peft.AdaLoraConfig(target_modules=["q_proj", "v_proj"], **budget))
+
+    def trained(keywords):
+        trainer = made(keywords, tmp_path, model=adalora)
+        trainer.add_callback(Allocates)
+        return outcome(trainer)
+
+    want = trained(None)
+    assert sum(int((weight == 0).sum()) for name, weight in want["weights"].items() if "lora_E" in name) == 8
+    assert_alike(trained({}), want)
+
+
+class OwnMean(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels, **unused):
+        return super().forward(input_ids, attention_mask, labels=labels)
+
+
+class SquaresItsSum(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels, num_items_in_batch=None, **unused):
+        outputs = super().forward(input_ids, attention_mask, labels=labels, num_items_in_batch=10)
+        outputs.loss = outputs.loss.square() / num_items_in_batch
+        return outputs
+
+
+def experts():
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    return models.llama("Qwen3Moe", output_router_logits=True, router_aux_loss_coef=0.1, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("model", "moves"),
+    [
+        (models.llama, True),
+        (lambda: models.gpt2(0.1), True),
+        (experts, False),
+        (lambda: OwnMean(models.llama().config), False),
+        (lambda: SquaresItsSum(models.llama().config), False),
+    ],
+)
+def test_unpad_moves_rows_only_under_a_sum_over_tokens(model, moves, tmp_path):
+    def batches(keywords):
+        trainer = made(keywords, tmp_path, model=model, max_steps=1)
+        seen = []
+        trainer.floating_point_ops = lambda inputs: seen.append(inputs["attention_mask"].sum(1).tolist()) or 0
+        trainer.train()
+        return seen
+
+    assert (batches({"unpad": True}) != batches(None)) == moves
+
+
 def test_ranks_that_split_the_model_are_one_device(on, tmp_path):
     def run(keywords):
         trainer = made(keywords, tmp_path, train_sampling_strategy="sequential")
@@ -295,20 +410,6 @@ def test_a_deepspeed_config_without_deepspeed(on, tmp_path):
 
 
 def test_what_cannot_be_honoured_is_refused_by_name_before_the_first_step(tmp_path):
-    class Reads(transformers.TrainerCallback):
-        def on_pre_optimizer_step(self, *args, **kwargs):
-            pass
-
-    class Allocates(transformers.TrainerCallback):
-        def on_optimizer_step(self, args, state, control, model, **kwargs):
-            model.update_and_allocate(state.global_step)
-
-    class Edits(Trainer):
-        def training_step(self, model, *args):
-            loss = super().training_step(model, *args)
-            model.lm_head.weight.grad.zero_()
-            return loss
-
     for keywords, options, message in [
         ({"amp": "fp16"}, {"bf16": True}, "amp='fp16' disagrees with bf16=True"),
         ({"accum": 2}, {}, "gradient_accumulation_steps=3"),
@@ -318,16 +419,6 @@ def test_what_cannot_be_honoured_is_refused_by_name_before_the_first_step(tmp_pa
         ({}, {"deepspeed": AUTO | {"gradient_clipping": 2}}, "gradient_clipping is 2"),
         ({}, {"bf16_full_eval": True}, "bf16_full_eval"),
         ({}, {"optim": "adamw_bnb_8bit"}, "compact=True"),
-        ({}, {"kind": Edits}, "Edits.training_step"),
     ]:
         with pytest.raises(fmpt.ConfigError, match=message):
             made(keywords, tmp_path, **options).train()
-    for callback, hook in [(Reads, "on_pre_optimizer_step"), (Allocates, "on_optimizer_step")]:
-        trainer = made({}, tmp_path)
-        trainer.add_callback(callback)
-        with pytest.raises(fmpt.ConfigError, match=f"{callback.__name__}.{hook}"):
-            trainer.train()
-    trainer = made({"zero": 3}, tmp_path)
-    trainer.args.sync_ref_model = True  # as in TRL's configs
-    with pytest.raises(fmpt.ConfigError, match="sync_ref_model"):
-        trainer.train()

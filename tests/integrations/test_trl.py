@@ -66,7 +66,7 @@ def made(name, keywords, saved, folder, adapted=False, **changes):
     kind = getattr(library, f"{name}Trainer")
     if keywords is not None:
         kind = with_fmpt(kind, **keywords)
-    settings = {"gradient_accumulation_steps": 2, "max_steps": 3, "gradient_checkpointing": False}
+    settings = {"gradient_accumulation_steps": 2, "max_steps": 3, "warmup_steps": 0, "gradient_checkpointing": False}
     settings |= {"pad_to_multiple_of": None, **SETTINGS.get(name, {})}
     args = arguments(folder, getattr(library, f"{name}Config"), **settings | changes)
     words = tokenizer()
@@ -198,7 +198,7 @@ def test_sft_regroups_rows(on, saved, tmp_path):  # noqa: F811
 )
 def test_a_policy_and_its_reference_agree_to_the_bit_in_bf16(name, keywords, changes, on, saved, tmp_path):  # noqa: F811
     def run():
-        changes.update(bf16=True, max_steps=2, warmup_steps=0, train_sampling_strategy="sequential")
+        changes.update(bf16=True, max_steps=2)
         trainer = made(name, keywords, saved, tmp_path, **changes)
         trainer.eval_dataset = None
         return [row[{"DPO": "rewards/margins", "GRPO": "kl"}[name]] for row in outcome(trainer)["log"][:2]]
@@ -241,7 +241,7 @@ def test_a_synced_reference_keeps_what_16_bits_would_lose(keywords, bf16, on, sa
     def run():
         syncing = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": alpha}
         follows = Follows()
-        trainer = follows.trainer = made("DPO", keywords, saved, tmp_path, bf16=bf16, warmup_steps=0, **syncing)
+        trainer = follows.trainer = made("DPO", keywords, saved, tmp_path, bf16=bf16, **syncing)
         follows.average = {name: weight.clone() for name, weight in trainer.ref_model.state_dict().items()}
         trainer.add_callback(follows)
         trainer.eval_dataset = None
