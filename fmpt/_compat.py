@@ -188,18 +188,13 @@ def own_children(module: nn.Module) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def wrapping_call(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Send `module(...)`, with its hooks, through `wrapper(call, *args, **kwargs)`.
-
-    This is where `Module.compile` puts its function. Copies and pickles of the module leave it out.
-    """
+    """Send `module(...)`, with its hooks, through `wrapper(call, *args, **kwargs)`. Copies of it are left alone."""
     earlier = module._compiled_call_impl
-    module._compiled_call_impl = functools.partial(wrapper, earlier or module._call_impl)
+    module._compiled_call_impl = functools.partial(wrapper, call_with_hooks(module))
     try:
         yield
     finally:
-        vars(module).pop("_compiled_call_impl", None)
-        if earlier is not None:
-            module._compiled_call_impl = earlier
+        module._compiled_call_impl = earlier
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

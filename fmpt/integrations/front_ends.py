@@ -76,12 +76,3 @@ def changed(owner: object, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, before)
         else:
             delattr(owner, name)
-
-
-def refuse_hook(owner: object, hook: str) -> fmpt.ConfigError:
-    """Make the error for a trainer's hook that needs `.grad`."""
-    return fmpt.ConfigError(
-        f"{type(owner).__name__}.{hook} is for reading or changing .grad, which fmpt's weights do not have. Remove it. "
-        "To clip, use the trainer's own setting. To change a gradient, call register_hook on the weight in the "
-        "training step."
-    )

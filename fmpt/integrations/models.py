@@ -54,11 +54,10 @@ class Models:
             for model in (policy, *self._frozen):
                 self.watch(model)
             yield
+            self._detach(Attached.detach)  # which may raise another rank's error
         except BaseException:
             self._detach(Attached.detach_after_an_error)
             raise
-        else:
-            self.detach()
         finally:
             self.is_in_a_session = False
 
@@ -96,10 +95,6 @@ class Models:
             if model not in self._thawed and not self.attached.holder.is_in_a_call:
                 self._attach_frozen(model, self.attached)
         return self.attached
-
-    def detach(self) -> None:
-        """Make all the models ordinary ones again. Collective."""
-        self._detach(Attached.detach)
 
     @contextlib.contextmanager
     def whole_weights(self, model: nn.Module, to_save: bool = False) -> Iterator[None]:
@@ -159,17 +154,18 @@ class Models:
             return
         with contextlib.suppress(Error):  # a state that an error has spoilt has nothing to note
             self.note_changes()
-        detach(attached)
-        if attached.is_attached:
-            return
+        for each in (attached, *attached.frozen):
+            detach(each)
+            if each.is_attached:  # the ranks have lost touch
+                return
         self.attached = None
+        attached.frozen = []
         if not splits_the_model(self.keywords):
             attached.holder.model.to(self._device)
-        while attached.frozen:
-            frozen = attached.frozen.pop()
-            frozen.detach()
-            _thaw(self._thawed.pop(frozen.holder.model))
-            self._place(frozen.holder.model)
+        while self._thawed:
+            model, weights = self._thawed.popitem()
+            _thaw(weights)
+            self._place(model)
 
     def _place(self, frozen: nn.Module) -> None:
         """A model that is to be split or quantised may not fit one GPU."""

@@ -418,7 +418,6 @@ def test_what_cannot_be_honoured_is_refused_by_name_before_the_first_step(tmp_pa
         ({"zero": 2}, {"deepspeed": AUTO}, "zero=2 disagrees with the DeepSpeed config"),
         ({}, {"deepspeed": AUTO | {"gradient_clipping": 2}}, "gradient_clipping is 2"),
         ({}, {"bf16_full_eval": True}, "bf16_full_eval"),
-        ({}, {"optim": "adamw_bnb_8bit"}, "compact=True"),
     ]:
         with pytest.raises(fmpt.ConfigError, match=message):
             made(keywords, tmp_path, **options).train()

@@ -6,13 +6,14 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
 
 import accelerate.utils
 import torch
 from accelerate import PartialState
 from accelerate.utils import recursively_apply
 from torch import Tensor
+
+from fmpt.integrations.front_ends import changed
 
 _STOCK = {name: getattr(accelerate.utils, name) for name in ("gather", "gather_object", "reduce", "set_seed")}
 
@@ -35,7 +36,7 @@ class DataRanks:
             return
         ours = {id(stock): self._in_the_place_of(name) for name, stock in _STOCK.items()}
         with contextlib.ExitStack() as stack:
-            stack.enter_context(patch.object(self, "_is_counting", True))
+            stack.enter_context(changed(self, "_is_counting", True))
             for names in _names_of_all_modules():
                 for name, value in list(names.items()):
                     if id(value) in ours:
@@ -43,11 +44,15 @@ class DataRanks:
                         names[name] = ours[id(value)]
             yield
 
-    def as_processes(self) -> contextlib.AbstractContextManager:
-        """Give a scope in which all of accelerate and transformers see the groups. No collective may run in it."""
+    @contextlib.contextmanager
+    def as_processes(self) -> Iterator[None]:
+        """Open a scope in which all of accelerate and transformers see the groups. No collective may run in it."""
         if self.tp == 1:
-            return contextlib.nullcontext()
-        return patch.multiple(PartialState(), num_processes=self.count, process_index=self.index)
+            yield
+            return
+        shared = PartialState()
+        with changed(shared, "num_processes", self.count), changed(shared, "process_index", self.index):
+            yield
 
     def gather(self, tensor: Any) -> Any:
         """Do what accelerate's `gather` does among the groups."""

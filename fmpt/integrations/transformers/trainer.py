@@ -9,7 +9,6 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
@@ -19,7 +18,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 import fmpt
 from fmpt.integrations import adapters
-from fmpt.integrations.front_ends import check_keywords, plain_value, splits_the_model
+from fmpt.integrations.front_ends import changed, check_keywords, plain_value, splits_the_model
 from fmpt.integrations.models import Models
 from fmpt.integrations.transformers import deepspeed, regrouping, settings, trl
 from fmpt.integrations.transformers.accelerator import put_on_fmpt, unwrapped
@@ -62,7 +61,7 @@ class _Above:
             if self._building is not None:
                 own(self, *args, **kwargs)
                 return
-            with contextlib.ExitStack() as stack, patch.object(self, "_building", stack):
+            with contextlib.ExitStack() as stack, changed(self, "_building", stack):
                 own(self, *args, **kwargs)
 
         cls.__init__ = __init__  # type: ignore[method-assign]
@@ -105,7 +104,8 @@ class _Below(transformers.Trainer):
         if self._created_lr_scheduler:
             self.lr_scheduler = None
             self._created_lr_scheduler = False
-        deepspeed.make_optimizer(self, self._config, max_steps)
+        if self._config is not None:
+            deepspeed.make_optimizer(self, self._config, max_steps)
         has_made_the_schedule = self._created_lr_scheduler
         self._created_lr_scheduler = False  # or the Trainer would take it for that of an earlier run
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
@@ -271,13 +271,12 @@ def _save_optimizer(trainer: Any, own: Method, /, *args: Any, **kwargs: Any) -> 
     saved = attached.optimizer_state_dict(keep=trainer.args.should_save)
     if not trainer.args.should_save:
         return own(*args, **kwargs)
-    with patch.object(trainer.optimizer, "state_dict", lambda: saved):
+    with changed(trainer.optimizer, "state_dict", lambda: saved):
         return own(*args, **kwargs)
 
 
 def _load_best_model(trainer: Any, own: Method, /, *args: Any, **kwargs: Any) -> Any:
-    trainer._models.detach()
-    trainer.accelerator.wait_for_everyone()
+    trainer.accelerator.wait_for_everyone()  # one rank may still be writing it
     return own(*args, **kwargs)
 
 

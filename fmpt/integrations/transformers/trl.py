@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import fmpt
+from fmpt.integrations.front_ends import changed
 from fmpt.integrations.transformers.data_ranks import DataRanks
 
 
@@ -38,8 +38,9 @@ def count_data_ranks(args: Any, ranks: DataRanks) -> None:
 
 def precompute(trainer: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Keep apart the cached log-probabilities of a reference, which depend on its precision too."""
+    if not hasattr(trainer, "_precompute_model_hash"):
+        return own(*args, **kwargs)
     keywords = trainer._models.keywords
     rounding = [repr(keywords.get(key)) for key in ("amp", "quantize")]
-    key = getattr(trainer, "_precompute_model_hash", None), rounding
-    with patch.object(trainer, "_precompute_model_hash", key, create=True):
+    with changed(trainer, "_precompute_model_hash", (trainer._precompute_model_hash, rounding)):
         return own(*args, **kwargs)
