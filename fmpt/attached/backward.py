@@ -13,6 +13,7 @@ from fmpt.errors import LossError, ModelError
 from fmpt.model.collector import Take
 from fmpt.runtime.scopes import ProcessWide, patched, profiled, without_autocast
 from fmpt.sharding.layout.layout import ParamInfo
+from fmpt.state import layout_of
 
 if TYPE_CHECKING:
     from fmpt.attached.holder import Holder
@@ -79,13 +80,11 @@ def _listed(tensors: Any) -> list[Any]:
 
 def run_backward(holder: "Holder", backward: Callable[[], None], take: Take, scale: Tensor | float) -> None:
     """Run autograd in a call, from roots times `scale`. `take` gets the trained weights' gradients."""
-    running = holder.live.running
-    assert running is not None
-    call = running.fmpt_call
-    with profiled("backward"), without_autocast(call.layout.device), running.holding_weights(holder.model):
-        for binding in [call.bound[0].binding, *call.replaced]:
-            if binding.number == 0:
-                backward = functools.partial(binding.collector.during, backward, take)
+    running = holder.live.prepared()
+    device = layout_of(holder.stored).device
+    with profiled("backward"), without_autocast(device), running.holding_weights(holder.model):
+        for binding in running.bindings():
+            backward = functools.partial(binding.collector.during, backward, take)
         holder.gradients.scale_of_backward = scale
         try:
             backward()

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -27,6 +27,7 @@ from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of
 from fmpt.step import init
 from fmpt.step.batches import Batches
+from fmpt.step.contents import with_extras
 from fmpt.step.grads import Grads
 from fmpt.step.metrics import Metrics
 from fmpt.step.step import Step, recipe_of, with_batches
@@ -49,6 +50,7 @@ class Holder:
         self.frozen: list[Any] = []  # other attached models, whose states are bound in each call
         self.gradients = Gradients(self)
         self.passes: ScriptPasses | None = None  # of the training call that is running
+        self._extras: Mapping[str, Any] = {}  # of the state that `release` has let go of, such as a moving average
         self._on_release = contextlib.ExitStack()
         self.metrics: Metrics | None = None  # of the last update
         self._weights: AttachedWeights | None = None
@@ -143,10 +145,10 @@ class Holder:
             self.state, self.metrics = self.step.update(self.state, grads)
         return self.metrics
 
-    def weights_changed(self) -> None:
+    def weights_changed(self, written: str | None = None) -> None:
         """Note that the state's compute weights have changed, so that a running call binds them again."""
         if self.live.running is not None:
-            self.live.running.weights_changed()
+            self.live.running.weights_changed(written)
         if self.passes is not None:
             self.passes.follow()
 
@@ -156,6 +158,7 @@ class Holder:
         self._on_release.close()
         self._weights = None
         self.gradients = Gradients(self)
+        self._extras = self.stored.extras
         del self.stored, self.step
 
     def _take_the_weights(self, step: Step, trained: Collection[str]) -> None:
@@ -164,6 +167,8 @@ class Holder:
             warnings.filterwarnings("ignore", "The model is in eval mode")  # the front end sets the mode
             template = Template.of_live_model(self.live, self.model)
             self.stored = init.init(recipe_of(step), self.model, None, None, trained.__contains__, template)
+        self.stored = with_extras(self.stored, self._extras)
+        self._extras = {}
         self._weights = AttachedWeights(self)
         self._on_release.enter_context(serving_grad(self))
         for name, grad in earlier.items():

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor, nn
 
 from fmpt._compat import CALL_IN_ITS_PLACE, call_with_hooks, own_buffers, own_children, own_parameters
-from fmpt.attached.mirrors import Mirrors
+from fmpt.attached.mirrors import Mirrors, show_write
 from fmpt.attached.parameters import AttachedParameter
 from fmpt.model.attributes import Edits
+from fmpt.model.binding import Binding
 from fmpt.model.bitsandbytes import ordinary_for_now
 from fmpt.model.index import ModelIndex
 from fmpt.model.runnable import Prepare, Runnable
@@ -36,6 +37,11 @@ class LiveModel:
         self.model = holder.model
         self.as_ordinary = ordinary_for_now(holder.model)
         self.running: PreparedModel | None = None
+
+    def prepared(self) -> "PreparedModel":
+        """Give the model of the call that is running."""
+        assert self.running is not None
+        return self.running
 
     def runnable(self, layout: Layout, prepare: Prepare) -> Runnable:
         """Prepare the model for the calls of one layout."""
@@ -62,7 +68,7 @@ class _Subtree(NamedTuple):
 class PreparedModel(Runnable):
     """The user's model, for the calls of one layout. What `prepare` does to it is in force only during a call."""
 
-    fmpt_call: Call  # while one runs
+    _call: Call  # while one runs
     mirrors: Mirrors
 
     def __init__(self, live: LiveModel, layout: Layout, prepare: Prepare) -> None:
@@ -90,6 +96,7 @@ class PreparedModel(Runnable):
         self._plain_calls: dict[int, Any] = {}  # what the entries stand in for, by the id of a module's attributes
         self._number = 0  # of its state in the call
         self._is_stale = False
+        self._written: set[str] = set()  # by the script, since the last backward
         self._replaced: int | None = None
 
     def bind(self, weights: Sequence[Tensor], buffers: Mapping[str, Tensor], edits: Edits) -> Any:
@@ -99,9 +106,10 @@ class PreparedModel(Runnable):
 
     def call(self, function: Callable[[], None]) -> None:
         """Run `function` while the model is prepared, and its modules lead to the call's weights."""
-        self.fmpt_call = current.get()
-        self._number = [bound.runnable for bound in self.fmpt_call.bound].index(self)
+        self._call = current.get()
+        self._number = [bound.runnable for bound in self._call.bound].index(self)
         self._replaced = None
+        self._written = set()
         self.mirrors = Mirrors(self._live.holder, takes_gradients=self._number == 0)
         self._live.running = self
         try:
@@ -110,7 +118,7 @@ class PreparedModel(Runnable):
         finally:
             self._live.running = None
             self.mirrors.close()
-            del self.fmpt_call, self.mirrors
+            del self._call, self.mirrors
 
     def weight(self, parameter: AttachedParameter) -> Tensor:
         """Give the call's weight for one of the script's parameters."""
@@ -119,10 +127,29 @@ class PreparedModel(Runnable):
         self.mirrors.follow(binding, [(parameter, weight.index)])
         return binding.weights[weight.index]
 
-    def weights_changed(self) -> None:
-        """Have the rest of the call use the holder's newest weights."""
-        self.fmpt_call.replace(self._number, self._live.holder.stored)
+    def weights_changed(self, written: str | None) -> None:
+        """Use the holder's newest weights from here on. The script has `written` one, or made an update."""
+        self._call.replace(self._number, self._live.holder.stored)
         self._is_stale = True
+        if written is not None:
+            self._written.add(written)
+
+    def bindings(self) -> list[Binding]:
+        """List the model's parameters in this call: the newest, and then those that an earlier graph may have."""
+        newest = self._binding()
+        return [newest, *(binding for binding in self._call.replaced if binding.number == self._number)]
+
+    def show_writes(self, roots: list[Tensor]) -> None:
+        """Have a backward from `roots` read what was written since forward, as it would in plain PyTorch."""
+        if not self._written:
+            return
+        newest, *older = self.bindings()
+        for name in sorted(self._written):
+            weight = self._layout.named[name]
+            is_cast = newest.weights[weight.index].dtype != self._live.holder.weights.dtypes[name]
+            for binding in older:
+                show_write(binding, newest, weight, is_cast, roots)
+        self._written.clear()
 
     @contextlib.contextmanager
     def holding_weights(self, module: nn.Module) -> Iterator[None]:
@@ -176,10 +203,10 @@ class PreparedModel(Runnable):
         """Do nothing, since `call` has already put the model back."""
         return True
 
-    def _binding(self) -> Any:
+    def _binding(self) -> Binding:
         if self._is_stale:
-            self.fmpt_call.rebind(self._number)
-        return self.fmpt_call.bound[self._number].binding
+            self._call.rebind(self._number)
+        return self._call.bound[self._number].binding
 
     def _run_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with self.holding_weights(module):

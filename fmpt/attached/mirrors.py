@@ -1,4 +1,4 @@
-"""Keeps a call's weights like the script's own parameters: in `requires_grad`, gradient hooks and marks."""
+"""Keeps a call's weights like the script's own parameters: in `requires_grad`, hooks, marks and late writes."""
 
 import functools
 from collections.abc import Iterable
@@ -9,7 +9,10 @@ from torch.utils.hooks import RemovableHandle
 
 from fmpt._compat import accumulation_hooks, as_plain_tensors, gradient_hooks, has_gradient_hooks
 from fmpt.attached.parameters import OWN_ATTRIBUTES, AttachedParameter, no_accumulation_hooks
+from fmpt.errors import ModelError
 from fmpt.model.binding import Binding
+from fmpt.model.guards import nodes_behind
+from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.sharding.layout.layout import ParamInfo
 
 if TYPE_CHECKING:
@@ -89,6 +92,25 @@ class Mirrors:
         gradients = self._holder.gradients
         if gradients.scale_of_backward is not None:  # and not `torch.autograd.grad`
             gradients.add_local(name, grad)
+
+
+def show_write(old: Binding, new: Binding, weight: ParamInfo, is_cast: bool, roots: list[Tensor]) -> None:
+    """Give the parameter that an earlier forward has used the values that the script has written since.
+
+    A weight that `is_cast` keeps the old ones, as plain autocast's copy does. One that is fetched anew cannot.
+    """
+    leaf = old.leaf(weight)
+    is_fetched = isinstance(leaf, LazyTensor) and not leaf.source.is_resident
+    if not is_cast and not is_fetched:
+        leaf.data.copy_(new.leaf(weight).data)
+    if not is_cast or not is_fetched:
+        return
+    for root in roots:
+        if any(getattr(node, "variable", None) is leaf for node in nodes_behind(root)):
+            raise ModelError(
+                f"{weight.name} was changed between a forward and its backward, which needs the old values, and no "
+                "rank has kept them. Change it after backward, or use zero=2."
+            )
 
 
 def _register(weight: Any, hook: Any) -> RemovableHandle:

@@ -17,7 +17,7 @@ from fmpt.runtime.scopes import grad_mode, without_autocast
 from fmpt.sharding.collectives.expected import reduces_each_microbatch
 from fmpt.sharding.comm.devices import as_current
 from fmpt.sharding.comm.group import VoteResult
-from fmpt.sharding.comm.sequencer import MEET, Kind, Op
+from fmpt.sharding.comm.sequencer import MEET, Op
 from fmpt.sharding.comm.vote import digest, or_hang_up
 from fmpt.state import layout_of
 from fmpt.step.cuts import Cutter
@@ -70,13 +70,9 @@ class _AsTheScriptSays(Schedule):
     def expected(self, passes: Any) -> list[Op]:
         """Expect one forward and one backward, and then the vote before the sums, if they are due."""
         order = super().expected(passes)
-        if passes.layout.mesh.ranks == 1:
-            return order
-        if passes.is_last:
-            return [*order, MEET]
-        if reduces_each_microbatch(passes.layout, passes.terms):
-            return order
-        return [op for op in order if op.kind != Kind.REDUCE]
+        if passes.is_last and passes.layout.mesh.ranks > 1:
+            order.append(MEET)
+        return order
 
     def run(self, passes: Passes) -> None:
         """Run the script's function."""
@@ -93,6 +89,8 @@ class ScriptPasses(TrainingPasses):
         self._divisor = divisor
         gradients = holder.gradients
         self._is_one_of_several = gradients.has_unsummed or not is_last
+        layout = layout_of(job.plan.states[0])
+        self.reduces = is_last or reduces_each_microbatch(layout, microbatches=2)
         super().__init__(job)
         if gradients.unsummed is not None and gradients.has_unsummed:
             self.reducer.go_on_from(gradients.unsummed.reducer)
@@ -174,6 +172,7 @@ class ScriptPasses(TrainingPasses):
 
     def _run_backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
         self._unsummed()
+        self.holder.live.prepared().show_writes(roots)
         self._check_the_graph_once(dict.fromkeys(roots, self.call.seed))
         self._refuse_changes()
         self.reducer.begin(last=self.is_last and self._microbatch is self.plan.microbatches[-1])
@@ -209,7 +208,7 @@ class ScriptPasses(TrainingPasses):
         if gradients.backwards.bit_count() > 1 and not gradients.has_reached_others:
             return []
         own = set()
-        for binding in [self.call.bound[0].binding, *self.call.replaced]:
+        for binding in self.holder.live.prepared().bindings():
             for weight in binding.layout.weights:
                 own.update(map(id, binding.parts_of(weight)))
         found = {}

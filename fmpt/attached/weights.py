@@ -318,7 +318,7 @@ class Weight(Spread):
         if self.bucket.trainable and not layout_of(self.holder.stored).master_is_view(self.bucket):
             self.compute_part().write(values)
         super().write_part(values)
-        self.holder.weights_changed()
+        self.holder.weights_changed(self.name)
         self.update_aliases()
 
     @uninterrupted
@@ -342,7 +342,7 @@ class Weight(Spread):
             weights.gathered[self.name] = whole.to(HOST)
         weights.aliases.follow(self.name, whole)
         self.note_whole(whole)
-        self.holder.weights_changed()
+        self.holder.weights_changed(self.name)
 
     def lend(self, tensor: Tensor, memory: Tensor) -> None:
         """Have `tensor` follow the weight."""

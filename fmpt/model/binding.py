@@ -127,6 +127,10 @@ class Binding:
         self._addresses = list(map(storage_address, self._viewing))
         return list(self._leaves)
 
+    def leaf(self, weight: ParamInfo) -> Tensor:
+        """Give the parameter over this rank's values of a weight."""
+        return self._leaves[weight.index]
+
     def parts_of(self, weight: ParamInfo) -> set[Tensor]:
         """Give a weight as the model sees it, and the leaf behind that. They are one unless the weight is split."""
         return {self._leaves[weight.index], self.weights[weight.index]}

@@ -57,7 +57,7 @@ class Call:
         self.training = training
         self.layout = layout_of(states[0])
         self.bound: list[Bound] = []
-        self.replaced: list[Binding] = []  # by `rebind`. Backward may still reach them.
+        self.replaced: list[Binding] = []  # those of older states, which backward may still reach
         self.microbatch = 0  # the number of the one that is running
         self.seed: Any = 1.0  # what its backward will start from, or None if it will have none
         self.piece: Piece | None = None  # which follows its loss, if the batch is in several
@@ -103,16 +103,18 @@ class Call:
 
     def replace(self, number: int, state: State) -> None:
         """Go on with a newer state of the same layout. Its model has the old weights until `rebind`."""
+        _, runnable, binding = self.bound[number]
+        if binding not in self.replaced:
+            runnable.addressed[self.training].learn(binding.copied())
+            self.replaced.append(binding)
         self.states[number] = state
         if self.collectives.world.size > 1:
             self.collectives.gatherer.drop()
             self.collectives.gatherer.models = [each.params for each in self.states]
 
     def rebind(self, number: int) -> None:
-        """Give a state's model new parameters, in the middle of the call."""
-        _, runnable, binding = self.bound[number]
-        self.replaced.append(binding)
-        self.bound[number] = self._bindings.enter_context(self._bind_to(runnable, number))
+        """Give a model the parameters of the state that `replace` has brought."""
+        self.bound[number] = self._bindings.enter_context(self._bind_to(self.bound[number].runnable, number))
 
     def current_buffers(self) -> dict[str, Tensor]:
         """Give the buffers of the call's own model, as a state holds them."""
@@ -155,7 +157,8 @@ class Call:
         try:
             binding.weights = self._hooks[number].bind(binding, None)
             yield Bound(runnable.bind(binding.weights, state.buffers, edits_of(state)), runnable, binding)
-            addressed.learn(binding.copied())
+            if binding not in self.replaced:
+                addressed.learn(binding.copied())
         finally:
             binding.release(id(template_of(state).index))
 

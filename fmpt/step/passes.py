@@ -24,7 +24,7 @@ from fmpt.sharding.collectives.expected import Collectives, expected_collectives
 from fmpt.sharding.collectives.reduce import Reducer
 from fmpt.sharding.collectives.totals import Buffers, SharedBuffers
 from fmpt.sharding.comm.group import VoteResult
-from fmpt.sharding.comm.sequencer import Op
+from fmpt.sharding.comm.sequencer import Kind, Op
 from fmpt.sharding.comm.vote import digest
 from fmpt.sharding.layout.flat import Flat
 from fmpt.state import layout_of, template_of
@@ -46,6 +46,8 @@ class Schedule:
         plan = passes.plan
         params = [state.params for state in plan.states]
         order = recorded or self.expected(passes)
+        if not passes.reduces:
+            order = [op for op in order if op.kind != Kind.REDUCE]
         world = passes.layout.mesh.world
         return Collectives(world, params, passes.recipe.pool, plan.dummy_buffer, order, recorded is not None)
 
@@ -155,6 +157,7 @@ class Passes:
     """The forward passes of a job. Its schedule calls `forward`, `count` and `backward` in its own order."""
 
     has_backward = False
+    reduces = True  # False where no gradient is to leave this rank
     seed_generators: Callable[[int], None]  # while it runs
     vote: VoteResult  # the second, once it has run
 

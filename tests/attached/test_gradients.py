@@ -183,6 +183,14 @@ class AlternatesTwoOptimizersInAStep(Script):
         pass
 
 
+class WritesBetweenForwardAndBackward(Script):
+    def training_step(self, batch):
+        loss = self.loss(batch)
+        for weight in self.model.parameters():
+            weight.data.mul_(0.9)
+        loss.backward()
+
+
 class RunsBackwardOutsideATrainingStep(Script):
     def after_a_batch(self, batch):
         if self.at == 0:

@@ -136,7 +136,6 @@ def test_memory_and_plan_count_it():
     assert with_it - without == held["extras/moving_average", "fp32", "cpu"] > 0
 
 
-@pytest.mark.xfail(reason="detach drops the extras", strict=False)
 def test_it_follows_an_attached_model():
     model, average = fresh(), torchs_average()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3)

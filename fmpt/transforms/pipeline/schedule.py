@@ -15,7 +15,7 @@ from fmpt.model.blocks import Block, blocks_through
 from fmpt.runtime import rng
 from fmpt.sharding.collectives import expected
 from fmpt.sharding.comm.mesh import Mesh
-from fmpt.sharding.comm.sequencer import DONE, Op
+from fmpt.sharding.comm.sequencer import DONE, Kind, Op
 from fmpt.sharding.layout.layout import HOST, Layout
 from fmpt.step.microbatches import Microbatch
 from fmpt.step.passes import Passes, Schedule
@@ -39,6 +39,8 @@ class OneForwardOneBackward(Schedule):
         params = [state.params for state in plan.states]
         layouts = [each.layout for each in params]
         order = recorded or expected_on_this_stage(layouts, plan.most, passes.has_backward)
+        if not passes.reduces:
+            order = [op for op in order if op.kind != Kind.REDUCE]
         count = len(plan.microbatches)
         self._stage = StageCollectives(
             params, passes.recipe.pool, plan.dummy_buffer, order, recorded is not None, count
