@@ -8,6 +8,8 @@ from torch import nn
 from fmpt import optim
 from fmpt.errors import ConfigError, require_function, require_kind, shown, suggestion
 from fmpt.optim.protocol import require_optimizer
+from fmpt.optim.scheduled import scheduled
+from fmpt.optim.schedules import Rate
 from fmpt.step.step import Step
 from fmpt.step.transform import Transform
 from fmpt.transforms.accumulate import accumulate
@@ -48,12 +50,14 @@ def build_step(
     compact: bool | Transform = False,
     quantize: str | Transform | None = None,
     pp: int | Transform = 1,
+    scheduler: Callable[[float], Rate] | None = None,
     **unknown: Any,
 ) -> Step:
     """Build a training step for `loss_fn(model, batch)`, which returns a loss or `(loss, aux)`.
 
     Most keywords are shorthand for a transform, and take that transform too. `weight(microbatch)` gives a count that a
     mean divides by out of sight, as inside a kernel. With `donate`, the step reuses the memory of the given state.
+    `scheduler(lr)` gives the schedule that takes the place of each constant rate in `optimizer`.
 
     >>> import torch
     >>> step = build_step(lambda model, x: model(x).square().mean(), amp="bf16", accum=2)
@@ -72,6 +76,10 @@ def build_step(
         tensor_parallel(tp, tp_mode)  # checks the mode even where tp=1 leaves it out
     elif tp_mode != "1d":
         raise ConfigError("tp_mode goes with a number for tp. Pass mode= to fmpt.tensor_parallel instead.")
+
+    if scheduler is not None:
+        require_function("scheduler", scheduler, "a rate, which gives a schedule")
+        optimizer = scheduled(optimizer, scheduler)
 
     given: dict[str, Any] = {"amp": amp, "zero": zero, "accum": accum, "clip": clip, "tp": tp, "pp": pp, "remat": remat}
     given |= {"offload": offload, "fuse": fuse, "unpad": unpad, "compact": compact, "quantize": quantize}

@@ -88,7 +88,7 @@ ARGUMENTS = {
     },
     "apply": {"state": OBJECT, "fn": OBJECT, "args": ANY, "kwargs": ANY},
     "build_step": {
-        **dict.fromkeys(["loss_fn", "transforms", "optimizer", "amp", "tp_mode", "weight"], OBJECT),
+        **dict.fromkeys(["loss_fn", "transforms", "optimizer", "amp", "tp_mode", "weight", "scheduler"], OBJECT),
         **dict.fromkeys(["remat", "offload", "donate", "compile", "fuse", "unpad", "compact"], FLAG),
         **{
             "quantize": OBJECT,

@@ -28,6 +28,7 @@ from fmpt.step.gradients import require_a_gradient
 from fmpt.step.metrics import Metrics
 from fmpt.step.step import recipe_of
 from fmpt.step.transform import Transform
+from fmpt.transforms.accumulate import FirstBatchCheck
 from fmpt.transforms.amp.search import ScaleSearch
 
 
@@ -53,8 +54,10 @@ class Attached:
         keywords = {"donate": True, "amp": _own_precision(model), **keywords}
         recipe = recipe_of(build_step(run_given, *transforms, **keywords))
         # amp's search is left out: a front end's scale falls as its own would, one skipped step at a time.
-        if not all(isinstance(hook, ScaleSearch) for hook in recipe.gradients_hooks):
+        if not all(isinstance(hook, ScaleSearch | FirstBatchCheck) for hook in recipe.gradients_hooks):
             raise ConfigError("attach takes one batch at a time, so none of its transforms may wrap `gradients`.")
+        if keywords.get("scheduler") is not None:
+            raise ConfigError("attach follows the torch optimizer's rates. Use a torch scheduler, and not scheduler=.")
         if recipe.mesh().stages > 1:
             raise ConfigError("attach takes one batch at a time, so a pipeline could not fill. Use zero=3 or tp=.")
         self.holder = Holder(model, transforms, keywords)

@@ -111,7 +111,8 @@ class held:
                 _wait_for_own()
         finally:
             for number, handler in self._before.items():
-                signal.signal(number, handler)
+                if signal.getsignal(number) in (_hold.receive, _hold.defer):  # else the program has set a new one
+                    signal.signal(number, handler)
         if _hold.depth:
             return
         ended = _hold  # a handler may open another

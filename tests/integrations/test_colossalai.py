@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import fmpt
 from tests import models
@@ -54,14 +55,13 @@ def test_both_dialects_import_and_train(read, text, expected, interval):
     assert {"dtype": "fp16", "init_scale": 2**16, "growth_interval": interval}.items() <= config["amp"].settings.items()
 
     def run():
-        step, batch = fmpt.build_step(models.own_loss, **config, weight=fmpt.count_tokens), models.text(1, 4)[0]
-        state = step.init(models.gpt2())
-        state, history = fmpt.fit(
-            step, state, config.group([batch] * (5 * config["accum"] + 1)), shard=True, progress=False
-        )
-        assert len(history) == 5 and history["loss"][-1] < history["loss"][0]  # the odd batch is dropped, as there
+        torch.manual_seed(0)
+        step, batch = fmpt.build_step(models.mse, **config), models.points(1, 4)[0]
+        data = config.group([batch] * (3 * config["accum"] + 1))
+        _, history = fmpt.fit(step, step.init(models.mlp()), data, shard=True, progress=False)
+        assert len(history) == 3 and history["loss"][-1] < history["loss"][0]  # the odd batch is dropped, as there
 
-    on(4, run)
+    on(max(config["tp"], 2), run)
 
 
 @pytest.mark.parametrize("stages", ["2", "dict(size=2)"])
@@ -72,6 +72,8 @@ def test_a_pipeline_cuts_each_of_the_loaders_batches(read, stages):
     assert (config["pp"], config["accum"]) == (2, 6) and [len(piece["labels"]) for piece in grouped] == [2] * 6
     keywords = {"weight": fmpt.count_tokens, **config}
     law_on(2, models.gpt2, models.own_loss, [batch], **keywords)
+    assert "takes 2 of the loader's batches" in config.notes[-1]
+    assert "loader's batches" not in str(read(f"NUM_MICRO_BATCHES = 3\nparallel = dict(pipeline={stages})").notes)
     assert "too few to keep 2 stages busy" in read(f"parallel = dict(pipeline={stages})").notes[0]
 
 

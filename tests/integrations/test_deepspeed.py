@@ -3,11 +3,14 @@ import math
 
 import pytest
 import torch
+import transformers
 
 import fmpt
 from fmpt import cli
+from fmpt.integrations.configs import as_torch
 from fmpt.step.step import recipe_of
 from tests import models
+from tests.integrations.test_trainer import assert_alike, made, outcome
 from tests.oracle import distance, plain
 from tests.programs import ROOT
 
@@ -66,12 +69,17 @@ def test_an_imported_run_sees_the_same_rows_an_update(read):
     optimizer = {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.5}}
     with pytest.warns(UserWarning, match=r"config.group\(loader\)"):
         config = read({"gradient_accumulation_steps": 3, "gradient_clipping": 0.1, "optimizer": optimizer})
-    model, step, loader = models.mlp(), fmpt.build_step(models.mse, **config), models.points(6, rows=2)
+    model, step, loader = models.mlp(), fmpt.build_step(models.mse, **config), models.points(8, rows=2)
     start = {name: values.clone() for name, values in model.state_dict().items()}
+    with pytest.raises(fmpt.BatchError, match=r"has 2 rows.*config.group\(loader\)"):
+        fmpt.fit(step, step.init(model), loader, progress=False)
+    step.evaluate(step.init(model), loader[0])
     state, _ = fmpt.fit(step, step.init(model), config.group(loader), progress=False)
     joined = [{key: torch.cat([batch[key] for batch in loader[at : at + 3]]) for key in "xy"} for at in (0, 3)]
     want, _ = plain(model, models.mse, joined, lambda weights: torch.optim.SGD(weights, 0.1, 0.5), clip=0.1)
     assert distance(fmpt.state_dict(state), want.state_dict(), start) < 1e-4
+    step = fmpt.build_step(models.mse, **config)
+    assert fmpt.fit(step, step.init(model), [joined[0], loader[0]], progress=False)[0].step == 2  # a short last batch
 
 
 @pytest.mark.parametrize("shape", ["log", "linear"])
@@ -85,8 +93,11 @@ def test_schedules_and_the_program_that_is_printed(read, kind, warm, total, shap
     config = read(
         {"optimizer": {"type": "Adam", "params": {"lr": 0.02}}, "scheduler": {"type": kind, "params": params}}
     )
-    names = {"loss_fn": len}
-    exec(config.source(), names)
+    alone = read({"scheduler": {"type": kind, "params": params}})
+    steps = [fmpt.build_step(len, **config), fmpt.build_step(len, optimizer=fmpt.optim.sgd(0.02), **alone)]
+    for source in (config.source(), alone.source().replace("loss_fn,", "loss_fn, optimizer=fmpt.optim.sgd(0.02),")):
+        exec(source, names := {"loss_fn": len})
+        steps.append(names["step"])
     warm = max(2, warm)
     for update in range(20):
         i, rest = update - 1, max(1, total - warm)
@@ -98,11 +109,28 @@ def test_schedules_and_the_program_that_is_printed(read, kind, warm, total, shap
             want = 1e-4 + (0.02 - 1e-4) * rise
         else:
             want = 1e-4 + (1e-3 - 1e-4) * (rise if i < warm else max(0, (total - i) / rest))
-        assert (
-            config["optimizer"].settings["lr"](update)
-            == pytest.approx(want)
-            == recipe_of(names["step"]).optimizer.settings["lr"](update)
-        )
+        assert [recipe_of(step).optimizer.settings["lr"](update) for step in steps] == pytest.approx([want] * 4)
+
+
+def test_a_schedule_without_an_optimizer_moves_each_constant_rate_of_the_scripts(read):
+    config = read({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 2}}, "gradient_clipping": 0})
+    by_weight = fmpt.optim.from_torch(torch.optim.RAdam, lr=lambda name, shape: 0.1 * len(shape))
+    optimizer = fmpt.optim.partition({"0": fmpt.optim.sgd(lambda step: 0.05)}, by_weight)
+    model, batches = models.mlp(), models.points(4)
+    start = {name: values.clone() for name, values in model.state_dict().items()}
+    step = fmpt.build_step(models.mse, optimizer=optimizer, **config)
+    state, _ = fmpt.fit(step, step.init(model), batches, progress=False)
+    first = torch.optim.SGD(model[0].parameters(), 0.05)
+    rest = torch.optim.RAdam([{"params": weight} for weight in model[1:].parameters()])
+    for share, batch in zip([0, 0, 1, 1], batches, strict=True):
+        for group in rest.param_groups:
+            group["lr"] = share * 0.1 * group["params"][0].ndim
+        model.zero_grad()
+        models.mse(model, batch).backward()
+        first.step(), rest.step()
+    assert distance(fmpt.state_dict(state), model.state_dict(), start) < 1e-4
+    with pytest.raises(fmpt.ConfigError, match="Use a torch scheduler"):
+        fmpt.attach(model, first, **config)
 
 
 def test_auto_values(read):
@@ -140,6 +168,9 @@ def test_auto_values(read):
         ({"gradient_accumulation_steps": 1.5}, "whole number"),
         ({"zero_optimization": {"stage": "two"}}, "whole number"),
         ({"gradient_clipping": "nan"}, "gradient_clipping is nan. It must be a number"),
+        ({"gradient_clipping": math.nan, "bf16": {}}, "gradient_clipping is nan. It must be a number that is finite"),
+        ({"optimizer": {"type": "Adam", "params": {"lr": -math.inf}}}, "optimizer.params.lr is -inf"),
+        ({"optimizer": {"type": "Adam", "params": {"betas": [math.nan, 0.9]}}}, r"betas\[0\]=nan"),
         (b'```json\n{"train_batch_size": 1}\n```', "Markdown fence"),
         (b"{}", "no settings"),
         (b'{"fp16": {}}', "neither train_batch_size"),
@@ -215,3 +246,65 @@ def test_other_optimizers_and_the_program_that_is_printed_for_them(read, name, p
     want = {key: update(weight.detach(), weight.grad) for key, weight in model.named_parameters()}
     for step in (fmpt.build_step(models.mse, **config), printed["step"]):
         assert distance(fmpt.state_dict(step(step.init(model), batch)[0]), want, model.state_dict()) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "Lamb", "Lion", "Muon"])
+def test_a_configs_optimizer_and_schedule_as_torch_objects(read, name):
+    block = {"type": name, "params": {"lr": 0.01, "weight_decay": 0.1}}
+    warmup = {"type": "WarmupCosineLR", "params": {"warmup_num_steps": 2, "total_num_steps": 6}}
+    model, batches = models.mlp(), models.points(6)
+    start = {name: values.clone() for name, values in model.state_dict().items()}
+    step = fmpt.build_step(models.mse, **read({"optimizer": block, "scheduler": warmup, "gradient_clipping": 0}))
+    want, _ = fmpt.fit(step, step.init(model), batches, progress=False)
+    optimizer = as_torch.optimizer(read({"optimizer": block})["optimizer"], [dict(model.named_parameters())])
+    schedule = as_torch.Scheduled(optimizer, read({"scheduler": warmup})["scheduler"])
+    attached = fmpt.attach(model, optimizer)
+    for batch in batches:
+        attached.backward(lambda batch: models.mse(model, batch), batch)
+        attached.step(), schedule.step()
+    attached.detach()
+    assert distance(model.state_dict(), fmpt.state_dict(want), start) < 1e-4
+
+
+# Under the Trainer
+
+
+class FastHead(transformers.Trainer):
+    def create_optimizer(self):
+        groups = [{"params": self.model.lm_head.parameters(), "lr": 0.5}, {"params": self.model.model.parameters()}]
+        self.optimizer = torch.optim.SGD(groups, 0.1)
+        return self.optimizer
+
+
+def test_the_trainer_gets_a_configs_optimizer_for_all_weights_and_its_defaults_for_absent_keys(tmp_path):
+    config = {"train_batch_size": "auto", "optimizer": {"type": "Adam", "params": {"lr": "auto", "eps": "auto"}}}
+    states = []
+
+    class Reads(transformers.TrainerCallback):
+        def on_step_end(self, *args, model, optimizer, **kwargs):
+            states.append(optimizer.state[model.lm_head.weight]["exp_avg"].clone())
+
+    stock = made(None, tmp_path, weight_decay=0, max_grad_norm=1.0)
+    with pytest.warns(UserWarning) as caught:
+        trainer = made({"deepspeed": config}, tmp_path, FastHead, max_grad_norm=0.3)
+        trainer.add_callback(Reads), stock.add_callback(Reads)
+        assert_alike(outcome(trainer), outcome(stock))
+    assert_alike(states[:6], states[6:])
+    for words in ("lacks gradient_clipping", "lacks optimizer.params.weight_decay", "FastHead.create_optimizer is not"):
+        assert any(words in str(warning.message) for warning in caught), words
+    for changes, words in [({"train_batch_size": 2}, "train_batch_size is 2"), ({"bf16": {"enabled": False}}, "bf16")]:
+        with pytest.raises(fmpt.ConfigError, match=words):
+            made({"deepspeed": config | changes}, tmp_path, bf16=True)
+
+
+def test_the_trainers_own_groups_each_follow_a_configs_schedule_also_after_a_resume(tmp_path):
+    config = {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 4, "warmup_type": "linear"}}}
+
+    class Scheduled(FastHead):
+        def create_scheduler(self, num_training_steps):
+            self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda at: max(at - 1, 0) / 4)
+
+    want = outcome(made(None, tmp_path, Scheduled))
+    assert_alike(outcome(made({"deepspeed": config}, tmp_path, FastHead, save_strategy="epoch")), want)
+    resumed = made({"deepspeed": config}, tmp_path, FastHead)
+    assert_alike(outcome(resumed, resume_from_checkpoint=tmp_path / "checkpoint-3")["weights"], want["weights"])

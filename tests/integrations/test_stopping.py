@@ -1,287 +1,148 @@
-"""An error or a signal on one rank of an attached model: all ranks stop, name the cause, and have the weights."""
+"""Trouble on one rank under Lightning and the Trainer: all ranks stop, name the cause, and can save."""
 
-import contextlib
+import logging
 import os
 import signal
-import sys
-import threading
-from unittest import mock
 
+import lightning.pytorch as pl
 import pytest
+import safetensors.torch
 import torch
-import torch.distributed as dist
-from torch.distributed import all_reduce
+import transformers
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from torch.utils.data import DataLoader
 
 import fmpt
-from fmpt.attached import meetings
-from fmpt.runtime import interrupts
+from fmpt.integrations.lightning import FmptStrategy
+from fmpt.integrations.transformers import with_fmpt
 from tests import models
-from tests.ranks import on, own_ranks, rank, world
+from tests.attached.test_meetings import assert_trained, ctrl_c, fail, made, signals
+from tests.ranks import on, own_ranks, rank
 
-LAYOUTS = [{}, {"zero": 2}, {"zero": 3}, {"tp": 2}]
-
-
-def made():
-    torch.manual_seed(0)
-    model = models.mlp()
-    return model, torch.optim.SGD(model.parameters(), 0.1)
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def assert_trained(model, updates):
-    """The model has ordinary weights, which are those of plain PyTorch after so many `updates`."""
-    plain, optimizer = made()
-    for batch in models.points(updates):
-        optimizer.zero_grad()
-        models.mse(plain, batch).backward()
-        optimizer.step()
-    assert {type(weight) for weight in model.parameters()} == {torch.nn.Parameter}
-    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+class Module(pl.LightningModule):
+    def __init__(self, at):
+        super().__init__()
+        self.net, self.at = made()[0], at
+
+    def training_step(self, batch, index):
+        self.at("step", index)
+        loss = models.mse(self.net, batch)
+        self.log("loss", loss, sync_dist=True, batch_size=1)
+        return loss
+
+    def on_train_batch_start(self, batch, index):
+        self.at("hook", index)
+
+    def on_train_end(self):
+        self.at("end", 2)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def total(group=None):
-    value = torch.ones(())
-    all_reduce(value, group=group)
-    return value.item()
+class Started(LightningEnvironment):
+    """The test's ranks, which have a process group already."""
+
+    creates_processes_externally = True
+
+    def local_rank(self):
+        return rank()
 
 
-def script(model, attached, at):
-    """A loop with collectives of its own all over. `at(place)` is called in each part of the second update."""
-
-    def loss(batch):
-        reach("forward")
-        result = models.mse(model, batch)
-        assert total() == world()
-        result.register_hook(lambda grad: reach("backward") or dist.barrier())
-        return result
-
-    def evaluate(batch):
-        reach("evaluation")
-        model(batch["x"])
-        dist.all_gather_object([None] * world(), "metrics")
-
-    def reach(place):
-        if batch is batches[1]:
-            at(place)
-
-    batches = models.points(2)
-    for batch in batches:
-        reach("loader")
-        attached.backward(loss, batch)
-        reach("callback")
-        attached.apply(evaluate, batch)
-        reach("logging")
-        with contextlib.suppress(Exception):  # as Lightning does with one of its broadcasts
-            dist.broadcast(torch.ones(1), 0)
-        attached.step()
-        reach("end")
+class FullDisk(pl.plugins.TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        if "elsewhere" not in str(path):
+            raise OSError("the disk is full")
+        super().save_checkpoint(checkpoint, path)
 
 
-def fail():
-    raise KeyError("bad row")
-
-
-def ctrl_c():
-    os.kill(os.getpid(), signal.SIGINT)
-
-
-@contextlib.contextmanager
-def signals():
-    """Ctrl-C as in a terminal, and without the wait for its way to the other ranks."""
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    with mock.patch.object(interrupts, "SPREAD", 0.0):
-        yield
-    for number, handler in before.items():
-        signal.signal(number, handler)
-
-
-@pytest.mark.parametrize("keywords", LAYOUTS, ids=str)
-def test_trouble_anywhere_on_one_rank_stops_all_with_its_cause_and_leaves_them_the_weights(keywords):
-    def stop(place, culprit, trouble, own, told, cause):
-        def at(reached):
-            if (reached, rank()) == (place, culprit):
+@pytest.mark.parametrize("zero", [pytest.param(0, marks=pytest.mark.long), 3])
+def test_lightning_saves_on_all_ranks_after_trouble_on_one(zero, tmp_path):
+    def stop(name, place, trouble, kinds, cause, updates, plugins=()):
+        def at(reached, index):
+            if (reached, index, rank()) == (place, 2, 1):
                 trouble()
 
-        model, optimizer = made()
-        attached = fmpt.attach(model, optimizer, **keywords)
-        with pytest.raises(own if rank() == culprit else told, match=cause):
-            try:
-                script(model, attached, at)
-            except BaseException:
-                attached.detach_after_an_error()
-                raise
-            attached.detach()
-        assert_trained(model, 2 if place == "end" else 1)
-        assert total() == world()
+        module, folder = Module(at), tmp_path / name
+        saving = pl.callbacks.ModelCheckpoint(folder, "saved", save_on_exception=True, every_n_epochs=9)
+        quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
+        usual = {"devices": 2, "max_epochs": 1, "callbacks": [saving], "plugins": [Started(), *plugins]}
+        trainer = pl.Trainer(strategy=FmptStrategy(zero=zero), **usual, **quiet)
+        with signals(), pytest.raises(kinds[rank()], match=cause):
+            trainer.fit(module, models.points(4))
+        assert trainer.callbacks == [saving] and "on_exception" not in vars(saving)
+        assert_trained(module.net, updates)
+        trainer.save_checkpoint(folder / "elsewhere.ckpt")
+        for file in ["elsewhere.ckpt"] + ["saved.ckpt"] * (not plugins):
+            torch.testing.assert_close(torch.load(folder / file)["state_dict"], module.state_dict())
 
     def run():
-        with signals():
-            for at, place in enumerate(["loader", "forward", "backward", "callback", "evaluation", "logging", "end"]):
-                stop(place, at % 2, fail, KeyError, fmpt.RankError, "bad row")
-                stop(place, 1 - at % 2, lambda: sys.exit("enough"), SystemExit, fmpt.RankError, "enough")
-                stop(place, at % 2, ctrl_c, KeyboardInterrupt, KeyboardInterrupt, None)
+        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+        for place, updates in {"hook": 2, "step": 2, "end": 4}.items():
+            stop(place, place, fail, (fmpt.RankError, KeyError), "bad row", updates)
+        stop("full", "hook", fail, (OSError, fmpt.RankError), "disk is full", 2, [FullDisk()])
+        stop("ctrl_c", "hook", ctrl_c, (SystemExit, SystemExit), "1", 2)  # as Lightning ends after Ctrl-C
+        stop("sigterm", "step", lambda: os.kill(os.getpid(), signal.SIGTERM), (fmpt.RankError, SystemExit), None, 3)
 
     on(2, run)
 
 
-def test_handlers_that_need_all_ranks_bring_the_others_to_them():
+# The Trainer
+
+
+def test_the_trainer_saves_on_all_ranks_after_trouble_on_one(tmp_path):
+    def stop(name, place, trouble, kinds, cause, updates):
+        def at(reached):
+            if (reached, rank()) == (place, 0) and trainer.state.global_step == 2:
+                trouble()
+
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.net = made()[0]
+
+            def forward(self, **batch):
+                at("step")
+                return {"loss": models.mse(self.net, batch)}
+
+        class Reaching(transformers.Trainer):
+            def get_train_dataloader(self):
+                return DataLoader(models.points(4), None, collate_fn=lambda batch: at("loader") or batch)
+
+            def log(self, *args):
+                at("log")
+
+            def _save(self, *args, **kwargs):
+                at("save")
+                super()._save(*args, **kwargs)
+
+            def _finalize_training(self, *args, **kwargs):
+                at("end")
+                return super()._finalize_training(*args, **kwargs)
+
+        usual = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1, "save_steps": 2}
+        plain = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+        steps = 2 if place == "end" else 4
+        args = transformers.TrainingArguments(str(tmp_path / name), max_steps=steps, **usual, **plain)
+        trainer = with_fmpt(Reaching, zero=3)(Net(), args, train_dataset=[])
+        with signals(), pytest.raises(kinds[rank()], match=cause):
+            trainer.train()
+        assert_trained(trainer.model.net, updates)
+        place = None
+        trainer.save_model(tmp_path / name / "elsewhere")
+        torch.distributed.barrier()
+        saved = safetensors.torch.load_file(tmp_path / name / "elsewhere/model.safetensors")
+        torch.testing.assert_close(saved, trainer.model.state_dict())
+
     def run():
-        model, optimizer = made()
-        attached = fmpt.attach(model, optimizer, zero=3)
-        with pytest.raises((KeyError, fmpt.RankError), match="bad row"):
-            try:
-                script(model, attached, lambda place: (place, rank()) == ("loader", 1) and fail())
-            except Exception:
-                with attached.whole_weights():
-                    saved = {name: weight.clone() for name, weight in model.state_dict().items()}
-                raise
-            finally:
-                attached.detach()
-        assert_trained(model, 1)
-        torch.testing.assert_close(saved, model.state_dict())
+        os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank())), MASTER_ADDR="127.0.0.1")
+        os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "2"), OMP_NUM_THREADS="1")
+        for place in ("loader", "step", "log", "save", "end"):
+            stop(place, place, fail, (KeyError, fmpt.RankError), "bad row", 2)
+        stop("ctrl_c", "log", ctrl_c, (KeyboardInterrupt, KeyboardInterrupt), None, 2)
 
-    on(2, run)
-
-
-def test_a_scripts_own_handler_of_sigterm_runs_when_the_call_has_ended():
-    def run():
-        def at(place):
-            if (place, rank()) == ("forward", 1):
-                os.kill(os.getpid(), signal.SIGTERM)
-            reached.append(place)
-
-        reached = []
-        model, optimizer = made()
-        attached = fmpt.attach(model, optimizer, zero=3)
-        with signals(), pytest.raises((SystemExit, fmpt.RankError), match="preempted"):
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit("preempted"))
-            try:
-                script(model, attached, at)
-            finally:
-                attached.detach()
-        assert "backward" in reached
-        assert_trained(model, 1)
-
-    on(2, run)
-
-
-def test_ranks_run_a_sharded_model_unequally_often_and_then_gather():
-    def run():
-        def generate(x):
-            for _ in range(1 + 3 * rank()):
-                length = model(x).sum().item()
-            lengths = [None, None]
-            dist.all_gather_object(lengths, length)
-            return lengths
-
-        (model, _), (plain, _), x = made(), made(), models.points()[0]["x"]
-        attached = fmpt.attach(model, zero=3)
-        assert attached.apply(generate, x) == pytest.approx([plain(x).sum().item()] * 2)
-        attached.detach()
-
-    on(2, run)
-
-
-@pytest.mark.parametrize("keywords", [{}, {"zero": 3}], ids=str)
-def test_a_collective_on_one_rank_raises_on_all_with_both_places(keywords):
-    def run():
-        def loss(batch):
-            if rank() == 1:
-                total()
-            return models.mse(model, batch)
-
-        model, optimizer = made()
-        attached = fmpt.attach(model, optimizer, **keywords)
-        line = r"\(\S+, line \d+\)"
-        inside = rf"Rank 0 is in attached\.\w+ while rank 1 is in torch.distributed's allreduce {line}.*if rank == 0"
-        with pytest.raises(fmpt.RankError, match=inside):
-            attached.backward(loss, models.points()[0])
-        outside = rf"Rank 0 is in .*barrier {line} while rank 1 is in .*allreduce {line}"
-        with signals(), pytest.raises(fmpt.RankError, match=outside):
-            total() if rank() else dist.barrier()
-        script(model, attached, lambda place: None)
-        attached.detach()
-        assert_trained(model, 2)
-
-    on(2, run)
-
-
-def test_sends_other_threads_and_a_fallback_after_a_caught_error_work_as_ever():
-    def run():
-        side, totals = dist.new_group(backend="gloo"), []
-        attached = fmpt.attach(*made(), zero=3)
-        message = torch.tensor([5.0 * rank()])
-        dist.send(message, 0) if rank() else dist.recv(message, 1)
-        thread = threading.Thread(target=lambda: totals.append(total(side)))
-        if rank() == 0:
-            thread.start()
-        try:
-            totals.append(total() / rank() if rank() else 1 / 0)
-        except ZeroDivisionError:
-            totals.append(total())
-        if rank() == 1:
-            thread.start()
-        thread.join()
-        attached.detach()
-        assert (message.item(), totals) == (5, [2, 2])
-
-    on(2, run)
-
-
-def test_groups_of_some_ranks_work_and_those_of_tp_hear_of_errors():
-    def run():
-        odd = dist.new_group([0, 3])
-        mesh = fmpt.mesh(tp=2)
-        model, optimizer = made()
-        attached = fmpt.attach(model, optimizer, tp=2)
-        if rank() in (0, 3):
-            assert total(odd) == 2
-        if rank() % 2 == 0:
-            assert total(mesh.get_group("dp")) == 2
-        for _ in range(1 + rank() // 2):
-            assert total(mesh.get_group("tp")) == 2
-        attached.backward(lambda batch: models.mse(model, batch) * total(mesh.get_group("dp")) / 2, models.points()[0])
-        attached.step()
-        with pytest.raises((KeyError, fmpt.RankError), match="bad row"):
-            try:
-                fail() if rank() == 3 else total(mesh.get_group("dp"))
-                dist.barrier()
-            finally:
-                attached.detach()
-        assert_trained(model, 1)
-
-    on(4, run)
-
-
-def test_a_rank_that_has_failed_waits_for_a_slow_one_but_not_for_one_that_may_be_receiving(tmp_path):
-    def run(receives):
-        def until(condition):
-            while not condition():
-                threading.Event().wait(0.01)
-
-        model, optimizer = made()
-        attached = fmpt.attach(model, optimizer, zero=3)
-        said = tmp_path / f"said{receives}"
-        if rank() == 0:
-            with (
-                open(said, "w", 1) as file,
-                mock.patch("sys.stderr", file),
-                mock.patch.object(meetings, "PATIENCE", 0.01),
-            ):
-                try:
-                    fail()
-                except KeyError:
-                    attached.detach_after_an_error()
-            if receives:
-                dist.send(torch.ones(1), 1)  # in a real job its exit ends the other's wait
-            return attached.is_attached
-        if receives:
-            dist.recv(torch.ones(1), 0)
-        until(lambda: said.exists() and "Rank 0 has raised KeyError('bad row'), and waits" in said.read_text())
-        with pytest.raises(fmpt.RankError, match="gave up waiting" if receives else "bad row"):
-            attached.detach()
-        return attached.is_attached
-
-    with own_ranks(2) as ranks:
-        assert ranks.run(run, receives=False) == [False, False]
-        assert ranks.run(run, receives=True) == [True, True]
+    with own_ranks(2) as ranks:  # accelerate keeps its state in the process
+        ranks.run(run)

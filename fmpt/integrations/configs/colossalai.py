@@ -40,7 +40,6 @@ def read(top: Section, config: Config) -> None:
     require_count("gradient_accumulation", keywords["accum"])
     if "pp" in keywords:
         _pipeline(top, config)
-    config.drops_remainder = True
     if type(top.values.get("BATCH_SIZE")) is int:
         config.micro_batch = top.values["BATCH_SIZE"]
     _optimizer(top, config)

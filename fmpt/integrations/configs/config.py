@@ -42,8 +42,8 @@ class Config(Reported, Mapping[str, Any]):
     ignored: list[str] = field(default_factory=list)  # keys that cannot change the result
     notes: list[str] = field(default_factory=list)
     micro_batch: int | None = None  # the rows that the loader should give each rank
-    schedule: Rate | None = None  # the file's rate, for an optimizer that the script supplies
-    drops_remainder: bool = False
+    schedule: Rate | None = None  # the file's rate, where the file alone decides it
+    stated: dict[str, Any] = field(default_factory=dict)  # the values that the file itself has, by dotted key
     pieces: int = 1  # the microbatches that a pipeline makes of each of the loader's batches
 
     def __getitem__(self, key: str) -> Any:
@@ -56,10 +56,18 @@ class Config(Reported, Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self.keywords)
 
+    @property
+    def batches(self) -> int:
+        """How many of the loader's batches make one update."""
+        return self["accum"] // self.pieces
+
     def group(self, loader: Iterable[Any]) -> Iterable[Microbatches]:
-        """Group the loader's batches, as many to an update as the file's own trainer would take."""
+        """Group the loader's batches, as many to an update as the file's own trainer would take.
+
+        An epoch's last few are left out, since that trainer makes no update of fewer.
+        """
         require_batches("loader", loader)
-        return Grouped(loader, self["accum"] // self.pieces, self.drops_remainder, self.pieces)
+        return Grouped(loader, self.batches, drop_last=True, pieces=self.pieces)
 
     def source(self) -> str:
         """Write a program that builds the same step."""

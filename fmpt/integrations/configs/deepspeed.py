@@ -1,8 +1,7 @@
-"""What a DeepSpeed config means, as of DeepSpeed 0.19.6."""
+"""What a DeepSpeed config means, as of DeepSpeed 0.20.3."""
 
-from typing import Any
 
-from fmpt.errors import ConfigError, require_count, shown
+from fmpt.errors import ConfigError, require_count, require_number, shown
 from fmpt.integrations.configs import optimizers, warmups
 from fmpt.integrations.configs.config import Config, made
 from fmpt.integrations.configs.section import Section
@@ -113,25 +112,21 @@ def _zero(top: Section) -> tuple[int, bool]:
 
 def _optimizer(top: Section, config: Config) -> None:
     block = top.section("optimizer")
-    scheduler = top.section("scheduler")
     name = block.get("type", str)
     params = block.section("params")
     block.close("legacy_fusion")
-    if block.values:
-        lr: Any = params.get("lr", float, 1e-3)
-    else:
-        lr = top.findings.auto.get("optimizer.params.lr")
-    config.schedule = warmups.schedule(scheduler, lr) if scheduler.values else None
-    rate = config.schedule or lr
+    warmup = warmups.read(top.section("scheduler"))
+    if not block.values:
+        _without_an_optimizer(top, config, warmup)
+        return
 
     def rate_of(own: float) -> Rate:
-        schedule = warmups.schedule(scheduler, own) if scheduler.values else None
-        return schedule or own
+        return warmup(own) if warmup else own
 
-    if not block.values:
-        with_schedule = ", with lr=config.schedule" if scheduler.values else ""
-        config.notes.append(f"The file names no optimizer. Pass your own to build_step{with_schedule}.")
-    elif str(name).lower() in ("adam", "adamw"):
+    rate = rate_of(params.get("lr", float, 1e-3))
+    if warmup:
+        config.schedule = rate
+    if str(name).lower() in ("adam", "adamw"):
         from_torch = params.get("torch_adam", bool, False)
         decoupled = params.get("adam_w_mode", bool, True) or name.lower() == "adamw"
         decay = 0.01 if decoupled and from_torch else 0.0
@@ -146,6 +141,19 @@ def _optimizer(top: Section, config: Config) -> None:
         config.keywords["optimizer"] = optimizers.deepspeeds_muon(params, rate_of)
     else:
         optimizers.unknown(block, name, ["SGD", "Adam", "AdamW", "Lamb", "Lion", "Muon"])
+
+
+def _without_an_optimizer(top: Section, config: Config, warmup: warmups.Warmup | None) -> None:
+    config.notes.append("The file names no optimizer. Pass your own to build_step.")
+    if warmup is None:
+        return
+    config.keywords["scheduler"] = warmup
+    peak = warmup.high
+    if peak is None:
+        peak = top.findings.auto.get("optimizer.params.lr")
+        require_number("optimizer.params.lr", peak or 0)
+    if peak is not None:
+        config.schedule = warmup(peak)
 
 
 def _sizes(top: Section) -> list[int | None]:

@@ -8,6 +8,7 @@ from fmpt.errors import ConfigError, shown
 _LITERAL = re.compile(
     r"(?:null|true|false|-?(?:0|[1-9]\d*+)(?:\.\d++)?(?:[eE][-+]?\d++)?)[ \t]*+(?:[],}#]|/[/*]|$)", re.M
 )
+_NOT_FINITE = re.compile(r"[-+]?(?:nan|inf|infinity)(?=[ \t]*+(?:[],}#]|/[/*]|$))", re.M | re.I)  # Python writes these
 _REST_OF_THE_LINE = re.compile(r"[^][{},:].*")
 
 
@@ -33,6 +34,8 @@ def _decoder() -> Any:
         raise ConfigError("Reading it needs hjson. Install that with: pip install hjson") from None
 
     def without_quotes(context: Any, text: str, start: int) -> tuple[Any, int]:
+        if number := _NOT_FINITE.match(text, start):  # else the string would swallow the keys after it
+            return float(number[0]), number.end()
         words = None if _LITERAL.match(text, start) else _REST_OF_THE_LINE.match(text, start)
         if words is None:
             return decoder.scantfnns(context, text, start)

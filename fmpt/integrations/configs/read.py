@@ -1,9 +1,10 @@
 """`fmpt.read_config`: from a file's bytes to its values, and on to the importer for its kind."""
 
+import contextlib
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from fmpt.integrations.configs import colossalai, deepspeed, json_syntax, limits
 from fmpt.integrations.configs.config import Config
 from fmpt.integrations.configs.section import Findings, Section
 from fmpt.sharding.comm.connections import running_ranks
+from fmpt.transforms.accumulate import OfLoaderBatches
 
 
 def read_config(path: str | os.PathLike, auto: Mapping[str, Any] | None = None, ranks: int | None = None) -> Config:
@@ -27,33 +29,63 @@ def read_config(path: str | os.PathLike, auto: Mapping[str, Any] | None = None, 
     require_path("path", path)
     if not isinstance(auto, Mapping | None):
         raise ConfigError('auto maps dotted keys to values, such as {"optimizer.params.lr": 1e-4}.')
-    config = Config(str(path))
-    findings = Findings(auto or {})
+    with naming(path):
+        config = config_of(str(path), values_in(Path(path)), Findings(auto or {}), ranks)
+    if config.notes:
+        warnings.warn(printable(f"{path}: {' '.join(config.notes)}"), stacklevel=2)
+    return config
+
+
+@contextlib.contextmanager
+def naming(path: object) -> Iterator[None]:
+    """Open a scope whose errors begin with the name of a file."""
     try:
-        text = _text(Path(path))
-        is_python = Path(path).suffix.lower() == ".py"
-        limits.require_within_limits(text, is_python)
-        if is_python:
-            names = python_syntax.assignments(text)
-            if isinstance(names.get("CONFIG"), dict):
-                names = names["CONFIG"]
-            colossalai.read(Section(names, findings), config)
-        else:
-            deepspeed.read(Section(json_syntax.settings(text), findings), config, ranks)
-        build_step(len, **config)  # so that a value out of range is refused here, with the file's name
+        yield
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     except RecursionError:
         raise ConfigError(f"{path}: It is nested too deeply. Write its values as plain constants.") from None
+
+
+def values_in(path: Path) -> dict[str, Any]:
+    """Give the mapping that a file holds."""
+    text = _text(path)
+    if not _is_python(path):
+        return values_in_json(text)
+    limits.require_within_limits(text, is_python=True)
+    names = python_syntax.assignments(text)
+    if isinstance(names.get("CONFIG"), dict):
+        return names["CONFIG"]
+    return names
+
+
+def values_in_json(text: str) -> dict[str, Any]:
+    """Give the mapping that the text of a DeepSpeed file holds."""
+    limits.require_within_limits(text, is_python=False)
+    return json_syntax.settings(text)
+
+
+def config_of(path: str, values: Mapping[str, Any], findings: Findings, ranks: int) -> Config:
+    """Translate the `values` of the file at `path`."""
+    config = Config(path)
+    if _is_python(Path(path)):
+        colossalai.read(Section(values, findings), config)
+    else:
+        deepspeed.read(Section(values, findings), config, ranks)
+    build_step(len, **config)  # so that a value out of range is refused here, with the file's name
     config.ignored = findings.ignored
-    if config["accum"] > 1:
+    config.stated = findings.stated
+    if config.batches > 1:
         config.notes.append(
-            f"An update there takes {config['accum']} of the loader's batches. Feed the step config.group(loader), "
-            f"or batches {config['accum']} times as large."
+            f"An update there takes {config.batches} of the loader's batches. Feed the step config.group(loader), "
+            f"or batches {config.batches} times as large."
         )
-    if config.notes:
-        warnings.warn(printable(f"{path}: {' '.join(config.notes)}"), stacklevel=2)
+        config.keywords["accum"] = OfLoaderBatches(config["accum"], config.micro_batch)
     return config
+
+
+def _is_python(path: Path) -> bool:
+    return path.suffix.lower() == ".py"
 
 
 def _text(path: Path) -> str:

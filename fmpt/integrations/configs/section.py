@@ -31,6 +31,7 @@ class Findings:
     ignored: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
+    stated: dict[str, Any] = field(default_factory=dict)  # the values that were read, by dotted key, but for "auto"
 
     def settle(self) -> None:
         """Raise one error for all that is refused or missing."""
@@ -72,7 +73,12 @@ class Section:
             value = self.findings.auto[self.path + key]
         if value is None:
             return default
-        value = self._unquoted(value, kind)
+        value = self._checked(key, self._unquoted(value, kind), kind)
+        if self.values[key] != "auto":
+            self.findings.stated[self.path + key] = value
+        return value
+
+    def _checked(self, key: str, value: Any, kind: type) -> Any:
         number = type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value)
         if number and (kind is float or (kind is int and value == int(value))):
             return kind(value)
@@ -80,6 +86,8 @@ class Section:
             return [self._unquoted(item, float) for item in value]
         if kind in (bool, str, dict) and isinstance(value, kind):
             return value
+        if kind is float and type(value) is float and not math.isfinite(value):
+            raise ConfigError(f"{self.path}{key} is {value}. It must be a number that is finite.")
         quoted = ", without quotes" if kind is bool and _as_flag(value) is not None else ""
         written = repr(value) if isinstance(value, Opaque) else shown(value)
         raise ConfigError(f"{self.path}{key} is {written}. It must be {_KINDS[kind]}{quoted}.")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import fmpt
 from fmpt.integrations.front_ends import changed, check_keywords, plain_value, splits_the_model
-from fmpt.integrations.lightning import batch_norm, generators, packages, precision, settings
+from fmpt.integrations.lightning import batch_norm, generators, packages, precision, settings, stopping
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy
@@ -40,6 +40,7 @@ class FmptStrategy(DDPStrategy):
         self._is_last = True  # of the batches of one update
         self._saved_generators: list[dict[str, Any]] = []
         self._until_teardown = contextlib.ExitStack()
+        self._until_detached = contextlib.ExitStack()
         self._until_the_call_ends = contextlib.ExitStack()
 
     def __reduce__(self) -> tuple:
@@ -121,6 +122,8 @@ class FmptStrategy(DDPStrategy):
             self._prepare_to_fit(trainer)
         self.attached = fmpt.attach(module, self._real_optimizers() if is_fitting else None, **keywords)
         until_teardown(precision.served_by(self.attached, self.precision_plugin))
+        if self.world_size > 1:
+            self._until_detached.enter_context(stopping.together(self, trainer))
 
     def model_to_device(self) -> None:
         """Do nothing. `fmpt.attach` moves this rank's share of the module."""
@@ -278,6 +281,7 @@ class FmptStrategy(DDPStrategy):
                 self.attached.detach_after_an_error()
             else:
                 self.attached.detach()
+        self._until_detached.close()
         if not self._is_attached:
             super().teardown()
 

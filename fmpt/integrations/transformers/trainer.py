@@ -84,7 +84,6 @@ class _Below(transformers.Trainer):
     _models: Models
     _ranks: DataRanks
     _config: Any  # DeepSpeed's
-    _created_lr_scheduler: bool
     _may_regroup: bool | None = None  # once that has been found out
     lr_scheduler: Any
 
@@ -101,15 +100,8 @@ class _Below(transformers.Trainer):
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> tuple:
         settings.require_runnable(self)
         self._may_regroup = None
-        if self._created_lr_scheduler:
-            self.lr_scheduler = None
-            self._created_lr_scheduler = False
-        if self._config is not None:
-            deepspeed.make_optimizer(self, self._config, max_steps)
-        has_made_the_schedule = self._created_lr_scheduler
-        self._created_lr_scheduler = False  # or the Trainer would take it for that of an earlier run
-        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
-        self._created_lr_scheduler |= has_made_the_schedule
+        with deepspeed.optimizers_of(self, self._config, max_steps):
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self._models.note_changes(resume_from_checkpoint)
         return prepared
 

@@ -337,6 +337,6 @@ def _echo(rank: int, when: str, description: Sequence[str]) -> BaseException:
     elif isinstance(ours, type) and issubclass(ours, errors.Error):
         echo = ours(f"On rank {rank}: {message}")
     else:
-        echo = RankError(f"Rank {rank} raised {kind} {when}: {message}")
+        echo = RankError(f"Rank {rank} raised {kind} {when}: {message}".removesuffix(": "))
     vars(echo)["echo_of"] = rank
     return echo
