@@ -6,6 +6,7 @@ import io
 import pickle
 import warnings
 
+import optree
 import pytest
 import torch
 import transformers
@@ -172,6 +173,9 @@ def saves_and_loads_between_backward_and_step(loop):
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     loop.see(sorted(saved), saved["state"][2]["exp_avg"], saved["state"][2]["step"])
     loop.backward(), optimizer.load_state_dict(saved), optimizer.step()
+    copied = copy.deepcopy(optimizer)
+    loop.train(optimizer, 1)
+    loop.see(*copied.state[copied.param_groups[1]["params"][0]].values())
 
 
 @script
@@ -230,6 +234,19 @@ def has_a_parameter_outside_the_model(loop):
     for _ in range(3):
         loop.backward(), optimizer.step(), optimizer.zero_grad()
     loop.see(loop.scale, optimizer.state[loop.scale]["exp_avg"], len(optimizer.state_dict()["state"]))
+
+
+@script
+def has_a_scaler_of_its_own(loop):
+    optimizer, scaler = loop.use(Adam(loop.model.parameters(), 0.01, eps=0.1, fused=True)), torch.GradScaler("cpu", 8)
+    loop.scale = scaler.scale(torch.ones(()))
+    for _ in range(2):
+        loop.backward(), scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+
+
+@script
+def lists_a_weight_twice(loop):
+    loop.train(loop.use(SGD([*loop.model.parameters(), loop.model[2].weight], 0.1)))
 
 
 @script
@@ -401,6 +418,7 @@ def outcome(function, keywords=None):
     loop = Loop(keywords)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "No gradient has reached|Detected call of|Seems like")
+        warnings.filterwarnings("ignore", "optimizer contains a parameter group with duplicate")
         function(loop)
     loop.detach()
     return loop.model.state_dict(), loop.seen
@@ -418,13 +436,12 @@ def test_a_script_on_one_rank(name):
 
 
 LAYOUTS = {
-    "level 0": {},
-    "level 1": {"zero": 1},
-    "level 2": {"zero": 2},
-    "level 3": {"zero": 3},
+    "zero0": {},
+    "zero1": {"zero": 1},
+    "zero2": {"zero": 2},
+    "zero3": {"zero": 3},
     "tp": {"tp": 2},
     "offload": {"zero": 2, "offload": True},
-    "no donation": {"zero": 3, "donate": False},
 }
 
 
@@ -569,6 +586,20 @@ def test_copies_of_an_attached_optimizer_are_ordinary_ones():
         torch.testing.assert_close(model.state_dict(), plain.model.state_dict())
 
 
+def test_without_donation_no_route_changes_an_earlier_state():
+    for make in ROUTES.values():
+        loop = Loop({"donate": False})
+        loop.train(optimizer := loop.use(make(loop.model)))
+        earlier = loop.attached.state
+        copied = copy.deepcopy(earlier)
+        loop.train(optimizer)
+        assert are_equal(earlier, copied) and not are_equal(earlier.master, loop.attached.state.master)
+
+
+def are_equal(first, second):
+    return all(optree.tree_leaves(optree.tree_map(torch.equal, first, second, namespace="fmpt"), namespace="fmpt"))
+
+
 def test_bitsandbytes_runs_itself():
     def in_8_bits(loop):
         optimizer = loop.use(bitsandbytes.optim.AdamW8bit(loop.model.parameters(), 0.01, min_8bit_size=64))
@@ -620,6 +651,8 @@ def test_state_that_does_not_fit_is_named_and_the_model_still_detaches():
     loop.detach(), loop.reattach()
     with pytest.raises(fmpt.CheckpointError, match=r"no exp_avg of shape \[16, 16\] for 2\.weight"):
         optimizer.load_state_dict(saved)
+    with pytest.raises(fmpt.ConfigError, match="SparseAdam needs sparse gradients"):
+        loop.use(torch.optim.SparseAdam(loop.model.parameters()))
     with pytest.raises(fmpt.ConfigError, match="by position"):
         fmpt.attach(models.mlp(), optimizer=optimizer)
 

@@ -1,11 +1,13 @@
 """Reads whole values of some weights, with one all-gather for each bucket."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from torch import Tensor
 
 from fmpt.attached.holder import Holder
+from fmpt.ops.stored import decoded
 from fmpt.sharding.layout.flat import Flat
+from fmpt.sharding.layout.layout import ParamInfo
 from fmpt.state import layout_of
 
 
@@ -14,7 +16,11 @@ def full_tensors(source: Flat, names: Collection[str]) -> Iterator[tuple[str, Te
     for bucket in source.layout.trainable:
         if not any(name in names for name in bucket.names):
             continue
-        for weight, full in source.full_tensors(bucket):
+        wholes: Iterable[tuple[ParamInfo, Tensor]] = source.full_tensors(bucket)
+        if not source.layout.is_spread:  # which is quicker
+            values = decoded(source.stored[bucket.index])
+            wholes = [(weight, weight.within(values)) for weight in bucket.weights]
+        for weight, full in wholes:
             if weight.name in names:
                 yield weight.name, full
 

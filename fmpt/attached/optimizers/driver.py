@@ -11,7 +11,7 @@ from fmpt.attached.holder import Holder
 from fmpt.attached.optimizers import saving
 from fmpt.attached.optimizers.buckets import full_tensors, meet_if_spread
 from fmpt.attached.optimizers.entries import Entry, Sharded, place
-from fmpt.attached.optimizers.groups import group_numbers, parameters_of, with_groups
+from fmpt.attached.optimizers.groups import counts_on_the_device, group_numbers, parameters_of, with_groups
 from fmpt.attached.optimizers.methods import Replaced
 from fmpt.attached.optimizers.moments import Moments, misfit
 from fmpt.attached.optimizers.own_step import OwnStep
@@ -38,6 +38,7 @@ class Driver:
         self.runs_itself = True  # and not through the state's update
         self.is_inside_another = False
         self.names: dict[str, int] = {}  # of the model's weights that it has, each with its group
+        self.has_a_weight_twice = False
         self._has_outsiders = False  # parameters that are not the model's
         self._own_step: OwnStep | None = None  # while one runs
         self._keep: bool | None = None  # while a checkpoint is made: whether this rank keeps the moments
@@ -59,7 +60,9 @@ class Driver:
     def read_groups(self) -> None:
         """Note which parameters the optimizer has now."""
         self.names = group_numbers(self.optimizer, self.holder.names)
-        self._has_outsiders = len(self.names) < sum(len(group["params"]) for group in self.optimizer.param_groups)
+        ids = list(map(id, parameters_of(self.optimizer)))
+        self.has_a_weight_twice = len(set(ids)) < len(ids)
+        self._has_outsiders = len(self.names) < len(set(ids))
 
     def let_go(self) -> None:
         """Give the optimizer its own methods back."""
@@ -76,7 +79,8 @@ class Driver:
             return self._step.inner(*args, **kwargs)
         mark_as_stepped(self.optimizer)
         has_other_arguments = len(args) > 1 or kwargs.keys() - {"closure"}
-        if self.runs_itself or has_other_arguments:
+        is_asked_to_unscale = hasattr(self.optimizer, "found_inf")  # by a GradScaler of the script's own
+        if self.runs_itself or has_other_arguments or is_asked_to_unscale:
             return self._run_itself(self._step.inner, args, kwargs)
         return self._step_with_hooks(self.optimizer, *args, **kwargs)
 
@@ -141,7 +145,7 @@ class Driver:
             state[parameter] = entry
 
     def _run_itself(self, step: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        own_step = OwnStep(self.holder, self.names, self.label, self.owner.changing_the_state)
+        own_step = OwnStep(self.holder, self.names, type(self.optimizer), self.owner.changing_the_state)
         before = self._own_step
         self._own_step = own_step
         try:
@@ -169,9 +173,10 @@ class Driver:
     def place_own_state(self, device: torch.device) -> None:
         """Move to `device` what the optimizer itself holds for the model's weights."""
         state = self.moments.unfilled()
-        for parameter in parameters_of(self.optimizer):
-            if id(parameter) in self.holder.names:
-                place(state.get(parameter), parameter, device)
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if id(parameter) in self.holder.names:
+                    place(state.get(parameter), parameter, device, with_step=counts_on_the_device(group))
 
     def gather_own_state(self) -> None:
         """Make whole what was left sharded, for the optimizer's own `step`. Collective."""
@@ -226,7 +231,7 @@ class Driver:
         """Do as `optimizer.load_state_dict` does, from a dict made with fmpt or without. Collective."""
         self.owner.follow()
         ours = state_dict.get(saving.OURS)
-        if ours is not None:
+        if ours is not None and not ours.get("nested"):
             state_dict = saving.with_nested_state(state_dict)
         held_back: dict[str, Any] = {}
 

@@ -2,12 +2,13 @@
 
 import collections
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from fmpt.attached.optimizers.routes import STEP
 from fmpt.errors import StateError
 from fmpt.runtime.lazy.source import Source
 from fmpt.runtime.lazy.tensor import LazyTensor
@@ -25,9 +26,7 @@ class Entry(dict[str, Any]):
 class Entries(collections.defaultdict):
     """An `optimizer.state` that calls `before_access` first, which fills it. Its copies are ordinary ones."""
 
-    def __init__(self, contents: Mapping[Any, Any]) -> None:
-        super().__init__(Entry, contents)
-        self.before_access: Callable[[], None] = _nothing
+    before_access: Callable[[], None] | None = None
 
     def copy(self) -> Any:
         """Make a shallow copy."""
@@ -45,14 +44,11 @@ class Entries(collections.defaultdict):
         return other | self.copy()
 
 
-def _nothing() -> None:
-    pass
-
-
 def _after_filling(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def access(self: Entries, /, *args: Any, **kwargs: Any) -> Any:
-        self.before_access()
+        if self.before_access is not None:
+            self.before_access()
         return method(self, *args, **kwargs)
 
     return access
@@ -93,7 +89,7 @@ def sharded(flat: Flat, name: str, key: str) -> Sharded:
     return tensor
 
 
-def place(entry: Any, parameter: Tensor, device: torch.device) -> None:
+def place(entry: Any, parameter: Tensor, device: torch.device, with_step: bool = True) -> None:
     """Move one weight's state to `device`, in place. What has a 16-bit parameter's dtype gets that of its master."""
 
     def placed(value: Any) -> Any:
@@ -108,5 +104,5 @@ def place(entry: Any, parameter: Tensor, device: torch.device) -> None:
 
     if isinstance(entry, dict):
         for key, value in entry.items():
-            if key != "step":  # torch keeps that where its own `step` wants it
+            if with_step or key != STEP:
                 entry[key] = placed(value)

@@ -9,7 +9,7 @@ import torch
 
 from fmpt import optim
 from fmpt._compat import step_without_hooks
-from fmpt.attached.optimizers.groups import Group, setting
+from fmpt.attached.optimizers.groups import Group, counts_on_the_device, setting
 from fmpt.attached.optimizers.routes import STEP, Field, Route
 from fmpt.sharding.layout.layout import HOST
 
@@ -62,14 +62,16 @@ def _kernel(optimizer: Any, group: Group) -> str | None:
 
 
 def _is_deepspeeds(optimizer: torch.optim.Optimizer) -> bool:
-    kind = type(optimizer)
-    return kind.__name__ in _DEEPSPEEDS_ADAMS and kind.__module__.startswith("deepspeed.")
+    is_named_so = type(optimizer).__name__ in _DEEPSPEEDS_ADAMS and hasattr(optimizer, "adam_w_mode")
+    return is_named_so and not isinstance(optimizer, torch.optim.Adam)
 
 
 def _steps_as(optimizer: torch.optim.Optimizer, base: type[torch.optim.Optimizer]) -> bool:
     """A subclass does, unless it overrides `step` or a method that `step` may call."""
     kind = type(optimizer)
     if not issubclass(kind, base) or step_without_hooks(kind) is not step_without_hooks(base):
+        return False
+    if not inspect.getfile(step_without_hooks(base)).startswith(torch.optim.__path__[0]):  # the script has patched it
         return False
     for key, method in vars(base).items():
         if key.startswith("__") or key == "step" or key in _BESIDE_THE_STEP or not callable(method):
@@ -93,6 +95,6 @@ def _other_defaults(base: type) -> dict[str, Any]:
 def _kind_of_step(optimizer: torch.optim.Optimizer, group: Group, device: torch.device) -> type | torch.device:
     if _is_deepspeeds(optimizer):
         return int
-    if group.get("fused") or group.get("capturable"):
+    if counts_on_the_device(group):
         return device
     return HOST

@@ -70,6 +70,11 @@ def _as_numbers(value: Any) -> Any:
     return value
 
 
+def counts_on_the_device(group: Group) -> bool:
+    """Tell whether torch keeps "step" beside the weight. Otherwise it keeps that in host memory."""
+    return bool(group.get("fused") or group.get("capturable"))
+
+
 def own_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """Give what an optimizer keeps beside its groups and its state, without the methods that were replaced on it."""
     found = {}

@@ -123,7 +123,7 @@ class Moments:
             return
         if self.optimizer.state is not self._mapping:
             self._fill()  # the script may have kept it
-            self._mapping.before_access = lambda: None
+            self._mapping.before_access = None
             self._install(self.optimizer.state)
         elif self._filled_from is None:
             return
@@ -151,13 +151,13 @@ class Moments:
             self._fill()
 
     def _install(self, contents: Mapping[Any, Any]) -> None:
-        self._mapping = self.optimizer.state = Entries(contents)
+        self._mapping = self.optimizer.state = Entries(Entry, contents)
         self._mapping.before_access = self._fill
         self._filled_from = self.holder.stored.opt_state
 
     def _uninstall(self) -> None:
         assert self._mapping is not None
-        self._mapping.before_access = lambda: None
+        self._mapping.before_access = None
         contents = {}
         for key, entry in self._mapping.items():
             contents[key] = dict(entry) if type(entry) is Entry else entry

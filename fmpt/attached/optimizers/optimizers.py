@@ -15,7 +15,7 @@ from fmpt.attached.optimizers import by_weight, fused, moments, saving, stranger
 from fmpt.attached.optimizers.driver import Driver
 from fmpt.attached.optimizers.groups import inner_optimizers, outline, setting
 from fmpt.attached.optimizers.methods import innermost
-from fmpt.attached.optimizers.routes import Route, joined
+from fmpt.attached.optimizers.routes import STEP, Route, joined
 from fmpt.build import build_step
 from fmpt.errors import ConfigError
 from fmpt.model.index import ModelIndex
@@ -38,7 +38,7 @@ class Optimizers:
     def __init__(self, holder: Holder, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self.holder = holder
         self.drivers: list[Driver] = []
-        self._all = list(optimizers)
+        self._all = _servable(optimizers)
         self._outline: Any = None  # of the optimizers that the state was last laid out for
         self._summary: Any = None  # of their plan
         self._asking: list[str] = []
@@ -53,7 +53,7 @@ class Optimizers:
 
     @all.setter
     def all(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        self._all = list(optimizers)
+        self._all = _servable(optimizers)
         if self.holder.is_attached:
             self._listed_drivers()
 
@@ -204,6 +204,8 @@ class Optimizers:
                 return None
             if not driver.has_the_step_of_its_class:
                 raise by_weight.Unsuited("its step has been replaced")
+            if driver.has_a_weight_twice:
+                raise by_weight.Unsuited("it has a weight twice")
             if any(not numbers.keys().isdisjoint(routes or ()) for routes in earlier.values()):
                 raise by_weight.Unsuited("it shares weights with an earlier optimizer")
             routes = fused.routes(driver.optimizer, numbers, compute_device())
@@ -250,6 +252,12 @@ class Optimizers:
                     driver.place_own_state(compute_device())
 
 
+def _servable(optimizers: Sequence[torch.optim.Optimizer]) -> list[torch.optim.Optimizer]:
+    if any(isinstance(innermost(optimizer), torch.optim.SparseAdam) for optimizer in optimizers):
+        raise ConfigError("SparseAdam needs sparse gradients, and an attached model's are dense. Use Adam.")
+    return list(optimizers)
+
+
 def _summary_of(plan: Plan) -> list[Any]:
     """Give all of a plan that a layout and its update depend on."""
     summary: list[Any] = []
@@ -267,6 +275,6 @@ def _require_fitting_state(driver: Driver, routes: Mapping[str, Route], paramete
         if held == route.fields:
             continue
         entry = driver.optimizer.state.get(parameters[name]) or {}
-        others = entry.keys() - route.fields.keys() - {"step"}
+        others = entry.keys() - route.fields.keys() - {STEP}
         if others or moments.misfit(route.fields, entry, parameters[name].shape):
             raise by_weight.Unsuited(f"its state for {name} is not of the form that a first step gives")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fmpt._compat import as_plain_tensors, version
+from fmpt._compat import as_plain_tensors, step_without_hooks, version
 from fmpt.attached.holder import Holder
 from fmpt.attached.optimizers.buckets import full_tensors, meet_if_spread
 from fmpt.errors import ConfigError
@@ -41,11 +41,12 @@ class _Lent(NamedTuple):
 class OwnStep:
     """One call of an optimizer's `step`, for the model's weights `names`. `updating` is the scope of an update."""
 
-    def __init__(self, holder: Holder, names: Collection[str], label: str, updating: Callable[[], Scope]) -> None:
+    def __init__(self, holder: Holder, names: Collection[str], kind: type, updating: Callable[[], Scope]) -> None:
         self.holder = holder
         self.updating = updating
         self.names = names
-        self.label = label
+        self.kind = kind
+        self.label = kind.__name__
         self.grads: Grads | None = None  # the last that the optimizer was given
         self._lent: dict[str, _Lent] = {}
         self._is_skipped = False
@@ -67,7 +68,7 @@ class OwnStep:
             has_a_closure = False
         result = None
         try:
-            if not has_a_closure or not self._is_accumulating():
+            if not has_a_closure or self._may_need_gradients_before_its_closure():
                 self._lend()
             if has_a_closure or not self._is_skipped:
                 result = step(*args, **kwargs)
@@ -81,11 +82,13 @@ class OwnStep:
                 self.holder.update(belonging_to(self.holder.state, unused))
         return result
 
-    def _is_accumulating(self) -> bool:
-        """Gradients that the closure will add to are not summed early. Until then, the optimizer reads views."""
+    def _may_need_gradients_before_its_closure(self) -> bool:
+        """Those that the closure will add to are not summed early. Without plain parameters, it reads views."""
+        if step_without_hooks(self.kind).__module__.startswith("torch.optim."):
+            return False
         with self.holder.meeting(f"{self.label}.step") as vote:
             vote.submit(unsummed=self.holder.gradients.has_unsummed)
-        return vote.result.any("unsummed")
+        return not vote.result.any("unsummed")
 
     def _evaluating(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def evaluate(*args: Any, **kwargs: Any) -> Any:
@@ -117,6 +120,7 @@ class OwnStep:
         state = holder.state
         device = layout_of(state).device
         meet_if_spread(holder, f"{self.label}.step")
+        holder.weights_changed()  # no all-gather may read the weights while they are written
         adjusted = dict(self._adjusted_gradients())
         values = {name: full.to(device) for name, full in full_tensors(state.master, trained)}
         with as_plain_tensors():
@@ -142,8 +146,14 @@ class OwnStep:
             )
         self._is_skipped = bool(adjusted.skipped)
         used = {name for name, is_used in zip(state.master, adjusted.used.tolist(), strict=True) if is_used}
+        layout = layout_of(state)
+        is_unadjusted = adjusted.factor is self.grads.factor and raw_sums(adjusted) is raw_sums(self.grads)
+        if is_unadjusted and not layout.is_spread:  # the script's own `.grad` serves, and needs no more memory
+            for name in used:
+                yield name, self.holder.weights.parameters[name].grad.float()
+            return
         for name, full in full_tensors(raw_sums(adjusted), used):
-            yield name, full.to(layout_of(state).device, torch.float32, copy=True).mul_(adjusted.factor)
+            yield name, full.to(layout.device, torch.float32, copy=True).mul_(adjusted.factor)
 
     @uninterrupted
     def _take_back(self) -> None:
@@ -189,7 +199,7 @@ class OwnStep:
                     state.master.fill(weight, full.__getitem__)
             if is_in_place:
                 masters.round_into(state.params, state.master, bucket)
-        self.holder.weights_changed()
+        self.holder.state = state  # which tells whatever shows its weights
 
 
 def _point(parameter: Tensor, data: Tensor, grad: Tensor | None) -> None:

@@ -22,6 +22,7 @@ def describe(holder: Holder, places: Mapping[str, int], keep: bool) -> dict[str,
     """
     state = holder.state
     ours: dict[str, Any] = {name: getattr(state, name).item() for name in COUNTERS}
+    ours["nested"] = True  # see `with_nested_state`
     ours["counts"] = {}
     for name, count in zip(state.master, state.opt_state[COUNT].tolist(), strict=True):
         if name in places:
