@@ -56,6 +56,6 @@ def show(row):
     print(f"reward: {row['aux/reward']:.3f}  kl: {row['aux/kl']:.3f}")
 
 
-step = fmpt.build_step(grpo, zero=3, clip=1.0, optimizer=fmpt.optim.adamw(1e-2 if TINY else 5e-5), donate=True)
+step = fmpt.build_step(grpo, zero=3, clip=1.0, optimizer=fmpt.optim.adamw(1e-2 if TINY else 2e-4), donate=True)
 reference = step.init(copy.deepcopy(model).requires_grad_(False))
-fmpt.fit(step, step.init(model), rollout, steps=16, args=(reference,), log=show, progress=False)
+fmpt.fit(step, step.init(model), rollout, steps=16 if TINY else 8, args=(reference,), log=show, progress=False)

@@ -1,4 +1,4 @@
-"""The ranges in pyproject.toml and in docs/hugging-face.md are true. The long profile installs their low ends."""
+"""The ranges in pyproject.toml and in docs/hugging-face.md are true. The long profile installs their ends."""
 
 import importlib.metadata
 import runpy
@@ -35,6 +35,11 @@ def floors(requirements):
 
 CORE = floors(PROJECT["dependencies"])
 OF_EXTRAS = floors(line for extra in EXTRAS for line in PROJECT["optional-dependencies"][extra])
+RANGES = {each.name: each for lines in PROJECT["optional-dependencies"].values() for each in map(Requirement, lines)}
+FRONT_ENDS = {  # their packages, and their tests
+    "lightning": (["lightning"], ["test_lightning*.py"]),
+    "trainer": (["transformers", "accelerate", "trl"], ["test_trainer*.py", "test_trl*.py"]),
+}
 
 
 class Environment:
@@ -46,6 +51,24 @@ class Environment:
         self.site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
         if base:
             (self.site / "base.pth").write_text(str(base.site))
+
+    @classmethod
+    def like_this_one(cls, folder, without):
+        """One with this checkout, and with all that is installed here but some packages."""
+        (links := folder / "links").mkdir()
+        for entry in Path(sysconfig.get_path("purelib")).iterdir():
+            if entry.name.partition("-")[0] not in without:
+                (links / entry.name).symlink_to(entry)
+        environment = cls(folder / "venv")
+        (environment.site / "base.pth").write_text(f"{ROOT}\n{links}")
+        return environment
+
+    def install_at(self, end, requirements):
+        """Install the lowest or the highest releases that the requirements admit."""
+        if end == "lowest":
+            self.install(floors(requirements))
+        else:
+            self.python("-m", "pip", "install", "--no-compile", "--upgrade", *requirements)
 
     def python(self, *args, ranks=1, cwd=ROOT):
         env = {"PYTHONPATH": "", "FMPT_LONG": ""}
@@ -92,6 +115,25 @@ def test_the_floors_of_the_extras(lowest, tmp_path):
     tests = ["tests/integrations/test_lightning.py", "tests/transforms/test_quantize.py", "tests/versions/folders.py"]
     tests += ["tests/test_docs.py::test_page[fit]", "tests/test_examples.py::test_front_ends_on_two_ranks"]
     assert " passed" in environment.python("-m", "pytest", "-q", f"--basetemp={tmp_path / 'runs'}", *tests)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("end", ["lowest", "highest"])
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_a_front_end_at_each_end_of_its_range(front_end, end, tmp_path):
+    packages, patterns = FRONT_ENDS[front_end]
+    environment = Environment.like_this_one(tmp_path, without=packages)
+    environment.install_at(end, [str(RANGES[name]) for name in packages])
+    tests = [path for pattern in patterns for path in (ROOT / "tests/integrations").glob(pattern)]
+    assert " passed" in environment.python("-m", "pytest", "-q", f"--basetemp={tmp_path / 'runs'}", *tests)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("end", ["lowest", "highest"])
+def test_pytorch_lightning_alone(end, tmp_path):
+    environment = Environment.like_this_one(tmp_path, without=["lightning", "lightning_fabric", "pytorch_lightning"])
+    environment.install_at(end, [f"pytorch-lightning{RANGES['lightning'].specifier}"])
+    assert "as stock" in environment.python(ROOT / "tests/versions/pytorch_lightning_alone.py", ranks=2, cwd=tmp_path)
 
 
 @pytest.mark.long

@@ -106,6 +106,35 @@ def test_weights_are_held_for_generation_alone_and_the_gradient_after_it_is_righ
     on(2, run)
 
 
+def test_a_script_generates_and_trains_in_one_call():
+    def run():
+        model, plain = deep(), deep()
+        size = sum(weight.nbytes for weight in model.parameters())
+        attached = fmpt.attach(model, torch.optim.SGD(model.parameters(), 0.5), zero=3)
+        optimizer = torch.optim.SGD(plain.parameters(), 0.5)
+
+        def train(length):
+            ids = complete(model, int(length))
+            held = alive()
+            torch.distributed.all_reduce(torch.zeros(1))  # as a front end gathers its rewards
+            loss = model(ids, labels=ids).loss
+            assert alive() < size / 2 < held
+            loss.backward()
+
+        for _ in range(2):
+            with buffers_alive() as alive:
+                attached.run(train, torch.tensor(1 + 4 * rank()))
+            attached.step()
+            for ids in [complete(plain, length) for length in (1, 5)]:
+                (plain(ids, labels=ids).loss / 2).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        attached.detach()
+        torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+    on(2, run)
+
+
 def test_an_error_on_one_rank_reaches_the_one_that_asks_for_the_weights():
     def run():
         state = fmpt.build_step(models.own_loss, zero=3).init(deep())
