@@ -205,8 +205,12 @@ class Noisy(Classifier):
         super().__init__(dropout=0.3)
         self.smoothing = 0.0
 
+    def on_train_start(self):
+        torch.rand(())
+
     def on_train_epoch_start(self):
-        pass
+        if self.trainer.checkpoint_callback.every_n_epochs:  # Lightning skips this hook after a step's checkpoint
+            torch.rand(())
 
     def training_step(self, batch, batch_idx):
         return super().training_step([batch[0] * random.random() + np.random.normal(), batch[1]], batch_idx)
@@ -267,6 +271,25 @@ def test_a_run_with_dropout_resumes_to_the_same_bits(ranks, keywords, when, tmp_
             assert same_bits(fitted("resumed", 7, path), want), path.name
 
     on(ranks, run)
+
+
+def test_a_resumed_stream_loses_no_batch(tmp_path):
+    class Stream(Resumable):
+        __len__ = None
+
+        def __iter__(self):
+            for _ in range(3):
+                self.at += 1
+                yield ROWS[self.at :: 14]
+
+    def fitted(keywords, epochs, resume=None):
+        saving = callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+        trainer, module = trainer_of(keywords, tmp_path, callbacks=[saving], max_epochs=epochs), Classifier()
+        trainer.fit(module, Stream(), ckpt_path=resume)
+        return module.seen
+
+    fitted({}, 1)
+    assert_alike(fitted({}, 3, tmp_path / "epoch=0.ckpt"), fitted(None, 3, tmp_path / "epoch=0.ckpt"))
 
 
 def test_either_package_takes_the_strategy(tmp_path):

@@ -153,6 +153,40 @@ class AccumulatesByHand(Plain):
             optimizer.zero_grad()
 
 
+class ClimbsFirst(Plain):
+    """Sharpness-aware minimisation."""
+
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        self.manual_backward(self.loss(batch))
+        with torch.no_grad():
+            steps = [0.3 * each.grad for each in self.parameters()]
+            for each, step in zip(self.parameters(), steps, strict=True):
+                each.add_(step)
+        optimizer.zero_grad()
+        self.manual_backward(self.loss(batch))
+        with torch.no_grad():
+            for each, step in zip(self.parameters(), steps, strict=True):
+                each.sub_(step)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+class LearnsInOtherHooks(AccumulatesByHand):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.manual_backward(self.loss(batch).square())
+
+    def validation_step(self, batch, batch_idx):
+        with torch.enable_grad():
+            self.manual_backward(self.loss(batch))
+
+    def on_validation_end(self):
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
 class ReplacesItsOptimizer(Plain):
     def on_train_epoch_start(self):
         if self.current_epoch == 1:
@@ -236,6 +270,19 @@ class SearchesALine(Plain):
         return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=3, history_size=2)
 
 
+class SearchesALineByHand(SearchesALine):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        def closure():
+            self.optimizers().zero_grad()
+            loss = self.loss(batch)
+            self.manual_backward(loss)
+            return loss
+
+        self.optimizers().step(closure=closure)
+
+
 class HasNoOptimizer(Plain):
     def configure_optimizers(self):
         return None
@@ -243,14 +290,17 @@ class HasNoOptimizer(Plain):
 
 class IsPruned(Plain):
     def options(self):
-        return {"callbacks": [callbacks.ModelPruning("l1_unstructured", amount=0.3)]}
+        # On a CPU, stock's lottery ticket shares its memory with the weights, and so is trained with them.
+        return {
+            "callbacks": [callbacks.ModelPruning("l1_unstructured", amount=0.3, use_lottery_ticket_hypothesis=False)]
+        }
 
 
 ON_ANY_RANKS = [HooksAroundBackward, OwnBackward, ClipsInOptimizerStep, SkipsStepsAndKeepsGradients, ConfiguresClipping]
 ON_ANY_RANKS += [OwnClipping, FetchesItsBatches, Gan, AccumulatesByHand, ReplacesItsOptimizer, SchedulesAccumulation]
-ON_ANY_RANKS += [IsFineTuned, AveragesByEpoch, DifferentiatesInValidation, HasItsOwnPlugin]
+ON_ANY_RANKS += [IsFineTuned, AveragesByEpoch, DifferentiatesInValidation, HasItsOwnPlugin, ClimbsFirst, IsPruned]
 ON_ANY_RANKS += [AveragesByStep] * hasattr(callbacks, "WeightAveraging")  # which came with Lightning 2.6
-ON_ONE_RANK = [ReturnsNone, SearchesALine, HasNoOptimizer]
+ON_ONE_RANK = [ReturnsNone, SearchesALine, SearchesALineByHand, HasNoOptimizer, LearnsInOtherHooks]
 
 
 def fitted(kind, keywords, folder, **options):
@@ -279,10 +329,6 @@ def test_on_two_ranks(kind, zero, tmp_path):
     on(2, run)
 
 
-def test_pruning(tmp_path):
-    assert_alike(fitted(IsPruned, {}, tmp_path), fitted(IsPruned, None, tmp_path))
-
-
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 def test_hooks_run_without_autocast_and_a_fused_optimizer_is_clipped(precision, tmp_path):
     class Looks(Plain):
@@ -304,7 +350,7 @@ def test_hooks_run_without_autocast_and_a_fused_optimizer_is_clipped(precision, 
 def test_the_loss_scale_moves_as_stocks_and_passes_through_checkpoints(tmp_path):
     class Overflows(Plain):
         def options(self):
-            scaler = torch.amp.GradScaler("cpu", init_scale=64, growth_interval=3)
+            scaler = torch.amp.GradScaler("cpu", init_scale=64.0, growth_interval=3)
             return {"plugins": [MixedPrecision("16-mixed", "cpu", scaler)], "gradient_clip_val": 0.2}
 
         def training_step(self, batch, batch_idx):
@@ -322,7 +368,11 @@ def test_the_loss_scale_moves_as_stocks_and_passes_through_checkpoints(tmp_path)
     assert_alike(fitted(Overflows, {}, tmp_path), fitted(Overflows, None, tmp_path), 2e-3)
 
 
-@pytest.mark.parametrize(("ranks", "keywords"), [(2, {}), (2, {"zero": 3, "remat": True}), (4, {"tp": 2})], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "keywords"),
+    [(2, {}), (2, {"zero": 3, "remat": True}), pytest.param(4, {"tp": 2}, marks=pytest.mark.long)],
+    ids=str,
+)
 @pytest.mark.any_device
 @pytest.mark.sweep(every=2)
 def test_sync_batchnorm_equals_one_process_on_the_joined_batch(ranks, keywords, tmp_path):

@@ -23,25 +23,35 @@ def of_all_ranks(device: torch.device, ranks: int) -> list[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def resuming(trainer: Any, checkpoint_states: list[dict[str, Any]]) -> Iterator[None]:
-    """Put the saved states back just before the first batch is fetched, if the number of ranks is the same."""
+def resumed(trainer: Any, saved: list[dict[str, Any]]) -> Iterator[None]:
+    """Give the scope of a run's epochs, which go on from the `saved` states if the number of ranks is the same."""
+    if len(saved) != trainer.world_size:
+        yield
+        return
     loop = trainer.fit_loop.epoch_loop
     device = trainer.strategy.root_device
     start_epoch = loop.on_run_start
-    is_pending = len(checkpoint_states) == trainer.world_size
+    is_first = True
 
     def on_run_start(data_fetcher: Any) -> None:
-        nonlocal is_pending
+        """A loader draws its seeds at an epoch's start. That of a resumed run has done so too early."""
+        nonlocal is_first
+        before = _states(device)
         start_epoch(data_fetcher)
-        if not is_pending:
-            return
-        is_pending = False
-        _restore(device, checkpoint_states[trainer.global_rank])
-        if not loop.batch_progress.current.ready:
-            iter(data_fetcher)  # the loader draws its seeds here, as it does at the start of any other epoch
+        if is_first and not loop.batch_progress.current.ready and not _would_lose_a_batch(data_fetcher):
+            _restore(device, before)  # Lightning starts the loader again after some checkpoints, and not after others
+            iter(data_fetcher)
+        is_first = False
 
+    _restore(device, saved[trainer.global_rank])
     with changed(loop, "on_run_start", on_run_start):
         yield
+
+
+def _would_lose_a_batch(data_fetcher: Any) -> bool:
+    """Lightning fetches ahead from a loader without a length, and one that saves its place would go on from there."""
+    loaders = data_fetcher.combined_loader.flattened
+    return data_fetcher.fetched > 0 and any(hasattr(loader, "load_state_dict") for loader in loaders)
 
 
 def _states(device: torch.device) -> dict[str, Any]:

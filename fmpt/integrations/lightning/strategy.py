@@ -99,7 +99,6 @@ class FmptStrategy(DDPStrategy):
     def setup(self, trainer: Any) -> None:
         """Check the trainer's settings, take `DDPStrategy`'s steps to prepare the module, and attach it."""
         self.accelerator.setup(trainer)
-        self.attached = None
         self._has_failed = False
         module = trainer.lightning_module
         is_fitting = trainer.state.fn == "fit"
@@ -149,7 +148,6 @@ class FmptStrategy(DDPStrategy):
         # No public hook is around both a batch's forward and its backward.
         loop = trainer.fit_loop.epoch_loop.automatic_optimization
         until_teardown(changed(loop, "_make_closure", functools.partial(_Closure, self._call, loop._make_closure)))
-        until_teardown(generators.resuming(trainer, self._saved_generators))
         if module.example_input_array is not None and self.world_size > 1 and splits_the_model(self.keywords):
             # The summary would run the model on rank 0 alone.
             warnings.warn("No rank has the whole model, so its summary leaves out example_input_array.", stacklevel=2)
@@ -257,6 +255,12 @@ class FmptStrategy(DDPStrategy):
             self._saved_generators = checkpoint.get(generators.KEY, [])
         super().load_model_state_dict(checkpoint, strict)
 
+    def on_train_start(self) -> None:
+        """Put a checkpoint's generators back, now that all that only starts a run has drawn its numbers."""
+        super().on_train_start()
+        self._until_teardown.enter_context(generators.resumed(self.lightning_module.trainer, self._saved_generators))
+        self._saved_generators = []
+
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """Load the optimizers' states, and leave it to fmpt where they are kept."""
         if not self._is_attached:
@@ -300,8 +304,8 @@ class _Closure:
     def __call__(self) -> Tensor | None:
         return self._call(self._run, self._batch)
 
-    def consume_result(self) -> Any:
-        return self._closure.consume_result()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._closure, name)
 
     def _run(self, batch: Any) -> Tensor | None:
         if "batch" in self._arguments:
