@@ -2,6 +2,7 @@
 
 import json
 import os
+from unittest import mock
 
 import datasets
 import peft
@@ -83,7 +84,8 @@ def made(keywords, folder, kind=Trainer, model=models.llama, **changes):
 
 def outcome(trainer, **options):
     trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train(**options)
+    with mock.patch("gc.collect"):  # which takes longer than these runs
+        trainer.train(**options)
     if trainer.eval_dataset is not None:
         trainer.evaluate()
     log = [{key: row[key] for key in row if not key.endswith(_TIMES)} for row in trainer.state.log_history]
@@ -236,7 +238,8 @@ def test_unpad_moves_rows_only_under_a_sum_over_tokens(model, moves, tmp_path):
         trainer = made(keywords, tmp_path, model=model, max_steps=1)
         seen = []
         trainer.floating_point_ops = lambda inputs: seen.append(inputs["attention_mask"].sum(1).tolist()) or 0
-        trainer.train()
+        trainer.eval_dataset = None
+        outcome(trainer)
         return seen
 
     assert (batches({"unpad": True}) != batches(None)) == moves

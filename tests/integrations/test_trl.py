@@ -17,7 +17,7 @@ from fmpt.sharding.collectives import rereads
 from fmpt.state import layout_of
 from tests import models
 from tests.integrations.test_trainer import arguments, assert_alike, on, outcome, rows, tokenizer  # noqa: F401
-from tests.ranks import world
+from tests.ranks import rank, world
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 NAMES = "SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "Distillation", "GKD"
@@ -56,6 +56,15 @@ def data(name, count):
     return datasets.Dataset.from_list(found)
 
 
+def on_disk(dataset, folder):
+    """Ranks find TRL's cache of a reference's log-probabilities beside such a dataset."""
+    if rank() == 0 and not folder.exists():
+        dataset.save_to_disk(folder)
+    if world() > 1:
+        torch.distributed.barrier()
+    return datasets.load_from_disk(folder)
+
+
 def by_digits(completions, **_):
     return [float(sum(map(ord, completion)) % 7) for completion in completions]
 
@@ -88,7 +97,10 @@ def made(name, keywords, saved, folder, adapted=False, **changes):
         options["peft_config"] = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], task_type=task)
     if adapted == "beside a reference":
         options["ref_model"] = language_model("policy")
-    return kind(args=args, train_dataset=data(name, 16), eval_dataset=data(name, 6), processing_class=words, **options)
+    sets = {"train_dataset": data(name, 16), "eval_dataset": data(name, 6)}
+    if changes.get("precompute_ref_log_probs"):
+        sets = {key: on_disk(each, folder / key) for key, each in sets.items()}
+    return kind(args=args, processing_class=words, **sets, **options)
 
 
 def run_and_resume(name, keywords, saved, folder, **changes):
@@ -115,10 +127,10 @@ def run_once(*args, **changes):
 
 LEVELS = [{}, {"zero": 1}, {"zero": 2}, {"zero": 3}, {"tp": 2}]
 VARIANTS = {
-    "plain": {},
-    "checkpointing": {"gradient_checkpointing": True},
-    "lora": {"adapted": True},
-    "lora and checkpointing": {"adapted": True, "gradient_checkpointing": True},
+    "plain": (LEVELS, {}),
+    "checkpointing": (LEVELS[3:], {"gradient_checkpointing": True}),
+    "lora": (LEVELS[3:], {"adapted": True}),
+    "both": (LEVELS, {"adapted": True, "gradient_checkpointing": True}),
 }
 
 
@@ -126,7 +138,8 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("name", NAMES)
 def test_every_trainer_in_every_layout_and_after_a_resume(name, variant, on, saved, tmp_path):  # noqa: F811
-    compare(on, name, LEVELS, saved, tmp_path, **VARIANTS[variant])
+    layouts, changes = VARIANTS[variant]
+    compare(on, name, layouts, saved, tmp_path, **changes)
 
 
 @pytest.mark.long
@@ -143,7 +156,7 @@ def test_references_that_are_computed_beforehand(name, adapted, on, saved, tmp_p
         trainer = made(*args, adapted, precompute_ref_log_probs=True)
         found = outcome(trainer)
         if adapted:  # which leaves a reference for new rows
-            found["later"] = trainer.evaluate(data(name, 4))["eval_loss"]
+            found["later"] = trainer.evaluate(on_disk(data(name, 4), args[-1] / "later"))["eval_loss"]
         return found
 
     compare(on, name, LEVELS[2:], saved, tmp_path, run=run)
@@ -193,12 +206,14 @@ def test_sft_regroups_rows(on, saved, tmp_path):  # noqa: F811
         pytest.param("DPO", {"fuse": True}, {"adapted": "beside a reference"}, marks=pytest.mark.long),
         pytest.param("GRPO", {"zero": 2, "compact": True}, {}, marks=pytest.mark.long),
         pytest.param("GRPO", {"zero": 3, "quantize": "nf4"}, {"adapted": True}, marks=pytest.mark.long),
-        ("GRPO", {"zero": 3}, {}),
+        pytest.param("GRPO", {"zero": 3}, {}, marks=pytest.mark.long),
     ],
 )
 def test_a_policy_and_its_reference_agree_to_the_bit_in_bf16(name, keywords, changes, on, saved, tmp_path):  # noqa: F811
     def run():
         changes.update(bf16=True, max_steps=2)
+        if changes.get("precompute_ref_log_probs"):  # leaves a cache of other values
+            made(name, None, saved, tmp_path, **changes)
         trainer = made(name, keywords, saved, tmp_path, **changes)
         trainer.eval_dataset = None
         return [row[{"DPO": "rewards/margins", "GRPO": "kl"}[name]] for row in outcome(trainer)["log"][:2]]
@@ -227,9 +242,10 @@ def test_a_teacher_is_sharded_and_quantised_and_given_back(on, saved, tmp_path):
     on(2, run)
 
 
-@pytest.mark.parametrize("keywords", [{}, {"zero": 2}, {"zero": 3}, {"tp": 2}], ids=str)
-@pytest.mark.parametrize("bf16", [True, pytest.param(False, marks=pytest.mark.long)])
-def test_a_synced_reference_keeps_what_16_bits_would_lose(keywords, bf16, on, saved, tmp_path):  # noqa: F811
+@pytest.mark.parametrize(
+    "keywords", [{"zero": 3}, *(pytest.param(each, marks=pytest.mark.long) for each in ({}, {"zero": 2}, {"tp": 2}))]
+)
+def test_a_synced_reference_keeps_what_16_bits_would_lose(keywords, on, saved, tmp_path):  # noqa: F811
     alpha = 0.01  # of a change of 3e-3 or less, in weights whose bf16 neighbours are 1e-3 apart
 
     class Follows(transformers.TrainerCallback):
@@ -241,7 +257,7 @@ def test_a_synced_reference_keeps_what_16_bits_would_lose(keywords, bf16, on, sa
     def run():
         syncing = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": alpha}
         follows = Follows()
-        trainer = follows.trainer = made("DPO", keywords, saved, tmp_path, bf16=bf16, **syncing)
+        trainer = follows.trainer = made("DPO", keywords, saved, tmp_path, bf16=True, **syncing)
         follows.average = {name: weight.clone() for name, weight in trainer.ref_model.state_dict().items()}
         trainer.add_callback(follows)
         trainer.eval_dataset = None

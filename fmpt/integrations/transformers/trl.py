@@ -37,10 +37,9 @@ def count_data_ranks(args: Any, ranks: DataRanks) -> None:
 
 
 def precompute(trainer: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Keep apart the cached log-probabilities of a reference, which depend on its precision too."""
+    """Keep apart the cached log-probabilities of a reference, which depend on how fmpt rounds it too."""
     if not hasattr(trainer, "_precompute_model_hash"):
         return own(*args, **kwargs)
-    keywords = trainer._models.keywords
-    rounding = [repr(keywords.get(key)) for key in ("amp", "quantize")]
+    rounding = repr(sorted(trainer._models.keywords.items()))
     with changed(trainer, "_precompute_model_hash", (trainer._precompute_model_hash, rounding)):
         return own(*args, **kwargs)
