@@ -33,6 +33,7 @@ class Models:
         self.keywords = keywords
         self.attached: Attached | None = None  # the policy
         self.is_in_a_session = False
+        self.needs_reduction = False  # of the policy's gradients, since it has not been wrapped in DDP
         self._policy = policy
         self._device = device
         self._finish = finish
@@ -45,8 +46,12 @@ class Models:
 
     @contextlib.contextmanager
     def session(self, policy: nn.Module | None) -> Iterator[None]:
-        """Open a scope in which the models run on fmpt, whoever calls them. Collective, unless it is in another."""
-        if self.is_in_a_session:
+        """Open a scope in which the models run on fmpt, whoever calls them. Collective.
+
+        Inside another session it leaves attached what it finds so.
+        """
+        is_nested = self.is_in_a_session
+        if is_nested and self.attached is not None:
             yield
             return
         self.is_in_a_session = True
@@ -59,7 +64,7 @@ class Models:
             self._detach(Attached.detach_after_an_error)
             raise
         finally:
-            self.is_in_a_session = False
+            self.is_in_a_session = is_nested
 
     def add_frozen(self, model: nn.Module) -> bool:
         """Take a model that is only run, such as a reference. Gives False if it has weights in common with another."""
@@ -194,9 +199,10 @@ class Models:
         return types.MethodType(generate, model)
 
     def _attached_if_it_matters(self) -> Attached | None:
-        """A trainer may run a model before it trains, as for a reference's log-probabilities."""
+        """A trainer may run a model outside its loop, as for a reference's log-probabilities."""
         changes_results = self.keywords.get("amp") or self.keywords.get("quantize") or self.keywords.get("fuse")
-        if self.attached is not None or changes_results or splits_the_model(self.keywords):
+        trains = self.needs_reduction and torch.is_grad_enabled()
+        if self.attached is not None or trains or changes_results or splits_the_model(self.keywords):
             return self.attach()
         return None
 

@@ -57,7 +57,8 @@ class _Accelerator(Accelerator):
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
         """Leave the trainer's model as it is, and take one that is only evaluated for a frozen state."""
-        if model is self._trainer.model:
+        if model is self._trainer.model and self._on_fmpt.is_in_a_session:
+            self._on_fmpt.needs_reduction |= not evaluation_mode
             self._on_fmpt.watch(model)
         elif not _is_only_run(model, evaluation_mode) or not self._on_fmpt.add_frozen(model):
             return super().prepare_model(model, device_placement, evaluation_mode)
@@ -69,7 +70,8 @@ class _Accelerator(Accelerator):
         """Wrap an optimizer as accelerate does. The trainer's own is attached along with its model."""
         prepared = super().prepare_optimizer(optimizer, device_placement=False)
         prepared.scaler = None
-        if optimizer is self._trainer.optimizer and self._on_fmpt.is_in_a_session and self._trainer.is_in_train:
+        is_training = self._on_fmpt.is_in_a_session and self._trainer.is_in_train
+        if is_training and optimizer is self._trainer.optimizer:
             prepared.__class__ = _Optimizer
             prepared.on_fmpt = self._on_fmpt
             self._on_fmpt.attach(unwrapped(prepared))

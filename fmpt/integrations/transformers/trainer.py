@@ -275,6 +275,7 @@ def _load_best_model(trainer: Any, own: Method, /, *args: Any, **kwargs: Any) ->
 _AROUND: dict[str, Method] = {
     "create_accelerator_and_postprocess": _create_accelerator,
     "train": _in_a_session,
+    "_inner_training_loop": _in_a_session,  # after which a subclass's `train` finds ordinary models
     "evaluate": _in_a_session,
     "predict": _in_a_session,
     "evaluation_loop": _evaluation_loop,
