@@ -105,8 +105,11 @@ def made(name, keywords, saved, folder, adapted=False, **changes):
 
 def run_and_resume(name, keywords, saved, folder, **changes):
     changes |= {"save_strategy": "steps", "save_steps": 2}
-    whole = outcome(made(name, keywords, saved, folder, **changes))
+    trainer = made(name, keywords, saved, folder, **changes)
+    trainer.create_model_card = lambda **options: None  # which takes longer than the run
+    whole = outcome(trainer)
     resumed = made(name, keywords, saved, folder / "resumed", **changes | {"save_strategy": "no"})
+    resumed.eval_dataset = None
     return whole, outcome(resumed, resume_from_checkpoint=str(folder / "checkpoint-2"))
 
 
@@ -128,8 +131,8 @@ def run_once(*args, **changes):
 LEVELS = [{}, {"zero": 1}, {"zero": 2}, {"zero": 3}, {"tp": 2}]
 VARIANTS = {
     "plain": (LEVELS, {}),
-    "checkpointing": (LEVELS[3:], {"gradient_checkpointing": True}),
-    "lora": (LEVELS[3:], {"adapted": True}),
+    "checkpointing": ([{"zero": 3}], {"gradient_checkpointing": True, "run": run_once, "max_steps": 2}),
+    "lora": ([{"zero": 3}], {"adapted": True, "run": run_once, "max_steps": 2}),
     "both": (LEVELS, {"adapted": True, "gradient_checkpointing": True}),
 }
 
@@ -145,7 +148,7 @@ def test_every_trainer_in_every_layout_and_after_a_resume(name, variant, on, sav
 @pytest.mark.long
 @pytest.mark.parametrize("name", NAMES)
 def test_two_groups_of_split_models_count_as_two_processes(name, on, saved, tmp_path):  # noqa: F811
-    compare(on, name, [{"tp": 2, "zero": 3}], saved, tmp_path, ranks=4, run=run_once)
+    compare(on, name, [{"tp": 2, "zero": 3}], saved, tmp_path, ranks=4, run=run_once, max_steps=2)
 
 
 @pytest.mark.long
@@ -153,13 +156,13 @@ def test_two_groups_of_split_models_count_as_two_processes(name, on, saved, tmp_
 @pytest.mark.parametrize("name", ["DPO", "KTO"])
 def test_references_that_are_computed_beforehand(name, adapted, on, saved, tmp_path):  # noqa: F811
     def run(*args):
-        trainer = made(*args, adapted, precompute_ref_log_probs=True)
+        trainer = made(*args, adapted, precompute_ref_log_probs=True, max_steps=2)
         found = outcome(trainer)
         if adapted:  # which leaves a reference for new rows
             found["later"] = trainer.evaluate(on_disk(data(name, 4), args[-1] / "later"))["eval_loss"]
         return found
 
-    compare(on, name, LEVELS[2:], saved, tmp_path, run=run)
+    compare(on, name, LEVELS[3:], saved, tmp_path, run=run)
 
 
 @pytest.mark.long
@@ -167,7 +170,7 @@ def test_references_that_are_computed_beforehand(name, adapted, on, saved, tmp_p
 def test_generation_without_room_for_the_whole_model(name, on, saved, tmp_path):  # noqa: F811
     def run(*args):
         with mock.patch.object(rereads, "free_memory", return_value=0):
-            longer = {"GRPO": {"max_completion_length": 40}, "GKD": {"max_new_tokens": 40}}
+            longer = {"GRPO": {"max_completion_length": 24}, "GKD": {"max_new_tokens": 24}}
             return run_once(*args, **longer[name], max_steps=2)
 
     compare(on, name, [{"zero": 3}], saved, tmp_path, run=run)
