@@ -150,7 +150,7 @@ def _is_arithmetic(asked: str) -> bool:
     """Tell whether a function works value by value, or reduces values, by the tags that torch gives its operator."""
     name = asked.removeprefix("_foreach_").strip("_").replace("truediv", "div")
     for candidate in (name, name.removeprefix("r"), f"linalg_{name}"):
-        operator = getattr(torch.ops.aten, candidate, None)
+        operator: Any = getattr(torch.ops.aten, candidate, None)
         if hasattr(operator, "overloads"):
             return any(_ARITHMETIC.intersection(getattr(operator, each).tags) for each in operator.overloads())
     return False

@@ -207,7 +207,7 @@ class ScriptPasses(TrainingPasses):
         gradients.backwards += 1
         if gradients.backwards.bit_count() > 1 and not gradients.has_reached_others:
             return []
-        own = set()
+        own: set[int] = set()
         for binding in self.holder.live.prepared().bindings():
             for weight in binding.layout.weights:
                 own.update(map(id, binding.parts_of(weight)))

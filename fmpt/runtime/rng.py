@@ -93,14 +93,19 @@ def are_borrowed() -> bool:
 
 def mark(device: torch.device) -> int:
     """Give 32 bits that tell the generators' present states from others."""
-    _, keys, position, *_ = np.random.get_state()
+    _, keys, position, *_ = _numpy_state()
     states = [state.numpy() for state in torch_states(device)]
-    return zlib.crc32(b"".join([*states, np.array([hash(random.getstate()[1]), position]), keys]))
+    arrays = [*states, keys, np.array([position, hash(random.getstate()[1])])]
+    return zlib.crc32(b"".join(array.tobytes() for array in arrays))
+
+
+def _numpy_state() -> tuple:
+    return tuple(np.random.get_state())
 
 
 def share(device: torch.device, all_gather: Callable[[Any], list[Any]]) -> None:
     """Put the generators of some ranks in the states that the first of them has. Collective among those ranks."""
-    name, keys, *rest = np.random.get_state()
+    name, keys, *rest = _numpy_state()
     own = [state.tolist() for state in torch_states(device)], random.getstate(), [name, keys.tolist(), *rest]
     of_torch, (version, words, gauss), of_numpy = all_gather(own)[0]
     set_torch_states(device, [torch.tensor(state, dtype=torch.uint8, device="cpu") for state in of_torch])
