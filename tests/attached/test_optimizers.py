@@ -170,7 +170,7 @@ def saves_and_loads_between_backward_and_step(loop):
     loop.train(optimizer)
     torch.save(optimizer.state_dict(), file := io.BytesIO())
     loop.train(optimizer)
-    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    saved = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
     loop.see(sorted(saved), saved["state"][2]["exp_avg"], saved["state"][2]["step"])
     loop.backward(), optimizer.load_state_dict(saved), optimizer.step()
     copied = copy.deepcopy(optimizer)
@@ -430,6 +430,7 @@ def assert_as_plain(function, keywords, tolerance=2e-4):
     assert seen == [pytest.approx(each, rel=tolerance) if type(each) is float else each for each in wanted]
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_on_one_rank(name):
     assert_as_plain(SCRIPTS[name], {})
@@ -447,7 +448,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("name", SCRIPTS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=6)
 def test_a_script_on_two_ranks(name, layout):
     on(2, assert_as_plain, SCRIPTS[name], LAYOUTS[layout])
 
@@ -460,6 +461,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(("ranks", "zero"), [(1, 0), (2, 2)])
 def test_each_route_clips_skips_an_overflow_and_refreshes_16_bit_weights(ranks, zero):
     def run():
@@ -480,7 +482,7 @@ def test_each_route_clips_skips_an_overflow_and_refreshes_16_bit_weights(ranks, 
             assert (loop.attached.state.step, loop.attached.state.calls) == (3, 5)
             with pytest.raises(fmpt.ConfigError, match="SGD steps an attached model's weights"):
                 SGD(loop.model.parameters()).step()
-            found = loop.attached.apply(loop.model, BATCHES[0]["x"])
+            found = loop.call(lambda batch: loop.model(batch["x"]).detach().cpu(), BATCHES[0])
             torch.testing.assert_close(found.float(), plain.model(BATCHES[0]["x"]), atol=3e-3, rtol=0)
             loop.detach()
             assert distance(loop.model.state_dict(), plain.model.state_dict(), Loop().model.state_dict()) < 1e-2
