@@ -88,10 +88,10 @@ class Optimizer:
 
     def check(self, key: str, label: str, value: Any) -> None:
         """Refuse a value that the setting `key` cannot have. The message calls it `label`."""
-        if key in ("lr", "lr_scale"):
-            require_number(label, value)
-        elif key in self.checks:
+        if key in self.checks:
             self.checks[key](label, value)
+        elif key in ("lr", "lr_scale"):
+            require_number(label, value)
 
     def slots_of(self, weight: Named) -> Slots:
         """Give the slots that are kept for one weight."""

@@ -35,8 +35,8 @@ class Settings:
                     self.are_fixed = False
 
     def rate(self, step: int) -> float:
-        """Give the largest "lr" at `step`."""
-        return max(float(self._at("lr", rate, step)) for rate in self._rates)
+        """Give the "lr" of the largest magnitude at `step`."""
+        return max((float(self._at("lr", rate, step)) for rate in self._rates), key=abs)
 
     def rows(self, step: int) -> list[Row]:
         """Give the rows at `step`, without "lr". Each "lr_scale" is what `rate` must be multiplied by."""

@@ -225,6 +225,8 @@ def adds_moves_and_changes_groups(loop):
     first["params"].append(left_out)
     second["maximize"] = False
     loop.train(optimizer)
+    first["lr"], second["lr"] = 0, -0.01
+    loop.train(optimizer, 1)
 
 
 @script

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fmpt import optim
 from fmpt._compat import step_without_hooks
 from fmpt.attached.optimizers.groups import Group, own_attributes, setting, with_groups
-from fmpt.attached.optimizers.routes import Field, Fields, Route
+from fmpt.attached.optimizers.routes import Field, Fields, Route, with_any_rate
 from fmpt.errors import ConfigError, listing
 from fmpt.optim.from_torch import Memory, Stepper
 
@@ -43,6 +43,7 @@ def routes(
     }
     stepper = Stepper(type(optimizer), _made, settings)
     part = optim.Optimizer(type(optimizer).__name__, stepper.update, settings=settings, slots=stepper.slots)
+    part = with_any_rate(part)
     found = {}
     for name in numbers:
         shape = parameters[name].shape

@@ -10,7 +10,7 @@ import torch
 from fmpt import optim
 from fmpt._compat import step_without_hooks
 from fmpt.attached.optimizers.groups import Group, counts_on_the_device, setting
-from fmpt.attached.optimizers.routes import STEP, Field, Route
+from fmpt.attached.optimizers.routes import STEP, Field, Route, with_any_rate
 from fmpt.sharding.layout.layout import HOST
 
 _ADAM = "lr", "betas", "eps", "weight_decay"
@@ -39,7 +39,7 @@ def routes(
         kernel: Any = kernels[number]
         make, keys = _KERNELS[kernel]
         if kernel not in parts:
-            parts[kernel] = make(**{key: setting(optimizer, numbers, key) for key in keys})
+            parts[kernel] = with_any_rate(make(**{key: setting(optimizer, numbers, key) for key in keys}))
         fields = {}
         if keys is _ADAM:
             fields[STEP] = Field(None, (), _kind_of_step(optimizer, optimizer.param_groups[number], device))

@@ -54,7 +54,13 @@ def setting(optimizer: torch.optim.Optimizer, numbers: Mapping[str, int], key: s
     """Make a setting of an fmpt optimizer that is read from each weight's group at each step."""
 
     def reader(number: int) -> Callable[[int], Any]:
-        return lambda step: _as_numbers(optimizer.param_groups[number].get(key))  # loading replaces the groups
+        def read(step: int) -> Any:
+            groups = optimizer.param_groups  # which loading replaces
+            if number >= len(groups):  # it was deleted in a call, and no update uses the value
+                return _as_numbers(groups[-1].get(key))
+            return _as_numbers(groups[number].get(key))
+
+        return read
 
     readers = {number: reader(number) for number in set(numbers.values())}
     return lambda name, shape: readers[numbers[name]]

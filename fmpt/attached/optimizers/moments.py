@@ -227,11 +227,13 @@ class Moments:
     def _values(self, names: Collection[str], read: Callable[..., dict[str, Tensor]]) -> dict[str, dict[str, Any]]:
         """`read` gives the values of one slot that is laid out like the masters, by weight."""
         counts = self._counts()
+        with_state = {name for name in names if self._has_state(name, counts[name])}
+        layout = layout_of(self.holder.stored)
+        if layout.is_spread:  # an error may have stopped one rank halfway through a reset
+            with_state = set(layout.mesh.world.union(with_state))
         found: dict[str, dict[str, Any]] = {}
         held: dict[tuple[str, Any], set[str]] = {}
-        for name in names:
-            if not self._has_state(name, counts[name]):
-                continue
+        for name in filter(with_state.__contains__, names):
             found[name] = {}
             for key, field in self.fields[name].items():
                 if field.shape is None:

@@ -15,7 +15,7 @@ from fmpt.attached.optimizers import by_weight, fused, moments, saving, stranger
 from fmpt.attached.optimizers.driver import Driver
 from fmpt.attached.optimizers.groups import inner_optimizers, outline, setting
 from fmpt.attached.optimizers.methods import innermost
-from fmpt.attached.optimizers.routes import STEP, Route, joined
+from fmpt.attached.optimizers.routes import STEP, Route, joined, with_any_rate
 from fmpt.build import build_step
 from fmpt.errors import ConfigError
 from fmpt.model.index import ModelIndex
@@ -233,7 +233,7 @@ class Optimizers:
         parts = {}
         for driver, routes in reversed(plan.items()):
             if routes is None and driver.names:  # the update only reports this rate
-                idle = optim.sgd(setting(driver.optimizer, driver.names, "lr"))
+                idle = with_any_rate(optim.sgd(setting(driver.optimizer, driver.names, "lr")))
                 parts |= dict.fromkeys(driver.names, idle)
         for routes in plan.values():
             parts |= {name: route.part for name, route in (routes or {}).items()}

@@ -1,11 +1,14 @@
 """What the choice of an optimizer's route gives: for each weight, who updates it and how its state is kept."""
 
+import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
+from fmpt.errors import require_number
 from fmpt.optim.protocol import Named, Optimizer
 
 STEP = "step"
@@ -47,6 +50,12 @@ class ByName(Optimizer):
 
     def __repr__(self) -> str:
         return ", ".join(map(repr, self.parts))
+
+
+def with_any_rate(part: Optimizer) -> Optimizer:
+    """Let the rate be negative, as torch does once an optimizer has been made."""
+    require_finite = functools.partial(require_number, least=-math.inf)
+    return replace(part, checks={**part.checks, "lr": require_finite, "lr_scale": require_finite})
 
 
 def joined(parts: Mapping[str, Optimizer], others: Optimizer) -> Optimizer:
