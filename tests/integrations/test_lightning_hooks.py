@@ -105,6 +105,15 @@ class OwnClipping(Plain):
         nn.utils.clip_grad_norm_(self.net[0].parameters(), gradient_clip_val, norm_type=1)
 
 
+class ChangesItsBatch(Plain):
+    def training_step(self, batch, batch_idx):
+        batch[0].mul_(2)
+        return self.loss(batch)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.seen.append(batch[0])
+
+
 class FetchesItsBatches(Plain):
     def training_step(self, dataloader_iter):
         return self.loss(next(dataloader_iter)[0])
@@ -300,7 +309,7 @@ ON_ANY_RANKS = [HooksAroundBackward, OwnBackward, ClipsInOptimizerStep, SkipsSte
 ON_ANY_RANKS += [OwnClipping, FetchesItsBatches, Gan, AccumulatesByHand, ReplacesItsOptimizer, SchedulesAccumulation]
 ON_ANY_RANKS += [IsFineTuned, AveragesByEpoch, DifferentiatesInValidation, HasItsOwnPlugin, ClimbsFirst, IsPruned]
 ON_ANY_RANKS += [AveragesByStep] * hasattr(callbacks, "WeightAveraging")  # which came with Lightning 2.6
-ON_ONE_RANK = [ReturnsNone, SearchesALine, SearchesALineByHand, HasNoOptimizer, LearnsInOtherHooks]
+ON_ONE_RANK = [ChangesItsBatch, ReturnsNone, SearchesALine, SearchesALineByHand, HasNoOptimizer, LearnsInOtherHooks]
 
 
 def fitted(kind, keywords, folder, **options):

@@ -38,6 +38,11 @@ def require_fmpts_device(device: torch.device, is_on_gloo: bool) -> None:
         )
 
 
+def reads_batches(keywords: Mapping[str, Any]) -> bool:
+    """Tell whether fmpt looks at a batch: to weigh it, to trim it, or to compare it across the ranks of `tp`."""
+    return not keywords.keys().isdisjoint(["weight", "unpad", "tp"])
+
+
 def require_batches(module: Any, keywords: Mapping[str, Any]) -> None:
     """Refuse the keywords that read the batch before the step, if the step fetches its own."""
     if not fetches_its_batches(module):

@@ -46,7 +46,8 @@ class FmptStrategy(DDPStrategy):
     def __reduce__(self) -> tuple:
         package = packages.package_of(self)
         assert package is not None
-        return _blank, (packages.as_written(type(self)), package.__name__), self.__getstate__()
+        state = self.__getstate__() | {"attached": None}
+        return _blank, (packages.as_written(type(self)), package.__name__), state
 
     @property
     def accelerator(self) -> Any:
@@ -174,11 +175,14 @@ class FmptStrategy(DDPStrategy):
             yield
 
     def _call(self, fn: Callable[[Any], Any], batch: Any) -> Any:
-        def call(batch: Any) -> Any:
-            with self._until_the_call_ends:
-                return fn(batch)
+        """The step gets Lightning's own batch, and not fmpt's copy of it, unless `unpad` has trimmed that."""
 
-        return self._in_step_with_the_trainer().run(call, batch, last=self._is_last)
+        def call(copy: Any) -> Any:
+            with self._until_the_call_ends:
+                return fn(copy if self.keywords.get("unpad") else batch)
+
+        shown = batch if settings.reads_batches(self.keywords) else None
+        return self._in_step_with_the_trainer().run(call, shown, last=self._is_last)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's `training_step`. Under manual optimization, that is all of one call."""
