@@ -548,6 +548,19 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep a script's `torch.compile` out of `function`, without loading the compiler for that."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if compiler_is_loaded():
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
 def compiler_keeps_random_order() -> bool:
     """Tell whether random operators run in the program's order under `fallback_random`, as in torch 2.13."""
     from torch._inductor.fx_passes import post_grad

@@ -116,6 +116,7 @@ class Attached:
         return self.holder.is_attached
 
     @uninterrupted
+    @torch.inference_mode(False)
     def reattach(self) -> None:
         """Take the model's weights as they are now, after `detach`. The optimizers' state goes on."""
         if not self.is_attached:
@@ -140,6 +141,7 @@ class Attached:
         meetings.share_error(self.holder)
 
     @uninterrupted
+    @torch.inference_mode(False)  # or the model would get weights that cannot be trained
     def _detach(self, has_failed: bool) -> None:
         if self.is_attached:
             with meetings.leaving(self.holder, has_failed):

@@ -292,6 +292,16 @@ def test_a_resumed_stream_loses_no_batch(tmp_path):
     assert_alike(fitted({}, 3, tmp_path / "epoch=0.ckpt"), fitted(None, 3, tmp_path / "epoch=0.ckpt"))
 
 
+def test_a_module_can_be_trained_after_a_prediction_in_inference_mode(tmp_path):
+    module = Classifier()
+    module.configure_model()
+    with torch.inference_mode():
+        (got,) = trainer_of({}, tmp_path).predict(module, DataLoader(ROWS, 28))
+    want = module.net(X)
+    want.sum().backward()
+    assert_alike(got, want)
+
+
 def test_either_package_takes_the_strategy(tmp_path):
     def fitted(package, strategy):
         class Module(package.LightningModule):
