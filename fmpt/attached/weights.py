@@ -6,9 +6,10 @@ reads as its master, a frozen one as its exact original, and one in 4 bits as th
 
 import contextlib
 import functools
+import operator
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,11 +28,23 @@ from fmpt.model.bitsandbytes import Quantized
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.interrupts import uninterrupted
 from fmpt.sharding.layout import originals
+from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import HOST, Bucket
 from fmpt.state import layout_of, static_of, template_of
 
 if TYPE_CHECKING:
     from fmpt.attached.holder import Holder
+
+
+class _Followed(NamedTuple):
+    """The compute weights of a state, and its frozen buckets, which can be told apart after it has been donated."""
+
+    params: Flat
+    frozen: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, params: Flat) -> "_Followed":
+        return cls(params, params.stored[len(params.layout.trainable) :])
 
 
 class AttachedWeights:
@@ -45,9 +58,11 @@ class AttachedWeights:
         self.writes = Writes(holder)
         self.aliases = Aliases()
         self.attendance = Attendance()
+        self._borrowers: dict[str, Weight] = {}
         self._viewed: weakref.WeakValueDictionary[str, Weight] = weakref.WeakValueDictionary()
         state = holder.stored
-        self._layout = layout = layout_of(state)
+        self._followed = _Followed.of(state.params)
+        layout = layout_of(state)
         with live.as_ordinary():
             index = ModelIndex(live.model)
             weights = {weight.name: index.weights[weight.name] for weight in layout.weights}
@@ -58,7 +73,8 @@ class AttachedWeights:
             self.dtypes = {name: parameter.dtype for name, parameter in self.parameters.items()}
             self._buffer_refs = list(index.buffer_refs())
             self._buffer_dtypes = [ref.tensor.dtype for ref in self._buffer_refs]
-            self._keep_first_values()
+            self._keep_doubles()
+            self._keep_originals()
             for parameter in self.parameters.values():
                 _free_storage(parameter, layout.device)
             self.put_buffers(state.buffers)
@@ -94,7 +110,7 @@ class AttachedWeights:
             self.view(name).copy_(values)
 
     def assign(self, name: str, data: Any) -> None:
-        """Do as `weight.data = data` does, by copying. Earlier views of the weight keep the old values."""
+        """Do as `weight.data = data` does, by copying. Earlier views keep the old values, and `data` follows."""
         parameter = self.parameters[name]
         require_same_form(name, parameter, data)
         old = self._viewed.get(name)
@@ -106,7 +122,18 @@ class AttachedWeights:
         if old is not None:
             old.successor = old.snapshot()
             del self._viewed[name]
+        self._borrowers.pop(name, None)
         self.overwrite(name, data)
+        if type(data) is AttachedParameter:
+            data = data.exact()
+        if isinstance(data, StateView) and isinstance(data.value, Weight):
+            data.value.weights.note_borrower(data.value.name, self._weight(name))
+        elif type(data) in (Tensor, nn.Parameter) and data.is_contiguous():
+            self.aliases.add(name, data, data)
+
+    def note_borrower(self, name: str, borrower: "Weight") -> None:
+        """Note that another weight was given the `.data` of the weight `name`. A swap may follow."""
+        self._borrowers[name] = borrower
 
     def to_save(self, name: str, found: Iterable[Any]) -> Tensor | None:
         """Give a weight's values for `state_dict()`, or None if a rank has only a part of its compute weights.
@@ -126,9 +153,9 @@ class AttachedWeights:
             values, is_rounded = weight.exact_or_rounded()
         will_change = weight.bucket.trainable and name not in self.gathered
         with torch.inference_mode(False):  # `data` counts its own writes, which `take_in_writes` looks for
-            tensor = values.to(weight.dtype, copy=will_change or values.is_inference()).data
-        self.aliases.handed_out[name] = tensor
-        self.aliases.add(name, tensor, tensor, is_rounded)
+            converted = values.to(weight.dtype, copy=will_change or values.is_inference())
+            tensor = converted.data
+        self.aliases.hand_out(name, tensor, is_rounded, is_a_copy=converted is not values)
         return tensor
 
     def take_in_writes(self) -> None:
@@ -138,7 +165,7 @@ class AttachedWeights:
         """
         for name in self.aliases.names():
             self.take_in_write(name)
-        self.aliases.handed_out = {}
+        self.aliases.let_go()
 
     def take_in_write(self, name: str) -> None:
         """Do as `take_in_writes` does, for one weight."""
@@ -151,19 +178,34 @@ class AttachedWeights:
                 f"{name} was changed through a state_dict() that was taken on some ranks only, and so had it in 16 "
                 "bits. Take it and change it on all ranks."
             )
-        weight = self._weight(name)
-        weight.write(values.view(weight.shape))
+        self._weight(name).write(values)
 
     def follow_the_state(self) -> None:
-        """Give the tensors that stand for weights the values of a new state. Collective, if they need other ranks."""
-        layout = layout_of(self.holder.stored)
-        if layout is not self._layout:  # some may have been thawed
-            self._layout = layout
-            for weight in layout.trained:
-                self.exact.pop(weight.name, None)
+        """Bring all that stands for a weight up to date with a new state. Collective, if that needs other ranks."""
+        old = self._followed
+        if self.holder.stored.params is old.params:
+            return
+        new = self._followed = _Followed.of(self.holder.stored.params)
+        layout = new.params.layout
+        trained = {weight.name for weight in layout.trained}
+        changed = trained
+        if layout is not old.params.layout and layout != old.params.layout:  # some may have been thawed
+            self.exact = {name: values for name, values in self.exact.items() if name not in trained}
+        elif any(map(operator.is_not, new.frozen, old.frozen)):
+            changed = set(self.parameters)
+            self._keep_originals()
+        if self.gathered:
+            self.gathered |= self.full_tensors([name for name in self.gathered if name in changed])
         for name in self.aliases.names():
-            if layout.buckets[layout.named[name].bucket].trainable:
+            if name in changed:
                 self._weight(name).update_aliases()
+        for name in sorted(changed & self._borrowers.keys()):
+            borrower = self._borrowers.pop(name)
+            if borrower.successor is None:
+                raise ModelError(
+                    f"{borrower.name} was given the .data of {name}, and two weights cannot share memory while fmpt "
+                    "holds them. Assign a clone, or tie them before training begins."
+                )
 
     def keep_exact(self, name: str, values: Tensor) -> None:
         """Keep a frozen weight's exact `values` on disk. The state's own file serves, if it has all of them."""
@@ -226,19 +268,26 @@ class AttachedWeights:
             weight = self._viewed[name] = Weight(self, name)
         return weight
 
-    def _keep_first_values(self) -> None:
-        """Give every rank the exact values of the frozen weights that the state has rounded, which are rank 0's."""
+    def _keep_doubles(self) -> None:
+        """A state holds nothing wider than fp32."""
+        layout = layout_of(self.holder.stored)
+        for name, parameter in self.parameters.items():
+            bucket = layout.buckets[layout.named[name].bucket]
+            is_double = parameter.dtype == torch.float64 and not parameter.is_meta
+            if is_double and parameter.numel() and not bucket.trainable and not bucket.codec:
+                self.keep_exact(name, parameter.detach())
+
+    def _keep_originals(self) -> None:
+        """Give every rank the exact values of the frozen weights that the state has rounded to 16 bits."""
         state = self.holder.stored
         layout = layout_of(state)
         reader = FullTensors(state, torch.float32)
-        for name, parameter in self.parameters.items():
-            bucket = layout.buckets[layout.named[name].bucket]
-            if bucket.trainable or bucket.codec or not parameter.numel():
+        for name, dtype in self.dtypes.items():
+            if dtype == torch.float64 and name in self.exact:
                 continue
-            if parameter.dtype == torch.float64 and not parameter.is_meta:  # a state holds nothing wider than fp32
-                self.keep_exact(name, parameter.detach())
-            elif name in static_of(state).originals:
-                self.keep_exact(name, reader.read([name])[name].to(parameter.dtype))
+            self.exact.pop(name, None)
+            if name in static_of(state).originals and not layout.buckets[layout.named[name].bucket].codec:
+                self.keep_exact(name, reader.read([name])[name].to(dtype))
 
 
 class Weight(Spread):
@@ -346,12 +395,22 @@ class Weight(Spread):
 
     def lend(self, tensor: Tensor, memory: Tensor) -> None:
         """Have `tensor` follow the weight."""
-        self.weights.aliases.add(self.name, tensor, memory)
+        self.weights.aliases.add(self.name, memory, tensor)
 
     def update_aliases(self) -> None:
         """Give the tensors that stand for this weight its values."""
-        if self.weights.aliases.has_any(self.name):
-            self.weights.aliases.follow(self.name, *self.exact_or_rounded())
+        aliases = self.weights.aliases
+        if self.name not in aliases:
+            return
+        is_needed = aliases.has_any(self.name)
+        if not self.compute_part().is_whole and self.at_hand() is None:  # all ranks have had one, and must agree
+            with self.holder.meeting(f"a look for tensors that share the memory of {self.name}") as vote:
+                vote.submit(is_needed=is_needed)
+            is_needed = vote.result.any("is_needed")
+        if is_needed:
+            aliases.follow(self.name, *self.exact_or_rounded())
+        else:
+            aliases.forget(self.name)
 
     def _write_trained(self, whole: Tensor) -> None:
         master = self.part()

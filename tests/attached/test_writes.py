@@ -146,7 +146,9 @@ def test_tensors_that_share_a_weights_memory_follow_it():
             if not sharing:
                 other = nn.Parameter(torch.empty(0))
                 other.data = model.student[0].weight.data
-                sharing.extend([other, model.student[2].weight.detach()])
+                given = torch.ones(2, 16)
+                model.student[2].bias.data = given[1].data
+                sharing.extend([other, model.student[2].weight.detach(), given])
                 sharing.extend(model.state_dict().values())
             model.student[0].weight.mul_(0.9)
             seen.extend(tensor.clone() for tensor in sharing)
@@ -187,6 +189,28 @@ def test_a_quantised_model_comes_back_as_it_was_evaluated_and_thaws_from_its_exa
         attached.backward(lambda x: model(x).sum(), x)
         attached.step()
         assert torch.equal(model[0].weight, first[0].weight)
+
+    on(2, run)
+
+
+def test_two_weights_that_would_share_memory_are_refused():
+    def sharing(model):
+        model.teacher[0].bias.data = model.student[0].bias.data
+
+    with pytest.raises(fmpt.ModelError, match=r"teacher\.0\.bias was given the \.data of student\.0\.bias"):
+        trained(sharing, {})
+
+
+def test_reads_follow_a_state_that_is_updated_or_assigned_inside_whole_weights():
+    def run():
+        model = Pair()
+        attached = fmpt.attach(model, torch.optim.SGD(model.student.parameters(), 0.1), amp="bf16", zero=3)
+        with attached.whole_weights():
+            attached.backward(model.loss, models.points()[0])
+            attached.step()
+            torch.testing.assert_close(dict(model.state_dict()), fmpt.state_dict(attached.state), rtol=0, atol=0)
+            attached.state = attached.state.replace(params=attached.state.params.map_buckets(torch.zeros_like))
+            assert not any(weight.any() for weight in model.parameters())
 
     on(2, run)
 

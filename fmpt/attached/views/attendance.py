@@ -1,7 +1,7 @@
 """Finds out whether all ranks come to a read, for one that has an answer either way.
 
-A vote cannot tell: a rank that does not come may be in a barrier of the script's, and waits there for those that did.
-So ranks sign in at the process group's store, and the first to give up on the others decides for all.
+A vote cannot tell: a rank that does not come may have ended, or be waiting for a file that the reader will write. So
+ranks sign in at the process group's store, and the first to give up on the others decides for all.
 """
 
 import time
