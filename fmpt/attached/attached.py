@@ -200,8 +200,8 @@ class Attached:
         holder = self.holder
         if holder.is_in_a_call:
             return fn(*args, **kwargs)
-        holder.share_random_numbers()
         with meetings.watched(self.holder, fn) as watched:
+            holder.share_random_numbers()
 
             def call(*models: nn.Module) -> Any:
                 with handled_by(functools.partial(in_evaluation, holder)):

@@ -233,8 +233,7 @@ class AttachedWeights:
         """Keep the weights `names` all-gathered for the length of the scope. Collective."""
         added = [name for name in names if name not in self.gathered]
         if added:
-            self.writes.require_alike("attached.whole_weights")
-            self.gathered |= self.full_tensors(added)
+            self.gathered |= self._agreed_tensors(added)
         try:
             yield
             self.take_in_writes()
@@ -242,6 +241,11 @@ class AttachedWeights:
             for name in added:
                 del self.gathered[name]
                 self.aliases.forget(name)  # one rank may keep it, and could not have it follow the weight
+
+    @uninterrupted
+    def _agreed_tensors(self, names: Iterable[str]) -> dict[str, Tensor]:
+        self.writes.require_alike("attached.whole_weights")
+        return self.full_tensors(names)
 
     def restore(self) -> None:
         """Make the proxies ordinary parameters again. This leaves the whole model in host memory. Collective."""

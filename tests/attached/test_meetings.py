@@ -1,6 +1,7 @@
 """An error or a signal on one rank of an attached model: all ranks stop, name the cause, and have the weights."""
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ from torch.distributed import all_reduce
 import fmpt
 from fmpt.attached import meetings
 from fmpt.runtime import interrupts
+from fmpt.state import layout_of
 from tests import models
 from tests.ranks import on, own_ranks, rank, world
 
@@ -178,6 +180,33 @@ def test_ranks_run_a_sharded_model_unequally_often_and_then_gather():
         attached = fmpt.attach(model, zero=3)
         assert attached.apply(generate, x) == pytest.approx([plain(x).sum().item()] * 2)
         attached.detach()
+
+    on(2, run)
+
+
+def test_a_collective_in_a_step_costs_one_vote_even_if_it_first_comes_late():
+    def votes_of_the_last(counts):
+        def loss(batch, count):
+            result = models.mse(model, batch)
+            for _ in range(count):
+                total()
+            return result
+
+        model, optimizer = made()
+        attached = fmpt.attach(model, optimizer, zero=3)
+        connections = layout_of(attached.state).mesh.world.connections
+        for count in counts:
+            before = connections.votes
+            attached.backward(functools.partial(loss, count=count), models.points()[0])
+            votes = connections.votes - before
+            attached.step()
+        attached.detach()
+        return votes
+
+    def run():
+        plain = votes_of_the_last([0, 0])
+        assert votes_of_the_last([1, 1]) == plain + 1
+        assert votes_of_the_last([1, 1, 2, 1]) == votes_of_the_last([1, 1, 2, 2]) == plain + 2
 
     on(2, run)
 

@@ -68,11 +68,13 @@ def test_lightning_saves_on_all_ranks_after_trouble_on_one(zero, tmp_path):
 
         module, folder = Module(at), tmp_path / name
         saving = pl.callbacks.ModelCheckpoint(folder, "saved", save_on_exception=True, every_n_epochs=9)
-        quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
+        quiet = dict.fromkeys(
+            ["logger", "use_distributed_sampler", "enable_progress_bar", "enable_model_summary"], False
+        )
         usual = {"devices": 2, "max_epochs": 1, "callbacks": [saving], "plugins": [Started(), *plugins]}
         trainer = pl.Trainer(strategy=FmptStrategy(zero=zero), **usual, **quiet)
         with signals(), pytest.raises(kinds[rank()], match=cause):
-            trainer.fit(module, models.points(4))
+            trainer.fit(module, DataLoader(models.points(4), None))
         assert trainer.callbacks == [saving] and "on_exception" not in vars(saving)
         assert_trained(module.net, updates)
         trainer.save_checkpoint(folder / "elsewhere.ckpt")

@@ -70,7 +70,8 @@ class Collectives:
     def record(self, orders: RecordedOrders, key: Hashable) -> None:
         """Keep for calls of this `key` what the layout could not predict, if that will help. It follows `finish`."""
         sequencer = self.sequencer
-        if sequencer.mispredicted and orders.get(key) is not None:
+        can_be_mended = self._took_one_path and orders.lacks_a_meeting(key, sequencer.used)
+        if sequencer.mispredicted and orders.get(key) is not None and not can_be_mended:
             orders.distrust(key)
         elif self.gatherer.was_asked_to_hold:  # which is voted on each time, and ends any order
             return

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fmpt.sharding.comm.mesh import STAGE, Mesh
-from fmpt.sharding.comm.sequencer import DONE, Kind, Op
+from fmpt.sharding.comm.sequencer import DONE, MEET, Kind, Op
 
 _MOST = 256  # orders kept. Under tensor parallelism each shape of batch has its own.
 
@@ -47,7 +47,8 @@ def path_digest(used: Iterable[Op]) -> int:
 class RecordedOrders:
     """What calls of each kind needed, where the layout could not predict it. All ranks record at the same points.
 
-    An order that fails once is not recorded again, since a miss costs more than starting from the layout's.
+    An order that fails once is not recorded again, since a miss costs more than starting from the layout's. One that
+    only lacked a meeting is: a call that has no use for a meeting passes it with one vote.
     """
 
     def __init__(self) -> None:
@@ -63,13 +64,18 @@ class RecordedOrders:
         return self._orders.get(key)
 
     def record(self, key: Hashable, used: Sequence[Op]) -> None:
-        """Keep `used` as the order for `key`, unless that has had one. The oldest makes room."""
-        if key in self._orders:
+        """Keep `used` as the order for `key`, unless that has had one with as many meetings. The oldest makes room."""
+        if key in self._orders and not self.lacks_a_meeting(key, used):
             return
-        if len(self._orders) == _MOST:
+        if key not in self._orders and len(self._orders) == _MOST:
             del self._orders[next(iter(self._orders))]
         self._orders[key] = used
         self.version = _short_hash((self.version, key, path_digest(used)))
+
+    def lacks_a_meeting(self, key: Hashable, used: Sequence[Op]) -> bool:
+        """Tell whether `key` has an order, with fewer meetings than `used`."""
+        order = self.get(key)
+        return order is not None and order.count(MEET) < used.count(MEET)
 
     def distrust(self, key: Hashable) -> None:
         """Drop the order for `key`, and record no other for it."""
