@@ -169,10 +169,11 @@ class _Watch:
             return None
         if collective and (threading.current_thread() is self._thread or _sequencer()):
             what = f"torch.distributed's {collective}"
+            members = foreign.members(group)
             for mesh in list(self._meshes.values()):
-                if group.size() == mesh.ranks:
+                if len(members) == mesh.ranks:
                     return _Meeting(mesh.world, what)
-                if vote := _meeting_under_tp(mesh, what, group):
+                if vote := _meeting_under_tp(mesh, what, members):
                     return vote
         if group.size() > 1 and not self._has_told_of_unmet:
             self._has_told_of_unmet = True
@@ -180,17 +181,16 @@ class _Watch:
         return None
 
 
-def _meeting_under_tp(mesh: Mesh, what: str, group: Any) -> _Meeting | None:
+def _meeting_under_tp(mesh: Mesh, what: str, members: list[int]) -> _Meeting | None:
     """Make the meeting for a data-parallel group, or outside a call for a tensor-parallel one.
 
     Inside a call the ranks of a grid take one path, but each grid may take its own.
     """
-    if mesh.tp == 1 or group.size() == 1:
+    if mesh.tp == 1 or len(members) < 2:
         return None
     kinds: dict[str, tuple[str, ...]] = {"data-parallel": DATA}
     if not _sequencer():
         kinds["tensor-parallel"] = GRID
-    members = sorted(dist.get_process_group_ranks(group))
     for kind, axes in kinds.items():
         if members in mesh.members(*axes):
             return _Meeting(mesh.world, f"{what} among {len(members)} {kind} ranks", needs=members)
@@ -204,6 +204,7 @@ def begin(holder: "Holder") -> None:
     """Have the ranks meet before the script's collectives, from the end of `attach` until `leaving`."""
     if _mesh(holder).ranks > 1:
         _watch.add(holder)
+        interrupts.raise_promptly()  # while `attach` can still give the weights back
 
 
 # Stopping

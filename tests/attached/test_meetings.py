@@ -20,7 +20,7 @@ from fmpt.state import layout_of
 from tests import models
 from tests.ranks import on, own_ranks, rank, world
 
-LAYOUTS = [{}, {"zero": 2}, {"zero": 3}, {"tp": 2}]
+LAYOUTS = [{}, {"zero": 3}, *(pytest.param(layout, marks=pytest.mark.long) for layout in ({"zero": 2}, {"tp": 2}))]
 
 
 def made():

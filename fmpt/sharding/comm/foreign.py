@@ -5,9 +5,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from fmpt._compat import COLLECTIVES, POINT_TO_POINT
+from fmpt._compat import COLLECTIVES, POINT_TO_POINT, compiler_is_loaded
 from fmpt.sharding.comm.connections import OWN
 
 # Takes the name of a collective, or None for a send or a receive, and its group. Gives the scope in which it starts.
@@ -29,6 +30,14 @@ def intercepted(around: Around) -> Iterator[None]:
         yield
 
 
+def members(group: Any) -> list[int]:
+    """List a group's ranks in order. One that joins other programs, past `new_group`, has none."""
+    try:
+        return sorted(dist.get_process_group_ranks(group))
+    except KeyError:
+        return []
+
+
 def _wrap(stack: contextlib.ExitStack, name: str, around: Callable[[Any], contextlib.AbstractContextManager]) -> None:
     start = getattr(dist.ProcessGroup, name)
 
@@ -39,4 +48,4 @@ def _wrap(stack: contextlib.ExitStack, name: str, around: Callable[[Any], contex
             return start(group, *args, **kwargs)
 
     stack.callback(setattr, dist.ProcessGroup, name, vars(dist.ProcessGroup)[name])
-    setattr(dist.ProcessGroup, name, method)
+    setattr(dist.ProcessGroup, name, torch.compiler.disable(method) if compiler_is_loaded() else method)
