@@ -51,7 +51,7 @@ class Gradients:
         """Name the weights that may have a gradient."""
         names = {*self.local, *(self._exposed or ())}
         if self.has_unsummed or (self._summed is not None and self._exposed is None):
-            names.update(self.holder.stored.master)
+            names.update(self._layout.trained_names)
         return names
 
     def get(self, name: str) -> Tensor | None:
@@ -93,7 +93,7 @@ class Gradients:
         """Give the gradients for an update of the weights `names`, or None if they have none. Collective."""
         self._agree("optimizer.step")
         state = self.holder.state
-        if self._summed is not None and self._exposed is None and set(state.master).issubset(names):
+        if self._summed is not None and self._exposed is None and self._layout.trained_names.issubset(names):
             grads = self._summed
         else:
             taken = self._current("").keys() & set(names)
@@ -164,7 +164,7 @@ class Gradients:
                 names.add(parameter.fmpt_name)
             elif parameter.grad is not None:
                 return False
-        return names.issuperset(self.holder.stored.master)
+        return names >= self._layout.trained_names
 
     def _agree(self, what: str) -> None:
         """Complete the sums. If one rank has exposed its gradients all do, so that they round alike from here on."""

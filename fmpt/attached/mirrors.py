@@ -40,9 +40,7 @@ class Mirrors:
                 if type(parameter) is not AttachedParameter:  # a 4-bit layer's
                     continue
                 weight = weights[number]
-                self._own_keys.setdefault(id(weight), frozenset(vars(weight)))
-                if len(vars(parameter)) > len(OWN_ATTRIBUTES):
-                    _copy_marks(parameter, weight, OWN_ATTRIBUTES)
+                self._lend_marks(parameter, weight)
                 if not self._takes_gradients:
                     continue
                 if parameter.requires_grad != weight.requires_grad or has_gradient_hooks(parameter):
@@ -58,9 +56,7 @@ class Mirrors:
                 if type(parameter) is not AttachedParameter:
                     continue
                 weight = weights[number]
-                own_keys = self._own_keys[id(weight)]
-                if len(vars(weight)) > len(own_keys):
-                    _copy_marks(weight, parameter, own_keys)
+                self._return_marks(parameter, weight)
                 if self._takes_gradients and parameter.requires_grad != weight.requires_grad:
                     parameter.requires_grad = weight.requires_grad
                     self._follow_autograd(binding, parameter, binding.layout.weights[number])
@@ -75,6 +71,19 @@ class Mirrors:
         """Take the hooks off the call's weights."""
         for handle in [*self._hooked.values(), *self._thawed.values()]:
             handle.remove()
+
+    def _lend_marks(self, parameter: Tensor, weight: Tensor) -> None:
+        attributes = vars(weight)
+        if id(weight) not in self._own_keys:
+            self._own_keys[id(weight)] = frozenset(attributes)
+        attributes.update(vars(parameter))
+        for key in OWN_ATTRIBUTES:
+            del attributes[key]
+
+    def _return_marks(self, parameter: Tensor, weight: Tensor) -> None:
+        attributes = vars(weight)
+        for key in attributes.keys() - self._own_keys[id(weight)]:
+            vars(parameter)[key] = attributes[key]
 
     def _follow_autograd(self, binding: Binding, parameter: AttachedParameter, info: ParamInfo) -> None:
         weight = binding.weights[info.index]
@@ -127,9 +136,3 @@ def _run_hooks(parameter: AttachedParameter, grad: Tensor) -> Tensor:
         if changed is not None:
             result = changed
     return result.to(grad.dtype)
-
-
-def _copy_marks(source: Tensor, target: Tensor, left_out: frozenset[str]) -> None:
-    for key, value in vars(source).items():
-        if key not in left_out:
-            vars(target)[key] = value

@@ -250,6 +250,11 @@ class Layout:
         return _weights_of(self.trainable)
 
     @cached_property
+    def trained_names(self) -> frozenset[str]:
+        """The names of the trainable weights."""
+        return frozenset(weight.name for weight in self.trained)
+
+    @cached_property
     def units(self) -> dict[int, list[Bucket]]:
         """The buckets of each unit."""
         units: dict[int, list[Bucket]] = {}
