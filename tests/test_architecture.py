@@ -71,6 +71,8 @@ def test_neither_files_nor_folders_import_in_a_cycle():
     for module, used in EDGES:
         if used in imports(FILES[module], for_types=False):
             files.add(module, used)
+        elif FILES[used].parent in FILES[module].parents:  # a part may name the type of what it is a part of
+            continue
         if FILES[module].parent not in (FILES[used].parent, ROOT / "fmpt") and used != DEPTHS:
             folders.add(FILES[module].parent, FILES[used].parent)
     assert len(list(files.static_order())) > 100 and len(list(folders.static_order())) > 20

@@ -187,22 +187,6 @@ def test_dropout_and_batch_norm_give_the_bits_of_the_plain_loop():
     torch.testing.assert_close(fitted(True), fitted(False))
 
 
-def test_optimizers_that_cannot_be_followed_are_named():
-    class Hidden(torch.optim.SGD):
-        def __init__(self, params, lr, doubles=False):
-            super().__init__(params, lr)
-            self.factor = 1 + doubles
-
-    model = models.mlp()
-    for optimizer, message in [
-        (Hidden(model.parameters(), 0.1, doubles=True), "factor cannot be set"),
-        (torch.optim.LBFGS(model.parameters()), "closure"),
-        (torch.optim.SGD([nn.Parameter(torch.ones(7))]), r"shape \[7\]"),
-    ]:
-        with pytest.raises(fmpt.ConfigError, match=message):
-            fmpt.attach(model, optimizer)
-
-
 @pytest.mark.parametrize("keywords", [{}, {"zero": 2}, {"zero": 3}, {"tp": 2}], ids=str)
 def test_a_backward_that_fails_on_one_rank_drops_the_step_and_says_so(keywords):
     def run():

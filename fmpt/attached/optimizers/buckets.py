@@ -1,14 +1,17 @@
 """Reads whole values of some weights, with one all-gather for each bucket."""
 
 from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from fmpt.attached.holder import Holder
 from fmpt.ops.stored import decoded
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import ParamInfo
 from fmpt.state import layout_of
+
+if TYPE_CHECKING:
+    from fmpt.attached.holder import Holder
 
 
 def full_tensors(source: Flat, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
@@ -25,7 +28,7 @@ def full_tensors(source: Flat, names: Collection[str]) -> Iterator[tuple[str, Te
                 yield weight.name, full
 
 
-def meet_if_spread(holder: Holder, what: str) -> None:
+def meet_if_spread(holder: "Holder", what: str) -> None:
     """Have the ranks meet, if whole values need more than one of them."""
     if layout_of(holder.stored).is_spread:
         with holder.meeting(what):

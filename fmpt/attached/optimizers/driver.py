@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fmpt._compat import mark_as_stepped, step_without_hooks, takes_hooks
-from fmpt.attached.holder import Holder
 from fmpt.attached.optimizers import saving
 from fmpt.attached.optimizers.buckets import full_tensors, meet_if_spread
 from fmpt.attached.optimizers.entries import Entry, Sharded, place
@@ -23,6 +22,7 @@ from fmpt.step import health
 from fmpt.step.grads import Grads
 
 if TYPE_CHECKING:
+    from fmpt.attached.holder import Holder
     from fmpt.attached.optimizers.optimizers import Optimizers
 
 
@@ -31,7 +31,7 @@ class Driver:
 
     def __init__(self, owner: "Optimizers", optimizer: torch.optim.Optimizer) -> None:
         self.owner = owner
-        self.holder: Holder = owner.holder
+        self.holder = owner.holder
         self.optimizer = optimizer
         self.label = type(optimizer).__name__
         self.moments = Moments(self.holder, optimizer)

@@ -9,14 +9,13 @@ import dataclasses
 import socket
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
 from torch import Tensor
 
 from fmpt.attached import views
-from fmpt.attached.holder import Holder
 from fmpt.attached.optimizers.buckets import full_tensors, meet_if_spread
 from fmpt.attached.optimizers.entries import Entries, Entry, Sharded, sharded
 from fmpt.attached.optimizers.routes import Field, Fields
@@ -26,6 +25,9 @@ from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import HOST
 from fmpt.state import layout_of
 
+if TYPE_CHECKING:
+    from fmpt.attached.holder import Holder
+
 _SHARE_OF_FREE_MEMORY = 0.25  # that whole moments may take, beside the whole weights that a detached model has
 
 
@@ -33,7 +35,7 @@ _SHARE_OF_FREE_MEMORY = 0.25  # that whole moments may take, beside the whole we
 class _Origin:
     """Where a view finds its slot: in the newest state, or in a copy once the script has taken it out."""
 
-    holder: Holder
+    holder: "Holder"
     slot: str
     own: Flat | None = None
 
@@ -46,7 +48,7 @@ class _Origin:
 class Moments:
     """The part of `state.opt_state` that belongs to one optimizer. `fields` describes it, by weight."""
 
-    def __init__(self, holder: Holder, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, holder: "Holder", optimizer: torch.optim.Optimizer) -> None:
         self.holder = holder
         self.optimizer = optimizer
         self.fields: dict[str, Fields] = {}
@@ -334,7 +336,7 @@ class _Unfilled:
         dict.__setitem__(self._entries, key, value)
 
 
-def clear(holder: Holder, name: str, fields: Fields) -> None:
+def clear(holder: "Holder", name: str, fields: Fields) -> None:
     """Zero one weight's slots and its count, in place."""
     opt_state = holder.stored.opt_state
     weight = layout_of(holder.stored).named[name]

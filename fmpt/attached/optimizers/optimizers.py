@@ -4,13 +4,12 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fmpt import optim
-from fmpt.attached.holder import Holder, run_given
 from fmpt.attached.optimizers import by_weight, fused, moments, saving, strangers
 from fmpt.attached.optimizers.driver import Driver
 from fmpt.attached.optimizers.groups import inner_optimizers, outline, setting
@@ -26,6 +25,9 @@ from fmpt.sharding.layout.layout import HOST, Policy
 from fmpt.state import with_fields
 from fmpt.step.step import recipe_of
 
+if TYPE_CHECKING:
+    from fmpt.attached.holder import Holder
+
 _CARRIED = "scaler", *saving.COUNTERS
 _WORTH_A_WARNING = 1 << 24  # values that each rank holds whole, where the script has asked to shard or shrink them
 
@@ -35,7 +37,7 @@ Plan = dict[Driver, dict[str, Route] | None]  # for each optimizer its weights' 
 class Optimizers:
     """The optimizers of one attached model."""
 
-    def __init__(self, holder: Holder, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    def __init__(self, holder: "Holder", optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self.holder = holder
         self.drivers: list[Driver] = []
         self._all = _servable(optimizers)
@@ -65,7 +67,7 @@ class Optimizers:
     @functools.cached_property
     def has_plain_masters(self) -> bool:
         """Whether each rank has all masters and moments as they would be without fmpt."""
-        recipe = recipe_of(build_step(run_given, *self.holder.transforms, **self.holder.keywords))
+        recipe = recipe_of(build_step(lambda model, batch: batch, *self.holder.transforms, **self.holder.keywords))
         policy = recipe.policy(None, Policy(join(), compute_device()))
         is_sharded = bool(policy.sharded) and policy.mesh.shards > 1
         is_encoded = bool(policy.master_bits) or policy.moment_bits < 32

@@ -6,13 +6,12 @@ For that long they are plain parameters over the fp32 masters, which are all-gat
 import copy
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fmpt._compat import as_plain_tensors, step_without_hooks, version
-from fmpt.attached.holder import Holder
 from fmpt.attached.optimizers.buckets import full_tensors, meet_if_spread
 from fmpt.errors import ConfigError
 from fmpt.runtime.interrupts import uninterrupted
@@ -22,6 +21,9 @@ from fmpt.state import layout_of
 from fmpt.step import health, update
 from fmpt.step.grads import Grads, belonging_to, raw_sums
 from fmpt.step.step import recipe_of
+
+if TYPE_CHECKING:
+    from fmpt.attached.holder import Holder
 
 
 class _Skipped(BaseException):
@@ -41,7 +43,7 @@ class _Lent(NamedTuple):
 class OwnStep:
     """One call of an optimizer's `step`, for the model's weights `names`. `updating` is the scope of an update."""
 
-    def __init__(self, holder: Holder, names: Collection[str], kind: type, updating: Callable[[], Scope]) -> None:
+    def __init__(self, holder: "Holder", names: Collection[str], kind: type, updating: Callable[[], Scope]) -> None:
         self.holder = holder
         self.updating = updating
         self.names = names

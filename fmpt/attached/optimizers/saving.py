@@ -1,21 +1,23 @@
 """What a front end's checkpoint holds beside an optimizer's `state_dict`, so that a run resumes to the same bits."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fmpt.attached.holder import Holder
 from fmpt.attached.optimizers.buckets import full_tensors, meet_if_spread
 from fmpt.optim.protocol import COUNT
 from fmpt.sharding.layout.layout import HOST
 from fmpt.state import layout_of
 
+if TYPE_CHECKING:
+    from fmpt.attached.holder import Holder
+
 OURS = "fmpt"  # a key beside "state" and "param_groups", which torch passes over
 COUNTERS = "step", "calls", "rng"
 
 
-def describe(holder: Holder, places: Mapping[str, int], keep: bool) -> dict[str, Any]:
+def describe(holder: "Holder", places: Mapping[str, int], keep: bool) -> dict[str, Any]:
     """Give the counters, the loss scale, and the masters of 16-bit parameters. Collective if they are spread.
 
     `places` has each weight's place in the optimizer.
@@ -38,7 +40,7 @@ def describe(holder: Holder, places: Mapping[str, int], keep: bool) -> dict[str,
     return ours
 
 
-def restore(holder: Holder, places: Mapping[str, int], ours: Mapping[str, Any], counted: Mapping[str, Any]) -> None:
+def restore(holder: "Holder", places: Mapping[str, int], ours: Mapping[str, Any], counted: Mapping[str, Any]) -> None:
     """Put back what `describe` gave. Only the weights `counted` get their counts, which their state may not show."""
     state = holder.state
     changes = {name: ours[name] for name in COUNTERS if name in ours}
