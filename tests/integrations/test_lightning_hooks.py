@@ -299,10 +299,7 @@ class HasNoOptimizer(Plain):
 
 class IsPruned(Plain):
     def options(self):
-        # On a CPU, stock's lottery ticket shares its memory with the weights, and so is trained with them.
-        return {
-            "callbacks": [callbacks.ModelPruning("l1_unstructured", amount=0.3, use_lottery_ticket_hypothesis=False)]
-        }
+        return {"callbacks": [callbacks.ModelPruning("l1_unstructured", amount=0.3)]}
 
 
 ON_ANY_RANKS = [HooksAroundBackward, OwnBackward, ClipsInOptimizerStep, SkipsStepsAndKeepsGradients, ConfiguresClipping]
