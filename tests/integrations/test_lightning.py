@@ -246,7 +246,6 @@ WHEN_SAVED = {
 }
 
 
-@pytest.mark.any_device
 @pytest.mark.parametrize("when", WHEN_SAVED)
 @pytest.mark.parametrize(("ranks", "keywords"), [(1, {}), (2, {"zero": 3, "amp": "bf16"}), (2, {"tp": 2})], ids=str)
 @pytest.mark.sweep(every=3)
@@ -267,7 +266,7 @@ def test_a_run_with_dropout_resumes_to_the_same_bits(ranks, keywords, when, tmp_
         *saved, _ = sorted((tmp_path / "straight").iterdir())
         assert saved
         for path in saved:
-            assert "optimizer_states" in torch.load(path, weights_only=True)
+            assert "optimizer_states" in torch.load(path, "cpu", weights_only=True)
             assert same_bits(fitted("resumed", 7, path), want), path.name
 
     on(ranks, run)

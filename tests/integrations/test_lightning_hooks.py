@@ -379,8 +379,6 @@ def test_the_loss_scale_moves_as_stocks_and_passes_through_checkpoints(tmp_path)
     [(2, {}), (2, {"zero": 3, "remat": True}), pytest.param(4, {"tp": 2}, marks=pytest.mark.long)],
     ids=str,
 )
-@pytest.mark.any_device
-@pytest.mark.sweep(every=2)
 def test_sync_batchnorm_equals_one_process_on_the_joined_batch(ranks, keywords, tmp_path):
     def make():
         torch.manual_seed(0)

@@ -7,6 +7,7 @@ from tests import cuda
 from tests.ranks import on
 
 pytest.importorskip("lightning")
+from tests.integrations import test_lightning, test_lightning_hooks
 from tests.integrations.test_lightning import Classifier, assert_alike, script
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]
@@ -33,3 +34,12 @@ def test_the_same_weights_logs_rates_and_steps(ranks, layouts, precision, tolera
             assert_alike(script(keywords, tmp_path, OnItsGpu, **options), want, tolerance)
 
     on(ranks, run)
+
+
+def test_a_run_with_dropout_resumes_to_the_same_bits(tmp_path):
+    test_lightning.test_a_run_with_dropout_resumes_to_the_same_bits(1, {}, "at an epoch's end", tmp_path)
+
+
+def test_sync_batchnorm_equals_one_process_on_the_joined_batch(tmp_path):
+    cuda.require_gpus(2)
+    test_lightning_hooks.test_sync_batchnorm_equals_one_process_on_the_joined_batch(2, {"zero": 3}, tmp_path)
