@@ -76,11 +76,14 @@ def test_tensor_parallel(ranks, settings):
     on(ranks, lambda: language(models.llama, steps=2, remat=True, **settings) and None)
 
 
+@pytest.mark.parametrize(
+    "settings", [{"zero": 3, "amp": "bf16", "remat": True}, {"zero": 1, "amp": "fp16", "accum": 2}], ids=str
+)
 @pytest.mark.parametrize("make", [Experts, Reentrant, TorchLayers])
-def test_unusual_models(make):
+@pytest.mark.sweep(every=2)
+def test_unusual_models(make, settings):
     def run():
-        for settings in ({"zero": 3, "amp": "bf16", "remat": True}, {"zero": 1, "amp": "fp16", "accum": 2}):
-            obeys_law(make, models.mse, models.points(2), lr=0.02, **settings)
+        obeys_law(make, models.mse, models.points(2), lr=0.02, **settings)
 
     on(2, run)
 

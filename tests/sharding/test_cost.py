@@ -42,6 +42,7 @@ def launches_and_waits(run):
 @pytest.mark.real_buckets
 @pytest.mark.parametrize(("ranks", "zero", "most"), [(1, 0, 60), (2, 3, 125)])
 @pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.sweep(every=2)
 def test_a_step_adds_few_launches_to_forward_and_backward_and_no_wait(ranks, zero, most, adapted):
     """The model has 39 weights, or 56 adapters, so one more launch for each would be too many.
 

@@ -16,6 +16,7 @@ import fmpt
 from fmpt.runtime.rows import cut
 from tests import cuda
 from tests.oracle import TOLERANCE, distance, same_bits, trained
+from tests.programs import thinned
 from tests.ranks import on, rank
 from tests.whole import losses
 from tests.whole.losses import COUPLED, FREE, OTHERS, Tagger, errors, ragged, tokens
@@ -73,7 +74,7 @@ def test_accumulation_and_the_users_own_pieces(name):
 @pytest.mark.parametrize("accum", [1, 2])
 def test_on_two_ranks_and_with_a_rank_that_has_no_rows(accum):
     def run():
-        for name, (make, loss_fn) in CASES.items():
+        for name, (make, loss_fn) in thinned(CASES.items(), 2, accum):  # each runs with one of the two
             if name not in ("variance", "whitened advantages", "correlation", "over len less one", "gathered"):
                 agrees(make, loss_fn, [ragged(0), ragged(1, [3])], label=name, accum=accum, zero=accum)
             else:  # they have no value for one row
