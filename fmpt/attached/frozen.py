@@ -17,14 +17,30 @@ from fmpt.transforms.quantize import quantize
 _OF_UPDATES = {"clip", "compact", "offload"}
 
 
-def attach_frozen(model: nn.Module, policy: Attached, keywords: dict[str, Any]) -> Attached:
-    """Freeze `model`, attach it with the `keywords` of `policy`, and bind it in each call of that. Collective."""
-    keywords = {key: value for key, value in keywords.items() if key not in _OF_UPDATES}
-    if keywords.get("quantize"):
-        keywords["quantize"] = _quantized_like(policy.state, keywords["quantize"])
-    frozen = attach(model.requires_grad_(False), **keywords)
-    policy.frozen.append(frozen)
-    return frozen
+class Frozen:
+    """Freezes `model`, attaches it with the `keywords` of `policy`, and binds it in each call of that. Collective."""
+
+    def __init__(self, model: nn.Module, policy: Attached, keywords: dict[str, Any]) -> None:
+        keywords = {key: value for key, value in keywords.items() if key not in _OF_UPDATES}
+        if keywords.get("quantize"):
+            keywords["quantize"] = _quantized_like(policy.state, keywords["quantize"])
+        self._policy = policy
+        self._asking = [weight for weight in model.parameters() if weight.requires_grad]
+        try:
+            self.attached = attach(model.requires_grad_(False), **keywords)
+        except BaseException:
+            self._thaw()
+            raise
+        policy.frozen.append(self.attached)
+
+    def release(self) -> None:
+        """Put the policy and the model's flags back as they were, once the model has been detached."""
+        self._policy.frozen.remove(self.attached)
+        self._thaw()
+
+    def _thaw(self) -> None:
+        for weight in self._asking:
+            weight.requires_grad_(True)
 
 
 def _quantized_like(state: State, keyword: str | Transform) -> Transform:

@@ -6,6 +6,7 @@ They are attached while the trainer works, and are ordinary models in between.
 import contextlib
 import functools
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,11 +15,13 @@ from torch import nn
 
 from fmpt._compat import wrapping_call
 from fmpt.attached.attached import Attached, attach
-from fmpt.attached.frozen import attach_frozen
-from fmpt.errors import Error
+from fmpt.attached.frozen import Frozen
+from fmpt.errors import ConfigError, Error, ModelError
 from fmpt.integrations import adapters
 from fmpt.integrations.front_ends import splits_the_model
 from fmpt.runtime.scopes import patched
+from fmpt.sharding.comm.vote import RowCheck
+from fmpt.state import layout_of
 
 
 class Models:
@@ -39,7 +42,7 @@ class Models:
         self._finish = finish
         self._of_training: Attached | None = None  # which keeps the optimizer's state from one run to the next
         self._frozen: list[nn.Module] = []
-        self._thawed: dict[nn.Module, list[nn.Parameter]] = {}  # what asked for gradients, of each that is attached
+        self._states: dict[nn.Module, Frozen] = {}  # of those that are attached
         self._whole: set[nn.Module] = set()
         self._watched: set[nn.Module] = set()
         self._watches = contextlib.ExitStack()
@@ -79,6 +82,15 @@ class Models:
         self.watch(model)
         return True
 
+    def leave_to(self, optimizer: torch.optim.Optimizer) -> None:
+        """Take no model for a frozen one after all, if `optimizer` trains some of it."""
+        trained = set()
+        for group in optimizer.param_groups:
+            trained.update(map(id, group["params"]))
+        for model in list(self._frozen):
+            if model not in self._states and not trained.isdisjoint(map(id, model.parameters())):
+                self._leave_alone(model)
+
     def watch(self, model: nn.Module | None) -> None:
         """Have `model(...)` and `model.generate(...)` open a call where there is none, until the session ends."""
         if model is None or model in self._watched or not self.is_in_a_session:
@@ -96,10 +108,23 @@ class Models:
             self._of_training = self.attached
             if self.attached.optimizer is not optimizer:
                 self.attached.optimizer = optimizer
-        for model in self._frozen:
-            if model not in self._thawed and not self.attached.holder.is_in_a_call:
+        for model in list(self._frozen):
+            if model not in self._states and not self.attached.holder.is_in_a_call:
                 self._attach_frozen(model, self.attached)
         return self.attached
+
+    def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function` in a call, in the present grad mode. The ranks that split a model must give the same rows."""
+        attached = self.attach()
+        if attached.holder.is_in_a_call:
+            return function(*args, **kwargs)
+        mesh = layout_of(attached.state).mesh
+        if mesh.tp > 1:
+            with attached.holder.meeting("a call of the model") as vote:
+                rows = RowCheck(mesh, [args, kwargs])
+                vote.submit(rows=rows.balance)
+            rows.require_alike(vote.result.sum("rows"))
+        return attached.apply(torch.set_grad_enabled(torch.is_grad_enabled())(function), *args, **kwargs)
 
     @contextlib.contextmanager
     def whole_weights(self, model: nn.Module, to_save: bool = False) -> Iterator[None]:
@@ -135,42 +160,43 @@ class Models:
         policy = self._policy()
         self.watch(policy)
         earlier = self._of_training
-        if optimizer is None or earlier is None or earlier.optimizer is not optimizer:
+        if earlier is None or earlier.optimizer is not optimizer or earlier.holder.model is not policy:
             return attach(policy, optimizer, **self.keywords)
         earlier.reattach()
         return earlier
 
     def _attach_frozen(self, model: nn.Module, policy: Attached) -> None:
-        thawed = [weight for weight in model.parameters() if weight.requires_grad]
         try:
-            attach_frozen(model, policy, self.keywords)
-        except BaseException as error:
-            _thaw(thawed)
-            if isinstance(error, Error):
-                error.add_note(f"This is about the frozen {type(model).__name__}, which is laid out like the policy.")
-            raise
-        self._thawed[model] = thawed
+            self._states[model] = Frozen(model, policy, self.keywords)
+        except (ConfigError, ModelError) as error:
+            self._leave_alone(model)
+            warnings.warn(
+                f"The frozen {type(model).__name__} stays whole on each rank, with its own weights, since it cannot be "
+                f"laid out like the model that is trained: {error}",
+                stacklevel=2,
+            )
+
+    def _leave_alone(self, model: nn.Module) -> None:
+        self._frozen.remove(model)
+        model.to(self._device)
 
     def _detach(self, detach: Callable[[Attached], None]) -> None:
         self._watches.close()
         self._watched.clear()
-        attached = self.attached
-        if attached is None:
-            return
-        with contextlib.suppress(Error):  # a state that an error has spoilt has nothing to note
-            self.note_changes()
-        for each in (attached, *attached.frozen):
-            detach(each)
-            if each.is_attached:  # the ranks have lost touch
+        if self.attached is not None:
+            with contextlib.suppress(Error):  # a state that an error has spoilt has nothing to note
+                self.note_changes()
+            detach(self.attached)
+            if self.attached.is_attached:  # the ranks have lost touch
                 return
-        self.attached = None
-        attached.frozen = []
-        if not splits_the_model(self.keywords):
-            attached.holder.model.to(self._device)
-        while self._thawed:
-            model, weights = self._thawed.popitem()
-            _thaw(weights)
-            self._place(model)
+            if not splits_the_model(self.keywords):
+                self.attached.holder.model.to(self._device)
+            self.attached = None
+        for model, frozen in list(self._states.items()):
+            detach(frozen.attached)
+            if not frozen.attached.is_attached:
+                self._states.pop(model).release()
+                self._place(model)
 
     def _place(self, frozen: nn.Module) -> None:
         """A model that is to be split or quantised may not fit one GPU."""
@@ -181,7 +207,7 @@ class Models:
         attached = self._attached_if_it_matters()
         if attached is None or torch.is_grad_enabled():  # a graph has to outlive the call that would be opened
             return self._finish(call(*args, **kwargs))
-        return self._finish(attached.apply(call, *args, **kwargs))
+        return self._finish(self.apply(call, *args, **kwargs))
 
     def _generate_of(self, model: Any) -> types.MethodType:
         """Ranks generate different numbers of tokens, so all the forwards have to be in one call."""
@@ -191,10 +217,9 @@ class Models:
         def generate(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if module is not model:  # a copy
                 return type(module).generate(module, *args, **kwargs)
-            attached = self._attached_if_it_matters()
-            if attached is None:
+            if self._attached_if_it_matters() is None:
                 return own(*args, **kwargs)
-            return attached.apply(own, *args, **kwargs)
+            return self.apply(own, *args, **kwargs)
 
         return types.MethodType(generate, model)
 
@@ -205,8 +230,3 @@ class Models:
         if self.attached is not None or trains or changes_results or splits_the_model(self.keywords):
             return self.attach()
         return None
-
-
-def _thaw(weights: list[nn.Parameter]) -> None:
-    for weight in weights:
-        weight.requires_grad_(True)

@@ -1,5 +1,6 @@
 """One script for the Hugging Face Trainer, with and without fmpt."""
 
+import contextlib
 import json
 import os
 from unittest import mock
@@ -185,6 +186,38 @@ def test_methods_of_subclasses_and_callbacks_run_as_they_are(ranks, keywords, on
         assert_alike(trained(OwnWays, with_fmpt(Trainer, **keywords)), want)
 
     on(ranks, run)
+
+
+def test_a_second_model_that_cannot_be_frozen_stays_as_it_is(on, tmp_path):
+    class Guided(Trainer):
+        def create_optimizer(self):
+            self.head = self.accelerator.prepare_model(torch.nn.Linear(models.VOCABULARY, 1), evaluation_mode=True)
+            teacher = models.llama(num_attention_heads=1, num_key_value_heads=1)  # which tp cannot split
+            self.teacher = self.accelerator.prepare_model(teacher, evaluation_mode=True)
+            super().create_optimizer().add_param_group({"params": list(self.head.parameters())})
+
+        def compute_loss(self, model, inputs, **options):
+            with torch.no_grad():
+                wanted = self.teacher(**inputs).logits
+            return self.head(model(**inputs).logits - wanted).square().mean()
+
+    def run(keywords):
+        trainer = made(keywords, tmp_path, Guided, max_steps=3)
+        trainer.eval_dataset = None
+        with pytest.warns(match="stays whole") if keywords else contextlib.nullcontext():
+            return outcome(trainer), dict(trainer.head.state_dict())
+
+    assert_alike(on(2, run, {"tp": 2}), run(None))
+
+
+def test_ranks_that_split_the_model_may_not_generate_from_different_prompts(on, tmp_path):
+    def run():
+        trainer = made({"tp": 2}, tmp_path, max_steps=1)
+        trainer.add_callback(Watches)
+        with pytest.raises(fmpt.BatchError):
+            outcome(trainer)
+
+    on(2, run)
 
 
 def test_adalora_ranks_its_weights_by_their_gradients(tmp_path):

@@ -70,6 +70,7 @@ class _Accelerator(Accelerator):
         """Wrap an optimizer as accelerate does. The trainer's own is attached along with its model."""
         prepared = super().prepare_optimizer(optimizer, device_placement=False)
         prepared.scaler = None
+        self._on_fmpt.leave_to(prepared)
         is_training = self._on_fmpt.is_in_a_session and self._trainer.is_in_train
         if is_training and optimizer is self._trainer.optimizer:
             prepared.__class__ = _Optimizer
@@ -124,6 +125,8 @@ class _Accelerator(Accelerator):
 
 
 def _is_only_run(model: nn.Module, evaluation_mode: bool) -> bool:
+    if getattr(model, "hf_device_map", None):  # the script has placed it
+        return False
     return evaluation_mode or not any(weight.requires_grad for weight in model.parameters())
 
 

@@ -206,7 +206,7 @@ def _get_batch_samples(trainer: Any, own: Method, epoch_iterator: Any, *args: An
     may_generate = type(trainer).get_batch_samples is not transformers.Trainer.get_batch_samples
     if may_generate and splits_the_model(keywords):  # and each rank as often as it likes
         fetched = _without_autocast(epoch_iterator, trainer.args.device)
-        batches, items = _apply(attached, functools.partial(own, fetched, *args, **kwargs))
+        batches, items = trainer._models.apply(lambda: own(fetched, *args, **kwargs))
     else:
         batches, items = own(epoch_iterator, *args, **kwargs)
     if not keywords.get("unpad") or len(batches) < 2:
@@ -241,12 +241,7 @@ def _training_step(trainer: Any, own: Method, model: Any, inputs: Any, *args: An
 def _prediction_step(trainer: Any, own: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     if trainer.attached is None:
         return own(model, inputs, *args, **kwargs)
-    return convert_to_fp32(_apply(trainer.attached, lambda batch: own(model, batch, *args, **kwargs), inputs))
-
-
-def _apply(attached: "fmpt.Attached", function: Method, *args: Any) -> Any:
-    """Run `function` in a call, in the grad mode that the trainer is in."""
-    return attached.apply(torch.set_grad_enabled(torch.is_grad_enabled())(function), *args)
+    return convert_to_fp32(trainer._models.apply(lambda batch: own(model, batch, *args, **kwargs), inputs))
 
 
 def _save_model(trainer: Any, own: Method, /, *args: Any, **kwargs: Any) -> Any:
