@@ -84,7 +84,7 @@ class Models:
 
     def leave_to(self, optimizer: torch.optim.Optimizer) -> None:
         """Take no model for a frozen one after all, if `optimizer` trains some of it."""
-        trained = set()
+        trained: set[int] = set()
         for group in optimizer.param_groups:
             trained.update(map(id, group["params"]))
         for model in list(self._frozen):

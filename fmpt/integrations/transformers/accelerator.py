@@ -1,7 +1,6 @@
 """The trainer's `Accelerator`, whose public methods are served by fmpt."""
 
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -20,7 +19,9 @@ from fmpt.integrations.transformers.data_ranks import DataRanks
 def put_on_fmpt(trainer: Any, models: Models, ranks: DataRanks) -> None:
     """Change the accelerator that `trainer` has made, which keeps its class's own methods."""
     accelerator = trainer.accelerator
-    accelerator.__class__ = _mixed_into(type(accelerator))
+    kind = type(accelerator)
+    if not issubclass(kind, _Accelerator):
+        accelerator.__class__ = type(kind.__name__, (_Accelerator, kind), {})
     accelerator._trainer = trainer
     accelerator._on_fmpt = models
     accelerator._ranks = ranks
@@ -39,13 +40,6 @@ def unwrapped(optimizer: Any) -> Any:
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
-
-
-@functools.cache
-def _mixed_into(kind: type) -> type:
-    if issubclass(kind, _Accelerator):
-        return kind
-    return type(kind.__name__, (_Accelerator, kind), {})
 
 
 class _Accelerator(Accelerator):

@@ -64,7 +64,7 @@ class _Above:
             with contextlib.ExitStack() as stack, changed(self, "_building", stack):
                 own(self, *args, **kwargs)
 
-        cls.__init__ = __init__  # type: ignore[method-assign]
+        cls.__init__ = __init__  # type: ignore[assignment, method-assign]
 
     def __getattribute__(self, name: str) -> Any:
         found = super().__getattribute__(name)
