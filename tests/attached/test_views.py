@@ -26,7 +26,7 @@ def drawn(seed, like, shape=SHAPE):
 
 def saved_and_loaded(value):
     torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()))
+    return torch.load(io.BytesIO(file.getvalue()), "cpu")
 
 
 def seeded(fill):
