@@ -55,7 +55,7 @@ class Environment:
     @classmethod
     def like_this_one(cls, folder, without):
         """One with this checkout, and with all that is installed here but some packages."""
-        (links := folder / "links").mkdir()
+        (links := folder / "site-packages").mkdir()  # by that name, dill knows an installed module
         for entry in Path(sysconfig.get_path("purelib")).iterdir():
             if entry.name.partition("-")[0] not in without:
                 (links / entry.name).symlink_to(entry)

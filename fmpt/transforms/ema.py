@@ -11,7 +11,7 @@ from fmpt.ops.stored import decoded
 from fmpt.optim.settings import at_step
 from fmpt.runtime.immutable import Frozen
 from fmpt.runtime.scalars import as_number_on_cpu
-from fmpt.sharding.layout.flat import Flat, is_flat
+from fmpt.sharding.layout.flat import Flat
 from fmpt.state import AVERAGE, State, require_state, with_fields
 from fmpt.step import health
 from fmpt.step.grads import Grads
@@ -55,7 +55,7 @@ def averaged(state: State) -> State:
     (-1.0, -0.25)
     """
     average = require_state(state, "fmpt.averaged").extras.get(AVERAGE)
-    if not is_flat(average):
+    if not isinstance(average, Flat):
         raise StateError(
             "The state has no moving average. Build the step with build_step(loss_fn, fmpt.ema(0.999)), and carry "
             "the state over with step.init(state)."
