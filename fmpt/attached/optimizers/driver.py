@@ -22,7 +22,6 @@ from fmpt.step import health
 from fmpt.step.grads import Grads
 
 if TYPE_CHECKING:
-    from fmpt.attached.holder import Holder
     from fmpt.attached.optimizers.optimizers import Optimizers
 
 
