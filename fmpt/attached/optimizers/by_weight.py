@@ -136,7 +136,7 @@ def _copy(
     optimizer: torch.optim.Optimizer, number: int, parameter: Tensor, weights: list[nn.Parameter], lr: float
 ) -> torch.optim.Optimizer:
     """Make a copy in which `weights` stand for `parameter`, of the group `number`. The other groups are empty."""
-    groups = [_settings(group) | {"params": []} for group in optimizer.param_groups]
+    groups: list[Group] = [_settings(group) | {"params": []} for group in optimizer.param_groups]
     own = groups[number]
     own["params"] = weights
     if own.get("lr") is not None:

@@ -201,7 +201,7 @@ class Driver:
         return {**saved, saving.OURS: saving.describe(self.holder, self._places(), keep)}
 
     def _places(self) -> dict[str, int]:
-        places = {}
+        places: dict[str, int] = {}
         for number, parameter in enumerate(parameters_of(self.optimizer)):
             if id(parameter) in self.holder.names:
                 places.setdefault(self.holder.names[id(parameter)], number)

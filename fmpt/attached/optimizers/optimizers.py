@@ -227,12 +227,12 @@ class Optimizers:
     def _carry_out(self, plan: Plan, trained: Collection[str]) -> None:
         """Weights keep their slots through a new layout, unless their optimizer or its fields have changed."""
         for driver in self.drivers:
-            routes = plan.get(driver) or {}
+            kept = plan.get(driver) or {}
             held = driver.moments.fields
-            driver.moments.release([name for name in held if name not in routes or routes[name].fields != held[name]])
+            driver.moments.release([name for name in held if name not in kept or kept[name].fields != held[name]])
         self._let_go([driver for driver in self.drivers if driver not in plan])
 
-        parts = {}
+        parts: dict[str, optim.Optimizer] = {}
         for driver, routes in reversed(plan.items()):
             if routes is None and driver.names:  # the update only reports this rate
                 idle = with_any_rate(optim.sgd(setting(driver.optimizer, driver.names, "lr")))
