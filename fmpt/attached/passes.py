@@ -173,8 +173,8 @@ class ScriptPasses(TrainingPasses):
     def _run_backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
         self._unsummed()
         self.holder.live.prepared().show_writes(roots)
-        self._check_the_graph_once(dict.fromkeys(roots, self.call.seed))
-        self._refuse_changes()
+        self.check_the_graph_once(dict.fromkeys(roots, self.call.seed))
+        self.refuse_changes()
         self.reducer.begin(last=self.is_last and self._microbatch is self.plan.microbatches[-1])
         with self._scaled(roots) as scaled:
             run_backward(self.holder, functools.partial(backward, scaled), self.reducer.take, self.state.scaler.scale)

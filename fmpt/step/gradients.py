@@ -20,7 +20,7 @@ from fmpt.step.recipe import Recipe
 from fmpt.step.transaction import StepTransaction
 
 
-def accumulate(recipe: Recipe, transaction: StepTransaction, state: State, batch: Any, *args: Any) -> Grads:
+def gradients_of(recipe: Recipe, transaction: StepTransaction, state: State, batch: Any, *args: Any) -> Grads:
     """Run forward and backward on each microbatch of `batch`, between two votes, and sum the gradients."""
 
     def make_job(plan: BatchPlan) -> Job:

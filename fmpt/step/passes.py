@@ -217,8 +217,8 @@ class Passes:
         """Run a microbatch's backward, if the job has one. `roots` has each tensor to start from, with its gradient."""
         self.call.microbatch = microbatch.number
         if self.has_backward:
-            self._check_the_graph_once(roots)
-        self._refuse_changes()
+            self.check_the_graph_once(roots)
+        self.refuse_changes()
         self._backward(microbatch, roots)
         self.pieces.release(microbatch)
 
@@ -231,8 +231,8 @@ class Passes:
     def _backward(self, microbatch: Microbatch, roots: dict[Tensor, Tensor]) -> None:
         pass
 
-    def _check_the_graph_once(self, roots: dict[Tensor, Tensor]) -> None:
-        """Walking the graph is slow, so it is done once for each loss and working copy."""
+    def check_the_graph_once(self, roots: dict[Tensor, Tensor]) -> None:
+        """Refuse what no step can differentiate. The walk is slow, so each loss and working copy gets one."""
         _, runnable, binding = self.call.bound[0]
         if self.recipe.forward in runnable.checked:
             return
@@ -243,7 +243,8 @@ class Passes:
         binding.refuse_accumulation_hooks()
         runnable.checked.add(self.recipe.forward)
 
-    def _refuse_changes(self) -> None:
+    def refuse_changes(self) -> None:
+        """Refuse, before a backward, what forward has done to the weights."""
         if self.call.training:
             for bound in self.call.bound:
                 bound.binding.refuse_changes()

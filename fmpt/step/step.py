@@ -19,7 +19,7 @@ from fmpt.state import State, layout_of, ready
 from fmpt.step import health, recover, update
 from fmpt.step.batches import Batches
 from fmpt.step.evaluation import Evaluator
-from fmpt.step.gradients import accumulate
+from fmpt.step.gradients import gradients_of
 from fmpt.step.grads import Grads, belonging_to, require_fitting, require_grads_of, scale_of
 from fmpt.step.init import Trainable, init
 from fmpt.step.metrics import Evaluation, Metrics
@@ -39,7 +39,7 @@ def run_step(recipe: Recipe, state: State, batch: Any, args: tuple) -> tuple[Sta
 
 def take_gradients(recipe: Recipe, transaction: StepTransaction, state: State, batch: Any, args: tuple) -> Grads:
     """Take the gradient of the whole batch's loss, through the `gradients` hooks. This is the first half."""
-    plain = functools.partial(accumulate, recipe, transaction)
+    plain = functools.partial(gradients_of, recipe, transaction)
     if not recipe.gradients_hooks:
         return plain(state, batch, *args)
     grads = wrap(recipe.gradients_hooks, plain)(state, batch, *args)
