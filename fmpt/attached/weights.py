@@ -135,8 +135,8 @@ class AttachedWeights:
         """Note that another weight was given the `.data` of the weight `name`. A swap may follow."""
         self._borrowers[name] = borrower
 
-    def to_save(self, name: str, found: Iterable[Any]) -> Tensor | None:
-        """Give a weight's values for `state_dict()`, or None if a rank has only a part of its compute weights.
+    def to_save(self, name: str, found: Iterable[Any]) -> Tensor:
+        """Give a weight's values for `state_dict()`, or a view if a rank has only a part of its compute weights.
 
         Tied names get the one tensor that `state_dict()` has `found` already. What will change is copied. What is in
         host memory stays there, to fit.
@@ -148,7 +148,7 @@ class AttachedWeights:
             return earlier
         is_rounded = False
         if values is None and not weight.compute_part().is_whole:
-            return None
+            return StateView.of(weight)
         if values is None:
             values, is_rounded = weight.exact_or_rounded()
         will_change = weight.bucket.trainable and name not in self.gathered
@@ -463,8 +463,6 @@ def _free_storage(parameter: nn.Parameter, device: torch.device) -> None:
 def _fill_state_dict(module: nn.Module, found: dict[str, Any], prefix: str, metadata: object) -> None:
     """Replace proxies by values, so that `state_dict()` and what is built on it give tensors that can be saved."""
     for key, weight in own_parameters(module).items():
-        if type(weight) is not AttachedParameter or prefix + key not in found:
-            continue
-        values = weight.fmpt_holder.weights.to_save(weight.fmpt_name, found.values())
-        if values is not None:
-            found[prefix + key] = values
+        is_detached = found.get(prefix + key, weight) is not weight  # as it is not with `keep_vars`
+        if type(weight) is AttachedParameter and is_detached:
+            found[prefix + key] = weight.fmpt_holder.weights.to_save(weight.fmpt_name, found.values())

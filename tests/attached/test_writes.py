@@ -101,17 +101,28 @@ def trained(write, keywords=None, gathers=False):
 @pytest.mark.parametrize(
     "write", [through_data, all_at_once, through_the_state_dict, in_parts, assigning, swapping, averaging, loading]
 )
-def test_a_write_reaches_the_next_step_and_the_result(write):
-    def run(layouts, gathers):
+@pytest.mark.parametrize(
+    ("ranks", "keywords", "gathers"),
+    [
+        (1, {}, False),
+        (1, {"amp": "bf16"}, False),
+        (1, {"amp": "bf16", "compact": fmpt.compact(32, 32)}, False),
+        (1, {"offload": True}, False),
+        (2, {"zero": 2}, False),
+        (2, {"zero": 1, "amp": "bf16"}, False),
+        (2, {"zero": 3, "amp": "bf16"}, False),
+        (2, {"tp": 2}, False),
+        (2, {"zero": 3}, True),
+    ],
+)
+@pytest.mark.sweep(every=3)
+def test_a_write_reaches_the_next_step_and_the_result(write, ranks, keywords, gathers):
+    def run():
         want = trained(write)
         assert distance(trained(lambda model: None), want, Pair().state_dict()) > 0.3
-        for keywords in layouts:
-            got = trained(write, keywords, gathers)
-            assert distance(got, want, Pair().state_dict()) < TOLERANCE[keywords.get("amp")], keywords
+        assert distance(trained(write, keywords, gathers), want, Pair().state_dict()) < TOLERANCE[keywords.get("amp")]
 
-    on(1, run, [{}, {"amp": "bf16"}, {"amp": "bf16", "compact": fmpt.compact(32, 32)}, {"offload": True}], False)
-    on(2, run, [{"zero": 2}, {"zero": 3, "amp": "bf16"}, {"tp": 2}, {"zero": 1, "amp": "bf16"}], False)
-    on(2, run, [{"zero": 3}], True)
+    on(ranks, run)
 
 
 @pytest.mark.any_device

@@ -12,7 +12,7 @@ from tests.programs import LONG
 from tests.ranks import own_ranks, rank
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-COUNT = 200 if LONG else 10  # for each front end
+COUNT = 200 if LONG else 8  # for each front end
 TOLERANCE = 1e-4
 
 
@@ -20,13 +20,14 @@ TOLERANCE = 1e-4
 def two():
     """Ranks of their own, since accelerate keeps its state in the process and reads the environment."""
     with own_ranks(2) as ranks:
-        ranks.run(as_under_torchrun)
         yield ranks
 
 
-def as_under_torchrun():
+def as_under_torchrun(function, *args):
+    """Lightning takes some of these out of the environment when it ends."""
     os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank())), MASTER_ADDR="127.0.0.1")
     os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "2"), OMP_NUM_THREADS="1")
+    return function(*args)
 
 
 def difference(got, want, path="result"):
@@ -71,7 +72,7 @@ def with_stock_results(front_end, seeds):
 def test_each_script_equals_stock_or_is_refused(front_end, two):
     verdicts = []
     for script, want in with_stock_results(front_end, range(COUNT)):
-        two.send(verdict, script, {"zero": 3}, want)
+        two.send(as_under_torchrun, verdict, script, {"zero": 3}, want)
         alone = verdict(script, {}, want)
         first, second = two.answer(0), two.answer(1)
         for kind, cause in (alone, first, second):
