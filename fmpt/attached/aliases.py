@@ -19,6 +19,7 @@ class _Alias:
         self._storage = weakref.ref(memory.untyped_storage())
         self._offset = memory.storage_offset()
         self._shape = memory.shape
+        self._strides = memory.stride()
         self._dtype = memory.dtype
         self._writer = weakref.ref(writer)
         self._version = _version(writer)
@@ -32,7 +33,8 @@ class _Alias:
         storage = self._storage()
         if storage is None:
             return None
-        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, self._offset, self._shape)
+        blank = torch.empty(0, dtype=self._dtype, device=storage.device)
+        return blank.set_(storage, self._offset, self._shape, self._strides)
 
     def was_written(self) -> bool:
         """Tell whether the tensor has been changed in place since the last look."""

@@ -123,7 +123,7 @@ class StateView(LazyTensor):
         with torch.no_grad():
             self.copy_(values)
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(self.values())
 
     def __format__(self, specification: str) -> str:
@@ -232,7 +232,7 @@ def _is_foreach(op: Any, args: tuple) -> bool:
 
 
 def _one_at_a_time(op: Any, args: tuple, kwargs: dict) -> list[Tensor] | None:
-    results = []
+    results: list[Tensor] = []
     for at in range(len(args[0])):
         own = [arg[at : at + 1] if isinstance(arg, list) else arg for arg in args]
         results += op(*own, **kwargs) or []

@@ -212,7 +212,7 @@ def _on_values(op: Any, args: tuple, kwargs: dict, read: Callable[[LazyTensor], 
 
 def written_tensors(op: Any, args: tuple, kwargs: dict) -> list[Any]:
     """List the arguments that an operator changes."""
-    tensors = []
+    tensors: list[Any] = []
     for at, name in written_arguments(op):
         written = args[at] if at < len(args) else kwargs.get(name)
         tensors += written if isinstance(written, list) else [written]
