@@ -1,11 +1,12 @@
 """Where a run begins if it has no folder to resume from: at the first batch, or where the last `fit` left off."""
 
 import dataclasses
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fmpt.loop.data.loaders import DataPosition, has_examples, source_of
+from fmpt.loop.data.loaders import DataPosition, has_examples, is_a_function, source_of
 from fmpt.loop.data.order import Division, division_of
 from fmpt.loop.data.reader import Reader
 from fmpt.loop.data.rollouts import reader_of
@@ -81,6 +82,7 @@ class Bookmark(NamedTuple):
     position: DataPosition
     division: Division
     dataset: Callable[[], Any]  # a weak reference to the examples, if there are any
+    function: Callable[[], Any] | None  # and to the data, if that is a function of the state
     reader: Reader | None  # kept open once `fit` is called repeatedly, so that no call reads earlier batches again
     unsaved: Unsaved | None
 
@@ -89,14 +91,16 @@ class Bookmark(NamedTuple):
         """Note where a reader stands."""
         source = source_of(reader.loader)
         dataset = _reference_to(source.dataset if has_examples(source) else None)
-        return cls(reader.position, division_of(reader.loader, 1), dataset, reader if keeps_it_open else None, unsaved)
+        function = _reference_to(source) if is_a_function(source) else None
+        division = division_of(reader.loader, 1)
+        return cls(reader.position, division, dataset, function, reader if keeps_it_open else None, unsaved)
 
 
-def _reference_to(dataset: Any) -> Callable[[], Any]:
+def _reference_to(data: Any) -> Callable[[], Any]:
     try:
-        return weakref.ref(dataset)
+        return weakref.WeakMethod(data) if inspect.ismethod(data) else weakref.ref(data)
     except TypeError:  # as for a list
-        return lambda: dataset
+        return lambda: data
 
 
 def identity_of(job: Job, state: State, sharing: Sharing) -> Identity:
@@ -138,6 +142,9 @@ def _at_bookmark(job: Job, bookmark: Bookmark, sharing: Sharing, state: State) -
     """Go on in the same data, also with another batch size. Other data is read from its beginning."""
     position = bookmark.position
     beginning = position.at_start_of(position.epoch)
+    if bookmark.function is not None or is_a_function(job.batches):
+        is_the_same = bookmark.function is not None and job.batches == bookmark.function()
+        return reader_of(job.batches, position if is_the_same else beginning, sharing.streams)
     division = division_of(job.batches, 1)
     if division != bookmark.division:
         source = source_of(job.batches)

@@ -124,9 +124,48 @@ def test_a_rollout_that_cannot_be_stored_or_shared_as_before_is_left(tmp_path):
     assert on(2, run) == [[0, 1, 2]] * 2
 
 
+def seen_in(*runs):
+    """Give the first value of each batch that is trained on, by calls of `fit` with these data and counts of steps."""
+    seen = []
+
+    def loss_fn(model, batch):
+        seen.append(int(batch[0, 0]))
+        return model(batch).mean()
+
+    step, state = start(loss_fn)
+    for data, steps in runs:
+        state = fit(step, state, data, steps=steps)
+    return seen
+
+
+class Counting:
+    """Fills one tensor again for each batch, as an environment does."""
+
+    def __init__(self, first):
+        self.first = first
+        self.buffer = torch.zeros(4, 6)
+
+    def rollout(self, state):
+        for value in range(self.first, self.first + 3):
+            self.buffer.numpy().fill(value)
+            yield self.buffer
+
+
+def test_a_generator_may_fill_one_tensor_again():
+    assert seen_in((Counting(1).rollout, 4)) == [1, 2, 3, 1]
+
+
+def test_only_the_same_function_goes_on_inside_its_rollout():
+    one, other = Counting(1), Counting(5)
+    listed = [torch.full((4, 6), value) for value in (8.0, 9.0)]
+    runs = [(one.rollout, 1), (one.rollout, 1), (other.rollout, 1), (listed, 1), (one.rollout, 1)]
+    assert seen_in(*runs) == [1, 2, 5, 8, 1]
+
+
 def test_what_counts_as_one_batch():
     x = torch.ones(4, 6)
-    for result, calls in [(x, 1), ((x, x), 1), ([x, x], 2), ([x, torch.arange(4)], 1), (iter([x] * 3), 3)]:
+    several = [([x, x], 2), (iter([x] * 3), 3), (collections.deque([x, x]), 2)]
+    for result, calls in [(x, 1), ((x, x), 1), ([x, torch.arange(4)], 1), *several]:
         step, state = start(lambda model, batch: model(batch[0]).mean())
         assert fit(step, state, lambda state, result=result: result).calls == calls
 

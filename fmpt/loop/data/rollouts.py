@@ -1,12 +1,15 @@
 """Data that is a function of the state. Each call of it makes one *rollout*: the batches of one pass."""
 
+import collections
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from fmpt.errors import BatchError
 from fmpt.loop.data.loaders import END, DataPosition, generator_states, is_a_function, rewind_generators
@@ -84,7 +87,9 @@ def _batches_in(result: Any) -> tuple[Any, ...]:
         raise BatchError("The function that was given as batches returned None. Return a batch, or yield several.")
     if not _is_several(result):
         return (result,)
-    batches = tuple(map(_with_own_containers, itertools.islice(result, _MOST_BATCHES + 1)))
+    if not isinstance(result, list | collections.deque):
+        result = _copied(result)
+    batches = tuple(itertools.islice(result, _MOST_BATCHES + 1))
     if len(batches) > _MOST_BATCHES:
         raise BatchError(
             f"The function that was given as batches gave over {_MOST_BATCHES} from one state. Let it end after one "
@@ -96,12 +101,28 @@ def _batches_in(result: Any) -> tuple[Any, ...]:
 def _is_several(result: Any) -> bool:
     """A list of unlike tensors is one batch, such as the `[inputs, labels]` that a `DataLoader` gives."""
     if type(result) is not list:
-        return isinstance(result, Iterator | DataLoader | Grouped)
+        return isinstance(result, Iterator | DataLoader | IterableDataset | Grouped | collections.deque)
     if is_text(result):
         return False
     return len({(member.ndim, member.dtype) for member in result if isinstance(member, Tensor)}) <= 1
 
 
-def _with_own_containers(batch: Any) -> Any:
-    """A generator may fill one dict again for each batch."""
-    return map_leaves(lambda path, leaf: leaf, batch)
+def _copied(batches: Iterable[Any]) -> Iterator[Any]:
+    """A generator may fill one dict or one tensor again for each batch. What it gives again unchanged is held once."""
+    copies: dict[int, Tensor] = {}  # by the id of the original
+
+    def copy_of(path: str, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            return leaf.copy()
+        if type(leaf) is not Tensor or leaf.layout != torch.strided or leaf.is_nested or leaf.requires_grad:
+            return leaf
+        if id(leaf) not in copies or not _are_equal(copies[id(leaf)], leaf):
+            copies[id(leaf)] = leaf.clone()
+        return copies[id(leaf)]
+
+    for batch in batches:
+        yield map_leaves(copy_of, batch)
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    return (one.dtype, one.device) == (other.dtype, other.device) and torch.equal(one, other)
