@@ -16,6 +16,7 @@ from torch import nn
 from fmpt._compat import wrapping_call
 from fmpt.attached.attached import Attached, attach
 from fmpt.attached.frozen import Frozen
+from fmpt.attached.parameters import AttachedParameter
 from fmpt.errors import ConfigError, Error, ModelError
 from fmpt.integrations import adapters
 from fmpt.integrations.front_ends import splits_the_model
@@ -158,6 +159,11 @@ class Models:
 
     def _attach_the_policy(self, optimizer: torch.optim.Optimizer | None) -> Attached:
         policy = self._policy()
+        if any(isinstance(weight, AttachedParameter) for weight in policy.parameters()):
+            raise ModelError(
+                "Another trainer, or fmpt.attach, holds this model's weights at the moment. To evaluate the model "
+                "during that run, call the running trainer's evaluate(dataset), or use a Trainer without with_fmpt."
+            )
         self.watch(policy)
         earlier = self._of_training
         if earlier is None or earlier.optimizer is not optimizer or earlier.holder.model is not policy:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fmpt._compat import own_buffers
 from fmpt.attached.attached import Attached
 from fmpt.runtime import rng
-from fmpt.runtime.rows import Uncuttable, join, rows, take
+from fmpt.runtime.rows import Uncuttable, cut, join, rows, take
 from fmpt.state import layout_of
 
 _OF_FP32 = 1e-5
@@ -45,9 +45,9 @@ def is_a_sum_over_rows(attached: Attached, loss_of: Callable[[Any, float], Tenso
 
 def _pairs_of_rows(batch: Any) -> list[Any]:
     try:
-        count = rows(batch)
+        (later,) = cut(batch, 2, [1])  # the last rows of a packed batch may be empty documents
         a = take(batch, 0, 1)
-        b = take(batch, count - 1, count)
+        b = take(later, 0, 1) if rows(later) else a
         return [join(pair) for pair in ([a, b], [b, a], [a, a], [b, b])]
     except Uncuttable:
         return []

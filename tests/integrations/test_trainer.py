@@ -1,6 +1,8 @@
 """One script for the Hugging Face Trainer, with and without fmpt."""
 
 import contextlib
+import copy
+import dataclasses
 import json
 import os
 from unittest import mock
@@ -457,3 +459,32 @@ def test_what_cannot_be_honoured_is_refused_by_name_before_the_first_step(tmp_pa
     ]:
         with pytest.raises(fmpt.ConfigError, match=message):
             made(keywords, tmp_path, **options).train()
+
+
+def test_a_plugin_of_accelerate_launch_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    with pytest.raises(fmpt.ConfigError, match=r"ACCELERATE_USE_FSDP.*zero=3"):
+        made({}, tmp_path)
+
+
+def test_arguments_keep_their_deepspeed_config_for_the_next_trainer(tmp_path):
+    args = made({}, tmp_path, deepspeed=AUTO | {"scheduler": WARMUP}).args
+    assert dataclasses.replace(args, seed=1).deepspeed == AUTO | {"scheduler": WARMUP}
+
+
+def test_a_copy_of_a_trainer_trains_its_own_model(tmp_path):
+    trainer = made({}, tmp_path, max_steps=2)
+    before = copy.deepcopy(trainer.model.state_dict())
+    assert_alike(outcome(copy.deepcopy(trainer)), outcome(made(None, tmp_path, max_steps=2)))
+    assert_alike(trainer.model.state_dict(), before, tolerance=0)
+
+
+def test_a_second_trainer_cannot_take_a_model_that_is_being_trained(tmp_path):
+    class Evaluates(transformers.TrainerCallback):
+        def on_step_end(self, *args, model, **kwargs):
+            with pytest.raises(fmpt.ModelError, match="Another trainer"):
+                made({}, tmp_path, model=lambda: model).evaluate()
+
+    trainer = made({}, tmp_path, max_steps=2)
+    trainer.add_callback(Evaluates)
+    assert_alike(outcome(trainer), outcome(made(None, tmp_path, max_steps=2)))

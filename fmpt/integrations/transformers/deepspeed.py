@@ -47,17 +47,15 @@ def let_arguments_name_a_config() -> None:
 
 
 def take_config(args: Any) -> Any:
-    """Give the config that `args` name, and leave them as if they had named none."""
-    config = args.deepspeed or getattr(args, "fmpt_deepspeed", None)
-    args.fmpt_deepspeed = config
-    args.deepspeed = None
+    """Give the config that `args` name, and undo what they have set up for DeepSpeed."""
     args.deepspeed_plugin = None
     if vars(args).pop("hf_deepspeed_config", None) is not None:
         unset_hf_deepspeed_config()
         AcceleratorState._reset_state(reset_partial_state=True)
         vars(args).pop("_setup_devices", None)
-        _ = args.device  # sets the ranks up again
-    return config
+        with changed(args, "deepspeed", None):
+            _ = args.device  # sets the ranks up again
+    return args.deepspeed or None
 
 
 def read(config: Any, args: Any, steps: int) -> Config:

@@ -15,6 +15,12 @@ _REFUSED = {
     "fp16_full_eval": "use fp16=True, under which evaluation runs in 16 bits too",
     "bf16_full_eval": "use bf16=True, under which evaluation runs in 16 bits too",
 }
+_REFUSED_OF_ACCELERATE = {
+    "DEEPSPEED": "pass zero= or deepspeed= to with_fmpt",
+    "FSDP": "pass zero=3 to with_fmpt",
+    "MEGATRON_LM": "pass tp= to with_fmpt",
+    "PARALLELISM_CONFIG": "pass zero= and tp= to with_fmpt",
+}
 
 
 def keywords_of(args: Any, keywords: Mapping[str, Any], config: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -22,6 +28,12 @@ def keywords_of(args: Any, keywords: Mapping[str, Any], config: Mapping[str, Any
     for name, remedy in _REFUSED.items():
         if getattr(args, name, None):
             raise fmpt.ConfigError(f"The argument {name} cannot be honoured. Leave it out, and {remedy}.")
+    for name, remedy in _REFUSED_OF_ACCELERATE.items():
+        if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true":
+            raise fmpt.ConfigError(
+                f"ACCELERATE_USE_{name} is set, as by a config of `accelerate launch`, and cannot be honoured. Start "
+                f"the script with torchrun, and {remedy}."
+            )
     if config is not None:
         of_config = {}
         for key in ("amp", "zero", "offload", "tp"):

@@ -160,19 +160,21 @@ def _settle_keywords(trainer: Any) -> None:
         config = deepspeed.read(trainer._config, args, steps=1)
         deepspeed.require_agreement(config, args)
     keywords = settings.keywords_of(args, trainer._given, config)
-
-    def policy() -> torch.nn.Module:
-        settings.require_runnable(trainer)
-        return trainer.model
-
-    def finish(outputs: Any) -> Any:
-        if args.mixed_precision == "no":
-            return outputs
-        return recursively_apply(Tensor.float, outputs, test_type=_has_16_bits)  # as accelerate does
-
-    trainer._models = Models(policy, keywords, args.device, finish)
+    policy = functools.partial(_policy, trainer)  # a closure would tie a copy of the trainer to this one
+    trainer._models = Models(policy, keywords, args.device, functools.partial(_finish, args))
     trainer._ranks = DataRanks(plain_value(keywords.get("tp", 1)), args.world_size, args.process_index)
     trl.count_data_ranks(args, trainer._ranks)
+
+
+def _policy(trainer: Any) -> torch.nn.Module:
+    settings.require_runnable(trainer)
+    return trainer.model
+
+
+def _finish(args: Any, outputs: Any) -> Any:
+    if args.mixed_precision == "no":
+        return outputs
+    return recursively_apply(Tensor.float, outputs, test_type=_has_16_bits)  # as accelerate does
 
 
 def _has_16_bits(value: Any) -> bool:
