@@ -217,6 +217,8 @@ def or_hang_up(group: Group, action: DummyCollective, error: BaseException | Non
     try:
         action()
     except Exception as second:
+        if group.size == 1:
+            raise
         group.connections.hang_up()
         failure = error or second
         failure.add_note("This rank could not tell the others, and has disconnected from them. Restart the job.")
