@@ -51,12 +51,22 @@ ONE_STEP = {"state": OBJECT, "batch": ANY, "args": ANY}
 ARGUMENTS = {
     "Attached.apply": {"fn": OBJECT, "args": ANY, "kwargs": ANY},
     "Attached.backward": {"loss_fn": OBJECT, "batch": ANY, "divisor": POSITIVE, "last": FLAG},
-    "Attached.load_optimizer_state_dict": {"saved": JUNK},
-    "Attached.optimizer_state_dict": {"keep": FLAG},
+    "Attached.load_optimizer_state_dict": {"saved": JUNK, "optimizer": OBJECT},
+    "Attached.optimizer_state_dict": {"optimizer": OBJECT, "keep": FLAG},
+    "Attached.run": {"fn": OBJECT, "batch": ANY, "last": FLAG},
+    "Attached.clip_grad_norm_": {
+        "parameters": [*NUMBERS, [None], object(), "no"],
+        **dict.fromkeys(["max_norm", "norm_type"], (-1, float("nan"), "no", [], object(), torch.ones(2))),
+    },
     "Attached.regrouped": {"batches": MANY},
     "Attached.whole_weights": {"base": FLAG},
     **{f"Attached.{name}": {} for name in ("detach", "detach_after_an_error", "reattach", "share_error", "step")},
-    "attach": {"model": MODEL, "optimizer": OBJECT, "transforms": ANY, "keywords": [1]},
+    "attach": {
+        "model": MODEL,
+        "optimizer": [*NUMBERS, [None], {}, *STRANGE, *WORDS],
+        "transforms": ANY,
+        "keywords": [1],
+    },
     "integrations.lightning.FmptStrategy.__init__": {"keywords": [1]},
     "integrations.transformers.with_fmpt": {
         "trainer": [*OBJECT, dict],
@@ -186,7 +196,8 @@ def good(tmp_path_factory):
     values |= {"fn": len, "loss_fn": models.mse, "batches": [BATCH], "loader": [], "dtype": "fp16", "nprocs": 1}
     values |= {"update": len, "settings": {"lr": 1}, "cls": torch.optim.RAdam, "default": fmpt.optim.sgd()}
     attached = fmpt.attach(model := models.mlp(), torch.optim.SGD(model.parameters()))
-    values |= {"Attached": attached, "trainer": transformers.Trainer}
+    values |= {"Attached": attached, "trainer": transformers.Trainer, "parameters": list(model.parameters())}
+    values |= {"max_norm": 1, "saved": attached.optimizer_state_dict()}
     return values | {
         "parts": {"a": fmpt.optim.sgd()},
         "schedules": [1, 2],

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -182,7 +183,12 @@ class Attached:
     @uninterrupted
     def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Do what torch's function of this name does. For the 2-norm of all gradients, that touches none of them."""
+        require_kind("parameters", parameters, Iterable, "a parameter, or several")
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        for parameter in listed:
+            require_kind("parameters", parameter, Tensor, "a parameter, or several")
+        _require_limit("max_norm", max_norm)
+        _require_limit("norm_type", norm_type)
         return self.holder.gradients.clip(listed, float(max_norm), float(norm_type))
 
     @uninterrupted
@@ -239,16 +245,19 @@ class Attached:
     def optimizer_state_dict(self, *, optimizer: Any = None, keep: bool = True) -> dict[str, Any]:
         """Give what `optimizer.state_dict()` would without fmpt. A rank that will not save it need not `keep` it."""
         require_flag("keep", keep)
-        return self._optimizers.state_dict(optimizer or self._require_optimizer(), keep)
+        return self._optimizers.state_dict(self._require_optimizer(optimizer), keep)
 
     @uninterrupted
     def load_optimizer_state_dict(self, saved: Mapping[str, Any], *, optimizer: Any = None) -> None:
         """Load the optimizer's state as `optimizer.load_state_dict` does, from a dict made with fmpt or without."""
         if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
             raise ConfigError('saved must be an optimizer\'s state_dict, with the keys "state" and "param_groups".')
-        self._optimizers.load_state_dict(optimizer or self._require_optimizer(), saved)
+        self._optimizers.load_state_dict(self._require_optimizer(optimizer), saved)
 
-    def _require_optimizer(self) -> torch.optim.Optimizer:
+    def _require_optimizer(self, chosen: Any = None) -> torch.optim.Optimizer:
+        if chosen is not None:
+            require_kind("optimizer", chosen, torch.optim.Optimizer, "one of the attached torch optimizers")
+            return chosen
         if self.optimizer is None:
             raise ConfigError("The model was attached without an optimizer, so it can only be evaluated. Pass one.")
         return self.optimizer
@@ -278,6 +287,14 @@ def _listed(optimizers: Any) -> list[torch.optim.Optimizer]:
     for optimizer in optimizers:
         require_kind("optimizer", optimizer, torch.optim.Optimizer, "a torch optimizer, several, or None to evaluate")
     return list(optimizers)
+
+
+def _require_limit(name: str, value: Any) -> None:
+    """Take what torch takes: a number of at least 0, which may be infinite or a tensor."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return
+    if not isinstance(value, float | str) or value not in (math.inf, "inf"):
+        require_number(name, value, least=0)
 
 
 def _own_precision(model: nn.Module) -> str | None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fmpt._compat import CALL_IN_ITS_PLACE, call_with_hooks, own_buffers, own_children, own_parameters
+from fmpt._compat import CALL_IN_ITS_PLACE, call_with_hooks, never_compiled, own_buffers, own_children, own_parameters
 from fmpt.attached.mirrors import Mirrors, show_write
 from fmpt.attached.parameters import AttachedParameter
 from fmpt.model.attributes import Edits
@@ -209,8 +209,13 @@ class PreparedModel(Runnable):
         return self._call.bound[self._number].binding
 
     def _run_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with self.holding_weights(module):
+        """A script's `torch.compile` may be on. It can trace the module, but not the exchange of its weights."""
+        scope = self.holding_weights(module)
+        _outside_the_compiler(scope.__enter__)
+        try:
             return call_with_hooks(module)(*args, **kwargs)
+        finally:
+            _outside_the_compiler(scope.__exit__, None, None, None)
 
     def _subtree(self, module: nn.Module) -> _Subtree:
         if module not in self._subtrees:
@@ -239,6 +244,11 @@ class PreparedModel(Runnable):
             for owner, changes in self._prepared:
                 stack.enter_context(patched(owner, changes))
             yield
+
+
+@never_compiled
+def _outside_the_compiler(function: Callable[..., Any], *args: Any) -> None:
+    function(*args)
 
 
 def _resolving(apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

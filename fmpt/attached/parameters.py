@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fmpt._compat import as_plain_tensors
+from fmpt._compat import as_plain_tensors, never_compiled
 from fmpt.errors import ModelError
 from fmpt.model.guards import ParameterProxy
 from fmpt.runtime.metadata import AUTOGRAD, METADATA, name_of
@@ -61,12 +61,14 @@ class AttachedParameter(ParameterProxy):
         return self.fmpt_holder.weights.view(self.fmpt_name)
 
     @classmethod
+    @never_compiled
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         asked = name_of(function)
         if asked == "_has_compatible_shallow_copy_type":
             return True
-        if asked in cls.answers:
+        is_for_a_guard = asked == "stride" and torch.compiler.is_compiling()  # which later reads the object's own
+        if asked in cls.answers or is_for_a_guard:
             with as_plain_tensors():
                 return function(*args, **kwargs)
         if function is torch.autograd.grad:

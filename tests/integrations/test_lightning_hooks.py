@@ -458,3 +458,31 @@ def test_a_subclass_of_the_strategy_is_called_or_refused(tmp_path):
             with_strategy(strategy=Wraps())
 
     on(2, run)
+
+
+def test_a_module_that_went_through_torch_compile(tmp_path):
+    class Net(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    class Decays(Plain):
+        def __init__(self):
+            super().__init__()
+            self.net = Net(6, 3)
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + self.net.weight.square().sum()
+
+    def trained(keywords, prepare):
+        torch.manual_seed(0)
+        module = Decays()
+        trainer_of(keywords, tmp_path, max_epochs=1).fit(prepare(module), DataLoader(ROWS, 7))
+        return dict(module.state_dict())
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    graphs = []
+    assert_alike(trained({}, functools.partial(torch.compile, backend=backend)), trained(None, lambda module: module))
+    assert any("linear" in code for code in graphs)
