@@ -4,8 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from fmpt.attached.attached import Attached, attach
+from fmpt.attached.optimizers.groups import parameters_of
+from fmpt.errors import ConfigError
 from fmpt.model.huggingface import adapters
 from fmpt.model.index import ModelIndex
 from fmpt.pretrained.adapters import Adapted
@@ -32,11 +35,24 @@ class Frozen:
             self._thaw()
             raise
         policy.frozen.append(self.attached)
+        self._hook = register_optimizer_step_pre_hook(self._refuse_to_train)
 
     def release(self) -> None:
         """Put the policy and the model's flags back as they were, once the model has been detached."""
+        self._hook.remove()
         self._policy.frozen.remove(self.attached)
         self._thaw()
+
+    def _refuse_to_train(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        """A frozen state gets no gradients, so the step would leave it as it is in silence."""
+        holder = self.attached.holder
+        stepped = [weight for weight in parameters_of(optimizer) if id(weight) in holder.names]
+        asking = set(map(id, self._asking)) if stepped else set()
+        if any(weight.requires_grad or id(weight) in asking for weight in stepped):
+            raise ConfigError(
+                f"This {type(optimizer).__name__} steps a {type(holder.model).__name__} that was prepared with "
+                "evaluation_mode=True, which fmpt holds frozen. To train it, prepare it without that."
+            )
 
     def _thaw(self) -> None:
         for weight in self._asking:

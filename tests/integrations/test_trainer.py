@@ -212,6 +212,30 @@ def test_a_second_model_that_cannot_be_frozen_stays_as_it_is(on, tmp_path):
     assert_alike(on(2, run, {"tp": 2}), run(None))
 
 
+def test_a_second_model_that_the_script_thaws_is_trained_or_refused(tmp_path):
+    class Judged(Trainer):
+        def compute_loss(self, model, inputs, **options):
+            return self.judge.requires_grad_(True)(model(**inputs).logits).square().mean()
+
+        def training_step(self, *args, **kwargs):
+            loss = super().training_step(*args, **kwargs)
+            self.of_judge.step()
+            self.of_judge.zero_grad()
+            return loss
+
+    def run(keywords, evaluation_mode=False):
+        trainer = made(keywords, tmp_path, Judged, max_steps=2)
+        judge = torch.nn.Linear(models.VOCABULARY, 1).requires_grad_(False)
+        trainer.judge = trainer.accelerator.prepare_model(judge, evaluation_mode=evaluation_mode)
+        trainer.of_judge = torch.optim.SGD(judge.parameters(), 0.01)
+        trainer.eval_dataset = None
+        return outcome(trainer), dict(judge.state_dict())
+
+    assert_alike(run({}), run(None))
+    with pytest.raises(fmpt.ConfigError, match="evaluation_mode=True"):
+        run({}, evaluation_mode=True)
+
+
 def test_ranks_that_split_the_model_may_not_generate_from_different_prompts(on, tmp_path):
     def run():
         trainer = made({"tp": 2}, tmp_path, max_steps=1)

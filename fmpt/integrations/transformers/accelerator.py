@@ -121,7 +121,7 @@ class _Accelerator(Accelerator):
 def _is_only_run(model: nn.Module, evaluation_mode: bool) -> bool:
     if getattr(model, "hf_device_map", None):  # the script has placed it
         return False
-    return evaluation_mode or not any(weight.requires_grad for weight in model.parameters())
+    return evaluation_mode  # any other may be thawed later, as a discriminator is
 
 
 class _Optimizer(AcceleratedOptimizer):
