@@ -570,6 +570,7 @@ def compiler_keeps_random_order() -> bool:
 
 # The CPU's units
 
+FOREACH_NORM = torch.ops.aten._foreach_norm.Scalar
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 

@@ -67,7 +67,7 @@ ARGUMENTS = {
         "transforms": ANY,
         "keywords": [1],
     },
-    "integrations.lightning.FmptStrategy.__init__": {"keywords": [1]},
+    "integrations.lightning.FmptStrategy.__init__": {"args": ANY, "keywords": [1]},
     "integrations.transformers.with_fmpt": {
         "trainer": [*OBJECT, dict],
         "deepspeed": [*NUMBERS, *STRANGE],

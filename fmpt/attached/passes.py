@@ -22,7 +22,6 @@ from fmpt.sharding.comm.vote import digest, or_hang_up
 from fmpt.state import layout_of
 from fmpt.step.cuts import Cutter
 from fmpt.step.gradients import summed
-from fmpt.step.grads import effects_of
 from fmpt.step.metrics import Means
 from fmpt.step.microbatches import Microbatch, plan_batch
 from fmpt.step.passes import Job, Passes, Schedule, TrainingPasses, run_passes
@@ -244,8 +243,10 @@ class ScriptPasses(TrainingPasses):
         grads = None
         if vote.any("reached"):
             grads = unsummed.weighted(summed(self, unsummed.batches, deque()))
-            if self.layout.mesh.ranks > 1:
-                self.holder.weights.put_buffers(effects_of(grads).buffers)  # those of one rank, as under DDP
+        else:
+            self.buffers.broadcast()
+        if self.layout.mesh.ranks > 1:
+            self.holder.weights.put_buffers(self.buffers.by_name)  # those of one rank, as under DDP
         self.holder.gradients.add_summed(grads, vote)
 
     def _end(self) -> bool:

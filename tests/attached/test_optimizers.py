@@ -484,7 +484,7 @@ def test_each_route_clips_skips_an_overflow_and_refreshes_16_bit_weights(ranks, 
             assert (loop.attached.state.step, loop.attached.state.calls) == (3, 5)
             with pytest.raises(fmpt.ConfigError, match="SGD steps an attached model's weights"):
                 SGD(loop.model.parameters()).step()
-            found = loop.call(lambda batch: loop.model(batch["x"]).detach().cpu(), BATCHES[0])
+            found = loop.call(lambda batch, model=loop.model: model(batch["x"]).detach().cpu(), BATCHES[0])
             torch.testing.assert_close(found.float(), plain.model(BATCHES[0]["x"]), atol=3e-3, rtol=0)
             loop.detach()
             assert distance(loop.model.state_dict(), plain.model.state_dict(), Loop().model.state_dict()) < 1e-2

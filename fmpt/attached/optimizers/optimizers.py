@@ -177,8 +177,9 @@ class Optimizers:
         trained = set(asking)
         for driver in listed:
             driver.read_groups()
-        if listed:
-            trained &= {name for driver in listed for name in driver.names}
+        held = {name for driver in listed for name in driver.names}
+        if not held.isdisjoint([*trained, *self._trained]):  # else a backward would have no bucket to fill
+            trained &= held
         if holder.is_attached:
             trained |= self._trained
 

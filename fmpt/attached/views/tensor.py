@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmpt._compat import allow_foreach, before_sharing_memory, is_composite, pytree
+from fmpt._compat import FOREACH_NORM, allow_foreach, before_sharing_memory, is_composite, pytree
 from fmpt.attached.views.part import Part
 from fmpt.attached.views.value import WAY_ROUND, Spread, Value, norms_by_parts
 from fmpt.errors import ModelError
@@ -89,7 +89,7 @@ class StateView(LazyTensor):
                 return op(blank, *args[1:], **kwargs)
             if op is torch.ops.aten.linalg_vector_norm.default:
                 return _vector_norm(*args, **kwargs)
-        if op is torch.ops.aten._foreach_norm.Scalar:
+        if op is FOREACH_NORM:
             return _norms(*args, **kwargs)
         if _is_foreach(op, args) and len(args[0]) > 1:
             return _one_at_a_time(op, args, kwargs)

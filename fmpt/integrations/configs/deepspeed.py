@@ -1,6 +1,5 @@
 """What a DeepSpeed config means, as of DeepSpeed 0.20.3."""
 
-
 from fmpt.errors import ConfigError, require_count, require_number, shown
 from fmpt.integrations.configs import optimizers, warmups
 from fmpt.integrations.configs.config import Config, made

@@ -46,7 +46,8 @@ class FmptStrategy(DDPStrategy):
     def __reduce__(self) -> tuple:
         package = packages.package_of(self)
         assert package is not None
-        state = self.__getstate__() | {"attached": None}
+        own: Any = self.__getstate__()
+        state = own | {"attached": None}
         return _blank, (packages.as_written(type(self)), package.__name__), state
 
     @property
