@@ -341,6 +341,16 @@ def test_checkpoints_pass_both_ways_and_the_best_is_loaded(ranks, model, on, tmp
     on(ranks, run)
 
 
+def test_a_step_after_the_run_may_not_let_the_ranks_drift_apart(on, tmp_path):
+    def run():
+        trainer = made({}, tmp_path, max_steps=1)
+        outcome(trainer)
+        with pytest.raises(fmpt.StateError, match="after train"):
+            trainer.training_step(trainer.model_wrapped, next(iter(trainer.get_train_dataloader())))
+
+    on(2, run)
+
+
 def test_a_second_train_keeps_the_moments(tmp_path):
     def twice(keywords):
         trainer = made(keywords, tmp_path, num_train_epochs=1)

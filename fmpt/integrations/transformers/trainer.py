@@ -234,6 +234,11 @@ def _without_autocast(batches: Iterator[Any], device: torch.device) -> Iterator[
 
 def _training_step(trainer: Any, own: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
     if not trainer._models.is_in_a_session:
+        if trainer._models.needs_reduction and trainer.args.world_size > 1:
+            raise fmpt.StateError(
+                "training_step was called after train() has ended, where fmpt does not sum the ranks' gradients. Put "
+                "your loop in a subclass's train(), or call train() again."
+            )
         return own(model, inputs, *args, **kwargs)
     attached = trainer._models.attach(unwrapped(trainer.optimizer))  # which a callback may have replaced
     is_last = trainer.accelerator.sync_gradients
