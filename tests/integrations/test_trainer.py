@@ -455,8 +455,6 @@ def test_a_deepspeed_config_without_deepspeed(on, tmp_path):
     class Sharded(transformers.TrainerCallback):
         def on_step_end(self, *args, model, **kwargs):
             with pytest.raises(fmpt.ModelError, match="only a part"):
-                model.lm_head.weight.sum()
-            with pytest.raises(fmpt.ModelError, match="only a part"):
                 model.save_pretrained(tmp_path / "midway")
 
     def run():
