@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fmpt.attached import meetings
-from fmpt.attached.backward import handled_by, in_evaluation
+from fmpt.attached.backward import handled_by, in_evaluation, refuse_a_late_backward
 from fmpt.attached.holder import Holder, run_given
 from fmpt.attached.optimizers import Optimizers
 from fmpt.attached.passes import NO_LOSS, run_script
@@ -164,7 +164,9 @@ class Attached:
             results.append(fn(piece))
             return NO_LOSS
 
-        self._run_script("attached.run", keep_the_result, batch, last, divisor=None)
+        passes = self._run_script("attached.run", keep_the_result, batch, last, divisor=None)
+        if not passes.has_run_backward:
+            refuse_a_late_backward(results[-1])
         return results[-1]
 
     def backward(self, loss_fn: Callable[[Any], Tensor], batch: Any, *, divisor: float = 1, last: bool = True) -> None:

@@ -6,11 +6,15 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import optree
 import torch
 from torch import Tensor
 
+from fmpt.attached.parameters import leaf_of
 from fmpt.errors import LossError, ModelError
 from fmpt.model.collector import Take
+from fmpt.model.guards import StaleParameter, nodes_behind
+from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.runtime.scopes import ProcessWide, patched, profiled, without_autocast
 from fmpt.sharding.layout.layout import ParamInfo
 from fmpt.state import layout_of
@@ -68,8 +72,13 @@ def _backward(
             "gradients with torch.autograd.grad(loss, weights, create_graph=True)."
         )
     if inputs is not None:
-        inputs = [each.resolved() if hasattr(each, "fmpt_name") else each for each in _listed(inputs)]
-    handler(_listed(tensors), lambda roots: plain(roots, grad_tensors, retain_graph, False, grad_variables, inputs))
+        inputs = list(map(leaf_of, _listed(inputs)))
+
+    def go_on(roots: list[Tensor]) -> None:
+        """This call may be inside another model's, whose handler is the next."""
+        _backward(plain, roots, grad_tensors, retain_graph, False, grad_variables, inputs)
+
+    handler(_listed(tensors), go_on)
 
 
 def _listed(tensors: Any) -> list[Any]:
@@ -91,6 +100,23 @@ def run_backward(holder: "Holder", backward: Callable[[], None], take: Take, sca
         finally:
             holder.gradients.scale_of_backward = None
             running.mirrors.end_backward()
+
+
+def refuse_a_late_backward(result: Any) -> None:
+    """Have a backward say why it cannot pass through the `result` of a call, if that depends on the call's weights."""
+    for tensor in optree.tree_leaves(result):
+        if not isinstance(tensor, Tensor) or tensor.grad_fn is None:
+            continue
+        leaves = (getattr(node, "variable", None) for node in nodes_behind(tensor))
+        if any(isinstance(leaf, StaleParameter | LazyTensor) for leaf in leaves):
+            tensor.register_hook(_raise_too_late)
+
+
+def _raise_too_late(grad: Tensor) -> None:
+    raise ModelError(
+        "backward has reached a result of an earlier attached.run, whose weights are gone. Call backward inside the "
+        "function that runs forward, and detach what you keep."
+    )
 
 
 def in_evaluation(holder: "Holder", roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:

@@ -35,8 +35,6 @@ class Gradients:
         self.unsummed: Unsummed | None = None
         self.local: dict[str, Tensor] = {}  # whole, of this rank's rows, and taken outside the buckets
         self.scale_of_backward: Tensor | float | None = None  # while a call's runs
-        self.backwards = 0
-        self.has_reached_others = False  # whether a backward has reached tensors that are not the model's
         self._summed: Grads | None = None  # over the ranks. Once they are exposed, it has only their loss and aux.
         self._exposed: Exposed | None = None
         self._differ_by_rank = False  # the exposed ones hold terms that the other ranks lack

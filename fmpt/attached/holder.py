@@ -5,16 +5,17 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from fmpt.attached import meetings
 from fmpt.attached.gradients import Gradients
 from fmpt.attached.live_model import LiveModel
-from fmpt.attached.parameters import serving_grad
+from fmpt.attached.parameters import AttachedParameter, serving_grad
 from fmpt.attached.passes import ScriptPasses, run_script
 from fmpt.attached.weights import AttachedWeights
 from fmpt.build import build_step
-from fmpt.errors import StateError
+from fmpt.errors import ModelError, StateError
 from fmpt.model.index import ModelIndex
 from fmpt.model.template import Template
 from fmpt.optim import Optimizer
@@ -92,8 +93,10 @@ class Holder:
 
     def prepare(self) -> None:
         """Name the model's parameters as they are now. The first `lay_out` follows."""
+        index = ModelIndex(self.model)
+        _require_attachable(index)
         self.live = LiveModel(self)
-        weights = ModelIndex(self.model).weights
+        weights = index.weights
         self.names = {id(weight): name for name, weight in reversed(weights.items())}
 
     def lay_out(self, trained: Collection[str], optimizer: Optimizer) -> None:
@@ -183,6 +186,20 @@ class Holder:
 def run_given(model: nn.Module, batch: Any, function: Any, *companions: nn.Module) -> Any:
     """Serve as the loss of an attached step: call the script's own function, which knows its model."""
     return function(batch)
+
+
+def _require_attachable(index: ModelIndex) -> None:
+    for ref in index.weight_refs():
+        if isinstance(ref.module, torch.jit.ScriptModule):
+            raise ModelError(
+                f"{ref.name} belongs to a TorchScript module, which would not see the weights that fmpt holds. Use the "
+                "module from before torch.jit, or keep a frozen one out of the model's children, such as in a list."
+            )
+        if type(ref.tensor) is AttachedParameter:
+            raise ModelError(
+                f"{ref.name} is attached already, by fmpt.attach or by a trainer that is still running. Detach it "
+                "first, or pass a copy.deepcopy of the model."
+            )
 
 
 def _as_under_ddp(batch: Any) -> int:

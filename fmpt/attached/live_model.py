@@ -11,19 +11,30 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fmpt._compat import CALL_IN_ITS_PLACE, call_with_hooks, never_compiled, own_buffers, own_children, own_parameters
-from fmpt.attached.mirrors import Mirrors, show_write
+from fmpt._compat import (
+    CALL_IN_ITS_PLACE,
+    call_with_hooks,
+    never_compiled,
+    own_buffers,
+    own_children,
+    own_parameters,
+    version,
+)
+from fmpt.attached.mirrors import Mirrors, is_fetched, show_write, show_write_at_once
 from fmpt.attached.parameters import AttachedParameter
+from fmpt.errors import ModelError
 from fmpt.model.attributes import Edits
 from fmpt.model.binding import Binding
 from fmpt.model.bitsandbytes import ordinary_for_now
-from fmpt.model.index import ModelIndex
+from fmpt.model.blocks import run_block
+from fmpt.model.index import ModelIndex, ParamRef
 from fmpt.model.runnable import Prepare, Runnable
 from fmpt.runtime.functions import around_functions
-from fmpt.runtime.lazy.source import changed_in_place
+from fmpt.runtime.lazy.tensor import fetched
 from fmpt.runtime.scopes import NOTHING, Scope, patched
 from fmpt.sharding.layout.layout import Layout
 from fmpt.step.call import Call, current
+from fmpt.step.step import recipe_of
 
 if TYPE_CHECKING:
     from fmpt.attached.holder import Holder
@@ -42,6 +53,14 @@ class LiveModel:
         """Give the model of the call that is running."""
         assert self.running is not None
         return self.running
+
+    def name_of(self, ref: ParamRef) -> str:
+        """Name the state's weight that a module holds, if any. The script may have moved or replaced parameters."""
+        if id(ref.tensor) in self.holder.names:
+            return self.holder.names[id(ref.tensor)]
+        if ref.name in self.holder.weights.parameters:
+            return ""
+        return ref.name  # a 4-bit layer's
 
     def runnable(self, layout: Layout, prepare: Prepare) -> Runnable:
         """Prepare the model for the calls of one layout."""
@@ -82,8 +101,9 @@ class PreparedModel(Runnable):
             self.index = ModelIndex(model)
         self._places: dict[nn.Module, dict[str, _Place]] = {}
         for ref in self._unprepared.weight_refs():
-            if ref.name in layout.named:
-                place = _Place(own_parameters(ref.module), ref.key, ref.tensor, layout.named[ref.name].index)
+            name = live.name_of(ref)
+            if name in layout.named:
+                place = _Place(own_parameters(ref.module), ref.key, ref.tensor, layout.named[name].index)
                 self._places.setdefault(ref.module, {})[ref.key] = place
         self._below: dict[nn.Module, list[nn.Module]] = {}  # for each module with weights at or below it
         for module in self._unprepared.modules.values():
@@ -96,6 +116,7 @@ class PreparedModel(Runnable):
         self._plain_calls: dict[int, Any] = {}  # what the entries stand in for, by the id of a module's attributes
         self._number = 0  # of its state in the call
         self._is_stale = False
+        self._in_forward: Binding | None = None  # whose weights the module that is running holds
         self._written: set[str] = set()  # by the script, since the last backward
         self._replaced: int | None = None
 
@@ -133,6 +154,8 @@ class PreparedModel(Runnable):
         self._is_stale = True
         if written is not None:
             self._written.add(written)
+            if self._in_forward is not None:
+                show_write_at_once(self._in_forward, self._live.holder.stored.params, written)
 
     def bindings(self) -> list[Binding]:
         """List the model's parameters in this call: the newest, and then those that an earlier graph may have."""
@@ -190,13 +213,18 @@ class PreparedModel(Runnable):
         return contextlib.nullcontext(lambda key: None)
 
     def buffers(self) -> dict[str, Any]:
-        """Give the model's own buffers."""
-        return {ref.name: own_buffers(ref.module).get(ref.key) for ref in self._buffer_refs}
+        """Give the model's own buffers. A state's shapes are fixed, so it keeps any that were resized or removed."""
+        buffers = dict(self._live.holder.stored.buffers)
+        for ref in self._buffer_refs:
+            own = own_buffers(ref.module).get(ref.key)
+            if own is not None and ref.name in buffers and own.shape == buffers[ref.name].shape:
+                buffers[ref.name] = own
+        return buffers
 
     def edits(self, old: Edits, is_weight: Callable[[Tensor], bool]) -> Edits:
         """Refuse a weight that the call replaced. The model keeps its own attributes, so there are no new edits."""
         if self._replaced is not None:
-            raise changed_in_place(self._layout.weights[self._replaced].name)
+            raise _written_in_forward(self._layout.weights[self._replaced].name)
         return old
 
     def restore(self) -> bool:
@@ -210,12 +238,46 @@ class PreparedModel(Runnable):
 
     def _run_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """A script's `torch.compile` may be on. It can trace the module, but not the exchange of its weights."""
-        scope = self.holding_weights(module)
+        scope = self._forward(module)
         _outside_the_compiler(scope.__enter__)
         try:
             return call_with_hooks(module)(*args, **kwargs)
         finally:
             _outside_the_compiler(scope.__exit__, None, None, None)
+
+    @contextlib.contextmanager
+    def _forward(self, module: nn.Module) -> Iterator[None]:
+        outer = self._in_forward
+        try:
+            with self.holding_weights(module):
+                self._in_forward = self._binding()
+                yield
+        finally:
+            self._in_forward = outer
+        self._take_in_writes()
+
+    def _take_in_writes(self) -> None:
+        """Pass on what a forward has written to its weights, as a momentum encoder or a norm constraint does."""
+        binding = self._call.bound[self._number].binding
+        if self._is_stale:
+            return
+        written = []
+        for weight, differs in binding.copied().items():
+            if version(binding.leaf(weight)) or differs:
+                written.append(weight)
+        if not written:
+            return
+        if recipe_of(self._live.holder.step).block is not run_block:  # the forward may run again in backward
+            raise _written_in_forward(written[0].name)
+        weights = self._live.holder.weights
+        for weight in written:
+            leaf = binding.leaf(weight)
+            dtypes = {leaf.dtype, self._layout.buckets[weight.bucket].dtype, weights.dtypes.get(weight.name)}
+            if len(dtypes) > 1 or leaf.shape != weight.size or weight.split or is_fetched(leaf):
+                raise _written_in_forward(weight.name)
+        self._call.replaced.append(binding)  # which would else be refused for these writes
+        for weight in written:
+            weights.overwrite(weight.name, fetched(binding.leaf(weight).detach()))
 
     def _subtree(self, module: nn.Module) -> _Subtree:
         if module not in self._subtrees:
@@ -249,6 +311,13 @@ class PreparedModel(Runnable):
 @never_compiled
 def _outside_the_compiler(function: Callable[..., Any], *args: Any) -> None:
     function(*args)
+
+
+def _written_in_forward(name: str) -> ModelError:
+    return ModelError(
+        f"A module's forward has replaced {name}, or changed it while it was rounded, sharded or recomputed. Change it "
+        "outside forward, such as in the training step before the model is called, or make it a buffer."
+    )
 
 
 def _resolving(apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

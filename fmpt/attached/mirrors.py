@@ -9,10 +9,12 @@ from torch.utils.hooks import RemovableHandle
 
 from fmpt._compat import accumulation_hooks, as_plain_tensors, gradient_hooks, has_gradient_hooks
 from fmpt.attached.parameters import OWN_ATTRIBUTES, AttachedParameter, no_accumulation_hooks
+from fmpt.attached.views.part import Part
 from fmpt.errors import ModelError
 from fmpt.model.binding import Binding
 from fmpt.model.guards import nodes_behind
 from fmpt.runtime.lazy.tensor import LazyTensor
+from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import ParamInfo
 
 if TYPE_CHECKING:
@@ -109,10 +111,9 @@ def show_write(old: Binding, new: Binding, weight: ParamInfo, is_cast: bool, roo
     A weight that `is_cast` keeps the old ones, as plain autocast's copy does. One that is fetched anew cannot.
     """
     leaf = old.leaf(weight)
-    is_fetched = isinstance(leaf, LazyTensor) and not leaf.source.is_resident
-    if not is_cast and not is_fetched:
-        leaf.data.copy_(new.leaf(weight).data)
-    if not is_cast or not is_fetched:
+    if not is_cast and not is_fetched(leaf):
+        _overwrite(leaf, new.leaf(weight).data)
+    if not is_cast or not is_fetched(leaf):
         return
     for root in roots:
         if any(getattr(node, "variable", None) is leaf for node in nodes_behind(root)):
@@ -120,6 +121,30 @@ def show_write(old: Binding, new: Binding, weight: ParamInfo, is_cast: bool, roo
                 f"{weight.name} was changed between a forward and its backward, which needs the old values, and no "
                 "rank has kept them. Change it after backward, or use zero=2."
             )
+
+
+def show_write_at_once(binding: Binding, params: Flat, name: str) -> None:
+    """Have the rest of a forward read what the script has just written to a parameter that it had kept."""
+    leaf = binding.leaf(binding.layout.named[name])
+    if is_fetched(leaf):
+        return
+    part = Part.of(params, name)
+    if not part.is_whole:
+        raise ModelError(f"{name} was changed in a module's forward, and is sharded. Change it outside forward.")
+    _overwrite(leaf, part.read().view(leaf.shape))
+
+
+def is_fetched(leaf: Tensor) -> bool:
+    """Tell whether a call's weight has no memory of its own, and is fetched for each read."""
+    return isinstance(leaf, LazyTensor) and not leaf.source.is_resident
+
+
+def _overwrite(leaf: Tensor, values: Tensor) -> None:
+    """As through a plain tensor's `.data`, of which autograd knows nothing."""
+    if isinstance(leaf, LazyTensor):
+        leaf.source.before_a_write()
+        leaf = leaf.values()
+    leaf.data.copy_(values)
 
 
 def _register(weight: Any, hook: Any) -> RemovableHandle:

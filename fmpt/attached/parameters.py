@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import optree
@@ -22,13 +22,14 @@ if TYPE_CHECKING:
 
 OWN_ATTRIBUTES = frozenset({"fmpt_name", "fmpt_holder"})  # any other is a script's mark
 _MOVES = {"to", "cpu", "cuda", "float", "half", "bfloat16"}
+_COPIES = _MOVES | {"clone", "double", "cat", "stack", "tolist", "numpy", "item"}
 _ARITHMETIC = {torch.Tag.pointwise, torch.Tag.reduction}
 
 
 class AttachedParameter(ParameterProxy):
     """A weight of an attached model. Its flags, hooks and marks are its own, and its values and `.grad` are not."""
 
-    answers = METADATA | (AUTOGRAD - {"grad"}) | {"register_hook", "retain_grad", "_backward_hooks"}
+    answers = METADATA | (AUTOGRAD - {"grad"}) | {"register_hook", "retain_grad", "_backward_hooks", "grad_dtype"}
     fmpt_name: str
     fmpt_holder: "Holder"
 
@@ -53,7 +54,8 @@ class AttachedParameter(ParameterProxy):
         if running is not None:
             return running.weight(self)
         if torch.is_grad_enabled() and self.requires_grad:
-            return _Differentiable.apply(self)
+            with as_plain_tensors():
+                return _Exact.apply(self, self.exact)
         return self.exact()
 
     def exact(self) -> Tensor:
@@ -71,14 +73,20 @@ class AttachedParameter(ParameterProxy):
         if asked in cls.answers or is_for_a_guard:
             with as_plain_tensors():
                 return function(*args, **kwargs)
+        if torch.jit.is_tracing():
+            raise ModelError(
+                "An attached model cannot be traced. Trace a copy.deepcopy of it, or wait until training has ended."
+            )
         if function is torch.autograd.grad:
-            args, kwargs = optree.tree_map(_leaf, (args, kwargs))
-            with as_plain_tensors() if cls in map(type, optree.tree_leaves((args, kwargs))) else NOTHING:
-                return function(*args, **kwargs)
+            return _gradients(*args, **kwargs)
         if args and type(args[0]) is cls:
             answer = args[0]._answer(function, asked, args[1:], kwargs)
             if answer is not NotImplemented:
                 return answer
+        if "out" in kwargs:
+            kwargs = kwargs | {"out": optree.tree_map(_written, kwargs["out"])}
+        if kwargs.get("inplace"):
+            asked += "_"
         operands = optree.tree_map(functools.partial(_operand, asked), (args, kwargs))
         result = function(*operands[0], **operands[1])
         if args and type(args[0]) is cls and _writes(asked) and result is operands[0][0]:
@@ -111,14 +119,31 @@ class AttachedParameter(ParameterProxy):
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 
-def _leaf(value: Any) -> Any:
+def _gradients(outputs: Any, inputs: tuple, **options: Any) -> tuple:
+    """Do as `torch.autograd.grad` does. A parameter's gradient has its dtype, and not that of the call's weight."""
+    leaves = optree.tree_map(leaf_of, (outputs, inputs))
+    with as_plain_tensors() if AttachedParameter in map(type, optree.tree_leaves(leaves)) else NOTHING:
+        grads = list(torch.autograd.grad(*leaves, **options))
+    for at, (wanted, grad) in enumerate(zip(inputs, grads, strict=True)):
+        if type(wanted) is AttachedParameter and grad is not None:
+            grads[at] = grad.to(wanted.dtype)
+    return tuple(grads)
+
+
+def _written(value: Any) -> Any:
+    if type(value) is AttachedParameter:
+        return value.exact()
+    return value
+
+
+def leaf_of(value: Any) -> Any:
     """Give the tensor that a graph has for a parameter."""
     if type(value) is not AttachedParameter or not value.fmpt_holder.is_in_a_call:
         return value
     if layout_of(value.fmpt_holder.stored).named[value.fmpt_name].split:
         raise ModelError(
-            f"torch.autograd.grad was asked for {value.fmpt_name}, which tp splits. Run backward and read its .grad, "
-            "or use zero=3 in the place of tp."
+            f"torch.autograd.grad or backward(inputs=...) was asked for {value.fmpt_name}, which tp splits. Run a "
+            "plain backward and read its .grad, or use zero=3 in the place of tp."
         )
     return value.resolved()
 
@@ -126,8 +151,8 @@ def _leaf(value: Any) -> Any:
 def _operand(asked: str, value: Any) -> Any:
     """Choose what an operator gets for a parameter.
 
-    In a call, whatever computes as a model does reads the call's weight, which may be rounded. Arithmetic on the
-    weights themselves, such as a moving average, reads the exact values.
+    In a call, products read the call's weight, which may be rounded. Writes, clones and arithmetic without gradients,
+    such as a moving average, get the exact values. So do views and other arithmetic, where that sends nothing.
     """
     if type(value) is not AttachedParameter:
         return value
@@ -135,9 +160,19 @@ def _operand(asked: str, value: Any) -> Any:
     if is_bookkeeping or asked == "data" or _writes(asked) or (asked == "detach" and value.requires_grad):
         return value.exact()
     weight = value.resolved()
-    if weight.dtype == value.dtype:
+    holder = value.fmpt_holder
+    if not holder.is_in_a_call:
         return weight
-    if _is_arithmetic(asked) or not torch.is_autocast_enabled(weight.device.type):
+    is_rounded = weight.dtype != value.dtype
+    takes_a_gradient = torch.is_grad_enabled() and value.requires_grad
+    keeps_the_dtype = asked in _COPIES or _is_arithmetic(asked)
+    if is_rounded:
+        wants_exact = keeps_the_dtype or _is_a_view(asked)
+    else:
+        wants_exact = _is_a_view(asked) and not takes_a_gradient  # since it may be written to
+    if wants_exact and (asked == "clone" or holder.weights.is_on_the_device(value.fmpt_name)):
+        return _Exact.apply(weight, value.exact) if takes_a_gradient else value.exact()
+    if is_rounded and (keeps_the_dtype or not torch.is_autocast_enabled(weight.device.type)):
         return weight.to(value.dtype)
     return weight
 
@@ -158,18 +193,32 @@ def _is_arithmetic(asked: str) -> bool:
     return False
 
 
-class _Differentiable(torch.autograd.Function):
-    """A parameter's values outside a call. The gradient reaches the parameter itself."""
+@functools.cache
+def _is_a_view(asked: str) -> bool:
+    operator: Any = getattr(torch.ops.aten, asked, None)
+    if hasattr(operator, "overloads"):
+        return any(getattr(operator, each).is_view for each in operator.overloads())
+    return asked in ("__getitem__", "T", "mT")
+
+
+class _Exact(torch.autograd.Function):
+    """A parameter's exact values. The gradient goes to `weight`: the call's, or outside one the parameter itself."""
+
+    generate_vmap_rule = True
 
     @staticmethod
-    def forward(ctx: Any, parameter: AttachedParameter) -> Tensor:
+    def forward(weight: Tensor, read: Callable[[], Tensor]) -> Tensor:
         """Read the values."""
-        return parameter.exact()
+        return read()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        """Save nothing. `torch.func` needs this method."""
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         """Pass the gradient on."""
-        return grad
+        return grad, None
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fmpt.attached.backward import handled_by, run_backward
 from fmpt.attached.unsummed import Unsummed
-from fmpt.errors import ConfigError
+from fmpt.errors import ConfigError, LossError
 from fmpt.model.guards import nodes_behind
 from fmpt.runtime.scopes import grad_mode, without_autocast
 from fmpt.sharding.collectives.expected import reduces_each_microbatch
@@ -101,6 +101,7 @@ class ScriptPasses(TrainingPasses):
             self._microbatches = [Microbatch(0, batch, 0.0, 0.0)]
         self._microbatch = Microbatch(0, None, 0.0, 0.0)  # that is running
         self._counted_in: Unsummed | None = None
+        self.has_run_backward = False
         self._has_summed = False
         self._has_reached_a_weight = False
         holder.passes = self
@@ -149,11 +150,21 @@ class ScriptPasses(TrainingPasses):
         if self._divisor is None:
             if loss is not NO_LOSS:
                 raise ConfigError("A forward hook changed the loss, but backward has run. Use attached.backward.")
+            if not self.has_run_backward:
+                self._refuse_an_unseen_backward()
             return
         self.count(self._microbatch, loss, aux)
         del aux  # it may hold activations that backward would free
         if loss.requires_grad:
             self._run_backward([loss.float() / self._divisor], torch.autograd.backward)
+
+    def _refuse_an_unseen_backward(self) -> None:
+        binding = self.call.bound[0].binding
+        if any(binding.leaf(weight).grad is not None for weight in self.layout.trained):
+            raise LossError(
+                "A backward ran that fmpt did not see, in another thread or through a name imported from "
+                "torch.autograd. Call loss.backward() in the thread of attached.run."
+            )
 
     def _backward_of_the_script(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
         if not self._microbatch.weight:
@@ -182,6 +193,7 @@ class ScriptPasses(TrainingPasses):
         self._end_backward()
 
     def _end_backward(self) -> None:
+        self.has_run_backward = True
         self._unsummed().has_terms = True
         if self.is_last and self.plan.most == 1:
             self.sum_over_ranks()
@@ -201,11 +213,7 @@ class ScriptPasses(TrainingPasses):
             yield scaled
 
     def _other_leaves(self, roots: list[Tensor]) -> list[Tensor]:
-        """Walking the graph is slow. So it is done in backward 1, 2, 4 and so on, and always once it has found any."""
-        gradients = self.holder.gradients
-        gradients.backwards += 1
-        if gradients.backwards.bit_count() > 1 and not gradients.has_reached_others:
-            return []
+        """Any step may be the first to reach one, so each graph is walked."""
         own: set[int] = set()
         for binding in self.holder.live.prepared().bindings():
             for weight in binding.layout.weights:
@@ -216,7 +224,6 @@ class ScriptPasses(TrainingPasses):
                 leaf = getattr(node, "variable", None)
                 if leaf is not None and id(leaf) not in own and not hasattr(leaf, "fmpt_name"):
                     found[id(leaf)] = leaf
-        gradients.has_reached_others |= bool(found)
         return list(found.values())
 
     def _unsummed(self) -> Unsummed:

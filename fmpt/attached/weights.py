@@ -77,7 +77,7 @@ class AttachedWeights:
             self._keep_originals()
             for parameter in self.parameters.values():
                 _free_storage(parameter, layout.device)
-            self.put_buffers(state.buffers)
+            self._share_buffers(state.buffers)
         live.model.to(layout.device)
         for name in weights.keys() - self.parameters.keys():  # a 4-bit layer's own codes wait in host memory
             codes = live.model.get_parameter(name)
@@ -95,14 +95,31 @@ class AttachedWeights:
             return [name for name, parameter in self.parameters.items() if parameter.requires_grad]
 
     def put_buffers(self, buffers: Mapping[str, Tensor]) -> None:
-        """Put `buffers`, under the names that a state gives them, into the model's modules."""
+        """Copy `buffers`, named as in a state, into the model's own. Those that it has resized or removed stay so."""
         first_names = template_of(self.holder.stored).first_names
         for ref in self._buffer_refs:
-            own_buffers(ref.module)[ref.key] = buffers[first_names[ref.name]]
+            own = own_buffers(ref.module).get(ref.key)
+            values = buffers[first_names[ref.name]]
+            if own is None or own.shape != values.shape:
+                continue
+            if own.is_contiguous() and not own.is_inference():
+                own.data.copy_(values)
+            else:
+                own_buffers(ref.module)[ref.key] = values
 
     def view(self, name: str) -> Tensor:
         """Give a tensor through which the weight `name` is read and written."""
         return StateView.of(self._weight(name))
+
+    def is_on_the_device(self, name: str) -> bool:
+        """Tell whether this rank's device has the exact values of the weight `name`, whole."""
+        weight = self._weight(name)
+        if weight.bucket.codec or layout_of(self.holder.stored).policy.offload:
+            return False
+        if name in self.exact:
+            return not weight.is_spread and self.exact[name].device == weight.device
+        part = weight.exact_part()
+        return part is not None and part.is_whole
 
     def overwrite(self, name: str, values: Tensor) -> None:
         """Do as `weight.copy_(values)` does."""
@@ -271,6 +288,17 @@ class AttachedWeights:
         if weight is None:
             weight = self._viewed[name] = Weight(self, name)
         return weight
+
+    def _share_buffers(self, buffers: Mapping[str, Tensor]) -> None:
+        """The model's buffers stay the same objects unless they move, since a script may hold a list of them."""
+        first_names = template_of(self.holder.stored).first_names
+        for ref in self._buffer_refs:
+            values = buffers[first_names[ref.name]]
+            own = ref.tensor
+            if (type(own), own.dtype, own.device) == (Tensor, values.dtype, values.device) and not own.is_inference():
+                own.data = values
+            else:
+                own_buffers(ref.module)[ref.key] = values
 
     def _keep_doubles(self) -> None:
         """A state holds nothing wider than fp32."""

@@ -206,6 +206,22 @@ class RunsBackwardOutsideATrainingStep(Script):
         self.front.apply(saliency)
 
 
+class KeepsAListOfBuffers(Script):
+    def prepare(self):
+        self.model.register_buffer("calls", torch.zeros(()))
+        self.model.register_buffer("queue", torch.zeros(1))
+
+    def training_step(self, batch):
+        self.model.calls += 1
+        self.model.queue = torch.cat([self.model.queue, self.model.calls[None]])
+        super().training_step(batch)
+
+    def train(self, front, own_rows):
+        calls = self.model.state_dict()["calls"]
+        super().train(front, own_rows)
+        self.note(calls)
+
+
 def compare(kind, keywords):
     want, got = kind(), kind()
     want.train(Plain(), lambda batch: batch)
@@ -280,6 +296,115 @@ def test_arithmetic_on_weights_inside_a_step_keeps_their_precision():
     assert torch.equal(script.model[0].weight, want)
 
 
+class WritesInForwardAndThroughViews(Script):
+    def prepare(self):
+        self.model[2].register_forward_pre_hook(self.constrain)
+
+    def constrain(self, layer, inputs):
+        layer.weight.data = torch.renorm(layer.weight.data, 2, 0, 0.3) * 0.9
+        with torch.no_grad():
+            layer.bias.clamp_(max=0.1)
+
+    def training_step(self, batch):
+        with torch.no_grad():
+            self.model[0].weight[1].zero_()
+            nn.init.eye_(self.model[4].weight)
+        super().training_step(batch)
+        self.note(self.model[2].weight)
+
+
+class WritesInForwardToAParameterThatItKept(Script):
+    def prepare(self):
+        self.bias = self.model[4].bias
+        self.model[2].register_forward_pre_hook(self.halve)
+
+    def halve(self, layer, inputs):
+        self.bias.data.mul_(0.5)
+
+
+@pytest.mark.any_device
+def test_a_forward_may_write_to_weights_that_are_not_rounded_or_recomputed():
+    compare(WritesInForwardAndThroughViews, {})
+    compare(WritesInForwardToAParameterThatItKept, {})
+    for keywords in ({"amp": "bf16"}, {"remat": True}):
+        script = WritesInForwardAndThroughViews()
+        attached = fmpt.attach(script.model, script.optimizers, **keywords)
+        with pytest.raises(fmpt.ModelError, match="outside forward"):
+            attached.run(script.loss, models.points()[0])
+
+
+class ReplacesAndMovesLayersAfterAttach(Script):
+    def train(self, front, own_rows):
+        self.model[2].bias, self.model[0].bias = self.model[0].bias, nn.Parameter(self.model[2].bias.detach().clone())
+        super().train(front, own_rows)
+
+
+def test_parameters_are_found_wherever_the_script_has_put_them():
+    compare(ReplacesAndMovesLayersAfterAttach, {})
+
+
+def test_copies_and_penalties_in_a_step_have_the_exact_weights():
+    script, want = Script(), Script().model[0].weight.detach()
+    weight = script.model[0].weight
+    attached = fmpt.attach(script.model, script.optimizers, amp="bf16")
+
+    def penalise(batch):
+        assert torch.equal(weight.clone().detach(), want)
+        assert torch.equal(nn.utils.parameters_to_vector([weight]), want.flatten())
+        assert torch.autograd.grad(script.loss(batch), weight)[0].dtype == torch.float32
+        (1e4 * (weight - want).square().sum() + weight.sum()).backward()
+
+    attached.run(penalise, models.points()[0])
+    assert torch.equal(weight.grad, torch.ones_like(want))
+
+
+def test_a_tensor_that_joins_the_loss_late_has_no_loss_scale_in_its_gradient():
+    script, late, (batch,) = Script(), nn.Parameter(torch.ones(())), models.points(1)
+    attached = fmpt.attach(script.model, script.optimizers, amp=fmpt.amp("fp16", init_scale=64.0))
+    attached.run(script.training_step, batch)
+    attached.run(script.training_step, batch)
+    attached.run(lambda batch: (script.loss(batch) + 3 * late).backward(), batch)
+    assert late.grad == 3
+
+
+def test_one_backward_serves_two_models_whose_calls_are_nested():
+    def gradients(attach):
+        first, second, (batch,) = Script(), Script(), models.points(1)
+        outer, inner = [attach(script.model, script.optimizers) for script in (first, second)]
+        step = lambda batch: (first.loss(batch) * second.loss(batch)).backward()  # noqa: E731
+        outer.run(lambda batch: inner.run(step, batch), batch)
+        return [script.model[0].weight.grad for script in (first, second)]
+
+    torch.testing.assert_close(gradients(fmpt.attach), gradients(lambda *given: Plain()))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_that_cannot_be_attached_keeps_its_weights_and_buffers():
+    model = nn.Sequential(nn.BatchNorm1d(2), torch.jit.script(nn.Linear(2, 2)))
+    want = copy.deepcopy(model.state_dict())
+    with pytest.raises(fmpt.ModelError, match="TorchScript"):
+        fmpt.attach(model)
+    torch.testing.assert_close(model.state_dict(), want)
+    mean = model[0].running_mean
+    fmpt.attach(model[0])
+    assert model[0].running_mean is mean
+    with pytest.raises(fmpt.ModelError, match="attached already"):
+        fmpt.attach(model[0])
+    with pytest.raises(fmpt.ModelError, match="cannot be traced"):
+        torch.jit.trace(model[0], torch.ones(2, 2))
+
+
+def test_backward_for_chosen_weights_is_refused_if_tp_splits_them():
+    def run():
+        script, (batch,) = Script(), models.points(1)
+        attached = fmpt.attach(script.model, script.optimizers, tp=2)
+        with pytest.raises(fmpt.Error, match="which tp splits"):
+            attached.run(lambda batch: script.loss(batch).backward(inputs=list(script.model.parameters())), batch)
+        attached.detach()
+
+    on(2, run)
+
+
 def test_what_cannot_be_real_raises_at_that_access():
     script, (batch,) = Script(), models.points(1)
     weight = script.model[0].weight
@@ -288,6 +413,10 @@ def test_what_cannot_be_real_raises_at_that_access():
         weight.register_post_accumulate_grad_hook(print)
     with pytest.raises(fmpt.LossError, match="create_graph"):
         attached.run(lambda batch: script.loss(batch).backward(create_graph=True), batch)
+    with pytest.raises(fmpt.ModelError, match="Call backward inside"):
+        attached.run(script.loss, batch).backward()
+    with pytest.raises(fmpt.LossError, match="backward"):
+        attached.run(lambda batch, backward=torch.autograd.backward: backward(script.loss(batch)), batch)
     attached.run(script.training_step, batch, last=False)
     with pytest.raises(fmpt.ConfigError, match="before the last batch"):
         weight.grad  # noqa: B018
