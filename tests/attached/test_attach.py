@@ -6,9 +6,11 @@ import pickle
 import threading
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils import prune
 
 import fmpt
 from tests import models
@@ -171,6 +173,21 @@ def test_frozen_weights_come_back_exact_and_thaw_from_their_exact_values():
         attached.detach()
         assert torch.equal(model[2].weight, first["2.weight"]) and torch.equal(model[4].weight, last["4.weight"])
         assert not torch.equal(model[0].weight, first["0.weight"])
+
+    on(2, run)
+
+
+def test_what_a_split_model_cannot_serve_is_refused_by_name(tmp_path):
+    def run():
+        model = models.llama()
+        attached = fmpt.attach(model, torch.optim.SGD(model.parameters()), tp=2)
+        with pytest.raises(fmpt.ModelError, match="whole_weights"):
+            safetensors.torch.save_file(model.model.layers[0].mlp.state_dict(), tmp_path / "layer")
+        attached.backward(lambda batch: model(**batch).loss, models.text()[0])
+        prune.l1_unstructured(model.model.layers[0].mlp.up_proj, "weight", 0.3)
+        with pytest.raises(fmpt.ModelError, match="pruned or parametrized"):
+            attached.backward(lambda batch: model(**batch).loss, models.text()[0])
+        attached.detach()
 
     on(2, run)
 

@@ -68,7 +68,7 @@ class StateView(LazyTensor):
             return True
         if name in _OWN_METHODS and isinstance(args[0], StateView):  # a parameter passes on the method of `Tensor`
             return getattr(args[0], name)(*args[1:], **kwargs or {})
-        if name == "untyped_storage":  # what saves a model asks for this first
+        if name in ("untyped_storage", "storage"):  # what saves a model asks for these first
             _require_whole(args[0].value)
         return super().__torch_function__(function, types, args, kwargs)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from fmpt._compat import as_plain_tensors
+from fmpt.errors import ModelError
 from fmpt.runtime.lazy.source import Source
 from fmpt.runtime.lazy.tensor import LazyTensor, fetched
 from fmpt.sharding.collectives import summa
@@ -141,7 +142,14 @@ def part_of(layer: Any, key: str) -> Any:
     """Give a layer's split weight or bias, or what stands for it while its block is compiled."""
     if hasattr(layer, "traced_parts"):
         return layer.traced_parts[key]
-    return getattr(layer, key)
+    part = getattr(layer, key)
+    if key == "weight" and not isinstance(part, SplitWeight):
+        raise ModelError(
+            f"tp runs a {type(layer).__name__} in parallel, and its weight is no longer the one that was split. The "
+            "layer was pruned or parametrized during the run, or copied inside a step. Do that before the run, or use "
+            "zero=3 in the place of tp."
+        )
+    return part
 
 
 def rows_of(x: Tensor) -> Tensor:

@@ -46,6 +46,8 @@ def in_compute_dtype(inner: RunInContext, context: Context) -> None:
 def half_arithmetic(device: torch.device, dtypes: set[torch.dtype], pool: Pool) -> Iterator[None]:
     """Keep 16-bit weights from costing accuracy, and have both devices compute alike."""
     with autocast_rules(device), fp32_where_autocast_is_off(device), contextlib.ExitStack() as stack:
+        if device.type == "cpu":
+            stack.enter_context(cpu.without_the_fast_path)
         for dtype in dtypes:
             if device.type == "cpu" and not cpu.has_units(dtype):
                 stack.enter_context(cpu.Widen(dtype, pool))

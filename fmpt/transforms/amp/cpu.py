@@ -1,6 +1,8 @@
 """16-bit products on a CPU that lacks the units: multiply in fp32, then round, so that overflow still shows."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from fmpt._compat import (
     onednn_accepts,
 )
 from fmpt.runtime.pool import Pool
+from fmpt.runtime.scopes import ProcessWide
 
 _NAMES = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution", "convolution_backward")
 _PRODUCTS = {getattr(torch.ops.aten, name).default for name in _NAMES}
@@ -28,6 +31,20 @@ def has_units(dtype: torch.dtype) -> bool:
     if dtype == torch.bfloat16 and has_avx512_without_bf16():
         return False  # oneDNN accepts bf16 there, and emulates it at a fifth of the speed of fp32
     return onednn_accepts(dtype)
+
+
+@contextlib.contextmanager
+def _turning_the_fast_path_off() -> Iterator[None]:
+    """torch's fused inference of transformer layers needs one dtype. It gives way to CUDA's autocast only."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+without_the_fast_path = ProcessWide(_turning_the_fast_path_off)
 
 
 class Widen(QuietDispatchMode):

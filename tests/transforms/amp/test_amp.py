@@ -46,3 +46,10 @@ def test_scaling_saves_a_gradient_that_fp16_would_lose():
 
     assert not after(1)["w"].any() and after(2**16)["w"].eq(-(2.0**-30)).all()
     assert same_bits(after(2**16), after(2**20))
+
+
+def test_torchs_transformer_layer_runs_in_evaluation():
+    torch.manual_seed(0)
+    layer, x = torch.nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), torch.randn(2, 5, 16)
+    state = fmpt.build_step(len, amp="bf16").init(layer)
+    torch.testing.assert_close(fmpt.apply(state, lambda layer: layer(x)).float(), layer.eval()(x), atol=0.05, rtol=0)
