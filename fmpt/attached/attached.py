@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fmpt.attached import meetings
+from fmpt.attached import script_collectives, stopping
 from fmpt.attached.backward import handled_by, in_evaluation, refuse_a_late_backward
 from fmpt.attached.holder import Holder, run_given
 from fmpt.attached.optimizers import Optimizers
@@ -123,7 +123,7 @@ class Attached:
         if not self.is_attached:
             self.holder.prepare()
             self._optimizers.take_over()
-            meetings.begin(self.holder)
+            script_collectives.begin(self.holder)
 
     def detach(self) -> None:
         """Give the model its weights back, whole and in host memory."""
@@ -139,13 +139,13 @@ class Attached:
 
     def share_error(self) -> None:
         """Raise the error that is being handled on the other ranks too, and wait until they call this as well."""
-        meetings.share_error(self.holder)
+        stopping.share_error(self.holder)
 
     @uninterrupted
     @torch.inference_mode(False)  # or the model would get weights that cannot be trained
     def _detach(self, has_failed: bool) -> None:
         if self.is_attached:
-            with meetings.leaving(self.holder, has_failed):
+            with stopping.leaving(self.holder, has_failed):
                 self._optimizers.give_back()
                 self.holder.release()
 
@@ -208,7 +208,7 @@ class Attached:
         holder = self.holder
         if holder.is_in_a_call:
             return fn(*args, **kwargs)
-        with meetings.watched(self.holder, fn) as watched:
+        with stopping.watched(self.holder, fn) as watched:
             holder.share_random_numbers()
 
             def call(*models: nn.Module) -> Any:
@@ -221,7 +221,7 @@ class Attached:
     def _run_script(self, call: str, fn: Callable[[Any], Any], batch: Any, last: bool, divisor: float | None) -> Any:
         self._optimizers.follow()
         self.holder.share_random_numbers()
-        with meetings.watched(self.holder, fn) as watched:
+        with stopping.watched(self.holder, fn) as watched:
             return run_script(self.holder, call, watched, batch, last, divisor)
 
     def regrouped(self, batches: Sequence[Any]) -> list[Any]:

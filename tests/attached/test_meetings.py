@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import all_reduce
 
 import fmpt
-from fmpt.attached import meetings
+from fmpt.attached import stopping
 from fmpt.runtime import interrupts
 from fmpt.state import layout_of
 from tests import models
@@ -295,7 +295,7 @@ def test_a_rank_that_has_failed_waits_for_a_slow_one_but_not_for_one_that_may_be
             with (
                 open(said, "w", 1) as file,
                 mock.patch("sys.stderr", file),
-                mock.patch.object(meetings, "PATIENCE", 0.01),
+                mock.patch.object(stopping, "PATIENCE", 0.01),
             ):
                 try:
                     fail()
