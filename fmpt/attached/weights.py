@@ -69,7 +69,7 @@ class AttachedWeights:
             for name, parameter in weights.items():
                 if not isinstance(parameter, Quantized):
                     self.parameters[name] = parameter
-            self.dtypes = {name: parameter.dtype for name, parameter in self.parameters.items()}
+            self.dtypes: dict[str, torch.dtype] = {name: parameter.dtype for name, parameter in self.parameters.items()}
             self._buffer_refs = list(index.buffer_refs())
             self._buffer_dtypes = [ref.tensor.dtype for ref in self._buffer_refs]
             self._keep_doubles()
