@@ -143,10 +143,14 @@ class Holder:
         self.weights.writes.require_alike("optimizer.step")
         if self.is_in_a_call:
             with self.meeting("optimizer.step"):
-                self.weights_changed()  # no all-gather may read the weights while they are written
+                self.before_a_write()
         with without_autocast(layout_of(self.stored).device):
             self.state, self.metrics = self.step.update(self.state, grads)
         return self.metrics
+
+    def before_a_write(self) -> None:
+        """Let a running call's all-gathers end, since they read the compute weights."""
+        self.weights_changed()
 
     def weights_changed(self, written: str | None = None) -> None:
         """Note that the state's compute weights have changed, so that a running call binds them again."""

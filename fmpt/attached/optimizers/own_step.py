@@ -122,7 +122,7 @@ class OwnStep:
         state = holder.state
         device = layout_of(state).device
         meet_if_spread(holder, f"{self.label}.step")
-        holder.weights_changed()  # no all-gather may read the weights while they are written
+        holder.before_a_write()
         adjusted = dict(self._adjusted_gradients())
         values = {name: full.to(device) for name, full in full_tensors(state.master, trained)}
         with as_plain_tensors():

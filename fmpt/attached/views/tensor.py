@@ -286,7 +286,7 @@ def _change_by_parts(op: Any, args: tuple, kwargs: dict, target: Any, part: Part
     leaves, structure = pytree.tree_flatten((args, kwargs))
     local = [same_elements(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     local_args, local_kwargs = pytree.tree_unflatten(local, structure)
-    value.require_writable()
+    value.before_a_write()
     result = op(*local_args, **local_kwargs)
     value.write_part(own)
     value.note_change(f"{op} {list(map(_described, leaves))}", wholes)

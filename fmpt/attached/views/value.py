@@ -111,8 +111,8 @@ class Spread(Value):
         """Give this rank's part, if changing each rank's is all that a change takes. `write_part` follows."""
         return self.part()
 
-    def require_writable(self) -> None:
-        """Raise if the values must not change."""
+    def before_a_write(self) -> None:
+        """Make it safe to change this rank's part in place, or raise."""
 
     def write_part(self, values: Tensor) -> None:
         """Take new values for this rank's part."""

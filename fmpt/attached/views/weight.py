@@ -82,12 +82,13 @@ class Weight(Spread):
             return None
         return self.exact_part()
 
-    def require_writable(self) -> None:
-        """Raise if the values must not change."""
+    def before_a_write(self) -> None:
+        """Make it safe to change this rank's part in place, or raise."""
         if not self.holder.keywords["donate"]:
             raise ModelError(
                 f"{self.name} was written, and donate=False promises that no state changes. Leave that out."
             )
+        self.holder.before_a_write()
 
     @uninterrupted
     def write_part(self, values: Tensor) -> None:
@@ -101,7 +102,7 @@ class Weight(Spread):
     @uninterrupted
     def write(self, whole: Tensor) -> None:
         """Write the whole values into this rank's part of the state, in place. It needs no other rank."""
-        self.require_writable()
+        self.before_a_write()
         weights = self.weights
         state = self.holder.stored
         layout = layout_of(state)
