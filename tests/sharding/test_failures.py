@@ -5,6 +5,7 @@ import copy
 import datetime
 import itertools
 import os
+import signal
 import time
 from unittest import mock
 
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fmpt
 from fmpt.ops import kernels
 from fmpt.runtime.pool import Pool
+from fmpt.sharding.comm import mesh
 from tests import cuda, models
 from tests.laws.test_experiments import contrastive
 from tests.laws.test_unusual_models import ReversedAndRepeated, Stack
@@ -276,6 +278,26 @@ def test_all_hear_of_a_dead_rank_though_none_exits():
     with own_ranks(5) as ranks:  # only rank 0 trades votes with rank 4
         ranks.send(run)
         assert [ranks.answer(at) for at in range(4)] == [None] * 4
+
+
+def test_a_rank_that_is_killed_while_another_is_sending_to_it():
+    def run():
+        group = mesh.join().world
+        values = torch.zeros(1 << 24)  # more than the sockets hold
+        if rank() == 0:
+            posted = group.device.recv([values], 1, group.tag)
+        victim, _ = group.all_gather_object(os.getpid())
+        if rank() == 0:
+            posted.wait()
+        os.kill(victim, signal.SIGSTOP)
+        wait, _ = group.exchange(values, torch.empty)
+        os.kill(victim, signal.SIGKILL)
+        with pytest.raises(fmpt.RankError, match="exited, was killed"):
+            wait()
+
+    with own_ranks(2) as ranks:
+        ranks.send(run)
+        assert ranks.answer(1) is None
 
 
 def test_an_error_inside_a_collective_is_not_blamed_on_a_rank_that_exited():

@@ -329,6 +329,7 @@ class Group:
         return self._start(post)
 
     def _start(self, post: Callable[[], list[Any]], *tensors: Tensor) -> Wait:
+        """`post` lists its receives first: gloo never ends a send that it had begun when the connection closed."""
         if self.size == 1:
             return lambda: None
         works = self.connections.start(post)
@@ -336,7 +337,7 @@ class Group:
 
         def wait() -> None:
             while works:  # waiting twice for a gloo send would hang
-                self.connections.wait(works.pop())
+                self.connections.wait(works.pop(0))
             alive.clear()
 
         return wait
