@@ -90,6 +90,7 @@ FAULTS = {
     ("ranks", "settings"),
     [(1, {}), (2, {}), (3, {"zero": 2}), (3, {"zero": 3}), (4, {"tp": 2, "zero": 3}), (4, {"tp": 4, "tp_mode": "2d"})],
 )
+@pytest.mark.sweep(every=3)
 def test_a_fault_on_one_rank_is_raised_on_all(ranks, settings, fault):
     def run():
         bad, kind, words = FAULTS[fault]

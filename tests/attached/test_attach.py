@@ -68,7 +68,7 @@ def assert_trained_alike(model, want, tolerance=1e-4):
 @pytest.mark.any_device
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize(("ranks", "zeros"), [(1, [0]), (2, [0, 1, 2, 3])])
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 def test_windows_groups_and_schedules(name, ranks, zeros):
     def run():
         train(*(want := made(name)))

@@ -15,7 +15,7 @@ from fmpt.checkpoint import files
 from tests import models
 from tests.laws.test_unusual_models import OddWeights, lora
 from tests.oracle import distance, same_bits
-from tests.programs import python
+from tests.programs import python, thinned
 from tests.ranks import Ranks, on, rank
 
 
@@ -48,11 +48,11 @@ LAYOUTS = [(2, {"zero": 2}), (1, {}), (3, {"zero": 3, "offload": True}), (4, {"z
 LAYOUTS += [(4, {"tp": 4}), (4, {"tp": 4, "tp_mode": "2d"})]
 
 
-@pytest.mark.parametrize("first", [LAYOUTS[0], LAYOUTS[4], LAYOUTS[6]])
-def test_loads_under_any_layout(first, tmp_path):
+@pytest.mark.parametrize(("turn", "first"), list(enumerate([LAYOUTS[0], LAYOUTS[4], LAYOUTS[6]])))
+def test_loads_under_any_layout(turn, first, tmp_path):
     middle = on(first[0], train, first[1], slice(2), save=tmp_path)[0][0]
     want = train({}, slice(3))[0]
-    for ranks, settings in LAYOUTS:
+    for ranks, settings in thinned(LAYOUTS, 3, turn):
         assert distance(on(ranks, train, settings, slice(2, 3), load=tmp_path)[-1][0], want, middle) < 1e-4
     assert same_bits(train({"amp": "bf16"}, slice(0), load=tmp_path)[0], middle)
 

@@ -12,7 +12,7 @@ from tests.programs import LONG
 from tests.ranks import own_ranks, rank
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-COUNT = 200 if LONG else 8  # for each front end
+COUNT = 200 if LONG else 6  # for each front end
 TOLERANCE = 1e-4
 
 

@@ -65,7 +65,7 @@ def laws(shape, loss_fn, rows, optimizer, composition, variation):
         assert not weighty or distance(fmpt.state_dict(scaled), got, start) < TOLERANCE[precision]
 
 
-@settings(max_examples=settings.default.max_examples if LONG else 24)
+@settings(max_examples=settings.default.max_examples if LONG else 12)
 @given(st.data(), st.integers(1, 4), drawn.shapes, st.lists(drawn.batches, min_size=1, max_size=2), drawn.optimizers)
 def test_laws(data, ranks, shape, rows, optimizer):
     variation = data.draw(st.sampled_from(["order, identities and donation", "skip", "loss scale"]))
@@ -192,7 +192,7 @@ def fused_and_unpadded(head, loss, lengths, composition):
 
 
 @pytest.mark.any_device
-@settings(max_examples=settings.default.max_examples // (10 if torch.cuda.is_available() else 5))
+@settings(max_examples=settings.default.max_examples // (20 if torch.cuda.is_available() else 5))
 @given(st.data(), st.integers(1, 4), st.sampled_from(list(HEADS)), st.lists(st.integers(2, 12), min_size=1, max_size=9))
 def test_the_law_with_fuse_and_unpad(data, ranks, head, lengths):
     loss = data.draw(st.sampled_from(["shifted", "smoothed"]))

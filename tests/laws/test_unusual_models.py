@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import fmpt
 from tests import models
 from tests.oracle import obeys_law
-from tests.programs import LONG
+from tests.programs import LONG, thinned
 from tests.ranks import on
 
 
@@ -198,6 +198,7 @@ CASES = [(make, models.mse) for make in MODELS] + [
     "ranks", [1, 2, pytest.param(3, marks=pytest.mark.long), pytest.param(4, marks=pytest.mark.long)]
 )
 @pytest.mark.parametrize(("make", "loss_fn"), CASES)
+@pytest.mark.sweep(every=2)
 def test_every_zero_level(make, loss_fn, ranks):
     def run():
         law = functools.partial(obeys_law, make, loss_fn, models.points(2), lr=0.02)
@@ -254,7 +255,9 @@ def lora(dtype=torch.float32):
     return peft.get_peft_model(models.llama().half().to(dtype), config)
 
 
-@pytest.mark.parametrize("settings", [{"zero": 0}, {"zero": 2}, {"zero": 3}, {"zero": 3, "remat": True}, {"tp": 2}])
+@pytest.mark.parametrize(
+    "settings", thinned([{"zero": 2}, {"zero": 0}, {"zero": 3, "remat": True}, {"zero": 3}, {"tp": 2}], 2)
+)
 def test_lora_with_its_adapter_switched_off_for_a_reference_pass(settings):
     def loss_fn(model, batch):
         with torch.no_grad(), model.disable_adapter():

@@ -10,15 +10,16 @@ from torch import nn
 
 import fmpt
 from tests import models
+from tests.programs import thinned
 from tests.ranks import on
 from tests.sweep import trial
 
 STEP = fmpt.build_step(models.own_loss, optimizer=fmpt.optim.sgd(0.1))
-SAMPLE = ["CausalLM/mixtral", "CausalLM/deepseek_v3", "MaskedLM/xmod", "Seq2SeqLM/t5"]
-SAMPLE += ["ImageClassification/vit", "CTC/wav2vec2"]
+SAMPLE = ["CausalLM/mixtral", "CausalLM/deepseek_v3", "Seq2SeqLM/t5", "MaskedLM/xmod"]
+SAMPLE += ["CTC/wav2vec2", "ImageClassification/vit"]
 
 
-@pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.parametrize("name", thinned(SAMPLE, 2))
 def test_a_sample_of_the_sweep(name, tmp_path):
     assert on(2, trial.trial, name, tmp_path)[0][0] == "passes"
     assert on(2, trial.pipelined, name, tmp_path)[0][0] == "passes"

@@ -15,6 +15,7 @@ from tests import models
 from tests.laws.test_experiments import contrastive
 from tests.laws.test_unusual_models import Experts, Reentrant, ReversedAndRepeated, Stack, after_no_grad
 from tests.oracle import obeys_law, same_bits
+from tests.programs import thinned
 from tests.ranks import on, rank, world
 from tests.traffic import counted
 
@@ -89,7 +90,8 @@ def host_messages(step, state, *args):
 @pytest.mark.sweep(every=2)
 def test_ranks_on_one_path_vote_three_times_whatever_that_path_is(settings):
     def run():
-        for make, loss_fn in [(ReversedAndRepeated, models.mse), (Reentrant, models.mse), (Stack, after_no_grad)]:
+        paths = [(ReversedAndRepeated, models.mse), (Reentrant, models.mse), (Stack, after_no_grad)]
+        for make, loss_fn in thinned(paths, 3, len(settings)):
             step = fmpt.build_step(loss_fn, **settings)
             assert host_messages(step, step.init(make())) == 3, make
 

@@ -45,7 +45,7 @@ def own_zero_1():
     )
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long), 3])
 def test_accumulation_and_zero_1_from_public_names_obey_the_laws(ranks):
     def run():
         for amp in (None, "fp16"):

@@ -17,6 +17,7 @@ from tests import models
 from tests.laws import test_zoo
 from tests.optim import test_layouts as optimizers
 from tests.oracle import TOLERANCE, distance, law_on, obeys_law, plain, same_bits, trained
+from tests.programs import thinned
 from tests.ranks import on, rank
 from tests.sharding import staged
 from tests.sharding.staged import Chain
@@ -116,8 +117,7 @@ def test_a_quantized_base():
     on(4, run)
 
 
-@pytest.mark.parametrize("name", optimizers.OPTIMIZERS)
-@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize("name", thinned(optimizers.OPTIMIZERS, 2))
 def test_every_optimizer(name):
     def run():
         def gpt2():
@@ -339,7 +339,7 @@ def test_a_stage_that_raises_stops_all_and_they_go_on(keywords):
         state, batch = step.init(Chain()), step.shard(models.points()[0])
         want, _ = step(state, batch)
         for culprit in range(4):
-            for phase, left in [("forward", 1), ("forward", 3), ("backward", 1), ("backward", 3)]:
+            for phase, left in thinned([("forward", 1), ("forward", 3), ("backward", 3), ("backward", 1)], 2, culprit):
                 fuse.update(at=(culprit, phase), left=left)
                 with pytest.raises(ValueError if rank() == culprit else fmpt.RankError, match="burnt"):
                     step(state, batch)

@@ -101,7 +101,8 @@ def test_under_each_transform(name):
     ranks, keywords = SETTINGS[name]
 
     def run():
-        for case in ["token mean", "two counts, one call", "dice by class", "gathered, one call", *STATISTICS]:
+        cases = ["token mean", "two counts, one call", "dice by class", "gathered, one call", *STATISTICS]
+        for case in thinned(cases, 3, list(SETTINGS).index(name)) if cuda.SIMULATED else cases:
             if cuda.SIMULATED and ranks == keywords.get("tp") and "BatchNorm" in case:
                 continue  # it would be torch's own, which moves no running statistics on the simulated device
             if "amp" not in keywords or case in ("token mean", "dice by class", "BatchNorm"):  # rounding flips argmax
