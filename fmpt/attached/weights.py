@@ -303,7 +303,7 @@ class AttachedWeights:
         """A state holds nothing wider than fp32."""
         layout = layout_of(self.holder.stored)
         for name, parameter in self.parameters.items():
-            bucket = layout.buckets[layout.named[name].bucket]
+            bucket = layout.bucket_of(name)
             is_double = parameter.dtype == torch.float64 and not parameter.is_meta
             if is_double and parameter.numel() and not bucket.trainable and not bucket.codec:
                 self.keep_exact(name, parameter.detach())
@@ -317,7 +317,7 @@ class AttachedWeights:
             if dtype == torch.float64 and name in self.exact:
                 continue
             self.exact.pop(name, None)
-            if name in static_of(state).originals and not layout.buckets[layout.named[name].bucket].codec:
+            if name in static_of(state).originals and not layout.bucket_of(name).codec:
                 self.keep_exact(name, reader.read([name])[name].to(dtype))
 
 

@@ -91,7 +91,7 @@ class FullTensors:
 
     def _weight(self, name: str) -> Tensor:
         if name not in self._last:
-            bucket = self.layout.buckets[self.layout.named[name].bucket]
+            bucket = self.layout.bucket_of(name)
             self._last = {}  # first, so that two are never held
             self._last = {weight.name: full for weight, full in self._source(bucket).full_tensors(bucket)}
         return self._last[name]

@@ -25,7 +25,7 @@ class Rounding:
         if adapters.starts_without_the_base(template.model):
             return
         for name in adapters.adapted_layers(template.modules).keys() & layout.named.keys():
-            codec = layout.buckets[layout.named[name].bucket].codec
+            codec = layout.bucket_of(name).codec
             if codec is not None:
                 self._codecs[name] = codec
 

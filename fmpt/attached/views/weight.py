@@ -30,8 +30,7 @@ class Weight(Spread):
     @property
     def bucket(self) -> Bucket:
         """The bucket that it is in now."""
-        layout = layout_of(self.holder.stored)
-        return layout.buckets[layout.named[self.name].bucket]
+        return layout_of(self.holder.stored).bucket_of(self.name)
 
     def compute_part(self) -> Part:
         """Give this rank's part of the compute weights."""

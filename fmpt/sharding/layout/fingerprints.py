@@ -45,7 +45,7 @@ def totals(layout: Layout, terms: Mapping[str, int]) -> dict[str, int]:
     is_first_copy = "master" in layout.sharded or layout.mesh.shard == 0
     counted = {}
     for name, term in terms.items():
-        if is_first_copy and layout.is_primary_copy(layout.buckets[layout.named[name].bucket]):
+        if is_first_copy and layout.is_primary_copy(layout.bucket_of(name)):
             counted[name] = term
     everyones = layout.mesh.world.all_gather_object(counted)
     return {name: sum(each.get(name, 0) for each in everyones) % _MODULUS for name in terms}

@@ -299,6 +299,10 @@ class Layout:
                 named[name] = weight
         return named
 
+    def bucket_of(self, name: str) -> Bucket:
+        """Give the bucket that holds the weight `name`."""
+        return self.buckets[self.named[name].bucket]
+
     @cached_property
     def by_name(self) -> tuple[ParamInfo, ...]:
         """All weights, in an order that does not depend on which are trained."""

@@ -111,7 +111,7 @@ class Relay:
                 self.to_send[name] = tensor.clone()
 
     def _on_this_stage(self, weight: str) -> bool:
-        return self.layout.on_this_stage(self.layout.buckets[self.layout.named[weight].bucket])
+        return self.layout.on_this_stage(self.layout.bucket_of(weight))
 
     def _require_all_passed_over(self) -> None:
         if self._ahead:

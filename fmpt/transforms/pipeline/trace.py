@@ -155,7 +155,7 @@ class Trace(TorchFunctionMode):
         self._inside: Sources | None = None
         self._read_since: set[Source] = set()
         for name, weight in weights.items():
-            holders = layout.buckets[layout.named[name].bucket].stages
+            holders = layout.bucket_of(name).stages
             if len(holders) < layout.mesh.stages:
                 self._mark(weight, frozenset([Source(name, holders)]))
 
