@@ -28,6 +28,7 @@ from fmpt.transforms.zero_shard import zero_shard
 from fmpt.whole.batches import WholeBatches
 
 ADAMW = optim.adamw(1e-3)
+_AUTOMATIC: dict[str, Callable[[], Transform]] = {}  # what a keyword that is left at None stands for
 
 
 def build_step(
@@ -45,8 +46,8 @@ def build_step(
     weight: Callable[[Any], Any] | None = None,
     donate: bool = False,
     compile: bool = False,
-    fuse: bool | Transform = False,
-    unpad: bool | Transform = False,
+    fuse: bool | Transform | None = None,
+    unpad: bool | Transform | None = None,
     compact: bool | Transform = False,
     quantize: str | Transform | None = None,
     pp: int | Transform = 1,
@@ -70,8 +71,10 @@ def build_step(
     _check_kinds(loss_fn, transforms, optimizer, weight)
     for name, flag in {"donate": donate, "compile": compile}.items():
         require_kind(name, flag, bool, "True or False")
-    for name, switch in {"remat": remat, "offload": offload, "fuse": fuse, "unpad": unpad, "compact": compact}.items():
+    for name, switch in {"remat": remat, "offload": offload, "compact": compact}.items():
         require_kind(name, switch, bool | Transform, "True or False")
+    for name, choice in {"fuse": fuse, "unpad": unpad}.items():
+        require_kind(name, choice, bool | Transform | None, "True, False or None")
     if not isinstance(tp, Transform):
         tensor_parallel(tp, tp_mode)  # checks the mode even where tp=1 leaves it out
     elif tp_mode != "1d":
@@ -85,6 +88,9 @@ def build_step(
     given |= {"offload": offload, "fuse": fuse, "unpad": unpad, "compact": compact, "quantize": quantize}
     given |= {"compile": compile}
     chosen = [*transforms, *_from_keywords(given, tp_mode)]
+    for name, automatic in _AUTOMATIC.items():
+        if given[name] is None and name not in [transform.name for transform in transforms]:
+            chosen.append(automatic())
     return Step(loss_fn, chosen, optimizer, weight, donate, WholeBatches)
 
 
@@ -112,6 +118,8 @@ def _from_keywords(given: dict[str, Any], tp_mode: str) -> Iterator[Transform]:
             if value.name != name:
                 raise ConfigError(f"{keyword}= takes fmpt.{name}(...), not {value!r}. Pass that one without a keyword.")
             yield value
+        elif value is False and defaults[keyword] is None and keyword in ("fuse", "unpad"):
+            continue
         elif type(value) is not type(defaults[keyword]) or value != defaults[keyword]:
             yield make(value)
 

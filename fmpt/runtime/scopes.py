@@ -20,6 +20,19 @@ Scope = contextlib.AbstractContextManager
 NOTHING = contextlib.nullcontext()
 
 
+def both(outer: Scope, inner: Scope) -> Scope:
+    """Give one scope that enters two."""
+    if isinstance(inner, contextlib.nullcontext):
+        return outer
+    return _both(outer, inner)
+
+
+@contextlib.contextmanager
+def _both(outer: Scope, inner: Scope) -> Iterator[None]:
+    with outer, inner:
+        yield
+
+
 def autocast(device: torch.device, dtype: torch.dtype) -> Scope:
     """Give the scope of a forward pass. In fp32 it turns off any autocast that the caller has on."""
     if dtype is not torch.float32:

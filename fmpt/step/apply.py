@@ -42,7 +42,7 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     results = []
 
     def body() -> None:
-        with call.forward_scope(), criteria_on(layout.device, [fn, *args, *kwargs.values()]):
+        with call.block_scope(), call.forward_scope(), criteria_on(layout.device, [fn, *args, *kwargs.values()]):
             moved, named = for_loss((args, kwargs), layout.device)
             with let_through():
                 result = fn(call.bound[0].model, *call.arguments(moved), **named)

@@ -38,6 +38,7 @@ class Call:
     """
 
     forward_scope: Callable[[], Scope]  # as the `context` hooks have chosen it
+    block_scope: Callable[[], Scope]  # likewise
 
     def __init__(
         self,
@@ -177,7 +178,7 @@ class Call:
             self._addresses(),
         ):
             run = wrap(tuple(context_hooks), functools.partial(self._run_in_context, body))
-            run(Context(self.bound, contextlib.nullcontext))
+            run(Context(self.bound, contextlib.nullcontext, contextlib.nullcontext))
         if not self._has_ended:
             raise _not_once()
         if self.training:
@@ -189,6 +190,7 @@ class Call:
             raise _not_once()
         self._has_started = True
         self.forward_scope = context.forward_scope
+        self.block_scope = context.block_scope
         try:
             body()
         except RuntimeError as error:

@@ -19,7 +19,7 @@ from fmpt.model.recompute import recomputed
 from fmpt.runtime import interrupts, rng
 from fmpt.runtime.batch import for_loss
 from fmpt.runtime.functions import is_of_a_library
-from fmpt.runtime.scopes import Scope, grad_mode, profiled
+from fmpt.runtime.scopes import Scope, both, grad_mode, profiled
 from fmpt.sharding.collectives.expected import Collectives, expected_collectives
 from fmpt.sharding.collectives.reduce import Reducer
 from fmpt.sharding.collectives.totals import Buffers, SharedBuffers
@@ -262,7 +262,7 @@ class Passes:
         self._args = self.call.arguments(self.plan.args)
         with (
             runnable.random_numbers() as self.seed_generators,
-            self.pieces.around_blocks(blocks_through(blocks, self.recipe.block)),
+            self.pieces.around_blocks(both(blocks_through(blocks, self.recipe.block), self.call.block_scope())),
             blocks_through(recomputing, functools.partial(recomputed, run_block)),
             criteria_on(self.layout.device, [self.recipe.loss_fn, *self.plan.args]),
             interrupts.let_through(),

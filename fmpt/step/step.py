@@ -25,7 +25,7 @@ from fmpt.step.init import Trainable, init
 from fmpt.step.metrics import Evaluation, Metrics
 from fmpt.step.recipe import Recipe
 from fmpt.step.transaction import StepTransaction
-from fmpt.step.transform import Transform, notes_of, wrap
+from fmpt.step.transform import Transform, notes_of, remarks_of, wrap
 
 
 def run_step(recipe: Recipe, state: State, batch: Any, args: tuple) -> tuple[State, Metrics]:
@@ -145,7 +145,7 @@ class Step(Reported):
         if recipe.weight:
             rows.append(("weight", describe(recipe.weight)))
         rows.append(("donate", str(recipe.donate)))
-        notes = [*recipe.batches.remarks(recipe), *notes_of(recipe.transforms)]
+        notes = [*recipe.batches.remarks(recipe), *remarks_of(recipe.transforms), *notes_of(recipe.transforms)]
         return Report(f"Step of {describe(recipe.loss_fn)}", rows=rows, notes=notes)
 
     def __reduce__(self) -> tuple:

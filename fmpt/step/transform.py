@@ -33,6 +33,7 @@ class Context(NamedTuple):
 
     bound: Sequence[Bound]  # the call's own state, and then those among its arguments
     forward_scope: Callable[[], Scope]  # is entered around each forward pass, and not around backward
+    block_scope: Callable[[], Scope]  # is entered around all passes, once the blocks go through the `block` hooks
 
 
 # What a hook is given as `inner`, in the order of a step.
@@ -86,6 +87,7 @@ class Transform:
     write: Callable[[Write, Iterable[Update], Rule, Coefficients], Iterator[int]] | None = None
     finish: Callable[[NextState, State, Grads], State] | None = None
     _notes: list[str] = field(default_factory=list, init=False, compare=False)  # no result depends on them
+    _remarks: dict[str, str] = field(default_factory=dict, init=False, compare=False)  # by topic
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -118,6 +120,16 @@ def tell(transform: Transform, note: str) -> None:
     if note not in transform._notes:
         transform._notes.append(note)
         warnings.warn(note, stacklevel=2)
+
+
+def remark(transform: Transform, topic: str, text: str) -> None:
+    """Say in the step's report what a transform does, or why it does not. It replaces the last word on that topic."""
+    transform._remarks[topic] = text
+
+
+def remarks_of(transforms: Iterable[Transform]) -> list[str]:
+    """List what the transforms have remarked."""
+    return [text for transform in transforms for text in transform._remarks.values()]
 
 
 def notes_of(transforms: Iterable[Transform]) -> list[str]:
