@@ -341,6 +341,23 @@ def without_function_mode(mode: Any) -> Iterator[None]:
         _replace_innermost_modes(len(above), [mode, *above])
 
 
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Take every `TorchFunctionMode` off the stack for a while. Subclasses of tensor are still asked."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    _replace_innermost_modes(len(stack), [])
+    try:
+        yield
+    finally:
+        _replace_innermost_modes(0, stack)
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Turn this very object into `other`, for all code that holds it. Nothing else may hold `other`."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+
+
 def is_in_force(mode: Any) -> bool:
     """Tell whether a `TorchFunctionMode` is on this thread's stack."""
     return mode in torch.overrides._get_current_function_mode_stack()
@@ -524,6 +541,9 @@ def saved_tensors_hooks_in_force() -> tuple[Any, Any] | None:
 def is_in_backward() -> bool:
     """Tell whether autograd's engine is running in this thread, as during a recomputation."""
     return torch._C._current_graph_task_id() != -1
+
+
+backward_number = torch._C._current_graph_task_id  # tells one run of autograd's engine from another
 
 
 def recompile_limit(at_least: int) -> AbstractContextManager:

@@ -17,7 +17,7 @@ from fmpt.transforms.amp import amp
 from fmpt.transforms.clip import clip
 from fmpt.transforms.compact import compact
 from fmpt.transforms.compile import compile_blocks
-from fmpt.transforms.fuse import fuse
+from fmpt.transforms.fuse import fuse, fuse_where_it_pays
 from fmpt.transforms.offload import offload
 from fmpt.transforms.pipeline import pipeline
 from fmpt.transforms.quantize import quantize
@@ -28,7 +28,9 @@ from fmpt.transforms.zero_shard import zero_shard
 from fmpt.whole.batches import WholeBatches
 
 ADAMW = optim.adamw(1e-3)
-_AUTOMATIC: dict[str, Callable[[], Transform]] = {}  # what a keyword that is left at None stands for
+_AUTOMATIC: dict[str, Callable[[], Transform]] = {  # what a keyword that is left at None stands for
+    "fuse": fuse_where_it_pays,
+}
 
 
 def build_step(

@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan.add_argument("--rows", type=int, default=1, help="in one rank's microbatch (default: 1)")
     plan.add_argument("--tokens", type=int, default=1024, help="in a row (default: 1024)")
     plan.add_argument("--amp", choices=["bf16", "fp16", "none"], default="bf16")
-    plan.add_argument("--fuse", action="store_true", help="count the output layer as fuse=True runs it")
+    plan.add_argument("--fuse", action=argparse.BooleanOptionalAction, help="the output layer (default: if it pays)")
     plan.add_argument("--compact", action="store_true", help="count the state as compact=True stores it")
     plan.add_argument("--accum", type=int, default=1, help="microbatches for each rank in a step (default: 1)")
     plan.add_argument("--per-machine", type=int, help="ranks; with --bandwidths, it ranks pipelines and groups too")

@@ -28,6 +28,7 @@ from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of
 from fmpt.step import init
 from fmpt.step.batches import Batches
+from fmpt.step.call import current
 from fmpt.step.contents import with_extras
 from fmpt.step.grads import Grads
 from fmpt.step.metrics import Metrics
@@ -142,6 +143,7 @@ class Holder:
         """Apply `grads` to the state, also in the middle of a call. Collective."""
         self.weights.writes.require_alike("optimizer.step")
         if self.is_in_a_call:
+            current.get().finish_reading()
             with self.meeting("optimizer.step"):
                 self.before_a_write()
         with without_autocast(layout_of(self.stored).device):

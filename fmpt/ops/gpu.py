@@ -145,11 +145,11 @@ def _values(row, at, inside, scale, cap, CAPPED: tl.constexpr):
 def softmax_kernel(
     logits, labels, summary, class_weights, pull, scale, cap,
     CLASSES: tl.constexpr, CAPPED: tl.constexpr, WEIGHTED: tl.constexpr, SUMMARISE: tl.constexpr, PULL: tl.constexpr,
-    BLOCK: tl.constexpr,
+    STRIDE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Summarise one row of logits, or turn it into its gradient, or both."""
     number = tl.program_id(0).to(tl.int64)
-    row, label, own = logits + number * CLASSES, tl.load(labels + number), summary + 3 * number
+    row, label, own = logits + number * STRIDE, tl.load(labels + number), summary + 3 * number
     if SUMMARISE:
         top = tl.full((), -3e38, tl.float32)  # finite, so that a block of -inf adds nothing
         total, picked, weighted = tl.zeros((), tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
@@ -261,7 +261,7 @@ def softmax(job: Softmax) -> None:
         logits=job.logits, labels=job.labels, summary=job.summary, class_weights=job.class_weights, pull=job.pull,
         scale=float(job.scale), cap=float(job.cap or 1),
         CLASSES=classes, CAPPED=job.cap is not None, WEIGHTED=job.class_weights is not None, SUMMARISE=job.summarise,
-        PULL=job.pull is not None, BLOCK=min(next_power_of_2, TILE), **_OPTIONS,
+        PULL=job.pull is not None, STRIDE=job.logits.stride(0), BLOCK=min(next_power_of_2, TILE), **_OPTIONS,
     )  # fmt: skip
 
 

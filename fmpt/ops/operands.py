@@ -88,7 +88,7 @@ class Softmax(NamedTuple):
     Three fp32 numbers summarise a row: the log-sum-exp of z, z at the label, and the sum of z * class_weights.
     """
 
-    logits: Tensor  # rows x classes, fp32 or 16-bit
+    logits: Tensor  # rows x classes, fp32 or 16-bit. On a GPU there may be room between the rows.
     labels: Tensor  # int64; one that is out of range picks 0
     summary: Tensor  # rows x 3
     class_weights: Tensor | None  # fp32; without them, the third number is 0

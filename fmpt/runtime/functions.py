@@ -44,6 +44,13 @@ def _apply(function: type, apply: Callable[..., Any], args: tuple, kwargs: dict)
 _wrapped_apply = ProcessWide(lambda: wrapping_function_apply(_apply))
 
 
+def function_behind(apply: Any) -> type:
+    """Give the Function whose `apply` a wrapper was given."""
+    while isinstance(apply, functools.partial):
+        apply = apply.args[0]
+    return apply.__self__
+
+
 def is_of_a_library(node: Any) -> bool:
     """Tell whether a node of the autograd graph is that of a Function which is not ours."""
     function = function_of(node)

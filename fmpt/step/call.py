@@ -59,6 +59,7 @@ class Call:
         self.layout = layout_of(states[0])
         self.bound: list[Bound] = []
         self.replaced: list[Binding] = []  # those of older states, which backward may still reach
+        self.late_readers: list[Callable[[], None]] = []  # of the weights. Each is called before those change.
         self.microbatch = 0  # the number of the one that is running
         self.seed: Any = 1.0  # what its backward will start from, or None if it will have none
         self.piece: Piece | None = None  # which follows its loss, if the batch is in several
@@ -102,8 +103,14 @@ class Call:
                 found.append(on_device(arg, self.layout.device))
         return found
 
+    def finish_reading(self) -> None:
+        """Have whatever has put off reading the weights do so, since they are about to change."""
+        for read in self.late_readers:
+            read()
+
     def replace(self, number: int, state: State) -> None:
         """Go on with a newer state of the same layout. Its model has the old weights until `rebind`."""
+        self.finish_reading()
         _, runnable, binding = self.bound[number]
         if binding not in self.replaced:
             runnable.addressed[self.training].learn(binding.copied())

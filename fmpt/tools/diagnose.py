@@ -27,7 +27,7 @@ from fmpt.step.grads import raw_sums, scale_of
 from fmpt.step.step import Step, recipe_of, variant
 from fmpt.step.transform import Forward, Transform, notes_of
 from fmpt.tools.precision import INNERMOST, in_precision
-from fmpt.transforms.fuse.deferred import not_deferring
+from fmpt.transforms.fuse.origin import not_deferring
 
 INPUT, FORWARD, BACKWARD = range(3)
 # How bad a tensor's values are. Masks and log-probabilities hold -inf on purpose. _BAD is NaN or +inf.

@@ -28,7 +28,7 @@ from fmpt.report import Report, size_text
 from fmpt.runtime.batch import Microbatches
 from fmpt.sharding.comm.mesh import Mesh, divisors
 from fmpt.step.step import recipe_of
-from fmpt.step.transform import Transform, notes_of
+from fmpt.step.transform import Transform, notes_of, remarks_of
 from fmpt.tools import activations, cost
 from fmpt.tools.cost import Cluster, Setting, estimate
 from fmpt.transforms.pipeline.placement import blocks_to_stage
@@ -54,7 +54,7 @@ def plan(
     loss_fn: Callable[..., Any] | None = None,
     amp: str | None = "bf16",
     optimizer: optim.Optimizer = ADAMW,
-    fuse: bool = False,
+    fuse: bool | None = None,
     unpad: bool | Transform = False,
     compact: bool | Transform = False,
     quantize: str | Transform | None = None,
@@ -89,8 +89,10 @@ def plan(
     remats = [False]
     if batch is not None and find_blocks(template.index):
         remats.append(True)
-    given: dict[str, Any] = {"fuse": fuse, "unpad": unpad, "compact": compact}
+    given: dict[str, Any] = {"unpad": unpad, "compact": compact}
     given = {name: value for name, value in given.items() if value is not False}
+    if fuse is not None:
+        given["fuse"] = fuse
     if quantize is not None:
         given["quantize"] = quantize
     assignment = slots.assign(optimizer, template)
@@ -102,7 +104,7 @@ def plan(
             recipe = recipe_of(build_step(loss_fn, amp=amp, remat=remat, **given))
             (microbatch,) = recipe.microbatches(template.index, Microbatches([batch]))
             passes[remat] = activations.trace(recipe, template, recipe.layout(template, mesh), microbatch)
-            remarks = notes_of(recipe.transforms)
+            remarks = [*remarks_of(recipe.transforms), *notes_of(recipe.transforms)]
 
     settings = []
     spreads = list(_spreads(ranks, cluster, len(blocks_to_stage(template.index, None)), accum))

@@ -180,7 +180,7 @@ def changed_through_a_view(logits, labels):
 
 def first_read_without_gradients(logits, labels):
     with torch.no_grad():
-        logits.argmax(-1)
+        logits.median(-1)
     return shifted(logits, labels)
 
 
@@ -190,7 +190,7 @@ def with_a_hook(logits, labels):
 
 
 READERS = {
-    "softmax": lambda logits, labels: shifted(logits, labels) + logits.softmax(-1).square().sum(-1).mean(),
+    "sort": lambda logits, labels: shifted(logits, labels) + logits.softmax(-1).sort(-1).values[..., -3:].mean(),
     "soft labels": lambda logits, labels: F.cross_entropy(logits[:, 0], torch.ones(6, WORDS).softmax(1)),
     "some classes": lambda logits, labels: F.cross_entropy(logits[:, 0, :40], labels[:, 0] % 40),
     "another axis": lambda logits, labels: -logits.log_softmax(1)[:, 0].mean(),
@@ -333,40 +333,22 @@ def test_no_labels_and_bad_labels():
         step(state, {**BATCH, "labels": torch.full_like(BATCH["labels"], WORDS)})
 
 
-def test_what_would_be_lost_by_putting_the_logits_off_is_refused():
-    def late_hook(logits, labels):
-        loss = shifted(logits, labels)
-        logits.register_hook(torch.neg)
-        return loss
-
-    def changed_operand(logits, labels):
-        prior = torch.ones(WORDS)
-        logits = logits + prior
-        prior.zero_()
-        return logits.softmax(-1).square().mean()
-
-    for loss, words in [(late_hook, "gradient of the logits"), (changed_operand, "changed in place")]:
-        step = fmpt.build_step(on_words(loss), fuse=True)
-        with pytest.raises(fmpt.LossError, match=words):
-            step(step.init(Words()), BATCH)
-
-
 def test_the_reports_say_when_the_logits_were_made_whole():
     def loss_fn(model, batch):
         logits = model(batch["input_ids"])
-        return shifted(logits, batch["labels"]), (logits.argmax(-1) == batch["labels"]).float().mean()
+        return shifted(logits, batch["labels"]), (logits.argsort(-1)[..., -1] == batch["labels"]).float().mean()
 
     def step():
         return fmpt.build_step(loss_fn, fuse=True)
 
-    words, used = "argmax reads the logits", step()
+    words, used = "argsort reads the logits", step()
     with pytest.warns(UserWarning, match=words):
         state, _ = used(used.init(Words()), BATCH)
         reports = [used, fmpt.diagnose(used, state, BATCH), fmpt.check(step(), Words(), BATCH)]
         reports.append(fmpt.plan(Words(), batch=BATCH, loss_fn=loss_fn, fuse=True))
     assert all(words in " ".join(repr(report).split()) for report in reports)
     quiet = fmpt.build_step(on_words(shifted), fuse=True)
-    assert fmpt.diagnose(quiet, state, BATCH).ok and "logits" not in repr(quiet)
+    assert fmpt.diagnose(quiet, state, BATCH).ok and "made whole" not in repr(quiet)
 
 
 def test_plan_counts_chunks_and_the_padding_that_is_cut():
@@ -380,5 +362,7 @@ def test_plan_counts_chunks_and_the_padding_that_is_cut():
         return fmpt.plan(model, batch=batch, **keywords).settings[0].activations
 
     whole_logits = ids.numel() * 8192 * 2
-    assert activations() > 3 * whole_logits and whole_logits / 4 < activations(fuse=True) < whole_logits
-    assert activations(unpad=True) == pytest.approx(activations() / 2, rel=0.05)
+    unfused = activations(fuse=False)
+    assert unfused > 3 * whole_logits and whole_logits / 4 < activations(fuse=True) < whole_logits
+    assert activations() == activations(fuse=True)
+    assert activations(fuse=False, unpad=True) == pytest.approx(unfused / 2, rel=0.05)

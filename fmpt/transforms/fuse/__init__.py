@@ -1,172 +1,195 @@
-"""`fuse`: the output layer and its cross-entropy run in chunks, on labelled positions only.
+"""`fuse`: the output layer and what is taken from its logits run in chunks, on the positions that count.
 
-The output layer is found as the model runs: it is a product, outside the blocks, that gives one value for each class.
+The output layer gives a `Deferred` tensor, which records what is done to it in one of these forms:
+
+- a `Formula`, while it is a scaled, capped or normalised product. A kernel takes `scores` from that.
+- an `Expression`, after any other operator that works row by row, over one head or several.
+- a result with a few numbers for each of its `positions`, until it is known which of them the loss masks.
+
+`sweeps` then make the logits a chunk at a time. Whatever has no form is replayed from its `Origin` on whole logits.
 """
 
 import contextlib
-import contextvars
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+import optree
 
-from fmpt._compat import any_transform_is_on, has_storage, innermost_function_mode, saved_tensors_are_hooked, version
-from fmpt.model.blocks import Block
-from fmpt.model.huggingface import layers
+from fmpt.model.blocks import Block, blocks_through
 from fmpt.model.index import ModelIndex
-from fmpt.step.call import current
-from fmpt.step.transform import Forward, RunBlock, Transform, tell
+from fmpt.model.runnable import Runnable
+from fmpt.reductions.trace import Trace
+from fmpt.runtime.functions import around_functions, function_behind
+from fmpt.runtime.scopes import NOTHING, both
+from fmpt.step.call import Call, current
+from fmpt.step.transform import Context, Forward, RunBlock, RunInContext, Transform, remark, tell
 from fmpt.transforms import Depth
-from fmpt.transforms.fuse.deferred import Deferred, Outcome, deferring, not_deferring
-from fmpt.transforms.fuse.formula import Formula
+from fmpt.transforms.fuse import deferred, heads, trl
+from fmpt.transforms.fuse.deferred import Deferred
+from fmpt.transforms.fuse.heads import Deferring, Heads, mode_in_use
+from fmpt.transforms.fuse.origin import deferring
 
-_mode: contextvars.ContextVar["Deferring"] = contextvars.ContextVar("fmpt_fuse")
-_counts: "weakref.WeakKeyDictionary[nn.Module, frozenset[int]]" = weakref.WeakKeyDictionary()
-_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_found: dict[bool, "weakref.WeakKeyDictionary[Runnable, Heads]"] = {  # by whether any width will do
+    False: weakref.WeakKeyDictionary(),
+    True: weakref.WeakKeyDictionary(),
+}
+_NO_WIDE_HEAD = f"fuse is not in use: the model has no output layer of {heads.FEWEST_CLASSES:,} classes or more."
 
 
 def fuse() -> Transform:
-    """Never make the whole logits, if the loss takes only a cross-entropy or its labels' log-probabilities from them.
+    """Never make the whole logits, if the loss takes only a few numbers a position from them.
 
-    A loss that reads them in another way gets the real ones. A warning and the step's reports then say so.
+    This is on by default where the logits are large. Given by name it is on at any size, and warns if a loss reads the
+    logits in another way, which gets the real ones.
     """
+    return _InAStep(always=True).transform
 
-    def forward(inner: Forward, model: Any, *args: Any) -> Any:
-        mode = Deferring(_cached_class_counts(model))
-        token = _mode.set(mode)
-        try:
-            with mode:
-                result = inner(model, *args)
-        finally:
-            _mode.reset(token)
-        note = _note(mode.outcome)
-        if note and deferring.get() and not _is_a_trial():
-            tell(transform, note)
+
+def fuse_where_it_pays() -> Transform:
+    """Give the transform for `fuse=None`, which leaves small logits alone and never warns."""
+    return _InAStep(always=False).transform
+
+
+class _InAStep:
+    """The `forward` hook, and the transform that it reports to."""
+
+    def __init__(self, always: bool) -> None:
+        self.always = always
+        hooks: dict[str, Any] = {"context": _in_apply_if_it_pays, "settings": {"when": "it pays"}}
+        if always:
+            hooks = {"context": _in_apply_always, "block": _block}
+        self.transform = Transform("fuse", depth=Depth.FUSE, forward=self.forward, **hooks)
+
+    def forward(self, inner: Forward, model: Any, *args: Any) -> Any:
+        """Run the loss with deferred logits, and say what became of them."""
+        call = current.get(None)
+        found = _heads_in(call, model, self.always)
+        if not found and not self.always:
+            remark(self.transform, "logits", _NO_WIDE_HEAD)
+            return inner(model, *args)
+        with _deferring(call, found, self.always, searches=self.always, logits_first=False) as forward:
+            result = inner(model, *args)
+            _make_returned_logits(result)
+        if deferring.get() and not _is_a_trial(call):
+            self._report(forward)
         return result
 
-    transform = Transform("fuse", depth=Depth.FUSE, forward=forward, block=_block)
-    return transform
+    def _report(self, forward: deferred.Forward) -> None:
+        if forward.reader is not None:
+            text = (
+                f"fuse: {forward.reader} reads the logits, so they were made whole. The result is the same. To save "
+                "the memory, take from them only what works row by row and gives a few numbers a position."
+            )
+        elif forward.was_fused:
+            remark(self.transform, "logits", "fuse: the logits are made in chunks, and never whole.")
+            return
+        elif forward.was_too_small and not self.always:
+            text = "fuse is not in use: the last microbatch had too few logits for chunks to pay."
+        else:
+            text = "fuse found no output layer whose logits the loss reduces, so it saves nothing."
+        if self.always:
+            tell(self.transform, text)
+        else:
+            remark(self.transform, "logits", text)
 
 
-def _is_a_trial() -> bool:
-    """Tell whether this is a training step's pass without backward, which may make logits needlessly."""
-    call = current.get(None)
-    return call is not None and call.training and call.seed is None
+def _is_a_trial(call: Call | None) -> bool:
+    """Tell whether this pass only finds something out, and so may make logits needlessly."""
+    if call is None:
+        return False
+    return isinstance(call.piece, Trace) or (call.training and call.seed is None)
 
 
-def _cached_class_counts(model: Any) -> frozenset[int]:
-    if not isinstance(model, nn.Module):
-        return class_counts(model)
-    if model not in _counts:
-        _counts[model] = class_counts(model)
-    return _counts[model]
+def _make_returned_logits(result: Any) -> None:
+    """Make them before the loss is computed, which can then be taken from them."""
+    for leaf in optree.tree_leaves(result):
+        if isinstance(leaf, Deferred) and not leaf.is_by_position:
+            leaf.real_values("the caller")
+
+
+def _in_apply(always: bool, inner: RunInContext, context: Context) -> None:
+    """Defer in `fmpt.apply` too, which has no `forward` hooks. The state that is applied decides, and no other."""
+    call = current.get()
+    if call.name == "fmpt.apply" and _CONTEXT_HOOKS[always] in call.layout.policy.model_hooks.context:
+        found = _heads_in(call, None, always)
+        if found:
+            outer = context.forward_scope
+            own = functools.partial(_deferring, call, found, always, searches=False, logits_first=True)
+            context = context._replace(forward_scope=lambda: both(outer(), own()))
+    inner(context)
+
+
+def _in_apply_always(inner: RunInContext, context: Context) -> None:
+    _in_apply(True, inner, context)
+
+
+def _in_apply_if_it_pays(inner: RunInContext, context: Context) -> None:
+    _in_apply(False, inner, context)
+
+
+_CONTEXT_HOOKS = {True: _in_apply_always, False: _in_apply_if_it_pays}
 
 
 def _block(inner: RunBlock, block: Block, args: tuple, kwargs: dict) -> Any:
-    mode = _mode.get(None)
-    if mode is None:  # the model's own recomputation, in backward
-        return inner(block, args, kwargs)
-    if mode.is_head(block.module):  # the last of a row of layers, which is then neither recomputed nor compiled
+    """An output layer that is the last of a row of layers is neither recomputed nor compiled."""
+    mode = mode_in_use.get()
+    if mode is not None and getattr(block.module, "out_features", None) in mode.widths:
         return block.forward(*args, **kwargs)
-    with mode.paused():
-        return inner(block, args, kwargs)
+    return inner(block, args, kwargs)
 
 
-def _note(outcome: Outcome) -> str | None:
-    if outcome.reader is not None:
-        return (
-            f"fuse: {outcome.reader} reads the logits, so they were made whole. The result is the same. To save the "
-            "memory, take only a cross-entropy from them, or the labels' values of log_softmax."
-        )
-    if not outcome.was_fused:
-        return "fuse found no output layer whose logits go into a cross-entropy, so it saves nothing."
-    return None
+def _heads_in(call: Call | None, model: Any, always: bool) -> list[Heads]:
+    """List the heads of each of a call's models that has any. `fmpt.plan` has a model and no call."""
+    if call is None:
+        return [each for each in [heads.heads_of(ModelIndex(model), always)] if each.widths]
+    known = _found[always]
+    found = []
+    for _, runnable, _ in call.bound:
+        each = known.get(runnable)
+        if each is None:
+            each = known[runnable] = heads.heads_of(runnable.index, always)
+        if each.widths:
+            found.append(each)
+    return found
 
 
-def class_counts(model: Any) -> frozenset[int]:
-    """Give the widths that an output layer may have: the one that the model names, or else the likely ones."""
-    index = ModelIndex(model)
-    if named := layers.output_widths(index.modules.values()):
-        return frozenset(named)
-    likely = set()
-    linears = [module for module in index.modules.values() if isinstance(module, nn.Linear)]
-    if linears:
-        likely.add(linears[-1].out_features)
-    matrices = [weight for weight in index.weights.values() if weight.ndim == 2]
-    if matrices:
-        likely.add(max(max(matrix.shape) for matrix in matrices))
-    return frozenset(likely)
+@contextlib.contextmanager
+def _deferring(
+    call: Call | None, found: list[Heads], always: bool, searches: bool, logits_first: bool
+) -> Iterator[deferred.Forward]:
+    """Give a scope in which output layers defer, and which leaves no deferred tensor behind.
+
+    If it `searches`, or a head is no layer, it looks at every operator outside the blocks.
+    """
+    is_traced = call is not None and isinstance(call.piece, Trace)  # which compares the values of each result
+    forward = deferred.Forward(always, puts_off_results=not is_traced)
+    mode = Deferring(frozenset().union(*(each.widths for each in found)), forward)
+    searches = searches or not all(each.layers for each in found)
+    with contextlib.ExitStack() as stack:
+        stack.callback(mode_in_use.reset, mode_in_use.set(mode))
+        if call is not None:
+            call.late_readers.append(forward.before_the_weights_change)
+            stack.callback(call.late_readers.pop)
+        for each in found:
+            if searches:
+                stack.enter_context(blocks_through(each.blocks, heads.in_a_block))
+            else:
+                stack.enter_context(blocks_through(each.layers, heads.in_a_head))
+        with around_functions(_before_a_function, _before_a_function), mode if searches else NOTHING:
+            yield forward
+        forward.end(logits_first)
 
 
-class Deferring(TorchFunctionMode):
-    """Has a product of such a width give `Deferred` logits. To mistake another product for it costs only time."""
-
-    def __init__(self, counts: frozenset[int]) -> None:
-        super().__init__()
-        self.counts = counts
-        self.outcome = Outcome()
-
-    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        run = functools.partial(function, *args, **kwargs)
-        formula = None
-        if function is F.linear and len(args) > 1:
-            bias = args[2] if len(args) > 2 else kwargs.get("bias")
-            formula = self._formula(args[0], args[1], bias)
-        elif function in _MATMULS and len(args) == 2 and not kwargs and self._is_a_head(args[1], 1):
-            formula = self._formula(args[0], args[1].T, None)
-        if formula is None:
-            return run()
-        self.outcome.versions.append((args[0], version(args[0])))
-        return Deferred.of(formula, run, self.outcome, owns_memory=True)
-
-    def is_head(self, module: nn.Module) -> bool:
-        """Tell whether a module may be the output layer."""
-        return isinstance(module, nn.Linear) and module.out_features in self.counts
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Leave the mode, so that a block's operators cost nothing more and the compiler does not see it."""
-        if innermost_function_mode() is not self:
-            with not_deferring():
-                yield
-            return
-        self.__exit__(None, None, None)
-        try:
-            yield
-        finally:
-            self.__enter__()
-
-    def _is_a_head(self, weight: Any, class_axis: int) -> bool:
-        if not isinstance(weight, Tensor) or isinstance(weight, Deferred) or weight.ndim != 2:
-            return False
-        return weight.shape[class_axis] in self.counts and weight.shape[class_axis] > 1
-
-    def _formula(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Formula | None:
-        # A recomputation would not defer, and must save what the first pass saved.
-        if not self._is_a_head(weight, 0) or not deferring.get() or saved_tensors_are_hooked() or any_transform_is_on():
-            return None
-        if not _is_ordinary(x) or not _is_ordinary(weight) or x.shape[-1:] != weight.shape[1:]:
-            return None
-        dtype = x.dtype
-        if torch.is_autocast_enabled(x.device.type):
-            dtype = torch.get_autocast_dtype(x.device.type)
-        elif weight.dtype != dtype:
-            return None
-        if bias is not None and bias.shape != weight.shape[:1]:
-            return None
-        rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
-        inputs = x.to(dtype).reshape(rows.numel(), x.shape[-1])
-        return Formula((inputs,), (weight,), bias, rows, x.ndim - 1, dtype, torch.is_grad_enabled())
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    if isinstance(tensor, Deferred):
-        return False
-    is_dense = has_storage(tensor) and not tensor.is_nested
-    return is_dense and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
+def _before_a_function(apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Give an autograd Function real tensors, since torch does not ask a subclass before it applies one."""
+    function = function_behind(apply)
+    mode = mode_in_use.get()
+    if mode is None or function.__module__.startswith(__name__):
+        return apply(*args, **kwargs)
+    if not kwargs and (outputs := trl.in_its_place(mode, function, args)) is not None:
+        return outputs
+    if any(isinstance(arg, Deferred) for arg in args):
+        return deferred.on_real_values(function.__name__, apply, args, kwargs)
+    return apply(*args, **kwargs)

@@ -1,7 +1,4 @@
-"""Makes the logits a chunk of rows at a time, and turns each chunk into three numbers a row, or into gradients.
-
-Under tensor parallelism the classes stay split, as the output layer's weight is.
-"""
+"""The output layer's matrix products for a chunk of rows: the logits, and the gradients that follow from theirs."""
 
 import math
 from collections.abc import Iterator
@@ -12,163 +9,172 @@ from torch import Tensor
 
 from fmpt._compat import is_fake
 from fmpt.ops import kernels
-from fmpt.ops.operands import Softmax, plain_memory
 from fmpt.runtime.lazy.tensor import fetched
 from fmpt.runtime.pool import recycled
-from fmpt.sharding.collectives.split_weight import SplitWeight
-from fmpt.sharding.layout.split import Cut
+from fmpt.transforms.fuse.classes import AllClasses, classes_of
+from fmpt.transforms.fuse.formula import Formula
 
 # Each chunk passes over the whole weight and its gradient, so small ones are slow. Large ones cost memory.
 _FEWEST_ROWS = 256
 _FEWEST_CHUNKS = 4
 _MOST_HALF_TERMS = 4  # so many roundings of a 16-bit sum cost about one bit
 _MOST_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
+# cuBLAS is several times slower unless the number of classes, and the distance between rows, are multiples of this.
+_ALIGNMENT = {"cpu": 1, "cuda": 64}
 
 
 class Head(NamedTuple):
-    """This rank's operands, for the rows that count."""
+    """This rank's operands of an output layer."""
 
     inputs: tuple[Tensor, ...]
     weights: tuple[Tensor, ...]
     factors: Tensor | None  # of the products, where those are 16-bit and the logits fp32
     bias: Tensor | None
-    labels: Tensor  # among this rank's classes; any other number picks none
-    class_weights: Tensor | None
-    scale: float
-    cap: float | None
-    classes: "AllClasses"
+    classes: AllClasses
+    width: int  # the classes of all ranks
+
+    @classmethod
+    def of(cls, formula: Formula) -> "Head":
+        """Take this rank's part of a formula's operands, in the dtypes that it computes in."""
+        classes = classes_of(formula.weights[0])
+        dtype = formula.inputs[0].dtype
+        inputs = tuple(map(classes.shared, formula.inputs))
+        weights = tuple(classes.own(weight).to(dtype) for weight in formula.weights)
+        factors = None
+        if formula.factors is not None:
+            factors = classes.shared(formula.factors)
+            dtype = torch.float32
+        bias = None
+        if formula.bias is not None:
+            bias = classes.own(formula.bias).to(dtype)
+        return cls(inputs, weights, factors, bias, classes, formula.classes)
 
     @property
     def operands(self) -> list[Tensor | None]:
         """The tensors that can get a gradient: the inputs, the weights, the factors and the bias."""
         return [*self.inputs, *self.weights, self.factors, self.bias]
 
-    def with_operands(self, operands: tuple) -> "Head":
-        """Give the same head over other `operands`."""
-        terms = len(self.inputs)
-        return self._replace(
-            inputs=operands[:terms], weights=operands[terms:-2], factors=operands[-2], bias=operands[-1]
-        )
+    def spans(self, rows: int) -> list[slice]:
+        """Cut so many rows into chunks of about one size."""
+        if not rows:
+            return []
+        chunks = math.ceil(rows / self.most_rows(rows))
+        each = math.ceil(rows / chunks)
+        return [slice(start, min(start + each, rows)) for start in range(0, rows, each)]
+
+    def most_rows(self, rows: int) -> int:
+        """Give the most rows that a chunk may have, of so many."""
+        wanted = max(math.ceil(rows / _FEWEST_CHUNKS), _FEWEST_ROWS)
+        allowed = max(_MOST_LOGITS[self.inputs[0].device.type] // self.width, 1)
+        return min(wanted, allowed)
+
+    def buffer(self, rows: int, like: Tensor | None = None) -> Tensor:
+        """Give room for so many rows of logits. On the host it is a power of two, so that batches share a few."""
+        if like is None:
+            like = self.inputs[0] if self.factors is None else self.factors
+        classes = len(self.weights[0])
+        alignment = _ALIGNMENT[like.device.type]
+        stride = math.ceil(classes / alignment) * alignment
+        room = size = rows * stride
+        if like.is_cpu:
+            room = 1 << (size - 1).bit_length()
+        return recycled([room], like)[:size].view(rows, stride)[:, :classes]
 
 
-def sweep(
-    head: Head, summary: Tensor | None, pull: Tensor | None, needs: tuple[bool, ...]
-) -> tuple[Tensor, list[Tensor | None]]:
-    """Give the rows' summaries, unless they are known. With `pull`, also the operands' gradients that it `needs`.
+class Chunker:
+    """Makes a head's logits for up to so many `rows` at a time, always in the same memory."""
 
-    `pull` is the gradient of the summaries. `fmpt.ops.operands.Softmax` says what they are.
-    """
-    head = head._replace(weights=tuple(map(fetched, head.weights)))
-    like = head.inputs[0]
-    classes = len(head.weights[0])
-    known = summary is not None
-    if summary is None:
-        summary = like.new_empty(len(like), 3, dtype=torch.float32)
-    spans = list(_spans(len(like), classes, like.device))
-    gradients = _Gradients(head, needs, len(spans))
-    kinds = [like] if head.factors is None else [head.factors, *head.inputs]
-    memory = [recycled([_room(spans, classes, like)], kind) for kind in kinds]
-    for span in spans:
-        logits, *products = (each[: (span.stop - span.start) * classes].view(-1, classes) for each in memory)
-        if head.factors is None:
-            _sum_of_products(head, span, logits)
+    def __init__(self, head: Head, rows: int) -> None:
+        self.head = head._replace(weights=tuple(map(fetched, head.weights)))
+        self.memory = head.buffer(rows)
+        self.products = []  # of a widened head, in 16 bits
+        if head.factors is not None:
+            self.products = [head.buffer(rows, inputs) for inputs in head.inputs]
+
+    def logits(self, rows: Tensor) -> Tensor:
+        """Give the sum of the products and the bias, for these rows."""
+        head = self.head
+        logits = self.memory[: len(rows)]
+        if head.factors is not None:
+            return self._widened_sum(rows, head.factors, logits)
+        start = head.bias
+        for inputs, weight in zip(head.inputs, head.weights, strict=True):
+            _product(inputs.index_select(0, rows), weight, start, logits)
+            start = logits
+        return logits
+
+    def _widened_sum(self, rows: Tensor, factors: Tensor, logits: Tensor) -> Tensor:
+        """Make each product in 16 bits, and add them up in fp32."""
+        head = self.head
+        if head.bias is None:
+            logits.zero_()
         else:
-            _widened_sum(head, head.factors, span, logits, products)
-        job = Softmax(logits, head.labels[span], summary[span], head.class_weights, head.scale, head.cap)
-        if not known and head.classes.is_split:
-            _run(job)
-            summary[span] = head.classes.combined(summary[span])
-        job = job._replace(summarise=not known and not head.classes.is_split)
-        if pull is not None:
-            _run(job._replace(pull=plain_memory(pull[span])))
-            gradients.add(span, logits, products)
-        elif job.summarise:
-            _run(job)
-    del memory
-    if pull is None:
-        return summary, []
-    return summary, gradients.result()
+            logits.copy_(head.bias)
+        for inputs, weight, factor, memory in zip(head.inputs, head.weights, factors, self.products, strict=True):
+            product = memory[: len(rows)]
+            _product(inputs.index_select(0, rows), weight, None, product)
+            logits.addcmul_(product, factor)
+        return logits
 
 
-def _spans(rows: int, classes: int, device: torch.device) -> Iterator[slice]:
-    if not rows:
-        return
-    wanted = max(rows / _FEWEST_CHUNKS, _FEWEST_ROWS)
-    allowed = max(_MOST_LOGITS[device.type] // classes, 1)
-    chunks = math.ceil(rows / min(wanted, allowed))
-    each = math.ceil(rows / chunks)
-    for start in range(0, rows, each):
-        yield slice(start, min(start + each, rows))
+def _runs(weight: Tensor) -> Iterator[slice]:
+    """Cut the classes into an aligned run, and the few that are left."""
+    classes = len(weight)
+    aligned = classes - classes % _ALIGNMENT[weight.device.type]
+    if aligned:
+        yield slice(0, aligned)
+    if aligned < classes:
+        yield slice(aligned, classes)
 
 
-def _room(spans: list[slice], classes: int, like: Tensor) -> int:
-    """Size a chunk's buffer. On the host it is a power of two, so that batches of changing shape share a few."""
-    size = spans[0].stop * classes if spans else 1
-    if like.is_cpu:
-        return 1 << (size - 1).bit_length()
-    return size
-
-
-def _sum_of_products(head: Head, span: slice, logits: Tensor) -> None:
-    start = head.bias
-    for inputs, weight in zip(head.inputs, head.weights, strict=True):
+def _product(inputs: Tensor, weight: Tensor, start: Tensor | None, out: Tensor) -> None:
+    for run in _runs(weight):
         if start is None:
-            torch.mm(inputs[span], weight.T, out=logits)
+            torch.mm(inputs, weight[run].T, out=out[:, run])
         else:
-            torch.addmm(start, inputs[span], weight.T, out=logits)
-        start = logits
+            torch.addmm(start[..., run], inputs, weight[run].T, out=out[:, run])
 
 
-def _widened_sum(head: Head, factors: Tensor, span: slice, logits: Tensor, products: list[Tensor]) -> None:
-    """Make each of the `products` in 16 bits, and add them up in fp32."""
-    if head.bias is None:
-        logits.zero_()
-    else:
-        logits.copy_(head.bias)
-    for inputs, weight, factor, product in zip(head.inputs, head.weights, factors, products, strict=True):
-        torch.mm(inputs[span], weight.T, out=product)
-        logits.addcmul_(product, factor)
-
-
-def _run(job: Softmax) -> None:
-    if not is_fake(job.logits):  # `fmpt.plan` traces with tensors that have no memory
-        kernels(job.logits.device).softmax(job)
-
-
-class _Gradients:
+class Gradients:
     """Sums the gradients of a head's operands, from the logits' gradient a chunk at a time."""
 
-    def __init__(self, head: Head, needs: tuple[bool, ...], chunks: int) -> None:
-        self.head = head
+    def __init__(self, chunker: Chunker, needs: tuple[bool, ...], chunks: int) -> None:
+        self.chunker = chunker
+        self.head = chunker.head
         self.needs = needs
         self.chunks = chunks
-        self.terms = len(head.inputs)
+        self.terms = len(self.head.inputs)
         self._found: dict[int, Tensor] = {}  # by the operand's place
         self._half: dict[int, Tensor] = {}  # one chunk's 16-bit gradient of a weight
 
-    def add(self, span: slice, grad: Tensor, products: list[Tensor]) -> None:
-        """Add what follows from the gradient of one chunk's logits. A widened head's `products` are overwritten."""
+    def add(self, rows: Tensor, grad: Tensor) -> None:
+        """Add what follows from the gradient of the logits that were made last."""
         factors_at = 2 * self.terms
         bias_at = factors_at + 1
+        products = [memory[: len(rows)] for memory in self.chunker.products]
         if self.needs[bias_at]:
             self._found[bias_at] = self._found.get(bias_at, 0) + grad.sum(0, dtype=torch.float32)
         if self.needs[factors_at]:
             of_factors = torch.stack([(grad * product).sum() for product in products])
             self._found[factors_at] = self._found.get(factors_at, 0) + of_factors
-        for at in range(self.terms):
+        for at, inputs in enumerate(self.head.inputs):
             of_product = grad
             if self.head.factors is not None:
                 of_product = torch.mul(grad, self.head.factors[at], out=products[at])
-            self._add_to_term(at, span, of_product)
+            if self.needs[at]:
+                self._add_to_inputs(at, rows, of_product)
+            if self.needs[self.terms + at]:
+                self._add_to_weight(self.terms + at, of_product, inputs.index_select(0, rows))
 
-    def _add_to_term(self, at: int, span: slice, grad: Tensor) -> None:
-        inputs = self.head.inputs[at]
-        if self.needs[at]:
-            if at not in self._found:
-                self._found[at] = inputs.new_empty(inputs.shape)
-            torch.mm(grad, self.head.weights[at], out=self._found[at][span])
-        if self.needs[self.terms + at]:
-            self._add_to_weight(self.terms + at, grad, inputs[span])
+    def _add_to_inputs(self, at: int, rows: Tensor, grad: Tensor) -> None:
+        weight = self.head.weights[at]
+        if at not in self._found:
+            self._found[at] = torch.zeros_like(self.head.inputs[at])
+        first, *others = _runs(weight)
+        of_rows = torch.mm(grad[:, first], weight[first])
+        for run in others:
+            of_rows = torch.addmm(of_rows, grad[:, run], weight[run])
+        self._found[at].index_add_(0, rows, of_rows)
 
     def _add_to_weight(self, at: int, grad: Tensor, inputs: Tensor) -> None:
         shape = (grad.shape[1], inputs.shape[1])
@@ -180,14 +186,15 @@ class _Gradients:
         total = self._found[at]
         if first and is_half_sum:
             self._half[at] = recycled(shape, grad)
-        if is_half_sum:
-            torch.mm(grad.T, inputs, out=self._half[at])
-            if not is_fake(total):
-                kernels(total.device).add(total.view(-1), [self._half[at]], first)
-        elif first:
-            torch.mm(grad.T, inputs, out=total)
-        else:
-            torch.addmm(total, grad.T, inputs, out=total)
+        for run in _runs(total):
+            if is_half_sum:
+                torch.mm(grad[:, run].T, inputs, out=self._half[at][run])
+            elif first:
+                torch.mm(grad[:, run].T, inputs, out=total[run])
+            else:
+                torch.addmm(total[run], grad[:, run].T, inputs, out=total[run])
+        if is_half_sum and not is_fake(total):
+            kernels(total.device).add(total.view(-1), [self._half[at]], first)
 
     def result(self) -> list[Tensor | None]:
         """Give each operand's gradient in its own dtype, or None if it needs none."""
@@ -202,81 +209,3 @@ class _Gradients:
             else:
                 found.append(torch.zeros(operand.shape, dtype=operand.dtype, device=operand.device))
         return found
-
-
-def classes_of(weight: Tensor) -> "AllClasses":
-    """Choose how the ranks share out the classes of an output layer with this weight."""
-    if isinstance(weight, SplitWeight) and _gives_each_rank_one_run(weight.cuts.get(0)):
-        return SplitClasses(weight)
-    return AllClasses()
-
-
-def _gives_each_rank_one_run(cut: Cut | None) -> bool:
-    return cut is not None and len(cut.sections) == 1 and cut.length * (cut.parts - 1) < cut.sections[0]
-
-
-class AllClasses:
-    """The classes of an output layer that is not split.
-
-    Each method turns something that every rank of a grid has alike into this rank's part, or the reverse.
-    """
-
-    is_split = False
-    first = 0
-
-    def shared(self, inputs: Tensor) -> Tensor:
-        """Give the inputs, for this rank to multiply by its classes' weights."""
-        return inputs
-
-    def own(self, by_class: Tensor) -> Tensor:
-        """Give this rank's classes of a tensor that has a row for each class."""
-        return by_class
-
-    def joined(self, logits: Tensor) -> Tensor:
-        """Give the logits of all classes, from this rank's."""
-        return logits
-
-    def combined(self, summary: Tensor) -> Tensor:
-        """Give the rows' summaries over all classes, from this rank's over its own."""
-        return summary
-
-
-class SplitClasses(AllClasses):
-    """The classes of an output layer of which each rank holds one run."""
-
-    is_split = True
-
-    def __init__(self, weight: SplitWeight) -> None:
-        self.grid = weight.grid
-        self.cut = weight.cuts[0]
-        ((there, _),) = self.cut.runs(self.grid.mesh.cell[self.cut.axis])
-        self.first = there.start
-        self.count = there.stop - there.start
-
-    def shared(self, inputs: Tensor) -> Tensor:
-        """Give the inputs, and all-reduce their gradient."""
-        return self.grid.fan_out(inputs, self.cut.axis)
-
-    def own(self, by_class: Tensor) -> Tensor:
-        """Give this rank's classes, without the padding."""
-        if isinstance(by_class, SplitWeight) and by_class.cuts.get(0) == self.cut:
-            part = by_class.local()
-            if 1 in by_class.cuts:
-                part = self.grid.join(part, by_class.cuts[1])
-        else:
-            part = self.grid.take(by_class, self.cut)
-        if len(part) == self.count:
-            return part
-        return part[: self.count]
-
-    def joined(self, logits: Tensor) -> Tensor:
-        """All-gather the ranks' logits."""
-        padded = torch.nn.functional.pad(logits, (0, self.cut.length - self.count))
-        return self.grid.join(padded, self.cut._replace(dim=1))
-
-    def combined(self, summary: Tensor) -> Tensor:
-        """All-gather the ranks' summaries, and reduce them to one over all classes."""
-        everyones = self.grid.collective("all_gather", self.cut.axis, summary)
-        total = everyones.sum(0)
-        total[:, 0] = everyones[:, :, 0].logsumexp(0)
-        return total

@@ -1,11 +1,9 @@
 """Logits as a formula: how they follow from the output layer's operands, and where each row has been moved to."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -33,6 +31,7 @@ class Formula:
     normalised: bool = False  # by log_softmax
     negated: bool = False  # after that
     moved: bool = False  # whether rows have been sliced or reordered
+    projections: dict[Any, Any] = field(default_factory=dict)  # by operands, for all formulas from one call of a head
 
     @property
     def classes(self) -> int:
@@ -55,17 +54,14 @@ class Formula:
         return self.cap is None and not self.normalised
 
     @property
+    def needs_gradient(self) -> bool:
+        """Whether a gradient would flow from these logits to any operand."""
+        return self.learns and any(each is not None and each.requires_grad for each in self.operands)
+
+    @property
     def operands(self) -> list[Tensor | None]:
         """The tensors that can get a gradient: the inputs, the weights, the factors and the bias."""
         return [*self.inputs, *self.weights, self.factors, self.bias]
-
-    def with_operands(self, operands: list) -> "Formula":
-        """Give the same formula over other `operands`."""
-        terms = len(self.inputs)
-        *matrices, factors, bias = operands
-        return replace(
-            self, inputs=tuple(matrices[:terms]), weights=tuple(matrices[terms:]), factors=factors, bias=bias
-        )
 
     def computing_in(self, dtype: torch.dtype) -> "Formula":
         """Widen the formula if the next operator gives `dtype`, and that has more bits than the products."""
@@ -93,45 +89,15 @@ class Formula:
         inputs = tuple((each * factor).to(each.dtype) for each in self.inputs)
         return replace(self, inputs=inputs, bias=bias, scale=1.0)
 
-    def whole(self) -> Tensor:
-        """Compute the logits themselves, in ordinary operators."""
-        rows = self.rows.squeeze(self.axis)
-        inputs = [each[rows] for each in self.inputs]
-        logits = every_class(inputs, self.weights, self.factors, self.bias, self.scale, self.cap)
+    def applied_to(self, products: Tensor) -> Tensor:
+        """Give some rows of the logits, from the sum of their products and the bias."""
+        logits = products
+        if self.scale != 1:
+            logits = logits.float() * self.scale
+        if self.cap is not None:
+            logits = logits.float().tanh() * self.cap
         if self.normalised:
-            logits = logits.log_softmax(-1) * self.sign
-        return logits.movedim(-1, self.axis).to(self.dtype).contiguous()
-
-
-def every_class(
-    inputs: list[Tensor],
-    weights: tuple[Tensor, ...],
-    factors: Tensor | None,
-    bias: Tensor | None,
-    scale: float,
-    cap: float | None,
-) -> Tensor:
-    """Compute the logits of these rows for every class, in fp32."""
-    products = [F.linear(x, weight.to(x.dtype)).float() for x, weight in zip(inputs, weights, strict=True)]
-    if factors is not None:
-        products = [factor * product for factor, product in zip(factors, products, strict=True)]
-    logits, *others = products
-    if bias is not None:
-        logits = logits + bias
-    for product in others:
-        logits = logits + product
-    logits = scale * logits
-    if cap is None:
-        return logits
-    return cap * torch.tanh(logits)
-
-
-def needed_gradients(
-    output: Tensor, grad: Tensor, operands: Sequence[Any], needs: Sequence[bool], create_graph: bool = False
-) -> list[Tensor | None]:
-    """Differentiate `output` by the operands that need it, and give None for the others."""
-    places = [at for at, needed in enumerate(needs) if needed]
-    wanted = [operands[at] for at in places]
-    grads = torch.autograd.grad(output, wanted, grad, create_graph=create_graph)
-    by_place = dict(zip(places, grads, strict=True))
-    return [by_place.get(at) for at in range(len(operands))]
+            logits = logits.float().log_softmax(-1)
+        if self.negated:
+            logits = -logits
+        return logits.to(self.dtype)

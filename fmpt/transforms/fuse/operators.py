@@ -1,6 +1,6 @@
-"""What each operator does to a `Formula`. A rule gives a new formula, several, or a real tensor.
+"""What each operator does to a `Formula`. A rule gives a new formula, or several.
 
-It gives None for a use that no formula can express, and the logits are then made whole.
+It gives None for a use that no formula can express.
 """
 
 import math
@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmpt.transforms.fuse import scores
 from fmpt.transforms.fuse.formula import Formula
 
 Rule = Callable[..., Any]
@@ -38,7 +37,7 @@ def _reshaped(formula: Formula, *sizes: Any) -> Formula | None:
 
 
 def _flattened(formula: Formula, start_dim: int = 0, end_dim: int = -1) -> Formula | None:
-    if _is_class_axis(formula, end_dim):
+    if is_class_axis(formula, end_dim):
         return None
     return _reshaped(formula, *formula.rows.flatten(start_dim, end_dim).shape[:-1], formula.classes)
 
@@ -109,10 +108,15 @@ def _to(formula: Formula, *args: Any, **kwargs: Any) -> Formula | None:
     return _cast(formula, moved.dtype)
 
 
+def _takes_more(formula: Formula) -> bool:
+    """Tell whether a tensor can join the operands, which either all get a gradient or all get none."""
+    return formula.is_linear and formula.learns == torch.is_grad_enabled()
+
+
 def _times(formula: Any, factor: Any) -> Formula | None:
     if not isinstance(formula, Formula):
         formula, factor = factor, formula
-    if isinstance(factor, Tensor) and factor.numel() == 1 and factor.ndim <= formula.rows.ndim and formula.is_linear:
+    if isinstance(factor, Tensor) and factor.numel() == 1 and factor.ndim <= formula.rows.ndim and _takes_more(formula):
         dtype = torch.result_type(torch.empty(1, dtype=formula.dtype, device="meta"), factor)
         return _cast(formula.computing_in(dtype).with_scale_in_operands(factor.reshape(())), dtype)
     if not isinstance(factor, int | float) or not math.isfinite(factor) or not factor or formula.normalised:
@@ -144,7 +148,7 @@ def _tanh(formula: Formula) -> Formula | None:
 def _plus(formula: Any, other: Any) -> Formula | None:
     if not isinstance(formula, Formula):
         formula, other = other, formula
-    if not formula.is_linear or formula.axis != formula.rows.ndim - 1:
+    if not _takes_more(formula) or formula.axis != formula.rows.ndim - 1:
         return None
     if isinstance(other, Formula):
         return _sum_of_terms(formula, other)
@@ -180,95 +184,40 @@ def _with_bias(formula: Formula, bias: Tensor | None) -> Formula:
 
 
 def _log_softmax(formula: Formula, dim: int | None = None, dtype: Any = None, _stacklevel: int = 3) -> Formula | None:
-    if not _is_class_axis(formula, dim) or formula.negated:
+    if not is_class_axis(formula, dim) or formula.negated:
         return None
-    return _cast(replace(formula, normalised=True), dtype or _dtype_of_a_loss(formula))
+    return _cast(replace(formula, normalised=True), dtype or dtype_of_a_loss(formula))
 
 
-# Reading the logits
+def is_class_axis(logits: Any, dim: object) -> bool:
+    """Tell whether `dim` names the axis of the classes, and no other."""
+    if isinstance(dim, tuple | list) and len(dim) == 1:
+        dim = dim[0]
+    return type(dim) is int and dim in (logits.axis, logits.axis - logits.rows.ndim)
 
 
-def _cross_entropy(
-    input: Any,
-    target: Any,
-    weight: Tensor | None = None,
-    size_average: None = None,
-    ignore_index: int = -100,
-    reduce: None = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor | None:
-    """Whatever torch would refuse is left to torch."""
-    if not isinstance(input, Formula) or not isinstance(target, Tensor) or (size_average, reduce) != (None, None):
-        return None
-    if input.negated:
-        return None
-    if input.axis != min(1, input.rows.ndim - 1) or target.shape != input.rows.squeeze(input.axis).shape:
-        return None
-    if target.dtype != torch.int64 or reduction not in ("mean", "sum", "none") or not 0 <= label_smoothing <= 1:
-        return None
-    if weight is not None and (weight.shape != (input.classes,) or weight.requires_grad):
-        return None
-    loss = scores.cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing)
-    return loss.to(_dtype_of_a_loss(input))
-
-
-def _nll_loss(input: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-    if not isinstance(input, Formula) or not input.normalised:
-        return None
-    return _cross_entropy(input, *args, **kwargs)
-
-
-def _gather(formula: Any, dim: int, index: Any) -> Tensor | None:
-    if not isinstance(formula, Formula) or not _is_class_axis(formula, dim) or index.shape != formula.rows.shape:
-        return None
-    return scores.picked(formula, index.long()).to(formula.dtype)
-
-
-def _take_along_dim(formula: Any, indices: Any, dim: int | None = None) -> Tensor | None:
-    if dim is None:
-        return None
-    return _gather(formula, dim, indices.where(indices >= 0, indices + formula.shape[dim]))
-
-
-def _logsumexp(formula: Formula, dim: int, keepdim: bool = False) -> Tensor | None:
-    if not _is_class_axis(formula, dim) or formula.normalised:
-        return None
-    found = scores.log_sum_exp(formula).to(_dtype_of_a_loss(formula))
-    return _reduced(found, formula.axis, keepdim)
-
-
-def _sum(formula: Formula, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor | None:
-    if not _is_class_axis(formula, dim):
-        return None
-    found = scores.summed(formula).to(dtype or _dtype_of_a_loss(formula))
-    return _reduced(found, formula.axis, keepdim)
-
-
-def _reduced(found: Tensor, axis: int, keepdim: bool) -> Tensor:
-    return found if keepdim else found.squeeze(axis)
-
-
-def _is_class_axis(formula: Formula, dim: object) -> bool:
-    return dim in (formula.axis, formula.axis - formula.rows.ndim)
-
-
-def _dtype_of_a_loss(formula: Formula) -> torch.dtype:
+def dtype_of_a_loss(formula: Formula) -> torch.dtype:
+    """Give the dtype of what autocast would compute from these logits in fp32."""
     if torch.is_autocast_enabled(formula.rows.device.type):
         return torch.float32
     return formula.dtype
 
 
-# By name, for the operators whose result may be the same memory, or the very same tensor.
-ALIASING: dict[str, Rule] = {
+# By name. These serve an `Expression` too, since they touch only the rows.
+MOVES: dict[str, Rule] = {
     **dict.fromkeys(["view", "reshape"], _reshaped),
     "flatten": _flattened,
     **{name: _viewing(name) for name in _VIEWS.split()},
     "__getitem__": _indexed,
     "contiguous": _same,
+}
+# The operators whose result may be the same memory, or the very same tensor.
+ALIASING: dict[str, Rule] = {
+    **MOVES,
     "to": _to,
     "type_as": _to,
     "float": lambda formula: _cast(formula, torch.float32),
+    "detach": lambda formula: replace(formula, learns=False),
 }
 COMPUTING: dict[str, Rule] = {
     **dict.fromkeys(["mul", "__rmul__"], _times),
@@ -277,12 +226,6 @@ COMPUTING: dict[str, Rule] = {
     "clone": _same,
     "tanh": _tanh,
     "neg": _negated,
-    "sum": _sum,
     "log_softmax": _log_softmax,
-    "cross_entropy": _cross_entropy,
-    "nll_loss": _nll_loss,
-    "gather": _gather,
-    "take_along_dim": _take_along_dim,
-    "logsumexp": _logsumexp,
 }
 IN_PLACE: dict[str, Rule] = {"mul_": _times, "div_": _divided, "tanh_": _tanh}
