@@ -217,6 +217,11 @@ def has_hooks(module: nn.Module) -> bool:
     return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Tell whether a module has any hook that sees its inputs' or outputs' gradients."""
+    return bool(module._backward_pre_hooks or module._backward_hooks)
+
+
 def has_gradient_hooks(weight: Tensor) -> bool:
     """Tell whether `register_hook` has added a hook to a weight."""
     return bool(weight._backward_hooks)
@@ -456,6 +461,28 @@ def backward(roots: tuple[Tensor, ...], seeds: tuple[Tensor, ...]) -> None:
         _engine_run_backward(roots, seeds, False, False, (), allow_unreachable=True, accumulate_grad=True)
     else:
         torch.autograd.backward(roots, seeds)
+
+
+@contextlib.contextmanager
+def watching_differentiation(watch: Callable[[Sequence[Any]], None]) -> Iterator[None]:
+    """Show `watch` the inputs of each `torch.autograd.grad`, by whatever name that was imported."""
+    namespace = vars(torch.autograd)
+    plain = namespace["_engine_run_backward"]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        watch(args[4])
+        return plain(*args, **kwargs)
+
+    namespace["_engine_run_backward"] = run
+    try:
+        yield
+    finally:
+        namespace["_engine_run_backward"] = plain
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """Have the backward that is running call `callback` at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_inside_an_autograd_function() -> bool:

@@ -23,12 +23,12 @@ from fmpt.transforms.pipeline import pipeline
 from fmpt.transforms.quantize import quantize
 from fmpt.transforms.remat import remat
 from fmpt.transforms.tensor_parallel import tensor_parallel
-from fmpt.transforms.unpad import unpad
+from fmpt.transforms.unpad import unpad, unpad_where_it_pays
 from fmpt.transforms.zero_shard import zero_shard
 from fmpt.whole.batches import WholeBatches
 
 ADAMW = optim.adamw(1e-3)
-_AUTOMATIC: dict[str, Callable[[], Transform]] = {}  # what a keyword that is left at None stands for
+_AUTOMATIC = {"unpad": unpad_where_it_pays}  # what a keyword that is left at None stands for
 
 
 def build_step(

@@ -35,6 +35,10 @@ class ModelError(Error, ValueError):
     """The model cannot be trained as it is."""
 
 
+class StartAgain(Error):
+    """Raised on all ranks by passes whose shortcut may not have been exact. It never reaches a step's caller."""
+
+
 class BatchError(Error, ValueError):
     """A batch cannot be split or weighed."""
 

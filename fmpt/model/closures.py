@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
@@ -20,6 +21,17 @@ def modules_and_tensors(roots: Iterable[Any], depth: int = _DEPTH) -> Iterator[n
             yield root
         elif depth:
             yield from modules_and_tensors(_used_by(root), depth - 1)
+
+
+def containers_and_owners(roots: Iterable[Any], depth: int = _DEPTH) -> Iterator[Any]:
+    """Yield the lists, dicts and sets that functions can change, and the objects whose methods they call."""
+    for root in roots:
+        if inspect.ismethod(root) and not isinstance(root.__self__, nn.Module):
+            yield root.__self__
+        if isinstance(root, list | dict | set | deque):
+            yield root
+        elif depth and (inspect.isroutine(root) or isinstance(root, functools.partial)):
+            yield from containers_and_owners(_used_by(root), depth - 1)
 
 
 def _used_by(value: Any) -> Iterable[Any]:

@@ -66,15 +66,18 @@ def _snapshot(value: Any, memo: dict[int, Any]) -> Any:
 
 
 class BlockSnapshot:
-    """The attributes, hooks, weights and buffers of a module and its descendants, and what those lead to."""
+    """The attributes, hooks, weights and buffers of a module and its descendants, and what those lead to.
 
-    def __init__(self, block: nn.Module) -> None:
+    It also covers what `others` lead to.
+    """
+
+    def __init__(self, block: nn.Module, others: Iterable[Any] = ()) -> None:
         self._empty: list[Any] = []  # most of a module's containers, which need no snapshot
         self._snapshots: list[Snapshot] = []
         self._trainable: list[tuple[Tensor, bool]] = []
         inside = set(block.modules())
         seen: set[int] = set()
-        waiting: list[Any] = [block]
+        waiting: list[Any] = [block, *others]
         while waiting:
             value = waiting.pop()
             if type(value) in _CONTAINERS and not value:
@@ -102,6 +105,10 @@ class BlockSnapshot:
                 members += value
         self._snapshots += snapshots_of(value)
         return [*members, *(attributes_of(value) or {}).values(), *slots_of(value).values()]
+
+    def has_changed(self) -> bool:
+        """Tell whether anything differs from the snapshot."""
+        return any(self._empty) or any(snapshot.changed() for snapshot in self._snapshots)
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:

@@ -4,7 +4,6 @@ NumPy's own `get_state` and `set_state` convert 624 words one at a time, which t
 words are copied through the generator's `ctypes` interface.
 """
 
-import contextvars
 import ctypes
 import functools
 import pickle
@@ -15,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from fmpt._compat import wrapping_recomputations
-from fmpt.runtime.scopes import ProcessWide
+from fmpt.runtime.recomputations import AroundRecomputations
 
 _WORDS = 624  # of 32 bits. One more holds the position among them.
 _BYTES = 4 * (_WORDS + 1)
@@ -87,25 +85,8 @@ def _memory_is_as_expected() -> bool:
     return memoryview(_memory_of(sample)).cast("I").tolist() == [*state["key"], state["pos"]]
 
 
-class _Replay:
-    """A scope in which `torch.utils.checkpoint` has a recomputation draw what the first run drew from the twisters."""
-
-    def __init__(self) -> None:
-        self._depth = contextvars.ContextVar("fmpt_replay", default=0)
-        self._patch = ProcessWide(lambda: wrapping_recomputations(self._replaying))
-
-    def __enter__(self) -> None:
-        self._patch.__enter__()
-        self._depth.set(self._depth.get() + 1)
-
-    def __exit__(self, *error: object) -> None:
-        self._depth.set(self._depth.get() - 1)
-        self._patch.__exit__()
-
-    def _replaying(self, recompute: Callable[..., Any]) -> Callable[..., Any]:
-        if not self._depth.get():  # another thread's checkpoint
-            return recompute
-        return functools.partial(_run_from, get_states(), recompute)
+def _replaying(recompute: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(_run_from, get_states(), recompute)
 
 
 def _run_from(states: States, function: Callable[..., Any], /, *args: Any) -> Any:
@@ -117,4 +98,4 @@ def _run_from(states: States, function: Callable[..., Any], /, *args: Any) -> An
         set_states(later)
 
 
-replayed_by_checkpoints = _Replay()
+replayed_by_checkpoints = AroundRecomputations(_replaying)  # a recomputation draws what the first run drew

@@ -30,7 +30,7 @@ class Cut(NamedTuple):
 
 
 class Cutter:
-    """Cuts a batch as the hooks say. A front end's batches are cut so, since its own loss is the right one."""
+    """Cuts a batch as the hooks say, but for `rearrange`, which needs trials. A front end's batches are cut so."""
 
     def __init__(self, recipe: Recipe, batch: Any) -> None:
         self.recipe = recipe
@@ -38,4 +38,4 @@ class Cutter:
 
     def cut(self, index: ModelIndex) -> Cut:
         """Cut the batch."""
-        return Cut(self.recipe.microbatches(index, self.batch))
+        return Cut(self.recipe.regroup(index, self.recipe.pieces(self.batch)))

@@ -84,8 +84,8 @@ class Recipe:
         self.policy: MakePolicy = wrap(hooks("layout"), lambda index, policy: policy)
         self.init: Init = wrap(hooks("init"), _unchanged)
         self.split: Split = wrap(hooks("split"), lambda batch: [batch])
-        self.regroup: Regroup = wrap(hooks("regroup"), lambda index, microbatches: microbatches)
-        self.rearrange: Regroup = wrap(hooks("rearrange"), lambda index, microbatches: microbatches)
+        self.regroup: Regroup = wrap(hooks("regroup"), lambda index, microbatches: list(microbatches))
+        self.rearrange: Regroup = wrap(hooks("rearrange"), lambda index, microbatches: list(microbatches))
         self.rearranges = bool(hooks("rearrange"))
         self.model_hooks = ModelHooks(
             kind=hooks("prepare"),
@@ -111,10 +111,13 @@ class Recipe:
         self.last_observed: dict[bool, Any] = {}  # for reports, in training and in evaluation
         self._fitted: dict[int, Fitted] = {}
 
+    def pieces(self, batch: Any) -> list[Any]:
+        """Split a batch as the hooks would. A `Microbatches` is split already."""
+        return list(batch) if isinstance(batch, Microbatches) else self.split(batch)
+
     def microbatches(self, index: ModelIndex, batch: Any) -> Sequence[Any]:
-        """Cut a batch as the hooks would, whether or not the loss allows it. A `Microbatches` is cut already."""
-        pieces = list(batch) if isinstance(batch, Microbatches) else self.split(batch)
-        return self.regroup(index, self.rearrange(index, pieces))
+        """Cut a batch as the hooks would, whether or not the loss allows it."""
+        return self.regroup(index, self.rearrange(index, self.pieces(batch)))
 
     def observed(self, state: State) -> dict[Hashable, Any]:
         """Give what has been found out about the loss on the model of `state`, before the state has been checked."""

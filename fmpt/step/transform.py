@@ -41,7 +41,7 @@ MakePolicy = Callable[[ModelIndex | None, Policy], Policy]
 Init = Callable[[State], State]
 Gradients = Callable[Concatenate[State, Any, ...], Grads]
 Split = Callable[[Any], list[Any]]
-Regroup = Callable[[ModelIndex, list[Any]], list[Any]]
+Regroup = Callable[[ModelIndex, Sequence[Any]], list[Any]]
 RunPasses = Callable[["Job"], "Passes"]
 Bind = Callable[[Binding, Sequence[Tensor] | None], list[Tensor]]
 RunInContext = Callable[[Context], None]
@@ -75,7 +75,7 @@ class Transform:
     gradients: Callable[Concatenate[Gradients, State, Any, ...], Grads] | None = None
     split: Callable[[Split, Any], list[Any]] | None = None
     regroup: Callable[[Regroup, ModelIndex, list[Any]], list[Any]] | None = None
-    rearrange: Callable[[Regroup, ModelIndex, list[Any]], list[Any]] | None = None
+    rearrange: Callable[[Regroup, ModelIndex, Sequence[Any]], list[Any]] | None = None
     schedule: Callable[[RunPasses, "Job"], "Passes"] | None = None
     bind: Callable[[Bind, Binding, Sequence[Tensor] | None], list[Tensor]] | None = None
     context: ContextHook | None = None

@@ -3,6 +3,7 @@
 A step is pure, so whatever shows that an attempt was not right leads to another.
 """
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fmpt.errors import RankError, printable
+from fmpt.errors import RankError, StartAgain, printable
 from fmpt.reductions.addends import add_up
 from fmpt.reductions.roles import Deciding
 from fmpt.reductions.sources import EarlierPasses
@@ -62,10 +63,12 @@ class Attempts:
         while True:
             self._cutter.observed = self._observed
             plan = self._plan()
-            if plan.question:
-                self._answer(plan)
-                continue
-            passes = self._attempt(make_job(plan))
+            passes = None
+            with contextlib.suppress(StartAgain):
+                if plan.question:
+                    self._answer(plan)
+                else:
+                    passes = self._attempt(make_job(plan))
             if passes is not None:
                 self._keep_what_was_observed()
                 return passes

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import operator
 from collections.abc import Collection, Sequence
 from enum import Enum, auto
 from typing import Any
@@ -57,12 +58,13 @@ class ObservingCutter(Cutter):
         pieces, why_whole = self._joined(given) if isinstance(self.batch, Microbatches) else self._split()
         filled = [piece for piece in pieces if rows(piece)]
         is_followed = self._is_one_of_many or len(filled) > 1
-        if is_followed or self.recipe.rearranges:
+        is_rearranged = self.recipe.rearranges and self._would_be_rearranged(index, pieces, is_followed)
+        if is_followed or is_rearranged:
             self._require_roles(filled, is_the_users=self._origin is None and len(pieces) <= len(given))
         self._require_independent_shards(given)
         self._require_rows_that_rank_together(len(filled))
         self._require_no_added_gradient(is_followed)
-        if self.recipe.rearranges:
+        if is_rearranged:
             pieces = self._rearranged(index, pieces)
         pieces = self.recipe.regroup(index, pieces)
 
@@ -228,6 +230,10 @@ class ObservingCutter(Cutter):
                 "term from the model, and add it to the loss."
             )
 
+    def _would_be_rearranged(self, index: ModelIndex, pieces: list[Any], is_followed: bool) -> bool:
+        """A batch in one piece needs trials only if the `rearrange` hooks change it."""
+        return is_followed or not all(map(operator.is_, self.recipe.rearrange(index, pieces), pieces))
+
     def _rearranged(self, index: ModelIndex, pieces: list[Any]) -> list[Any]:
         """Let the `rearrange` hooks move rows if those are independent, and cut padding if nothing reads it."""
         filled = [piece for piece in pieces if rows(piece)]
@@ -239,7 +245,8 @@ class ObservingCutter(Cutter):
             return pieces
         rows_may_move = self.observed.units.get((kind, 1)) == INDEPENDENT and not self.observed.roles.gathers
         if rows_may_move:
-            rearranged = self.recipe.rearrange(index, pieces)
+            are_the_users = isinstance(self.batch, Microbatches)
+            rearranged = self.recipe.rearrange(index, Microbatches(pieces) if are_the_users else pieces)
         else:
             rearranged = [new for piece in pieces for new in self.recipe.rearrange(index, [piece])]
         if (kind,) not in self.observed.padding and sum(map(size, rearranged)) != sum(map(size, pieces)):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fmpt.errors import ConfigError, ModelError, StateError
+from fmpt.errors import ConfigError, ModelError, StartAgain, StateError
 from fmpt.model.blocks import Block, blocks_through
 from fmpt.reductions.linear import linear_form
 from fmpt.reductions.roles import Place, Roles
@@ -34,7 +34,7 @@ from fmpt.step.passes import Averaged, Job, Passes, run_as_scheduled
 from fmpt.whole.blocks import GraphIsNeeded, every_block, outside_the_compiler, without_a_graph
 
 # These are no fault of the rows. One that tells of a changed weight may not come again.
-NEVER_PASSED_OVER = Disconnected, ModelError, StateError, ConfigError
+NEVER_PASSED_OVER = Disconnected, ModelError, StateError, ConfigError, StartAgain
 
 
 class Trial(NamedTuple):

@@ -39,20 +39,17 @@ def require_fmpts_device(device: torch.device, is_on_gloo: bool) -> None:
 
 
 def reads_batches(keywords: Mapping[str, Any]) -> bool:
-    """Tell whether fmpt looks at a batch: to weigh it, to trim it, or to compare it across the ranks of `tp`."""
-    return not keywords.keys().isdisjoint(["weight", "unpad", "tp"])
+    """Tell whether fmpt looks at a batch: to weigh it, or to compare it across the ranks of `tp`."""
+    return not keywords.keys().isdisjoint(["weight", "tp"])
 
 
 def require_batches(module: Any, keywords: Mapping[str, Any]) -> None:
-    """Refuse the keywords that read the batch before the step, if the step fetches its own."""
-    if not fetches_its_batches(module):
-        return
-    for key in ("weight", "unpad"):
-        if keywords.get(key):
-            raise fmpt.ConfigError(
-                f"{key}= reads each batch before the step, and training_step(dataloader_iter) fetches its own. "
-                f"Take a batch there, or leave out {key}=."
-            )
+    """Refuse `weight=`, which reads the batch before the step, if the step fetches its own."""
+    if keywords.get("weight") and fetches_its_batches(module):
+        raise fmpt.ConfigError(
+            "weight= reads each batch before the step, and training_step(dataloader_iter) fetches its own. "
+            "Take a batch there, or leave out weight=."
+        )
 
 
 def fetches_its_batches(module: Any) -> bool:

@@ -176,11 +176,11 @@ class FmptStrategy(DDPStrategy):
             yield
 
     def _call(self, fn: Callable[[Any], Any], batch: Any) -> Any:
-        """The step gets Lightning's own batch, and not fmpt's copy of it, unless `unpad` has trimmed that."""
+        """The step gets Lightning's own batch, and not fmpt's copy of it."""
 
         def call(copy: Any) -> Any:
             with self._until_the_call_ends:
-                return fn(copy if self.keywords.get("unpad") else batch)
+                return fn(batch)
 
         shown = batch if settings.reads_batches(self.keywords) else None
         return self._in_step_with_the_trainer().run(call, shown, last=self._is_last)

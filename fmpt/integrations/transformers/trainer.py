@@ -20,7 +20,7 @@ import fmpt
 from fmpt.integrations import adapters
 from fmpt.integrations.front_ends import changed, check_keywords, plain_value, splits_the_model
 from fmpt.integrations.models import Models
-from fmpt.integrations.transformers import deepspeed, regrouping, settings, trl
+from fmpt.integrations.transformers import deepspeed, settings, trl
 from fmpt.integrations.transformers.accelerator import put_on_fmpt, unwrapped
 from fmpt.integrations.transformers.data_ranks import DataRanks
 
@@ -84,7 +84,6 @@ class _Below(transformers.Trainer):
     _models: Models
     _ranks: DataRanks
     _config: Any  # DeepSpeed's
-    _may_regroup: bool | None = None  # once that has been found out
     lr_scheduler: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -99,7 +98,6 @@ class _Below(transformers.Trainer):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> tuple:
         settings.require_runnable(self)
-        self._may_regroup = None
         with deepspeed.optimizers_of(self, self._config, max_steps):
             prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self._models.note_changes(resume_from_checkpoint)
@@ -200,25 +198,15 @@ def _evaluation_loop(trainer: Any, own: Method, /, *args: Any, **kwargs: Any) ->
 
 
 def _get_batch_samples(trainer: Any, own: Method, epoch_iterator: Any, *args: Any, **kwargs: Any) -> tuple:
-    """Fetch one update's batches, and regroup them for `unpad` where that is exact or was asked for."""
-    attached = trainer.attached
-    if attached is None:
+    """Fetch one update's batches."""
+    if trainer.attached is None:
         return own(epoch_iterator, *args, **kwargs)
     keywords = trainer._models.keywords
     may_generate = type(trainer).get_batch_samples is not transformers.Trainer.get_batch_samples
     if may_generate and splits_the_model(keywords):  # and each rank as often as it likes
         fetched = _without_autocast(epoch_iterator, trainer.args.device)
-        batches, items = trainer._models.apply(lambda: own(fetched, *args, **kwargs))
-    else:
-        batches, items = own(epoch_iterator, *args, **kwargs)
-    if not keywords.get("unpad") or len(batches) < 2:
-        return batches, items
-    if trainer._may_regroup is None:
-        is_vouched_for = isinstance(keywords["unpad"], fmpt.Transform)
-        trainer._may_regroup = is_vouched_for or (items is not None and regrouping.is_exact(trainer, batches[0]))
-    if trainer._may_regroup:
-        batches = attached.regrouped(batches)
-    return batches, items
+        return trainer._models.apply(lambda: own(fetched, *args, **kwargs))
+    return own(epoch_iterator, *args, **kwargs)
 
 
 def _without_autocast(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:

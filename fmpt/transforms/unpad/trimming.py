@@ -1,92 +1,54 @@
-"""`unpad`: a step's rows are regrouped by length, and each microbatch loses the padding that all its rows have."""
+"""Regroups a step's rows by length, and cuts from each microbatch the padding that all its rows have on the right."""
 
-import contextlib
 import itertools
 import re
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fmpt.errors import BatchError, invalid, listing, require_flag
+from fmpt.errors import BatchError
 from fmpt.model.huggingface import batches as their_names
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.batch import IGNORED
 from fmpt.runtime.rows import has_movable_rows, row_count
 from fmpt.runtime.rows.leaves import leaves, map_leaves
-from fmpt.runtime.scopes import ProcessWide
-from fmpt.step.transform import Context, Regroup, RunInContext, Transform, tell
-from fmpt.transforms import Depth
 
 _MOST_PLACES = 256  # at which sorted rows may be parted
 
 
-def unpad(mask: str = "attention_mask", *, along: Collection[str] = (), regroup: bool = True) -> Transform:
-    """Put rows of like length together, and cut the padding on their right. `mask` names the leaf that is 0 there.
+def trimmed(
+    index: ModelIndex, microbatches: Sequence[Any], mask: str, along: Collection[str], regroup: bool
+) -> tuple[list[Any], list[str]]:
+    """Cut the padding on the right, and with `regroup` put rows of like length together first.
 
-    There are never more microbatches than before, nor a larger one. A position that has a label is never cut. `along`
-    names further leaves that have a value for each position, if that does not show in their padding. With
-    `regroup=False` rows stay where they are, as a loss that pairs them needs.
+    Also gives the reasons for which microbatches were left as they were.
     """
-    if not isinstance(mask, str) or not mask:
-        raise invalid("mask", mask, "the name of a leaf of the batch")
-    if not isinstance(along, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in along):
-        raise invalid("along", along, "a list of the names of leaves")
-
-    require_flag("regroup", regroup)
-
-    def cut_padding(inner: Regroup, index: ModelIndex, microbatches: list[Any]) -> list[Any]:
-        has_a_decoder = their_names.has_a_decoder(index.roots.values())
-        kinds: dict[Hashable, list[PaddedBatch]] = {}
-        regrouped = []
-        for batch in microbatches:
-            piece = PaddedBatch(batch, mask, along, has_a_decoder)
-            if not piece.rows:
-                regrouped.append(batch)
-            elif piece.obstacle is not None:
-                regrouped.append(batch)
-                tell(transform, f"unpad left a microbatch as it was: {piece.obstacle}. See unpad's along=.")
-            elif regroup:
-                kinds.setdefault(piece.kind(), []).append(piece)
-            else:
-                kinds[id(piece)] = [piece]
-        for pieces in kinds.values():
-            regrouped += _regrouped(pieces)
-        return inner(index, regrouped)
-
-    settings: dict[str, Any] = {"mask": mask}
-    if along:
-        settings["along"] = sorted(along)
-    if not regroup:
-        settings["regroup"] = False
-    transform = Transform("unpad", settings=settings, depth=Depth.UNPAD, rearrange=cut_padding, context=_context)
-    return transform
+    has_a_decoder = their_names.has_a_decoder(index.roots.values())
+    kinds: dict[Hashable, list[PaddedBatch]] = {}
+    regrouped = []
+    obstacles = []
+    for batch in microbatches:
+        piece = PaddedBatch(batch, mask, along, has_a_decoder)
+        if not piece.rows:
+            regrouped.append(batch)
+        elif piece.obstacle is not None:
+            regrouped.append(batch)
+            obstacles.append(piece.obstacle)
+        elif regroup:
+            kinds.setdefault(piece.kind(), []).append(piece)
+        else:
+            kinds[id(piece)] = [piece]
+    for pieces in kinds.values():
+        regrouped += _regrouped(pieces)
+    return regrouped, obstacles
 
 
-def _context(inner: RunInContext, context: Context) -> None:
-    """Avoid cuDNN's attention.
-
-    From sm_90 on, torch prefers cuDNN's attention, which takes up to a second to plan for each new shape.
-    """
-    with _without_cudnn_attention:
-        inner(context)
-
-
-@contextlib.contextmanager
-def _turning_cudnn_attention_off() -> Iterator[None]:
-    """The memory-efficient kernel takes over, which accepts any mask. A user who has turned that off keeps cuDNN."""
-    flags = torch.backends.cuda
-    before = flags.cudnn_sdp_enabled()
-    flags.enable_cudnn_sdp(before and not flags.mem_efficient_sdp_enabled())
-    try:
-        yield
-    finally:
-        flags.enable_cudnn_sdp(before)
-
-
-_without_cudnn_attention = ProcessWide(_turning_cudnn_attention_off)
+def has_a_mask(batch: Any, mask: str) -> bool:
+    """Tell whether a batch has one leaf of this name."""
+    return sum(name_of_leaf(path) == mask for path, _ in leaves(batch)) == 1
 
 
 class PaddedBatch:
@@ -144,13 +106,13 @@ class PaddedBatch:
 
     def _roles(self, named: Collection[str], has_a_decoder: bool) -> dict[str, str | None]:
         """Say what each array beside the mask is for, as far as its name tells."""
-        prefix = _name(self.mask_path).rpartition("attention_mask")[0]
-        names = {_name(path) for path in self.leaves}
+        prefix = name_of_leaf(self.mask_path).rpartition("attention_mask")[0]
+        names = {name_of_leaf(path) for path in self.leaves}
         roles: dict[str, str | None] = {}
         for path, leaf in self.leaves.items():
             if path != self.mask_path and isinstance(leaf, Tensor | np.ndarray):
-                roles[path] = their_names.role(_name(path), prefix, names, has_a_decoder)
-                if _name(path) in named and roles[path] != "label":
+                roles[path] = their_names.role(name_of_leaf(path), prefix, names, has_a_decoder)
+                if name_of_leaf(path) in named and roles[path] != "label":
                     roles[path] = "named"
         return roles
 
@@ -202,7 +164,7 @@ def _extents(marked: Tensor) -> Tensor:
     return torch.nn.functional.pad(places, (1, 0)).amax(1)
 
 
-def _name(path: str) -> str:
+def name_of_leaf(path: str) -> str:
     """Give the last key, field or index."""
     if path.endswith("]"):
         return path[:-1].rpartition("[")[2].strip("'\"")
@@ -210,16 +172,7 @@ def _name(path: str) -> str:
 
 
 def _mask_path(found: dict[str, Any], mask: str) -> str:
-    paths = [path for path in found if _name(path) == mask]
-    if len(paths) != 1:
-        cause = f"it has only {listing(found)}"
-        if paths:
-            cause = f"it has several: {listing(paths)}"
-        raise BatchError(
-            f"unpad needs one mask called {mask!r} in the batch, to tell padding from tokens, and {cause}. Name "
-            "yours with fmpt.unpad(mask=...), or leave unpad out."
-        )
-    (path,) = paths
+    (path,) = [path for path in found if name_of_leaf(path) == mask]
     leaf = found[path]
     if not isinstance(leaf, Tensor) or leaf.ndim != 2:
         raise BatchError(f"unpad needs {path} to be a tensor of rows x positions, with 0 for padding.")

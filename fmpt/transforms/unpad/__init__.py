@@ -1,0 +1,151 @@
+"""`unpad`: a model's blocks compute no padding, and no prefix twice.
+
+It acts inside the model's call, so the loss sees the shapes that it expects. `skipper.py` is the way in.
+"""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fmpt.errors import invalid, require_flag
+from fmpt.model.index import ModelIndex
+from fmpt.runtime.batch import Microbatches, kind_of
+from fmpt.runtime.rows.leaves import leaves
+from fmpt.runtime.scopes import NOTHING, both
+from fmpt.sharding.comm.devices import compute_device
+from fmpt.state import layout_of, template_of
+from fmpt.step.call import Call, current
+from fmpt.step.transform import Context, Forward, Regroup, RunInContext, Transform, remark, tell
+from fmpt.transforms import Depth
+from fmpt.transforms.unpad import evidence, grouping, skipper, trimming
+from fmpt.transforms.unpad.attention import without_cudnn_attention
+from fmpt.transforms.unpad.calls import Named, is_labels
+from fmpt.transforms.unpad.outline import outline_of, pays
+from fmpt.transforms.unpad.skipper import Skipper
+
+_MASK = "attention_mask"
+_WORTH_SHARING = 0.1  # of the tokens. With fewer copies, rows go by their lengths.
+_NO_BLOCKS = "the model has no repeated blocks below a module that takes token ids"
+
+
+def unpad(mask: str = _MASK, *, along: Collection[str] = (), regroup: bool = True) -> Transform:
+    """Skip padding and shared prefixes wherever that is exact, even if it does not pay. `mask` is 0 on the padding.
+
+    A step also puts rows of like length together, and cuts the padding on their right, which helps the modules that
+    must see whole rows. `along` names further leaves that have a value for each position, if that does not show in
+    their padding. With `regroup=False` rows stay where they are.
+    """
+    if not isinstance(mask, str) or not mask:
+        raise invalid("mask", mask, "the name of a leaf of the batch")
+    if not isinstance(along, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in along):
+        raise invalid("along", along, "a list of the names of leaves")
+    require_flag("regroup", regroup)
+
+    settings: dict[str, Any] = {"mask": mask}
+    if along:
+        settings["along"] = sorted(along)
+    if not regroup:
+        settings["regroup"] = False
+    return _Unpad(settings, mask, along, regroup, is_forced=True).transform
+
+
+def unpad_where_it_pays() -> Transform:
+    """Give what a step has by default: it cuts no batch, and warns of nothing."""
+    return _Unpad({"where": "it pays"}, _MASK, (), regroup=True, is_forced=False).transform
+
+
+class _Unpad:
+    def __init__(self, settings: dict, mask: str, along: Collection[str], regroup: bool, is_forced: bool) -> None:
+        self._mask = mask
+        self._along = along
+        self._regroup = regroup
+        self._is_forced = is_forced
+        self.transform = Transform(
+            "unpad",
+            settings=settings,
+            depth=Depth.UNPAD,
+            rearrange=self._rearrange,
+            schedule=evidence.run_attempts,
+            context=self._context,
+            forward=_forward,
+        )
+
+    def _rearrange(self, inner: Regroup, index: ModelIndex, microbatches: Sequence[Any]) -> list[Any]:
+        copies = 0.0
+        grouped = list(microbatches)
+        if self._regroup and len(microbatches) > 1 and self._may_move(index, microbatches):
+            grouped, copies = grouping.grouped(grouped, self._mask)
+        if not self._is_forced or not all(trimming.has_a_mask(batch, self._mask) for batch in microbatches):
+            return inner(index, grouped)
+        by_length = self._regroup and copies < _WORTH_SHARING
+        trimmed, obstacles = trimming.trimmed(
+            index, microbatches if by_length else grouped, self._mask, self._along, by_length
+        )
+        for obstacle in obstacles:
+            tell(self.transform, f"unpad left a microbatch as wide as it was: {obstacle}. See unpad's along=.")
+        return inner(index, trimmed)
+
+    def _may_move(self, index: ModelIndex, microbatches: Sequence[Any]) -> bool:
+        """By default, the user's own microbatches keep their rows."""
+        outline = outline_of(index)
+        if self._is_forced or not outline.entries:
+            return bool(outline.entries)
+        positions = grouping.positions(microbatches[0])
+        return not isinstance(microbatches, Microbatches) and pays(outline.largest, positions, 0, compute_device())
+
+    def _context(self, inner: RunInContext, context: Context) -> None:
+        call = current.get()
+        attempt = evidence.attempt.get()
+        numbers = self._models(call, attempt)
+        with without_cudnn_attention if self._is_forced else NOTHING:  # a trimmed batch has any width
+            if not numbers:
+                inner(context)
+                return
+            own = Skipper(call, numbers, attempt, self._mask, self._is_forced)
+            inner(context._replace(block_scope=lambda: both(context.block_scope(), own.installed())))
+        self._report(own)
+        if attempt is not None:
+            attempt.end()
+
+    def _models(self, call: Call, attempt: evidence.Attempt | None) -> list[int]:
+        """Choose the states whose models skip. Outside a step's passes, those are the ones that it has made."""
+        numbers = [number for number, state in enumerate(call.states) if outline_of(template_of(state).index).entries]
+        if not numbers:
+            remark(self.transform, "model", f"unpad skips nothing inside the model, since {_NO_BLOCKS}.")
+            return []
+        if attempt is not None:
+            return numbers * attempt.takes(call)
+        if call.name != "fmpt.apply":  # a trial run, which must see each operator
+            return []
+        return [at for at in numbers if self._context in layout_of(call.states[at]).policy.model_hooks.context]
+
+    def _report(self, own: Skipper) -> None:
+        if own.attempt is None:
+            return
+        for name, report in own.reports.items():
+            remark(self.transform, name, f"unpad: {name} {report}.")
+        for obstacle in own.obstacles:
+            if self._is_forced:
+                tell(self.transform, f"unpad {obstacle}.")
+            else:
+                remark(self.transform, obstacle, f"unpad {obstacle}.")
+
+
+def _forward(inner: Forward, model: Any, batch: Any, *args: Any) -> tuple[Tensor, Any]:
+    attempt = evidence.attempt.get()
+    if attempt is None or not skipper.is_skipping():
+        return inner(model, batch, *args)
+    with skipper.with_batch(functools.partial(_kind_and_labels, batch)):
+        loss, aux = inner(model, batch, *args)
+    attempt.record(current.get().microbatch, loss, aux)
+    return loss, aux
+
+
+def _kind_and_labels(batch: Any) -> tuple[int, list[Named]]:
+    labels = []
+    for path, leaf in leaves(batch):
+        if type(leaf) is Tensor and is_labels(path):
+            labels.append((path, leaf))
+    return kind_of(batch, ()), labels

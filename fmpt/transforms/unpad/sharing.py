@@ -1,0 +1,111 @@
+"""Whether the copies of a token may be computed once: their values are equal, and nobody reads their gradients."""
+
+import contextlib
+import contextvars
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fmpt._compat import has_gradient_hooks, watching_differentiation
+from fmpt.runtime.scopes import ProcessWide
+from fmpt.transforms.unpad.tokens import Tokens
+
+_IN_FP32 = 1e-5  # by which copies may differ, as a share of their size, after kernels that round by position
+
+
+def copies_differ(positions: Tensor, tokens: Tokens) -> Tensor:
+    """Tell whether any copy of a token has other values than its first, in a tensor that runs along the positions."""
+    copies, firsts = (positions.detach().index_select(0, places) for places in tokens.copies)
+    if not positions.is_floating_point():
+        return (copies != firsts).any()
+    tolerance = max(torch.finfo(positions.dtype).eps, _IN_FP32)
+    errors = _sizes(copies.sub_(firsts))
+    return ~(errors <= tolerance * _sizes(firsts)).all()
+
+
+def _sizes(positions: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(positions.reshape(len(positions), -1), dim=1, dtype=torch.float32)
+
+
+def fingerprints(positions: Tensor) -> Tensor:
+    """Give a number for each position that is equal where the values are."""
+    values = positions.detach().reshape(len(positions), -1).float()
+    return (values * torch.arange(values.shape[1], device=values.device).cos()).sum(1)
+
+
+def as_keys(numbers: Tensor, tokens: Tokens) -> np.ndarray:
+    """Give the bits of a number for each position, by row."""
+    return numbers.view(torch.int32).cpu().numpy().reshape(tokens.kept.shape)
+
+
+def has_a_blank_image(positions: Tensor, tokens: Tokens) -> bool:
+    """Tell whether three positions in a row are equal, as where a projector of zeros hides that images differ."""
+    keys = as_keys(fingerprints(positions), tokens)
+    repeats = (keys[:, 1:] == keys[:, :-1]) & tokens.kept[:, 1:]
+    return bool((repeats[:, 1:] & repeats[:, :-1]).any())
+
+
+class GradientReaders:
+    """Calls `found` if the loss asks for single positions' gradients. A token's first gets those of all copies."""
+
+    def __init__(self, found: Callable[[], None]) -> None:
+        self._found = found
+        self._new: list[Tensor] = []
+        self._older: list[weakref.ref[Tensor]] = []
+
+    def watch(self, tensor: Any) -> None:
+        """Watch a tensor of the rows for hooks. It is held until the next `look`, since a hook outlives the object."""
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
+            self._new.append(tensor)
+
+    def look(self) -> None:
+        """Look at the new tensors."""
+        new = self._new
+        self._new = []
+        self._older += map(weakref.ref, new)
+        if any(map(_shows_its_gradient, new)):
+            self._found()
+
+    def look_again(self) -> None:
+        """Look at all tensors that somebody still holds."""
+        self.look()
+        alive = [tensor for tensor in (reference() for reference in self._older) if tensor is not None]
+        self._older = []
+        if any(map(_shows_its_gradient, alive)):
+            self._found()
+
+    def differentiating(self, inputs: Sequence[Any]) -> None:
+        """See a call of `torch.autograd.grad`. Weights get the right gradients in any case."""
+        if not all(isinstance(each, nn.Parameter) for each in inputs):
+            self._found()
+
+
+def _shows_its_gradient(tensor: Tensor) -> bool:
+    return has_gradient_hooks(tensor) or tensor.retains_grad
+
+
+_watcher: contextvars.ContextVar[Callable[[Sequence[Any]], None] | None]
+_watcher = contextvars.ContextVar("fmpt_differentiation", default=None)
+
+
+@contextlib.contextmanager
+def showing_differentiation(watcher: Callable[[Sequence[Any]], None] | None) -> Iterator[None]:
+    """Show `watcher` the inputs of each `torch.autograd.grad` in this thread."""
+    token = _watcher.set(watcher)
+    try:
+        with _patch:
+            yield
+    finally:
+        _watcher.reset(token)
+
+
+def _show(inputs: Sequence[Any]) -> None:
+    if watcher := _watcher.get():
+        watcher(inputs)
+
+
+_patch = ProcessWide(lambda: watching_differentiation(_show))

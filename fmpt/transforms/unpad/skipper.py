@@ -1,0 +1,321 @@
+"""Stands in front of a call's models and their blocks, and sends each block to the passage that it belongs to."""
+
+import contextlib
+import contextvars
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fmpt._compat import (
+    any_transform_is_on,
+    forward_hooks,
+    forward_mode_is_on,
+    forward_pre_hooks,
+    has_backward_hooks,
+    is_in_force,
+    version,
+    without_function_mode,
+)
+from fmpt.model.blocks import Block, blocks_through
+from fmpt.model.huggingface import caches
+from fmpt.reductions.dry import DryPiece
+from fmpt.runtime.recomputations import AroundRecomputations
+from fmpt.runtime.scopes import NOTHING, Scope
+from fmpt.sharding.collectives.grid import Grid
+from fmpt.state import layout_of, template_of
+from fmpt.step.call import Call
+from fmpt.transforms.unpad import sharing
+from fmpt.transforms.unpad.calls import Inputs, Named, Rows
+from fmpt.transforms.unpad.evidence import Attempt, Reads, Use
+from fmpt.transforms.unpad.outline import outline_of, pays
+from fmpt.transforms.unpad.packed import OnTokens
+from fmpt.transforms.unpad.passage import ON_THE_ROWS, Model, Passage
+
+
+class Where(NamedTuple):
+    """What is running. A recomputation starts from this."""
+
+    skipper: "Skipper | None" = None
+    batch: Callable[[], tuple[int, Sequence[Named]]] | None = None  # gives its kind, and its labels
+    inputs: Inputs | None = None
+    passage: Passage | None = None
+    block: str | None = None  # whose parts come through `_run_part`
+    is_sealed: bool = False  # all modules run as they are
+    mode: OnTokens | None = None
+
+
+_NOWHERE = Where()
+_where = contextvars.ContextVar("fmpt_unpad", default=_NOWHERE)
+
+
+@contextlib.contextmanager
+def _at(where: Where) -> Iterator[None]:
+    token = _where.set(where)
+    try:
+        yield
+    finally:
+        _where.reset(token)
+
+
+def is_skipping() -> bool:
+    """Tell whether this thread is in a call that has a skipper."""
+    return _where.get().skipper is not None
+
+
+def with_batch(describe: Callable[[], tuple[int, Sequence[Named]]]) -> Scope:
+    """Give the scope of the loss on one microbatch. `describe` gives its kind and its labels."""
+    return _at(_where.get()._replace(batch=describe))
+
+
+class Skipper:
+    """Skips work in some models of one call. Without an `attempt` it only shares prefixes, where nothing learns."""
+
+    def __init__(self, call: Call, numbers: Sequence[int], attempt: Attempt | None, mask: str, is_forced: bool) -> None:
+        self.attempt = attempt
+        self.reports: dict[str, str] = {}  # by the name of a model's class
+        self.obstacles: list[str] = []
+        self._call = call
+        self._mask = mask
+        self._models = [self._model(number, is_forced) for number in numbers]
+        self._passages: list[Passage] = []
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Open the scope of the call's passes."""
+        with contextlib.ExitStack() as stack:
+            for model in self._models:
+                outline = model.outline
+                entries = {name: model.module(name) for name in outline.entries}
+                blocks = {name: model.module(name) for name in outline.entry_of}
+                stack.enter_context(blocks_through(entries, functools.partial(_enter, model)))
+                stack.enter_context(blocks_through(blocks, _run_block))
+            stack.enter_context(_replayed)
+            stack.enter_context(sharing.showing_differentiation(self._differentiating))
+            stack.enter_context(_at(Where(self)))
+            try:
+                yield
+                self._look_for_readers()
+            finally:
+                self._passages = []
+
+    def unobserved(self) -> Scope:
+        """Give a scope in which fmpt's own operators are not taken for the loss's."""
+        if self._call.piece is None:
+            return NOTHING
+        return without_function_mode(self._call.piece)
+
+    def enter(self, model: Model, entry: Block, args: tuple, kwargs: dict) -> Any:
+        """Run a module that is given tokens."""
+        where = _where.get()
+        with self.unobserved():
+            inputs = Inputs.of(entry.module, args, kwargs, self._mask, where.inputs)
+            passage = None
+            if entry.name in model.outline.entry_of.values():
+                passage = self._passage(model, entry, inputs, where)
+        with _at(where._replace(inputs=inputs, passage=passage, block=None)):
+            if passage is None:
+                return entry.forward(*args, **kwargs)
+            return self._pass(passage, entry, args, kwargs)
+
+    def _model(self, number: int, is_forced: bool) -> Model:
+        state = self._call.states[number]
+        outline = outline_of(template_of(state).index)
+        layout = layout_of(state)
+        module = self._call.bound[number].runnable.module
+        forwards = {name: module(name).forward for name in outline.entry_of}
+        grid = None
+        if layout.mesh.tp > 1 and any(weight.split for weight in layout.weights):
+            grid = Grid(layout.mesh, self._call.collectives.sequencer)
+        return Model(outline, layout, module, forwards, grid, is_forced, _sealed)
+
+    def _passage(self, model: Model, entry: Block, inputs: Inputs, where: Where) -> Passage | None:
+        if inputs.shape is None or inputs.has_a_past or _is_under_a_transform():
+            return None
+        if (self.attempt is None and torch.is_grad_enabled()) or isinstance(self._call.piece, DryPiece):
+            return None
+        name = type(entry.module).__name__
+        positions = inputs.shape[0] * inputs.shape[1]
+        if not positions or not (model.is_forced or pays(model.outline.largest, positions, 0, model.layout.device)):
+            self.reports[name] = "computes all positions, since skipping would not pay at this size"
+            return None
+        of_the_batch, labels = where.batch() if where.batch else (0, ())
+        rows = Rows(inputs, labels)
+        traits = name, of_the_batch, inputs.mask is None, bool(rows.is_needed.all()), rows.has_padding_before_tokens
+        kind = zlib.crc32(repr((*traits, self.attempt and self.attempt.training)).encode())
+        kept, keys = self._what_is_needed(entry, rows, kind)
+        passage = Passage(model, rows, kept, keys, self.attempt, kind)
+        if not passage.may_skip:
+            self.reports[name] = "computes all positions, since the last batch had none to skip"
+            return None
+        if self.attempt is not None and not kept.all():
+            self.attempt.padded.add(kind)
+        return passage
+
+    def _what_is_needed(self, entry: Block, rows: Rows, kind: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """Give the positions to compute, and the keys by which they may be shared."""
+        attempt = self.attempt
+        everything = np.ones_like(rows.is_needed)
+        if attempt is None:  # the caller gets all outputs
+            return everything, rows.keys()
+        kept = rows.is_needed
+        if attempt.reads(kind, Reads.PADDING):
+            kept = everything
+            self._object("computes the padding, since the model or the loss reads it")
+        elif attempt.is_final and not kept.all() and _has_a_scripts_hooks(entry.module):
+            kept = everything
+            self._object("computes the padding, since a forward hook sees it")
+        elif attempt.reads(kind, Reads.BORDERS):
+            kept = kept | rows.is_border
+        if attempt.reads(kind, Reads.GRADIENTS) or any(map(has_backward_hooks, entry.module.modules())):
+            self._object(f"shares no prefixes, since the loss or a hook reads {Reads.GRADIENTS}")
+            return kept, None
+        return kept, rows.keys()
+
+    def _pass(self, passage: Passage, entry: Block, args: tuple, kwargs: dict) -> Any:
+        model = passage.model
+        self._passages.append(passage)
+        embeddings = {name: model.module(name) for name in model.outline.embeddings}
+        buffers = _marks_of_buffers(entry.module)
+        with blocks_through(embeddings, _run_embedding):
+            output = entry.forward(*args, **kwargs)
+        with self.unobserved():
+            passage.end()
+        uses = {use for tokens, use in passage.computed.values() if tokens.has_holes}
+        if self.attempt and uses & {Use.WATCH, Use.PROBE} and _marks_of_buffers(entry.module) != buffers:
+            self.attempt.note(passage.kind, Reads.PADDING, is_too_late=False)
+        self.reports[type(entry.module).__name__] = _described(passage)
+        return output
+
+    def _object(self, obstacle: str) -> None:
+        if obstacle not in self.obstacles:
+            self.obstacles.append(obstacle)
+
+    def _differentiating(self, inputs: Sequence[Any]) -> None:
+        for passage in self._passages:
+            passage.readers.differentiating(inputs)
+
+    def _look_for_readers(self) -> None:
+        for passage in self._passages:
+            passage.readers.look_again()
+
+
+def _enter(model: Model, entry: Block, args: tuple, kwargs: dict) -> Any:
+    if torch.compiler.is_compiling():
+        return entry.forward(*args, **kwargs)
+    where = _where.get()
+    if where.skipper is None or where.is_sealed:
+        return entry.forward(*args, **kwargs)
+    return where.skipper.enter(model, entry, args, kwargs)
+
+
+def _run_embedding(embedding: Block, args: tuple, kwargs: dict) -> Any:
+    output = embedding.forward(*args, **kwargs)
+    if not torch.compiler.is_compiling() and (passage := _where.get().passage):
+        passage.readers.watch(output)
+    return output
+
+
+def _run_block(block: Block, args: tuple, kwargs: dict) -> Any:
+    """Run a block on the packed row, or else as many of its parts as can."""
+    if torch.compiler.is_compiling():
+        return block.forward(*args, **kwargs)
+    where = _where.get()
+    if where.passage is None or where.is_sealed or block.name not in where.passage.model.forwards:
+        return block.forward(*args, **kwargs)
+    output = _packed(where, block, args, kwargs)
+    if output is not ON_THE_ROWS:
+        return output
+    with _through_the_parts(where.passage.model, block.name), _at(where._replace(block=block.name)):
+        return block.forward(*args, **kwargs)
+
+
+def _run_part(part: Block, args: tuple, kwargs: dict) -> Any:
+    if torch.compiler.is_compiling():
+        return part.forward(*args, **kwargs)
+    where = _where.get()
+    if where.passage is not None and not where.is_sealed:
+        output = _packed(where, part, args, kwargs)
+        if output is not ON_THE_ROWS:
+            return output
+    return part.forward(*args, **kwargs)
+
+
+def _packed(where: Where, part: Block, args: tuple, kwargs: dict) -> Any:
+    assert where.skipper is not None and where.passage is not None
+    if _is_under_a_transform():
+        return ON_THE_ROWS
+    passage = where.passage
+    entry = passage.model.outline.entry_of[where.block or part.name]
+    place = passage.kind, part.name.removeprefix(entry).lstrip(".")  # alike with an adapter around the model
+    with where.skipper.unobserved():
+        return passage.run(part, place, args, kwargs)
+
+
+def _through_the_parts(model: Model, block: str) -> Scope:
+    return blocks_through({name: model.module(name) for name in model.outline.parts[block]}, _run_part)
+
+
+@contextlib.contextmanager
+def _sealed(mode: OnTokens | None) -> Iterator[None]:
+    with _at(_where.get()._replace(is_sealed=True, mode=mode)), mode or NOTHING:
+        yield
+
+
+def _from_here(recompute: Callable[..., Any]) -> Callable[..., Any]:
+    where = _where.get()
+    if where.passage is not None:
+        where = where._replace(passage=where.passage.now())
+    return functools.partial(_recompute_at, where, recompute)
+
+
+def _recompute_at(where: Where, recompute: Callable[..., Any], /, *args: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        if where.passage is not None:
+            where = where._replace(passage=where.passage.now())
+            if where.block is not None and not where.is_sealed:
+                stack.enter_context(_through_the_parts(where.passage.model, where.block))
+        if where.mode is not None and not is_in_force(where.mode):
+            stack.enter_context(where.mode)
+        with _at(where):
+            return recompute(*args)
+
+
+_replayed = AroundRecomputations(_from_here)
+
+
+def _is_under_a_transform() -> bool:
+    return any_transform_is_on() or forward_mode_is_on() or torch.is_inference_mode_enabled()
+
+
+def _has_a_scripts_hooks(entry: nn.Module) -> bool:
+    """An embedding comes before all holes."""
+    for module in entry.modules():
+        hooks = [*forward_pre_hooks(module), *(hook for hook, _ in forward_hooks(module))]
+        if not isinstance(module, nn.Embedding) and not all(map(caches.is_their_hook, hooks)):
+            return True
+    return False
+
+
+def _marks_of_buffers(entry: nn.Module) -> list[tuple[int, int]]:
+    buffers: list[Tensor] = list(entry.buffers())
+    return [(id(buffer), version(buffer)) for buffer in buffers if not buffer.is_inference()]
+
+
+def _described(passage: Passage) -> str:
+    if not passage.computed:
+        return "computes all positions, since no module of the last call was position-wise and large enough to pay"
+    tokens, use = min(passage.computed.values(), key=lambda each: each[0].count)
+    savings = ["skips the padding"] * tokens.has_holes + ["shares prefixes"] * tokens.shares
+    blocks = passage.computed.keys() & passage.model.forwards.keys()
+    places = [f"{len(blocks)} whole block(s)"] * bool(blocks)
+    places += [f"{len(passage.computed) - len(blocks)} part(s) of blocks"] * (len(passage.computed) > len(blocks))
+    since = " from the next call on" * (use == Use.WATCH)
+    return (
+        f"{' and '.join(savings)}{since}, in {' and '.join(places)}: the last call needed {tokens.count} of its "
+        f"{tokens.kept.size} positions"
+    )

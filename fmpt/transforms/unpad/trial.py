@@ -1,0 +1,253 @@
+"""Finds out whether a module gives on the packed row what it gives on the rows, forward and backward.
+
+The trial's packed row is shuffled and has further tokens, so whatever depends on a token's neighbours, on its place or
+on the other tokens shows. Gradients show what a weight of zeros still hides. No trace of either run remains.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import optree
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fmpt._compat import has_gradient_hooks
+from fmpt.errors import Error
+from fmpt.model.closures import containers_and_owners
+from fmpt.model.huggingface import caches
+from fmpt.model.recompute import BlockSnapshot
+from fmpt.model.snapshots import Watch
+from fmpt.runtime import rng, twisters
+from fmpt.runtime.lazy.tensor import fetched
+from fmpt.runtime.tf32 import without_tf32
+from fmpt.sharding.collectives.split_weight import SplitWeight
+from fmpt.transforms.unpad.packed import Along, Arguments, OnTokens, PackedRun, along, by_position
+from fmpt.transforms.unpad.tokens import Tokens
+
+_OF_FP32 = 2e-4
+_OF_16_BITS = 3e-2
+_NOISE = 1e-2  # a gradient so much smaller than a module's largest may be nothing but rounding
+_VANISHING = 1e-3  # a weight that is no larger hides what goes through it
+_SAMPLE = 1 << 16  # values of a gradient that are compared
+_COINS = {"rand", "rand_like", "bernoulli", "bernoulli_", "uniform_"}  # which may choose another path next time
+
+
+class Verdict(NamedTuple):
+    """What a trial has shown of a module."""
+
+    is_position_wise: bool  # apart from its attention and dropout
+    may_share: bool  # it computes the same function at all copies of a token
+
+
+class _Result(NamedTuple):
+    leaves: list[Any]  # of the output, for the rows
+    gradients: list[Tensor]
+    generators: list[Tensor]
+
+
+class Trial:
+    """One module's runs on noisy hidden states."""
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments, tokens: Tokens) -> None:
+        assert arguments.hidden is not None
+        self._module = module
+        self._forward = forward
+        self._arguments = arguments.detached()
+        self._tokens = tokens.shuffled()
+        self._generator = torch.Generator(tokens.device)
+        hidden = self._tokens.pack(self._arguments.by_position(arguments.hidden))
+        size = hidden.float().square().mean().sqrt().nan_to_num(1, 1).clamp(min=_VANISHING)
+        self._hidden = (hidden + size * self._noise(hidden)).to(hidden.dtype).requires_grad_()
+        is_half = torch.is_autocast_enabled(tokens.device.type) or hidden.itemsize == 2
+        self._tolerance = _OF_16_BITS if is_half else _OF_FP32
+        self._weights: list[Tensor] = []
+
+    def verdict(self) -> Verdict:
+        """Run the module on the packed row and on the rows, and compare."""
+        with (
+            torch.enable_grad(),
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),  # not a checkpoint's
+            without_tf32,
+            caches.without_checkpointing(self._module.modules()),
+            _with_gradients(self._module) as self._weights,
+        ):
+            packed = self._attempt(self._on_the_packed_row)
+            if packed is None and not self._tokens.shares:
+                return Verdict(is_position_wise=False, may_share=False)
+            verdict = self._attempt(functools.partial(self._on_the_rows, packed))
+        return verdict or Verdict(is_position_wise=False, may_share=False)
+
+    def _attempt(self, run: Callable[[Callable[[], bool]], Any]) -> Any:
+        """Call `run(has_changed)`, and undo all that it has done. Gives None if the module raises."""
+        device = self._tokens.device
+        objects = [leaf for leaf in self._arguments.leaves if not isinstance(leaf, Tensor)]
+        snapshot = BlockSnapshot(self._module, objects)
+        elsewhere = Watch(containers_and_owners(_forwards(self._module, self._forward)))
+        of_torch = rng.torch_states(device)
+        of_python = twisters.get_states()
+
+        def has_changed() -> bool:
+            return snapshot.has_changed() or bool(elsewhere.changed()) or twisters.get_states() != of_python
+
+        try:
+            with snapshot.revisited():
+                return run(has_changed)
+        except (Error, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # such as shapes that do not match
+            return None
+        finally:
+            for each in elsewhere.changed():
+                each.restore()
+            rng.set_torch_states(device, of_torch)
+            twisters.set_states(of_python)
+
+    def _on_the_packed_row(self, has_changed: Callable[[], bool]) -> _Result | None:
+        run = PackedRun(self._arguments, self._tokens, self._hidden.clone())
+        mode = _WithoutDropout(self._tokens, is_packed=True)
+        with mode:
+            output = run.run(self._forward)
+        if has_changed() or mode.has_tossed_a_coin:
+            return None
+        return self._result(run.unpacked(output, self._tokens.unpack))
+
+    def _on_the_rows(self, packed: _Result | None, has_changed: Callable[[], bool]) -> Verdict:
+        at = self._arguments.hidden
+        assert at is not None
+        hidden = self._tokens.unpack(self._hidden).view(self._arguments.leaves[at].shape)
+        args, kwargs = self._arguments.changed({at: hidden})
+        with _WithoutDropout(self._tokens, is_packed=False):
+            output = self._forward(*args, **kwargs)
+        result = self._result(output)
+        if packed is not None and self._agree(packed, result):
+            return Verdict(is_position_wise=True, may_share=True)
+        if not self._tokens.shares:
+            return Verdict(is_position_wise=False, may_share=False)
+        of_differences = self._gradients(result.leaves, self._between_copies)
+        return Verdict(is_position_wise=False, may_share=self._are_small(of_differences, result.gradients))
+
+    def _result(self, output: Any) -> _Result:
+        leaves = optree.tree_leaves(output, none_is_leaf=True)
+        generators = rng.torch_states(self._tokens.device)
+        return _Result(leaves, self._gradients(leaves, self._where_kept), generators)
+
+    def _gradients(self, leaves: list[Any], seed: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """Give samples of the gradients of the hidden states and of each weight."""
+        outputs = [each for each in map(self._by_position, leaves) if each is not None and each.requires_grad]
+        seeds = [seed(output).to(output.dtype) for output in outputs]
+        inputs = [self._hidden, *self._weights]
+        grads = torch.autograd.grad(outputs, inputs, seeds, retain_graph=True, allow_unused=True)
+        samples = []
+        for tensor, grad in zip(inputs, grads, strict=True):
+            stride = tensor.numel() // _SAMPLE | 1
+            if grad is None:
+                samples.append(torch.zeros(math.ceil(tensor.numel() / stride), device=tensor.device))
+            else:
+                samples.append(grad.to_dense().flatten()[::stride].to(torch.float32, copy=True))
+        return samples
+
+    def _where_kept(self, positions: Tensor) -> Tensor:
+        return self._noise(positions, seed=1).index_fill(0, self._tokens.holes, 0)
+
+    def _between_copies(self, positions: Tensor) -> Tensor:
+        """Give a gradient that adds up to 0 over the copies of each token."""
+        copies, firsts = self._tokens.copies
+        noise = self._noise(positions, seed=1)[copies]
+        return torch.zeros_like(positions, dtype=noise.dtype).index_add(0, firsts, -noise).index_copy(0, copies, noise)
+
+    def _agree(self, packed: _Result, rows: _Result) -> bool:
+        if len(packed.leaves) != len(rows.leaves) or not all(map(torch.equal, packed.generators, rows.generators)):
+            return False
+        if not all(map(self._are_alike, packed.leaves, rows.leaves)):
+            return False
+        return self._are_small(list(map(torch.sub, packed.gradients, rows.gradients)), rows.gradients)
+
+    def _are_alike(self, got: Any, want: Any) -> bool:
+        """A result that does not run along the positions may be a statistic of them, however near it comes."""
+        if got is want:
+            return True
+        positions = self._by_position(got)
+        if positions is None or not isinstance(want, Tensor) or (got.shape, got.dtype) != (want.shape, want.dtype):
+            return False
+        holes = self._tokens.holes
+        want = want.detach().reshape(positions.shape).float().index_fill(0, holes, 0)
+        return self._are_small([positions.detach().float().index_fill(0, holes, 0) - want], [want])
+
+    def _are_small(self, errors: Sequence[Tensor], wanted: Sequence[Tensor]) -> bool:
+        sizes = _root_mean_squares(wanted)
+        limits = self._tolerance * (sizes + _NOISE * sizes.max())
+        return bool((_root_mean_squares(errors) <= limits).all() & limits.isfinite().all())
+
+    def _by_position(self, leaf: Any) -> Tensor | None:
+        tokens = self._tokens
+        how = along(leaf, tokens.rows, tokens.width)
+        if how is None or how == Along.ONE_ROW:
+            return None
+        return by_position(leaf, how, tokens.rows)
+
+    def _noise(self, like: Tensor, seed: int = 0) -> Tensor:
+        return torch.randn(like.shape, device=like.device, generator=self._generator.manual_seed(seed))
+
+
+def _root_mean_squares(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([tensor.norm() / math.sqrt(max(tensor.numel(), 1)) for tensor in tensors])
+
+
+def _forwards(module: nn.Module, own: Callable[..., Any]) -> list[Any]:
+    """List the code that a module runs, but for that of torch and transformers, which keep tables of their own."""
+    forwards = [own, *(each.forward for each in module.modules() if each is not module)]
+    return [each for each in forwards if not getattr(each, "__module__", "").startswith(("torch.", "transformers."))]
+
+
+@contextlib.contextmanager
+def _with_gradients(module: nn.Module) -> Iterator[list[Tensor]]:
+    """Give the weights whose gradients are compared. A frozen one counts if it may hide something until it changes."""
+    weights = []
+    thawed = []
+    for weight in module.parameters():
+        parts = [weight, weight.leaf] if isinstance(weight, SplitWeight) else [weight]
+        if not weight.is_floating_point() or any(map(has_gradient_hooks, parts)):
+            continue
+        if not weight.requires_grad and not _vanishes(weight):
+            continue
+        thawed += [part for part in parts if not part.requires_grad]
+        weights += parts
+    try:
+        for part in thawed:
+            part.requires_grad_(True)
+        yield weights
+    finally:
+        for part in thawed:
+            part.requires_grad_(False)
+
+
+def _vanishes(weight: Tensor) -> bool:
+    return bool(weight.numel()) and bool(torch.stack(fetched(weight).aminmax()).abs().max() < _VANISHING)
+
+
+class _WithoutDropout(OnTokens):
+    """Leaves out dropout, which the packed row gets from the rows anyway."""
+
+    def __init__(self, tokens: Tokens, is_packed: bool) -> None:
+        super().__init__(tokens)
+        self._is_packed = is_packed
+        self.has_tossed_a_coin = False
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        self.has_tossed_a_coin |= getattr(function, "__name__", "") in _COINS
+        if function is F.dropout:
+            return args[0]
+        if function is not F.scaled_dot_product_attention:
+            return function(*args, **kwargs)
+        if len(args) > 4:
+            args = (*args[:4], 0.0, *args[5:])
+        else:
+            kwargs = kwargs | {"dropout_p": 0.0}
+        if not self._is_packed:
+            return function(*args, **kwargs)
+        return super().__torch_function__(function, types, args, kwargs)
