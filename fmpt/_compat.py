@@ -480,6 +480,21 @@ def watching_differentiation(watch: Callable[[Sequence[Any]], None]) -> Iterator
         namespace["_engine_run_backward"] = plain
 
 
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Turn autograd on inside a custom operator, which torch runs below it."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+    ):
+        yield
+
+
 def after_this_backward(callback: Callable[[], None]) -> None:
     """Have the backward that is running call `callback` at its end."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -21,7 +21,7 @@ from tests.oracle import TOLERANCE, densify, distance, law_on, obeys_law, plain,
 from tests.programs import LONG
 from tests.ranks import on
 from tests.transforms.test_fuse import HEADS, LOSSES, Words, on_words
-from tests.transforms.test_unpad import padded
+from tests.transforms.unpad.test_trimming import padded
 
 IDENTITIES = {"accumulate": (1,), "zero_shard": (0, None), "tensor_parallel": (1, "1d"), "pipeline": (1,)}
 

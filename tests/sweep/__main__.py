@@ -1,4 +1,4 @@
-"""`python -m tests.sweep [--pipeline] [TASK/TYPE ...]`: prints each architecture's verdict, and then the counts."""
+"""`python -m tests.sweep [--pipeline | --skipping] [TASK/TYPE ...]`: prints each verdict, and then the counts."""
 
 import os
 import re
@@ -16,13 +16,17 @@ def main():
     from tests.sweep import tiny, trial
 
     bucketing.SMALLEST = 256  # so that tiny models have several buckets too
-    counts, names = Counter(), [word for word in sys.argv[1:] if word != "--pipeline"]
-    test = trial.pipelined if "--pipeline" in sys.argv else trial.trial
+    counts, names = Counter(), [word for word in sys.argv[1:] if not word.startswith("--")]
+    size, test = 2, trial.trial
+    if "--pipeline" in sys.argv:
+        test = trial.pipelined
+    if "--skipping" in sys.argv:
+        size, test = 1, trial.skipping
     for name in names or tiny.names():
         with tempfile.TemporaryDirectory() as folder:
             try:
-                verdict, reasons = ranks.on(2, test, name, folder)[0]
-            except (AssertionError, EOFError) as error:
+                verdict, reasons = ranks.on(size, test, name, folder)[0]
+            except Exception as error:
                 verdict, reasons = "FAILS", [str(error)]
         counts[verdict] += 1
         if verdict == "passes":

@@ -13,6 +13,7 @@ from torch import nn
 
 import fmpt
 from fmpt.step.transform import notes_of
+from tests import alike
 from tests.models import own_loss
 from tests.oracle import TOLERANCE
 from tests.ranks import rank
@@ -142,6 +143,22 @@ def fused_and_unpadded(model, batch):
     return [*remarks, *(note.partition(",")[0] for note in notes_of([fuse]) or ["fuse takes effect"])]
 
 
+def skipped(model, batch):
+    """The law in fp32 with no keyword, on rows that begin alike. Gives remarks on what was skipped."""
+    remarks = []
+    for side in ("right", "middle"):
+        rows = alike.groups((9, 6), (5, 1, 3, 6), side, words=tiny.WORDS, width=tiny.LENGTH)
+        if "decoder_input_ids" in batch:
+            rows["decoder_input_ids"] = rows["input_ids"].roll(1, 1)
+        step = fmpt.build_step(own_loss)
+        with alike.always_pays():
+            found = step.gradients(step.init(model), rows).values
+        got = {name: found.get(name, torch.zeros_like(weight)) for name, weight in model.named_parameters()}
+        remarks += _require_exact(f"padding on the {side}", got, plain_gradient(model, [rows]), model, rows)
+        remarks += [f"skips {what}, padded on the {side}" for what in sorted(alike.savings(step))]
+    return remarks
+
+
 def round_trip(model, batch, trained, folder):
     """A start from the model's own folder, and exports that hold and give what transformers' do."""
     own, first, last = (Path(folder, part) for part in ("own", "first", "last"))
@@ -188,6 +205,14 @@ def pipelined(name, folder):
     error = distance(got, plain_gradient(found[0], [found[1]]))
     assert error < TOLERANCE[None], f"the pipeline is off by {error:.1e}"
     return "passes", []
+
+
+def skipping(name, folder):
+    """As `trial`, for a text model on rows that begin alike."""
+    found = trainable(name) if name.partition("/")[0].endswith("LM") else None
+    if found is None:
+        return "not built", []
+    return "passes", skipped(*found)
 
 
 def trial(name, folder):

@@ -13,7 +13,7 @@ from tests.programs import LONG
 from tests.ranks import on
 from tests.transforms.amp.test_lookups import IDS, Table, loss_fn
 from tests.transforms.amp.test_regions import Routed
-from tests.transforms.test_unpad import padded
+from tests.transforms.unpad.test_trimming import padded
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,8 +74,8 @@ class _Region:
         self.input: Tensor | None = None  # of the column layers
         self.spread: Tensor | None = None  # that input, as this rank multiplies it
         self.key: Tensor | None = None  # of random numbers, while this rank draws its own
-        self.shared_states: list[Tensor] = []  # of the generators before that, if they are the script's own
-        self.own_states: list[Tensor] = []  # as this rank's own stream began
+        self.shared_states: Sequence[Tensor] = ()  # of the generators before that, if they are the script's own
+        self.own_states: Sequence[Tensor] = ()  # as this rank's own stream began
 
     @property
     def grid(self) -> Grid:
@@ -167,12 +167,16 @@ class _Region:
         self.spread = None
         if key is None:
             return x
-        if not torch.compiler.is_compiling() and self._has_drawn_nothing(x.device):
-            rng.set_torch_states(x.device, self.shared_states)  # so the model samples as it does when it is whole
+        if not torch.compiler.is_compiling() and self._rewinds(x.device):
             return x
         return self.grid.reseed(x, key, [])
 
-    def _has_drawn_nothing(self, device: torch.device) -> bool:
+    def _rewinds(self, device: torch.device) -> bool:
+        """Go back to the shared stream if nothing was drawn, so that the model samples as it does when it is whole."""
         began = self.own_states
-        self.own_states = []
-        return bool(began) and all(map(torch.equal, began, rng.torch_states(device)))
+        shared = self.shared_states
+        self.own_states = self.shared_states = ()
+        if not began or not all(map(torch.equal, began, rng.torch_states(device))):
+            return False
+        rng.set_torch_states(device, list(shared))
+        return True

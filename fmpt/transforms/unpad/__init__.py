@@ -19,11 +19,11 @@ from fmpt.state import layout_of, template_of
 from fmpt.step.call import Call, current
 from fmpt.step.transform import Context, Forward, Regroup, RunInContext, Transform, remark, tell
 from fmpt.transforms import Depth
-from fmpt.transforms.unpad import evidence, grouping, skipper, trimming
+from fmpt.transforms.unpad import evidence, grouping, trimming
 from fmpt.transforms.unpad.attention import without_cudnn_attention
 from fmpt.transforms.unpad.calls import Named, is_labels
 from fmpt.transforms.unpad.outline import outline_of, pays
-from fmpt.transforms.unpad.skipper import Skipper
+from fmpt.transforms.unpad.skipper import Skipper, current_skipper
 
 _MASK = "attention_mask"
 _WORTH_SHARING = 0.1  # of the tokens. With fewer copies, rows go by their lengths.
@@ -77,14 +77,18 @@ class _Unpad:
         grouped = list(microbatches)
         if self._regroup and len(microbatches) > 1 and self._may_move(index, microbatches):
             grouped, copies = grouping.grouped(grouped, self._mask)
-        if not self._is_forced or not all(trimming.has_a_mask(batch, self._mask) for batch in microbatches):
+        if not self._is_forced:
+            return inner(index, grouped)
+        if not all(trimming.has_a_mask(batch, self._mask) for batch in microbatches):
+            if not outline_of(index).entries:
+                tell(self.transform, f"unpad saves nothing: the batch has no one {self._mask!r}, and {_NO_BLOCKS}.")
             return inner(index, grouped)
         by_length = self._regroup and copies < _WORTH_SHARING
         trimmed, obstacles = trimming.trimmed(
             index, microbatches if by_length else grouped, self._mask, self._along, by_length
         )
         for obstacle in obstacles:
-            tell(self.transform, f"unpad left a microbatch as wide as it was: {obstacle}. See unpad's along=.")
+            tell(self.transform, f"unpad left a microbatch as it was: {obstacle}. See unpad's along=.")
         return inner(index, trimmed)
 
     def _may_move(self, index: ModelIndex, microbatches: Sequence[Any]) -> bool:
@@ -134,12 +138,12 @@ class _Unpad:
 
 
 def _forward(inner: Forward, model: Any, batch: Any, *args: Any) -> tuple[Tensor, Any]:
-    attempt = evidence.attempt.get()
-    if attempt is None or not skipper.is_skipping():
+    skipper = current_skipper()
+    if skipper is None or skipper.attempt is None:
         return inner(model, batch, *args)
-    with skipper.with_batch(functools.partial(_kind_and_labels, batch)):
+    with skipper.in_the_loss(functools.partial(_kind_and_labels, batch)):
         loss, aux = inner(model, batch, *args)
-    attempt.record(current.get().microbatch, loss, aux)
+    skipper.attempt.record(current.get().microbatch, loss, aux)
     return loss, aux
 
 

@@ -45,8 +45,38 @@ class Plan(NamedTuple):
     results: Tensor  # where each token's query is
 
 
-def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    """Do what `scaled_dot_product_attention` does on the rows, for operands of the shape (1, heads, tokens, width)."""
+def attend_to_rows(
+    tokens: Tokens,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """Do what `scaled_dot_product_attention` does on the rows, for operands of the shape (1, heads, tokens, width).
+
+    With dropout it runs on the rows themselves, and so draws their random numbers.
+    """
+    operands = query, key, value
+    if not all(is_packed_by_head(operand, tokens) for operand in operands) or (dropout_p and tokens.shares):
+        raise Unfit
+    plan = _plan_for(tokens, attn_mask, is_causal)
+    if not dropout_p:
+        with without_cudnn_attention:
+            return _attend(plan, query, key, value, options)
+    query, key, value = (by_row(tokens.unpack(by_token(operand)), tokens.rows) for operand in operands)
+    result = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    return by_row(tokens.pack(by_token(result)), 1)
+
+
+def is_packed_by_head(value: Tensor, tokens: Tokens) -> bool:
+    """Tell whether a tensor has the shape (1, heads, tokens, width)."""
+    return value.ndim == 4 and value.shape[0] == 1 and value.shape[2] == tokens.length
+
+
+def _attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
     query_sizes = [bundle.rows * bundle.queries for bundle in plan.bundles]
     key_sizes = [bundle.rows * bundle.keys for bundle in plan.bundles]
     queries = by_token(query).index_select(0, plan.queries).split(query_sizes)
@@ -54,8 +84,8 @@ def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, **options: Any
     values = by_token(value).index_select(0, plan.keys).split(key_sizes)
     results = []
     for bundle, *operands in zip(plan.bundles, queries, keys, values, strict=True):
-        operands = [by_row(operand, bundle.rows) for operand in operands]
-        result = F.scaled_dot_product_attention(*operands, bundle.mask, is_causal=bundle.is_causal, **options)
+        query, key, value = (by_row(operand, bundle.rows) for operand in operands)
+        result = F.scaled_dot_product_attention(query, key, value, bundle.mask, is_causal=bundle.is_causal, **options)
         results.append(by_token(result))
     return by_row(torch.cat(results).index_select(0, plan.results), 1)
 
@@ -70,7 +100,7 @@ def by_row(x: Tensor, rows: int) -> Tensor:
     return x.unflatten(0, (rows, -1)).transpose(1, 2)
 
 
-def plan_for(tokens: Tokens, mask: Tensor | None, is_causal: bool) -> Plan:
+def _plan_for(tokens: Tokens, mask: Tensor | None, is_causal: bool) -> Plan:
     """Give the plan for a mask over the rows, which most layers have in common. Raises `Unfit` if there is none."""
     key: Hashable = is_causal
     if mask is not None:

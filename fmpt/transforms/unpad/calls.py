@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +20,14 @@ _EMBEDDED = "inputs_embeds"
 Named = tuple[str, Tensor]
 
 
-@functools.lru_cache(1024)
-def parameters_of(kind: type[nn.Module]) -> tuple[str, ...]:
+def parameters_of(module: nn.Module) -> tuple[str, ...]:
     """Name the parameters of a module's forward."""
-    return tuple(inspect.signature(kind.forward).parameters)[1:]
+    return _parameters(type(module).forward)[1:]
+
+
+@functools.lru_cache(1024)
+def _parameters(function: Callable) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
 
 
 def is_labels(name: str) -> bool:
@@ -44,12 +48,12 @@ class Inputs(NamedTuple):
     @classmethod
     def of(cls, module: nn.Module, args: tuple, kwargs: dict, mask_name: str, outer: "Inputs | None") -> "Inputs":
         """Read a call. One that is given embeddings goes by the ids of the call that has made it."""
-        named = dict(zip(parameters_of(type(module)), args, strict=False)) | kwargs
+        named = dict(zip(parameters_of(module), args, strict=False)) | kwargs
         tensors = {name: value for name, value in named.items() if type(value) is Tensor}
         ids = tensors.get("input_ids", next(iter(tensors.values()), None))
         if ids is not None and (ids.ndim != 2 or ids.dtype not in (torch.int32, torch.int64)):
             ids = None
-        if "input_ids" in parameters_of(type(module)):
+        if "input_ids" in parameters_of(module):
             ids = ids if ids is tensors.get("input_ids") else None
         shape = None
         if ids is not None:

@@ -43,17 +43,21 @@ class Outline:
         self.parts: dict[str, list[str]] = {block: [] for block in self.entry_of}  # below each, that have a matrix
         self.weights: dict[str, int] = {}  # in the matrices of each block and part
         self.embeddings: list[str] = []
-        for name, module in index.modules.items() if self.entries else ():
-            block = next((each for each in [*_ancestors(name), name] if each in self.entry_of), None)
-            if block is None and isinstance(module, nn.Embedding):
-                self.embeddings.append(name)
-            if block is None:
-                continue
-            self.weights[name] = sum(weight.numel() for weight in module.parameters() if weight.ndim > 1)
-            if name != block and self.weights[name] and type(module).forward is not nn.Module.forward:
-                self.parts[block].append(name)
+        if self.entries:
+            for name, module in index.modules.items():
+                self._add(name, module)
         self.largest = max(self.weights.values(), default=0)
         self.verdicts: dict[Hashable, Verdict] = {}
+
+    def _add(self, name: str, module: nn.Module) -> None:
+        blocks = self.entry_of.keys() & {*_ancestors(name), name}
+        if not blocks:
+            self.embeddings += [name] * isinstance(module, nn.Embedding)
+            return
+        (block,) = blocks
+        self.weights[name] = sum(weight.numel() for weight in module.parameters() if weight.ndim > 1)
+        if name != block and self.weights[name] and type(module).forward is not nn.Module.forward:
+            self.parts[block].append(name)
 
 
 _outlines: "weakref.WeakKeyDictionary[ModelIndex, Outline]" = weakref.WeakKeyDictionary()
@@ -78,7 +82,7 @@ def _takes_tokens(module: nn.Module | None) -> bool:
 
 
 def _names_its_ids(module: nn.Module) -> bool:
-    return "input_ids" in parameters_of(type(module))
+    return "input_ids" in parameters_of(module)
 
 
 def _has_a_language_model(index: ModelIndex, entry: str) -> bool:

@@ -17,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from fmpt._compat import never_compiled, version
 from fmpt.model.huggingface import caches
-from fmpt.transforms.unpad.attention import Unfit, attend, by_row, by_token, plan_for, without_cudnn_attention
+from fmpt.transforms.unpad.attention import Unfit, attend_to_rows, by_row, by_token, is_packed_by_head
+from fmpt.transforms.unpad.compiled import attend_by_ticket, ticket_for
 from fmpt.transforms.unpad.tokens import Tokens
 
 Unpack = Callable[[Tensor], Tensor]  # from tokens to positions, along dimension 0
@@ -67,7 +68,7 @@ class Arguments:
     @property
     def form(self) -> tuple:
         """What a module's way through its code may depend on, apart from values and sizes."""
-        kinds = []
+        kinds: list[tuple] = []
         for at, leaf in enumerate(self.leaves):
             if isinstance(leaf, Tensor):
                 kinds.append((self.along.get(at), leaf.ndim, leaf.dtype))
@@ -158,54 +159,43 @@ class PackedRun:
             postponed.carry_out(cache, lambda states: by_row(unpack(by_token(states)), self._tokens.rows))
 
 
-def is_packed_by_head(value: Tensor, tokens: Tokens) -> bool:
-    """Tell whether a tensor has the shape (1, heads, tokens, width)."""
-    return value.ndim == 4 and value.shape[0] == 1 and value.shape[2] == tokens.length
-
-
 class OnTokens(TorchFunctionMode):
     """Has attention keep to each token's own row, and dropout draw the numbers that the rows would have drawn."""
 
     def __init__(self, tokens: Tokens) -> None:
         super().__init__()
         self.tokens = tokens
+        self._ticket = ticket_for(tokens)
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if function is F.scaled_dot_product_attention:
-            return _attention(self, *args, **kwargs)
-        if function is F.dropout and kwargs["training"] and kwargs["p"]:
-            return _dropout(self, *args, kwargs["p"], kwargs["inplace"])
+            return self._attend(*args, **kwargs)
+        if function is F.dropout and kwargs["training"] and kwargs["p"] and not torch.compiler.is_compiling():
+            return _dropout(self.tokens, args[0], kwargs["p"], kwargs["inplace"])
         return function(*args, **kwargs)
 
-
-@never_compiled
-def _attention(
-    mode: OnTokens,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Tensor:
-    tokens = mode.tokens
-    operands = query, key, value
-    if not all(is_packed_by_head(operand, tokens) for operand in operands) or (dropout_p and tokens.shares):
-        raise Unfit
-    plan = plan_for(tokens, attn_mask, is_causal)
-    if not dropout_p:
-        with without_cudnn_attention:
-            return attend(plan, *operands, **options)
-    query, key, value = (by_row(tokens.unpack(by_token(operand)), tokens.rows) for operand in operands)
-    result = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
-    return by_row(tokens.pack(by_token(result)), 1)
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        if torch.compiler.is_compiling() and not dropout_p:
+            return attend_by_ticket(self._ticket, [query, key, value], attn_mask, is_causal, scale, enable_gqa)
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        return _attend_eagerly(self.tokens, query, key, value, attn_mask, dropout_p, is_causal, **options)
 
 
-@never_compiled
-def _dropout(mode: OnTokens, x: Tensor, rate: float, inplace: bool) -> Tensor:
-    tokens = mode.tokens
+_attend_eagerly = never_compiled(attend_to_rows)
+
+
+def _dropout(tokens: Tokens, x: Tensor, rate: float, inplace: bool) -> Tensor:
     if tokens.shares:
         raise Unfit
     how = along(x, 1, tokens.length)

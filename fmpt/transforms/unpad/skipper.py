@@ -17,6 +17,7 @@ from fmpt._compat import (
     forward_mode_is_on,
     forward_pre_hooks,
     has_backward_hooks,
+    is_in_backward,
     is_in_force,
     version,
     without_function_mode,
@@ -36,12 +37,14 @@ from fmpt.transforms.unpad.outline import outline_of, pays
 from fmpt.transforms.unpad.packed import OnTokens
 from fmpt.transforms.unpad.passage import ON_THE_ROWS, Model, Passage
 
+Describe = Callable[[], tuple[int, Sequence[Named]]]  # gives a microbatch's kind, and its labels
+
 
 class Where(NamedTuple):
     """What is running. A recomputation starts from this."""
 
     skipper: "Skipper | None" = None
-    batch: Callable[[], tuple[int, Sequence[Named]]] | None = None  # gives its kind, and its labels
+    batch: Describe | None = None
     inputs: Inputs | None = None
     passage: Passage | None = None
     block: str | None = None  # whose parts come through `_run_part`
@@ -62,14 +65,9 @@ def _at(where: Where) -> Iterator[None]:
         _where.reset(token)
 
 
-def is_skipping() -> bool:
-    """Tell whether this thread is in a call that has a skipper."""
-    return _where.get().skipper is not None
-
-
-def with_batch(describe: Callable[[], tuple[int, Sequence[Named]]]) -> Scope:
-    """Give the scope of the loss on one microbatch. `describe` gives its kind and its labels."""
-    return _at(_where.get()._replace(batch=describe))
+def current_skipper() -> "Skipper | None":
+    """Give the skipper of the call that this thread is in, if it has one."""
+    return _where.get().skipper
 
 
 class Skipper:
@@ -97,11 +95,19 @@ class Skipper:
             stack.enter_context(_replayed)
             stack.enter_context(sharing.showing_differentiation(self._differentiating))
             stack.enter_context(_at(Where(self)))
-            try:
+            yield
+
+    @contextlib.contextmanager
+    def in_the_loss(self, describe: Describe) -> Iterator[None]:
+        """Open the scope of the loss on one microbatch."""
+        try:
+            with _at(_where.get()._replace(batch=describe)):
                 yield
-                self._look_for_readers()
-            finally:
-                self._passages = []
+            with self.unobserved():
+                for passage in self._passages:
+                    passage.readers.look_again()
+        finally:
+            self._passages = []
 
     def unobserved(self) -> Scope:
         """Give a scope in which fmpt's own operators are not taken for the loss's."""
@@ -178,7 +184,8 @@ class Skipper:
 
     def _pass(self, passage: Passage, entry: Block, args: tuple, kwargs: dict) -> Any:
         model = passage.model
-        self._passages.append(passage)
+        if _where.get().batch is not None and not is_in_backward():
+            self._passages.append(passage)
         embeddings = {name: model.module(name) for name in model.outline.embeddings}
         buffers = _marks_of_buffers(entry.module)
         with blocks_through(embeddings, _run_embedding):
@@ -198,10 +205,6 @@ class Skipper:
     def _differentiating(self, inputs: Sequence[Any]) -> None:
         for passage in self._passages:
             passage.readers.differentiating(inputs)
-
-    def _look_for_readers(self) -> None:
-        for passage in self._passages:
-            passage.readers.look_again()
 
 
 def _enter(model: Model, entry: Block, args: tuple, kwargs: dict) -> Any:
@@ -275,10 +278,10 @@ def _from_here(recompute: Callable[..., Any]) -> Callable[..., Any]:
 
 def _recompute_at(where: Where, recompute: Callable[..., Any], /, *args: Any) -> Any:
     with contextlib.ExitStack() as stack:
-        if where.passage is not None:
-            where = where._replace(passage=where.passage.now())
+        if passage := where.passage:
+            where = where._replace(passage=passage.now())
             if where.block is not None and not where.is_sealed:
-                stack.enter_context(_through_the_parts(where.passage.model, where.block))
+                stack.enter_context(_through_the_parts(passage.model, where.block))
         if where.mode is not None and not is_in_force(where.mode):
             stack.enter_context(where.mode)
         with _at(where):

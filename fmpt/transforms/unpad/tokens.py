@@ -27,7 +27,7 @@ def paths_of(kept: np.ndarray, keys: np.ndarray | None) -> list[Path]:
         return [Path(row, positions[row], 0) for row in filled]
     words = {row: keys[row, positions[row]] for row in filled}
     paths = []
-    before = keys[0, :0]
+    before = np.empty(0, keys.dtype)
     for row in sorted(filled, key=lambda row: words[row].tobytes()):
         paths.append(Path(row, positions[row], _common_start(before, words[row])))
         before = words[row]

@@ -120,12 +120,13 @@ class Trial:
         assert at is not None
         hidden = self._tokens.unpack(self._hidden).view(self._arguments.leaves[at].shape)
         args, kwargs = self._arguments.changed({at: hidden})
-        with _WithoutDropout(self._tokens, is_packed=False):
+        mode = _WithoutDropout(self._tokens, is_packed=False)
+        with mode:
             output = self._forward(*args, **kwargs)
         result = self._result(output)
         if packed is not None and self._agree(packed, result):
-            return Verdict(is_position_wise=True, may_share=True)
-        if not self._tokens.shares:
+            return Verdict(is_position_wise=True, may_share=not mode.drops_out)
+        if mode.drops_out or not self._tokens.shares:
             return Verdict(is_position_wise=False, may_share=False)
         of_differences = self._gradients(result.leaves, self._between_copies)
         return Verdict(is_position_wise=False, may_share=self._are_small(of_differences, result.gradients))
@@ -206,7 +207,7 @@ def _forwards(module: nn.Module, own: Callable[..., Any]) -> list[Any]:
 @contextlib.contextmanager
 def _with_gradients(module: nn.Module) -> Iterator[list[Tensor]]:
     """Give the weights whose gradients are compared. A frozen one counts if it may hide something until it changes."""
-    weights = []
+    weights: list[Tensor] = []
     thawed = []
     for weight in module.parameters():
         parts = [weight, weight.leaf] if isinstance(weight, SplitWeight) else [weight]
@@ -236,14 +237,17 @@ class _WithoutDropout(OnTokens):
         super().__init__(tokens)
         self._is_packed = is_packed
         self.has_tossed_a_coin = False
+        self.drops_out = False
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         self.has_tossed_a_coin |= getattr(function, "__name__", "") in _COINS
         if function is F.dropout:
+            self.drops_out |= bool(kwargs["training"] and kwargs["p"])
             return args[0]
         if function is not F.scaled_dot_product_attention:
             return function(*args, **kwargs)
+        self.drops_out |= bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
         if len(args) > 4:
             args = (*args[:4], 0.0, *args[5:])
         else:

@@ -161,13 +161,10 @@ def test_microbatches_that_cannot_be_mixed_are_only_cut():
     assert shapes(regrouped([padded([8]), padded([3]), padded([5])])) == [(1, 8), (1, 3), (1, 5)]
 
 
-def test_a_batch_without_a_mask_is_an_error_on_every_rank():
-    def run():
-        step = fmpt.build_step(models.mse, unpad=True)
-        with pytest.raises(fmpt.BatchError, match=r"one mask called 'attention_mask'.*batch\['x'\].*unpad\(mask="):
-            step(step.init(models.mlp()), models.points(1)[0])
-
-    on(2, run)
+def test_a_batch_without_a_mask_draws_a_warning():
+    step = fmpt.build_step(models.mse, unpad=True)
+    with pytest.warns(UserWarning, match="saves nothing: the batch has no one 'attention_mask'"):
+        step(step.init(models.mlp()), models.points(1)[0])
     batch = padded([3, 4], 9)
     assert shapes(
         regrouped([{"ids": batch["input_ids"], "live": batch["attention_mask"] > 0}], mask="live"), "ids"
