@@ -1,4 +1,4 @@
-"""An output layer and its loss, forward and backward, by `fuse` and by torch: python -m benchmarks.loss"""
+"""An output layer and its loss, forward and backward, with `fuse` and without: python -m benchmarks.loss"""
 
 import functools
 
@@ -21,27 +21,46 @@ def torchs(model, batch):
     return F.linear_cross_entropy(batch["x"], model.weight, batch["labels"], options=options)
 
 
+def masked_afterwards(model, batch):
+    labels = batch["labels"][:, None]
+    log_probs = model(batch["x"]).float().log_softmax(-1).gather(-1, labels.clamp(min=0))
+    return -(log_probs * (labels != -100)).mean()
+
+
+def entropy(model, batch):
+    log_probs = model(batch["x"]).float().log_softmax(-1)
+    return -((log_probs.exp() * log_probs).sum(-1) * (batch["labels"] != -100)).mean()
+
+
 def main():
     torch.manual_seed(0)
     model, rows = torch.nn.Linear(WIDTH, CLASSES, bias=False), []
     x, labels = torch.randn(ROWS, WIDTH, dtype=torch.bfloat16), torch.randint(CLASSES, (ROWS,))
-    steps = {
-        "fuse": fmpt.build_step(whole, amp="bf16", fuse=True),
-        "whole logits": fmpt.build_step(whole, amp="bf16"),
-        "linear_cross_entropy": fmpt.build_step(torchs, amp="bf16"),
-    }
-    state = steps["fuse"].init(model)
+    build = functools.partial(fmpt.build_step, amp="bf16")
+    groups = [
+        {
+            "fuse": build(whole),
+            "whole logits": build(whole, fuse=False),
+            "linear_cross_entropy": build(torchs, fuse=False),
+        },
+        {
+            "log-probabilities, fuse": build(masked_afterwards),
+            "log-probabilities, whole": build(masked_afterwards, fuse=False),
+        },
+        {"entropy, fuse": build(entropy), "entropy, whole": build(entropy, fuse=False)},
+    ]
+    state = groups[0]["fuse"].init(model)
     for unlabelled in (0, 0.5):
         batch = {
             "x": x.to(compute_device()).requires_grad_(),
             "labels": labels.where(torch.rand(ROWS) >= unlabelled, -100),
         }
-        runs = {name: functools.partial(step.gradients, state, batch) for name, step in steps.items()}
-        seconds = common.interleaved(runs, rounds=3, repeats=1)
-        for name in runs:
-            rows.append(
-                [f"{unlabelled:.0%}", name, common.spread(seconds[name]), f"{common.ratio(seconds, name, 'fuse'):.2f}x"]
-            )
+        for steps in groups:
+            runs = {name: functools.partial(step.gradients, state, batch) for name, step in steps.items()}
+            seconds = common.interleaved(runs, rounds=3, repeats=1)
+            for name in runs:
+                ratio = common.ratio(seconds, name, next(iter(runs)))
+                rows.append([f"{unlabelled:.0%}", name, common.spread(seconds[name]), f"{ratio:.2f}x"])
     common.publish("loss", rows, ["unlabelled", "loss", "ms", "of fuse's time"], rows)
 
 

@@ -22,7 +22,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode  # `p
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor  # what the compiler traces with
 from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import _engine_run_backward
-from torch.utils import _pytree as pytree  # libraries register their output classes with it  # noqa: F401
+from torch.utils import _pytree as pytree  # libraries register their output classes with it
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 
@@ -357,10 +357,17 @@ def without_function_modes() -> Iterator[None]:
         _replace_innermost_modes(0, stack)
 
 
-def become(tensor: Tensor, other: Tensor) -> None:
-    """Turn this very object into `other`, for all code that holds it. Nothing else may hold `other`."""
-    torch._C._swap_tensor_impl(tensor, other)
+def become(tensor: Tensor, other: Tensor) -> bool:
+    """Turn this very object into `other`, for all code that holds it. Nothing else may hold `other`.
+
+    Gives False if torch refuses, as it does while the profiler has a weak reference to either.
+    """
+    try:
+        torch._C._swap_tensor_impl(tensor, other)
+    except RuntimeError:
+        return False
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    return True
 
 
 def is_in_force(mode: Any) -> bool:
@@ -603,6 +610,25 @@ def inductor(graph: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
 def is_a_compiled_call(code: CodeType) -> bool:
     """Tell whether a frame of this code is the one through which a result of `torch.compile` is entered."""
     return code.co_name == "compile_wrapper"
+
+
+@contextlib.contextmanager
+def before_compiled_calls(hook: Callable[[list[Any]], None]) -> Iterator[None]:
+    """Give `hook` the leaves of the arguments of each result of `torch.compile`, before its guards see them."""
+    frames = torch._dynamo.eval_frame
+    plain = frames._callback_from_stance
+
+    def callback_from_stance(callback: Any) -> Any:
+        caller = sys._getframe(1)
+        if is_a_compiled_call(caller.f_code):
+            hook(pytree.tree_leaves((caller.f_locals.get("args"), caller.f_locals.get("kwargs"))))
+        return plain(callback)
+
+    frames._callback_from_stance = callback_from_stance
+    try:
+        yield
+    finally:
+        frames._callback_from_stance = plain
 
 
 def compiler_is_loaded() -> bool:

@@ -83,7 +83,7 @@ def test_a_head_that_is_only_a_product_with_the_embedding():
     [
         lambda loss, logits: loss + logits.cumsum(-1).mean(),
         lambda loss, logits: loss / 2 + logits.square().mean(),
-        lambda loss, logits: (loss, logits),
+        lambda loss, logits: (loss.mean(), logits),
     ],
 )
 def test_a_loss_that_reads_them_whole_takes_no_more_products_than_without(reader):
@@ -170,14 +170,9 @@ def scripted(logits, labels):
         return function(logits, log_probabilities(logits, labels))
 
 
-def compiled(logits, labels):
-    return torch.compile(shifted, backend="eager", fullgraph=True)(logits, labels)
-
-
 PLAIN_PYTORCH_ALLOWS = [
     *(hook_after_the_loss, hook_after_the_loss_and_a_reader, retained_after_the_loss, gradient_after_the_loss),
     *(hook_on_masked_scores, changed_operands, changed_scores, saved_and_loaded, scripted),
-    pytest.param(compiled, marks=pytest.mark.long),
     lambda logits, labels: OwnSoftmax.apply(logits).mean() + OwnSoftmax.apply(logits.topk(3).values).mean(),
     lambda logits, labels: checkpoint(torch.exp, log_probabilities(logits, labels), use_reentrant=True).mean(),
     lambda logits, labels: checkpoint(torch.exp, log_probabilities(logits, labels), use_reentrant=False).mean(),
@@ -223,6 +218,12 @@ def test_logits_that_outlive_the_call_are_plain_tensors():
         step(step.init(model), BATCH)
     assert [type(each) for each in kept] == [torch.Tensor] * 2
     torch.testing.assert_close(kept, [model(BATCH["input_ids"]), model(BATCH["input_ids"]).argmax(-1)])
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_a_step_under_the_profiler():
+    with torch.profiler.profile(record_shapes=True), at_any_size():
+        obeys_law(Words, on_words(shifted), [BATCH], decay=0)
 
 
 def test_nothing_deferred_waits_for_the_garbage_collector():
@@ -303,6 +304,24 @@ def test_a_script_that_writes_in_forward_and_reads_its_logits_after_the_update(r
         attached.detach()
 
     on(ranks, run)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("with_the_model", [False, True])
+def test_a_loss_that_the_user_compiles_stays_one_graph(with_the_model):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    def loss(logits, labels):
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    compiled = torch.compile(plain_loss if with_the_model else loss, backend=backend, fullgraph=True)
+    obeys_law(wide, compiled if with_the_model else on_words(compiled), [long_batch()] * 3, whole_loss=plain_loss)
+    assert len(graphs) == 1
 
 
 def test_a_step_with_the_default_can_be_pickled():

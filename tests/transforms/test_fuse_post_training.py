@@ -251,6 +251,27 @@ def test_apply_and_predict(ranks, settings):
     on(ranks, run)
 
 
+def test_a_loop_over_batches_does_not_keep_their_hidden_states():
+    def outputs(model, ids):
+        found = [model(ids + at)[:, 1:].argmax(-1).flatten() for at in range(7)]
+        assert [type(each) is torch.Tensor for each in found] == [True] * 3 + [False] * 4
+        return found
+
+    model, ids = wide(), long_batch()["input_ids"][:4] // 2
+    got = fmpt.apply(fmpt.build_step(on_words(shifted)).init(model), outputs, ids)
+    torch.testing.assert_close(got, [model(ids + at)[:, 1:].argmax(-1).flatten() for at in range(7)])
+
+
+@pytest.mark.real_buckets
+@pytest.mark.parametrize(("fuse", "products"), [(None, 3), (True, 4)])
+def test_by_default_logits_that_are_dear_to_make_are_kept_for_backward(fuse, products):
+    step = fmpt.build_step(lambda model, x: model(x).logsumexp(-1).mean(), fuse=fuse)
+    state = step.init(nn.Linear(128, 4096))
+    with Products(4096) as seen:
+        step.gradients(state, torch.ones(512, 128, requires_grad=True))
+    assert seen.rows == products * 512 * 128 // 16
+
+
 @pytest.mark.parametrize("fuse", [None, True])
 def test_generation_defers_nothing(fuse):
     torch.manual_seed(0)

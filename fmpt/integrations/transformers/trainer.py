@@ -176,8 +176,7 @@ def _finish(args: Any, outputs: Any) -> Any:
 
 
 def _has_16_bits(value: Any) -> bool:
-    """Logits that `fuse` has not computed are left so."""
-    return type(value) is Tensor and value.dtype in (torch.float16, torch.bfloat16)
+    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
 
 
 @contextlib.contextmanager

@@ -17,12 +17,13 @@ from typing import Any
 
 import optree
 
-from fmpt.model.blocks import Block, blocks_through
+from fmpt._compat import before_compiled_calls, compiler_is_loaded
+from fmpt.model.blocks import Block
 from fmpt.model.index import ModelIndex
 from fmpt.model.runnable import Runnable
 from fmpt.reductions.trace import Trace
 from fmpt.runtime.functions import around_functions, function_behind
-from fmpt.runtime.scopes import NOTHING, both
+from fmpt.runtime.scopes import NOTHING, ProcessWide, both
 from fmpt.step.call import Call, current
 from fmpt.step.transform import Context, Forward, RunBlock, RunInContext, Transform, remark, tell
 from fmpt.transforms import Depth
@@ -35,6 +36,7 @@ _found: dict[bool, "weakref.WeakKeyDictionary[Runnable, Heads]"] = {  # by wheth
     False: weakref.WeakKeyDictionary(),
     True: weakref.WeakKeyDictionary(),
 }
+_plain_for_the_compiler = ProcessWide(lambda: before_compiled_calls(deferred.made_plain))
 _NO_WIDE_HEAD = f"fuse is not in use: the model has no output layer of {heads.FEWEST_CLASSES:,} classes or more."
 
 
@@ -172,11 +174,13 @@ def _deferring(
         if call is not None:
             call.late_readers.append(forward.before_the_weights_change)
             stack.callback(call.late_readers.pop)
+        if compiler_is_loaded():
+            stack.enter_context(_plain_for_the_compiler)
         for each in found:
             if searches:
-                stack.enter_context(blocks_through(each.blocks, heads.in_a_block))
+                stack.enter_context(each.wrapped(each.blocks, heads.in_a_block))
             else:
-                stack.enter_context(blocks_through(each.layers, heads.in_a_head))
+                stack.enter_context(each.wrapped(each.layers, heads.in_a_head))
         with around_functions(_before_a_function, _before_a_function), mode if searches else NOTHING:
             yield forward
         forward.end(logits_first)

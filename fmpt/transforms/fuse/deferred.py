@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from numbers import Number
 from typing import Any
@@ -43,6 +44,7 @@ _CASTS = {"to", "type_as"}
 _ASK_FOR_A_GRADIENT = {"register_hook", "retain_grad", "grad", "backward"}
 _CONSTANTS = Number | str | slice | type(...) | torch.dtype | torch.device | torch.Size | torch.memory_format
 _DEEPEST = 64  # operators in a row, which are replayed by recursion
+_RECENT_HEADS = 4  # as for a policy and its reference, each on chosen and on rejected rows
 _OWN_ATTRIBUTES = "origin", "forward", "base", "made"
 
 
@@ -56,6 +58,7 @@ class Forward:
         self.was_too_small = False
         self.reader: str | None = None  # the first operator that needed whole logits
         self._numbers = itertools.count()
+        self._recent_heads: deque[weakref.ref[Operation]] = deque(maxlen=_RECENT_HEADS)
         self._tensors: weakref.WeakValueDictionary[int, Deferred] = weakref.WeakValueDictionary()
         self._results: weakref.WeakValueDictionary[int, Origin] = weakref.WeakValueDictionary()
 
@@ -66,9 +69,28 @@ class Forward:
         if isinstance(tensor.origin.form, Result):
             self._results[number] = tensor.origin
 
+    def begin_head(self, head: Operation) -> None:
+        """Finish the results of heads long past, so that a loop over batches does not keep all their inputs."""
+        self._recent_heads.append(weakref.ref(head))
+        recent = {each() for each in self._recent_heads}
+        old = [each for each in self._held() if each.is_by_position and not each.origin.heads <= recent]
+        for each in old:
+            each.real_values("a later head")
+        with _apart():
+            for each in old:
+                if not each.requires_grad:
+                    each.become_plain()
+
+    def _held(self) -> list["Deferred"]:
+        """List the tensors that are still held, and have not become plain, the oldest first."""
+        for number, each in list(self._tensors.items()):
+            if not isinstance(each, Deferred):
+                del self._tensors[number]
+        return list(self._tensors.values())
+
     def waiting(self, by_position: bool) -> list["Deferred"]:
         """List the logits, or else the results, that are still deferred, the oldest first."""
-        return [each for each in self._tensors.values() if each.made is None and each.is_by_position == by_position]
+        return [each for each in self._held() if each.made is None and each.is_by_position == by_position]
 
     def make_whole(self, logits: "Deferred", reader: str) -> None:
         """Make these logits by the model's own operators, and with them all that has a head in common.
@@ -117,7 +139,7 @@ class Forward:
             for each in self.waiting(by_position):
                 each.real_values("the caller")
         with _apart():
-            for each in list(self._tensors.values()):
+            for each in self._held():
                 each.become_plain()
 
 
@@ -134,7 +156,7 @@ class Deferred(Tensor):
 
     origin: Origin
     forward: Forward
-    base: "Deferred | None"  # whose memory it would share
+    base: Tensor | None  # whose memory it would share
     made: Tensor | None
 
     @staticmethod
@@ -175,7 +197,8 @@ class Deferred(Tensor):
     def _computed(self, reader: str) -> Tensor:
         origin = self.origin
         if self.base is not None:
-            made = origin.replayed({origin.parents[0]: self.base.real_values(reader)})
+            base = self.base.real_values(reader) if isinstance(self.base, Deferred) else self.base
+            made = origin.replayed({origin.parents[0]: base})
             return _with_both_ways(made, self) if origin.is_watched else made
         for each in origin.lineage():
             each.operation.require_unchanged()
@@ -194,9 +217,9 @@ class Deferred(Tensor):
             return
         with grad_mode(True):
             alias = made.view_as(made) if made.requires_grad else made.detach()
-        for name in _OWN_ATTRIBUTES:  # the alias takes the place of this one, for any graph that has saved it
-            vars(alias)[name] = vars(self).pop(name)
-        become(self, alias)
+        if become(self, alias):
+            for name in _OWN_ATTRIBUTES:  # the alias takes the place of this one, for any graph that has saved it
+                vars(alias)[name] = vars(self).pop(name)
 
     @classmethod
     @never_compiled
@@ -248,6 +271,17 @@ def _apart() -> Iterator[None]:
         if saved_tensors_are_hooked():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
         yield
+
+
+def made_plain(leaves: list[Any]) -> None:
+    """Turn any deferred tensors into plain ones, for the compiler, which cannot trace them."""
+    given = [leaf for leaf in leaves if isinstance(leaf, Deferred)]
+    for each in sorted(given, key=lambda each: each.is_by_position):
+        each.real_values("a compiled function")
+    for each in given:
+        if isinstance(each, Deferred):  # it may have been given twice
+            with _apart():
+                each.become_plain()
 
 
 def _with_empty(args: tuple, at: int) -> list:

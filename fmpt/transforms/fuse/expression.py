@@ -12,7 +12,7 @@ from fmpt.transforms.fuse.formula import Formula
 from fmpt.transforms.fuse.sweeps import Grads, Job, Places, Shared, Source
 
 # Values in one go through an expression. On the CPU its temporaries then stay in the cache, and in malloc's heap.
-_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 25}
+_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 25}
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,6 +31,7 @@ class Formula:
     normalised: bool = False  # by log_softmax
     negated: bool = False  # after that
     moved: bool = False  # whether rows have been sliced or reordered
+    is_worth_keeping: bool = False  # for backward, even in all rows, where time counts for more than memory
     projections: dict[Any, Any] = field(default_factory=dict)  # by operands, for all formulas from one call of a head
 
     @property

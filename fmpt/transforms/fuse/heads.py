@@ -1,7 +1,10 @@
 """Finds a model's output layer, and has it give deferred logits wherever that pays."""
 
+import contextlib
 import contextvars
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import optree
@@ -19,10 +22,11 @@ from fmpt._compat import (
     view_base,
     without_function_mode,
 )
-from fmpt.model.blocks import Block, find_blocks
+from fmpt.model.blocks import find_blocks
 from fmpt.model.huggingface import layers
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.lazy.tensor import LazyTensor
+from fmpt.runtime.scopes import patched
 from fmpt.transforms.fuse.deferred import Deferred, Forward, may_put_off
 from fmpt.transforms.fuse.formula import Formula
 from fmpt.transforms.fuse.origin import Operation, Origin, autocast_dtype, deferring
@@ -31,6 +35,7 @@ FEWEST_CLASSES = 4096
 _FEWEST_ROWS = 64  # fewer are a step of generation, or cost no more than to read the weight
 _FEWEST_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
 _SMALLEST_TABLE = 1 << 21  # beside a smaller embedding, a step is so short that looking at every operator would show
+_WORTH_KEEPING = 128  # inputs, from which on a product costs more than to keep its logits for backward
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 mode_in_use: contextvars.ContextVar["Deferring | None"] = contextvars.ContextVar("fmpt_fuse", default=None)
@@ -42,6 +47,18 @@ class Heads(NamedTuple):
     widths: frozenset[int]
     layers: Mapping[str, nn.Module]  # that have such a width. Without any, the head is a bare product.
     blocks: Mapping[str, nn.Module]  # in which it is not
+    wrappers: dict[tuple, functools.partial]  # the last of each module. torch.compile starts anew for another object.
+
+    @contextlib.contextmanager
+    def wrapped(self, modules: Mapping[str, nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+        """Give a scope in which the forward of each of `modules` goes through `wrapper`."""
+        with contextlib.ExitStack() as stack:
+            for module in dict.fromkeys(modules.values()):
+                known = self.wrappers.get((module, wrapper))
+                if known is None or known.args[0] != module.forward:
+                    known = self.wrappers[module, wrapper] = functools.partial(wrapper, module.forward)
+                stack.enter_context(patched(vars(module), {"forward": known}))
+            yield
 
 
 def heads_of(index: ModelIndex, always: bool) -> Heads:
@@ -52,14 +69,15 @@ def heads_of(index: ModelIndex, always: bool) -> Heads:
     found = layers.output_layers(index.modules.values())
     widths = layers.output_widths(index.modules.values())
     if not widths:
-        found = [module for module in outside.values() if isinstance(module, nn.Linear)]
-        widths = {module.out_features for module in found[-1:]} | _vocabularies(index, always)
+        linears = [module for module in outside.values() if isinstance(module, nn.Linear)]
+        widths = {module.out_features for module in linears[-1:]} | _vocabularies(index, always)
+        found = list(linears)
     if not always:
         widths = {width for width in widths if width >= FEWEST_CLASSES}
     found = [module for module in found if getattr(module, "out_features", None) in widths]
     named = {name: module for name, module in index.modules.items() if module in found}
     others = {name: index.modules[name] for name in blocks if name not in named}
-    return Heads(frozenset(widths), named, others)
+    return Heads(frozenset(widths), named, others, {})
 
 
 def _vocabularies(index: ModelIndex, always: bool) -> set[int]:
@@ -127,9 +145,12 @@ class Deferring(TorchFunctionMode):
         rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
         inputs = x.view(rows.numel(), x.shape[-1])
         formula = Formula((inputs,), (weight,), bias, rows, x.ndim - 1, x.dtype, torch.is_grad_enabled())
-        leaves, structure = optree.tree_flatten(((x, weight, bias), {}))  # type: ignore[arg-type]
+        if not self.forward.always and x.shape[-1] >= _WORTH_KEEPING:
+            formula = replace(formula, is_worth_keeping=True)
+        leaves, structure = optree.tree_flatten(((x, weight, bias), {}))
         operation = Operation.now(F.linear, leaves, structure, x.device)
         operation.versions = tuple((each, version(each)) for each in leaves[1:] if not each.is_inference())
+        self.forward.begin_head(operation)
         return Deferred.of(Origin(operation, None, formula), leaves, self.forward)
 
     def _is_a_head(self, weight: Any, class_axis: int) -> bool:
@@ -158,20 +179,20 @@ def _as_it_is_now(weight: Tensor) -> Tensor:
     return weight
 
 
-def in_a_head(block: Block, args: tuple, kwargs: dict) -> Any:
+def in_a_head(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run an output layer under the mode, which the rest of the model then never meets."""
     if torch.compiler.is_compiling():
-        return block.forward(*args, **kwargs)
+        return forward(*args, **kwargs)
     mode = mode_in_use.get()
     if mode is None:
-        return block.forward(*args, **kwargs)
+        return forward(*args, **kwargs)
     with mode:
-        return block.forward(*args, **kwargs)
+        return forward(*args, **kwargs)
 
 
-def in_a_block(block: Block, args: tuple, kwargs: dict) -> Any:
+def in_a_block(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run a block outside the mode, so that its operators cost nothing more and the compiler does not see it."""
     if torch.compiler.is_compiling():
-        return block.forward(*args, **kwargs)
+        return forward(*args, **kwargs)
     with without_function_mode(mode_in_use.get()):
-        return block.forward(*args, **kwargs)
+        return forward(*args, **kwargs)

@@ -74,6 +74,12 @@ def _indexed(formula: Formula, key: Any) -> Formula | None:
     return _with_rows(formula, formula.rows[key], -1)
 
 
+def _selected(formula: Formula, dim: int, index: Tensor) -> Formula | None:
+    if is_class_axis(formula, dim):
+        return None
+    return _with_rows(formula, formula.rows.index_select(dim, index), formula.axis)
+
+
 def _dimensions_taken(part: Any) -> int:
     if part is None or part is Ellipsis or isinstance(part, bool):
         return 0
@@ -209,6 +215,7 @@ MOVES: dict[str, Rule] = {
     "flatten": _flattened,
     **{name: _viewing(name) for name in _VIEWS.split()},
     "__getitem__": _indexed,
+    "index_select": _selected,
     "contiguous": _same,
 }
 # The operators whose result may be the same memory, or the very same tensor.
@@ -220,9 +227,12 @@ ALIASING: dict[str, Rule] = {
     "detach": lambda formula: replace(formula, learns=False),
 }
 COMPUTING: dict[str, Rule] = {
-    **dict.fromkeys(["mul", "__rmul__"], _times),
-    **dict.fromkeys(["div", "true_divide"], _divided),
-    **dict.fromkeys(["add", "__radd__"], _plus),
+    "mul": _times,
+    "__rmul__": _times,
+    "div": _divided,
+    "true_divide": _divided,
+    "add": _plus,
+    "__radd__": _plus,
     "clone": _same,
     "tanh": _tanh,
     "neg": _negated,

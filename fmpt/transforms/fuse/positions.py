@@ -113,7 +113,7 @@ class Pointwise(ByPosition):
 
     def demands(self, demand: Demand, parents: list[Origin]) -> list[Demand]:
         """Say which values of each parent are needed."""
-        found = []
+        found: list[Demand] = []
         for parent, mask in zip(parents, self.masks, strict=True):
             if parent.form.shape != self.shape:  # it is broadcast
                 found.append(None)
@@ -180,7 +180,7 @@ def recorded(name: str, function: Any, leaves: list[Any], structure: optree.PyTr
     if blank is blanks[0]:
         return leaves[0]
     learns = learns and blank.is_floating_point()
-    if name in _SUMS:
+    if name in _SUMS and forms[0].shape:
         return Summed(blank.shape, blank.dtype, learns)
     masks = [_mask_of(name, function, leaves, at) for at, leaf in enumerate(leaves) if isinstance(leaf, ByPosition)]
     if kwargs or is_fake(blank):

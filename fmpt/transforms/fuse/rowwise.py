@@ -151,7 +151,8 @@ def _operand(tensor: Tensor, like: Logits) -> Operand | None:
     return Operand(tensor.reshape(-1, 1), rows)
 
 
-def _pointwise(name: str, function: Any, args: list, kwargs: dict) -> Expression | None:
+def _pointwise(name: str, function: Any, args: list, kwargs: dict) -> Any:
+    """Give an expression, or the logits themselves for a cast that changes nothing."""
     call, given = _by_position(function, args, kwargs)
     like = next(arg for arg in given if isinstance(arg, Logits))
     for at, arg in enumerate(given):

@@ -19,14 +19,15 @@ from fmpt.transforms.fuse.formula import Formula
 
 Grads = Sequence[Tensor | None]
 Places = slice | Tensor  # among a job's rows
-_KEPT_CHUNKS = 2
+_MOST_KEPT = 1 << 26  # logits of one head
 
 
 class Projection:
     """One call of a head, with what the jobs that read its logits share."""
 
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: Head, may_keep_all: bool) -> None:
         self.head = head
+        self._may_keep_all = may_keep_all
         self.pulls: list[_Pull] = []
         self.normalisers: dict[tuple, Tensor] = {}  # by scale and cap: each row's log-sum-exp, or NaN
         self._kept: Tensor | None = None
@@ -44,7 +45,8 @@ class Projection:
         count = len(head.inputs[0])
         if not rows.is_cpu or is_fake(rows) or head.factors is not None or self._kept is not None:
             return False
-        if not 0 < len(rows) <= min(_KEPT_CHUNKS * head.most_rows(count), count // 2):
+        most = count if self._may_keep_all else count // 3
+        if not 0 < len(rows) <= min(most, _MOST_KEPT // head.width):
             return False
         self._kept = head.buffer(len(rows))
         self._slots = rows.new_full([count], -1)
@@ -67,7 +69,7 @@ class Shared:
 
     def __init__(self, formula: Formula) -> None:
         self.operands = formula.operands  # so that their ids stay theirs
-        self.projection = Projection(Head.of(formula))
+        self.projection = Projection(Head.of(formula), formula.is_worth_keeping)
         self.link: Tensor | None = None
 
     @classmethod

@@ -112,7 +112,7 @@ def _scored(logits: Deferred, targets: Tensor, names: list[str]) -> tuple[Tensor
 
 
 def _deferred(forms: tuple, function: Callable[..., Any], *args: Any) -> tuple[Tensor, ...]:
-    inputs, structure = optree.tree_flatten((args, {}))  # type: ignore[arg-type]
+    inputs, structure = optree.tree_flatten((args, {}))
     return results_of(forms, function, inputs, structure, is_alias=False)
 
 
