@@ -1,8 +1,9 @@
-"""Finds the modules and tensors that a function can use besides its arguments, in its closure and its globals."""
+"""Finds the modules, tensors and containers that a function can use besides its arguments."""
 
 import functools
 import inspect
 import itertools
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import CodeType
@@ -11,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 _DEPTH = 4  # of functions and containers between a loss and a module that it uses
+_LIBRARIES = {"torch", "transformers", "peft", "numpy", *sys.stdlib_module_names}  # whose tables are their own affair
 _WIDTH = 64  # members of a container that are looked at. A longer one is data.
 
 
@@ -23,15 +25,34 @@ def modules_and_tensors(roots: Iterable[Any], depth: int = _DEPTH) -> Iterator[n
             yield from modules_and_tensors(_used_by(root), depth - 1)
 
 
-def containers_and_owners(roots: Iterable[Any], depth: int = _DEPTH) -> Iterator[Any]:
-    """Yield the lists, dicts and sets that functions can change, and the objects whose methods they call."""
+def changeable(roots: Iterable[Any], depth: int = _DEPTH) -> Iterator[Any]:
+    """Yield the containers and plain objects that functions can reach, and so change. Libraries' code is not read."""
     for root in roots:
-        if inspect.ismethod(root) and not isinstance(root.__self__, nn.Module):
-            yield root.__self__
         if isinstance(root, list | dict | set | deque):
             yield root
-        elif depth and (inspect.isroutine(root) or isinstance(root, functools.partial)):
-            yield from containers_and_owners(_used_by(root), depth - 1)
+        elif not depth or isinstance(root, nn.Module | Tensor):
+            continue
+        elif inspect.ismethod(root) or isinstance(root, functools.partial):
+            yield from changeable(_used_by(root), depth)
+        elif str(getattr(root, "__module__", "builtins")).partition(".")[0] in _LIBRARIES:
+            continue
+        elif inspect.isfunction(root):
+            yield from changeable([*_used_by(root), *_taken_from_modules(root)], depth - 1)
+        elif inspect.isclass(root):
+            yield from changeable([*vars(root).values(), *root.__bases__], depth - 1)
+        elif hasattr(root, "__dict__"):
+            yield root
+            yield from changeable(vars(root).values(), min(depth - 1, 1))
+
+
+def _taken_from_modules(function: Any) -> list[Any]:
+    """List what a function may read as an attribute of a Python module, as in `tracker.losses`."""
+    names = _names_in(function.__code__)
+    found = []
+    for module in filter(inspect.ismodule, _used_by_function(function)):
+        if module.__name__.partition(".")[0] not in _LIBRARIES:
+            found += [vars(module)[name] for name in names if name in vars(module)]
+    return found
 
 
 def _used_by(value: Any) -> Iterable[Any]:

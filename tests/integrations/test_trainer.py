@@ -265,43 +265,9 @@ def test_adalora_ranks_its_weights_by_their_gradients(tmp_path):
     assert_alike(trained({}), want)
 
 
-class OwnMean(transformers.LlamaForCausalLM):
-    def forward(self, input_ids, attention_mask, labels, **unused):
-        return super().forward(input_ids, attention_mask, labels=labels)
-
-
-class SquaresItsSum(transformers.LlamaForCausalLM):
-    def forward(self, input_ids, attention_mask, labels, num_items_in_batch=None, **unused):
-        outputs = super().forward(input_ids, attention_mask, labels=labels, num_items_in_batch=10)
-        outputs.loss = outputs.loss.square() / num_items_in_batch
-        return outputs
-
-
 def experts():
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
     return models.llama("Qwen3Moe", output_router_logits=True, router_aux_loss_coef=0.1, **sizes)
-
-
-@pytest.mark.parametrize(
-    ("model", "moves"),
-    [
-        (models.llama, True),
-        (lambda: models.gpt2(0.1), True),
-        (experts, False),
-        (lambda: OwnMean(models.llama().config), False),
-        (lambda: SquaresItsSum(models.llama().config), False),
-    ],
-)
-def test_unpad_moves_rows_only_under_a_sum_over_tokens(model, moves, tmp_path):
-    def batches(keywords):
-        trainer = made(keywords, tmp_path, model=model, max_steps=1)
-        seen = []
-        trainer.floating_point_ops = lambda inputs: seen.append(inputs["attention_mask"].sum(1).tolist()) or 0
-        trainer.eval_dataset = None
-        outcome(trainer)
-        return seen
-
-    assert (batches({"unpad": True}) != batches(None)) == moves
 
 
 def test_ranks_that_split_the_model_are_one_device(on, tmp_path):

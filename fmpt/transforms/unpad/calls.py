@@ -15,7 +15,6 @@ from fmpt.runtime.rows.host import HostArrays
 
 _MIXER = np.int64(0x5851F42D4C957F2D)  # odd, so that multiplying by it loses nothing
 _INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-_EMBEDDED = "inputs_embeds"
 
 Named = tuple[str, Tensor]
 
@@ -50,24 +49,21 @@ class Inputs(NamedTuple):
         """Read a call. One that is given embeddings goes by the ids of the call that has made it."""
         named = dict(zip(parameters_of(module), args, strict=False)) | kwargs
         tensors = {name: value for name, value in named.items() if type(value) is Tensor}
-        ids = tensors.get("input_ids", next(iter(tensors.values()), None))
-        if ids is not None and (ids.ndim != 2 or ids.dtype not in (torch.int32, torch.int64)):
-            ids = None
-        if "input_ids" in parameters_of(module):
-            ids = ids if ids is tensors.get("input_ids") else None
+        ids = _ids_among(tensors, module)
+        embedded = tensors.get("inputs_embeds", tensors.get("hidden_states"))
         shape = None
         if ids is not None:
             shape = tuple(ids.shape)
-        elif _EMBEDDED in tensors and tensors[_EMBEDDED].ndim == 3:
-            shape = tuple(tensors[_EMBEDDED].shape[:2])
+        elif embedded is not None and embedded.ndim == 3:
+            shape = tuple(embedded.shape[:2])
         masks = [tensors[name] for name in _masks_first(tensors, mask_name) if tensors[name].shape == shape]
         mask = next(iter(masks), None)
         if ids is None and outer is not None and outer.shape == shape:
             ids = outer.ids
             mask = outer.mask if mask is None else mask
-        if outer is not None or ids is None:
-            tensors.pop(_EMBEDDED, None)
-        others = [(name, tensor) for name, tensor in tensors.items() if tensor is not ids]
+        if outer is None and ids is not None:
+            embedded = None  # whatever it is, it does not follow from the ids
+        others = [(name, tensor) for name, tensor in tensors.items() if tensor is not ids and tensor is not embedded]
         return cls(shape, ids, mask, others, any(map(caches.has_a_past, named.values())), outer)
 
     def all_others(self) -> list[Named]:
@@ -75,6 +71,16 @@ class Inputs(NamedTuple):
         if self.outer is None:
             return self.others
         return self.others + self.outer.all_others()
+
+
+def _ids_among(tensors: dict[str, Tensor], module: nn.Module) -> Tensor | None:
+    """A module that has no `input_ids` may take them first, under any name."""
+    ids = tensors.get("input_ids")
+    if "input_ids" not in parameters_of(module):
+        ids = tensors.get("input_ids", next(iter(tensors.values()), None))
+    if ids is None or ids.ndim != 2 or ids.dtype not in (torch.int32, torch.int64):
+        return None
+    return ids
 
 
 def _masks_first(names: Iterable[str], mask_name: str) -> list[str]:
@@ -103,7 +109,7 @@ class Rows:
         self.is_border[:, :-1] = ~self.is_needed[:, :-1] & self.is_real[:, 1:]
         self.foreign = [tensor for _, tensor in inputs.others if tensor.is_floating_point() and tensor.ndim > 2]
 
-    @property
+    @functools.cached_property
     def has_padding_before_tokens(self) -> bool:
         """Whether any row has padding on the left or inside."""
         return bool((~self.is_real[:, :-1] & self.is_real[:, 1:]).any())

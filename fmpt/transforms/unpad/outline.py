@@ -37,7 +37,7 @@ class Outline:
         self.entries: dict[str, None] = {}
         for block in find_blocks(index):
             entries = [name for name in _ancestors(block) if _takes_tokens(index.modules.get(name))]
-            if entries and not _has_a_language_model(index, entries[-1]):  # else these are an image's blocks, say
+            if entries and not _is_beside_a_language_model(index, block, entries[-1]):
                 self.entry_of[block] = entries[-1]
                 self.entries |= dict.fromkeys(entries)
         self.parts: dict[str, list[str]] = {block: [] for block in self.entry_of}  # below each, that have a matrix
@@ -85,8 +85,10 @@ def _names_its_ids(module: nn.Module) -> bool:
     return "input_ids" in parameters_of(module)
 
 
-def _has_a_language_model(index: ModelIndex, entry: str) -> bool:
-    """Tell whether an entry hands its tokens on to a module that has blocks of its own."""
+def _is_beside_a_language_model(index: ModelIndex, block: str, entry: str) -> bool:
+    """Tell whether a block is in a tower for images or sound, whose entry hands its tokens on to another module."""
+    if entry in _ancestors(block)[-2:]:
+        return False
     for module in index.modules[entry].modules():
         if module is not index.modules[entry] and _names_its_ids(module) and find_blocks(ModelIndex(module)):
             return True

@@ -148,7 +148,9 @@ class PackedRun:
             if how == Along.ROWS:
                 known[id(leaf)] = unpack(leaf.squeeze(0)).unflatten(0, (tokens.rows, tokens.width))
             elif isinstance(leaf, Tensor) and leaf.shape[:1] == (tokens.length,):
-                known[id(leaf)] = unpack(leaf)
+                known[id(leaf)] = unpack(leaf).view(
+                    -1, *leaf.shape[1:]
+                )  # on which the caller's hooks are the only ones
             return known.get(id(leaf), leaf)
 
         return optree.tree_map(for_the_rows, output)

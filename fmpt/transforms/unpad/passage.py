@@ -96,11 +96,14 @@ class Passage:
             tokens = self.tokens(with_holes=use != Use.KEEP)
             if not self._pays(part.name, tokens, arguments.leaves[arguments.hidden]):
                 return ON_THE_ROWS
-            key = *form, tokens.shares, tokens.has_holes
+            key = *form, tokens.shares, tokens.has_holes, self.rows.has_padding_before_tokens
             known = self.model.outline.verdicts.get(key)
             if tokens.shares and (known is None or known.is_position_wise) and self._part_copies(arguments, tokens):
                 continue
             verdict = known or self._try(key, part, arguments, tokens)
+            if tokens.has_holes and not verdict.ignores_holes:
+                self._fill_the_holes()
+                continue
             if tokens.shares and not verdict.may_share:
                 self._set_keys(None)
                 continue
@@ -180,7 +183,7 @@ class Passage:
         if use == Use.PROBE:
             assert self.attempt is not None
             self.attempt.probed.add(place)
-            positions = positions.index_copy(0, tokens.holes, _other_values(positions, tokens))
+            positions = positions.index_copy(0, tokens.holes, tokens.other_values(positions))
         if positions.requires_grad:
             self._guard(place, use, tokens, positions)
         return positions
@@ -231,6 +234,13 @@ class Passage:
         self._tokens = {}
         self._equal = {}
 
+    def _fill_the_holes(self) -> None:
+        assert self.attempt is not None
+        is_too_late = any(tokens.has_holes and use != Use.WATCH for tokens, use in self.computed.values())
+        self.attempt.note(self.kind, Reads.PADDING, is_too_late)
+        self._kept = np.ones_like(self._kept)
+        self._tokens = {}
+
     def _summed(self, values: Tensor) -> Tensor:
         """Add up over the ranks that split the model, so that they all decide alike."""
         grid = self.model.grid
@@ -249,12 +259,3 @@ def _settings(modules: list[nn.Module]) -> tuple:
     """Give the modules' switches, such as their modes, and which of their numbers are 0."""
     values = (value for module in modules for value in vars(module).values())
     return tuple(bool(value) for value in values if type(value) in (bool, int, float))
-
-
-def _other_values(positions: Tensor, tokens: Tokens) -> Tensor:
-    """Give values for the holes that are like a token's, and unlike those that `unpack` leaves there."""
-    others = tokens.on_device(np.resize(tokens.firsts[1:], len(tokens.holes)))
-    values = positions.detach().index_select(0, others)
-    if not values.is_floating_point():
-        return values
-    return values.roll(1, -1) * 2

@@ -94,6 +94,13 @@ class Tokens:
         """Give each position's values, from the tokens' along dimension 0. Backward adds up the copies' gradients."""
         return tokens.index_select(0, self._numbers)
 
+    def other_values(self, positions: Tensor) -> Tensor:
+        """Give values for the holes that are like a token's, and unlike those that `unpack` leaves there."""
+        values = positions.detach().index_select(0, self.on_device(np.resize(self.firsts[1:], len(self.holes))))
+        if not values.is_floating_point():
+            return values
+        return values.roll(1, -1) * 2
+
     @functools.cached_property
     def holes(self) -> Tensor:
         """The places of the holes among all positions."""

@@ -6,7 +6,10 @@ on the other tokens shows. Gradients show what a weight of zeros still hides. No
 
 import contextlib
 import functools
+import gc
 import math
+import traceback
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +20,7 @@ from torch import Tensor, nn
 
 from fmpt._compat import has_gradient_hooks
 from fmpt.errors import Error
-from fmpt.model.closures import containers_and_owners
+from fmpt.model.closures import changeable
 from fmpt.model.huggingface import caches
 from fmpt.model.recompute import BlockSnapshot
 from fmpt.model.snapshots import Watch
@@ -41,6 +44,7 @@ class Verdict(NamedTuple):
 
     is_position_wise: bool  # apart from its attention and dropout
     may_share: bool  # it computes the same function at all copies of a token
+    ignores_holes: bool  # no other position's result or gradient depends on what is there
 
 
 class _Result(NamedTuple):
@@ -65,6 +69,7 @@ class Trial:
         is_half = torch.is_autocast_enabled(tokens.device.type) or hidden.itemsize == 2
         self._tolerance = _OF_16_BITS if is_half else _OF_FP32
         self._weights: list[Tensor] = []
+        self._made: list[weakref.ref[Tensor]] = []  # the activations of all runs
 
     def verdict(self) -> Verdict:
         """Run the module on the packed row and on the rows, and compare."""
@@ -75,18 +80,34 @@ class Trial:
             caches.without_checkpointing(self._module.modules()),
             _with_gradients(self._module) as self._weights,
         ):
-            packed = self._attempt(self._on_the_packed_row)
-            if packed is None and not self._tokens.shares:
-                return Verdict(is_position_wise=False, may_share=False)
-            verdict = self._attempt(functools.partial(self._on_the_rows, packed))
-        return verdict or Verdict(is_position_wise=False, may_share=False)
+            verdict = self._compared()
+        if self._has_leaked():
+            return Verdict(is_position_wise=False, may_share=False, ignores_holes=False)
+        return verdict
+
+    def _compared(self) -> Verdict:
+        packed = self._attempt(self._on_the_packed_row)
+        rows = self._attempt(functools.partial(self._on_the_rows, packed=packed))
+        if rows is None:
+            return Verdict(is_position_wise=False, may_share=False, ignores_holes=False)
+        result, verdict = rows
+        if verdict.is_position_wise or not self._tokens.has_holes:
+            return verdict
+        other = self._attempt(self._with_other_holes)
+        return verdict._replace(ignores_holes=other is not None and self._have_one_gradient(other, result))
+
+    def _has_leaked(self) -> bool:
+        """Tell whether the module has put an activation where no snapshot reaches."""
+        if any(reference() is not None for reference in self._made):
+            gc.collect()
+        return any(reference() is not None for reference in self._made)
 
     def _attempt(self, run: Callable[[Callable[[], bool]], Any]) -> Any:
         """Call `run(has_changed)`, and undo all that it has done. Gives None if the module raises."""
         device = self._tokens.device
         objects = [leaf for leaf in self._arguments.leaves if not isinstance(leaf, Tensor)]
         snapshot = BlockSnapshot(self._module, objects)
-        elsewhere = Watch(containers_and_owners(_forwards(self._module, self._forward)))
+        elsewhere = Watch(changeable(_code_of(self._module, self._forward)))
         of_torch = rng.torch_states(device)
         of_python = twisters.get_states()
 
@@ -98,7 +119,8 @@ class Trial:
                 return run(has_changed)
         except (Error, MemoryError, torch.OutOfMemoryError):
             raise
-        except Exception:  # such as shapes that do not match
+        except Exception as error:  # such as shapes that do not match
+            traceback.clear_frames(error.__traceback__)
             return None
         finally:
             for each in elsewhere.changed():
@@ -108,28 +130,35 @@ class Trial:
 
     def _on_the_packed_row(self, has_changed: Callable[[], bool]) -> _Result | None:
         run = PackedRun(self._arguments, self._tokens, self._hidden.clone())
-        mode = _WithoutDropout(self._tokens, is_packed=True)
+        mode = _WithoutDropout(self._tokens, self._made, is_packed=True)
         with mode:
             output = run.run(self._forward)
         if has_changed() or mode.has_tossed_a_coin:
             return None
         return self._result(run.unpacked(output, self._tokens.unpack))
 
-    def _on_the_rows(self, packed: _Result | None, has_changed: Callable[[], bool]) -> Verdict:
+    def _on_the_rows(self, has_changed: object, packed: _Result | None) -> tuple[list[Tensor], Verdict]:
+        mode = _WithoutDropout(self._tokens, self._made, is_packed=False)
+        result = self._run_on(self._tokens.unpack(self._hidden), mode)
+        is_position_wise = packed is not None and self._agree(packed, result)
+        may_share = not mode.drops_out
+        if may_share and self._tokens.shares and not is_position_wise:
+            may_share = self._are_small(self._gradients(result.leaves, self._between_copies), result.gradients)
+        return result.gradients, Verdict(is_position_wise, may_share, ignores_holes=True)
+
+    def _with_other_holes(self, has_changed: object) -> list[Tensor]:
+        positions = self._tokens.unpack(self._hidden)
+        others = self._tokens.other_values(positions)
+        mode = _WithoutDropout(self._tokens, self._made, is_packed=False)
+        return self._run_on(positions.index_copy(0, self._tokens.holes, others), mode).gradients
+
+    def _run_on(self, positions: Tensor, mode: "_WithoutDropout") -> _Result:
         at = self._arguments.hidden
         assert at is not None
-        hidden = self._tokens.unpack(self._hidden).view(self._arguments.leaves[at].shape)
-        args, kwargs = self._arguments.changed({at: hidden})
-        mode = _WithoutDropout(self._tokens, is_packed=False)
+        args, kwargs = self._arguments.changed({at: positions.view(self._arguments.leaves[at].shape).clone()})
         with mode:
             output = self._forward(*args, **kwargs)
-        result = self._result(output)
-        if packed is not None and self._agree(packed, result):
-            return Verdict(is_position_wise=True, may_share=not mode.drops_out)
-        if mode.drops_out or not self._tokens.shares:
-            return Verdict(is_position_wise=False, may_share=False)
-        of_differences = self._gradients(result.leaves, self._between_copies)
-        return Verdict(is_position_wise=False, may_share=self._are_small(of_differences, result.gradients))
+        return self._result(output)
 
     def _result(self, output: Any) -> _Result:
         leaves = optree.tree_leaves(output, none_is_leaf=True)
@@ -165,7 +194,10 @@ class Trial:
             return False
         if not all(map(self._are_alike, packed.leaves, rows.leaves)):
             return False
-        return self._are_small(list(map(torch.sub, packed.gradients, rows.gradients)), rows.gradients)
+        return self._have_one_gradient(packed.gradients, rows.gradients)
+
+    def _have_one_gradient(self, got: list[Tensor], want: list[Tensor]) -> bool:
+        return self._are_small(list(map(torch.sub, got, want)), want)
 
     def _are_alike(self, got: Any, want: Any) -> bool:
         """A result that does not run along the positions may be a statistic of them, however near it comes."""
@@ -198,10 +230,13 @@ def _root_mean_squares(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([tensor.norm() / math.sqrt(max(tensor.numel(), 1)) for tensor in tensors])
 
 
-def _forwards(module: nn.Module, own: Callable[..., Any]) -> list[Any]:
-    """List the code that a module runs, but for that of torch and transformers, which keep tables of their own."""
-    forwards = [own, *(each.forward for each in module.modules() if each is not module)]
-    return [each for each in forwards if not getattr(each, "__module__", "").startswith(("torch.", "transformers."))]
+def _code_of(module: nn.Module, forward: Callable[..., Any]) -> list[Any]:
+    """List a module's classes and functions. Its own `forward` has fmpt's hooks around it by now."""
+    code = [forward]
+    for each in module.modules():
+        code.append(type(each))
+        code += [value for key, value in vars(each).items() if callable(value) and (key, each) != ("forward", module)]
+    return code
 
 
 @contextlib.contextmanager
@@ -231,16 +266,22 @@ def _vanishes(weight: Tensor) -> bool:
 
 
 class _WithoutDropout(OnTokens):
-    """Leaves out dropout, which the packed row gets from the rows anyway."""
+    """Leaves out dropout, which the packed row gets from the rows anyway. Adds each activation to `made`."""
 
-    def __init__(self, tokens: Tokens, is_packed: bool) -> None:
+    def __init__(self, tokens: Tokens, made: list["weakref.ref[Tensor]"], is_packed: bool) -> None:
         super().__init__(tokens)
+        self._made = made
         self._is_packed = is_packed
         self.has_tossed_a_coin = False
         self.drops_out = False
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
+        result = self._call(function, types, args, kwargs or {})
+        if type(result) is Tensor and result.grad_fn is not None:
+            self._made.append(weakref.ref(result))
+        return result
+
+    def _call(self, function: Any, types: Any, args: tuple, kwargs: dict) -> Any:
         self.has_tossed_a_coin |= getattr(function, "__name__", "") in _COINS
         if function is F.dropout:
             self.drops_out |= bool(kwargs["training"] and kwargs["p"])

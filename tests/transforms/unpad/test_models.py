@@ -22,6 +22,7 @@ from tests.transforms.amp.test_regions import t5
 
 pytestmark = pytest.mark.usefixtures("always_pays")
 ALL = {"padding", "prefixes", "whole blocks"}
+TWELVE_HEADS = {"hidden_size": 48, "num_attention_heads": 12, "num_key_value_heads": 12, "head_dim": 4}
 SIDES = "right", "middle", "left", "inside"
 llama = functools.partial(models.llama, initializer_range=0.1)
 
@@ -86,7 +87,7 @@ def in_a_layout(composition, batch):
     transforms = drawn.transforms(composition, ("amp", "clip"), fmpt.pipeline)
     keywords = {"amp": chosen.get("amp", [None])[0], "clip": chosen.get("clip", [None])[0]}
     with alike.always_pays():
-        obeys_law(lambda: llama(num_key_value_heads=4), models.own_loss, [batch] * 2, *transforms, decay=0, **keywords)
+        obeys_law(lambda: llama(**TWELVE_HEADS), models.own_loss, [batch] * 2, *transforms, decay=0, **keywords)
 
 
 lengths = st.lists(st.integers(1, 6), min_size=1, max_size=3)
