@@ -133,7 +133,9 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Callable[[],
     """Send a module's forward through `wrapper(forward, *args, **kwargs)`. Gives a function that undoes that."""
     attributes = vars(module)
     earlier = attributes.get("forward")
-    attributes["forward"] = functools.partial(wrapper, module.forward)
+    wrapped = functools.partial(wrapper, module.forward)
+    vars(wrapped)["__wrapped__"] = module.forward  # `generate` reads from the signature what to pass
+    attributes["forward"] = wrapped
 
     def undo() -> None:
         attributes.pop("forward", None)
