@@ -368,3 +368,23 @@ def test_plan_counts_chunks_and_the_padding_that_is_cut():
     assert unfused > 3 * whole_logits and whole_logits / 4 < activations(fuse=True) < whole_logits
     assert activations() == activations(fuse=True)
     assert activations(fuse=False, unpad=True) == pytest.approx(unfused / 2, rel=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("amp", [None, "bf16"])
+def test_a_gpu_multiplies_an_aligned_run_of_the_classes_and_the_rest_apart(amp):
+    class Strides(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            if op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm) and result.is_cuda:
+                for matrix in (*args[-2:], result):
+                    sizes.update(matrix.shape, matrix.stride())
+            return result
+
+    def loss(logits, labels):
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten() % 150) + logits.softmax(-1).amax(-1).mean()
+
+    sizes = set()
+    with Strides():
+        law(lambda: nn.Sequential(nn.Embedding(WORDS, 8), nn.Linear(8, 150)), on_words(loss), amp=amp)
+    assert {128, 22, 192} <= sizes and 150 not in sizes
