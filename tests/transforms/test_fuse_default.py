@@ -22,6 +22,7 @@ from tests.oracle import obeys_law, same_bits
 from tests.ranks import on
 from tests.transforms.test_fuse import BATCH, OwnSoftmax, Words, log_probabilities, on_words, shifted
 from tests.transforms.test_fuse_post_training import Products, long_batch, masked_mean, wide
+from tests.whole.test_whole_batch import CASES, blocks_run
 
 pytestmark = pytest.mark.filterwarnings("error")
 IN_CHUNKS = "made in chunks"
@@ -65,6 +66,11 @@ def test_only_a_wide_head_meets_a_mode_or_a_wrapper(classes):
 
     step = fmpt.build_step(loss_fn)
     assert step.gradients(step.init(wide(classes)), long_batch()).finite
+
+
+def test_counts_are_still_found_without_running_the_model():
+    with at_any_size():
+        assert blocks_run(CASES["two counts, one call"][1], 2, accum=3) == 9
 
 
 def test_a_head_that_is_only_a_product_with_the_embedding():

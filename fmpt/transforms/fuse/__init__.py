@@ -59,7 +59,7 @@ class _InAStep:
 
     def __init__(self, always: bool) -> None:
         self.always = always
-        hooks: dict[str, Any] = {"context": _in_apply_if_it_pays, "settings": {"when": "it pays"}}
+        hooks: dict[str, Any] = {"context": _in_apply_if_it_pays, "settings": {"where": "it pays"}}
         if always:
             hooks = {"context": _in_apply_always, "block": _block}
         self.transform = Transform("fuse", depth=Depth.FUSE, forward=self.forward, **hooks)

@@ -18,6 +18,7 @@ from fmpt._compat import (
     copy_on_write,
     has_storage,
     is_copied_on_write,
+    outside_function_modes,
     version,
     view_base,
     without_function_mode,
@@ -140,6 +141,7 @@ class Deferring(TorchFunctionMode):
         return self._of(x.to(dtype, memory_format=torch.contiguous_format, copy=True), weight, bias)
 
     def _of(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Deferred:
+        given = weight, bias
         weight = _as_it_is_now(weight)
         bias = None if bias is None else _as_it_is_now(bias)
         rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
@@ -149,7 +151,8 @@ class Deferring(TorchFunctionMode):
             formula = replace(formula, is_worth_keeping=True)
         leaves, structure = optree.tree_flatten(((x, weight, bias), {}))
         operation = Operation.now(F.linear, leaves, structure, x.device)
-        operation.versions = tuple((each, version(each)) for each in leaves[1:] if not each.is_inference())
+        uncopied = [each for each, original in zip(leaves[1:], given, strict=False) if each is original]
+        operation.versions = tuple((each, version(each)) for each in uncopied)
         self.forward.begin_head(operation)
         return Deferred.of(Origin(operation, None, formula), leaves, self.forward)
 
@@ -174,9 +177,9 @@ def _as_it_is_now(weight: Tensor) -> Tensor:
         return weight
     if not isinstance(weight, nn.Parameter) and not isinstance(view_base(weight), nn.Parameter):
         return weight.clone()
-    if not torch.is_grad_enabled() and is_copied_on_write(weight):
-        return copy_on_write(weight)
-    return weight
+    with outside_function_modes():  # a trial run would take the question for a branch on the weights
+        is_free_to_copy = not torch.is_grad_enabled() and is_copied_on_write(weight)
+    return copy_on_write(weight) if is_free_to_copy else weight
 
 
 def in_a_head(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

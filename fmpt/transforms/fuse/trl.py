@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fmpt._compat import without_function_modes
 from fmpt.runtime.scopes import WithoutAutocast
 from fmpt.transforms.fuse import rowwise, scores
 from fmpt.transforms.fuse.deferred import Deferred, results_of
@@ -31,7 +32,7 @@ def in_its_place(mode: Deferring, function: Any, args: tuple) -> tuple | None:
     own = _REPLACEMENTS.get(function.__name__)
     if own is None or not function.__module__.startswith("trl."):
         return None
-    if not args[0].is_cpu:
+    if not args[0].is_cpu or not mode.forward.puts_off_results:  # a trial run takes the Function for one call
         mode.forward.was_fused = True
         return None
     given = inspect.signature(function.forward).bind(None, *args)
@@ -39,7 +40,8 @@ def in_its_place(mode: Deferring, function: Any, args: tuple) -> tuple | None:
     _, *names = given.arguments
     if names != list(inspect.signature(own).parameters)[1:]:  # another version of TRL
         return None
-    return own(mode, *map(_resolved, given.args[1:]))
+    with without_function_modes():
+        return own(mode, *map(_resolved, given.args[1:]))
 
 
 def _resolved(arg: Any) -> Any:
