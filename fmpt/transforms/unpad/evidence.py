@@ -2,7 +2,7 @@
 
 A gradient that arrives at a hole shows in any step that the loss reads the padding. To find a loss that reads it
 without a gradient, a step runs its first batch of each kind twice, with other values in the holes. A front end's
-script cannot run twice, so there the first call computes everything, and only watches the gradients.
+script cannot run twice, so there the first call computes everything, and watches the gradients and `twins`.
 """
 
 import contextvars
@@ -21,6 +21,7 @@ from fmpt.step.call import Call
 from fmpt.step.metrics import flatten
 from fmpt.step.passes import Job, Passes
 from fmpt.step.transform import RunPasses
+from fmpt.transforms.unpad.twins import Twins
 
 _NOISE = {False: 1e-6, True: 1e-4}  # of kernels that are not deterministic, in fp32 and in 16 bits
 
@@ -50,6 +51,8 @@ class Evidence:
     def __init__(self) -> None:
         self.reads: set[tuple[int, str]] = set()  # by the kind of call
         self.cleared: set[Place] = set()
+        self.frozen: set[int] = set()  # the kinds of call that give no gradient to watch
+        self.wants_twins = True  # in the next call of a front end
 
 
 class Attempt:
@@ -69,7 +72,10 @@ class Attempt:
         self._is_taken = False
         self._noise = _NOISE[layout_of(state).policy.dtype != torch.float32]
         self._results: dict[int, list[Tensor]] = {}  # by microbatch
+        self.twins = Twins(layout_of(state).device) if self.is_final and evidence.wants_twins else None
         self._watched: set[Place] = set()
+        self._guarded: set[int] = set()  # the kinds of call in which a gradient could arrive
+        self._told: set[int] = set()  # and those in which one has, which was not all 0
         self._arrivals: list[tuple[Place, Tensor]] = []
 
     def takes(self, call: Call) -> bool:
@@ -84,6 +90,8 @@ class Attempt:
             return Use.SKIP
         if not self.is_final:
             return Use.PROBE
+        if place[0] in self.evidence.frozen:
+            return Use.KEEP
         if torch.is_grad_enabled() or not self.evidence.cleared:  # at first, a reference must round as its policy does
             return Use.WATCH
         return Use.KEEP
@@ -102,10 +110,14 @@ class Attempt:
             )
         self.found.add((kind, what))
 
+    def watch(self, place: Place) -> None:
+        """Note that a module has computed every position, to see what is read."""
+        if torch.is_grad_enabled():
+            self._watched.add(place)
+
     def guard(self, place: Place, use: Use, positions: Tensor, holes: Tensor, borders: Tensor) -> None:
         """See whether a gradient arrives at the `holes`, some of which are `borders`, along dimension 0."""
-        if use == Use.WATCH:
-            self._watched.add(place)
+        self._guarded.add(place[0])
         positions.register_hook(functools.partial(self._arrive, place, use, holes, borders))
 
     def record(self, microbatch: int, loss: Tensor, aux: Any) -> None:
@@ -126,10 +138,20 @@ class Attempt:
             if self.probed or not all(self._agreements(self._probe)):
                 self.found |= {(kind, Reads.PADDING) for kind in self.padded}
         if self.is_final:
-            self.evidence.reads |= self.found
-            self.evidence.cleared |= self.probed
+            self._keep_what_was_watched()
         elif self.found - self.evidence.reads or self.probed:
             raise StartAgain
+
+    def _keep_what_was_watched(self) -> None:
+        evidence = self.evidence
+        kinds = {kind for kind, _ in self._watched}
+        evidence.reads |= self.found
+        evidence.frozen |= kinds - self._guarded
+        if self.twins is not None:
+            evidence.cleared |= {place for place in self._watched if place[0] in self._told}
+            if self.twins.are_read:
+                evidence.reads |= {(kind, Reads.PADDING) for kind in self.padded}
+        evidence.wants_twins = any(place[0] in self._guarded for place in self._watched - evidence.cleared)
 
     def _arrive(self, place: Place, use: Use, holes: Tensor, borders: Tensor, grad: Tensor | None) -> None:
         """NaN shows nothing: an overflow turns even a zero into that."""
@@ -157,7 +179,7 @@ class Attempt:
             if elsewhere or at_borders:
                 self.note(place[0], Reads.PADDING if elsewhere else Reads.BORDERS, is_too_late=not is_watched)
             if is_watched and is_telling:
-                self.probed.add(place)
+                self._told.add(place[0])
 
     def _agreements(self, probe: "Attempt") -> Iterator[bool]:
         for microbatch in self._results.keys() & probe._results.keys():

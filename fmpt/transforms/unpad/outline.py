@@ -42,7 +42,8 @@ class Outline:
                 self.entries |= dict.fromkeys(entries)
         self.parts: dict[str, list[str]] = {block: [] for block in self.entry_of}  # below each, that have a matrix
         self.weights: dict[str, int] = {}  # in the matrices of each block and part
-        self.embeddings: list[str] = []
+        self.embeddings: list[str] = []  # outside the blocks
+        self.heads: list[str] = []  # likewise, the linear layers
         if self.entries:
             for name, module in index.modules.items():
                 self._add(name, module)
@@ -52,7 +53,10 @@ class Outline:
     def _add(self, name: str, module: nn.Module) -> None:
         blocks = self.entry_of.keys() & {*_ancestors(name), name}
         if not blocks:
-            self.embeddings += [name] * isinstance(module, nn.Embedding)
+            if isinstance(module, nn.Embedding):
+                self.embeddings.append(name)
+            elif isinstance(module, nn.Linear):
+                self.heads.append(name)
             return
         (block,) = blocks
         self.weights[name] = sum(weight.numel() for weight in module.parameters() if weight.ndim > 1)

@@ -57,6 +57,8 @@ class Arguments:
 
     def __init__(self, args: tuple, kwargs: dict, rows: int, width: int, foreign: Collection[Tensor]) -> None:
         self.leaves, self._structure = optree.tree_flatten((args, kwargs))
+        self.args = args
+        self.kwargs = kwargs
         self.rows = rows
         self.along: dict[int, Along] = {}  # by the place of a leaf
         for at, leaf in enumerate(self.leaves):

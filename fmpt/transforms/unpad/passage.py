@@ -24,6 +24,7 @@ from fmpt.transforms.unpad.outline import Outline, pays
 from fmpt.transforms.unpad.packed import Along, Arguments, OnTokens, PackedRun, along, by_position
 from fmpt.transforms.unpad.tokens import Tokens
 from fmpt.transforms.unpad.trial import Trial, Verdict
+from fmpt.transforms.unpad.twins import Twins
 
 ON_THE_ROWS = object()  # in the place of an output: the module is yet to run, and its parts may be packed
 _LEAST_SHARED = 0.02  # of the tokens. Sharing a first token alone would cost the kernels for plain causal attention.
@@ -116,6 +117,17 @@ class Passage:
                     return ON_THE_ROWS
             self._set_keys(None)
 
+    def add_twins(self, output: Any, twins: Twins) -> None:
+        """Give a block's output twins with other values where a later call would leave holes."""
+        if not any(tokens.has_holes and use == Use.WATCH for tokens, use in self.computed.values()):
+            return
+        tokens = self.tokens(with_holes=True)
+        for leaf in optree.tree_leaves(output) if tokens.has_holes else ():
+            if along(leaf, tokens.rows, tokens.width) == Along.ROWS and leaf.is_floating_point():
+                positions = by_position(leaf.detach(), Along.ROWS, tokens.rows)
+                twin = positions.index_copy(0, tokens.holes, tokens.other_values(positions))
+                twins.add(leaf, twin.view(leaf.shape), tokens.rows)
+
     def end(self) -> None:
         """Let go of the rows' tensors, once the model has returned."""
         self.readers.look()
@@ -160,9 +172,10 @@ class Passage:
 
     def _watched(self, part: Block, place: Place, arguments: Arguments, tokens: Tokens) -> Any:
         """Run a module on the rows, and see whether a gradient arrives where it would have left holes."""
-        args, kwargs = arguments.changed({})
+        assert self.attempt is not None
+        self.attempt.watch(place)
         with self.model.sealed(None):
-            output = part.forward(*args, **kwargs)
+            output = part.forward(*arguments.args, **arguments.kwargs)
 
         def watched(leaf: Any) -> Any:
             how = along(leaf, tokens.rows, tokens.width)

@@ -81,6 +81,7 @@ class Skipper:
         self._mask = mask
         self._models = [self._model(number, is_forced) for number in numbers]
         self._passages: list[Passage] = []
+        self.twins = attempt.twins if attempt else None
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -101,7 +102,7 @@ class Skipper:
     def in_the_loss(self, describe: Describe) -> Iterator[None]:
         """Open the scope of the loss on one microbatch."""
         try:
-            with _at(_where.get()._replace(batch=describe)):
+            with _at(_where.get()._replace(batch=describe)), self.twins or NOTHING:
                 yield
             with self.unobserved():
                 for passage in self._passages:
@@ -111,9 +112,10 @@ class Skipper:
 
     def unobserved(self) -> Scope:
         """Give a scope in which fmpt's own operators are not taken for the loss's."""
-        if self._call.piece is None:
+        observer = self._call.piece or self.twins  # a step has only the one, and a front end only the other
+        if observer is None:
             return NOTHING
-        return without_function_mode(self._call.piece)
+        return without_function_mode(observer)
 
     def enter(self, model: Model, entry: Block, args: tuple, kwargs: dict) -> Any:
         """Run a module that is given tokens."""
@@ -230,6 +232,18 @@ def _run_block(block: Block, args: tuple, kwargs: dict) -> Any:
     where = _where.get()
     if where.passage is None or where.is_sealed or block.name not in where.passage.model.forwards:
         return block.forward(*args, **kwargs)
+    assert where.skipper is not None
+    twins = where.skipper.twins
+    if twins is None:
+        return _run_whole_or_in_parts(where, block, args, kwargs)
+    with without_function_mode(twins):
+        output = _run_whole_or_in_parts(where, block, args, kwargs)
+        where.passage.add_twins(output, twins)
+    return output
+
+
+def _run_whole_or_in_parts(where: Where, block: Block, args: tuple, kwargs: dict) -> Any:
+    assert where.passage is not None
     output = _packed(where, block, args, kwargs)
     if output is not ON_THE_ROWS:
         return output

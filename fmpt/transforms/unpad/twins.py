@@ -1,0 +1,112 @@
+"""Finds a script that reads the padding without a gradient, as for a logged mean, in a call that cannot run twice.
+
+A block's output gets a *twin* with other values in the holes, and each operator that follows runs on the twins too.
+A twin that comes out equal is dropped, as after masking. One that reaches a number shows that the padding is read.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fmpt._compat import is_in_backward, is_inside_an_autograd_function, without_function_mode
+from fmpt.model.blocks import Block
+from fmpt.reductions.replay import writes_in_place
+from fmpt.runtime import rng
+from fmpt.runtime.metadata import AUTOGRAD, name_of, reads_no_values
+
+_NOT_TWICE = {"backward", "data_ptr", "untyped_storage", "__format__", "__reduce_ex__", "__deepcopy__", *AUTOGRAD}
+
+
+class Twins(TorchFunctionMode):
+    """Sets `are_read` if a number, or a value for each row, depends on what is in the holes."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.are_read = False
+        self._device = device
+        self._twins = WeakIdKeyDictionary()
+        self._rows = 1
+
+    def add(self, real: Tensor, twin: Tensor, rows: int) -> None:
+        """Give a tensor of so many rows a twin."""
+        self._twins[real] = twin
+        self._rows = rows
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or reads_no_values(function) or name_of(function) in _NOT_TWICE:
+            return function(*args, **kwargs)
+        if getattr(function, "__module__", None) == "torch.distributed.distributed_c10d":
+            self.are_read |= self._has_any((args, kwargs))  # other ranks may do anything with it
+            return function(*args, **kwargs)
+        return self._twice(function, args, kwargs, is_in_place=writes_in_place(name_of(function)))
+
+    def run_layer(self, layer: Block, args: tuple, kwargs: dict) -> Any:
+        """Run an output layer as one operator, since another transform may put off what is inside."""
+        if torch.compiler.is_compiling():
+            return layer.forward(*args, **kwargs)
+        with without_function_mode(self):
+            return self._twice(layer.forward, args, kwargs, is_in_place=False)
+
+    def _has_any(self, tree: Any) -> bool:
+        return any(isinstance(leaf, Tensor) and leaf in self._twins for leaf in optree.tree_leaves(tree))
+
+    def _twice(self, function: Callable[..., Any], args: tuple, kwargs: dict, is_in_place: bool) -> Any:
+        is_hidden = is_inside_an_autograd_function() or is_in_backward() or "out" in kwargs
+        if self.are_read or is_hidden or not self._twins or not self._has_any((args, kwargs)):
+            return function(*args, **kwargs)
+        twin_args, twin_kwargs = optree.tree_map(self._twin_of, (args, kwargs))
+        if is_in_place and isinstance(args[0], Tensor) and twin_args[0] is args[0]:
+            twin_args = args[0].detach().clone(), *twin_args[1:]
+        before = rng.torch_states(self._device)
+        real = function(*args, **kwargs)
+        after = rng.torch_states(self._device)
+        rng.set_torch_states(self._device, before)
+        try:
+            with torch.no_grad():
+                twin = function(*twin_args, **twin_kwargs)
+            pairs = [(args[0], twin_args[0])] if is_in_place else zip(*map(_leaves, (real, twin)), strict=True)
+            for pair in pairs:
+                self._compare(*pair)
+        except (RuntimeError, ValueError, IndexError):  # the holes have decided a shape or an index
+            self.are_read = True
+        finally:
+            rng.set_torch_states(self._device, after)
+        return real
+
+    def _twin_of(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return self._twins.get(leaf, leaf)
+        return leaf
+
+    def _compare(self, real: Any, twin: Any) -> None:
+        if real is twin:
+            return
+        if not isinstance(real, Tensor):
+            is_a_number = isinstance(real, int | float | np.ndarray)
+            self.are_read |= is_a_number and not np.array_equal(real, twin, equal_nan=True)
+        elif type(real) is Tensor and type(twin) is Tensor and _are_equal(real, twin):
+            self._twins.pop(real, None)
+        elif type(real) is Tensor and real.numel() <= self._rows:
+            self.are_read = True
+        else:  # a subclass may have no values yet
+            self._twins[real] = twin
+
+
+_leaves = functools.partial(optree.tree_leaves, none_is_leaf=True)
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    """Kernels may round a position otherwise when the holes beside it differ."""
+    if first.shape != second.shape:
+        return False
+    if not first.is_floating_point():
+        return torch.equal(first, second)
+    return torch.allclose(first.detach(), second, rtol=1e-6, atol=0, equal_nan=True)
