@@ -19,6 +19,7 @@ from fmpt.transforms.compact import compact
 from fmpt.transforms.compile import compile_blocks
 from fmpt.transforms.fuse import fuse
 from fmpt.transforms.offload import offload
+from fmpt.transforms.packing import packing
 from fmpt.transforms.pipeline import pipeline
 from fmpt.transforms.quantize import quantize
 from fmpt.transforms.remat import remat
@@ -91,6 +92,8 @@ def build_step(
     for name, automatic in _AUTOMATIC.items():
         if given[name] is None and name not in [transform.name for transform in transforms]:
             chosen.append(automatic())
+    if "packing" not in [transform.name for transform in transforms]:
+        chosen.append(packing())
     return Step(loss_fn, chosen, optimizer, weight, donate, WholeBatches)
 
 

@@ -139,6 +139,8 @@ class Step(Reported):
         recipe = self._recipe
         rows = []
         for transform in recipe.transforms:
+            if transform.quiet:
+                continue
             settings = repr(transform).removeprefix(transform.name)[1:-1]
             rows.append((transform.name, settings or "on"))
         rows.append(("optimizer", repr(recipe.optimizer)))

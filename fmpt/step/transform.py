@@ -69,6 +69,7 @@ class Transform:
     _: KW_ONLY
     settings: Mapping[str, Any] = field(default_factory=dict)
     depth: int = 0
+    quiet: bool = False  # it has no row in the step's report, only its remarks
     layout: Callable[[MakePolicy, ModelIndex | None, Policy], Policy] | None = None
     init: Callable[[Init, State], State] | None = None
     prepare: PrepareHook | None = None

@@ -17,6 +17,7 @@ class Depth(IntEnum):
     ZERO_SHARD = -70  # `within` divides the data ranks that the two above leave
     ACCUMULATE = -60
     UNPAD = -55
+    PACKING = -54  # wraps a backbone from outside, so that unpad sees the rows that it makes
     CLIP = -50
     COMPACT = -45
     OFFLOAD = -40
