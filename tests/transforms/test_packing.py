@@ -278,7 +278,7 @@ def test_all_ranks_refuse_a_model_that_reads_padding():
     def run():
         step = fmpt.build_step(lambda model, batch: model(batch["input_ids"], batch["position_ids"]).mean(), zero=3)
         state = step.init(Recurrent(bidirectional=True))
-        with pytest.raises(fmpt.Error, match="padding changes its results.*a row of its own"):
+        with pytest.raises(fmpt.Error, match=r"padding changes its results.*a row of its own"):
             step(state, step.shard(pack([[9], [5, 4]])))
 
     oracle.on(2, run)
@@ -343,3 +343,29 @@ def test_large_weights_are_made_up_from_one_pool():
         step.evaluate(step.init(model), BATCHES["rows"]).loss, loss_apart(model, BATCHES["rows"])
     )
     assert "by itself" in report(step)
+
+
+def test_a_compile_of_the_users_own_is_not_repeated_in_each_step():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    step = fmpt.build_step(lambda model, batch: torch.compile(model, backend=backend, fullgraph=True)(**batch).loss)
+    state = step.init(models.llama(num_hidden_layers=1))
+    for batch in models.text(2):
+        state, _ = step(state, batch)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(("make", "route"), [(llama, "by itself"), (hybrid, "they would affect each other")])
+def test_a_model_whose_kernels_take_only_16_bits_is_tried_in_those(make, route):
+    def require_16_bits(module, args, output):
+        assert output.dtype == torch.bfloat16
+
+    model = make()
+    model.model.layers[1].self_attn.q_proj.register_forward_hook(require_16_bits)
+    step = fmpt.build_step(own_loss, amp="bf16")
+    step.evaluate(step.init(model), BATCHES["rows"])
+    assert route in report(step)

@@ -7,10 +7,9 @@ architecture on the copy that `twin.py` makes, and `routes.py` runs the call.
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from fmpt.model.runnable import Runnable
-from fmpt.runtime.scopes import Scope
 from fmpt.state import State, template_of
 from fmpt.step.call import current
 from fmpt.step.transform import Context, RunInContext, Transform, remark
@@ -19,7 +18,7 @@ from fmpt.transforms.packing.backbones import Backbones, find_backbones
 from fmpt.transforms.packing.guard import Guard
 
 _backbones: dict[int, Backbones] = {}  # by the id of a template, since two architectures may have equal ones
-_guards: dict[Runnable, Guard] = {}  # of the calls that are running. Each state of a call may bring this transform.
+_guards: "weakref.WeakKeyDictionary[Runnable, Guard]" = weakref.WeakKeyDictionary()
 
 
 def packing() -> Transform:
@@ -46,9 +45,8 @@ class _Hook:
         """Wrap the models last, so that other transforms' wrappers see the rows that really run."""
         with context.block_scope(), contextlib.ExitStack() as stack:
             for state, bound in zip(current.get().states, context.bound, strict=True):
-                guard = stack.enter_context(_guard_of(state, bound.runnable))
-                guard.listeners.append(functools.partial(remark, self.transform))
-                stack.enter_context(guard.wrapping())
+                guard = _guard_of(state, bound.runnable)
+                stack.enter_context(guard.wrapping(state, functools.partial(remark, self.transform)))
             yield
 
 
@@ -61,13 +59,7 @@ def _backbones_of(state: State) -> Backbones:
     return found
 
 
-@contextlib.contextmanager
-def _guard_of(state: State, runnable: Runnable) -> Iterator[Guard]:
-    if runnable in _guards:
-        yield _guards[runnable]
-        return
-    _guards[runnable] = Guard(state, runnable, _backbones_of(state))
-    try:
-        yield _guards[runnable]
-    finally:
-        del _guards[runnable]
+def _guard_of(state: State, runnable: Runnable) -> Guard:
+    if runnable not in _guards:
+        _guards[runnable] = Guard(runnable, _backbones_of(state))
+    return _guards[runnable]

@@ -39,9 +39,8 @@ class Documents:
 
         It would take the offsets, or begin a document wherever a position is not the last one plus 1.
         """
-        if self.by_offsets is not None:
-            if self.has_padding or not np.array_equal(self.by_offsets, self.starts):
-                return False
+        if self.by_offsets is not None and (self.has_padding or (self.by_offsets != self.starts).any()):
+            return False
         if self.positions is None:
             return self.by_offsets is not None
         breaks = np.ones_like(self.starts)

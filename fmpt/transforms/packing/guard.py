@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import nn
 from fmpt._compat import never_compiled
 from fmpt.model.huggingface import packed as names
 from fmpt.model.runnable import Runnable
-from fmpt.runtime.scopes import wrap_forward
+from fmpt.runtime.scopes import patched
 from fmpt.state import State, layout_of, template_of
 from fmpt.transforms.packing.arguments import BORDERS, Arguments, parameters_of
 from fmpt.transforms.packing.backbones import Backbones
@@ -22,44 +23,49 @@ from fmpt.transforms.packing.routes import refusal, run_in_rows, run_packed
 from fmpt.transforms.packing.twin import twin_of
 
 Route = Callable[[Callable[..., Any], Arguments, Documents], Any]
+Listener = Callable[[str, str], None]  # is told a topic, and what the guard does
 _SIGNS = (names.POSITIONS, *BORDERS)  # a call without any of these is not looked at
 
 
 class Guard:
-    """Keeps the documents apart in one bound model. Each of `listeners` is told `(topic, text)` of what it does."""
+    """Keeps the documents apart in one copy of a model. It lasts as long as that, and holds a state only in a call."""
 
-    def __init__(self, state: State, runnable: Runnable, found: Backbones) -> None:
-        self.listeners: list[Callable[[str, str], None]] = []
-        self._state = state
-        self._runnable = runnable
+    def __init__(self, runnable: Runnable, found: Backbones) -> None:
         self._found = found
+        self._modules = {name: runnable.module(name) for name in (*found.heads, *found.backbones)}
+        self._wrappers: dict[str, Any] = {}  # `torch.compile` would compile again for each new one
+        self._calls: list[tuple[State, Listener]] = []  # each state of a call may bring the transform
         self._of_the_head: Arguments | None = None  # of the outermost one that is running and was given a sign
         self._is_in_a_backbone = False
 
     @contextlib.contextmanager
-    def wrapping(self) -> Iterator[None]:
+    def wrapping(self, state: State, listener: Listener) -> Iterator[None]:
         """Give the scope in which the heads and the backbones go through this guard."""
         with contextlib.ExitStack() as stack:
-            for name in self._found.heads:
-                stack.callback(self._wrap(name, self._head))
-            for name in self._found.backbones:
-                stack.callback(self._wrap(name, self._backbone))
+            self._calls.append((state, listener))
+            stack.callback(self._calls.pop)
+            for name, module in self._modules.items():
+                stack.enter_context(patched(vars(module), {"forward": self._wrapper_of(name, module.forward)}))
             yield
 
-    def _wrap(self, name: str, method: Callable[..., Any]) -> Callable[[], None]:
-        module = self._runnable.module(name)
-        parameters = parameters_of(type(module).forward)
+    def _wrapper_of(self, name: str, earlier: Callable[..., Any]) -> Callable[..., Any]:
+        known = self._wrappers.get(name)
+        if known is not None and earlier in (known, known.__wrapped__):
+            return known
+        parameters = parameters_of(type(self._modules[name]).forward)
+        method = self._head if name in self._found.heads else self._backbone
 
-        def wrapper(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def guarded(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if self._is_in_a_backbone or len(args) > len(parameters):
                 return forward(*args, **kwargs)
             arguments = Arguments(dict(zip(parameters, args, strict=False)) | kwargs, parameters)
             return method(name, forward, arguments, args, kwargs)
 
-        earlier = module.forward
-        undo = wrap_forward(module, wrapper)
-        vars(module)["forward"].__wrapped__ = earlier  # `generate` reads the signature to choose what it passes
-        return undo
+        wrapper: Any = functools.partial(guarded, earlier)
+        wrapper.__wrapped__ = earlier  # `generate` reads the signature to choose what it passes
+        if inspect.ismethod(earlier):  # any other may hold what belongs to this call
+            self._wrappers[name] = wrapper
+        return wrapper
 
     def _head(self, name: str, forward: Callable[..., Any], arguments: Arguments, args: tuple, kwargs: dict) -> Any:
         if self._of_the_head is not None or not _has_a_sign(arguments):
@@ -86,7 +92,9 @@ class Guard:
     @never_compiled
     def _choose(self, name: str, arguments: Arguments) -> tuple[Route, Documents] | None:
         """Find the call's documents, and the route that keeps them apart. None leaves the call as it is."""
-        module = self._runnable.module(name)
+        if not self._calls:  # this is a deep copy that was made during a call
+            return None
+        module = self._modules[name]
         if arguments.name_of_tokens is None or arguments.has_its_own_mask():
             return None
         if _is_generating(module, self._of_the_head or arguments):  # a head may make a cache of its own
@@ -126,13 +134,14 @@ class Guard:
         form = Form.of(arguments, documents, names.attention_of(module))
         verdicts = self._found.verdicts
         if (name, form) not in verdicts:
-            device = layout_of(self._state).device
-            make_twin = functools.partial(twin_of, template_of(self._state), name, self._state.buffers, device)
+            state, _ = self._calls[0]
+            device = layout_of(state).device
+            make_twin = functools.partial(twin_of, template_of(state), name, state.buffers, device)
             verdicts[name, form] = probe(make_twin, form, device)
         return verdicts[name, form]
 
     def _say(self, topic: str, text: str) -> None:
-        for listener in self.listeners:
+        for _, listener in self._calls:
             listener(topic, text)
 
 

@@ -96,7 +96,7 @@ def probe(make_twin: Callable[[torch.dtype], nn.Module], form: Form, device: tor
 
 def _in_a_dtype_that_works(make_twin: Callable[[torch.dtype], nn.Module], form: Form, device: torch.device) -> Verdict:
     """Prefer fp32, which shows more. Flash attention and some mixers' kernels take only 16 bits."""
-    failures = []
+    failures: list[str] = []
     for dtype in (torch.float32, torch.bfloat16):
         with _noting(failures), as_current(device), autocast(device, dtype):
             return _Trial(make_twin(dtype), form, device, dtype).verdict()
@@ -167,7 +167,7 @@ class _Trial:
         for name, value in self._by_token.items():
             values[name] = value[:, start:stop].clone()
         if form.axes is not None:
-            positions = []
+            positions: list[int] = []
             for at in chosen:
                 first = 0 if form.begin_alike else _FIRST_POSITIONS[at]
                 positions += range(first, first + _LENGTHS[at])

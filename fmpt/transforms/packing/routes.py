@@ -111,7 +111,10 @@ class Rows:
         if isinstance(result, Mapping):
             fields = {}
             for key, value in result.items():
-                fields[key] = value if names.is_of_media(key) else self.packed(value, key)
+                if names.is_of_media(key):
+                    fields[key] = value
+                elif key not in names.CACHES:
+                    fields[key] = self.packed(value, key)
             return names.with_fields(result, fields)
         if isinstance(result, list | tuple):
             items = [self.packed(item, name) for item in result]
