@@ -25,6 +25,7 @@ class Runnable(abc.ABC):
     def __init__(self) -> None:
         self.checked: weakref.WeakSet[Any] = weakref.WeakSet()  # the losses whose graphs were looked through
         self.hooked: tuple[object, set[str]] = None, set()  # the last step, and the weights that it put hooks on
+        self.kept: dict[type, Any] = {}  # what hooks keep for as long as this copy lasts, by its class
         self.addressed = {training: Addressed(training) for training in (False, True)}
 
     @abc.abstractmethod

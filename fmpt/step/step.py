@@ -25,7 +25,7 @@ from fmpt.step.init import Trainable, init
 from fmpt.step.metrics import Evaluation, Metrics
 from fmpt.step.recipe import Recipe
 from fmpt.step.transaction import StepTransaction
-from fmpt.step.transform import Transform, notes_of, remarks_of, wrap
+from fmpt.step.transform import QuietTransform, Transform, notes_of, remarks_of, wrap
 
 
 def run_step(recipe: Recipe, state: State, batch: Any, args: tuple) -> tuple[State, Metrics]:
@@ -139,7 +139,7 @@ class Step(Reported):
         recipe = self._recipe
         rows = []
         for transform in recipe.transforms:
-            if transform.quiet:
+            if isinstance(transform, QuietTransform):
                 continue
             settings = repr(transform).removeprefix(transform.name)[1:-1]
             rows.append((transform.name, settings or "on"))

@@ -69,7 +69,6 @@ class Transform:
     _: KW_ONLY
     settings: Mapping[str, Any] = field(default_factory=dict)
     depth: int = 0
-    quiet: bool = False  # it has no row in the step's report, only its remarks
     layout: Callable[[MakePolicy, ModelIndex | None, Policy], Policy] | None = None
     init: Callable[[Init, State], State] | None = None
     prepare: PrepareHook | None = None
@@ -102,6 +101,10 @@ class Transform:
     def __repr__(self) -> str:
         settings = ", ".join(f"{key}={describe(value)}" for key, value in self.settings.items())
         return f"{self.name}({settings})"
+
+
+class QuietTransform(Transform):
+    """A transform that every step has. It has no row in the step's report, only its remarks."""
 
 
 HOOKS = tuple(each.name for each in fields(Transform) if each.default is None)

@@ -99,6 +99,7 @@ def test_plain_pytorch_leaks_on_these_models(make):
     ],
     ids=str,
 )
+@pytest.mark.sweep(every=2)
 def test_under_each_layout(make, ranks, keywords):
     flat = with_offsets(pack([[5, 4, 3, 2, 6, 2, 3, 4]]))
     batches = [BATCHES["rows"], flat, BATCHES["padded"], pack([[12], [12], [5, 7], [3, 9]])]
@@ -345,6 +346,7 @@ def test_large_weights_are_made_up_from_one_pool():
     assert "by itself" in report(step)
 
 
+@pytest.mark.long
 def test_a_compile_of_the_users_own_is_not_repeated_in_each_step():
     graphs = []
 

@@ -12,19 +12,18 @@ from collections.abc import Iterator
 from fmpt.model.runnable import Runnable
 from fmpt.state import State, template_of
 from fmpt.step.call import current
-from fmpt.step.transform import Context, RunInContext, Transform, remark
+from fmpt.step.transform import Context, QuietTransform, RunInContext, Transform, remark
 from fmpt.transforms import Depth
 from fmpt.transforms.packing.backbones import Backbones, find_backbones
 from fmpt.transforms.packing.guard import Guard
 
 _backbones: dict[int, Backbones] = {}  # by the id of a template, since two architectures may have equal ones
-_guards: "weakref.WeakKeyDictionary[Runnable, Guard]" = weakref.WeakKeyDictionary()
 
 
 def packing() -> Transform:
     """Keep apart the documents of rows whose `position_ids` restart. Every step has this transform."""
     hook = _Hook()
-    hook.transform = Transform("packing", depth=Depth.PACKING, context=hook, quiet=True)
+    hook.transform = QuietTransform("packing", depth=Depth.PACKING, context=hook)
     return hook.transform
 
 
@@ -60,6 +59,6 @@ def _backbones_of(state: State) -> Backbones:
 
 
 def _guard_of(state: State, runnable: Runnable) -> Guard:
-    if runnable not in _guards:
-        _guards[runnable] = Guard(runnable, _backbones_of(state))
-    return _guards[runnable]
+    if Guard not in runnable.kept:
+        runnable.kept[Guard] = Guard(runnable, _backbones_of(state))
+    return runnable.kept[Guard]
