@@ -103,6 +103,10 @@ class Transform:
         return f"{self.name}({settings})"
 
 
+class QuietTransform(Transform):
+    """A transform that every step has. It has no row in the step's report, only its remarks."""
+
+
 HOOKS = tuple(each.name for each in fields(Transform) if each.default is None)
 
 
