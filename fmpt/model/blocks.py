@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import functools
+import types
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -124,6 +125,52 @@ def _diverted(modules: Mapping[str, nn.Module], hook: Callable[..., Any]) -> Ite
         for module, name in once_each.items():
             stack.callback(wrap_forward(module, functools.partial(_through, hook, name, module)))
         yield
+
+
+class Diversion:
+    """A scope like that of `blocks_through`, which can be entered again and again.
+
+    It keeps its wrappers, which is quicker, and spares a script's `torch.compile` from starting anew for each call.
+    """
+
+    def __init__(self, modules: Mapping[str, nn.Module], hook: Callable[..., Any]) -> None:
+        self.modules = {module: name for name, module in modules.items()}
+        self._hook = hook
+        self._attributes = list(map(vars, self.modules))
+        self._wrapped: list[Any] | None = None  # what the wrappers are around
+        self._wrappers: list[Any] = []
+        self._outer: list[list[Any]] = []  # what each entry has found
+
+    def earlier(self) -> list[Any]:
+        """List the forward that is set on each module now, or None where it has its class's."""
+        return [attributes.get("forward") for attributes in self._attributes]
+
+    def forwards(self, earlier: list[Any]) -> dict[str, Callable[..., Any]]:
+        """Give by name the forwards that the modules had when `earlier` was taken."""
+        found = {}
+        for (module, name), forward in zip(self.modules.items(), earlier, strict=True):
+            found[name] = forward or types.MethodType(type(module).forward, module)
+        return found
+
+    def __enter__(self) -> None:
+        earlier = self.earlier()
+        if earlier != self._wrapped:
+            self._wrapped = earlier
+            self._wrappers = [self._wrapper(module, name) for module, name in self.modules.items()]
+        self._outer.append(earlier)
+        for attributes, wrapper in zip(self._attributes, self._wrappers, strict=True):
+            attributes["forward"] = wrapper
+
+    def __exit__(self, *error: object) -> None:
+        for attributes, forward in zip(self._attributes, self._outer.pop(), strict=True):
+            attributes.pop("forward", None)
+            if forward is not None:
+                attributes["forward"] = forward
+
+    def _wrapper(self, module: nn.Module, name: str) -> Callable[..., Any]:
+        wrapper = functools.partial(_through, self._hook, name, module, module.forward)
+        vars(wrapper)["__wrapped__"] = module.forward  # `generate` reads the signature
+        return wrapper
 
 
 def _through(

@@ -73,6 +73,7 @@ class Module(L.LightningModule):
         super().__init__()
         torch.manual_seed(0)
         self.model, self.loss_fn = models.llama(), loss_fn
+        self.register_buffer("total", torch.zeros(()))
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
@@ -95,16 +96,26 @@ def with_saliency(module, batch):
     return outputs.loss * grad.abs().mean()
 
 
+def logged(module, batch, metric):
+    outputs = module.model(**batch)
+    module.total += metric(outputs.logits.detach())
+    return outputs.loss
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("loss_fn", "has_holes", "shares"),
     [
         (lambda module, batch: module.model(**batch).loss, True, True),
         (lambda module, batch: module.model(**batch).logits.square().mean(), False, True),
         (with_saliency, True, False),
+        (lambda module, batch: logged(module, batch, lambda logits: logits.amax(-1).mean()), False, True),
+        (lambda module, batch: logged(module, batch, lambda x: x.amax(-1)[batch["labels"] > 0].mean()), True, True),
     ],
 )
-def test_lightning(loss_fn, has_holes, shares):
-    got, runs = with_packed_runs(lambda: fitted(loss_fn, FmptStrategy()))
+def test_lightning(loss_fn, has_holes, shares, fuse):
+    got, runs = with_packed_runs(lambda: fitted(loss_fn, FmptStrategy(fuse=fuse)))
     assert_alike(got, fitted(loss_fn, "auto"))
     assert {(tokens.has_holes, tokens.shares) for tokens in runs} == {(has_holes, shares)}
 

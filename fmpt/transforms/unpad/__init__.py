@@ -141,8 +141,8 @@ def _forward(inner: Forward, model: Any, batch: Any, *args: Any) -> tuple[Tensor
     skipper = current_skipper()
     if skipper is None or skipper.attempt is None:
         return inner(model, batch, *args)
-    with skipper.in_the_loss(functools.partial(_kind_and_labels, batch)):
-        loss, aux = inner(model, batch, *args)
+    describe = functools.partial(_kind_and_labels, batch)
+    loss, aux = skipper.run_loss(describe, functools.partial(inner, model, batch, *args))
     skipper.attempt.record(current.get().microbatch, loss, aux)
     return loss, aux
 

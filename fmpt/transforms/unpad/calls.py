@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ class Inputs(NamedTuple):
     ids: Tensor | None
     mask: Tensor | None
     others: list[Named]
-    has_a_past: bool
+    objects: list[Any]  # the arguments that are no tensors
     outer: "Inputs | None"
 
     @classmethod
@@ -64,7 +64,12 @@ class Inputs(NamedTuple):
         if outer is None and ids is not None:
             embedded = None  # whatever it is, it does not follow from the ids
         others = [(name, tensor) for name, tensor in tensors.items() if tensor is not ids and tensor is not embedded]
-        return cls(shape, ids, mask, others, any(map(caches.has_a_past, named.values())), outer)
+        return cls(shape, ids, mask, others, [value for name, value in named.items() if name not in tensors], outer)
+
+    @property
+    def has_a_past(self) -> bool:
+        """Whether a cache holds earlier positions of the rows."""
+        return any(map(caches.has_a_past, self.objects))
 
     def all_others(self) -> list[Named]:
         """List the further tensors of this call and of those around it."""
@@ -113,6 +118,17 @@ class Rows:
     def has_padding_before_tokens(self) -> bool:
         """Whether any row has padding on the left or inside."""
         return bool((~self.is_real[:, :-1] & self.is_real[:, 1:]).any())
+
+    def most_to_skip(self) -> int:
+        """Give a bound on the positions that need not be computed, which is quicker to find than the prefix tree."""
+        count = self.is_needed.size - int(self.is_needed.sum())
+        if self._inputs.ids is None:
+            return count
+        if self.has_padding_before_tokens:  # then rows may be alike in other columns
+            return self.is_needed.size
+        by_column = np.sort(self._host.read(self._inputs.ids), axis=0)
+        has_a_repeat = np.logical_and.accumulate((by_column[1:] == by_column[:-1]).any(0))
+        return count + int(has_a_repeat.sum()) * (len(by_column) - 1)
 
     def keys(self) -> np.ndarray | None:
         """Give a number for each position that stands for all its inputs, or None if no two can be known as equal."""

@@ -40,6 +40,7 @@ class Outline:
             if entries and not _is_beside_a_language_model(index, block, entries[-1]):
                 self.entry_of[block] = entries[-1]
                 self.entries |= dict.fromkeys(entries)
+        self.innermost = set(self.entry_of.values())
         self.parts: dict[str, list[str]] = {block: [] for block in self.entry_of}  # below each, that have a matrix
         self.weights: dict[str, int] = {}  # in the matrices of each block and part
         self.embeddings: list[str] = []  # outside the blocks

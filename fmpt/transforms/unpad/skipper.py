@@ -22,7 +22,7 @@ from fmpt._compat import (
     version,
     without_function_mode,
 )
-from fmpt.model.blocks import Block, blocks_through
+from fmpt.model.blocks import Block, Diversion, blocks_through
 from fmpt.model.huggingface import caches
 from fmpt.reductions.dry import DryPiece
 from fmpt.runtime.recomputations import AroundRecomputations
@@ -33,9 +33,10 @@ from fmpt.step.call import Call
 from fmpt.transforms.unpad import sharing
 from fmpt.transforms.unpad.calls import Inputs, Named, Rows
 from fmpt.transforms.unpad.evidence import Attempt, Reads, Use
-from fmpt.transforms.unpad.outline import outline_of, pays
+from fmpt.transforms.unpad.outline import Outline, outline_of, pays
 from fmpt.transforms.unpad.packed import OnTokens
 from fmpt.transforms.unpad.passage import ON_THE_ROWS, Model, Passage
+from fmpt.transforms.unpad.twins import Twins
 
 Describe = Callable[[], tuple[int, Sequence[Named]]]  # gives a microbatch's kind, and its labels
 
@@ -56,13 +57,35 @@ _NOWHERE = Where()
 _where = contextvars.ContextVar("fmpt_unpad", default=_NOWHERE)
 
 
-@contextlib.contextmanager
-def _at(where: Where) -> Iterator[None]:
-    token = _where.set(where)
-    try:
-        yield
-    finally:
-        _where.reset(token)
+class _At:
+    """The scope in which `where` is running."""
+
+    def __init__(self, where: Where) -> None:
+        self._where = where
+
+    def __enter__(self) -> None:
+        self._token = _where.set(self._where)
+
+    def __exit__(self, *error: object) -> None:
+        _where.reset(self._token)
+
+
+class _Front(NamedTuple):
+    """What stands in front of one copy of a model."""
+
+    outline: Outline
+    entries: Diversion
+    blocks: Diversion
+
+
+def _front_of(call: Call, number: int) -> _Front:
+    runnable = call.bound[number].runnable
+    if _Front not in runnable.kept:
+        outline = outline_of(template_of(call.states[number]).index)
+        entries = Diversion({name: runnable.module(name) for name in outline.entries}, _enter)
+        blocks = Diversion({name: runnable.module(name) for name in outline.entry_of}, _run_block)
+        runnable.kept[_Front] = _Front(outline, entries, blocks)
+    return runnable.kept[_Front]
 
 
 def current_skipper() -> "Skipper | None":
@@ -75,38 +98,35 @@ class Skipper:
 
     def __init__(self, call: Call, numbers: Sequence[int], attempt: Attempt | None, mask: str, is_forced: bool) -> None:
         self.attempt = attempt
+        self.twins = attempt.twins if attempt else None
         self.reports: dict[str, str] = {}  # by the name of a model's class
         self.obstacles: list[str] = []
         self._call = call
         self._mask = mask
-        self._models = [self._model(number, is_forced) for number in numbers]
-        self._passages: list[Passage] = []
-        self.twins = attempt.twins if attempt else None
+        self._is_forced = is_forced
+        self._fronts = {number: _front_of(call, number) for number in numbers}
+        self._earlier = {number: front.blocks.earlier() for number, front in self._fronts.items()}
+        self._passages: list[Passage] = []  # of the loss that is running
+        self._while_it_runs = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """Open the scope of the call's passes."""
-        with contextlib.ExitStack() as stack:
-            for model in self._models:
-                outline = model.outline
-                entries = {name: model.module(name) for name in outline.entries}
-                blocks = {name: model.module(name) for name in outline.entry_of}
-                stack.enter_context(blocks_through(entries, functools.partial(_enter, model)))
-                stack.enter_context(blocks_through(blocks, _run_block))
-            stack.enter_context(_replayed)
-            stack.enter_context(sharing.showing_differentiation(self._differentiating))
-            stack.enter_context(_at(Where(self)))
+        with contextlib.ExitStack() as stack, _replayed, _At(Where(self)):
+            for front in self._fronts.values():
+                stack.enter_context(front.entries)
+                stack.enter_context(front.blocks)
             yield
 
-    @contextlib.contextmanager
-    def in_the_loss(self, describe: Describe) -> Iterator[None]:
-        """Open the scope of the loss on one microbatch."""
+    def run_loss(self, describe: Describe, loss: Callable[[], Any]) -> Any:
+        """Run the loss on one microbatch."""
         try:
-            with _at(_where.get()._replace(batch=describe)), self.twins or NOTHING:
-                yield
-            with self.unobserved():
-                for passage in self._passages:
+            with _At(_where.get()._replace(batch=describe)), self._following_twins(), self._while_it_runs:
+                result = loss()
+            for passage in self._passages:
+                with self.unobserved():
                     passage.readers.look_again()
+            return result
         finally:
             self._passages = []
 
@@ -117,48 +137,62 @@ class Skipper:
             return NOTHING
         return without_function_mode(observer)
 
-    def enter(self, model: Model, entry: Block, args: tuple, kwargs: dict) -> Any:
+    def enter(self, entry: Block, args: tuple, kwargs: dict) -> Any:
         """Run a module that is given tokens."""
         where = _where.get()
+        numbers = [number for number, front in self._fronts.items() if entry.module in front.entries.modules]
+        if not numbers:  # a copy, made during the call
+            return entry.forward(*args, **kwargs)
         with self.unobserved():
             inputs = Inputs.of(entry.module, args, kwargs, self._mask, where.inputs)
-            passage = None
-            if entry.name in model.outline.entry_of.values():
-                passage = self._passage(model, entry, inputs, where)
-        with _at(where._replace(inputs=inputs, passage=passage, block=None)):
+            passage = self._passage(numbers[0], entry, inputs, where)
+        with _At(where._replace(inputs=inputs, passage=passage, block=None)):
             if passage is None:
                 return entry.forward(*args, **kwargs)
             return self._pass(passage, entry, args, kwargs)
 
-    def _model(self, number: int, is_forced: bool) -> Model:
-        state = self._call.states[number]
-        outline = outline_of(template_of(state).index)
-        layout = layout_of(state)
-        module = self._call.bound[number].runnable.module
-        forwards = {name: module(name).forward for name in outline.entry_of}
+    def _following_twins(self) -> Scope:
+        if self.twins is None:
+            return NOTHING
+        heads = []
+        for number, front in self._fronts.items():
+            heads += map(self._call.bound[number].runnable.module, front.outline.heads)
+        return self.twins.following(heads)
+
+    def _model(self, number: int) -> Model:
+        layout = layout_of(self._call.states[number])
         grid = None
         if layout.mesh.tp > 1 and any(weight.split for weight in layout.weights):
             grid = Grid(layout.mesh, self._call.collectives.sequencer)
-        return Model(outline, layout, module, forwards, grid, is_forced, _sealed)
+        front = self._fronts[number]
+        forwards = front.blocks.forwards(self._earlier[number])
+        module = self._call.bound[number].runnable.module
+        return Model(front.outline, layout, module, forwards, grid, self._is_forced, _sealed)
 
-    def _passage(self, model: Model, entry: Block, inputs: Inputs, where: Where) -> Passage | None:
-        if inputs.shape is None or inputs.has_a_past or _is_under_a_transform():
-            return None
-        if (self.attempt is None and torch.is_grad_enabled()) or isinstance(self._call.piece, DryPiece):
+    def _passage(self, number: int, entry: Block, inputs: Inputs, where: Where) -> Passage | None:
+        outline = self._fronts[number].outline
+        if entry.name not in outline.innermost or inputs.shape is None:
             return None
         name = type(entry.module).__name__
         positions = inputs.shape[0] * inputs.shape[1]
-        if not positions or not (model.is_forced or pays(model.outline.largest, positions, 0, model.layout.device)):
+        if not positions or not (self._is_forced or pays(outline.largest, positions, 0, self._call.layout.device)):
             self.reports[name] = "computes all positions, since skipping would not pay at this size"
+            return None
+        if inputs.has_a_past or _is_under_a_transform() or isinstance(self._call.piece, DryPiece):
+            return None
+        if self.attempt is None and torch.is_grad_enabled():
             return None
         of_the_batch, labels = where.batch() if where.batch else (0, ())
         rows = Rows(inputs, labels)
+        if not self._is_forced and not pays(outline.largest, rows.most_to_skip(), 0, self._call.layout.device):
+            self.reports[name] = "computes all positions, since the last batch had too few to skip"
+            return None
         traits = name, of_the_batch, inputs.mask is None, bool(rows.is_needed.all()), rows.has_padding_before_tokens
         kind = zlib.crc32(repr((*traits, self.attempt and self.attempt.training)).encode())
         kept, keys = self._what_is_needed(entry, rows, kind)
-        passage = Passage(model, rows, kept, keys, self.attempt, kind)
+        passage = Passage(self._model(number), rows, kept, keys, self.attempt, kind)
         if not passage.may_skip:
-            self.reports[name] = "computes all positions, since the last batch had none to skip"
+            self.reports[name] = "computes all positions, since the last batch had too few to skip"
             return None
         if self.attempt is not None and not kept.all():
             self.attempt.padded.add(kind)
@@ -187,6 +221,8 @@ class Skipper:
     def _pass(self, passage: Passage, entry: Block, args: tuple, kwargs: dict) -> Any:
         model = passage.model
         if _where.get().batch is not None and not is_in_backward():
+            if not self._passages:
+                self._while_it_runs.enter_context(sharing.showing_differentiation(self._differentiating))
             self._passages.append(passage)
         embeddings = {name: model.module(name) for name in model.outline.embeddings}
         buffers = _marks_of_buffers(entry.module)
@@ -209,13 +245,13 @@ class Skipper:
             passage.readers.differentiating(inputs)
 
 
-def _enter(model: Model, entry: Block, args: tuple, kwargs: dict) -> Any:
+def _enter(entry: Block, args: tuple, kwargs: dict) -> Any:
     if torch.compiler.is_compiling():
         return entry.forward(*args, **kwargs)
     where = _where.get()
     if where.skipper is None or where.is_sealed:
         return entry.forward(*args, **kwargs)
-    return where.skipper.enter(model, entry, args, kwargs)
+    return where.skipper.enter(entry, args, kwargs)
 
 
 def _run_embedding(embedding: Block, args: tuple, kwargs: dict) -> Any:
@@ -247,7 +283,7 @@ def _run_whole_or_in_parts(where: Where, block: Block, args: tuple, kwargs: dict
     output = _packed(where, block, args, kwargs)
     if output is not ON_THE_ROWS:
         return output
-    with _through_the_parts(where.passage.model, block.name), _at(where._replace(block=block.name)):
+    with _through_the_parts(where.passage.model, block.name), _At(where._replace(block=block.name)):
         return block.forward(*args, **kwargs)
 
 
@@ -279,7 +315,7 @@ def _through_the_parts(model: Model, block: str) -> Scope:
 
 @contextlib.contextmanager
 def _sealed(mode: OnTokens | None) -> Iterator[None]:
-    with _at(_where.get()._replace(is_sealed=True, mode=mode)), mode or NOTHING:
+    with _At(_where.get()._replace(is_sealed=True, mode=mode)), mode or NOTHING:
         yield
 
 
@@ -298,7 +334,7 @@ def _recompute_at(where: Where, recompute: Callable[..., Any], /, *args: Any) ->
                 stack.enter_context(_through_the_parts(passage.model, where.block))
         if where.mode is not None and not is_in_force(where.mode):
             stack.enter_context(where.mode)
-        with _at(where):
+        with _At(where):
             return recompute(*args)
 
 
@@ -313,9 +349,13 @@ def _has_a_scripts_hooks(entry: nn.Module) -> bool:
     """An embedding comes before all holes."""
     for module in entry.modules():
         hooks = [*forward_pre_hooks(module), *(hook for hook, _ in forward_hooks(module))]
-        if not isinstance(module, nn.Embedding) and not all(map(caches.is_their_hook, hooks)):
+        if not isinstance(module, nn.Embedding) and not all(map(_is_a_librarys, hooks)):
             return True
     return False
+
+
+def _is_a_librarys(hook: Any) -> bool:
+    return caches.is_their_hook(hook) or isinstance(getattr(hook, "__self__", None), Twins)
 
 
 def _marks_of_buffers(entry: nn.Module) -> list[tuple[int, int]]:

@@ -4,19 +4,19 @@ A block's output gets a *twin* with other values in the holes, and each operator
 A twin that comes out equal is dropped, as after masking. One that reaches a number shows that the padding is read.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import optree
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fmpt._compat import is_in_backward, is_inside_an_autograd_function, without_function_mode
-from fmpt.model.blocks import Block
 from fmpt.reductions.replay import writes_in_place
 from fmpt.runtime import rng
 from fmpt.runtime.metadata import AUTOGRAD, name_of, reads_no_values
@@ -39,6 +39,14 @@ class Twins(TorchFunctionMode):
         self._twins[real] = twin
         self._rows = rows
 
+    @contextlib.contextmanager
+    def following(self, heads: Iterable[nn.Module]) -> Iterator[None]:
+        """Open the scope of a script's function."""
+        with self, contextlib.ExitStack() as stack:
+            for head in heads:
+                stack.enter_context(head.register_forward_hook(self.after_a_layer))
+            yield
+
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or reads_no_values(function) or name_of(function) in _NOT_TWICE:
@@ -46,23 +54,25 @@ class Twins(TorchFunctionMode):
         if getattr(function, "__module__", None) == "torch.distributed.distributed_c10d":
             self.are_read |= self._has_any((args, kwargs))  # other ranks may do anything with it
             return function(*args, **kwargs)
-        return self._twice(function, args, kwargs, is_in_place=writes_in_place(name_of(function)))
+        return self._twice(function, args, kwargs)
 
-    def run_layer(self, layer: Block, args: tuple, kwargs: dict) -> Any:
-        """Run an output layer as one operator, since another transform may put off what is inside."""
-        if torch.compiler.is_compiling():
-            return layer.forward(*args, **kwargs)
-        with without_function_mode(self):
-            return self._twice(layer.forward, args, kwargs, is_in_place=False)
+    def after_a_layer(self, layer: nn.Module, args: tuple, output: Any) -> None:
+        """Give an output layer's result a twin, if another transform has put off its product."""
+        if torch.compiler.is_compiling() or type(output) is Tensor or self.are_read:
+            return
+        with without_function_mode(self), torch.no_grad():
+            if self._has_any(args):
+                self._compare(output, layer.forward(*map(self._twin_of, args)))
 
     def _has_any(self, tree: Any) -> bool:
         return any(isinstance(leaf, Tensor) and leaf in self._twins for leaf in optree.tree_leaves(tree))
 
-    def _twice(self, function: Callable[..., Any], args: tuple, kwargs: dict, is_in_place: bool) -> Any:
+    def _twice(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         is_hidden = is_inside_an_autograd_function() or is_in_backward() or "out" in kwargs
         if self.are_read or is_hidden or not self._twins or not self._has_any((args, kwargs)):
             return function(*args, **kwargs)
         twin_args, twin_kwargs = optree.tree_map(self._twin_of, (args, kwargs))
+        is_in_place = writes_in_place(name_of(function))
         if is_in_place and isinstance(args[0], Tensor) and twin_args[0] is args[0]:
             twin_args = args[0].detach().clone(), *twin_args[1:]
         before = rng.torch_states(self._device)
