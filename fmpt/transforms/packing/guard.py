@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,9 +10,10 @@ import torch
 from torch import nn
 
 from fmpt._compat import never_compiled
+from fmpt.model.blocks import Block, Diversion
 from fmpt.model.huggingface import packed as names
 from fmpt.model.runnable import Runnable
-from fmpt.runtime.scopes import patched
+from fmpt.runtime.scopes import NOTHING
 from fmpt.state import State, layout_of, template_of
 from fmpt.transforms.packing.arguments import BORDERS, Arguments, parameters_of
 from fmpt.transforms.packing.backbones import Backbones
@@ -33,7 +33,8 @@ class Guard:
     def __init__(self, runnable: Runnable, found: Backbones) -> None:
         self._found = found
         self._modules = {name: runnable.module(name) for name in (*found.heads, *found.backbones)}
-        self._wrappers: dict[str, Any] = {}  # `torch.compile` would compile again for each new one
+        self._parameters = {name: parameters_of(type(module).forward) for name, module in self._modules.items()}
+        self._diversion = Diversion(self._modules, self._guarded)
         self._calls: list[tuple[State, Listener]] = []  # each state of a call may bring the transform
         self._of_the_head: Arguments | None = None  # of the outermost one that is running and was given a sign
         self._is_in_a_backbone = False
@@ -41,31 +42,20 @@ class Guard:
     @contextlib.contextmanager
     def wrapping(self, state: State, listener: Listener) -> Iterator[None]:
         """Give the scope in which the heads and the backbones go through this guard."""
-        with contextlib.ExitStack() as stack:
-            self._calls.append((state, listener))
-            stack.callback(self._calls.pop)
-            for name, module in self._modules.items():
-                stack.enter_context(patched(vars(module), {"forward": self._wrapper_of(name, module.forward)}))
-            yield
+        self._calls.append((state, listener))
+        try:
+            with self._diversion if len(self._calls) == 1 else NOTHING:
+                yield
+        finally:
+            self._calls.pop()
 
-    def _wrapper_of(self, name: str, earlier: Callable[..., Any]) -> Callable[..., Any]:
-        known = self._wrappers.get(name)
-        if known is not None and earlier in (known, known.__wrapped__):
-            return known
-        parameters = parameters_of(type(self._modules[name]).forward)
-        method = self._head if name in self._found.heads else self._backbone
-
-        def guarded(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if self._is_in_a_backbone or len(args) > len(parameters):
-                return forward(*args, **kwargs)
-            arguments = Arguments(dict(zip(parameters, args, strict=False)) | kwargs, parameters)
-            return method(name, forward, arguments, args, kwargs)
-
-        wrapper: Any = functools.partial(guarded, earlier)
-        wrapper.__wrapped__ = earlier  # `generate` reads the signature to choose what it passes
-        if inspect.ismethod(earlier):  # any other may hold what belongs to this call
-            self._wrappers[name] = wrapper
-        return wrapper
+    def _guarded(self, called: Block, args: tuple, kwargs: dict) -> Any:
+        parameters = self._parameters[called.name]
+        if self._is_in_a_backbone or len(args) > len(parameters):
+            return called.forward(*args, **kwargs)
+        arguments = Arguments(dict(zip(parameters, args, strict=False)) | kwargs, parameters)
+        method = self._head if called.name in self._found.heads else self._backbone
+        return method(called.name, called.forward, arguments, args, kwargs)
 
     def _head(self, name: str, forward: Callable[..., Any], arguments: Arguments, args: tuple, kwargs: dict) -> Any:
         if self._of_the_head is not None or not _has_a_sign(arguments):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fmpt.model.huggingface import caches
 from fmpt.runtime.batch import IGNORED
 from fmpt.runtime.rows.host import HostArrays
+from fmpt.transforms.unpad.tokens import most_copies
 
 _MIXER = np.int64(0x5851F42D4C957F2D)  # odd, so that multiplying by it loses nothing
 _INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -126,9 +127,7 @@ class Rows:
             return count
         if self.has_padding_before_tokens:  # then rows may be alike in other columns
             return self.is_needed.size
-        by_column = np.sort(self._host.read(self._inputs.ids), axis=0)
-        has_a_repeat = np.logical_and.accumulate((by_column[1:] == by_column[:-1]).any(0))
-        return count + int(has_a_repeat.sum()) * (len(by_column) - 1)
+        return count + most_copies(self._host.read(self._inputs.ids))
 
     def keys(self) -> np.ndarray | None:
         """Give a number for each position that stands for all its inputs, or None if no two can be known as equal."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fmpt.runtime.rows import Uncuttable, has_movable_rows, join, row_count, rows
 from fmpt.runtime.rows.leaves import leaves, map_leaves
-from fmpt.transforms.unpad.tokens import Path, distinct, paths_of
+from fmpt.transforms.unpad.tokens import Path, distinct, most_copies, paths_of
 from fmpt.transforms.unpad.trimming import name_of_leaf
 
 _IDS = "input_ids"
@@ -22,6 +22,8 @@ def grouped(microbatches: list[Any], mask: str) -> tuple[list[Any], float]:
     if len(tokens) < len(found) or len({ids.shape[1] for ids, _ in tokens}) != 1:
         return microbatches, 0
     ids, kept = map(np.concatenate, zip(*tokens, strict=True))
+    if kept.all() and most_copies(ids) < _LEAST_GAIN * ids.size:
+        return microbatches, 0
     keys = ids.astype(np.int64) * ids.shape[1] + np.arange(ids.shape[1])
     sizes = [len(each) for each, _ in tokens]
     given = np.split(np.arange(len(ids)), np.cumsum(sizes)[:-1])

@@ -102,11 +102,14 @@ class Twins(TorchFunctionMode):
         if not isinstance(real, Tensor):
             is_a_number = isinstance(real, int | float | np.ndarray)
             self.are_read |= is_a_number and not np.array_equal(real, twin, equal_nan=True)
-        elif type(real) is Tensor and type(twin) is Tensor and _are_equal(real, twin):
+            return
+        is_small = real.numel() <= self._rows
+        has_values = is_small or type(real) is Tensor  # a subclass may have put off computing them
+        if has_values and _are_equal(real, twin):
             self._twins.pop(real, None)
-        elif type(real) is Tensor and real.numel() <= self._rows:
+        elif is_small:
             self.are_read = True
-        else:  # a subclass may have no values yet
+        else:
             self._twins[real] = twin
 
 
@@ -114,9 +117,9 @@ _leaves = functools.partial(optree.tree_leaves, none_is_leaf=True)
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
-    """Kernels may round a position otherwise when the holes beside it differ."""
+    """A kernel may round otherwise without gradients."""
     if first.shape != second.shape:
         return False
     if not first.is_floating_point():
         return torch.equal(first, second)
-    return torch.allclose(first.detach(), second, rtol=1e-6, atol=0, equal_nan=True)
+    return torch.allclose(first.detach(), second, rtol=1e-5, atol=0, equal_nan=True)
