@@ -78,8 +78,9 @@ def test_a_head_that_is_only_a_product_with_the_embedding():
         logits = model(batch["input_ids"]) @ model.weight.T / 99
         return F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
 
-    batch = {key: value[:4] for key, value in long_batch().items()}
-    step, _ = obeys_law(lambda: nn.Embedding(4096, 512), loss_fn, [batch])
+    batch = {key: value[:1] for key, value in long_batch().items()}
+    with mock.patch.dict(heads._FEWEST_LOGITS, cpu=1):
+        step, _ = obeys_law(lambda: nn.Embedding(4096, 512), loss_fn, [batch])
     assert IN_CHUNKS in text_of(step)
 
 
@@ -102,7 +103,7 @@ def test_a_loss_that_reads_them_whole_takes_no_more_products_than_without(reader
 
     step = fmpt.build_step(loss_fn)
     state = step.init(wide())
-    with Products(4096) as seen:
+    with at_any_size(), Products(4096) as seen:
         step.gradients(state, {key: value[:4] for key, value in long_batch().items()})
     assert seen.rows == 3 * 512 and "made whole" in text_of(step)
 

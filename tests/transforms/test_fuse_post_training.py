@@ -257,19 +257,26 @@ def test_a_loop_over_batches_does_not_keep_their_hidden_states():
         assert [type(each) is torch.Tensor for each in found] == [True] * 3 + [False] * 4
         return found
 
-    model, ids = wide(), long_batch()["input_ids"][:4] // 2
+    model, ids = wide(), long_batch()["input_ids"] // 2
     got = fmpt.apply(fmpt.build_step(on_words(shifted)).init(model), outputs, ids)
     torch.testing.assert_close(got, [model(ids + at)[:, 1:].argmax(-1).flatten() for at in range(7)])
 
 
 @pytest.mark.real_buckets
 @pytest.mark.parametrize(("fuse", "products"), [(None, 3), (True, 4)])
-def test_by_default_logits_that_are_dear_to_make_are_kept_for_backward(fuse, products):
-    step = fmpt.build_step(lambda model, x: model(x).logsumexp(-1).mean(), fuse=fuse)
+@pytest.mark.parametrize("with_accuracy", [False, True])
+def test_by_default_logits_that_are_dear_to_make_are_made_once(fuse, products, with_accuracy):
+    def loss_fn(model, x):
+        logits, labels = model(x), torch.arange(len(x))
+        if with_accuracy:
+            return F.cross_entropy(logits, labels), (logits.argmax(-1) == labels).float().mean()
+        return logits.logsumexp(-1).mean()
+
+    step = fmpt.build_step(loss_fn, fuse=fuse)
     state = step.init(nn.Linear(128, 4096))
     with Products(4096) as seen:
-        step.gradients(state, torch.ones(512, 128, requires_grad=True))
-    assert seen.rows == products * 512 * 128 // 16
+        step.gradients(state, torch.ones(2048, 128, requires_grad=True))
+    assert seen.rows == products * 2048 * 128 // 16
 
 
 @pytest.mark.parametrize("fuse", [None, True])

@@ -34,7 +34,7 @@ from fmpt.transforms.fuse.origin import Operation, Origin, autocast_dtype, defer
 
 FEWEST_CLASSES = 4096
 _FEWEST_ROWS = 64  # fewer are a step of generation, or cost no more than to read the weight
-_FEWEST_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
+_FEWEST_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}  # on the CPU, malloc maps fresh pages for each tensor of that size
 _SMALLEST_TABLE = 1 << 21  # beside a smaller embedding, a step is so short that looking at every operator would show
 _WORTH_KEEPING = 128  # inputs, from which on a product costs more than to keep its logits for backward
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -115,11 +115,12 @@ class Deferring(TorchFunctionMode):
     def pays(self, x: Tensor, classes: int) -> bool:
         """Tell by sizes alone whether chunks are faster than whole logits."""
         rows = x.shape[:-1].numel()
+        largest = rows * classes
+        if x.is_cpu:  # the weight's gradient too is then made in memory that is used again
+            largest = max(largest, x.shape[-1] * classes)
+        is_large = rows >= _FEWEST_ROWS and largest >= _FEWEST_LOGITS[x.device.type]
         is_generating = x.ndim == 3 and x.shape[1] == 1 and not torch.is_grad_enabled()
-        if self.forward.always:
-            found = not is_generating
-        else:
-            found = rows >= _FEWEST_ROWS and rows * classes >= _FEWEST_LOGITS[x.device.type] and not is_generating
+        found = (is_large or self.forward.always) and not is_generating
         self.forward.was_too_small |= not found
         return found
 
@@ -141,7 +142,7 @@ class Deferring(TorchFunctionMode):
         return self._of(x.to(dtype, memory_format=torch.contiguous_format, copy=True), weight, bias)
 
     def _of(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Deferred:
-        given = weight, bias
+        given = [each for each in (weight, bias) if each is not None]
         weight = _as_it_is_now(weight)
         bias = None if bias is None else _as_it_is_now(bias)
         rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
@@ -151,7 +152,7 @@ class Deferring(TorchFunctionMode):
             formula = replace(formula, is_worth_keeping=True)
         leaves, structure = optree.tree_flatten(((x, weight, bias), {}))
         operation = Operation.now(F.linear, leaves, structure, x.device)
-        uncopied = [each for each, original in zip(leaves[1:], given, strict=False) if each is original]
+        uncopied = [each for each, original in zip(leaves[1:], given, strict=True) if each is original]
         operation.versions = tuple((each, version(each)) for each in uncopied)
         self.forward.begin_head(operation)
         return Deferred.of(Origin(operation, None, formula), leaves, self.forward)

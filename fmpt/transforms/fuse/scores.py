@@ -305,9 +305,10 @@ def _total_and_gradients(job: Scores, grad: Tensor, needs: tuple[bool, ...]) -> 
     gradients = Gradients(chunker, needs, len(spans))
     scores = [job.mix.new_zeros(0, 1)]
     for span in spans:
-        logits = chunker.logits(rows[span])
+        logits = shared.projection.logits(chunker, rows[span])
         scores += job.values(span, [logits], grad)
         gradients.add(rows[span], logits)
+    shared.projection.forget()
     return torch.cat(scores).sum(), gradients.result()
 
 

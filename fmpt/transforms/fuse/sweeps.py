@@ -39,9 +39,14 @@ class Projection:
             return chunker.logits(rows)
         return torch.index_select(self._kept, 0, self._slots[rows], out=chunker.memory[: len(rows)])
 
-    def make_room(self, rows: Tensor) -> bool:
-        """Get ready to keep these rows for backward, if they are few. A GPU would have to wait to look them up."""
+    def make_room(self, rows: Tensor, has_a_backward: bool) -> bool:
+        """Get ready to keep these rows, if they are few. A GPU would have to wait to look them up.
+
+        They serve the job's own backward, or else the loss that a head which learns is yet to get.
+        """
         head = self.head
+        if not has_a_backward and not head.inputs[0].requires_grad:
+            return False
         count = len(head.inputs[0])
         if not rows.is_cpu or is_fake(rows) or head.factors is not None or self._kept is not None:
             return False
@@ -179,7 +184,7 @@ class _Jobs(torch.autograd.Function):
         sources = [source for job in jobs for source in job.sources]
         spans = _spans_of(sources[0])
         reader = _Reader(sources, spans[0].stop)
-        keeps = [learns and source.shared.projection.make_room(source.rows) for source in sources]
+        keeps = [source.shared.projection.make_room(source.rows, learns) for source in sources]
         chunks = []
         for span in spans:
             logits = reader.read(span)
