@@ -56,9 +56,9 @@ def test_every_output_and_the_gradient_are_trls(ranks, settings):
 
 @pytest.mark.real_buckets
 def test_only_labelled_positions_are_scored():
-    model = patched(models.llama(vocab_size=4096, hidden_size=16, max_position_embeddings=128))
+    model = patched(models.llama(vocab_size=8192, hidden_size=16, max_position_embeddings=128))
     attached = fmpt.attach(model, torch.optim.SGD(model.parameters()))
-    with Products(4096) as seen:
+    with Products(8192) as seen:
         attached.run(lambda batch: scored(model, batch).loss.backward(), long_batch())
     attached.detach()
     assert seen.rows == 3 * 16 * 16
