@@ -189,8 +189,9 @@ class Passage:
 
     def _unpack(self, place: Place, use: Use, tokens: Tokens, packed: Tensor) -> Tensor:
         positions = tokens.unpack(packed)
-        if positions.grad_fn is not None:
-            positions.grad_fn.metadata[Tokens] = tokens  # which a compiled backward looks up
+        node: Any = positions.grad_fn
+        if node is not None:
+            node.metadata[Tokens] = tokens  # which a compiled backward looks up
         if not tokens.has_holes:
             return positions
         if use == Use.PROBE:

@@ -154,7 +154,7 @@ class Skipper:
     def _following_twins(self) -> Scope:
         if self.twins is None:
             return NOTHING
-        heads = []
+        heads: list[nn.Module] = []
         for number, front in self._fronts.items():
             heads += map(self._call.bound[number].runnable.module, front.outline.heads)
         return self.twins.following(heads)
