@@ -24,6 +24,8 @@ ADAMW = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 
 
 def ours(model, accum, amp="bf16", zero=0, donate=True, **keywords):
+    """By default it does all the work that its peers do, so that only the trainers are compared."""
+    keywords = {"fuse": False, "unpad": False} | keywords
     optimizer = fmpt.optim.adamw(**ADAMW)
     step = fmpt.build_step(
         loss_fn, optimizer=optimizer, amp=amp, clip=1.0, zero=zero, accum=accum, donate=donate, **keywords

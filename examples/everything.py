@@ -1,4 +1,4 @@
-"""fp16, ZeRO-2, gradient accumulation, clipping, activation checkpointing, a fused loss and 2D tensor parallelism.
+"""fp16, ZeRO-2, gradient accumulation, clipping, activation checkpointing and 2D tensor parallelism.
 
 torchrun --nproc_per_node 4 examples/everything.py    (or 8, for two data-parallel groups)
 """
@@ -18,7 +18,7 @@ options = parser.parse_args()
 
 optimizer = fmpt.optim.sgd(lr=1.5e-4, weight_decay=1e-2)
 step = fmpt.build_step(
-    loss_fn, amp="fp16", zero=2, accum=5, clip=1.0, remat=True, fuse=True, tp=4, tp_mode="2d", optimizer=optimizer
+    loss_fn, amp="fp16", zero=2, accum=5, clip=1.0, remat=True, tp=4, tp_mode="2d", optimizer=optimizer
 )
 state = step.init(small_gpt2(options.tokens), seed=0)
 say = print if dist.get_rank() == 0 else lambda *words: None

@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 with fp16, ZeRO-2, gradient accumulation, fuse and unpad. It runs under torchrun too."""
+"""Fine-tunes distilgpt2 with fp16, ZeRO-2 and gradient accumulation. It runs under torchrun too."""
 
 import argparse
 import random
@@ -31,8 +31,6 @@ step = fmpt.build_step(
     amp="fp16",
     zero=2,
     accum=5,
-    fuse=True,
-    unpad=True,
     optimizer=fmpt.optim.adamw(rate),
     donate=True,
 )

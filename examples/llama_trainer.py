@@ -19,7 +19,7 @@ from transformers import (
 
 from fmpt.integrations.transformers import with_fmpt
 
-Trainer = with_fmpt(Trainer, zero=3, fuse=True, unpad=True)
+Trainer = with_fmpt(Trainer, zero=3)
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 parser = argparse.ArgumentParser()

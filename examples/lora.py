@@ -15,8 +15,6 @@ batch = padded(sentences(read_text()[:2000], AutoTokenizer.from_pretrained(NAME)
 step = fmpt.build_step(
     loss_fn,
     amp="fp16",
-    fuse=True,
-    unpad=True,
     optimizer=fmpt.optim.adamw(1e-3),
 )
 state = step.init(model)

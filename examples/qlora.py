@@ -20,7 +20,7 @@ with torch.device("meta"):
     model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear"))
 batch = padded(sentences(read_text()[:2000], AutoTokenizer.from_pretrained(folder), 24)[:4])
 
-step = fmpt.build_step(loss_fn, amp="bf16", zero=3, quantize="nf4", fuse=True, donate=True)
+step = fmpt.build_step(loss_fn, amp="bf16", zero=3, quantize="nf4", donate=True)
 state = step.init(model, weights=folder)
 for _ in range(3):
     state, metrics = step(state, step.shard(batch))

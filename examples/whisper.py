@@ -21,7 +21,6 @@ step = fmpt.build_step(
     lambda model, batch: model(**batch).loss,
     amp="fp16",
     offload=True,
-    fuse=True,
     clip=1.0,
     optimizer=fmpt.optim.adamw(fmpt.schedules.exponential(3e-5, gamma=0.9)),
 )

@@ -63,7 +63,7 @@ rows = torch.utils.data.TensorDataset(
 )
 
 trainer = L.Trainer(
-    strategy=FmptStrategy(zero=3, offload=True, fuse=True),
+    strategy=FmptStrategy(zero=3, offload=True),
     devices=options.devices,
     precision="16-mixed",  # on a CPU, Lightning uses bf16 instead
     gradient_clip_val=1.0,

@@ -14,9 +14,7 @@ folder = snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*
 with torch.device("meta"):  # shapes only: each rank will read its own part of the file
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
 
-step = fmpt.build_step(
-    loss_fn, amp="bf16", zero=3, remat=True, fuse=True, optimizer=fmpt.optim.adamw(1e-4), donate=True
-)
+step = fmpt.build_step(loss_fn, amp="bf16", zero=3, remat=True, optimizer=fmpt.optim.adamw(1e-4), donate=True)
 state = step.init(model.train(), weights=folder, seed=0)
 
 ids = rows_of(AutoTokenizer.from_pretrained(folder)(read_text()[:2000])["input_ids"], 32)[:4]
