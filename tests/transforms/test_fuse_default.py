@@ -314,9 +314,10 @@ def test_a_script_that_writes_in_forward_and_reads_its_logits_after_the_update(r
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("with_the_model", [False, True])
 def test_a_loss_that_the_user_compiles_stays_one_graph(with_the_model):
+    warnings.filterwarnings("ignore", category=DeprecationWarning)  # both are the compiler's own
+    warnings.filterwarnings("ignore", "The .grad attribute")
     graphs = []
 
     def backend(graph, inputs):
