@@ -55,7 +55,7 @@ def plan(
     amp: str | None = "bf16",
     optimizer: optim.Optimizer = ADAMW,
     fuse: bool | None = None,
-    unpad: bool | Transform = False,
+    unpad: bool | Transform | None = None,
     compact: bool | Transform = False,
     quantize: str | Transform | None = None,
     accum: int = 1,
@@ -89,12 +89,10 @@ def plan(
     remats = [False]
     if batch is not None and find_blocks(template.index):
         remats.append(True)
-    given: dict[str, Any] = {"unpad": unpad, "compact": compact}
-    given = {name: value for name, value in given.items() if value is not False}
-    if fuse is not None:
-        given["fuse"] = fuse
-    if quantize is not None:
-        given["quantize"] = quantize
+    given: dict[str, Any] = {"fuse": fuse, "unpad": unpad, "quantize": quantize}
+    given = {name: value for name, value in given.items() if value is not None}
+    if compact is not False:
+        given["compact"] = compact
     assignment = slots.assign(optimizer, template)
     kept = cost.Slots(assignment.slots, ema)
     passes = dict.fromkeys(remats, activations.Pass())

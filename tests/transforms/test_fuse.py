@@ -256,8 +256,6 @@ def row_of_layers():
 )
 @pytest.mark.sweep(every=2)
 def test_unmodified_models_under_every_layout(make, ranks, settings):
-    if make is row_of_layers:  # its head is one of the blocks, whose whole outputs unpad reads
-        settings = settings | {"unpad": False}
     on(ranks, law, make, models.own_loss, batches=models.text(2), weight=fmpt.count_tokens, **settings)
 
 

@@ -35,7 +35,10 @@ class Outline:
     def __init__(self, index: ModelIndex) -> None:
         self.entry_of: dict[str, str] = {}  # the innermost, for each block
         self.entries: dict[str, None] = {}
-        for block in find_blocks(index):
+        blocks = list(find_blocks(index))
+        if blocks and isinstance(index.modules[blocks[-1]], nn.Linear):  # the output layer, in a row of layers
+            blocks.pop()
+        for block in blocks:
             entries = [name for name in _ancestors(block) if _takes_tokens(index.modules.get(name))]
             if entries and not _is_beside_a_language_model(index, block, entries[-1]):
                 self.entry_of[block] = entries[-1]
