@@ -50,7 +50,7 @@ def run_script(
         plan = plan._replace(key=(plan.key, last, had_gradients))
         make_passes = functools.partial(ScriptPasses, holder, batch, last, divisor)
         try:
-            passes = run_passes(Job(recipe, call, plan, True, make_passes, _AsTheScriptSays()))
+            passes = run_passes(Job(recipe, call, plan, True, make_passes, _AsTheScriptSays(), is_last=last))
         except BaseException as error:
             # The ranks have stopped at different places, and have freed their sums to follow each other.
             if layout_of(holder.stored).mesh.ranks > 1:

@@ -11,6 +11,7 @@ from torch import Tensor
 from fmpt.errors import ConfigError, ModelError, StateError
 from fmpt.model.attributes import Edits
 from fmpt.model.binding import Binding
+from fmpt.model.collector import Take
 from fmpt.model.guards import OutOfReach, current_weight, unless_passed
 from fmpt.model.runnable import Bound, Runnable
 from fmpt.model.working_copy import WorkingCopy
@@ -60,6 +61,7 @@ class Call:
         self.bound: list[Bound] = []
         self.replaced: list[Binding] = []  # those of older states, which backward may still reach
         self.late_readers: list[Callable[[], None]] = []  # of the weights. Each is called before those change.
+        self.gradient_readers: list[Take] = []  # each sees the gradients of this rank as backward makes them
         self.microbatch = 0  # the number of the one that is running
         self.seed: Any = 1.0  # what its backward will start from, or None if it will have none
         self.piece: Piece | None = None  # which follows its loss, if the batch is in several

@@ -27,6 +27,7 @@ from fmpt.sharding.comm.group import VoteResult
 from fmpt.sharding.comm.sequencer import Kind, Op
 from fmpt.sharding.comm.vote import digest
 from fmpt.sharding.layout.flat import Flat
+from fmpt.sharding.layout.layout import ParamInfo
 from fmpt.state import layout_of, template_of
 from fmpt.step.call import Call
 from fmpt.step.metrics import Means
@@ -112,6 +113,7 @@ class Job(NamedTuple):
     schedule: Schedule = Schedule()
     pieces: Callable[["Passes"], Averaged] = Averaged
     rehearsal: Callable[["Job"], "Passes"] | None = None  # makes passes with a backward of their own, to no update
+    is_last: bool = True  # of an update's calls
 
 
 def run_passes(job: Job) -> "Passes":
@@ -225,6 +227,8 @@ class Passes:
     def run_backward(self, roots: dict[Tensor, Tensor], take: Take) -> None:
         """Run autograd, and give each parameter's gradient to `take`."""
         bound = self.call.bound[0]
+        if self.call.gradient_readers:
+            take = functools.partial(_to_each, [*self.call.gradient_readers, take])
         with profiled("backward"), self.outsiders.without_gradients(roots, bound):
             bound.binding.collector.during(lambda: backward(tuple(roots), tuple(roots.values())), take)
 
@@ -281,6 +285,11 @@ class Passes:
         """What this rank brings to the second vote."""
         aux = digest(repr(self.means.paths))
         return {"reached": False, "functions": self._has_functions, "aux": aux, **self.pieces.numbers()}
+
+
+def _to_each(takers: list[Take], weights: Sequence[ParamInfo], grads: Sequence[Tensor]) -> None:
+    for take in takers:
+        take(weights, grads)
 
 
 class TrainingPasses(Passes):

@@ -73,6 +73,7 @@ class Module(L.LightningModule):
         super().__init__()
         torch.manual_seed(0)
         self.model, self.loss_fn = models.llama(), loss_fn
+        self.norm = torch.nn.BatchNorm1d(32)
         self.register_buffer("total", torch.zeros(()))
 
     def configure_optimizers(self):
@@ -96,6 +97,22 @@ def with_saliency(module, batch):
     return outputs.loss * grad.abs().mean()
 
 
+def with_predictions(module, batch):
+    outputs = module.model(**batch)
+    return {"loss": outputs.loss, "predictions": outputs.logits.argmax(-1)}
+
+
+def with_batch_norm(module, batch):
+    outputs = module.model(**batch, output_hidden_states=True)
+    module.norm(outputs.hidden_states[-1].detach().mT)
+    return outputs.loss
+
+
+def behind_a_closed_gate(module, batch):
+    outputs = module.model(**batch)
+    return outputs.loss + (module.norm.bias[0] * outputs.logits).square().mean() + module.norm.bias[0]
+
+
 def logged(module, batch, metric):
     outputs = module.model(**batch)
     module.total += metric(outputs.logits.detach())
@@ -110,6 +127,9 @@ def logged(module, batch, metric):
         (lambda module, batch: module.model(**batch).loss, True, True),
         (lambda module, batch: module.model(**batch).logits.square().mean(), False, True),
         (with_saliency, True, False),
+        (with_predictions, False, True),
+        (with_batch_norm, False, True),
+        (behind_a_closed_gate, False, True),
         (lambda module, batch: logged(module, batch, lambda logits: logits.amax(-1).mean()), False, True),
         (lambda module, batch: logged(module, batch, lambda x: x.amax(-1)[batch["labels"] > 0].mean()), True, True),
     ],
@@ -126,6 +146,6 @@ def test_a_script_that_begins_to_read_the_padding_is_stopped_before_its_update()
     with alike.always_pays():
         attached.backward(lambda batch: model(**batch).loss, alike.groups())
         attached.step()
-        with pytest.raises(fmpt.LossError, match=r"begun to read the padding.*unpad=False"):
+        with pytest.raises(fmpt.ConfigError, match=r"begun to read the padding.*unpad=False"):
             attached.backward(lambda batch: model(**batch).logits.mean(), alike.groups())
     assert int(attached.state.step) == 1

@@ -188,7 +188,7 @@ def test_a_sample_of_the_trainers(name, layouts, changes, on, saved, tmp_path): 
     compare(on, name, layouts, saved, tmp_path, run=run_once, **changes)
 
 
-def test_sft_regroups_rows(on, saved, tmp_path):  # noqa: F811
+def test_sft_with_both_keywords(on, saved, tmp_path):  # noqa: F811
     def run(*args):
         found = run_once(*args)
         for row in found["log"]:  # means over batches, whose rows have moved

@@ -19,9 +19,11 @@ from fmpt.state import layout_of, template_of
 from fmpt.step.call import Call, current
 from fmpt.step.transform import Context, Forward, Regroup, RunInContext, Transform, remark, tell
 from fmpt.transforms import Depth
-from fmpt.transforms.unpad import evidence, grouping, trimming
+from fmpt.transforms.unpad import grouping, trimming
+from fmpt.transforms.unpad.attempts import current_attempt, run_attempts
 from fmpt.transforms.unpad.attention import without_cudnn_attention
 from fmpt.transforms.unpad.calls import Named, is_labels
+from fmpt.transforms.unpad.evidence import Attempt
 from fmpt.transforms.unpad.outline import outline_of, pays
 from fmpt.transforms.unpad.skipper import Skipper, current_skipper
 
@@ -67,7 +69,7 @@ class _Unpad:
             settings=settings,
             depth=Depth.UNPAD,
             rearrange=self._rearrange,
-            schedule=evidence.run_attempts,
+            schedule=run_attempts,
             context=self._context,
             forward=_forward,
         )
@@ -101,7 +103,7 @@ class _Unpad:
 
     def _context(self, inner: RunInContext, context: Context) -> None:
         call = current.get()
-        attempt = evidence.attempt.get()
+        attempt = current_attempt.get()
         numbers = self._models(call, attempt)
         with without_cudnn_attention if self._is_forced else NOTHING:  # a trimmed batch has any width
             if not numbers:
@@ -113,7 +115,7 @@ class _Unpad:
         if attempt is not None:
             attempt.end()
 
-    def _models(self, call: Call, attempt: evidence.Attempt | None) -> list[int]:
+    def _models(self, call: Call, attempt: Attempt | None) -> list[int]:
         """Choose the states whose models skip. Outside a step's passes, those are the ones that it has made."""
         numbers = [number for number, state in enumerate(call.states) if outline_of(template_of(state).index).entries]
         if not numbers:
@@ -143,7 +145,7 @@ def _forward(inner: Forward, model: Any, batch: Any, *args: Any) -> tuple[Tensor
         return inner(model, batch, *args)
     describe = functools.partial(_kind_and_labels, batch)
     loss, aux = skipper.run_loss(describe, functools.partial(inner, model, batch, *args))
-    skipper.attempt.record(current.get().microbatch, loss, aux)
+    skipper.attempt.record(current.get(), loss, aux)
     return loss, aux
 
 

@@ -110,7 +110,9 @@ class Rows:
         self._host = HostArrays()
         self._host.announce([inputs.ids, inputs.mask, *(tensor for _, tensor in self._integers.values())])
         self.is_real = self._real()
-        self.is_needed = self.is_real | self._labelled()
+        self.has_labels = bool(self._labels())
+        is_empty = ~self.is_real.any(1, keepdims=True)  # what is pooled from such a row is its padding
+        self.is_needed = self.is_real | self._labelled() | is_empty
         self.is_border = np.zeros(self._shape, bool)  # the last padding before a token, whose logits predict that
         self.is_border[:, :-1] = ~self.is_needed[:, :-1] & self.is_real[:, 1:]
         self.foreign = [tensor for _, tensor in inputs.others if tensor.is_floating_point() and tensor.ndim > 2]

@@ -51,6 +51,7 @@ class Outline:
         if self.entries:
             for name, module in index.modules.items():
                 self._add(name, module)
+        self.token_table = max(self.embeddings, key=lambda name: _size(index.modules[name]), default=None)
         self.largest = max(self.weights.values(), default=0)
         self.verdicts: dict[Hashable, Verdict] = {}
 
@@ -63,7 +64,7 @@ class Outline:
                 self.heads.append(name)
             return
         (block,) = blocks
-        self.weights[name] = sum(weight.numel() for weight in module.parameters() if weight.ndim > 1)
+        self.weights[name] = _size(module)
         if name != block and self.weights[name] and type(module).forward is not nn.Module.forward:
             self.parts[block].append(name)
 
@@ -76,6 +77,10 @@ def outline_of(index: ModelIndex) -> Outline:
     if index not in _outlines:
         _outlines[index] = Outline(index)
     return _outlines[index]
+
+
+def _size(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if weight.ndim > 1)
 
 
 def _ancestors(name: str) -> list[str]:

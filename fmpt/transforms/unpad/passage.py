@@ -10,7 +10,7 @@ import optree
 import torch
 from torch import Tensor, nn
 
-from fmpt._compat import has_hooks, version
+from fmpt._compat import has_hooks, is_in_backward, version
 from fmpt.model.blocks import Block
 from fmpt.runtime import rng
 from fmpt.runtime.scopes import Scope
@@ -23,7 +23,7 @@ from fmpt.transforms.unpad.evidence import Attempt, Place, Reads, Use
 from fmpt.transforms.unpad.outline import Outline, pays
 from fmpt.transforms.unpad.packed import Along, Arguments, OnTokens, PackedRun, along, by_position
 from fmpt.transforms.unpad.tokens import Tokens
-from fmpt.transforms.unpad.trial import Trial, Verdict
+from fmpt.transforms.unpad.trial import NOT_A_MODULES, Trial, Verdict
 from fmpt.transforms.unpad.twins import Twins
 
 ON_THE_ROWS = object()  # in the place of an output: the module is yet to run, and its parts may be packed
@@ -38,6 +38,7 @@ class Model(NamedTuple):
     layout: Layout
     module: Callable[[str], nn.Module]  # by name
     forwards: dict[str, Callable[..., Any]]  # of the blocks, before any hook
+    passed_over: set[int]  # the ids of the table that the tokens are looked up in
     grid: Grid | None
     is_forced: bool  # whether it pays or not
     sealed: Callable[[OnTokens | None], Scope]  # in which all modules run as they are, under that mode
@@ -59,6 +60,7 @@ class Passage:
         self._keys = keys
         self._tokens: dict[bool, Tokens] = {}  # by whether they have holes
         self._equal: dict[int, tuple[Tensor, int]] = {}  # tensors that are equal at all copies, with their versions
+        self._nodes: set[Any] = set()  # of the blocks' outputs, in the graph
         self._has_seen_images = not rows.has_unplaced_inputs
 
     def now(self) -> "Passage":
@@ -99,6 +101,8 @@ class Passage:
                 return ON_THE_ROWS
             key = *form, tokens.shares, tokens.has_holes, self.rows.has_padding_before_tokens
             known = self.model.outline.verdicts.get(key)
+            if known is not None and known.is_position_wise and known.length < max(tokens.length, width):
+                known = None
             if tokens.shares and (known is None or known.is_position_wise) and self._part_copies(arguments, tokens):
                 continue
             verdict = known or self._try(key, part, arguments, tokens)
@@ -115,23 +119,42 @@ class Passage:
             except Unfit:
                 if not tokens.shares:
                     return ON_THE_ROWS
+                self._set_keys(None)
+            except Exception as error:  # if the module is at fault, it will raise on the rows too
+                if isinstance(error, NOT_A_MODULES) or use == Use.WATCH or is_in_backward():
+                    raise
+                self.model.outline.verdicts[key] = verdict._replace(is_position_wise=False)
+
+    def before_a_block(self, args: tuple, kwargs: dict) -> None:
+        """Part the copies if what has made a block's input, since the block before, has other weights for each."""
+        hidden = args[0] if args else kwargs.get("hidden_states")
+        if self._keys is None or along(hidden, *self._kept.shape) != Along.ROWS or is_in_backward():
+            return
+        assert hidden is not None
+        if hidden.grad_fn is None or hidden.grad_fn in self._nodes or not self.tokens(with_holes=True).shares:
+            return
+        self.readers.look()
+        positions = by_position(hidden, Along.ROWS, len(hidden))
+        with sharing.showing_differentiation(None):
+            are_apart = sharing.copies_learn_apart(positions, self.tokens(True), self._nodes, self.model.passed_over)
+        if are_apart is not None and self._summed(are_apart.float()[None]).item():
             self._set_keys(None)
 
-    def add_twins(self, output: Any, twins: Twins) -> None:
-        """Give a block's output twins with other values where a later call would leave holes."""
-        if not any(tokens.has_holes and use == Use.WATCH for tokens, use in self.computed.values()):
+    def after_a_block(self, output: Any, twins: Twins | None) -> None:
+        """Note a block's outputs. Give them twins with NaN where a later call would leave holes."""
+        outputs = [leaf for leaf in optree.tree_leaves(output) if along(leaf, *self._kept.shape) == Along.ROWS]
+        self._nodes.update(leaf.grad_fn for leaf in outputs)
+        if twins is None or not any(tokens.has_holes and use == Use.WATCH for tokens, use in self.computed.values()):
             return
-        tokens = self.tokens(with_holes=True)
-        for leaf in optree.tree_leaves(output) if tokens.has_holes else ():
-            if along(leaf, tokens.rows, tokens.width) == Along.ROWS and leaf.is_floating_point():
-                positions = by_position(leaf.detach(), Along.ROWS, tokens.rows)
-                twin = positions.index_copy(0, tokens.holes, tokens.other_values(positions))
-                twins.add(leaf, twin.view(leaf.shape), tokens.rows)
+        holes = ~torch.from_numpy(self._kept).to(self.model.layout.device)
+        for leaf in filter(Tensor.is_floating_point, outputs):
+            twins.add(leaf, leaf.detach().index_put((holes,), leaf.new_full((), torch.nan)), len(leaf))
 
     def end(self) -> None:
         """Let go of the rows' tensors, once the model has returned."""
         self.readers.look()
         self._equal = {}
+        self._nodes.clear()
 
     def _pays(self, name: str, tokens: Tokens, hidden: Tensor) -> bool:
         if tokens.count < _FEWEST_TOKENS or tokens.count == tokens.kept.size:
@@ -142,9 +165,10 @@ class Passage:
     def _try(self, key: Hashable, part: Block, arguments: Arguments, tokens: Tokens) -> Verdict:
         forward = self.model.forwards.get(part.name, part.forward)
         with self.model.sealed(None), sharing.showing_differentiation(None):
-            own = Trial(part.module, forward, arguments, tokens).verdict()
-        objections = self._summed(torch.tensor([not flag for flag in own], dtype=torch.float32, device=tokens.device))
-        verdict = self.model.outline.verdicts[key] = Verdict(*(objections == 0).tolist())
+            trial = Trial(part.module, forward, arguments, tokens)
+            *flags, _ = trial.verdict()
+        objections = self._summed(torch.tensor([not flag for flag in flags], dtype=torch.float32, device=tokens.device))
+        verdict = self.model.outline.verdicts[key] = Verdict(*(objections == 0).tolist(), length=trial.length)
         return verdict
 
     def _run_packed(self, part: Block, place: Place, use: Use, arguments: Arguments, tokens: Tokens) -> Any:
@@ -159,21 +183,21 @@ class Passage:
             try:
                 with self.model.sealed(OnTokens(tokens)):
                     output = run.run(part.forward)
-            except Unfit:
+            except Exception:
                 rng.set_torch_states(tokens.device, generators)
                 raise
             unpack = functools.partial(self._unpack, place, use, tokens)
             run.fill_caches(unpack)
             output = run.unpacked(output, unpack)
         self.computed[part.name] = tokens, use
+        if self.attempt is not None and (tokens.has_holes or use == Use.WATCH):
+            self.attempt.used[place] = use
         if tokens.shares:
             self._note_as_equal(output, arguments)
         return output
 
     def _watched(self, part: Block, place: Place, arguments: Arguments, tokens: Tokens) -> Any:
         """Run a module on the rows, and see whether a gradient arrives where it would have left holes."""
-        assert self.attempt is not None
-        self.attempt.watch(place)
         with self.model.sealed(None):
             output = part.forward(*arguments.args, **arguments.kwargs)
 
@@ -195,8 +219,6 @@ class Passage:
         if not tokens.has_holes:
             return positions
         if use == Use.PROBE:
-            assert self.attempt is not None
-            self.attempt.probed.add(place)
             positions = positions.index_copy(0, tokens.holes, tokens.other_values(positions))
         if positions.requires_grad:
             self._guard(place, use, tokens, positions)
@@ -270,6 +292,6 @@ class Passage:
 
 
 def _settings(modules: list[nn.Module]) -> tuple:
-    """Give the modules' switches, such as their modes, and which of their numbers are 0."""
+    """Give the modules' switches, such as their modes, which of their numbers are 0, and which attributes are set."""
     values = (value for module in modules for value in vars(module).values())
-    return tuple(bool(value) for value in values if type(value) in (bool, int, float))
+    return tuple(bool(value) if type(value) in (bool, int, float) else value is None for value in values)

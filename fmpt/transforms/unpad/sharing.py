@@ -15,6 +15,8 @@ from fmpt.runtime.scopes import ProcessWide
 from fmpt.transforms.unpad.tokens import Tokens
 
 _IN_FP32 = 1e-5  # by which copies may differ, as a share of their size, after kernels that round by position
+_APART = 0.05  # of a gradient, what is left where those of copies should cancel
+_MOST_LEAVES = 16
 
 
 def copies_differ(positions: Tensor, tokens: Tokens) -> Tensor:
@@ -47,6 +49,41 @@ def has_a_blank_image(positions: Tensor, tokens: Tokens) -> bool:
     keys = as_keys(fingerprints(positions), tokens)
     repeats = (keys[:, 1:] == keys[:, :-1]) & tokens.kept[:, 1:]
     return bool((repeats[:, 1:] & repeats[:, :-1]).any())
+
+
+def copies_learn_apart(positions: Tensor, tokens: Tokens, known: set[Any], passed_over: set[int]) -> Tensor | None:
+    """Tell whether equal copies depend on different weights, as where a row's own vector starts at 0.
+
+    Only the graph since the `known` nodes counts, and no leaf whose id is `passed_over`. Gives None if there is nothing
+    to ask, or so much that it would cost as much as a backward.
+    """
+    leaves = [leaf for leaf in _leaves_since(positions.grad_fn, known) if id(leaf) not in passed_over]
+    if not 0 < len(leaves) <= _MOST_LEAVES:
+        return None
+    copies, firsts = tokens.copies
+    generator = torch.Generator(positions.device).manual_seed(0)
+    noise = torch.randn(len(copies), *positions.shape[1:], generator=generator, device=positions.device)
+    at_copies = torch.zeros_like(positions, dtype=noise.dtype).index_copy(0, copies, noise)
+    sizes = []
+    for seed in (at_copies, at_copies.index_add(0, firsts, -noise)):
+        grads = torch.autograd.grad(positions, leaves, seed.to(positions), retain_graph=True, materialize_grads=True)
+        sizes.append(torch.stack([grad.to_dense().float().norm() for grad in grads]))
+    return (sizes[1] > _APART * sizes[0]).any()
+
+
+def _leaves_since(root: Any, known: set[Any]) -> list[Tensor]:
+    leaves = []
+    seen = set()
+    nodes = [root]
+    while nodes:
+        node = nodes.pop()
+        if node is None or node in known or node in seen:
+            continue
+        seen.add(node)
+        nodes += [before for before, _ in node.next_functions]
+        if hasattr(node, "variable") and not has_gradient_hooks(node.variable):
+            leaves.append(node.variable)
+    return leaves
 
 
 class GradientReaders:

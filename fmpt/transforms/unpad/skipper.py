@@ -24,9 +24,10 @@ from fmpt._compat import (
 )
 from fmpt.model.blocks import Block, Diversion, blocks_through
 from fmpt.model.huggingface import caches
+from fmpt.model.index import dotted
 from fmpt.reductions.dry import DryPiece
 from fmpt.runtime.recomputations import AroundRecomputations
-from fmpt.runtime.scopes import NOTHING, Scope
+from fmpt.runtime.scopes import NOTHING, Scope, both, compiler_stance
 from fmpt.sharding.collectives.grid import Grid
 from fmpt.state import layout_of, template_of
 from fmpt.step.call import Call
@@ -157,7 +158,7 @@ class Skipper:
         heads: list[nn.Module] = []
         for number, front in self._fronts.items():
             heads += map(self._call.bound[number].runnable.module, front.outline.heads)
-        return self.twins.following(heads)
+        return both(compiler_stance("force_eager"), self.twins.following(heads))
 
     def _model(self, number: int) -> Model:
         layout = layout_of(self._call.states[number])
@@ -167,7 +168,15 @@ class Skipper:
         front = self._fronts[number]
         forwards = front.blocks.forwards(self._earlier[number])
         module = self._call.bound[number].runnable.module
-        return Model(front.outline, layout, module, forwards, grid, self._is_forced, _sealed)
+        return Model(front.outline, layout, module, forwards, self._token_table(number), grid, self._is_forced, _sealed)
+
+    def _token_table(self, number: int) -> set[int]:
+        name = self._fronts[number].outline.token_table
+        binding = self._call.bound[number].binding
+        weight = binding.layout.named.get(dotted(name or "", "weight"))
+        if weight is None:
+            return set()
+        return set(map(id, binding.parts_of(weight)))
 
     def _passage(self, number: int, entry: Block, inputs: Inputs, where: Where) -> Passage | None:
         outline = self._fronts[number].outline
@@ -180,7 +189,7 @@ class Skipper:
             return None
         if inputs.has_a_past or _is_under_a_transform() or isinstance(self._call.piece, DryPiece):
             return None
-        if self.attempt is None and torch.is_grad_enabled():
+        if self.attempt is None and (torch.is_grad_enabled() or self._is_before_a_scripts_first_update()):
             return None
         of_the_batch, labels = where.batch() if where.batch else (0, ())
         rows = Rows(inputs, labels)
@@ -188,7 +197,7 @@ class Skipper:
             self.reports[name] = "computes all positions, since the last batch had too few to skip"
             return None
         traits = name, of_the_batch, inputs.mask is None, bool(rows.is_needed.all()), rows.has_padding_before_tokens
-        kind = zlib.crc32(repr((*traits, self.attempt and self.attempt.training)).encode())
+        kind = zlib.crc32(repr((*traits, self.attempt and self.attempt.job.training)).encode())
         kept, keys = self._what_is_needed(entry, rows, kind)
         passage = Passage(self._model(number), rows, kept, keys, self.attempt, kind)
         if not passage.may_skip:
@@ -197,6 +206,11 @@ class Skipper:
         if self.attempt is not None and not kept.all():
             self.attempt.padded.add(kind)
         return passage
+
+    def _is_before_a_scripts_first_update(self) -> bool:
+        """A reference's results from then must round as those of the policy's first update, which skips nothing."""
+        state = self._call.states[0]
+        return bool(template_of(state).live) and not state.step
 
     def _what_is_needed(self, entry: Block, rows: Rows, kind: int) -> tuple[np.ndarray, np.ndarray | None]:
         """Give the positions to compute, and the keys by which they may be shared."""
@@ -208,10 +222,13 @@ class Skipper:
         if attempt.reads(kind, Reads.PADDING):
             kept = everything
             self._object("computes the padding, since the model or the loss reads it")
+        elif attempt.reads(kind, Reads.UNKNOWN):
+            kept = everything
+            self._object("computes the padding, since no gradient reaches the blocks to show whether the loss reads it")
         elif attempt.is_final and not kept.all() and _has_a_scripts_hooks(entry.module):
             kept = everything
             self._object("computes the padding, since a forward hook sees it")
-        elif attempt.reads(kind, Reads.BORDERS):
+        elif attempt.reads(kind, Reads.BORDERS) or (attempt.is_final and not rows.has_labels):
             kept = kept | rows.is_border
         if attempt.reads(kind, Reads.GRADIENTS) or any(map(has_backward_hooks, entry.module.modules())):
             self._object(f"shares no prefixes, since the loss or a hook reads {Reads.GRADIENTS}")
@@ -270,11 +287,12 @@ def _run_block(block: Block, args: tuple, kwargs: dict) -> Any:
         return block.forward(*args, **kwargs)
     assert where.skipper is not None
     twins = where.skipper.twins
-    if twins is None:
-        return _run_whole_or_in_parts(where, block, args, kwargs)
-    with without_function_mode(twins):
+    with where.skipper.unobserved():
+        where.passage.before_a_block(args, kwargs)
+    with without_function_mode(twins) if twins else NOTHING:
         output = _run_whole_or_in_parts(where, block, args, kwargs)
-        where.passage.add_twins(output, twins)
+    with where.skipper.unobserved():
+        where.passage.after_a_block(output, twins)
     return output
 
 
@@ -371,7 +389,7 @@ def _described(passage: Passage) -> str:
     blocks = passage.computed.keys() & passage.model.forwards.keys()
     places = [f"{len(blocks)} whole block(s)"] * bool(blocks)
     places += [f"{len(passage.computed) - len(blocks)} part(s) of blocks"] * (len(passage.computed) > len(blocks))
-    since = " from the next call on" * (use == Use.WATCH)
+    since = " from the next update on" * (use == Use.WATCH)
     return (
         f"{' and '.join(savings)}{since}, in {' and '.join(places)}: the last call needed {tokens.count} of its "
         f"{tokens.kept.size} positions"

@@ -87,6 +87,7 @@ class Tokens:
             start = stop
         self.firsts = np.empty(self.length, np.int64)  # where each token first occurs. The spare ones repeat some.
         self.firsts[places] = np.resize(np.concatenate(firsts), self.length)
+        self.spares = places[self.count :]
         self.attention: dict = {}  # what `attention.py` has worked out for each mask
 
     def shuffled(self) -> "Tokens":
@@ -136,7 +137,7 @@ class Tokens:
         """The packed row never has the rows' width or size, so a shape says which of them a tensor runs along."""
         length = self.count
         if is_shuffled:
-            length += self.count // 4 + 1
+            length = max(length, self.width) * 3 // 2 + 1
         step = 1
         if self.device.type != "cpu":  # whose libraries and allocator do best with few shapes
             step = max((1 << length.bit_length()) // (2 * _SIZES), _ALIGNMENT)

@@ -7,6 +7,7 @@ on the other tokens shows. Gradients show what a weight of zeros still hides. No
 import contextlib
 import functools
 import gc
+import itertools
 import math
 import traceback
 import weakref
@@ -31,10 +32,12 @@ from fmpt.sharding.collectives.split_weight import SplitWeight
 from fmpt.transforms.unpad.packed import Along, Arguments, OnTokens, PackedRun, along, by_position
 from fmpt.transforms.unpad.tokens import Tokens
 
+NOT_A_MODULES = Error, MemoryError, torch.OutOfMemoryError  # the errors that say nothing of a module
 _OF_FP32 = 2e-4
 _OF_16_BITS = 3e-2
 _NOISE = 1e-2  # a gradient so much smaller than a module's largest may be nothing but rounding
 _VANISHING = 1e-3  # a weight that is no larger hides what goes through it
+_LOUD = 4  # times the noise in the further tokens, so that any statistic of all tokens changes
 _SAMPLE = 1 << 16  # values of a gradient that are compared
 _COINS = {"rand", "rand_like", "bernoulli", "bernoulli_", "uniform_"}  # which may choose another path next time
 
@@ -45,6 +48,7 @@ class Verdict(NamedTuple):
     is_position_wise: bool  # apart from its attention and dropout
     may_share: bool  # it computes the same function at all copies of a token
     ignores_holes: bool  # no other position's result or gradient depends on what is there
+    length: int = 0  # of the longest packed row that this holds for
 
 
 class _Result(NamedTuple):
@@ -65,7 +69,10 @@ class Trial:
         self._generator = torch.Generator(tokens.device)
         hidden = self._tokens.pack(self._arguments.by_position(arguments.hidden))
         size = hidden.float().square().mean().sqrt().nan_to_num(1, 1).clamp(min=_VANISHING)
-        self._hidden = (hidden + size * self._noise(hidden)).to(hidden.dtype).requires_grad_()
+        noise = size * self._noise(hidden)
+        noise[self._tokens.on_device(self._tokens.spares)] *= _LOUD
+        self._hidden = (hidden + noise).to(hidden.dtype).requires_grad_()
+        self.length = self._tokens.length
         is_half = torch.is_autocast_enabled(tokens.device.type) or hidden.itemsize == 2
         self._tolerance = _OF_16_BITS if is_half else _OF_FP32
         self._weights: list[Tensor] = []
@@ -91,10 +98,13 @@ class Trial:
         if rows is None:
             return Verdict(is_position_wise=False, may_share=False, ignores_holes=False)
         result, verdict = rows
+        if verdict.is_position_wise and not self._attempt(self._agree_in_a_crowd):
+            verdict = verdict._replace(is_position_wise=False)
         if verdict.is_position_wise or not self._tokens.has_holes:
             return verdict
         other = self._attempt(self._with_other_holes)
-        return verdict._replace(ignores_holes=other is not None and self._have_one_gradient(other, result))
+        has_one_gradient = other is not None and self._have_one_gradient(other, result)
+        return verdict._replace(ignores_holes=has_one_gradient and self._holes_take_no_room())
 
     def _has_leaked(self) -> bool:
         """Tell whether the module has put an activation where no snapshot reaches."""
@@ -117,7 +127,7 @@ class Trial:
         try:
             with snapshot.revisited():
                 return run(has_changed)
-        except (Error, MemoryError, torch.OutOfMemoryError):
+        except NOT_A_MODULES:
             raise
         except Exception as error:  # such as shapes that do not match
             traceback.clear_frames(error.__traceback__)
@@ -139,26 +149,51 @@ class Trial:
 
     def _on_the_rows(self, has_changed: object, packed: _Result | None) -> tuple[list[Tensor], Verdict]:
         mode = _WithoutDropout(self._tokens, self._made, is_packed=False)
-        result = self._run_on(self._tokens.unpack(self._hidden), mode)
+        result = self._result(self._output(self._tokens.unpack(self._hidden), mode))
         is_position_wise = packed is not None and self._agree(packed, result)
         may_share = not mode.drops_out
         if may_share and self._tokens.shares and not is_position_wise:
             may_share = self._are_small(self._gradients(result.leaves, self._between_copies), result.gradients)
         return result.gradients, Verdict(is_position_wise, may_share, ignores_holes=True)
 
+    def _crowd(self) -> Tensor:
+        """Give one token's values for all, so that they go to the same experts, and fill any that has a capacity."""
+        return self._hidden.detach()[:1].expand_as(self._hidden).contiguous()
+
+    def _agree_in_a_crowd(self, has_changed: object) -> bool:
+        with torch.no_grad(), _WithoutDropout(self._tokens, self._made, is_packed=True):
+            run = PackedRun(self._arguments, self._tokens, self._crowd())
+            packed = run.unpacked(run.run(self._forward), self._tokens.unpack)
+        rows = self._in_a_crowd(has_changed, sign=1)
+        return all(map(self._are_alike, optree.tree_leaves(packed, none_is_leaf=True), rows))
+
+    def _in_a_crowd(self, has_changed: object, sign: int) -> list[Any]:
+        """Run on the rows, with `sign` times the crowd's values in the holes."""
+        positions = self._tokens.unpack(self._crowd())
+        positions[self._tokens.holes] *= sign
+        with torch.no_grad():
+            output = self._output(positions, _WithoutDropout(self._tokens, self._made, is_packed=False))
+        return optree.tree_leaves(output, none_is_leaf=True)
+
+    def _holes_take_no_room(self) -> bool:
+        first, second = (self._attempt(functools.partial(self._in_a_crowd, sign=sign)) for sign in (1, -1))
+        if first is None or second is None:
+            return False
+        pairs = [pair for pair in zip(first, second, strict=False) if self._by_position(pair[0]) is not None]
+        return all(itertools.starmap(self._are_alike, pairs))
+
     def _with_other_holes(self, has_changed: object) -> list[Tensor]:
         positions = self._tokens.unpack(self._hidden)
         others = self._tokens.other_values(positions)
         mode = _WithoutDropout(self._tokens, self._made, is_packed=False)
-        return self._run_on(positions.index_copy(0, self._tokens.holes, others), mode).gradients
+        return self._result(self._output(positions.index_copy(0, self._tokens.holes, others), mode)).gradients
 
-    def _run_on(self, positions: Tensor, mode: "_WithoutDropout") -> _Result:
+    def _output(self, positions: Tensor, mode: "_WithoutDropout") -> Any:
         at = self._arguments.hidden
         assert at is not None
         args, kwargs = self._arguments.changed({at: positions.view(self._arguments.leaves[at].shape).clone()})
         with mode:
-            output = self._forward(*args, **kwargs)
-        return self._result(output)
+            return self._forward(*args, **kwargs)
 
     def _result(self, output: Any) -> _Result:
         leaves = optree.tree_leaves(output, none_is_leaf=True)

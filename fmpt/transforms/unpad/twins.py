@@ -1,11 +1,13 @@
 """Finds a script that reads the padding without a gradient, as for a logged mean, in a call that cannot run twice.
 
-A block's output gets a *twin* with other values in the holes, and each operator that follows runs on the twins too.
-A twin that comes out equal is dropped, as after masking. One that reaches a number shows that the padding is read.
+A block's output gets a *twin* with NaN in the holes, and each operator that follows runs on the twins too. A twin that
+comes out equal is dropped, as after masking. One that reaches a number, or that the script keeps, shows that the
+padding is read. A product with a mask takes the NaN away, and one with a weight that is still 0 does not.
 """
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -22,6 +24,7 @@ from fmpt.runtime import rng
 from fmpt.runtime.metadata import AUTOGRAD, name_of, reads_no_values
 
 _NOT_TWICE = {"backward", "data_ptr", "untyped_storage", "__format__", "__reduce_ex__", "__deepcopy__", *AUTOGRAD}
+_PRODUCTS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__", "multiply"}
 
 
 class Twins(TorchFunctionMode):
@@ -46,6 +49,10 @@ class Twins(TorchFunctionMode):
             for head in heads:
                 stack.enter_context(head.register_forward_hook(self.after_a_layer))
             yield
+        if self._twins and not self.are_read:
+            gc.collect()
+            self.are_read = bool(self._twins)
+        self._twins.clear()
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -73,8 +80,9 @@ class Twins(TorchFunctionMode):
             return function(*args, **kwargs)
         twin_args, twin_kwargs = optree.tree_map(self._twin_of, (args, kwargs))
         is_in_place = writes_in_place(name_of(function))
-        if is_in_place and isinstance(args[0], Tensor) and twin_args[0] is args[0]:
-            twin_args = args[0].detach().clone(), *twin_args[1:]
+        if is_in_place and isinstance(args[0], Tensor) and twin_args[0] is args[0]:  # a parameter, say
+            self.are_read = True
+            return function(*args, **kwargs)
         before = rng.torch_states(self._device)
         real = function(*args, **kwargs)
         after = rng.torch_states(self._device)
@@ -82,6 +90,8 @@ class Twins(TorchFunctionMode):
         try:
             with torch.no_grad():
                 twin = function(*twin_args, **twin_kwargs)
+                if name_of(function) in _PRODUCTS:
+                    twin = self._masked(twin, args)
             pairs = [(args[0], twin_args[0])] if is_in_place else zip(*map(_leaves, (real, twin)), strict=True)
             for pair in pairs:
                 self._compare(*pair)
@@ -92,9 +102,21 @@ class Twins(TorchFunctionMode):
         return real
 
     def _twin_of(self, leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return self._twins.get(leaf, leaf)
+        """Another plain tensor is copied, since an operator may write to it, as `batch_norm` does to its statistics."""
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if leaf in self._twins:
+            return self._twins[leaf]
+        if type(leaf) is Tensor:
+            return leaf.detach().clone()
         return leaf
+
+    def _masked(self, product: Tensor, factors: tuple) -> Tensor:
+        for factor in factors:
+            if type(factor) is Tensor and factor.ndim and not factor.requires_grad and factor not in self._twins:
+                fill = product.masked_fill_ if type(product) is Tensor else product.masked_fill
+                return fill(factor == 0, 0)
+        return product
 
     def _compare(self, real: Any, twin: Any) -> None:
         if real is twin:

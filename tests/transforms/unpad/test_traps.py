@@ -218,3 +218,98 @@ def test_asked_for_it_warns_where_it_cannot_skip():
     with pytest.warns(UserWarning) as caught:
         step(step.init(models.llama()), alike.groups())
     assert any("unpad computes the padding" in str(warning.message) for warning in caught)
+
+
+class Pooled(nn.Module):
+    """A head that starts at 0, on the mean over all positions."""
+
+    def __init__(self, is_frozen):
+        super().__init__()
+        self.body, self.head = models.llama().model.requires_grad_(not is_frozen), nn.Linear(32, 2)
+        self.register_buffer("centre", torch.zeros(32))
+        nn.init.zeros_(self.head.weight)
+
+    def hidden(self, batch):
+        return self.body(batch["input_ids"], batch["attention_mask"]).last_hidden_state
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_head_of_zeros_that_reads_the_padding(is_frozen):
+    def loss_fn(model, batch):
+        return F.cross_entropy(model.head(model.hidden(batch).mean(1)), batch["input_ids"][:, 0] % 2)
+
+    step, _ = obeys_law(lambda: Pooled(is_frozen), loss_fn, [alike.groups()] * 2, decay=0)
+    assert "padding" not in alike.savings(step) and "prefixes" in alike.savings(step)
+
+
+def test_a_frozen_backbone_whose_padding_is_read_later():
+    def loss_fn(model, batch):
+        return ((model.head(model.hidden(batch)) - 1).square().sum(2) * batch["importance"]).mean()
+
+    first = alike.groups()
+    batches = [first | {"importance": first["attention_mask"] + extra} for extra in (0.0, 0.0, 1.0)]
+    obeys_law(lambda: Pooled(True), loss_fn, batches, decay=0)
+
+
+def test_a_buffer_that_the_loss_takes_from_the_padding():
+    def loss_fn(model, batch):
+        hidden = model.hidden(batch)
+        model.centre += hidden.detach().mean((0, 1))
+        return (hidden.sum(2) * batch["attention_mask"]).mean()
+
+    model, step = Pooled(False), fmpt.build_step(loss_fn)
+    state, _ = step(step.init(model), alike.groups())
+    loss_fn(model, alike.groups())
+    torch.testing.assert_close(state.buffers["centre"], model.centre)
+
+
+@pytest.mark.parametrize("where", ["model.embed_tokens", "model.layers.0"])
+def test_a_rows_own_vector_that_starts_at_zero(where):
+    def make():
+        model = models.llama()
+        model.steering = nn.Parameter(torch.zeros(6, 1, 32))
+        return model
+
+    def loss_fn(model, batch):
+        with model.get_submodule(where).register_forward_hook(lambda *args: args[2] + model.steering):
+            return models.own_loss(model, batch)
+
+    obeys_law(make, loss_fn, [alike.groups()], decay=0)
+
+
+class WithACapacity(nn.Module):
+    """Two experts, each of which drops what is over nine tenths of the tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = nn.Linear(WIDTH, 2), nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+
+    def forward(self, x):
+        tokens = x.flatten(0, 1)
+        shares, chosen = self.router(tokens).softmax(1).max(1)
+        output = torch.zeros_like(tokens)
+        for number, expert in enumerate(self.experts):
+            own = (chosen == number).nonzero()[: int(0.9 * len(tokens)), 0]
+            output = output.index_add(0, own, expert(tokens[own]) * shares[own, None])
+        return output.view_as(x)
+
+
+def test_experts_that_overflow_only_in_a_later_batch():
+    def make():
+        model = Net()
+        for layer in model.layers:
+            layer.mlp = WithACapacity()
+        return model
+
+    crowded = alike.groups()
+    crowded["input_ids"].clamp_(max=4)
+    step, _ = obeys_law(make, loss_of, [alike.groups(), crowded], decay=0)
+    assert "computes the padding" in repr(step)
+
+
+def test_a_layer_that_changes_its_ways_in_long_rows():
+    def in_long_rows(layer, x):
+        assert x.shape[1] <= 100
+        return x * (x.shape[1] > 60)
+
+    obeys_law(lambda: Net(in_long_rows), loss_of, [alike.groups(), alike.groups((9,) * 9, (5, 7, 6))], decay=0)
