@@ -38,7 +38,7 @@ class Model(NamedTuple):
     layout: Layout
     module: Callable[[str], nn.Module]  # by name
     forwards: dict[str, Callable[..., Any]]  # of the blocks, before any hook
-    passed_over: set[int]  # the ids of the table that the tokens are looked up in
+    token_table: set[int]  # the ids of the table that the tokens are looked up in
     grid: Grid | None
     is_forced: bool  # whether it pays or not
     sealed: Callable[[OnTokens | None], Scope]  # in which all modules run as they are, under that mode
@@ -110,7 +110,7 @@ class Passage:
                 self._fill_the_holes()
                 continue
             if tokens.shares and not verdict.may_share:
-                self._set_keys(None)
+                self._part_equal_copies()
                 continue
             if not verdict.is_position_wise:
                 return ON_THE_ROWS
@@ -136,9 +136,9 @@ class Passage:
         self.readers.look()
         positions = by_position(hidden, Along.ROWS, len(hidden))
         with sharing.showing_differentiation(None):
-            are_apart = sharing.copies_learn_apart(positions, self.tokens(True), self._nodes, self.model.passed_over)
+            are_apart = sharing.copies_learn_apart(positions, self.tokens(True), self._nodes, self._may_be_by_row)
         if are_apart is not None and self._summed(are_apart.float()[None]).item():
-            self._set_keys(None)
+            self._part_equal_copies()
 
     def after_a_block(self, output: Any, twins: Twins | None) -> None:
         """Note a block's outputs. Give them twins with NaN where a later call would leave holes."""
@@ -260,6 +260,18 @@ class Passage:
         if self.tokens(tokens.has_holes).count == tokens.count:
             self._set_keys(None)
         return True
+
+    def _may_be_by_row(self, leaf: Tensor) -> bool:
+        """The tokens' own table is not, nor what an earlier stage of a pipeline has sent."""
+        if self.model.layout.mesh.stage and not isinstance(leaf, nn.Parameter):
+            return False
+        return id(leaf) not in self.model.token_table
+
+    def _part_equal_copies(self) -> None:
+        """A later stage of a pipeline cannot tell by their values, so then all must learn of it."""
+        if self.attempt is not None and self.model.layout.mesh.stages > 1:
+            self.attempt.note(self.kind, Reads.GRADIENTS, is_too_late=False)
+        self._set_keys(None)
 
     def _is_equal(self, tensor: Tensor) -> bool:
         _, then = self._equal.get(id(tensor), (None, None))

@@ -51,13 +51,15 @@ def has_a_blank_image(positions: Tensor, tokens: Tokens) -> bool:
     return bool((repeats[:, 1:] & repeats[:, :-1]).any())
 
 
-def copies_learn_apart(positions: Tensor, tokens: Tokens, known: set[Any], passed_over: set[int]) -> Tensor | None:
+def copies_learn_apart(
+    positions: Tensor, tokens: Tokens, known: set[Any], counts: Callable[[Tensor], bool]
+) -> Tensor | None:
     """Tell whether equal copies depend on different weights, as where a row's own vector starts at 0.
 
-    Only the graph since the `known` nodes counts, and no leaf whose id is `passed_over`. Gives None if there is nothing
-    to ask, or so much that it would cost as much as a backward.
+    Only the graph since the `known` nodes is looked at, and the leaves that `counts` accepts. Gives None if there is
+    nothing to ask, or so much that it would cost as much as a backward.
     """
-    leaves = [leaf for leaf in _leaves_since(positions.grad_fn, known) if id(leaf) not in passed_over]
+    leaves = [leaf for leaf in _leaves_since(positions.grad_fn, known) if counts(leaf)]
     if not 0 < len(leaves) <= _MOST_LEAVES:
         return None
     copies, firsts = tokens.copies

@@ -161,11 +161,16 @@ class Trial:
         return self._hidden.detach()[:1].expand_as(self._hidden).contiguous()
 
     def _agree_in_a_crowd(self, has_changed: object) -> bool:
-        with torch.no_grad(), _WithoutDropout(self._tokens, self._made, is_packed=True):
-            run = PackedRun(self._arguments, self._tokens, self._crowd())
-            packed = run.unpacked(run.run(self._forward), self._tokens.unpack)
+        """The further tokens are first part of the crowd, and then stand out, which changes any maximum."""
         rows = self._in_a_crowd(has_changed, sign=1)
-        return all(map(self._are_alike, optree.tree_leaves(packed, none_is_leaf=True), rows))
+        spares = self._tokens.on_device(self._tokens.spares)
+        for hidden in (self._crowd(), self._crowd().index_copy(0, spares, self._hidden.detach()[spares])):
+            with torch.no_grad(), _WithoutDropout(self._tokens, self._made, is_packed=True):
+                run = PackedRun(self._arguments, self._tokens, hidden)
+                packed = run.unpacked(run.run(self._forward), self._tokens.unpack)
+            if not all(map(self._are_alike, optree.tree_leaves(packed, none_is_leaf=True), rows)):
+                return False
+        return True
 
     def _in_a_crowd(self, has_changed: object, sign: int) -> list[Any]:
         """Run on the rows, with `sign` times the crowd's values in the holes."""

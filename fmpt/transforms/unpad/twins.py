@@ -49,6 +49,9 @@ class Twins(TorchFunctionMode):
             for head in heads:
                 stack.enter_context(head.register_forward_hook(self.after_a_layer))
             yield
+
+    def end(self) -> None:
+        """See whether the script has kept a tensor that has a twin, once backward has freed the graph."""
         if self._twins and not self.are_read:
             gc.collect()
             self.are_read = bool(self._twins)
@@ -95,6 +98,9 @@ class Twins(TorchFunctionMode):
             pairs = [(args[0], twin_args[0])] if is_in_place else zip(*map(_leaves, (real, twin)), strict=True)
             for pair in pairs:
                 self._compare(*pair)
+            for leaf, copy in zip(*map(_leaves, ((args, kwargs), (twin_args, twin_kwargs))), strict=True):
+                if type(leaf) is Tensor and leaf not in self._twins:  # which the operator may have written to
+                    self._compare(leaf, copy)
         except (RuntimeError, ValueError, IndexError):  # the holes have decided a shape or an index
             self.are_read = True
         finally:

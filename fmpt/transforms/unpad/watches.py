@@ -63,6 +63,7 @@ class ScriptAttempt(Attempt):
         evidence.reads |= self.found
         evidence.reads |= {(kind, Reads.UNKNOWN) for kind, _ in watched if kind not in self.reached}
         if self.twins is not None:
+            self.twins.end()
             evidence.cleared |= {place for place in watched if place[0] in self.told}
             if self.twins.are_read:
                 evidence.reads |= {(kind, Reads.PADDING) for kind in self.padded}
