@@ -120,7 +120,6 @@ def logged(module, batch, metric):
 
 
 @pytest.mark.parametrize("fuse", [False, True])
-@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("loss_fn", "has_holes", "shares"),
     [

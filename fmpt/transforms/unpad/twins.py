@@ -36,6 +36,7 @@ class Twins(TorchFunctionMode):
         self._device = device
         self._twins = WeakIdKeyDictionary()
         self._rows = 1
+        self._is_in_a_layer = False
 
     def add(self, real: Tensor, twin: Tensor, rows: int) -> None:
         """Give a tensor of so many rows a twin."""
@@ -47,7 +48,8 @@ class Twins(TorchFunctionMode):
         """Open the scope of a script's function."""
         with self, contextlib.ExitStack() as stack:
             for head in heads:
-                stack.enter_context(head.register_forward_hook(self.after_a_layer))
+                stack.enter_context(head.register_forward_pre_hook(self.before_a_layer))
+                stack.enter_context(head.register_forward_hook(self.after_a_layer, always_call=True))
             yield
 
     def end(self) -> None:
@@ -66,19 +68,22 @@ class Twins(TorchFunctionMode):
             return function(*args, **kwargs)
         return self._twice(function, args, kwargs)
 
+    def before_a_layer(self, layer: nn.Module, args: tuple) -> None:
+        """Take an output layer for one operator, since another transform may put off its product."""
+        self._is_in_a_layer = True
+
     def after_a_layer(self, layer: nn.Module, args: tuple, output: Any) -> None:
-        """Give an output layer's result a twin, if another transform has put off its product."""
-        if torch.compiler.is_compiling() or type(output) is Tensor or self.are_read:
-            return
-        with without_function_mode(self), torch.no_grad():
-            if self._has_any(args):
+        """Give an output layer's result a twin."""
+        if output is not None and not self.are_read and not is_in_backward() and self._has_any(args):
+            with torch.no_grad():
                 self._compare(output, layer.forward(*map(self._twin_of, args)))
+        self._is_in_a_layer = False
 
     def _has_any(self, tree: Any) -> bool:
         return any(isinstance(leaf, Tensor) and leaf in self._twins for leaf in optree.tree_leaves(tree))
 
     def _twice(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-        is_hidden = is_inside_an_autograd_function() or is_in_backward() or "out" in kwargs
+        is_hidden = self._is_in_a_layer or is_inside_an_autograd_function() or is_in_backward() or "out" in kwargs
         if self.are_read or is_hidden or not self._twins or not self._has_any((args, kwargs)):
             return function(*args, **kwargs)
         twin_args, twin_kwargs = optree.tree_map(self._twin_of, (args, kwargs))
