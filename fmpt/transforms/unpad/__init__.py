@@ -4,6 +4,7 @@ It acts inside the model's call, so the loss sees the shapes that it expects. `s
 """
 
 import functools
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -11,13 +12,14 @@ from torch import Tensor
 
 from fmpt.errors import invalid, require_flag
 from fmpt.model.index import ModelIndex
-from fmpt.runtime.batch import Microbatches, kind_of
+from fmpt.runtime.batch import Microbatches, kind_of, shapes
 from fmpt.runtime.rows.leaves import leaves
 from fmpt.runtime.scopes import NOTHING, both
 from fmpt.sharding.comm.devices import compute_device
 from fmpt.state import layout_of, template_of
 from fmpt.step.call import Call, current
-from fmpt.step.transform import Context, Forward, Regroup, RunInContext, Transform, remark, tell
+from fmpt.step.passes import Job, Passes
+from fmpt.step.transform import Context, Forward, Regroup, RunInContext, RunPasses, Transform, remark, tell
 from fmpt.transforms import Depth
 from fmpt.transforms.unpad import grouping, trimming
 from fmpt.transforms.unpad.attempts import current_attempt, run_attempts
@@ -69,7 +71,7 @@ class _Unpad:
             settings=settings,
             depth=Depth.UNPAD,
             rearrange=self._rearrange,
-            schedule=run_attempts,
+            schedule=self._schedule,
             context=self._context,
             forward=_forward,
         )
@@ -101,6 +103,16 @@ class _Unpad:
         positions = grouping.positions(microbatches[0])
         return not isinstance(microbatches, Microbatches) and pays(outline.largest, positions, 0, compute_device())
 
+    def _schedule(self, inner: RunPasses, job: Job) -> Passes:
+        largest = max(outline_of(template_of(state).index).largest for state in job.plan.states)
+        if not largest:
+            remark(self.transform, "model", f"unpad skips nothing inside the model, since {_NO_BLOCKS}.")
+            return inner(job)
+        if self._is_forced or _may_pay(job, largest):
+            return run_attempts(inner, job)
+        remark(self.transform, "model", "unpad computes all positions, since skipping would not pay at this size.")
+        return inner(job)
+
     def _context(self, inner: RunInContext, context: Context) -> None:
         call = current.get()
         attempt = current_attempt.get()
@@ -117,26 +129,33 @@ class _Unpad:
 
     def _models(self, call: Call, attempt: Attempt | None) -> list[int]:
         """Choose the states whose models skip. Outside a step's passes, those are the ones that it has made."""
-        numbers = [number for number, state in enumerate(call.states) if outline_of(template_of(state).index).entries]
-        if not numbers:
-            remark(self.transform, "model", f"unpad skips nothing inside the model, since {_NO_BLOCKS}.")
+        if attempt is None and call.name != "fmpt.apply":  # a trial run must see each operator
             return []
+        numbers = [number for number, state in enumerate(call.states) if outline_of(template_of(state).index).entries]
         if attempt is not None:
             return numbers * attempt.takes(call)
-        if call.name != "fmpt.apply":  # a trial run, which must see each operator
-            return []
         return [at for at in numbers if self._context in layout_of(call.states[at]).policy.model_hooks.context]
 
     def _report(self, own: Skipper) -> None:
         if own.attempt is None:
             return
-        for name, report in own.reports.items():
-            remark(self.transform, name, f"unpad: {name} {report}.")
+        if own.reports:
+            remark(self.transform, "model", "\n".join(f"unpad: {name} {text}." for name, text in own.reports.items()))
         for obstacle in own.obstacles:
             if self._is_forced:
                 tell(self.transform, f"unpad {obstacle}.")
             else:
                 remark(self.transform, obstacle, f"unpad {obstacle}.")
+
+
+def _may_pay(job: Job, weights: int) -> bool:
+    """A step on one rank goes by its microbatches' sizes. Ranks must choose alike, and a script makes its own rows."""
+    state = job.plan.states[0]
+    layout = layout_of(state)
+    if layout.mesh.ranks > 1 or template_of(state).live:
+        return True
+    sizes = [math.prod(shape) for microbatch in job.plan.microbatches for shape in shapes(microbatch.batch)]
+    return not sizes or pays(weights, max(sizes), 0, layout.device)
 
 
 def _forward(inner: Forward, model: Any, batch: Any, *args: Any) -> tuple[Tensor, Any]:

@@ -1,4 +1,4 @@
-"""Runs a job's passes as attempts, until one is known to have been exact. This is `unpad`'s `schedule` hook."""
+"""Runs a job's passes as attempts, until one is known to have been exact."""
 
 import contextvars
 
@@ -7,7 +7,6 @@ from fmpt.state import layout_of, template_of
 from fmpt.step.passes import Job, Passes
 from fmpt.step.transform import RunPasses
 from fmpt.transforms.unpad.evidence import Attempt, Evidence
-from fmpt.transforms.unpad.outline import outline_of
 from fmpt.transforms.unpad.probes import StepAttempt
 from fmpt.transforms.unpad.watches import ScriptAttempt
 
@@ -20,8 +19,6 @@ def run_attempts(inner: RunPasses, job: Job) -> Passes:
     What the loss was found to read may have spoilt earlier passes of the call too, so then the whole call starts again.
     """
     state = job.plan.states[0]
-    if not any(outline_of(template_of(each).index).entries for each in job.plan.states):
-        return inner(job)
     evidence = job.recipe.fitted(state).observed.setdefault(Evidence, Evidence())
     if template_of(state).live:
         return _run(inner, ScriptAttempt(evidence, job))

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from fmpt.model.huggingface import caches
 from fmpt.runtime.batch import IGNORED
 from fmpt.runtime.rows.host import HostArrays
-from fmpt.transforms.unpad.tokens import most_copies
 
 _MIXER = np.int64(0x5851F42D4C957F2D)  # odd, so that multiplying by it loses nothing
+_GLANCE = 2  # ids. Rows that have only their first in common save too little.
 _INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 Named = tuple[str, Tensor]
@@ -79,6 +79,15 @@ class Inputs(NamedTuple):
         return self.others + self.outer.all_others()
 
 
+def are_full_and_unlike(ids: Tensor, mask: Tensor | None) -> bool:
+    """Tell at a glance that rows have next to nothing to skip: no padding, and other ids among their first few."""
+    if ids.shape[1] <= _GLANCE:
+        return False
+    is_padded = ids[:, -1] == ids[:, -2] if mask is None else ~mask.all(1)
+    starts = torch.cat([ids[:, :_GLANCE], is_padded[:, None].to(ids)], 1).tolist()
+    return not any(start[-1] for start in starts) and len(set(map(tuple, starts))) == len(starts)
+
+
 def _ids_among(tensors: dict[str, Tensor], module: nn.Module) -> Tensor | None:
     """A module that has no `input_ids` may take them first, under any name."""
     ids = tensors.get("input_ids")
@@ -121,15 +130,6 @@ class Rows:
     def has_padding_before_tokens(self) -> bool:
         """Whether any row has padding on the left or inside."""
         return bool((~self.is_real[:, :-1] & self.is_real[:, 1:]).any())
-
-    def most_to_skip(self) -> int:
-        """Give a bound on the positions that need not be computed, which is quicker to find than the prefix tree."""
-        count = self.is_needed.size - int(self.is_needed.sum())
-        if self._inputs.ids is None:
-            return count
-        if self.has_padding_before_tokens:  # then rows may be alike in other columns
-            return self.is_needed.size
-        return count + most_copies(self._host.read(self._inputs.ids))
 
     def keys(self) -> np.ndarray | None:
         """Give a number for each position that stands for all its inputs, or None if no two can be known as equal."""

@@ -4,11 +4,13 @@ import itertools
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fmpt.runtime.rows import Uncuttable, has_movable_rows, join, row_count, rows
 from fmpt.runtime.rows.leaves import leaves, map_leaves
-from fmpt.transforms.unpad.tokens import Path, distinct, most_copies, paths_of
+from fmpt.transforms.unpad.calls import are_full_and_unlike
+from fmpt.transforms.unpad.tokens import Path, distinct, paths_of
 from fmpt.transforms.unpad.trimming import name_of_leaf
 
 _IDS = "input_ids"
@@ -21,9 +23,11 @@ def grouped(microbatches: list[Any], mask: str) -> tuple[list[Any], float]:
     tokens = [each for each in found if each is not None]
     if len(tokens) < len(found) or len({ids.shape[1] for ids, _ in tokens}) != 1:
         return microbatches, 0
-    ids, kept = map(np.concatenate, zip(*tokens, strict=True))
-    if kept.all() and most_copies(ids) < _LEAST_GAIN * ids.size:
+    all_ids, masks = map(torch.cat, zip(*tokens, strict=True))
+    if are_full_and_unlike(all_ids, masks):
         return microbatches, 0
+    ids = all_ids.numpy()
+    kept = masks.numpy()
     keys = ids.astype(np.int64) * ids.shape[1] + np.arange(ids.shape[1])
     sizes = [len(each) for each, _ in tokens]
     given = np.split(np.arange(len(ids)), np.cumsum(sizes)[:-1])
@@ -49,15 +53,15 @@ def positions(batch: Any) -> int:
     return sum(leaf.numel() for path, leaf in leaves(batch) if name_of_leaf(path) == _IDS and isinstance(leaf, Tensor))
 
 
-def _tokens_of(batch: Any, mask: str) -> tuple[np.ndarray, np.ndarray] | None:
+def _tokens_of(batch: Any, mask: str) -> tuple[Tensor, Tensor] | None:
     """Give a batch's ids and which are not padding, unless they are on a GPU."""
     named = {name_of_leaf(path): leaf for path, leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.is_cpu}
     ids = named.get(_IDS)
     if ids is None or ids.ndim != 2 or ids.is_floating_point() or len(ids) != rows(batch):
         return None
     if mask in named and named[mask].shape == ids.shape:
-        return ids.numpy(), (named[mask] != 0).numpy()
-    return ids.numpy(), np.ones(ids.shape, bool)
+        return ids, named[mask] != 0
+    return ids, torch.ones_like(ids, dtype=torch.bool)
 
 
 def _dealt(paths: list[Path], sizes: list[int]) -> list[np.ndarray]:

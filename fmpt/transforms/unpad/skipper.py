@@ -32,7 +32,7 @@ from fmpt.sharding.collectives.grid import Grid
 from fmpt.state import layout_of, template_of
 from fmpt.step.call import Call
 from fmpt.transforms.unpad import sharing
-from fmpt.transforms.unpad.calls import Inputs, Named, Rows
+from fmpt.transforms.unpad.calls import Inputs, Named, Rows, are_full_and_unlike
 from fmpt.transforms.unpad.evidence import Attempt, Reads, Use
 from fmpt.transforms.unpad.outline import Outline, outline_of, pays
 from fmpt.transforms.unpad.packed import OnTokens
@@ -191,11 +191,11 @@ class Skipper:
             return None
         if self.attempt is None and (torch.is_grad_enabled() or self._is_before_a_scripts_first_update()):
             return None
-        of_the_batch, labels = where.batch() if where.batch else (0, ())
-        rows = Rows(inputs, labels)
-        if not self._is_forced and not pays(outline.largest, rows.most_to_skip(), 0, self._call.layout.device):
+        if not self._is_forced and inputs.ids is not None and are_full_and_unlike(inputs.ids, inputs.mask):
             self.reports[name] = "computes all positions, since the last batch had too few to skip"
             return None
+        of_the_batch, labels = where.batch() if where.batch else (0, ())
+        rows = Rows(inputs, labels)
         traits = name, of_the_batch, inputs.mask is None, bool(rows.is_needed.all()), rows.has_padding_before_tokens
         kind = zlib.crc32(repr((*traits, self.attempt and self.attempt.job.training)).encode())
         kept, keys = self._what_is_needed(entry, rows, kind)

@@ -45,13 +45,6 @@ def distinct(paths: list[Path]) -> int:
     return sum(len(path.positions) - path.shared for path in paths)
 
 
-def most_copies(ids: np.ndarray) -> int:
-    """Give a quick bound on the copies in rows that all start in the first column."""
-    by_column = np.sort(ids, axis=0)
-    has_a_repeat = (by_column[1:] == by_column[:-1]).any(0)
-    return int(np.logical_and.accumulate(has_a_repeat).sum()) * (len(ids) - 1)
-
-
 class Tokens:
     """Numbers the positions that must be computed. Together they make one *packed* row.
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fmpt._compat import is_in_backward, is_inside_an_autograd_function, without_function_mode
+from fmpt._compat import is_in_backward, is_inside_an_autograd_function
 from fmpt.reductions.replay import writes_in_place
 from fmpt.runtime import rng
 from fmpt.runtime.metadata import AUTOGRAD, name_of, reads_no_values
