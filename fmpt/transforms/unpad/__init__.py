@@ -27,7 +27,8 @@ from fmpt.transforms.unpad.attention import without_cudnn_attention
 from fmpt.transforms.unpad.calls import Named, is_labels
 from fmpt.transforms.unpad.evidence import Attempt
 from fmpt.transforms.unpad.outline import outline_of, pays
-from fmpt.transforms.unpad.skipper import Skipper, current_skipper
+from fmpt.transforms.unpad.routing import here
+from fmpt.transforms.unpad.skipper import Skipper
 
 _MASK = "attention_mask"
 _WORTH_SHARING = 0.1  # of the tokens. With fewer copies, rows go by their lengths.
@@ -132,15 +133,15 @@ class _Unpad:
         if attempt is None and call.name != "fmpt.apply":  # a trial run must see each operator
             return []
         numbers = [number for number, state in enumerate(call.states) if outline_of(template_of(state).index).entries]
-        if attempt is not None:
-            return numbers * attempt.takes(call)
-        return [at for at in numbers if self._context in layout_of(call.states[at]).policy.model_hooks.context]
+        if attempt is None:
+            return [at for at in numbers if self._context in layout_of(call.states[at]).policy.model_hooks.context]
+        return numbers if attempt.takes(call) else []
 
     def _report(self, own: Skipper) -> None:
         if own.attempt is None:
             return
         if own.reports:
-            remark(self.transform, "model", "\n".join(f"unpad: {name} {text}." for name, text in own.reports.items()))
+            remark(self.transform, "model", " ".join(f"unpad: {name} {text}." for name, text in own.reports.items()))
         for obstacle in own.obstacles:
             if self._is_forced:
                 tell(self.transform, f"unpad {obstacle}.")
@@ -159,7 +160,7 @@ def _may_pay(job: Job, weights: int) -> bool:
 
 
 def _forward(inner: Forward, model: Any, batch: Any, *args: Any) -> tuple[Tensor, Any]:
-    skipper = current_skipper()
+    skipper = here().skipper
     if skipper is None or skipper.attempt is None:
         return inner(model, batch, *args)
     describe = functools.partial(_kind_and_labels, batch)

@@ -156,6 +156,20 @@ class Passage:
         self._equal = {}
         self._nodes.clear()
 
+    def described(self) -> str:
+        """Say what was skipped, for the step's report."""
+        if not self.computed:
+            return "computes all positions, since no module of the last call was position-wise and large enough to pay"
+        tokens, use = min(self.computed.values(), key=lambda each: each[0].count)
+        blocks = len(self.computed.keys() & self.model.forwards.keys())
+        savings = {"skips the padding": tokens.has_holes, "shares prefixes": tokens.shares}
+        places = {"whole block(s)": blocks, "part(s) of blocks": len(self.computed) - blocks}
+        what = " and ".join(saving for saving, is_made in savings.items() if is_made)
+        if use == Use.WATCH:
+            what += " from the next update on"
+        where = " and ".join(f"{count} {place}" for place, count in places.items() if count)
+        return f"{what}, in {where}: the last call needed {tokens.count} of its {tokens.kept.size} positions"
+
     def _pays(self, name: str, tokens: Tokens, hidden: Tensor) -> bool:
         if tokens.count < _FEWEST_TOKENS or tokens.count == tokens.kept.size:
             return False
