@@ -68,6 +68,7 @@ def train(setup, is_ours, steps, clock):
             clock.step_has_ended()
 
     warnings.simplefilter("ignore")
+    torch.set_num_threads(os.cpu_count())
     datasets.disable_progress_bars()
     os.environ["MASTER_ADDR"] = "127.0.0.1"
     model = skipping.qwen2()
@@ -96,8 +97,10 @@ def main():
     parser.add_argument("trainers", nargs="*", default=["grpo", "dpo"])
     parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
-    rows = [measure({"grpo": grpo, "dpo": dpo}[name], options.turns) for name in options.trainers]
-    common.publish("post_training", rows, ["trainer", "fmpt, ms", "stock, ms", "of stock's time"], rows)
+    rows = []
+    for name in options.trainers:
+        rows.append(measure({"grpo": grpo, "dpo": dpo}[name], options.turns))
+        common.publish("post_training", rows, ["trainer", "fmpt, ms", "stock, ms", "of stock's time"], rows)
 
 
 if __name__ == "__main__":

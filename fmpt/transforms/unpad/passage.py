@@ -182,7 +182,7 @@ class Passage:
             trial = Trial(part.module, forward, arguments, tokens)
             *flags, _ = trial.verdict()
         objections = self._summed(torch.tensor([not flag for flag in flags], dtype=torch.float32, device=tokens.device))
-        verdict = self.model.outline.verdicts[key] = Verdict(*(objections == 0).tolist(), length=trial.length)
+        verdict = self.model.outline.verdicts[key] = Verdict._make([*(objections == 0).tolist(), trial.length])
         return verdict
 
     def _run_packed(self, part: Block, place: Place, use: Use, arguments: Arguments, tokens: Tokens) -> Any:
