@@ -148,3 +148,27 @@ def test_a_script_that_begins_to_read_the_padding_is_stopped_before_its_update()
         with pytest.raises(fmpt.ConfigError, match=r"begun to read the padding.*unpad=False"):
             attached.backward(lambda batch: model(**batch).logits.mean(), alike.groups())
     assert int(attached.state.step) == 1
+
+
+class Recomputed(torch.autograd.Function):
+    """Differentiates in its own backward, as chunked losses do."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            return torch.autograd.grad(x.tanh(), x, grad)
+
+
+def test_a_function_that_differentiates_its_own_tensors_leaves_prefixes_shared():
+    def loss_fn(module, batch):
+        return Recomputed.apply(module.model(**batch).loss / 4)
+
+    got, runs = with_packed_runs(lambda: fitted(loss_fn, FmptStrategy()))
+    assert_alike(got, fitted(loss_fn, "auto"))
+    assert runs and all(tokens.shares for tokens in runs)

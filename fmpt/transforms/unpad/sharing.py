@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fmpt._compat import has_gradient_hooks, watching_differentiation
+from fmpt._compat import has_gradient_hooks, is_in_backward, is_inside_an_autograd_function, watching_differentiation
 from fmpt.runtime.scopes import ProcessWide
 from fmpt.transforms.unpad.tokens import Tokens
 
@@ -118,8 +118,8 @@ class GradientReaders:
             self._found()
 
     def differentiating(self, inputs: Sequence[Any]) -> None:
-        """See a call of `torch.autograd.grad`. Weights get the right gradients in any case."""
-        if not all(isinstance(each, nn.Parameter) for each in inputs):
+        """See a call of `torch.autograd.grad`. Weights get the right gradients, and the compiler's tensors none."""
+        if any(type(each) in (Tensor, torch.autograd.graph.GradientEdge) for each in inputs):
             self._found()
 
 
@@ -143,7 +143,9 @@ def showing_differentiation(watcher: Callable[[Sequence[Any]], None] | None) -> 
 
 
 def _show(inputs: Sequence[Any]) -> None:
-    if watcher := _watcher.get():
+    """An autograd Function differentiates tensors of its own."""
+    watcher = _watcher.get()
+    if watcher is not None and not is_in_backward() and not is_inside_an_autograd_function():
         watcher(inputs)
 
 

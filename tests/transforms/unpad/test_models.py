@@ -225,4 +225,4 @@ def test_a_compiled_block_needs_no_new_graph_for_new_batches(name):
         for batch in batches[3:]:
             step(state, batch)
     assert counters["stats"]["unique_graphs"] == graphs <= 4 and not counters["graph_break"]
-    assert alike.savings(step) == (ALL if name == "llama" else set())
+    assert alike.savings(step) == (ALL if name == "llama" else set()) and "shares no prefixes" not in repr(step)
