@@ -150,18 +150,21 @@ class SoftmaxKernel:
     weighted: bool
     summarise: bool
     pulls: bool
+    room: int = 0  # between one row and the next
 
     @classmethod
     def of(cls, job: Softmax) -> "SoftmaxKernel":
         """Give the variant that these operands need."""
         capped = job.cap is not None
         weighted = job.class_weights is not None
-        return cls(job.logits.dtype, job.logits.shape[1], capped, weighted, job.summarise, job.pull is not None)
+        classes = job.logits.shape[1]
+        room = job.logits.stride(0) - classes
+        return cls(job.logits.dtype, classes, capped, weighted, job.summarise, job.pull is not None, room)
 
     def try_out(self, kernels: Any, put: Put) -> list[Result]:
         """Run on two rows."""
         job = Softmax(
-            logits=put(_noise(1, 2, self.classes).to(self.dtype)),
+            logits=put(_noise(1, 2, self.classes + self.room).to(self.dtype))[:, : self.classes],
             labels=put(torch.tensor([self.classes - 1, self.classes // 2], device=_HOST)),
             summary=put(_noise(2, 2, 3) + 4),
             class_weights=put(_noise(3, self.classes) / self.classes) if self.weighted else None,

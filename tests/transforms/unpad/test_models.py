@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fmpt
-from tests import alike, models
+from tests import alike, cuda, models
 from tests.laws import drawn
 from tests.oracle import obeys_law, same_bits
 from tests.ranks import on
@@ -28,6 +28,8 @@ llama = functools.partial(models.llama, initializer_range=0.1)
 
 
 def experts(**changes):
+    if cuda.SIMULATED:  # transformers would choose by a real GPU's clocks
+        changes["experts_implementation"] = "eager"
     return llama("Qwen3Moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, **changes)
 
 
@@ -72,7 +74,7 @@ def test_the_law_on_rows_that_begin_alike(name, side):
     make, savings = MODELS[name]
     batches = [alike.groups(side=side), alike.groups((3, 5, 2), (2, 6), side, seed=1)]
     step, _ = obeys_law(make, models.own_loss, batches, decay=0)
-    if side in ("right", "middle"):
+    if side == "right" or (side == "middle" and name != "a convolution"):  # which reads the padding on its left
         assert alike.savings(step) >= savings
 
 
