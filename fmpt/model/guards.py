@@ -7,7 +7,7 @@ call, as in a loss that caches `list(model.parameters())`, stands for the weight
 import contextvars
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import optree
@@ -82,9 +82,9 @@ def refuse_in_graph(loss: Tensor, originals: Originals) -> None:
             raise _used(names[id(variable)])
 
 
-def nodes_behind(loss: Tensor) -> Iterator[Any]:
-    """Yield each node of the loss's autograd graph."""
-    seen = set()
+def nodes_behind(loss: Tensor, up_to: Iterable[Any] = ()) -> Iterator[Any]:
+    """Yield each node of the loss's autograd graph. The walk neither gives nor passes the nodes in `up_to`."""
+    seen = set(up_to)
     nodes = [loss.grad_fn]
     while nodes:
         node = nodes.pop()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fmpt.model.huggingface import caches
 from fmpt.runtime.batch import IGNORED
 from fmpt.runtime.rows.host import HostArrays
+from fmpt.transforms.unpad.sharing import as_keys, fingerprints
 
 _MIXER = np.int64(0x5851F42D4C957F2D)  # odd, so that multiplying by it loses nothing
 _GLANCE = 2  # ids. Rows that have only their first in common save too little.
@@ -148,7 +149,7 @@ class Rows:
                 for layer in self._host.read(tensor).reshape(-1, *tensor.shape[-2:]):
                     keys = mixed(keys, layer)
             elif tensor.shape[:1] == self._shape[:1] and "mask" not in name:
-                keys = mixed(keys, _kinds_of_rows(tensor)[:, None])
+                keys = mixed(keys, as_keys(fingerprints(tensor))[:, None])
         return keys
 
     @property
@@ -195,10 +196,3 @@ def mixed(keys: np.ndarray, more: np.ndarray) -> np.ndarray:
     """Give keys that are equal where both `keys` and `more` are."""
     keys = (keys ^ (keys >> 29)) * _MIXER
     return keys + more.astype(np.int64)
-
-
-def _kinds_of_rows(tensor: Tensor) -> np.ndarray:
-    """Number the rows so that equal ones have one number. They are told apart by a sum with uneven weights."""
-    values = tensor.reshape(len(tensor), -1).float()
-    sums = (values * torch.arange(values.shape[1], device=values.device).cos()).sum(1)
-    return sums.view(torch.int32).cpu().numpy()

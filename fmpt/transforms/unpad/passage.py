@@ -269,7 +269,8 @@ class Passage:
         keys = self._keys
         for positions, differs in zip(unknown, differ, strict=True):
             if differs:
-                keys = mixed(keys, sharing.as_keys(self._summed(sharing.fingerprints(positions)), tokens))
+                fingerprints = self._summed(sharing.fingerprints(positions))
+                keys = mixed(keys, sharing.as_keys(fingerprints).reshape(keys.shape))
         self._set_keys(keys)
         if self.tokens(tokens.has_holes).count == tokens.count:
             self._set_keys(None)

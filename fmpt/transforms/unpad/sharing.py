@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fmpt._compat import has_gradient_hooks, is_in_backward, is_inside_an_autograd_function, watching_differentiation
+from fmpt.model.guards import nodes_behind
 from fmpt.runtime.scopes import ProcessWide
 from fmpt.transforms.unpad.tokens import Tokens
 
@@ -34,19 +35,19 @@ def _sizes(positions: Tensor) -> Tensor:
 
 
 def fingerprints(positions: Tensor) -> Tensor:
-    """Give a number for each position that is equal where the values are."""
+    """Give a number for each member of dimension 0 that is equal where the values are."""
     values = positions.detach().reshape(len(positions), -1).float()
     return (values * torch.arange(values.shape[1], device=values.device).cos()).sum(1)
 
 
-def as_keys(numbers: Tensor, tokens: Tokens) -> np.ndarray:
-    """Give the bits of a number for each position, by row."""
-    return numbers.view(torch.int32).cpu().numpy().reshape(tokens.kept.shape)
+def as_keys(numbers: Tensor) -> np.ndarray:
+    """Give the bits of fingerprints, on the host."""
+    return numbers.view(torch.int32).cpu().numpy()
 
 
 def has_a_blank_image(positions: Tensor, tokens: Tokens) -> bool:
     """Tell whether three positions in a row are equal, as where a projector of zeros hides that images differ."""
-    keys = as_keys(fingerprints(positions), tokens)
+    keys = as_keys(fingerprints(positions)).reshape(tokens.kept.shape)
     repeats = (keys[:, 1:] == keys[:, :-1]) & tokens.kept[:, 1:]
     return bool((repeats[:, 1:] & repeats[:, :-1]).any())
 
@@ -59,7 +60,8 @@ def copies_learn_apart(
     Only the graph since the `known` nodes is looked at, and the leaves that `counts` accepts. Gives None if there is
     nothing to ask, or so much that it would cost as much as a backward.
     """
-    leaves = [leaf for leaf in _leaves_since(positions.grad_fn, known) if counts(leaf)]
+    reached = [node.variable for node in nodes_behind(positions, up_to=known) if hasattr(node, "variable")]
+    leaves = [leaf for leaf in reached if not has_gradient_hooks(leaf) and counts(leaf)]
     if not 0 < len(leaves) <= _MOST_LEAVES:
         return None
     copies, firsts = tokens.copies
@@ -71,21 +73,6 @@ def copies_learn_apart(
         grads = torch.autograd.grad(positions, leaves, seed.to(positions), retain_graph=True, materialize_grads=True)
         sizes.append(torch.stack([grad.to_dense().float().norm() for grad in grads]))
     return (sizes[1] > _APART * sizes[0]).any()
-
-
-def _leaves_since(root: Any, known: set[Any]) -> list[Tensor]:
-    leaves = []
-    seen = set()
-    nodes = [root]
-    while nodes:
-        node = nodes.pop()
-        if node is None or node in known or node in seen:
-            continue
-        seen.add(node)
-        nodes += [before for before, _ in node.next_functions]
-        if hasattr(node, "variable") and not has_gradient_hooks(node.variable):
-            leaves.append(node.variable)
-    return leaves
 
 
 class GradientReaders:
