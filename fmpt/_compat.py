@@ -387,6 +387,11 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+def is_faking() -> bool:
+    """Tell whether a `FakeTensorMode` is in force."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def mark_as_parameter(tensor: Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true of a subclass."""
     vars(tensor)["_is_param"] = True
@@ -677,12 +682,31 @@ def has_avx512_without_bf16() -> bool:
 # The dispatcher
 
 AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
+BEFORE_THE_DEVICE = torch._C.DispatchKey.BackendSelect  # every call has this key, just above its device's
+# What `scaled_dot_product_attention` chooses from. Each takes query, key and value first, and has a `dropout_p`.
+FUSED_ATTENTION = [
+    f"_scaled_dot_product_{kernel}"
+    for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+]
 
 
 def aten_operator(name: str) -> Any:
     """Find an operator by a name such as "add.Tensor"."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def argument_of(op: Any, args: tuple, name: str) -> Any:
+    """Give the value of an operator's positional argument. The dispatcher leaves out those that have their defaults."""
+    at, argument = next(each for each in enumerate(op._schema.arguments) if each[1].name == name)
+    if at < len(args):
+        return args[at]
+    return argument.default_value
+
+
+def is_for_shapes_alone(keys: Any) -> bool:
+    """Tell whether a call with these dispatch keys is of meta tensors, or of fake ones."""
+    return keys.has(torch._C.DispatchKey.Meta) or is_faking()
 
 
 def has_kernel(name: str, key: Any) -> bool:

@@ -168,7 +168,7 @@ ARGUMENTS = {
     },
     "read_config": {"path": PATH, "auto": MAPPING, "ranks": COUNT},
     "read_meta": {"path": PATH},
-    "remat": {"blocks": PATTERNS},
+    "remat": {"blocks": PATTERNS, "offload": FLAG, "keep_attention": FLAG},
     "save": {"state": OBJECT, "path": PATH, "meta": STRANGE, "frozen": FLAG, "keep": COUNT, "background": FLAG},
     "schedules.cosine": {"start": NUMBER, "steps": COUNT, "end": NUMBER},
     "schedules.exponential": {"start": NUMBER, "gamma": NUMBER, "steps": COUNT},

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import operator
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,26 +12,43 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fmpt._compat import any_transform_is_on, own_children
+from fmpt._compat import any_transform_is_on, own_children, version
+from fmpt.errors import ModelError
 from fmpt.model.blocks import Block
 from fmpt.model.copying import VALUES, attributes_of, slots_of
 from fmpt.model.snapshots import Snapshot, snapshots_of
+from fmpt.runtime.scopes import NOTHING, Scope
 from fmpt.runtime.twisters import replayed_by_checkpoints
 
 _CONTAINERS = {dict, OrderedDict, list, set, deque}
 _PLAIN = frozenset(VALUES)
 _LONGEST = 4096  # members of a container. A longer one is taken for constant data.
 
+Fetch = Callable[[], Tensor]  # gives back the values of a tensor that was saved
 
-def recomputed(inner: Callable[[Block, tuple, dict], Any], block: Block, args: tuple, kwargs: dict) -> Any:
+
+def may_recompute() -> bool:
+    """Tell whether a backward may follow. It could not enter a transform of torch.func again."""
+    return torch.is_grad_enabled() and not any_transform_is_on()
+
+
+def recomputed(
+    inner: Callable[[Block, tuple, dict], Any],
+    block: Block,
+    args: tuple,
+    kwargs: dict,
+    save: Callable[[Tensor], Fetch | None] = lambda tensor: None,
+) -> Any:
     """Run `inner(block, args, kwargs)`, keep only its inputs, and run it again in backward.
 
-    Under a transform of torch.func, which backward could not enter again, the block keeps its activations.
+    `save` sees each tensor among the arguments. Where it gives a function, only that is kept.
     """
-    if not torch.is_grad_enabled() or any_transform_is_on():
+    if not may_recompute():
         return inner(block, args, kwargs)
+    taken, fetches = _offered_to(save, (args, kwargs))
+    places = [object() for _ in taken]
     unused = [(args, kwargs)]  # the first run takes these out, so that autograd does not keep what it adds to them
-    saved_arguments = _snapshot((args, kwargs), {})
+    saved_arguments = _snapshot((args, kwargs), dict(zip(map(id, taken), places, strict=True)))
     saved_block = BlockSnapshot(block.module)
 
     def run(*tensors: Tensor) -> Any:
@@ -37,13 +56,61 @@ def recomputed(inner: Callable[[Block, tuple, dict], Any], block: Block, args: t
             own_args, own_kwargs = unused.pop()
             return inner(block, own_args, own_kwargs)
         with saved_block.revisited():
-            own_args, own_kwargs = _snapshot(saved_arguments, {})
+            own_args, own_kwargs = _snapshot(saved_arguments, dict(zip(map(id, places), tensors, strict=False)))
             return inner(block, own_args, own_kwargs)
 
-    # Passing the tensors tells checkpoint which device's random numbers to replay.
-    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    with replayed_by_checkpoints:  # a front end's call has not asked for that
-        return checkpoint(run, *tensors, use_reentrant=False)
+    # Passing the tensors tells checkpoint which device's random numbers to replay, and shows it a write to one.
+    others = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and id(value) not in fetches]
+    with replayed_by_checkpoints, _saving_as(fetches):  # a front end's call has not asked for the first
+        return checkpoint(run, *taken, *others, use_reentrant=False)
+
+
+def changed_since_it_was_saved() -> ModelError:
+    """Make the error for an input that can no longer give a block's first run again."""
+    return ModelError(
+        "The input of a block was changed in place, so the block cannot be run again in backward. Write x = x + y for "
+        "x += y, and pass inplace=False to an activation that begins a block."
+    )
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Yield the tensors in plain tuples, lists and dicts, which are those that a recomputation can exchange."""
+    if isinstance(value, Tensor):
+        yield value
+    elif type(value) in (tuple, list):
+        for item in value:
+            yield from tensors_in(item)
+    elif type(value) is dict:
+        yield from tensors_in(list(value.values()))
+
+
+def _offered_to(save: Callable[[Tensor], Fetch | None], arguments: Any) -> tuple[list[Tensor], dict[int, Fetch]]:
+    """Give the tensors that `save` takes, and by their ids its functions."""
+    taken = []
+    fetches = {}
+    for key, tensor in {id(tensor): tensor for tensor in tensors_in(arguments)}.items():
+        fetch = save(tensor)
+        if fetch is not None:
+            taken.append(tensor)
+            fetches[key] = fetch
+    return taken, fetches
+
+
+def _saving_as(fetches: dict[int, Fetch]) -> Scope:
+    """Give the scope in which a checkpoint saves its inputs. Inside the block, its own hooks hide these."""
+    if not fetches:
+        return NOTHING
+
+    def pack(tensor: Tensor) -> Fetch:
+        return fetches.get(id(tensor)) or functools.partial(_unchanged, tensor.detach(), version(tensor))
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, operator.call)
+
+
+def _unchanged(tensor: Tensor, saved_version: int) -> Tensor:
+    if version(tensor) != saved_version:
+        raise changed_since_it_was_saved()
+    return tensor
 
 
 def _snapshot(value: Any, memo: dict[int, Any]) -> Any:

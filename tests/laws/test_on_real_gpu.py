@@ -36,7 +36,10 @@ def lagging(model, batch):
 @pytest.mark.parametrize("own_stream", [False, True])
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"offload": True}, {"offload": True, "compact": True, "accum": 2}, {"zero": 3, "remat": True, "accum": 2}],
+    [
+        *({}, {"offload": True}, {"offload": True, "compact": True, "accum": 2}),
+        *({"zero": 3, "remat": True, "accum": 2}, {"remat": fmpt.remat(offload=True), "accum": 2}),
+    ],
     ids=str,
 )
 def test_a_host_that_runs_ahead_gets_the_bits_of_one_that_waits(settings, own_stream, tmp_path):
@@ -64,7 +67,14 @@ def under_autocast(model, batch):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"zero": 3, "remat": True, "accum": 2, "fuse": True}, {"unpad": True, "compile": True}], ids=str
+    "settings",
+    [
+        {},
+        {"zero": 3, "remat": True, "accum": 2, "fuse": True},
+        {"unpad": True, "compile": True},
+        {"remat": fmpt.remat(offload=True, keep_attention=True)},
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION"])
 def test_each_fused_attention_is_as_accurate_as_under_plain_autocast(backend, settings):

@@ -58,9 +58,9 @@ def has_room(layout: Layout, nbytes: int) -> bool:
     return nbytes <= _SHARE * free_memory(layout)
 
 
-def free_memory(layout: Layout) -> int:
-    """Count the bytes that this rank could still allocate on its device."""
-    device = layout.device
+def free_memory(layout: Layout, device: torch.device | None = None) -> int:
+    """Count the bytes that this rank could still allocate on a device, by default its own."""
+    device = device or layout.device
     if device.type == "cpu":
         return _free_host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", layout.mesh.ranks))
     free, total = torch.cuda.mem_get_info(device)
