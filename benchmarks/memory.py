@@ -67,7 +67,7 @@ def levels(model):
     for zero in range(4 if ranks > 1 else 1):
         peers = trainers.at_level(ranks, zero)
         ours = peers.pop("fmpt")
-        state = [18, 6 + 12 / ranks, 2 + 16 / ranks, 18 / ranks][zero]
+        state = [18, 6 + 12 / ranks, 2 + 16 / ranks, 16 / ranks][zero]
         own = [per_parameter(functools.partial(ours, **keywords)) for keywords in VARIANTS.values()]
         theirs = ", ".join(f"{name} {per_parameter(make)}" for name, make in peers.items())
         rows.append([str(ranks), str(zero), f"{state:.0f}", *own, theirs])

@@ -16,13 +16,14 @@ Array = tuple[int, torch.dtype]  # a length and a dtype
 
 
 class Codec(ABC):
-    """Holds fp32 values in two arrays: their codes, and something for each block.
+    """Holds values in two arrays: their codes, and something for each block.
 
     Encoding what was decoded must give the same values again, because checkpoints hold decoded values.
     """
 
     name: str
     number: int  # by which the kernels know it, if they do
+    dtype = torch.float32  # of the values when they are read
 
     @abstractmethod
     def arrays(self, size: int) -> tuple[Array, Array]:
@@ -30,7 +31,7 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, stored: "Encoded") -> Tensor:
-        """Give the values, flat and in fp32."""
+        """Give the values, flat."""
 
     @abstractmethod
     def encode(self, stored: "Encoded", values: Tensor, count: Tensor | None) -> None:
@@ -56,6 +57,26 @@ class _Nothing(Codec):
 
 
 NOTHING = _Nothing()
+
+
+@dataclass(frozen=True)
+class Rounding(Codec):
+    """For 16-bit compute weights that have no memory of their own: the codes are their fp32 masters."""
+
+    dtype: torch.dtype
+    name = "rounded masters"
+
+    def arrays(self, size: int) -> tuple[Array, Array]:
+        """Give a float for each value."""
+        return (size, torch.float32), (0, torch.uint8)
+
+    def decode(self, stored: "Encoded") -> Tensor:
+        """Round to the nearest, as an update's kernel does where it writes compute weights."""
+        return stored.codes.to(self.dtype)
+
+    def encode(self, stored: "Encoded", values: Tensor, count: Tensor | None) -> None:
+        """Keep all digits."""
+        stored.codes.copy_(values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +144,7 @@ def form_of(stored: Stored) -> BufferSpec:
     """Give the spec of a buffer, from which to make another like it."""
     if isinstance(stored, Tensor):
         return BufferSpec(len(stored), stored.dtype, stored.device)
-    return BufferSpec(stored.size, torch.float32, stored.device, stored.codec)
+    return BufferSpec(stored.size, stored.codec.dtype, stored.device, stored.codec)
 
 
 def codec_of(stored: Stored) -> Codec | None:
@@ -134,6 +155,13 @@ def codec_of(stored: Stored) -> Codec | None:
 def arrays_of(stored: Stored) -> tuple[Tensor, ...]:
     """Give the tensors that are a buffer's own memory."""
     return (stored,) if isinstance(stored, Tensor) else (stored.codes, stored.blocks)
+
+
+def unrounded(stored: Stored) -> Stored:
+    """Give the masters of a buffer that rounds them when it is read, and any other buffer as it is."""
+    if isinstance(stored, Encoded) and isinstance(stored.codec, Rounding):
+        return stored.codes
+    return stored
 
 
 def map_arrays(function: Callable[..., Tensor], first: Stored, *others: Stored) -> Stored:
@@ -156,7 +184,7 @@ def decoded(stored: Stored) -> Tensor:
     """Give a buffer's values. A plain tensor is its own result."""
     if isinstance(stored, Tensor):
         return stored
-    values = torch.empty(stored.size, dtype=torch.float32, device=stored.device)
+    values = torch.empty(stored.size, dtype=stored.codec.dtype, device=stored.device)
     for span in _spans(stored.size):
         values[span] = stored.codec.decode(stored[span])
     return values

@@ -32,6 +32,8 @@ def memory(state: State) -> Memory:
     for path, item in sorted(contents(state).items(), key=lambda entry: entry[0] != "params"):
         buffers = item.stored if isinstance(item, Flat) else [item]
         for at, stored in enumerate(buffers):
+            if path == "params" and layout.rounds_when_read(layout.buckets[at]):
+                continue  # its memory is the masters'
             field = _field(path, item)
             if path == "params" and at >= len(layout.trainable):
                 field += " (frozen)"

@@ -19,7 +19,7 @@ def meta_llama(**changes):
 def test_state_follows_the_table_of_bytes_and_what_init_allocates():
     model = meta_llama()
     count = sum(weight.numel() for weight in model.parameters())
-    for amp, table in [("bf16", [18, 6 + 12 / 4, 2 + 16 / 4, 18 / 4]), (None, [16, 8 + 8 / 4, 4 + 12 / 4, 16 / 4])]:
+    for amp, table in [("bf16", [18, 6 + 12 / 4, 2 + 16 / 4, 16 / 4]), (None, [16, 8 + 8 / 4, 4 + 12 / 4, 16 / 4])]:
         settings = fmpt.plan(model, 4, amp=amp).settings
         assert [setting.state / count for setting in settings[:4]] == pytest.approx(table, rel=0.01)
     held = on(4, lambda: fmpt.memory(fmpt.build_step(len, zero=3).init(meta_llama())).total)[0]
@@ -103,7 +103,7 @@ def test_stages_and_groups_hold_what_init_allocates(keywords):
     settings = fmpt.plan(meta_llama(), 4, per_machine=2, bandwidths=(1e9, 1e8)).settings
     planned = next(s for s in settings if all(repr(s.keywords.get(k)) == repr(v) for k, v in keywords.items()))
     held = on(4, lambda: fmpt.memory(fmpt.build_step(len, amp="bf16", **keywords).init(meta_llama())).total)
-    assert max(held) * 18 / 14 == pytest.approx(planned.state, rel=0.01)
+    assert max(held) * 16 / 12 == pytest.approx(planned.state, rel=0.01)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counts for sockets")

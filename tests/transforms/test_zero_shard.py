@@ -1,3 +1,4 @@
+import copy
 import weakref
 from unittest import mock
 
@@ -7,9 +8,10 @@ import torch
 import fmpt
 from benchmarks.scale import sent
 from fmpt.runtime.pool import Pool
+from fmpt.sharding.layout.flat import storage
 from fmpt.state import layout_of
 from tests import models
-from tests.oracle import law_on, leaves, same_bits
+from tests.oracle import law_on, same_bits, tree_map
 from tests.ranks import on, rank
 from tests.traffic import counted
 
@@ -26,17 +28,60 @@ def size_of(model):
     return sum(weight.numel() for weight in model.parameters())
 
 
-@pytest.mark.parametrize(("zero", "expected"), [(0, 14), (1, 2 + 12 / 4), (2, 2 + 12 / 4), (3, 14 / 4)])
+@pytest.mark.parametrize(("zero", "expected"), [(0, 14), (1, 2 + 12 / 4), (2, 2 + 12 / 4), (3, 12 / 4)])
 def test_bytes_held_between_steps(zero, expected):
     def run():
         state = fmpt.build_step(models.own_loss, amp="bf16", zero=zero).init(deep())
-        held = sum(
-            {leaf.untyped_storage().data_ptr(): leaf.untyped_storage().nbytes() for leaf in leaves(state)}.values()
-        )
+        memories = [tensor.untyped_storage() for tensor in storage(state)]
+        held = sum({memory.data_ptr(): memory.nbytes() for memory in memories}.values())
         assert held / size_of(deep()) == pytest.approx(expected, rel=0.05)
         assert fmpt.memory(state).total == held
 
     on(4, run)
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize(("amp", "donate", "fused"), [("bf16", True, True), ("fp16", False, False)])
+def test_rounding_the_masters_when_they_are_all_gathered_gives_the_bits_of_stored_compute_weights(amp, donate, fused):
+    def trained(zero):
+        optimizer = fmpt.optim.adamw(0.01) if fused else fmpt.optim.from_torch(torch.optim.RMSprop, lr=0.01)
+        torch.manual_seed(0)
+        half = fmpt.amp("fp16", init_scale=2**8) if amp == "fp16" else amp
+        step = fmpt.build_step(models.own_loss, fmpt.ema(0.5), amp=half, zero=zero, donate=donate, optimizer=optimizer)
+        state = step.init(models.llama(), trainable=lambda name: "up_proj" not in name)
+        for batch in models.text(2):
+            state, _ = step(state, step.shard(batch))
+        assert state.step == 2
+        return fmpt.state_dict(state), fmpt.state_dict(fmpt.averaged(state))
+
+    assert all(on(2, lambda: same_bits(trained(3), trained(2))))
+
+
+@pytest.mark.any_device
+def test_compute_weights_without_memory_of_their_own_are_read_and_replaced_as_others_are():
+    def run():
+        name = "model.layers.0.mlp.up_proj.weight" if rank() else "model.layers.0.self_attn.q_proj.weight"
+        step = fmpt.build_step(models.own_loss, amp="bf16", zero=3, donate=True)
+        state = step.init(models.llama())
+        master = state.master[name].clone()
+        assert len(master) and same_bits(state.params[name], master.bfloat16())
+        assert {field for field, dtype, _ in fmpt.memory(state).bytes if dtype == "bf16"} == set()
+        assert same_bits(state.replace(params=state.params).master[name], master)
+        doubled = state.replace(params=tree_map(lambda leaf: 2 * leaf, state.params))
+        assert same_bits(doubled.master[name], 2 * master.bfloat16().float())
+        halved = state.replace(master=tree_map(lambda leaf: leaf / 2, state.master))
+        assert same_bits(halved.params[name], (master / 2).bfloat16())
+
+        batch = step.shard(models.text()[0])
+        mapped, _ = step(tree_map(torch.clone, state), batch)
+        copied, _ = step(copy.deepcopy(state), batch)
+        params = state.params
+        assert same_bits(step(state, batch)[0], mapped) and same_bits(mapped, copied)
+        with pytest.raises(fmpt.StateError, match="donated"):
+            params[name]
+        assert same_bits(halved.master[name], master / 2)
+
+    on(2, run)
 
 
 @pytest.mark.parametrize("zero", [2, 3])

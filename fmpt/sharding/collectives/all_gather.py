@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fmpt.ops.stored import Stored, arrays_of
+from fmpt.ops.stored import Stored, arrays_of, unrounded
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.collectives import rereads
 from fmpt.sharding.comm.group import ALONE, Wait
@@ -106,7 +106,7 @@ class Gatherer:
         model = self.models[op.model]
         for bucket in self._buckets(op):
             arrays = bucket.form(bucket.size, model.layout.device).arrays
-            for (length, dtype), own in zip(arrays, arrays_of(model.stored[bucket.index]), strict=True):
+            for (length, dtype), own in zip(arrays, _own_arrays(model, bucket), strict=True):
                 self._fill(model.layout, bucket, self.dummy_buffer.take(length, dtype), own)()
 
     def _unit(self, model: int, unit: int) -> Unit:
@@ -160,7 +160,7 @@ class Gatherer:
         model = self.models[op.model]
         waits = []
         for bucket in self._buckets(op):
-            for whole, own in zip(arrays_of(unit[bucket.index]), arrays_of(model.stored[bucket.index]), strict=True):
+            for whole, own in zip(arrays_of(unit[bucket.index]), _own_arrays(model, bucket), strict=True):
                 waits.append(self._fill(model.layout, bucket, whole, own))
         return _Arriving(op, unit, waits)
 
@@ -175,11 +175,13 @@ class Gatherer:
 
     def _fill(self, layout: Layout, bucket: Bucket, whole: Tensor, own: Tensor) -> Wait:
         shards = layout.mesh.group(SHARD) if "params" in layout.sharded else ALONE
-        if not self.across_stages or len(bucket.stages) == layout.mesh.stages:
+        crosses_stages = self.across_stages and len(bucket.stages) < layout.mesh.stages
+        if own.dtype == whole.dtype and not crosses_stages:
             return shards.all_gather_into(whole, own)
         if layout.on_this_stage(bucket):
-            shards.piece(whole).copy_(own)
-        layout.mesh.group(PIPE).broadcast(shards.piece(whole), bucket.stages[0])
+            shards.piece(whole).copy_(own)  # which rounds masters, with no buffer between
+        if crosses_stages:
+            layout.mesh.group(PIPE).broadcast(shards.piece(whole), bucket.stages[0])
         return shards.all_gather_into(whole)
 
     def drop(self) -> None:
@@ -204,3 +206,8 @@ class Gatherer:
             self.sequencer.start_early(upcoming)
         self.sequencer.used.append(op)
         return unit
+
+
+def _own_arrays(model: Flat, bucket: Bucket) -> tuple[Tensor, ...]:
+    """Give what this rank adds to a bucket's all-gather: its compute weights, their codes, or their masters."""
+    return arrays_of(unrounded(model.stored[bucket.index]))

@@ -8,7 +8,7 @@ from torch import Tensor
 from fmpt.errors import StateError, listing, require_count, require_number, suggestion
 from fmpt.ops.codecs import Correction
 from fmpt.ops.operands import plain_memory
-from fmpt.ops.stored import BufferSpec, Stored, codec_of, decoded, form_of, map_arrays, store
+from fmpt.ops.stored import BufferSpec, Rounding, Stored, codec_of, decoded, form_of, map_arrays, store
 from fmpt.runtime import pool
 from fmpt.runtime.immutable import Frozen
 from fmpt.runtime.scaler import Scaler
@@ -54,11 +54,10 @@ def conform_weights(name: str, value: Any, like: Flat) -> Flat:
         value = _repacked(value, like)
     buckets: list[Stored] = []
     for bucket, form, old in zip(value.stored, like.layout.forms(like.kind), like.stored, strict=True):
-        if like.kind == "master":  # masters are encoded with their compute weights, and slots as they were
-            codec = codec_of(old)
-            if isinstance(codec, Correction):
-                codec = None
-            form = form._replace(codec=codec)
+        if like.kind == "master":  # slots are encoded as they were
+            form = form._replace(codec=codec_of(old))
+        if isinstance(form.codec, Correction | Rounding):  # masters and their compute weights are encoded together
+            form = form._replace(codec=None)
         buckets.append(_in_form(name, bucket, form))
     return Flat(like.layout, like.kind, buckets)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from fmpt.errors import ConfigError, listing
 from fmpt.ops.codecs import CORRECTIONS
 from fmpt.ops.operands import ALIGN, TILE
-from fmpt.ops.stored import BufferSpec
+from fmpt.ops.stored import BufferSpec, Rounding
 from fmpt.sharding.comm.group import FEW
 from fmpt.sharding.comm.mesh import REPLICA, SHARD, Mesh
 from fmpt.sharding.layout.four_bits import FourBits
@@ -402,20 +402,38 @@ class Layout:
             return True
         return all(axis in bucket.axes or at == 0 for axis, at in enumerate(mesh.cell))
 
+    def rounds_when_read(self, bucket: Bucket) -> bool:
+        """Tell whether this bucket's 16-bit compute weights are held as their masters, and rounded when they are read.
+
+        At level 3 a model reads only all-gathered copies, so a 16-bit shard would add memory and save nothing. It is
+        still needed where the masters are on the host, or are corrections to it.
+        """
+        if "params" not in self.sharded or self.policy.offload or self.policy.master_bits:
+            return False
+        return bucket.trainable and bucket.dtype != torch.float32
+
     def master_is_view(self, bucket: Bucket) -> bool:
-        """Tell whether this bucket's masters are its compute weights, and need no memory of their own."""
+        """Tell whether this bucket's masters and its compute weights are the same memory."""
+        if self.rounds_when_read(bucket):
+            return True
         return bucket.dtype == torch.float32 and not self.policy.offload
 
     def forms(self, kind: str) -> list[BufferSpec]:
         """Describe how this rank holds each bucket of "params" or "master". A master that is a view needs no memory."""
         if kind == "params":
-            return [bucket.form(self.size(bucket, kind), self.device) for bucket in self.buckets]
+            return list(map(self._form_of_params, self.buckets))
         correction = CORRECTIONS.get(self.policy.master_bits or 0)
         forms = []
         for bucket in self.trainable:
             codec = None if bucket.dtype == torch.float32 else correction
             forms.append(BufferSpec(self.size(bucket, kind), torch.float32, self.master_device, codec))
         return forms
+
+    def _form_of_params(self, bucket: Bucket) -> BufferSpec:
+        form = bucket.form(self.size(bucket, "params"), self.device)
+        if self.rounds_when_read(bucket):
+            return form._replace(codec=Rounding(bucket.dtype))
+        return form
 
     @cached_property
     def tiles(self) -> tuple[Tensor, ...]:

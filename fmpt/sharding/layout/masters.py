@@ -1,11 +1,11 @@
-"""Masters beside their compute weights: a view of them in fp32, a correction to them if compact, or else a copy."""
+"""Masters beside their compute weights: the same memory in fp32 and at level 3, a correction if compact, or a copy."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor
 
-from fmpt.ops.stored import Encoded, Stored
+from fmpt.ops.stored import Encoded, Stored, unrounded
 from fmpt.runtime import pool
 from fmpt.sharding.comm.mesh import SHARD
 from fmpt.sharding.layout.flat import Flat
@@ -24,7 +24,7 @@ def over(params: Flat, separate: Callable[[Bucket], Stored]) -> Flat:
     layout = params.layout
     masters = []
     for bucket, whole in zip(layout.trainable, params.stored, strict=False):
-        master: Stored = own_part(layout, bucket, whole)
+        master: Stored = own_part(layout, bucket, unrounded(whole))
         if not layout.master_is_view(bucket):
             own = separate(bucket)
             if isinstance(own, Encoded):
@@ -55,7 +55,7 @@ def blank(layout: Layout, frozen: Flat | None = None) -> tuple[Flat, Flat]:
 def round_into(params: Flat, master: Flat, bucket: Bucket) -> None:
     """Write one bucket of this rank's masters into its compute weights, unless they rest on those."""
     values = master.stored[bucket.index]
-    if isinstance(values, Tensor):
+    if isinstance(values, Tensor) and not params.layout.rounds_when_read(bucket):
         own_part(params.layout, bucket, params.stored[bucket.index]).copy_(values)
 
 
