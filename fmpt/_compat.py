@@ -326,6 +326,9 @@ as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 outside_function_modes = torch._C.DisableTorchFunction
 
 
+function_modes = torch.overrides._get_current_function_mode_stack  # of this thread, the outermost first
+
+
 def innermost_function_mode() -> Any:
     """Give the `TorchFunctionMode` that was entered last, or None."""
     return torch.overrides._get_current_function_mode()
@@ -490,6 +493,13 @@ def backward(roots: tuple[Tensor, ...], seeds: tuple[Tensor, ...]) -> None:
         _engine_run_backward(roots, seeds, False, False, (), allow_unreachable=True, accumulate_grad=True)
     else:
         torch.autograd.backward(roots, seeds)
+
+
+def gradients(roots: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    """Run `torch.autograd.grad`, unseen by `watching_differentiation`. It keeps the graph, and allows unused inputs."""
+    return torch.autograd.graph._engine_run_backward(
+        tuple(roots), tuple(seeds), True, False, tuple(inputs), allow_unreachable=True, accumulate_grad=False
+    )
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ LAYERS = [
     *("runtime", "runtime.lazy"),
     *("sharding", "sharding.comm", "sharding.layout", "sharding.collectives"),
     *("model.huggingface", "model"),
-    "reductions",
+    *("reductions", "positions"),
     "pretrained",
     *("optim", "schedules"),
     "state",

@@ -4,6 +4,7 @@ Each is free where there is nothing to change, which a small model notices.
 """
 
 import contextlib
+import contextvars
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -114,6 +115,16 @@ def profiled(name: str) -> Scope:
     if profiler_is_on():
         return record_function(f"fmpt.{name}")
     return NOTHING
+
+
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give a context variable a value for the length of the scope."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 @contextlib.contextmanager

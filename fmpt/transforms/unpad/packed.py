@@ -13,10 +13,10 @@ import optree
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from fmpt._compat import never_compiled, version
 from fmpt.model.huggingface import caches
+from fmpt.positions.attention import OnWholeRows
 from fmpt.transforms.unpad.attention import Unfit, attend_to_rows, by_row, by_token, is_packed_by_head
 from fmpt.transforms.unpad.compiled import attend_by_ticket, ticket_for
 from fmpt.transforms.unpad.tokens import Tokens
@@ -163,7 +163,7 @@ class PackedRun:
             postponed.carry_out(cache, lambda states: by_row(unpack(by_token(states)), self._tokens.rows))
 
 
-class OnTokens(TorchFunctionMode):
+class OnTokens(OnWholeRows):
     """Has attention keep to each token's own row, and dropout draw the numbers that the rows would have drawn."""
 
     def __init__(self, tokens: Tokens) -> None:

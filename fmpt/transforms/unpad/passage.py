@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from fmpt._compat import has_hooks, is_in_backward, version
 from fmpt.model.blocks import Block
+from fmpt.positions.arguments import settings_of
+from fmpt.positions.sandbox import NOT_A_MODULES
 from fmpt.runtime import rng
 from fmpt.runtime.scopes import Scope
 from fmpt.sharding.collectives.grid import Grid
@@ -23,7 +25,7 @@ from fmpt.transforms.unpad.evidence import Attempt, Place, Reads, Use
 from fmpt.transforms.unpad.outline import Outline, pays
 from fmpt.transforms.unpad.packed import Along, Arguments, OnTokens, PackedRun, along, by_position
 from fmpt.transforms.unpad.tokens import Tokens
-from fmpt.transforms.unpad.trial import NOT_A_MODULES, Trial, Verdict
+from fmpt.transforms.unpad.trial import Trial, Verdict
 from fmpt.transforms.unpad.twins import Twins
 
 ON_THE_ROWS = object()  # in the place of an output: the module is yet to run, and its parts may be packed
@@ -94,7 +96,7 @@ class Passage:
         if arguments.hidden is None or any(map(has_hooks, inner[1:])):  # a hook must see the rows
             return ON_THE_ROWS
         use = self.attempt.use_at(place) if self.attempt else Use.KEEP
-        form = self.model.layout, part.name, arguments.form, _settings(inner)
+        form = self.model.layout, part.name, arguments.form, settings_of(part.module)
         while True:
             tokens = self.tokens(with_holes=use != Use.KEEP)
             if not self._pays(part.name, tokens, arguments.leaves[arguments.hidden]):
@@ -316,9 +318,3 @@ class Passage:
         uses = {use for tokens, use in self.computed.values() if tokens.shares}
         if uses and self.attempt is not None:
             self.attempt.note(self.kind, Reads.GRADIENTS, is_too_late=uses != {Use.WATCH})
-
-
-def _settings(modules: list[nn.Module]) -> tuple:
-    """Give the modules' switches, such as their modes, which of their numbers are 0, and which attributes are set."""
-    values = (value for module in modules for value in vars(module).values())
-    return tuple(bool(value) if type(value) in (bool, int, float) else value is None for value in values)

@@ -4,14 +4,9 @@ The trial's packed row is shuffled and has further tokens, so whatever depends o
 on the other tokens shows. Gradients show what a weight of zeros still hides. No trace of either run remains.
 """
 
-import contextlib
 import functools
-import gc
 import itertools
-import math
-import traceback
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import optree
@@ -19,27 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fmpt._compat import has_gradient_hooks
-from fmpt.errors import Error
-from fmpt.model.closures import changeable
-from fmpt.model.huggingface import caches
-from fmpt.model.recompute import BlockSnapshot
-from fmpt.model.snapshots import Watch
-from fmpt.runtime import rng, twisters
-from fmpt.runtime.lazy.tensor import fetched
-from fmpt.runtime.tf32 import without_tf32
-from fmpt.sharding.collectives.split_weight import SplitWeight
+from fmpt.positions.sandbox import COINS, Sandbox
+from fmpt.runtime import rng
 from fmpt.transforms.unpad.packed import Along, Arguments, OnTokens, PackedRun, along, by_position
 from fmpt.transforms.unpad.tokens import Tokens
 
-NOT_A_MODULES = Error, MemoryError, torch.OutOfMemoryError  # the errors that say nothing of a module
-_OF_FP32 = 2e-4
-_OF_16_BITS = 3e-2
-_NOISE = 1e-2  # a gradient so much smaller than a module's largest may be nothing but rounding
-_VANISHING = 1e-3  # a weight that is no larger hides what goes through it
 _LOUD = 4  # times the noise in the further tokens, so that any statistic of all tokens changes
-_SAMPLE = 1 << 16  # values of a gradient that are compared
-_COINS = {"rand", "rand_like", "bernoulli", "bernoulli_", "uniform_"}  # which may choose another path next time
 
 
 class Verdict(NamedTuple):
@@ -62,85 +42,41 @@ class Trial:
 
     def __init__(self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments, tokens: Tokens) -> None:
         assert arguments.hidden is not None
-        self._module = module
         self._forward = forward
         self._arguments = arguments.detached()
         self._tokens = tokens.shuffled()
-        self._generator = torch.Generator(tokens.device)
         hidden = self._tokens.pack(self._arguments.by_position(arguments.hidden))
-        size = hidden.float().square().mean().sqrt().nan_to_num(1, 1).clamp(min=_VANISHING)
-        noise = size * self._noise(hidden)
+        self._sandbox = Sandbox(module, forward, arguments.leaves, hidden)
+        noise = self._sandbox.noise_as_large_as(hidden)
         noise[self._tokens.on_device(self._tokens.spares)] *= _LOUD
         self._hidden = (hidden + noise).to(hidden.dtype).requires_grad_()
         self.length = self._tokens.length
-        is_half = torch.is_autocast_enabled(tokens.device.type) or hidden.itemsize == 2
-        self._tolerance = _OF_16_BITS if is_half else _OF_FP32
-        self._weights: list[Tensor] = []
-        self._made: list[weakref.ref[Tensor]] = []  # the activations of all runs
 
     def verdict(self) -> Verdict:
         """Run the module on the packed row and on the rows, and compare."""
-        with (
-            torch.enable_grad(),
-            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),  # not a checkpoint's
-            without_tf32,
-            caches.without_checkpointing(self._module.modules()),
-            _with_gradients(self._module) as self._weights,
-        ):
+        with self._sandbox.opened():
             verdict = self._compared()
-        if self._has_leaked():
+        if self._sandbox.has_leaked():
             return Verdict(is_position_wise=False, may_share=False, ignores_holes=False)
         return verdict
 
     def _compared(self) -> Verdict:
-        packed = self._attempt(self._on_the_packed_row)
-        rows = self._attempt(functools.partial(self._on_the_rows, packed=packed))
+        packed = self._sandbox.attempt(self._on_the_packed_row)
+        rows = self._sandbox.attempt(functools.partial(self._on_the_rows, packed=packed))
         if rows is None:
             return Verdict(is_position_wise=False, may_share=False, ignores_holes=False)
         result, verdict = rows
-        if verdict.is_position_wise and not self._attempt(self._agree_in_a_crowd):
+        if verdict.is_position_wise and not self._sandbox.attempt(self._agree_in_a_crowd):
             verdict = verdict._replace(is_position_wise=False)
         if verdict.is_position_wise or not self._tokens.has_holes:
             return verdict
-        other = self._attempt(self._with_other_holes)
-        has_one_gradient = other is not None and self._have_one_gradient(other, result)
+        other = self._sandbox.attempt(self._with_other_holes)
+        has_one_gradient = other is not None and self._sandbox.are_close(other, result)
         return verdict._replace(ignores_holes=has_one_gradient and self._holes_take_no_room())
-
-    def _has_leaked(self) -> bool:
-        """Tell whether the module has put an activation where no snapshot reaches."""
-        if any(reference() is not None for reference in self._made):
-            gc.collect()
-        return any(reference() is not None for reference in self._made)
-
-    def _attempt(self, run: Callable[[Callable[[], bool]], Any]) -> Any:
-        """Call `run(has_changed)`, and undo all that it has done. Gives None if the module raises."""
-        device = self._tokens.device
-        objects = [leaf for leaf in self._arguments.leaves if not isinstance(leaf, Tensor)]
-        snapshot = BlockSnapshot(self._module, objects)
-        elsewhere = Watch(changeable(_code_of(self._module, self._forward)))
-        of_torch = rng.torch_states(device)
-        of_python = twisters.get_states()
-
-        def has_changed() -> bool:
-            return snapshot.has_changed() or bool(elsewhere.changed()) or twisters.get_states() != of_python
-
-        try:
-            with snapshot.revisited():
-                return run(has_changed)
-        except NOT_A_MODULES:
-            raise
-        except Exception as error:  # such as shapes that do not match
-            traceback.clear_frames(error.__traceback__)
-            return None
-        finally:
-            for each in elsewhere.changed():
-                each.restore()
-            rng.set_torch_states(device, of_torch)
-            twisters.set_states(of_python)
 
     def _on_the_packed_row(self, has_changed: Callable[[], bool]) -> _Result | None:
         run = PackedRun(self._arguments, self._tokens, self._hidden.clone())
-        mode = _WithoutDropout(self._tokens, self._made, is_packed=True)
+        mode = _WithoutDropout(self._tokens, self._sandbox, is_packed=True)
         with mode:
             output = run.run(self._forward)
         if has_changed() or mode.has_tossed_a_coin:
@@ -148,12 +84,12 @@ class Trial:
         return self._result(run.unpacked(output, self._tokens.unpack))
 
     def _on_the_rows(self, has_changed: object, packed: _Result | None) -> tuple[list[Tensor], Verdict]:
-        mode = _WithoutDropout(self._tokens, self._made, is_packed=False)
+        mode = _WithoutDropout(self._tokens, self._sandbox, is_packed=False)
         result = self._result(self._output(self._tokens.unpack(self._hidden), mode))
         is_position_wise = packed is not None and self._agree(packed, result)
         may_share = not mode.drops_out
         if may_share and self._tokens.shares and not is_position_wise:
-            may_share = self._are_small(self._gradients(result.leaves, self._between_copies), result.gradients)
+            may_share = self._sandbox.are_small(self._gradients(result.leaves, self._between_copies), result.gradients)
         return result.gradients, Verdict(is_position_wise, may_share, ignores_holes=True)
 
     def _crowd(self) -> Tensor:
@@ -165,7 +101,7 @@ class Trial:
         rows = self._in_a_crowd(has_changed, sign=1)
         spares = self._tokens.on_device(self._tokens.spares)
         for hidden in (self._crowd(), self._crowd().index_copy(0, spares, self._hidden.detach()[spares])):
-            with torch.no_grad(), _WithoutDropout(self._tokens, self._made, is_packed=True):
+            with torch.no_grad(), _WithoutDropout(self._tokens, self._sandbox, is_packed=True):
                 run = PackedRun(self._arguments, self._tokens, hidden)
                 packed = run.unpacked(run.run(self._forward), self._tokens.unpack)
             if not all(map(self._are_alike, optree.tree_leaves(packed, none_is_leaf=True), rows)):
@@ -177,11 +113,11 @@ class Trial:
         positions = self._tokens.unpack(self._crowd())
         positions[self._tokens.holes] *= sign
         with torch.no_grad():
-            output = self._output(positions, _WithoutDropout(self._tokens, self._made, is_packed=False))
+            output = self._output(positions, _WithoutDropout(self._tokens, self._sandbox, is_packed=False))
         return optree.tree_leaves(output, none_is_leaf=True)
 
     def _holes_take_no_room(self) -> bool:
-        first, second = (self._attempt(functools.partial(self._in_a_crowd, sign=sign)) for sign in (1, -1))
+        first, second = (self._sandbox.attempt(functools.partial(self._in_a_crowd, sign=sign)) for sign in (1, -1))
         if first is None or second is None:
             return False
         pairs = [pair for pair in zip(first, second, strict=False) if self._by_position(pair[0]) is not None]
@@ -190,7 +126,7 @@ class Trial:
     def _with_other_holes(self, has_changed: object) -> list[Tensor]:
         positions = self._tokens.unpack(self._hidden)
         others = self._tokens.other_values(positions)
-        mode = _WithoutDropout(self._tokens, self._made, is_packed=False)
+        mode = _WithoutDropout(self._tokens, self._sandbox, is_packed=False)
         return self._result(self._output(positions.index_copy(0, self._tokens.holes, others), mode)).gradients
 
     def _output(self, positions: Tensor, mode: "_WithoutDropout") -> Any:
@@ -209,24 +145,15 @@ class Trial:
         """Give samples of the gradients of the hidden states and of each weight."""
         outputs = [each for each in map(self._by_position, leaves) if each is not None and each.requires_grad]
         seeds = [seed(output).to(output.dtype) for output in outputs]
-        inputs = [self._hidden, *self._weights]
-        grads = torch.autograd.grad(outputs, inputs, seeds, retain_graph=True, allow_unused=True)
-        samples = []
-        for tensor, grad in zip(inputs, grads, strict=True):
-            stride = tensor.numel() // _SAMPLE | 1
-            if grad is None:
-                samples.append(torch.zeros(math.ceil(tensor.numel() / stride), device=tensor.device))
-            else:
-                samples.append(grad.to_dense().flatten()[::stride].to(torch.float32, copy=True))
-        return samples
+        return self._sandbox.gradients(outputs, seeds, self._hidden)
 
     def _where_kept(self, positions: Tensor) -> Tensor:
-        return self._noise(positions, seed=1).index_fill(0, self._tokens.holes, 0)
+        return self._sandbox.noise(positions, seed=1).index_fill(0, self._tokens.holes, 0)
 
     def _between_copies(self, positions: Tensor) -> Tensor:
         """Give a gradient that adds up to 0 over the copies of each token."""
         copies, firsts = self._tokens.copies
-        noise = self._noise(positions, seed=1)[copies]
+        noise = self._sandbox.noise(positions, seed=1)[copies]
         return torch.zeros_like(positions, dtype=noise.dtype).index_add(0, firsts, -noise).index_copy(0, copies, noise)
 
     def _agree(self, packed: _Result, rows: _Result) -> bool:
@@ -234,10 +161,7 @@ class Trial:
             return False
         if not all(map(self._are_alike, packed.leaves, rows.leaves)):
             return False
-        return self._have_one_gradient(packed.gradients, rows.gradients)
-
-    def _have_one_gradient(self, got: list[Tensor], want: list[Tensor]) -> bool:
-        return self._are_small(list(map(torch.sub, got, want)), want)
+        return self._sandbox.are_close(packed.gradients, rows.gradients)
 
     def _are_alike(self, got: Any, want: Any) -> bool:
         """A result that does not run along the positions may be a statistic of them, however near it comes."""
@@ -248,12 +172,7 @@ class Trial:
             return False
         holes = self._tokens.holes
         want = want.detach().reshape(positions.shape).float().index_fill(0, holes, 0)
-        return self._are_small([positions.detach().float().index_fill(0, holes, 0) - want], [want])
-
-    def _are_small(self, errors: Sequence[Tensor], wanted: Sequence[Tensor]) -> bool:
-        sizes = _root_mean_squares(wanted)
-        limits = self._tolerance * (sizes + _NOISE * sizes.max())
-        return bool((_root_mean_squares(errors) <= limits).all() & limits.isfinite().all())
+        return self._sandbox.are_small([positions.detach().float().index_fill(0, holes, 0) - want], [want])
 
     def _by_position(self, leaf: Any) -> Tensor | None:
         tokens = self._tokens
@@ -262,67 +181,24 @@ class Trial:
             return None
         return by_position(leaf, how, tokens.rows)
 
-    def _noise(self, like: Tensor, seed: int = 0) -> Tensor:
-        return torch.randn(like.shape, device=like.device, generator=self._generator.manual_seed(seed))
-
-
-def _root_mean_squares(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack([tensor.norm() / math.sqrt(max(tensor.numel(), 1)) for tensor in tensors])
-
-
-def _code_of(module: nn.Module, forward: Callable[..., Any]) -> list[Any]:
-    """List a module's classes and functions. Its own `forward` has fmpt's hooks around it by now."""
-    code = [forward]
-    for each in module.modules():
-        code.append(type(each))
-        code += [value for key, value in vars(each).items() if callable(value) and (key, each) != ("forward", module)]
-    return code
-
-
-@contextlib.contextmanager
-def _with_gradients(module: nn.Module) -> Iterator[list[Tensor]]:
-    """Give the weights whose gradients are compared. A frozen one counts if it may hide something until it changes."""
-    weights: list[Tensor] = []
-    thawed = []
-    for weight in module.parameters():
-        parts = [weight, weight.leaf] if isinstance(weight, SplitWeight) else [weight]
-        if not weight.is_floating_point() or any(map(has_gradient_hooks, parts)):
-            continue
-        if not weight.requires_grad and not _vanishes(weight):
-            continue
-        thawed += [part for part in parts if not part.requires_grad]
-        weights += parts
-    try:
-        for part in thawed:
-            part.requires_grad_(True)
-        yield weights
-    finally:
-        for part in thawed:
-            part.requires_grad_(False)
-
-
-def _vanishes(weight: Tensor) -> bool:
-    return bool(weight.numel()) and bool(torch.stack(fetched(weight).aminmax()).abs().max() < _VANISHING)
-
 
 class _WithoutDropout(OnTokens):
-    """Leaves out dropout, which the packed row gets from the rows anyway. Adds each activation to `made`."""
+    """Leaves out dropout, which the packed row gets from the rows anyway. Shows the sandbox each activation."""
 
-    def __init__(self, tokens: Tokens, made: list["weakref.ref[Tensor]"], is_packed: bool) -> None:
+    def __init__(self, tokens: Tokens, sandbox: Sandbox, is_packed: bool) -> None:
         super().__init__(tokens)
-        self._made = made
+        self._sandbox = sandbox
         self._is_packed = is_packed
         self.has_tossed_a_coin = False
         self.drops_out = False
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = self._call(function, types, args, kwargs or {})
-        if type(result) is Tensor and result.grad_fn is not None:
-            self._made.append(weakref.ref(result))
+        self._sandbox.note(result)
         return result
 
     def _call(self, function: Any, types: Any, args: tuple, kwargs: dict) -> Any:
-        self.has_tossed_a_coin |= getattr(function, "__name__", "") in _COINS
+        self.has_tossed_a_coin |= getattr(function, "__name__", "") in COINS
         if function is F.dropout:
             self.drops_out |= bool(kwargs["training"] and kwargs["p"])
             return args[0]

@@ -1,0 +1,106 @@
+"""Watches one trial run of a module. It leaves out dropout, and has each position attend to itself alone."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import optree
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fmpt.positions.attention import Attention, OnAttention
+from fmpt.positions.sandbox import COINS, Sandbox
+from fmpt.runtime.metadata import name_of, operands
+
+_INDEXING = ("__getitem__", "__setitem__", "index", "gather", "scatter", "take")  # how those operators' names begin
+_SAMPLE = 64  # values of a mask that are compared
+
+
+class Unfit(Exception):
+    """A module does something that it cannot do on a part of its positions."""
+
+
+class Form(NamedTuple):
+    """How one call of attention has its positions. Its queries always have them."""
+
+    has_own_keys: bool  # and not those of another sequence
+    cut: tuple[tuple[str, int], ...]  # "mask", or the names of options, that are cut arguments; with the dimension
+
+
+class Observer(OnAttention):
+    """The mode of a run on `length` positions. `cut` has their dimension in each argument, by its id."""
+
+    def __init__(self, sandbox: Sandbox, length: int, cut: Mapping[int, int]) -> None:
+        super().__init__()
+        self.forms: list[Form] = []
+        self.drops_out = False
+        self._sandbox = sandbox
+        self._length = length
+        self._cut = cut
+        self._options: list[Any] = []  # of attention, which must not depend on the positions at hand
+        self._dropped: set[torch.Size] = set()  # the shapes that dropout was given
+        self._counts: dict[int, Tensor] = {}  # what follows from the module's own numbering of the positions
+
+    def is_like(self, other: "Observer") -> bool:
+        """Tell whether a run of another length has attended alike, and has had dropout only along its positions."""
+        if (self.forms, self._options) != (other.forms, other._options):
+            return False
+        return self._dropped.isdisjoint(other._dropped)
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        name = name_of(function)
+        if name in COINS:
+            raise Unfit
+        if function is F.dropout:
+            if kwargs["training"] and kwargs["p"]:
+                self.drops_out = True
+                self._dropped.add(args[0].shape)
+            return args[0]
+        result = super().__torch_function__(function, types, args, kwargs)
+        self._sandbox.note(result)
+        if isinstance(result, Tensor):
+            self._follow_counts(name, operands(function, args, kwargs), result)
+        return result
+
+    def attend(self, call: Attention) -> tuple[Tensor, Any]:
+        """Give a result that depends on each position's own query, key and value."""
+        if not call.is_by_head or call.query.shape[2] != self._length:
+            raise Unfit
+        have_positions = call.key.shape[2] == self._length
+        options = {"mask": call.mask, **call.options}
+        cut = {name: self._cut[id(option)] for name, option in options.items() if id(option) in self._cut}
+        self.forms.append(Form(have_positions, tuple(cut.items())))
+        self.drops_out |= call.drops_out
+        self._options.append(optree.tree_map(_described, {name: options[name] for name in options.keys() - cut}))
+        key = call.key.float()
+        value = call.value.float()
+        if not have_positions:
+            self._options.append(key.shape)
+            key = key.mean(2, keepdim=True)
+            value = value.mean(2, keepdim=True)
+        key, value = (each.repeat_interleave(call.query.shape[1] // each.shape[1], 1) for each in (key, value))
+        scores = F.cosine_similarity(call.query.float(), key, dim=-1)[..., None]
+        weights = scores.mean()  # which no module can return or use unnoticed
+        return (value * (1 + scores)).to(call.value.dtype), weights
+
+    def _follow_counts(self, name: str, read: list[Tensor], result: Tensor) -> None:
+        """A module that computes with its own numbers of the positions may do so only beyond some length."""
+        is_a_count = name == "arange" and result.numel() == self._length
+        if not is_a_count and not any(id(tensor) in self._counts for tensor in read):
+            return
+        if not result.is_floating_point():
+            self._counts[id(result)] = result
+        elif not name.startswith(_INDEXING):
+            raise Unfit
+
+
+def _described(option: Any) -> Any:
+    """Describe a tensor by its shape and a corner of its values."""
+    if not isinstance(option, Tensor):
+        return option
+    corner = option
+    while corner.numel() > _SAMPLE:
+        longest = corner.shape.index(max(corner.shape))
+        corner = corner.narrow(longest, 0, corner.shape[longest] // 2)
+    return repr((option.shape, corner.tolist()))

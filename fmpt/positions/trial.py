@@ -1,0 +1,302 @@
+"""Finds out whether a module gives on some positions what it gives on all, forward and backward.
+
+It runs on a few positions from all over the row, and on two scattered parts of those. Gradients show what a weight of
+zeros still hides. Then it runs on a longer *crowd* of equal tokens, which fills any expert that has a capacity.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from fmpt._compat import (
+    any_transform_is_on,
+    forward_hooks,
+    forward_mode_is_on,
+    forward_pre_hooks,
+    has_backward_hooks,
+    has_hooks,
+    version,
+    without_function_modes,
+)
+from fmpt.model.huggingface import caches
+from fmpt.positions.arguments import Arguments, settings_of
+from fmpt.positions.attention import intercepted
+from fmpt.positions.observer import Form, Observer, Unfit
+from fmpt.positions.sandbox import Sandbox, is_open
+from fmpt.runtime import rng
+from fmpt.runtime.scopes import compiler_stance
+
+_FEWEST = 5  # positions in a part
+_LOUD = 4  # times the noise in the second part, so that any statistic of all positions changes
+_CROWD = 4096  # tokens, but at least so many positions in each row:
+_SHORTEST_CROWD = 512
+
+
+class Axis(NamedTuple):
+    """Where an output has its positions."""
+
+    dim: int
+    is_flat: bool = False  # its first dimension has all rows' positions, end to end
+
+    def opened(self, output: Tensor, rows: int) -> Tensor:
+        """Give a view of the output whose dimension `dim` has the positions."""
+        if self.is_flat:
+            return output.unflatten(0, (rows, -1))
+        return output
+
+    def closed(self, opened: Tensor) -> Tensor:
+        """Undo `opened`."""
+        if self.is_flat:
+            return opened.flatten(0, 1)
+        return opened
+
+
+class Passed(NamedTuple):
+    """An output that is one of the arguments."""
+
+    at: int
+
+
+class Verdict(NamedTuple):
+    """What a trial has shown of a module. The rest holds if it is position-wise."""
+
+    is_position_wise: bool = False  # apart from its attention and its dropout
+    outputs: tuple[Axis | Passed, ...] = ()  # for each leaf of its output
+    attention: tuple[Form, ...] = ()  # for each call of it
+    cache_layers: tuple[int, ...] = ()  # that it appends to
+    drops_out: bool = False
+    length: int = 0  # of the crowd
+
+    @property
+    def attends(self) -> bool:
+        """Whether it calls attention."""
+        return bool(self.attention)
+
+
+class Verdicts:
+    """What is known of the modules of one model."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Verdict] = {}
+
+    def of(
+        self,
+        name: Hashable,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        arguments: Arguments,
+        agreed: Callable[[bool], bool] = bool,
+    ) -> Verdict:
+        """Give the verdict on one call of a module, after a trial of its bare `forward` if this kind of call is new.
+
+        Ranks that run the module together must decide alike: `agreed(flag)` tells whether all of them have the flag.
+        """
+        if not arguments.length or any(map(_is_another_cache, arguments.leaves)) or not may_try():
+            return Verdict()
+        if has_inner_hooks(module):
+            return Verdict()
+        key = name, arguments.form, settings_of(module)
+        known = self._known.get(key)
+        if known is None or (known.is_position_wise and known.length < _needed_crowd(arguments)):
+            known = _Trial(module, forward, arguments).verdict()
+            if not agreed(known.is_position_wise):
+                known = Verdict()
+            self._known[key] = known
+        for at, layer in itertools.product(arguments.caches, known.cache_layers):
+            if caches.has_states(arguments.leaves[at], layer):
+                return Verdict()
+        return known
+
+
+def has_inner_hooks(module: nn.Module) -> bool:
+    """Tell whether a hook below a module would see its positions. It must see whole rows, and no trial."""
+    for inner in itertools.islice(module.modules(), 1, None):
+        if not has_hooks(inner):
+            continue
+        if forward_pre_hooks(inner) or has_backward_hooks(inner):
+            return True
+        if not all(caches.is_an_idle_hook(hook) for hook, _ in forward_hooks(inner)):
+            return True
+    return False
+
+
+def may_try() -> bool:
+    """Tell whether a trial can run here: not in another, nor under torch.func or forward-mode differentiation."""
+    return not (is_open.get() or any_transform_is_on() or forward_mode_is_on())
+
+
+def _is_another_cache(leaf: Any) -> bool:
+    return caches.is_a_cache(leaf) and not caches.only_appends(leaf)
+
+
+def _needed_crowd(arguments: Arguments) -> int:
+    return min(arguments.length, max(_CROWD // arguments.rows, _SHORTEST_CROWD))
+
+
+class _Run(NamedTuple):
+    """What one run has given and done."""
+
+    length: int
+    outputs: list[Any]  # a leaf, or `Passed`
+    structure: optree.PyTreeSpec
+    observer: Observer
+    cache_layers: tuple[int, ...]
+    generators: list[Tensor]
+
+
+class _Trial:
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments) -> None:
+        self._forward = forward
+        self._arguments = arguments
+        self._dim = arguments.dims[arguments.hidden]
+        self._sandbox = Sandbox(module, forward, arguments.leaves, arguments.leaves[arguments.hidden])
+        self._sizes: set[int] = set()  # which a run's length must not be mistaken for
+        for tensor in (*arguments.leaves, *module.parameters()):
+            if isinstance(tensor, Tensor):
+                self._sizes.update(tensor.shape)
+
+    def verdict(self) -> Verdict:
+        with without_function_modes(), compiler_stance("force_eager"), intercepted, self._sandbox.opened():
+            verdict = self._on_a_sample()
+            if verdict.is_position_wise:
+                verdict = self._on_a_crowd(verdict)
+        if self._sandbox.has_leaked():
+            return Verdict()
+        return verdict
+
+    def _on_a_sample(self) -> Verdict:
+        first, second = self._two_lengths(_FEWEST)
+        positions = self._spread(first + second)
+        places = torch.arange(first + second, device=positions.device)
+        parts = [places[1::2], places[0::2]]
+        hidden = self._hidden_at(positions)
+        noise = self._sandbox.noise_as_large_as(hidden)
+        noise.index_copy_(self._dim, parts[1], _LOUD * noise.index_select(self._dim, parts[1]))
+        return self._compared(positions, (hidden + noise).to(hidden.dtype).requires_grad_(), parts)
+
+    def _on_a_crowd(self, verdict: Verdict) -> Verdict:
+        """The crowd is longer than it needs to be, so that rows which grow do not each call for a trial."""
+        longest = max(_CROWD // self._arguments.rows, _SHORTEST_CROWD)
+        first, second = self._two_lengths(min(self._arguments.length, longest // 2))
+        positions = self._spread(first + second)
+        hidden = self._hidden_at(positions[-1:].expand_as(positions))
+        fewest, _ = self._two_lengths(_FEWEST)
+        places = torch.arange(first + second, device=positions.device)
+        parts = [*places.split([first, second]), places[:fewest]]  # the last is below any threshold
+        with torch.no_grad():
+            is_alike = self._compared(positions, hidden, parts) == verdict
+        if not is_alike:
+            return Verdict()
+        return verdict._replace(length=first + second)
+
+    def _two_lengths(self, least: int) -> tuple[int, int]:
+        """Choose the lengths of two parts. Neither they nor their sum is a size in the module, or a round number."""
+        for first in itertools.count(max(least, _FEWEST)):
+            if self._sizes.isdisjoint([first, first + 1, 2 * first + 1]) and first % 8 in (1, 5):
+                return first, first + 1
+        raise AssertionError
+
+    def _spread(self, count: int) -> Tensor:
+        """Choose so many positions, from the row's first to its last."""
+        steps = torch.arange(count, device=self._arguments.device)
+        return steps * (self._arguments.length - 1) // (count - 1)
+
+    def _hidden_at(self, positions: Tensor) -> Tensor:
+        return self._arguments.leaves[self._arguments.hidden].detach().index_select(self._dim, positions)
+
+    def _compared(self, positions: Tensor, hidden: Tensor, parts: Sequence[Tensor]) -> Verdict:
+        """Run on all `positions`, which have these hidden states, and on each part of them."""
+        runs: list[_Run] = []
+        everything = torch.arange(len(positions), device=positions.device)
+        for places in (everything, *parts):
+            own = functools.partial(self._run, positions[places], hidden.index_select(self._dim, places))
+            run = self._sandbox.attempt(own)
+            if run is None or (runs and not _go_one_way(runs[0], run)):
+                return Verdict()
+            runs.append(run)
+        forms = [self._form_of(runs, at) for at in range(len(runs[0].outputs))]
+        outputs = tuple(form for form in forms if form is not None)
+        if len(outputs) < len(forms) or not any(isinstance(form, Axis) for form in outputs):
+            return Verdict()
+        if not self._sandbox.attempt(lambda _: self._agree(runs, outputs, hidden, torch.cat(list(parts)))):
+            return Verdict()
+        observer = runs[0].observer
+        return Verdict(True, outputs, tuple(observer.forms), runs[0].cache_layers, observer.drops_out)
+
+    def _run(self, positions: Tensor, hidden: Tensor, has_changed: Callable[[], bool]) -> _Run:
+        arguments = self._arguments
+        leaves = arguments.cut(lambda leaf, dim: leaf.index_select(dim, positions))
+        for at, leaf in enumerate(leaves):
+            if arguments.leaves[at] is arguments.leaves[arguments.hidden]:
+                leaves[at] = hidden
+            elif isinstance(leaf, Tensor) and leaf.requires_grad:
+                leaves[at] = leaf.detach()
+        for at in arguments.caches:
+            leaves[at] = caches.Postponed()
+        observer = Observer(self._sandbox, len(positions), {id(leaves[at]): dim for at, dim in arguments.dims.items()})
+        args, kwargs = arguments.unflatten(leaves)
+        before = _marks(leaves)
+        with observer:
+            output = self._forward(*args, **kwargs)
+        if has_changed() or _marks(optree.tree_leaves((args, kwargs))) != before:
+            raise Unfit
+        layers: list[int] = []
+        for at in arguments.caches:
+            layers += leaves[at].layers()
+            if not all(states.ndim == 4 and states.shape[2] == len(positions) for states in leaves[at].states()):
+                raise Unfit
+        outputs, structure = optree.tree_flatten(output)
+        passed = {id(leaf): Passed(at) for at, leaf in enumerate(leaves)}
+        outputs = [passed.get(id(leaf), leaf) for leaf in outputs]
+        return _Run(len(positions), outputs, structure, observer, tuple(layers), rng.torch_states(hidden.device))
+
+    def _form_of(self, runs: list[_Run], at: int) -> Axis | Passed | None:
+        """A result that does not run along the positions may be a statistic of them, however near it comes."""
+        leaves = [run.outputs[at] for run in runs]
+        if all(isinstance(leaf, Passed) for leaf in leaves) and len(set(leaves)) == 1:
+            return leaves[0]
+        if not all(type(leaf) is Tensor and leaf.layout == torch.strided for leaf in leaves):
+            return None
+        rows = self._arguments.rows
+        for dim in range(leaves[0].ndim):
+            if all(leaf.shape[dim : dim + 1] == (run.length,) for leaf, run in zip(leaves, runs, strict=True)):
+                return Axis(dim)
+        if all(leaf.shape[:1] == (rows * run.length,) for leaf, run in zip(leaves, runs, strict=True)):
+            return Axis(1, is_flat=True)
+        return None
+
+    def _agree(self, runs: list[_Run], forms: Sequence[Axis | Passed], hidden: Tensor, order: Tensor) -> bool:
+        """Compare the first run with the others. Those have its positions in this `order`."""
+        wanted = []
+        given = []
+        for at, form in enumerate(forms):
+            if isinstance(form, Axis):
+                whole, *parts = (form.opened(run.outputs[at], self._arguments.rows) for run in runs)
+                wanted.append(whole.index_select(form.dim, order).float())
+                given.append(torch.cat(parts, form.dim).float())
+        for got, want in zip(given, wanted, strict=True):
+            if got.shape != want.shape or not self._sandbox.are_close([got.detach()], [want.detach()]):
+                return False
+        if not hidden.requires_grad:
+            return True
+        return self._sandbox.are_close(self._gradients(given, hidden), self._gradients(wanted, hidden))
+
+    def _gradients(self, outputs: list[Tensor], hidden: Tensor) -> list[Tensor]:
+        learning = [output for output in outputs if output.requires_grad]
+        return self._sandbox.gradients(learning, [self._sandbox.noise(each, seed=1) for each in learning], hidden)
+
+
+def _marks(leaves: Sequence[Any]) -> list[tuple[int, int]]:
+    """Give what tells whether a module has changed its arguments, which would be lost on a part of them."""
+    return [(id(leaf), version(leaf) if isinstance(leaf, Tensor) and not leaf.is_inference() else 0) for leaf in leaves]
+
+
+def _go_one_way(first: _Run, second: _Run) -> bool:
+    if first.structure != second.structure or not all(map(torch.equal, first.generators, second.generators)):
+        return False
+    return first.observer.is_like(second.observer)
