@@ -196,7 +196,7 @@ def of_all_ranks(state: State, own: Encoded) -> tuple[dict[str, Any], dict[str, 
     for readers in mesh.members(*READERS):
         by_cell = []
         for cell in range(mesh.tp):
-            edits = [edit for rank in readers[cell :: mesh.tp] for edit in everyones[rank][0]]  # of all stages
+            edits = [edit for rank in readers[cell :: mesh.team] for edit in everyones[rank][0]]  # of all stages
             by_cell.append(numbers.setdefault(json.dumps(edits), len(numbers)))
         by_data_rank.append(by_cell)
     return {"edits": list(map(json.loads, numbers)), "ranks": by_data_rank}, tensors

@@ -74,7 +74,7 @@ class ByWeightGroup(ParamGroup):
             yield list(itertools.chain.from_iterable(runs))
 
     def _runs(self, buckets: list[Bucket]) -> Iterator[list[Bucket]]:
-        holders = self.layout.mesh.data_ranks * self.layout.mesh.tp
+        holders = self.layout.mesh.summed_ranks * self.layout.mesh.tp
         most_values = _MOST_AT_ONCE * self.layout.parts("master")
         run = []
         for bucket in buckets:

@@ -57,8 +57,8 @@ def summed(passes: TrainingPasses, batches: Batches, pending_collectives: deque[
         values, (squares, used) = summing.add_up(batches.values(), own)
     loss, aux, correction = batches.read(values)
 
-    # The sums are the gradient times the loss scale and the number of data ranks.
-    factor = reciprocal(as_number_on_cpu(passes.state.scaler.scale) * layout.mesh.data_ranks)
+    # The sums are the gradient times the loss scale and the number of ranks that have added to them.
+    factor = reciprocal(as_number_on_cpu(passes.state.scaler.scale) * layout.mesh.summed_ranks)
     squares = as_number_on_cpu(squares)
     finite = squares < math.inf
     skipped = negated(finite) if batches.counted else True

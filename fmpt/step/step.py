@@ -123,7 +123,7 @@ class Step(Reported):
 
     @property
     def data_rank(self) -> int:
-        """Which part of the data this rank reads. Ranks that share out one model, under `tp` or `pp`, read the same."""
+        """Which part of the data this rank reads. The ranks of a group under `tp`, `pp` or `cp` read the same."""
         return self._recipe.mesh().data_rank
 
     @property

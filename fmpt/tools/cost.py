@@ -167,7 +167,7 @@ def traffic(layout: Layout, microbatches: int, passed_on: int, per_machine: int)
         exchanges += _among_shards(layout, bucket, microbatches)
     for bucket in layout.updated:
         total = 4 * layout.size(bucket, "master")
-        exchanges.append(_all_reduce(total, mesh.data_ranks // mesh.shards, mesh.shards))
+        exchanges.append(_all_reduce(total, mesh.summed_ranks // mesh.shards, mesh.shards))
         exchanges.append(_all_reduce(total, len(bucket.stages), mesh.ranks // mesh.stages))
     leaving = sum(each.nbytes * each.crossing(per_machine) for each in exchanges)
     return Traffic(sum(each.nbytes for each in exchanges) - leaving, leaving * per_machine)

@@ -10,7 +10,7 @@ from fmpt.runtime.pool import Pool
 from fmpt.sharding.collectives.all_gather import Gatherer
 from fmpt.sharding.collectives.grid import DummyGridCollectives
 from fmpt.sharding.comm.group import ALONE, FEW, Group, VoteResult
-from fmpt.sharding.comm.mesh import GRID
+from fmpt.sharding.comm.mesh import TEAM
 from fmpt.sharding.comm.order import DummyBuffer, RecordedOrders, path_digest, prefetched
 from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
 from fmpt.sharding.comm.vote import issue_dummy, raise_together
@@ -44,8 +44,8 @@ class Collectives:
             self.sequencer = Sequencer(world, ALONE, (), recorded)
             return
         layout = models[0].layout
-        grid = layout.mesh.group(*GRID)
-        self.sequencer = Sequencer(stage or world, grid, prefetched(order, layout.overlap), recorded)
+        team = layout.mesh.group(*TEAM)
+        self.sequencer = Sequencer(stage or world, team, prefetched(order, layout.overlap), recorded, layout.mesh.cp)
         self.gatherer = Gatherer(models, self.sequencer, pool, dummy_buffer, across_stages=stage is None, passes=passes)
         self.sequencer.handlers = {
             Kind.GATHER: self.gatherer,
@@ -75,7 +75,7 @@ class Collectives:
             orders.distrust(key)
         elif self.gatherer.was_asked_to_hold:  # which is voted on each time, and ends any order
             return
-        elif self._took_one_path and (sequencer.mispredicted or sequencer.grid.size > 1):
+        elif self._took_one_path and (sequencer.mispredicted or sequencer.team.size > 1):
             orders.record(key, sequencer.used)
 
     def fail(self, call: str, error: BaseException) -> NoReturn:

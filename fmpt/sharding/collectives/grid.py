@@ -38,7 +38,7 @@ class Message(NamedTuple):
     """One collective along an axis, in enough detail for a rank that has no values to take part."""
 
     method: str  # of `Group`
-    axis: int
+    axis: str
     size: int
     dtype: torch.dtype
     root: tuple[int, ...]  # the method's further argument, if it has one
@@ -55,7 +55,7 @@ class DummyGridCollectives:
         """Join one collective with zeros."""
         message = op.message
         assert isinstance(message, Message)
-        collective = getattr(self.mesh.group(GRID[message.axis]), message.method)
+        collective = getattr(self.mesh.group(message.axis), message.method)
         collective(torch.zeros(message.size, dtype=message.dtype, device=self.device), *message.root)
 
     start = issue_dummy
@@ -77,7 +77,7 @@ class Grid:
 
     def collective(self, method: str, axis: int, x: Tensor, *root: int) -> Any:
         """Call a method of the group along `axis`, at its place in the call's order and below autograd."""
-        with self.sequencer.split(Message(method, axis, x.numel(), x.dtype, root)):
+        with self.sequencer.split(Message(method, GRID[axis], x.numel(), x.dtype, root)):
             return getattr(self.mesh.group(GRID[axis]), method)(x, *root)
 
     def fan_out(self, x: Tensor, axis: int) -> Tensor:

@@ -54,12 +54,12 @@ class Totals:
             pending_collectives.appendleft(self._issue_dummy)
 
     def add_up(self, means: list[Tensor], others: Sequence[Tensor] = ()) -> tuple[list[Tensor], Sequence[Tensor]]:
-        """Sum over the ranks. `means` are alike within a grid, and count once for it. `others` count on every rank."""
+        """Sum over the ranks. `means` are alike within a team, and count once for it. `others` count on every rank."""
         mesh = self.layout.mesh
         if mesh.ranks == 1:
             return means, others
         own = torch.stack([mean.double() for mean in means])
-        if not mesh.leads_grid:
+        if not mesh.leads_team:
             own.zero_()
         parts = [own] + [other.reshape(-1) for other in others]
         total = mesh.world.sum(torch.cat(parts))

@@ -108,15 +108,15 @@ class Group:
         values += [0] * (WIDTH - len(values))
         return VoteResult(numbers, self._by_recursive_doubling(_Reduced(values, values, values)))
 
-    def announce(self, number: float) -> Callable[[], list[float]]:
-        """Start to tell each rank a number, directly. Unlike a vote it needs no relay, so the caller may go on."""
-        numbers = torch.full((self.size, 1), number, dtype=torch.float64, device="cpu")
+    def announce(self, *own: float) -> Callable[[], list[list[float]]]:
+        """Start to tell each rank some numbers, directly. Unlike a vote it needs no relay, so the caller may go on."""
+        numbers = torch.tensor([own] * self.size, dtype=torch.float64, device="cpu")
         pieces = numbers.unbind()
         wait = self._swap(self.host, _ANNOUNCEMENTS, [pieces[self.rank]] * self.size, pieces)
 
-        def result() -> list[float]:
+        def result() -> list[list[float]]:
             wait()
-            return numbers.view(-1).tolist()
+            return numbers.tolist()
 
         return result
 
@@ -225,6 +225,18 @@ class Group:
         if stacked.numel():
             self.all_gather_into(stacked.view(-1), values.resolve_conj().resolve_neg().contiguous().view(-1))()
         return stacked
+
+    def trade(self, values: Tensor) -> Tensor:
+        """Send each rank its equal part of the contiguous `values`. Gives the parts from all ranks, in their places."""
+        arrived = torch.empty_like(values)
+        outgoing = _bytes(values)
+        incoming = _bytes(arrived)
+        if self.direct:
+            self.piece(incoming).copy_(self.piece(outgoing))
+            self._swap(self.device, _TENSORS, outgoing.chunk(self.size), incoming.chunk(self.size))()
+        else:
+            self._start(lambda: [dist.all_to_all_single(incoming, outgoing, group=self.device, async_op=True)])()
+        return arrived
 
     def sum(self, values: Tensor, root: int | None = None) -> Tensor:
         """Sum over the ranks, with the same bits on each. With a `root`, only that rank's result is the sum."""

@@ -20,13 +20,19 @@ from fmpt.sharding.comm.devices import compute_device, settle_on_a_gpu
 from fmpt.sharding.comm.group import ALONE, FEW, TAGS, Group
 from fmpt.sharding.comm.network import choose_interface
 
-# Ranks along DATA read different rows, and those along READERS the same. The slowest link should be the first axis.
+# Where values are held. The slowest link should be the first axis.
 AXES = PIPE, REPLICA, SHARD, ROW, COLUMN = "pipe", "replica", "shard", "row", "column"
-DATA = REPLICA, SHARD  # ZeRO cuts along the second, and keeps copies along the first
+SUMMED = REPLICA, SHARD  # gradients add up along these. ZeRO cuts along the second, and keeps copies along the first.
 GRID = ROW, COLUMN  # a weight's `Cut` names its axis by its place here. A grid in 1D has one row.
-STAGE = *DATA, *GRID  # the ranks that differ along these are at one stage
-READERS = PIPE, *GRID
-_GROUPS = [AXES, STAGE, READERS, DATA, GRID, *((axis,) for axis in AXES)]
+STAGE = *SUMMED, *GRID  # the ranks that differ along these are at one stage
+
+# What is read. The ranks along SUMMED are counted again, by their rows and then by their positions in those.
+BATCH, CONTEXT = "batch", "context"
+_AXES_OF_READING = PIPE, BATCH, CONTEXT, *GRID
+DATA = (BATCH,)  # ranks along it read different rows
+READERS = PIPE, CONTEXT, *GRID  # and along these the same
+TEAM = CONTEXT, *GRID  # they run each block together
+_GROUPS = [AXES, STAGE, READERS, TEAM, SUMMED, DATA, GRID, (CONTEXT,), *((axis,) for axis in AXES)]
 _process_groups: "weakref.WeakKeyDictionary[Any, _ProcessGroups]" = weakref.WeakKeyDictionary()
 
 
@@ -36,6 +42,7 @@ class Mesh:
 
     rank: int = 0
     shape: tuple[int, int, int, int, int] = (1, 1, 1, 1, 1)
+    cp: int = 1  # ranks along CONTEXT
 
     @classmethod
     def of(cls, ranks: int, rank: int = 0) -> "Mesh":
@@ -45,17 +52,22 @@ class Mesh:
     def with_grid(self, rows: int, columns: int) -> "Mesh":
         """Give this mesh with tensor-parallel grids of `rows` x `columns` ranks."""
         shards = self._shards_without("tp", rows * columns)
-        return Mesh(self.rank, (self.stages, self.size(REPLICA), shards, rows, columns))
+        return replace(self, shape=(self.stages, self.size(REPLICA), shards, rows, columns))
 
     def with_stages(self, stages: int) -> "Mesh":
         """Give this mesh with so many stages."""
         shards = self._shards_without("pp", stages)
-        return Mesh(self.rank, (stages, self.size(REPLICA), shards, *self.grid))
+        return replace(self, shape=(stages, self.size(REPLICA), shards, *self.grid))
 
     def with_shards(self, shards: int) -> "Mesh":
         """Give this mesh with so many shards, and with the other data ranks as replicas of them."""
         replicas = self._shards_without("within", shards)
-        return Mesh(self.rank, (self.stages, replicas, shards, *self.grid))
+        return replace(self, shape=(self.stages, replicas, shards, *self.grid))
+
+    def with_context(self, ranks: int) -> "Mesh":
+        """Give this mesh with each row's positions spread over so many ranks. All values stay where they are."""
+        self._shards_without("cp", ranks)
+        return replace(self, cp=ranks)
 
     def _shards_without(self, setting: str, size: int) -> int:
         if self.shards % size == 0:
@@ -71,18 +83,36 @@ class Mesh:
 
     def size(self, *axes: str) -> int:
         """Count the ranks in one group along `axes`."""
-        return math.prod(self.shape[AXES.index(axis)] for axis in axes)
+        sizes = self._sizes(*axes)
+        return math.prod(sizes[axis] for axis in axes)
 
     def index(self, axis: str) -> int:
         """Give this rank's place along an axis."""
-        at = AXES.index(axis)
-        return self.rank // math.prod(self.shape[at + 1 :]) % self.shape[at]
+        sizes = self._sizes(axis)
+        later = list(sizes.values())[list(sizes).index(axis) + 1 :]
+        return self.rank // math.prod(later) % sizes[axis]
 
     def members(self, *axes: str) -> list[list[int]]:
         """List each set of ranks that differ only along `axes`."""
-        others = " ".join(axis for axis in AXES if axis not in axes)
-        ranks: Any = np.arange(self.ranks).reshape(self.shape)
-        return rearrange(ranks, f"{' '.join(AXES)} -> ({others}) ({' '.join(axes)})").tolist()
+        sizes = self._sizes(*axes)
+        others = " ".join(axis for axis in sizes if axis not in axes)
+        ranks: Any = np.arange(self.ranks).reshape(*sizes.values())
+        return rearrange(ranks, f"{' '.join(sizes)} -> ({others}) ({' '.join(axes)})").tolist()
+
+    def _sizes(self, *axes: str) -> dict[str, int]:
+        """Give the sizes of all axes, counted in the way that has these `axes`."""
+        if BATCH in axes or CONTEXT in axes:
+            return self._sizes_of_reading
+        return self._sizes_of_holding
+
+    @cached_property
+    def _sizes_of_holding(self) -> dict[str, int]:
+        return dict(zip(AXES, self.shape, strict=True))
+
+    @cached_property
+    def _sizes_of_reading(self) -> dict[str, int]:
+        sizes = self.stages, self.summed_ranks // self.cp, self.cp, *self.grid
+        return dict(zip(_AXES_OF_READING, sizes, strict=True))
 
     def balance(self, mark: int, *axes: str) -> int:
         """Give a number that adds up to 0 over all ranks, if each group along `axes` has one 32-bit `mark`."""
@@ -124,12 +154,22 @@ class Mesh:
     @cached_property
     def data_rank(self) -> int:
         """Which part of a batch this rank reads."""
-        return self.index(REPLICA) * self.shards + self.index(SHARD)
+        return self.index(BATCH)
 
     @cached_property
     def data_ranks(self) -> int:
         """The number of parts into which a batch is cut."""
         return self.size(*DATA)
+
+    @cached_property
+    def summed_ranks(self) -> int:
+        """The number of ranks whose gradients are added up."""
+        return self.size(*SUMMED)
+
+    @cached_property
+    def team(self) -> int:
+        """The number of ranks that run each block together."""
+        return self.size(*TEAM)
 
     @cached_property
     def shard(self) -> int:
@@ -172,6 +212,11 @@ class Mesh:
         return self.cell == (0, 0)
 
     @cached_property
+    def leads_team(self) -> bool:
+        """Whether this rank speaks for its team, all of whose ranks have the same loss."""
+        return self.leads_grid and self.index(CONTEXT) == 0
+
+    @cached_property
     def batch_leaders(self) -> list[int]:
         """For each data rank in order, one of the ranks that read its rows."""
         return self.members(*DATA)[0]
@@ -179,7 +224,7 @@ class Mesh:
     @property
     def is_batch_leader(self) -> bool:
         """Whether this rank is the first of those that read its rows."""
-        return self.leads_grid and self.stage == 0
+        return self.leads_team and self.stage == 0
 
 
 def join() -> Mesh:
@@ -196,20 +241,24 @@ def divisors(*counts: int) -> list[int]:
     return [size for size in range(1, greatest + 1) if greatest % size == 0]
 
 
-def mesh(dp: int | None = None, tp: int = 1, pp: int = 1) -> DeviceMesh:
-    """Make a `DeviceMesh` of all ranks, with dimensions "dp" and "tp", and "pp" before them if `pp` is above 1.
+def mesh(dp: int | None = None, tp: int = 1, pp: int = 1, cp: int = 1) -> DeviceMesh:
+    """Make a `DeviceMesh` of all ranks, with dimensions "pp", "dp", "cp" and "tp", in that order.
 
-    `dp` defaults to what the others leave.
+    It has "pp" and "cp" only where they are above 1. `dp` defaults to what the others leave.
     """
     require_count("tp", tp, most=MOST_RANKS)
     require_count("pp", pp, most=MOST_RANKS)
+    require_count("cp", cp, most=MOST_RANKS)
     if dp is not None:
         require_count("dp", dp)
-    ours = join().with_grid(1, tp).with_stages(pp)
+    ours = join().with_grid(1, tp).with_stages(pp).with_context(cp)
     sizes = {}
     if pp > 1:
         sizes["pp"] = pp
-    sizes |= {"dp": dp or ours.data_ranks, "tp": tp}
+    sizes["dp"] = dp or ours.data_ranks
+    if cp > 1:
+        sizes["cp"] = cp
+    sizes["tp"] = tp
     if sizes["dp"] != ours.data_ranks:
         given = " x ".join(f"{name}={size}" for name, size in sizes.items())
         raise ConfigError(f"{given} is not the {ours.ranks} running rank(s). Use dp={ours.data_ranks}.")
@@ -233,7 +282,7 @@ class _ProcessGroups:
 
     def __init__(self) -> None:
         self._connections = Connections(default_group_timeout(compute_device()))
-        self._by_shape: dict[tuple[int, ...], dict[tuple[str, ...], Group]] = {}
+        self._by_shape: dict[Hashable, dict[tuple[str, ...], Group]] = {}
         self._by_members: dict[str, Group] = {}
         self._among: dict[Hashable, Group | None] = {}
         self._background: Group | None = None
@@ -245,15 +294,16 @@ class _ProcessGroups:
 
     def groups(self, mesh: Mesh) -> dict[tuple[str, ...], Group]:
         """Give this rank's groups in `mesh`, by their axes."""
-        if mesh.shape not in self._by_shape:
+        key = mesh.shape, mesh.cp
+        if key not in self._by_shape:
             groups = {}
             for at, axes in enumerate(_GROUPS):
                 group = self._group(mesh.members(*axes), mesh.rank)
                 groups[axes] = replace(group, tag=TAGS * at)
-            self._by_shape[mesh.shape] = groups
+            self._by_shape[key] = groups
             if mesh.stages > 1:
                 _make_communicators(mesh)
-        return self._by_shape[mesh.shape]
+        return self._by_shape[key]
 
     def among(self, mesh: Mesh, stages: tuple[int, ...], purpose: str) -> Group | None:
         """Give the group for `Mesh.among`."""
@@ -298,7 +348,7 @@ def _make_communicators(mesh: Mesh) -> None:
     NCCL makes a communicator at a group's first message, and may wait for ever if a send is unmatched meanwhile.
     """
     element = torch.zeros(1, device=compute_device())
-    for axes in (DATA, (SHARD,), (ROW,), (COLUMN,)):
+    for axes in (SUMMED, DATA, (CONTEXT,), (SHARD,), (ROW,), (COLUMN,)):
         mesh.group(*axes).all_reduce(element)()
     for stage in range(mesh.stages - 1):
         for sender, channel in enumerate(mesh.channels(stage) or ()):

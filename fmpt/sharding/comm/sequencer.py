@@ -6,7 +6,9 @@ rank that needs an unexpected collective first finishes the expected ones. From 
 collective before it starts.
 
 Tensor-parallel collectives have the sizes of activations, which only an earlier call can predict. Without that, the
-ranks of a grid announce every collective to each other before they start it.
+ranks of a *team* announce every collective to each other before they start it. A team is one grid, or under context
+parallelism one for each part of the positions. Those may take different paths between their exchanges, as through
+experts, so they always announce, and each joins the all-gathers and reductions that another needs.
 """
 
 import contextlib
@@ -27,12 +29,13 @@ class Kind(IntEnum):
     """What an `Op` does. In a vote, the least wins."""
 
     FAILED = 0
-    ANNOUNCE = 1  # from now on, grids announce their collectives
+    ANNOUNCE = 1  # from now on, teams announce their collectives
     GATHER = 2
     REDUCE = 3
     MEET = 4  # a vote that the loss itself asks for
     DONE = 5
     SPLIT = 6  # a tensor-parallel collective, which is never voted for
+    EXCHANGE = 7  # likewise, one among the ranks that share a row's positions
 
 
 class Op(NamedTuple):
@@ -41,7 +44,7 @@ class Op(NamedTuple):
     kind: int
     model: int = 0  # 0 is the state being stepped; states among the arguments follow
     target: int = 0  # the unit to all-gather, or the bucket to reduce
-    message: Hashable = None  # what a tensor-parallel collective sends
+    message: Hashable = None  # what a split or an exchange sends
 
     @property
     def ballot(self) -> int:
@@ -76,16 +79,17 @@ class Handler(Protocol):
 class Sequencer:
     """Decides when each collective of one call starts. `handlers` carry them out."""
 
-    def __init__(self, world: Group, grid: Group, order: Iterable[Op], knows_splits: bool) -> None:
+    def __init__(self, world: Group, team: Group, order: Iterable[Op], knows_splits: bool, grids: int = 1) -> None:
         self.world = world
-        self.grid = grid
+        self.team = team
+        self._grids = grids  # in the team
         self.handlers: dict[int, Handler] = {}  # by kind
         self._later = deque(order)  # each DONE in it ends a part of the call, with a vote
         self.ahead = self._next_part()
         self.used: list[Op] = []  # what this rank had a use for, from which a later call's order can be made
         self.mispredicted = False  # the order was not enough. All ranks agree on this.
-        self._announcing = self._starts_announcing = grid.size > 1 and not knows_splits
-        self._splits = 0  # tensor-parallel collectives made with real values
+        self._announcing = self._starts_announcing = grids > 1 or (team.size > 1 and not knows_splits)
+        self._splits = 0  # collectives on activations, made with real values
         self._skipped_a_split = False
         self._last_answers: Callable[[], object] | None = None  # waits for the answers to its last announcement
         self._committed: DummyCollective | None = None  # for the collective that the other ranks are in
@@ -101,8 +105,10 @@ class Sequencer:
         return None
 
     def start_early(self, op: Op) -> None:
-        """Start an `upcoming` collective."""
+        """Start an `upcoming` collective, or one that another grid needs first."""
         self._require_in_step()
+        if self._grids > 1 and not self._propose(op):
+            return
         self._reach(op)
         self._issue(op)
 
@@ -113,11 +119,12 @@ class Sequencer:
         self._issue(op)
 
     @contextlib.contextmanager
-    def split(self, message: Hashable) -> Iterator[None]:
-        """Open the scope of one tensor-parallel collective, which the caller makes."""
-        op = Op(Kind.SPLIT, message=message)
+    def split(self, message: Hashable, kind: Kind = Kind.SPLIT) -> Iterator[None]:
+        """Open the scope of one collective on activations, which the caller makes."""
+        op = Op(kind, message=message)
         self._advance_to(op)
-        self.used.append(op)
+        if self._grids == 1:
+            self.used.append(op)
         self._splits += 1
         with self.committed(functools.partial(self.handlers[Kind.SPLIT].issue_dummy, op)):
             yield
@@ -151,6 +158,8 @@ class Sequencer:
             self._issue_the_rest()
             wanted = ANNOUNCE if self._skipped_a_split else DONE
             result = self._vote_for(wanted, **numbers)
+        if self._grids > 1:
+            self._announce(DONE)
         if self._announcing:
             self._last_answers = self._start_announcing(DONE)
             self._issue_the_rest()
@@ -212,10 +221,10 @@ class Sequencer:
         self._require_in_step()
         if self._announcing:
             self._announce(op)
-            return op.kind == Kind.SPLIT or self._reach(op)
+            return op.kind >= Kind.SPLIT or self._reach(op)
         if self._reach(op):
             return True
-        if self.grid.size == 1:
+        if self.team.size == 1:
             return False
         self._vote_for(ANNOUNCE)
         return self._advance_to(op)
@@ -260,18 +269,41 @@ class Sequencer:
             self._issue(winner)
 
     def _announce(self, op: Op) -> None:
+        while not self._propose(op):
+            pass
+
+    def _propose(self, op: Op) -> bool:
+        """Announce `op` once, and tell whether it is next. If another grid's is, join that or let it pass."""
         try:
-            self._start_announcing(op)()
+            winner = self._start_announcing(op)()
         except PeerFailed:
-            self._last_answers = lambda: None  # the whole grid has seen the difference, and announces nothing more
+            self._last_answers = lambda: None  # the whole team has seen the difference, and announces nothing more
             raise
+        if winner.ballot == op.ballot:
+            return True
+        if winner.kind != Kind.SPLIT:
+            if not self._reach(winner):
+                self._vote_for(winner)
+            self._issue(winner)
+        return False
 
-    def _start_announcing(self, op: Op) -> Callable[[], None]:
-        """Give a function that waits for the rest of the grid, and raises unless all have announced the same."""
-        answers = self.grid.announce(digest(repr((op, self._splits))))
+    def _start_announcing(self, op: Op) -> Callable[[], Op]:
+        """Give a function that waits for the rest of the team, and gives what is next."""
+        answers = self.team.announce(op.ballot, digest(repr(op.message)), self._splits)
+        return lambda: _next_of_a_team(answers(), self._grids)
 
-        def check() -> None:
-            if len(set(answers())) > 1:
-                raise PeerFailed(_PARTED)
 
-        return check
+def _next_of_a_team(answers: list[list[float]], grids: int) -> Op:
+    """Choose among the announcements of a team's ranks, or raise if they have parted."""
+    size = len(answers) // grids
+    leaders = answers[::size]
+    if any(answer != leaders[rank // size] for rank, answer in enumerate(answers)):
+        raise PeerFailed(_PARTED)
+    wishes = {(int(ballot), message) for ballot, message, _ in leaders}
+    ballots = [ballot for ballot, _ in wishes]
+    first = Op.of_ballot(min(ballots))
+    if len(wishes) == 1 or first.kind in (Kind.GATHER, Kind.REDUCE):
+        return first
+    if first != FAILED and Op(Kind.SPLIT).ballot in ballots:
+        return Op(Kind.SPLIT)
+    raise PeerFailed(_PARTED)

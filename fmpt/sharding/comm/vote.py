@@ -172,7 +172,8 @@ class RowCheck:
         if not total_balance:
             return
         marks = self.mesh.world.all_gather_object(self._mark)
-        setting = "pp" if self.mesh.stages > 1 else "tp"
+        sizes = {"pp": self.mesh.stages, "cp": self.mesh.cp, "tp": self.mesh.tp}
+        setting = next(name for name, size in sizes.items() if size > 1)
         for first, *others in self.mesh.members(*READERS):
             for rank in others:
                 if marks[rank] != marks[first]:

@@ -350,19 +350,24 @@ class Layout:
         return "params" in self.sharded or self.mesh.stages > 1
 
     @property
+    def lacks_weights(self) -> bool:
+        """Whether other ranks hold some of the compute weights."""
+        return self.gathers or self.mesh.tp > 1
+
+    @property
     def exchanges(self) -> bool:
         """Whether running the model at all needs other ranks."""
-        return self.gathers or self.mesh.tp > 1
+        return self.lacks_weights or self.mesh.cp > 1
 
     @cached_property
     def fetches(self) -> bool:
         """Whether some weights have no memory until they are read."""
-        return self.exchanges or any(bucket.codec for bucket in self.buckets)
+        return self.lacks_weights or any(bucket.codec for bucket in self.buckets)
 
     @property
     def is_spread(self) -> bool:
         """Whether reading a whole master needs other ranks."""
-        return bool(self.sharded) or self.exchanges
+        return bool(self.sharded) or self.lacks_weights
 
     def span(self, bucket: Bucket, kind: str) -> slice:
         """Give the part of a bucket that this rank holds of one `kind` of values."""
@@ -463,7 +468,9 @@ class Layout:
         choices = f"{dtype_name(policy.dtype)}{scale}, zero={len(policy.sharded)}, tp={tp}, offload={policy.offload}"
         if self.mesh.stages > 1:
             choices += f", pp={self.mesh.stages}"
-        if self.mesh.shards < self.mesh.data_ranks:
+        if self.mesh.cp > 1:
+            choices += f", cp={self.mesh.cp}"
+        if self.mesh.shards < self.mesh.summed_ranks:
             choices += f", within={self.mesh.shards}"
         if policy.master_bits:
             choices += f", compact({policy.master_bits}, {policy.moment_bits})"

@@ -213,7 +213,7 @@ class StageBuffers:
             for name, buffer in new.items():
                 if owners[name] in (stage, None):
                     own[name] = plain(buffer)
-            self._stages.append(SharedBuffers(layout, own, ranks[data_rank * layout.mesh.tp]))
+            self._stages.append(SharedBuffers(layout, own, ranks[data_rank * layout.mesh.team]))
 
     def broadcast(self) -> None:
         """Send each stage's buffers from one of its ranks to all."""
@@ -244,4 +244,4 @@ def votes_after_each_action(layout: Layout) -> bool:
 
     One that ran ahead would block its neighbour.
     """
-    return layout.mesh.tp > 1 or "grads" in layout.sharded
+    return layout.mesh.team > 1 or "grads" in layout.sharded

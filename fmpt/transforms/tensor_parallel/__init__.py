@@ -96,6 +96,6 @@ def _size(mesh: DeviceMesh) -> int:
             'The mesh must hold all ranks in order with "tp" last, since consecutive ranks form a tensor-parallel '
             "group. Make it with fmpt.mesh(dp=, tp=)."
         )
-    if names and set(names) <= {"dp", "pp"}:
+    if names and set(names) <= {"dp", "pp", "cp"}:
         return 1
     return mesh.shape[-1]
