@@ -42,6 +42,7 @@ from fmpt.transforms.accumulate import accumulate
 from fmpt.transforms.amp import amp
 from fmpt.transforms.clip import clip
 from fmpt.transforms.compact import compact
+from fmpt.transforms.context_parallel import context_parallel
 from fmpt.transforms.ema import averaged, ema
 from fmpt.transforms.fuse import fuse
 from fmpt.transforms.offload import offload
@@ -57,7 +58,8 @@ __all__ = [
     "Attached", "BatchError", "CheckpointError", "ConfigError", "DivergedError", "Error", "Grads", "LossError",
     "Metrics", "Microbatches", "ModelError", "RankError", "State", "StateError", "Step", "Sum", "Transform",
     "accumulate", "amp", "apply", "attach", "averaged", "build_step", "callbacks", "check", "check_transform", "clip",
-    "compact", "count_tokens", "diagnose", "ema", "export", "fit", "fuse", "gather", "group", "latest", "launch",
-    "load", "memory", "mesh", "offload", "optim", "pipeline", "plan", "predict", "quantize", "read_config", "read_meta",
-    "recover", "remat", "save", "schedules", "splits", "state_dict", "tensor_parallel", "unpad", "zero_shard",
+    "compact", "context_parallel", "count_tokens", "diagnose", "ema", "export", "fit", "fuse", "gather", "group",
+    "latest", "launch", "load", "memory", "mesh", "offload", "optim", "pipeline", "plan", "predict", "quantize",
+    "read_config", "read_meta", "recover", "remat", "save", "schedules", "splits", "state_dict", "tensor_parallel",
+    "unpad", "zero_shard",
 ]  # fmt: skip

@@ -496,21 +496,20 @@ def backward(roots: tuple[Tensor, ...], seeds: tuple[Tensor, ...]) -> None:
 
 
 def gradients(roots: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
-    """Run `torch.autograd.grad`, unseen by `watching_differentiation`. It keeps the graph, and allows unused inputs."""
+    """Run `torch.autograd.grad`, unseen by `wrapping_differentiation`. It keeps the graph, and allows unused inputs."""
     return torch.autograd.graph._engine_run_backward(
         tuple(roots), tuple(seeds), True, False, tuple(inputs), allow_unreachable=True, accumulate_grad=False
     )
 
 
 @contextlib.contextmanager
-def watching_differentiation(watch: Callable[[Sequence[Any]], None]) -> Iterator[None]:
-    """Show `watch` the inputs of each `torch.autograd.grad`, by whatever name that was imported."""
+def wrapping_differentiation(wrapper: Callable[[Callable[[], tuple], Sequence[Any]], tuple]) -> Iterator[None]:
+    """Send each `torch.autograd.grad`, by whatever name that was imported, through `wrapper(run, inputs)`."""
     namespace = vars(torch.autograd)
     plain = namespace["_engine_run_backward"]
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        watch(args[4])
-        return plain(*args, **kwargs)
+        return wrapper(functools.partial(plain, *args, **kwargs), args[4])
 
     namespace["_engine_run_backward"] = run
     try:

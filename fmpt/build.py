@@ -17,6 +17,7 @@ from fmpt.transforms.amp import amp
 from fmpt.transforms.clip import clip
 from fmpt.transforms.compact import compact
 from fmpt.transforms.compile import compile_blocks
+from fmpt.transforms.context_parallel import context_parallel
 from fmpt.transforms.fuse import fuse, fuse_where_it_pays
 from fmpt.transforms.offload import offload
 from fmpt.transforms.packing import packing
@@ -53,6 +54,7 @@ def build_step(
     quantize: str | Transform | None = None,
     pp: int | Transform = 1,
     scheduler: Callable[[float], Rate] | None = None,
+    cp: int | Transform = 1,
     **unknown: Any,
 ) -> Step:
     """Build a training step for `loss_fn(model, batch)`, which returns a loss or `(loss, aux)`.
@@ -87,7 +89,7 @@ def build_step(
 
     given: dict[str, Any] = {"amp": amp, "zero": zero, "accum": accum, "clip": clip, "tp": tp, "pp": pp, "remat": remat}
     given |= {"offload": offload, "fuse": fuse, "unpad": unpad, "compact": compact, "quantize": quantize}
-    given |= {"compile": compile}
+    given |= {"compile": compile, "cp": cp}
     chosen = [*transforms, *_from_keywords(given, tp_mode)]
     for name, automatic in _AUTOMATIC.items():
         if given[name] is None and name not in [transform.name for transform in transforms]:
@@ -106,6 +108,7 @@ def _from_keywords(given: dict[str, Any], tp_mode: str) -> Iterator[Transform]:
         "clip": ("clip", clip),
         "tp": ("tensor_parallel", lambda size: tensor_parallel(size, tp_mode)),
         "pp": ("pipeline", pipeline),
+        "cp": ("context_parallel", context_parallel),
         "remat": ("remat", lambda _: remat()),
         "offload": ("offload", lambda _: offload()),
         "fuse": ("fuse", lambda _: fuse()),

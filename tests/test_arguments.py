@@ -107,6 +107,7 @@ ARGUMENTS = {
             "clip": NUMBER,
             "tp": COUNT,
             "pp": COUNT,
+            "cp": COUNT,
             "unknown": [1],
         },
     },
@@ -140,7 +141,7 @@ ARGUMENTS = {
     "launch": {"fn": OBJECT, "nprocs": COUNT, "args": TUPLE},
     "load": {"path": PATH, "like": OBJECT},
     "memory": {"state": OBJECT},
-    "mesh": {"dp": COUNT, "tp": COUNT, "pp": COUNT},
+    "mesh": {"dp": COUNT, "tp": COUNT, "pp": COUNT, "cp": COUNT},
     "offload": {},
     "optim.Optimizer.__init__": {
         **{"name": PATTERNS, "update": OBJECT, "lr_scale": NUMBER, "settings": JUNK},
@@ -159,6 +160,7 @@ ARGUMENTS = {
     "optim.adam": ADAM,
     "optim.adamw": ADAM,
     "optim.sgd": {**RATES, "momentum": NUMBER, "nesterov": FLAG},
+    "context_parallel": {"mesh": COUNT},
     "pipeline": {"mesh": COUNT, "cuts": [*NUMBERS, *STRANGE, *WORDS, [None], [1, 2]], "blocks": PATTERNS},
     "plan": {
         **{"accum": COUNT, "per_machine": COUNT, "bandwidths": JUNK, "flops": POSITIVE},

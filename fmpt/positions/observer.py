@@ -1,6 +1,6 @@
 """Watches one trial run of a module. It leaves out dropout, and has each position attend to itself alone."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import optree
@@ -46,6 +46,15 @@ class Observer(OnAttention):
         if (self.forms, self._options) != (other.forms, other._options):
             return False
         return self._dropped.isdisjoint(other._dropped)
+
+    def around_a_recomputation(self, recompute: Callable[..., Any]) -> Callable[..., Any]:
+        """Have a checkpoint inside the module run again as it ran here."""
+
+        def run(*args: Any) -> Any:
+            with Observer(self._sandbox, self._length, self._cut):
+                return recompute(*args)
+
+        return run
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}

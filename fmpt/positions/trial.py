@@ -29,6 +29,7 @@ from fmpt.positions.attention import intercepted
 from fmpt.positions.observer import Form, Observer, Unfit
 from fmpt.positions.sandbox import Sandbox, is_open
 from fmpt.runtime import rng
+from fmpt.runtime.recomputations import only_around_recomputations
 from fmpt.runtime.scopes import compiler_stance
 
 _FEWEST = 5  # positions in a part
@@ -241,7 +242,7 @@ class _Trial:
         observer = Observer(self._sandbox, len(positions), {id(leaves[at]): dim for at, dim in arguments.dims.items()})
         args, kwargs = arguments.unflatten(leaves)
         before = _marks(leaves)
-        with observer:
+        with observer, only_around_recomputations(observer.around_a_recomputation):
             output = self._forward(*args, **kwargs)
         if has_changed() or _marks(optree.tree_leaves((args, kwargs))) != before:
             raise Unfit

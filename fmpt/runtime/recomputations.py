@@ -1,11 +1,12 @@
 """A hook around the recomputations of `torch.utils.checkpoint`, whoever has asked for them."""
 
+import contextlib
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fmpt._compat import wrapping_recomputations
-from fmpt.runtime.scopes import ProcessWide
+from fmpt.runtime.scopes import ProcessWide, holding
 
 Recompute = Callable[..., Any]
 Wrap = Callable[[Recompute], Recompute]
@@ -26,6 +27,13 @@ class AroundRecomputations:
     def __exit__(self, *error: object) -> None:
         _wraps.set(_wraps.get()[:-1])
         _patch.__exit__()
+
+
+@contextlib.contextmanager
+def only_around_recomputations(wrap: Wrap) -> Iterator[None]:
+    """Open such a scope, in which those outside it do not count."""
+    with _patch, holding(_wraps, (wrap,)):
+        yield
 
 
 def _wrapped(recompute: Recompute) -> Recompute:

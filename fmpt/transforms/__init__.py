@@ -14,7 +14,8 @@ class Depth(IntEnum):
     QUANTIZE = -85
     TENSOR_PARALLEL = -80
     PIPELINE = -75  # binds before ZeRO, which would all-gather the parameters of every stage
-    ZERO_SHARD = -70  # `within` divides the data ranks that the two above leave
+    CONTEXT_PARALLEL = -72  # cuts the row that unpad has packed
+    ZERO_SHARD = -70  # `within` divides the ranks that tensor parallelism and the pipeline leave
     ACCUMULATE = -60
     UNPAD = -55
     PACKING = -54  # wraps a backbone from outside, so that unpad sees the rows that it makes

@@ -1,4 +1,4 @@
-"""`python -m tests.sweep [--pipeline | --skipping] [TASK/TYPE ...]`: prints each verdict, and then the counts."""
+"""`python -m tests.sweep [--pipeline | --skipping | --context] [TASK/TYPE ...]`: prints verdicts and counts."""
 
 import os
 import re
@@ -22,6 +22,8 @@ def main():
         test = trial.pipelined
     if "--skipping" in sys.argv:
         size, test = 1, trial.skipping
+    if "--context" in sys.argv:
+        test = trial.spread_over_positions
     for name in names or tiny.names():
         with tempfile.TemporaryDirectory() as folder:
             try:

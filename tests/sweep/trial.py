@@ -215,6 +215,29 @@ def skipping(name, folder):
     return "passes", skipped(*found)
 
 
+def spread_over_positions(name, folder):
+    """As `trial`, for a text model with `cp=2`: on one full row, and on padded rows of an odd length."""
+    found = trainable(name) if name.partition("/")[0].endswith("LM") else None
+    if found is None:
+        return "not built", []
+    model, batch = found
+    mask = torch.arange(tiny.LENGTH - 1) < torch.tensor([[15], [5], [9]])
+    ragged = {key: value[:3, :-1].contiguous() for key, value in batch.items()}
+    ragged |= {"attention_mask": mask.long(), "labels": ragged["labels"].where(mask, -100)}
+    step, remarks = fmpt.build_step(own_loss, cp=2), []
+    state = step.init(model)
+    for label, rows in {"one row": {key: value[:1] for key, value in batch.items()}, "padded rows": ragged}.items():
+        try:
+            found = fmpt.state_dict(state.replace(master=step.gradients(state, rows).values), frozen=False)
+        except fmpt.Error as error:
+            return "refused", [str(error)]
+        got = {name: found.get(name, torch.zeros_like(weight)) for name, weight in model.named_parameters()}
+        remarks += _require_exact(label, got, plain_gradient(model, [rows]), model, rows)
+        said = "every block is split" if "every block" in repr(step) else "some blocks get the whole row"
+        remarks.append(f"{said if 'cp: ' in repr(step) else 'nothing is split'}, on {label}")
+    return "passes", remarks
+
+
 def trial(name, folder):
     """Gives a verdict and its reasons."""
     found = trainable(name)

@@ -47,10 +47,8 @@ class Collectives:
         team = layout.mesh.group(*TEAM)
         self.sequencer = Sequencer(stage or world, team, prefetched(order, layout.overlap), recorded, layout.mesh.cp)
         self.gatherer = Gatherer(models, self.sequencer, pool, dummy_buffer, across_stages=stage is None, passes=passes)
-        self.sequencer.handlers = {
-            Kind.GATHER: self.gatherer,
-            Kind.SPLIT: DummyGridCollectives(layout.mesh, layout.device),
-        }
+        dummies = DummyGridCollectives(layout.mesh, layout.device)
+        self.sequencer.handlers = {Kind.GATHER: self.gatherer, Kind.SPLIT: dummies, Kind.EXCHANGE: dummies}
 
     def end_microbatch(self) -> None:
         """Let go of the weights that this microbatch has all-gathered."""

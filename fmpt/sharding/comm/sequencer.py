@@ -93,7 +93,7 @@ class Sequencer:
         self._skipped_a_split = False
         self._last_answers: Callable[[], object] | None = None  # waits for the answers to its last announcement
         self._committed: DummyCollective | None = None  # for the collective that the other ranks are in
-        self._failed = self._ended = self._closed = False
+        self._failed = self._ended = self.is_closed = False
 
     def upcoming(self, kind: Kind) -> Op | None:
         """Give the next collective of this kind, if only all-gathers and reductions come before it."""
@@ -126,7 +126,7 @@ class Sequencer:
         if self._grids == 1:
             self.used.append(op)
         self._splits += 1
-        with self.committed(functools.partial(self.handlers[Kind.SPLIT].issue_dummy, op)):
+        with self.committed(functools.partial(self.handlers[kind].issue_dummy, op)):
             yield
 
     def meet(self, what: object, **numbers: float) -> VoteResult:
@@ -196,7 +196,7 @@ class Sequencer:
     def close(self) -> None:
         """End the call. The handlers refer back to this, and a cycle would keep their buffers alive."""
         self.handlers.clear()
-        self._closed = True
+        self.is_closed = True
 
     def _next_part(self) -> deque[Op]:
         part: deque[Op] = deque()
@@ -209,7 +209,7 @@ class Sequencer:
 
     def _require_in_step(self) -> None:
         """The model may have caught an error of ours and gone on, as code that retries on a lack of memory does."""
-        if self._closed:
+        if self.is_closed:
             raise ModelError("A sharded or split weight was used after its call had ended. Keep a clone of it.")
         if self._committed:
             raise RankError("The model caught an error from inside a collective. Let it pass, and catch it outside.")

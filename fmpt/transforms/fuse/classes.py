@@ -1,17 +1,27 @@
 """How the ranks share out an output layer's classes. Under tensor parallelism they stay split, as its weight is."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
+from fmpt.runtime.pool import recycled
+from fmpt.sharding.collectives.grid import LinearMap
+from fmpt.sharding.collectives.peers import Peers
 from fmpt.sharding.collectives.split_weight import SplitWeight
 from fmpt.sharding.layout.split import Cut
+from fmpt.step.call import current
 
 
 def classes_of(weight: Tensor) -> "AllClasses":
     """Choose how the ranks share out the classes of an output layer with this weight."""
+    classes = AllClasses(len(weight))
     if isinstance(weight, SplitWeight) and _gives_each_rank_one_run(weight.cuts.get(0)):
-        return SplitClasses(weight)
-    return AllClasses()
+        classes = SplitClasses(weight)
+    call = current.get(None)
+    if call is None or not 1 < call.layout.mesh.cp <= len(weight) // call.layout.mesh.tp // 2:
+        return classes
+    return PeersClasses(classes, Peers(call.layout.mesh, call.collectives.sequencer, weight.device))
 
 
 def _gives_each_rank_one_run(cut: Cut | None) -> bool:
@@ -26,6 +36,9 @@ class AllClasses:
 
     is_split = False
     first = 0
+
+    def __init__(self, count: int) -> None:
+        self.count = count
 
     def shared(self, inputs: Tensor) -> Tensor:
         """Give the inputs, for this rank to multiply by its classes' weights."""
@@ -87,7 +100,63 @@ class SplitClasses(AllClasses):
 
     def combined(self, summary: Tensor) -> Tensor:
         """All-gather the ranks' summaries, and reduce them to one over all classes."""
-        everyones = self.grid.collective("all_gather", self.cut.axis, summary)
-        total = everyones.sum(0)
-        total[:, 0] = everyones[:, :, 0].logsumexp(0)
-        return total
+        return _reduced(self.grid.collective("all_gather", self.cut.axis, summary))
+
+
+class PeersClasses(AllClasses):
+    """The classes that `outer` leaves to a rank, shared out with the ranks that have the same weights and rows.
+
+    Sharing out the positions would leave some of those ranks with few labels.
+    """
+
+    is_split = True
+
+    def __init__(self, outer: AllClasses, peers: Peers) -> None:
+        self.outer = outer
+        self.peers = peers
+        self.starts = [outer.count * rank // peers.size for rank in range(peers.size + 1)]  # among those of `outer`
+        self.start = self.starts[peers.rank]
+        self.first = outer.first + self.start
+        self.count = self.starts[peers.rank + 1] - self.start
+
+    def shared(self, inputs: Tensor) -> Tensor:
+        """Give the inputs, and all-reduce their gradient."""
+        return LinearMap.apply(self.outer.shared(inputs), Tensor.detach, self._summed)
+
+    def own(self, by_class: Tensor) -> Tensor:
+        """Give this rank's classes. Their gradient is averaged later with the peers' zeros, so it is scaled up."""
+        return LinearMap.apply(self.outer.own(by_class), self._own_run, self._among_zeros)
+
+    def joined(self, logits: Tensor) -> Tensor:
+        """All-gather the ranks' logits."""
+        counts = [stop - start for start, stop in itertools.pairwise(self.starts)]
+        padded = torch.nn.functional.pad(logits, (0, max(counts) - self.count))
+        parts = [
+            part[:, :count] for part, count in zip(self.peers.collective("all_gather", padded), counts, strict=True)
+        ]
+        return self.outer.joined(torch.cat(parts, 1))
+
+    def among(self, whole: Tensor) -> Tensor:
+        """Give this rank's run of columns."""
+        return whole.narrow(1, self.first, self.count)
+
+    def combined(self, summary: Tensor) -> Tensor:
+        """All-gather the ranks' summaries, and reduce them to one over all classes."""
+        return self.outer.combined(_reduced(self.peers.collective("all_gather", summary)))
+
+    def _summed(self, grad: Tensor) -> Tensor:
+        return self.peers.collective("sum", grad)
+
+    def _own_run(self, by_class: Tensor) -> Tensor:
+        return by_class.detach().narrow(0, self.start, self.count)
+
+    def _among_zeros(self, grad: Tensor) -> Tensor:
+        whole = recycled([self.outer.count, *grad.shape[1:]], grad).zero_()
+        torch.mul(grad, self.peers.size, out=self._own_run(whole))
+        return whole
+
+
+def _reduced(summaries: Tensor) -> Tensor:
+    total = summaries.sum(0)
+    total[:, 0] = summaries[:, :, 0].logsumexp(0)
+    return total

@@ -16,7 +16,7 @@ from fmpt.positions.arguments import settings_of
 from fmpt.positions.sandbox import NOT_A_MODULES
 from fmpt.runtime import rng
 from fmpt.runtime.scopes import Scope
-from fmpt.sharding.collectives.grid import Grid
+from fmpt.sharding.collectives.peers import Peers
 from fmpt.sharding.layout.layout import Layout
 from fmpt.transforms.unpad import sharing
 from fmpt.transforms.unpad.attention import Unfit
@@ -41,7 +41,7 @@ class Model(NamedTuple):
     module: Callable[[str], nn.Module]  # by name
     forwards: dict[str, Callable[..., Any]]  # of the blocks, before any hook
     token_table: set[int]  # the ids of the table that the tokens are looked up in
-    grid: Grid | None
+    peers: Peers | None  # where other ranks run its blocks too
     is_forced: bool  # whether it pays or not
     sealed: Callable[[OnTokens | None], Scope]  # in which all modules run as they are, under that mode
 
@@ -307,12 +307,10 @@ class Passage:
         self._tokens = {}
 
     def _summed(self, values: Tensor) -> Tensor:
-        """Add up over the ranks that split the model, so that they all decide alike."""
-        grid = self.model.grid
-        if grid is not None:
-            for axis in np.flatnonzero(np.array(grid.shape) > 1).tolist():
-                values = grid.collective("sum", axis, values)
-        return values
+        """Add up over the ranks that run a block together, so that they all decide alike."""
+        if self.model.peers is None:
+            return values
+        return self.model.peers.team_sum(values)
 
     def _gradients_are_read(self) -> None:
         uses = {use for tokens, use in self.computed.values() if tokens.shares}

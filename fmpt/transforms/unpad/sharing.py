@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fmpt._compat import has_gradient_hooks, is_in_backward, is_inside_an_autograd_function, watching_differentiation
+from fmpt._compat import has_gradient_hooks, is_in_backward, is_inside_an_autograd_function, wrapping_differentiation
 from fmpt.model.guards import nodes_behind
 from fmpt.runtime.scopes import ProcessWide
 from fmpt.transforms.unpad.tokens import Tokens
@@ -129,11 +129,12 @@ def showing_differentiation(watcher: Callable[[Sequence[Any]], None] | None) -> 
         _watcher.reset(token)
 
 
-def _show(inputs: Sequence[Any]) -> None:
+def _show(differentiate: Callable[[], tuple], inputs: Sequence[Any]) -> tuple:
     """An autograd Function differentiates tensors of its own."""
     watcher = _watcher.get()
     if watcher is not None and not is_in_backward() and not is_inside_an_autograd_function():
         watcher(inputs)
+    return differentiate()
 
 
-_patch = ProcessWide(lambda: watching_differentiation(_show))
+_patch = ProcessWide(lambda: wrapping_differentiation(_show))

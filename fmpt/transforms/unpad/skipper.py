@@ -22,7 +22,7 @@ from fmpt.model.huggingface import caches
 from fmpt.model.index import dotted
 from fmpt.reductions.dry import DryPiece
 from fmpt.runtime.scopes import NOTHING, Scope, both, compiler_stance
-from fmpt.sharding.collectives.grid import Grid
+from fmpt.sharding.collectives.peers import Peers
 from fmpt.state import layout_of, template_of
 from fmpt.step.call import Call
 from fmpt.transforms.unpad import sharing
@@ -133,13 +133,14 @@ class Skipper:
 
     def _model(self, number: int) -> Model:
         layout = layout_of(self._call.states[number])
-        grid = None
-        if layout.mesh.tp > 1 and any(weight.split for weight in layout.weights):
-            grid = Grid(layout.mesh, self._call.collectives.sequencer)
+        peers = None
+        mesh = self._call.layout.mesh
+        if mesh.cp > 1 or any(weight.split for weight in layout.weights):
+            peers = Peers(mesh, self._call.collectives.sequencer, layout.device)
         front = self._fronts[number]
         forwards = front.blocks.forwards(self._earlier[number])
         module = self._call.bound[number].runnable.module
-        return Model(front.outline, layout, module, forwards, self._token_table(number), grid, self._is_forced, sealed)
+        return Model(front.outline, layout, module, forwards, self._token_table(number), peers, self._is_forced, sealed)
 
     def _token_table(self, number: int) -> set[int]:
         name = self._fronts[number].outline.token_table
