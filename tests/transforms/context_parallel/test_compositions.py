@@ -236,7 +236,6 @@ class Attended(alike.Products):
         return super().__torch_dispatch__(op, types, args, kwargs)
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(("make", "most"), [(models.llama, 0.5), (FIVE_HEADS, 0.53)], ids=["4 heads", "5 heads"])
 def test_each_rank_does_half_the_work(make, most):
     products, pairs = work(make)
