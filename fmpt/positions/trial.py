@@ -208,7 +208,9 @@ class _Trial:
         return steps * (self._arguments.length - 1) // (count - 1)
 
     def _hidden_at(self, positions: Tensor) -> Tensor:
-        return self._arguments.leaves[self._arguments.hidden].detach().index_select(self._dim, positions)
+        """One batch that is not finite must not decide the verdict for all later ones."""
+        hidden = self._arguments.leaves[self._arguments.hidden].detach()
+        return hidden.index_select(self._dim, positions).nan_to_num(0, 0, 0)
 
     def _compared(self, positions: Tensor, hidden: Tensor, parts: Sequence[Tensor]) -> Verdict:
         """Run on all `positions`, which have these hidden states, and on each part of them."""

@@ -124,6 +124,7 @@ def compositions(draw, ranks, precisions=(None, "fp16", "bf16"), most_stages=1):
         "offload": st.just(()),
     }
     chosen = [(name, draw(arguments)) for name, arguments in options.items() if draw(st.booleans())]
+    chosen += [("context_parallel", (size,)) for size in [draw(st.sampled_from(divisors(data_ranks)))] if size > 1]
     chosen += [("tensor_parallel", grid)] * is_split + [("pipeline", (stages,))] * (stages > 1)
     if precision == "bf16" and draw(st.booleans()):
         chosen.append(("compact", (32, 32)))

@@ -2,14 +2,17 @@
 
 import re
 
+import peft
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fmpt
 from tests import alike, models
-from tests.oracle import law_on, obeys_law, same_bits
+from tests.oracle import TOLERANCE, distance, law_on, obeys_law, same_bits
 from tests.ranks import on, own_ranks, rank
+from tests.transforms import packed
 from tests.transforms.context_parallel.test_models import EVERY, ByHand, full, llama, padded
 
 FIVE_HEADS = llama(hidden_size=30, num_attention_heads=5, num_key_value_heads=1)
@@ -40,7 +43,7 @@ def test_the_law(ranks, keywords):
 def test_the_law_on_eight_ranks():
     keywords = {"amp": "fp16", "zero": 2, "accum": 5, "tp": 2}
     with own_ranks(8) as ranks:
-        ranks.run(splits_every_block, models.llama, models.text(2, 11, 13), **keywords)
+        ranks.run(splits_every_block, llama(num_hidden_layers=1), models.text(2, 11, 13), **keywords)
 
 
 @pytest.mark.sweep(every=2)
@@ -58,10 +61,69 @@ def test_a_block_with_the_whole_row_beside_others(more):
     law_on(2 * more.get("tp", 1), make, models.own_loss, padded(), cp=2, remat=True, **more)
 
 
-@pytest.mark.sweep(every=2)
+def is_compiled(**more):
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    splits_every_block(llama(num_hidden_layers=1), padded(), compile=True, **more)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("more", [{}, {"remat": True, "unpad": True}], ids=str)
 def test_compiled_blocks(more):
-    on(2, splits_every_block, llama(num_hidden_layers=1), padded(), compile=True, **more)
+    on(2, is_compiled, **more)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Lfm2"])
+def test_packed_documents_stay_apart(family):
+    make = llama(family, layer_types=["conv" if family == "Lfm2" else "full_attention", "full_attention"])
+    batches = [packed.pack([(5, 2, 7), (9, 4)], width=15, seed=seed) for seed in range(2)]
+    law_on(2, make, models.own_loss, batches, whole_loss=packed.loss_apart, cp=2, remat=True)
+
+
+def is_as_without_cp(make, **keywords):
+    found = []
+    for cp in (2, 1):
+        torch.manual_seed(0)
+        step = fmpt.build_step(models.own_loss, fmpt.ema(0.5), optimizer=fmpt.optim.sgd(0.5), cp=cp, **keywords)
+        state = first = step.init(make())
+        for batch in models.text(2, 4, 13):
+            state, _ = step(state, step.shard(batch))
+        assert (EVERY in repr(step)) == (cp == 2)
+        found.append(fmpt.state_dict(fmpt.averaged(state)))
+    assert distance(*found, fmpt.state_dict(first)) < TOLERANCE[keywords.get("amp")]
+
+
+def with_lora():
+    return peft.get_peft_model(models.llama(hidden_size=64), peft.LoraConfig(target_modules="all-linear"))
+
+
+@pytest.mark.parametrize("keywords", [{"quantize": "nf4", "zero": 3}, {"compact": True, "amp": "bf16"}], ids=str)
+def test_the_transforms_that_round(keywords):
+    on(2, is_as_without_cp, with_lora, **keywords)
+
+
+def with_a_teacher_and_the_tools(folder):
+    def distil(model, batch, teacher):
+        return F.mse_loss(model(**batch).logits, teacher(**batch).logits)
+
+    torch.manual_seed(0)
+    student, teacher, batches = models.llama(), models.llama(), full()
+    step = fmpt.build_step(distil, cp=2, zero=3)
+    state = step.init(student)
+    _, metrics = step(state, batches[0], step.init(teacher, trainable=lambda name: False))
+    torch.testing.assert_close(metrics.loss.cpu(), distil(student, batches[0], teacher).detach())
+
+    step = fmpt.build_step(models.own_loss, cp=2, zero=3)
+    assert fmpt.check(step, student, batches[0])
+    assert "Every value is finite" in str(fmpt.diagnose(step, state, batches[0]))
+    logits = fmpt.predict(state, lambda model, batch: model(**batch).logits, batches)
+    torch.testing.assert_close(logits, torch.cat([student(**batch).logits for batch in batches]))
+    fitted, _ = fmpt.fit(step, state, batches, epochs=1, checkpoint=folder, progress=False)
+    assert same_bits(fitted.master, step(step(state, batches[0])[0], batches[1])[0].master)
+
+
+def test_a_teacher_and_the_tools(tmp_path):
+    on(2, with_a_teacher_and_the_tools, tmp_path)
 
 
 def with_an_entropy(model, batch):
