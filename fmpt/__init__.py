@@ -32,6 +32,7 @@ from fmpt.step.metrics import Metrics, Sum
 from fmpt.step.recover import recover
 from fmpt.step.step import Step
 from fmpt.step.transform import Transform
+from fmpt.tools import advice as _advice  # noqa: F401  # it adds itself to the error for a lack of memory
 from fmpt.tools.check import check
 from fmpt.tools.check_transform import check_transform
 from fmpt.tools.diagnose import diagnose
@@ -40,6 +41,7 @@ from fmpt.tools.memory import memory, splits
 from fmpt.tools.plan import plan
 from fmpt.transforms.accumulate import accumulate
 from fmpt.transforms.amp import amp
+from fmpt.transforms.budget import budget
 from fmpt.transforms.clip import clip
 from fmpt.transforms.compact import compact
 from fmpt.transforms.context_parallel import context_parallel
@@ -57,9 +59,9 @@ __version__ = "0.3.0.dev0"
 __all__ = [
     "Attached", "BatchError", "CheckpointError", "ConfigError", "DivergedError", "Error", "Grads", "LossError",
     "Metrics", "Microbatches", "ModelError", "RankError", "State", "StateError", "Step", "Sum", "Transform",
-    "accumulate", "amp", "apply", "attach", "averaged", "build_step", "callbacks", "check", "check_transform", "clip",
-    "compact", "context_parallel", "count_tokens", "diagnose", "ema", "export", "fit", "fuse", "gather", "group",
-    "latest", "launch", "load", "memory", "mesh", "offload", "optim", "pipeline", "plan", "predict", "quantize",
-    "read_config", "read_meta", "recover", "remat", "save", "schedules", "splits", "state_dict", "tensor_parallel",
-    "unpad", "zero_shard",
+    "accumulate", "amp", "apply", "attach", "averaged", "budget", "build_step", "callbacks", "check", "check_transform",
+    "clip", "compact", "context_parallel", "count_tokens", "diagnose", "ema", "export", "fit", "fuse", "gather",
+    "group", "latest", "launch", "load", "memory", "mesh", "offload", "optim", "pipeline", "plan", "predict",
+    "quantize", "read_config", "read_meta", "recover", "remat", "save", "schedules", "splits", "state_dict",
+    "tensor_parallel", "unpad", "zero_shard",
 ]  # fmt: skip

@@ -443,6 +443,11 @@ def before_sharing_memory(hook: Callable[[Tensor, Tensor], None]) -> None:
     _libraries[-1].impl(op, kernel, key.name, with_keyset=True)
 
 
+def schema_of(op: Any) -> Any:
+    """Give the schema of an operator that a dispatch mode sees. A higher-order one has none."""
+    return getattr(op, "_schema", None)
+
+
 class QuietDispatchMode(TorchDispatchMode):
     """A mode that works under torch.compile, and does not import it."""
 

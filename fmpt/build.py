@@ -1,8 +1,9 @@
 """`build_step`: turns keywords into transforms, and transforms into a step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from fmpt import optim
@@ -14,6 +15,9 @@ from fmpt.step.step import Step
 from fmpt.step.transform import Transform
 from fmpt.transforms.accumulate import accumulate
 from fmpt.transforms.amp import amp
+from fmpt.transforms.budget import budget
+from fmpt.transforms.budget.batches import RetriedBatches
+from fmpt.transforms.budget.ways import Means, Saving
 from fmpt.transforms.clip import clip
 from fmpt.transforms.compact import compact
 from fmpt.transforms.compile import compile_blocks
@@ -25,9 +29,8 @@ from fmpt.transforms.pipeline import pipeline
 from fmpt.transforms.quantize import quantize
 from fmpt.transforms.remat import remat
 from fmpt.transforms.tensor_parallel import tensor_parallel
-from fmpt.transforms.unpad import unpad, unpad_where_it_pays
+from fmpt.transforms.unpad import by_length, unpad, unpad_where_it_pays
 from fmpt.transforms.zero_shard import zero_shard
-from fmpt.whole.batches import WholeBatches
 
 ADAMW = optim.adamw(1e-3)
 _AUTOMATIC = {"fuse": fuse_where_it_pays, "unpad": unpad_where_it_pays}  # what a keyword left at None stands for
@@ -55,6 +58,7 @@ def build_step(
     pp: int | Transform = 1,
     scheduler: Callable[[float], Rate] | None = None,
     cp: int | Transform = 1,
+    budget: str | float | Transform | None = None,
     **unknown: Any,
 ) -> Step:
     """Build a training step for `loss_fn(model, batch)`, which returns a loss or `(loss, aux)`.
@@ -89,14 +93,37 @@ def build_step(
 
     given: dict[str, Any] = {"amp": amp, "zero": zero, "accum": accum, "clip": clip, "tp": tp, "pp": pp, "remat": remat}
     given |= {"offload": offload, "fuse": fuse, "unpad": unpad, "compact": compact, "quantize": quantize}
-    given |= {"compile": compile, "cp": cp}
+    given |= {"compile": compile, "cp": cp, "budget": budget}
     chosen = [*transforms, *_from_keywords(given, tp_mode)]
     for name, automatic in _AUTOMATIC.items():
         if given[name] is None and name not in [transform.name for transform in transforms]:
             chosen.append(automatic())
     if "packing" not in [transform.name for transform in transforms]:
         chosen.append(packing())
-    return Step(loss_fn, chosen, optimizer, weight, donate, WholeBatches)
+    return Step(loss_fn, chosen, optimizer, weight, donate, StepBatches)
+
+
+def _savings(own: Sequence[Transform], device: torch.device, training: bool) -> list[Saving]:
+    """List what a step with its `own` transforms can add when memory is short. The slowdowns only rank them."""
+    settings = {transform.name: transform.settings for transform in own}
+    savings = []
+    if training:
+        chosen = dict(settings.get("remat", {}))
+        if "remat" not in settings:
+            savings.append(Saving((remat(),), 1.33))
+        least = chosen | {"offload": device.type != "cpu", "keep_attention": False}
+        savings.append(Saving((remat(**least),), 1.6))
+    return savings
+
+
+def _regrouping(own: Sequence[Transform], most: int) -> list[Transform]:
+    return [by_length(transform, most) for transform in own if transform.name == "unpad"]
+
+
+class StepBatches(RetriedBatches):
+    """How every step runs its batches."""
+
+    means = Means(_savings, _regrouping)
 
 
 def _from_keywords(given: dict[str, Any], tp_mode: str) -> Iterator[Transform]:
@@ -116,6 +143,7 @@ def _from_keywords(given: dict[str, Any], tp_mode: str) -> Iterator[Transform]:
         "compact": ("compact", lambda _: compact()),
         "quantize": ("quantize", quantize),
         "compile": ("compile", lambda _: compile_blocks()),
+        "budget": ("budget", budget),
     }
     defaults = build_step.__kwdefaults__ or {}
     for keyword, value in given.items():

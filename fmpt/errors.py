@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 import reprlib
 import sys
 from collections.abc import Iterable
@@ -185,3 +186,17 @@ def require_number(
     if below < math.inf:
         wanted += f" and below {below:g}"
     raise invalid(name, value, wanted)
+
+
+def require_size(name: str, value: object) -> int:
+    """Give a setting in bytes, or refuse it. It is a number of them, or text such as "20GB", "20 GiB" or "1.5g"."""
+    size = value
+    if isinstance(value, str):
+        found = re.fullmatch(r"\s*(\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})\s*(?:([KMGT])(I?))?B?\s*", value.upper())
+        if found:
+            number, prefix, is_binary = found.groups()
+            base = 1024 if is_binary else 1000
+            size = float(number.replace("_", "")) * base ** " KMGT".index(prefix or " ")
+    if isinstance(size, bool) or not isinstance(size, Real) or not 1024 <= size < 2**63:  # type: ignore[operator]
+        raise invalid(name, value, 'a size such as "20GB" or "20GiB", or a number of bytes of at least 1024')
+    return int(float(size))

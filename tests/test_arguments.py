@@ -97,11 +97,13 @@ ARGUMENTS = {
         **{"dtype": OBJECT, "growth_interval": COUNT, "hysteresis": COUNT},
     },
     "apply": {"state": OBJECT, "fn": OBJECT, "args": ANY, "kwargs": ANY},
+    "budget": {"limit": [*POSITIVE, "20 bananas", "-1GB", "1e400GB", 20]},
     "build_step": {
         **dict.fromkeys(["loss_fn", "transforms", "optimizer", "amp", "tp_mode", "weight", "scheduler"], OBJECT),
         **dict.fromkeys(["remat", "offload", "donate", "compile", "fuse", "unpad", "compact"], FLAG),
         **{
             "quantize": OBJECT,
+            "budget": POSITIVE,
             "zero": NUMBER,
             "accum": COUNT,
             "clip": NUMBER,

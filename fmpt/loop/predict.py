@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fmpt.build import StepBatches
 from fmpt.checkpoint import tagged
 from fmpt.errors import BatchError, listing, require_flag, require_function, require_number, shown
 from fmpt.loop.data import loaders, samplers
@@ -24,6 +25,7 @@ from fmpt.sharding.comm.group import Group
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, ready, require_state
 from fmpt.step.apply import apply
+from fmpt.transforms.budget.outputs import RetriedOutputs
 
 Output = Any  # dicts and tuples, whose leaves are tensors on the CPU or lists of JSON, with a member for each row
 
@@ -49,7 +51,7 @@ def predict(
     with samplers.for_one_pass("batches", batches, mesh, "fmpt.predict") as examples:
         is_round_robin = shard and examples is None
         sharers = mesh.data_ranks if is_round_robin else 1
-        own = list(_own_outputs(ready(state), fn, _pieces(batches), sharers))
+        own = list(_own_outputs(ready(state), fn, _pieces(batches), sharers, pad))
     if not mesh.is_batch_leader:
         own = []
     everyones = _all_gathered(mesh.world, own)
@@ -77,13 +79,19 @@ def _pieces(batches: Any) -> Iterator[Any]:
         yield from loaders.pieces_of(batch)
 
 
-def _own_outputs(state: State, fn: Callable[..., Any], batches: Iterator[Any], sharers: int) -> Iterator[Output]:
+def _own_outputs(
+    state: State, fn: Callable[..., Any], batches: Iterator[Any], sharers: int, pad: float
+) -> Iterator[Output]:
     """In each round, so many `sharers` take one batch each. A rank without one still joins the others' all-gathers."""
     mesh = layout_of(state).mesh
 
     def outputs_of(model: Any, given: list[Any]) -> list[Any]:
         return [fn(model, batch) for batch in given]
 
+    def run(given: list[Any]) -> list[Output]:
+        return [_as_output(result) for result in apply(state, outputs_of, given)]
+
+    retried = RetriedOutputs(StepBatches.means, state, "fmpt.predict", run)
     while True:
         with Vote(mesh.world, "fmpt.predict") as vote:
             offered = list(itertools.islice(batches, sharers))
@@ -98,8 +106,10 @@ def _own_outputs(state: State, fn: Callable[..., Any], batches: Iterator[Any], s
             raise BatchError("The ranks were given different batches. If each has its own rows, pass shard=False.")
         at = mesh.data_rank % sharers
         mine = offered[at : at + 1]
-        with Vote(mesh.world, "fmpt.predict"):
-            found = [_as_output(result) for result in apply(state, outputs_of, mine)]
+        found = retried(mine)
+        with Vote(mesh.world, "fmpt.predict", only_errors=True):
+            if len(found) > 1:  # of the pieces of one batch
+                found = [_joined(found, pad)]
         yield from found
 
 

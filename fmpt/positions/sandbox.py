@@ -19,12 +19,12 @@ from fmpt.model.huggingface import caches
 from fmpt.model.recompute import BlockSnapshot
 from fmpt.model.snapshots import Watch
 from fmpt.runtime import rng, twisters
+from fmpt.runtime.exhaustion import is_out_of_memory
 from fmpt.runtime.lazy.tensor import fetched
 from fmpt.runtime.scopes import grad_mode, holding
 from fmpt.runtime.tf32 import without_tf32
 from fmpt.sharding.collectives.split_weight import SplitWeight
 
-NOT_A_MODULES = Error, MemoryError, torch.OutOfMemoryError  # the errors that say nothing of a module
 COINS = {"rand", "rand_like", "bernoulli", "bernoulli_", "uniform_"}  # which may choose another path next time
 _OF_FP32 = 2e-4
 _OF_16_BITS = 3e-2
@@ -33,6 +33,11 @@ _VANISHING = 1e-3  # a weight that is no larger hides what goes through it
 _SAMPLE = 1 << 16  # values of a gradient that are compared
 
 is_open = contextvars.ContextVar("fmpt_sandbox", default=False)  # a trial is running, on modules as they are
+
+
+def says_nothing_of_a_module(error: Exception) -> bool:
+    """Tell whether an error is fmpt's own, or a lack of memory."""
+    return isinstance(error, Error) or is_out_of_memory(error)
 
 
 class Sandbox:
@@ -75,9 +80,9 @@ class Sandbox:
         try:
             with snapshot.revisited():
                 return run(has_changed)
-        except NOT_A_MODULES:
-            raise
         except Exception as error:  # such as shapes that do not match
+            if says_nothing_of_a_module(error):
+                raise
             traceback.clear_frames(error.__traceback__)
             return None
         finally:

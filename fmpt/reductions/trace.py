@@ -113,6 +113,7 @@ class Trace(Piece):
         self.by_site: dict[int, list[Event]] = {}
         self.has_gradient_hooks = False
         self.counts_rows = False  # in backward, as an embedding can
+        self.has_dropout = False  # which would have drawn
         self.has_a_generator = False  # of the user's own
         self.to_decide: Mapping[Place, bool] = {}  # branches to take as a real run did
         self._generators: dict[torch.Generator, torch.Generator] = {}
@@ -145,6 +146,7 @@ class Trace(Piece):
             _note_measured(self._maker_of(args[0]))
         if reads_no_values(function) and name != "__set__":
             return function(*args, **kwargs)
+        self.has_dropout |= _would_draw(name, args, kwargs)
         if name in _DROPOUTS or name == "poisson":  # whose count of draws depends on its values
             return args[0]
         args, kwargs = _without_dropout(name, args, kwargs)
@@ -358,6 +360,20 @@ def _by_position(values: Tensor) -> Tensor:
     if values.numel() <= _KEPT_WHOLE:
         return values.float().clone()
     return values[..., :16].float().clone()
+
+
+def _would_draw(name: str, args: tuple, kwargs: dict) -> bool:
+    """Tell whether a call is one that draws random numbers outside a trace, and none inside."""
+    if name in _DROPOUTS:
+        given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
+        return bool(given.get("p", 0.5) and given.get("training", given.get("train", True)))
+    if name == "scaled_dot_product_attention":
+        return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+    if name == "multi_head_attention_forward":
+        return bool(kwargs.get("training", True) and args[10])
+    if name == "rrelu":
+        return bool(kwargs.get("training"))
+    return name == "poisson"
 
 
 def _without_dropout(name: str, args: tuple, kwargs: dict) -> tuple[tuple, dict]:

@@ -60,6 +60,11 @@ class Pool:
         with self._lock:
             self._by_age.appendleft(defaultdict(deque))
 
+    def release(self) -> None:
+        """Let go of all buffers, since memory is short. Those that are in use last as long as their views."""
+        with self._lock:
+            self._by_age = deque([defaultdict(deque)], maxlen=_AGES)
+
     def _unused(self, nbytes: int) -> _Memory | None:
         """Take out a buffer that has no views: the youngest first, so that those which are not needed grow old."""
         for by_size in self._by_age:

@@ -109,7 +109,22 @@ class Recipe:
         self.labels = LabelCheck()
         self.shards = Shards()
         self.last_observed: dict[bool, Any] = {}  # for reports, in training and in evaluation
+        self.remarks: dict[Hashable, str] = {}  # for reports, by topic
         self._fitted: dict[int, Fitted] = {}
+        self._base: Recipe | None = None  # which this one extends
+
+    def extended(self, more: Sequence[Transform]) -> "Recipe":
+        """Make a recipe with `more` transforms, which replace those of their names and must not change the layout.
+
+        It shares all that this one keeps between calls, and must not outlive it.
+        """
+        names = {transform.name for transform in more}
+        kept = [transform for transform in self.transforms if transform.name not in names]
+        other = Recipe(self.loss_fn, [*kept, *more], self.optimizer, self.weight, self.donate, self.batches)
+        for name in ("pool", "orders", "labels", "shards", "last_observed", "remarks"):
+            setattr(other, name, getattr(self, name))
+        other._base = weakref.proxy(self)  # this one may keep it, and a cycle would keep the pool alive
+        return other
 
     def pieces(self, batch: Any) -> list[Any]:
         """Split a batch as the hooks would. A `Microbatches` is split already."""
@@ -121,6 +136,8 @@ class Recipe:
 
     def observed(self, state: State) -> dict[Hashable, Any]:
         """Give what has been found out about the loss on the model of `state`, before the state has been checked."""
+        if self._base is not None:
+            return self._base.observed(state)
         known = self._fitted.get(id(template_of(state)))
         if known is None or (known.layout is not layout_of(state) and known.layout != layout_of(state)):
             return {}
@@ -157,7 +174,9 @@ class Recipe:
         if lacking:
             raise _misfit(f"it lacks the extras {sorted(lacking)}")
         observed = {}
-        if known is not None and known.layout == layout:
+        if self._base is not None:
+            observed = self._base.fitted(state).observed
+        elif known is not None and known.layout == layout:
             observed = known.observed
         fitted = self._fitted[id(template)] = Fitted(layout, self.blocks(template, wanted), observed)
         weakref.finalize(template, _forget, weakref.ref(self), id(template))
@@ -165,6 +184,8 @@ class Recipe:
 
     def updater(self, state: State) -> Updater:
         """Give the optimizer's update for the model of `state`."""
+        if self._base is not None:
+            return self._base.updater(state)
         fitted = self.fitted(state)
         if fitted.updater is not None:
             return fitted.updater

@@ -147,7 +147,8 @@ class Step(Reported):
         if recipe.weight:
             rows.append(("weight", describe(recipe.weight)))
         rows.append(("donate", str(recipe.donate)))
-        notes = [*recipe.batches.remarks(recipe), *remarks_of(recipe.transforms), *notes_of(recipe.transforms)]
+        notes = [*recipe.batches.remarks(recipe), *recipe.remarks.values()]
+        notes += [*remarks_of(recipe.transforms), *notes_of(recipe.transforms)]
         return Report(f"Step of {describe(recipe.loss_fn)}", rows=rows, notes=notes)
 
     def __reduce__(self) -> tuple:

@@ -9,6 +9,7 @@ class Depth(IntEnum):
     Depth orders only hooks of the same name. A comment marks each place where one built-in relies on that order.
     """
 
+    BUDGET = -99  # bounds what all the others allocate
     EMA = -95  # sees what every other `update` hook has done to the weights
     AMP = -90
     QUANTIZE = -85

@@ -25,13 +25,14 @@ from fmpt.step.cuts import Question
 from fmpt.step.microbatches import BatchPlan, plan_batch
 from fmpt.step.passes import Job, Passes, run_passes
 from fmpt.step.recipe import Recipe
+from fmpt.step.transform import Split
 from fmpt.whole.cutter import LOOPS_OVER_VALUES, ObservingCutter, Share
 from fmpt.whole.observe import Experiment
 from fmpt.whole.observed import Observed
 from fmpt.whole.pieces import Pieces, Way
 from fmpt.whole.rehearsal import Rehearsal
 from fmpt.whole.samples import Sample
-from fmpt.whole.trials import NEVER_PASSED_OVER
+from fmpt.whole.trials import says_nothing_of_the_rows
 from fmpt.whole.verdict import Verdict
 
 _NOTHING_YET = Observed()
@@ -51,18 +52,29 @@ class Attempts:
     ) -> None:
         self._layout = layout_of(state)
         self._cutter = ObservingCutter(recipe, batch, args, self._layout, training, share)
-        self._plan = functools.partial(plan_batch, recipe, call, state, args, training, self._cutter)
-        self._job = functools.partial(Job, recipe, call, training=training)
         self._recipe = recipe
+        self.call = call
+        self._args = args
+        self._training = training
         self._state = state
         self._key = Observed, training
         self._observed: Observed = recipe.observed(state).get(self._key, _NOTHING_YET)
+
+    @property
+    def what_a_cut_changes(self) -> str:
+        """Say what the model has been seen to do for each microbatch, such as to draw random numbers, if anything."""
+        return self._observed.by_microbatch
+
+    def go_on_with(self, recipe: Recipe, refine: Split | None) -> None:
+        """Have the next `run` use another recipe, and `refine` each of its pieces. What has been observed stays."""
+        self._recipe = self._cutter.recipe = recipe
+        self._cutter.refine = refine
 
     def run(self, make_job: Callable[[BatchPlan], Job]) -> Passes:
         """Cut the batch, answer what that asks, and run the passes."""
         while True:
             self._cutter.observed = self._observed
-            plan = self._plan()
+            plan = plan_batch(self._recipe, self.call, self._state, self._args, self._training, self._cutter)
             passes = None
             with contextlib.suppress(StartAgain):
                 if plan.question:
@@ -72,6 +84,9 @@ class Attempts:
             if passes is not None:
                 self._keep_what_was_observed()
                 return passes
+
+    def _job(self, plan: BatchPlan) -> Job:
+        return Job(self._recipe, self.call, plan, self._training)
 
     def _answer(self, plan: BatchPlan) -> None:
         experiment = Experiment(self._job(plan), self._observed, self._cutter.samples.get(plan.question))
@@ -96,9 +111,9 @@ class Attempts:
         needs_totals = observed.needs_totals and job.backward is not None
         try:
             passes = self._with_other_ranks(job, needs_totals) or self._after_earlier_passes(job, needs_totals)
-        except NEVER_PASSED_OVER:
-            raise
         except Exception as error:  # on all ranks. If the loss is at fault, it will raise again.
+            if says_nothing_of_the_rows(error):
+                raise
             if isinstance(error, _NotDry):
                 self._observed = replace(observed, needs_the_model=True)
             elif observed.roles.decides:
@@ -179,9 +194,9 @@ class Attempts:
             return run_passes(self._on(job, EarlierPasses(values), may_guess=False, is_for_totals=True))
         try:
             return run_passes(self._on(job, EarlierPasses(values), may_guess=False, is_for_totals=True, is_dry=True))
-        except NEVER_PASSED_OVER:
-            raise
         except Exception as error:  # on all ranks. If the loss is at fault, it will raise again.
+            if says_nothing_of_the_rows(error):
+                raise
             raise _NotDry from error
 
     def _look_again(self, job: Job, passes: Passes, verdict: Verdict) -> Observed:

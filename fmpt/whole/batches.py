@@ -35,10 +35,16 @@ class WholeBatches(Batches):
         share = Share.ALL
         if self.has_many:
             share = Share.LATER if self.counted else Share.FIRST
-        passes = Attempts(self.recipe, call, state, batch, args, self.training, share).run(make_job)
+        passes = self.run_attempts(
+            Attempts(self.recipe, call, state, batch, args, self.training, share), state, make_job
+        )
         if isinstance(passes.pieces, Pieces):
             self._add_results(passes, passes.pieces.results)
         return self.note(passes)
+
+    def run_attempts(self, attempts: Attempts, state: State, make_job: Callable[[BatchPlan], Job]) -> Passes:
+        """Run the attempts at one batch. A subclass may have them go on in another way when they fail."""
+        return attempts.run(make_job)
 
     def share(self, state: State) -> None:
         """Add up the totals over the data ranks."""

@@ -18,8 +18,9 @@ from fmpt.runtime.rows import Uncuttable, join, rows
 from fmpt.sharding.layout.layout import Layout
 from fmpt.step.cuts import Cut, Cutter, Question
 from fmpt.step.recipe import Recipe
+from fmpt.step.transform import Split
 from fmpt.whole.observed import ANY_SIZE, INDEPENDENT, Observed
-from fmpt.whole.samples import Sample, fullest_first
+from fmpt.whole.samples import Sample, fullest_first, holds_its_count
 
 LOOPS_OVER_VALUES = "the loss takes a mean for each value that its rows have, as in a loop over unique(labels)"
 _MOST_LEVELS = 3  # passes for totals, beyond which one piece with recomputation is the faster
@@ -41,6 +42,7 @@ class ObservingCutter(Cutter):
     ) -> None:
         super().__init__(recipe, batch)
         self.observed = Observed()
+        self.refine: Split | None = None  # cuts each piece further. If the loss does not allow that, `cut` raises.
         self.samples: dict[Question, Sample] = {}  # for the questions that the last cut has left open
         self.notes: list[str] = []  # on that cut
         self._args = args
@@ -56,6 +58,8 @@ class ObservingCutter(Cutter):
         self.notes = []
         given = list(self.batch) if isinstance(self.batch, Microbatches) else [self.batch]
         pieces, why_whole = self._joined(given) if isinstance(self.batch, Microbatches) else self._split()
+        if self.refine is not None:
+            pieces = self._refined(self.refine, pieces, len(given))
         filled = [piece for piece in pieces if rows(piece)]
         is_followed = self._is_one_of_many or len(filled) > 1
         is_rearranged = self.recipe.rearranges and self._would_be_rearranged(index, pieces, is_followed)
@@ -125,6 +129,25 @@ class ObservingCutter(Cutter):
             "passes over them in each step. Pad them alike, or put the layers that take statistics in eval mode."
         )
         return pieces, ""
+
+    def _refined(self, refine: Split, pieces: list[Any], given: int) -> list[Any]:
+        """Cut further than the user has asked, who has `given` so many pieces."""
+        are_the_users = self._origin is None and len(pieces) <= given and (self._is_one_of_many or given > 1)
+        reason = ""
+        if self.observed.roles.is_opaque and self.recipe.weight is None:
+            reason = "the count of a mean cannot be seen, and weight= does not give it"
+        if are_the_users and any(map(holds_its_count, pieces)):
+            reason = "each holds its own count"
+        finer = []
+        for piece in pieces:
+            parts = refine(piece)
+            if len(parts) > 1 and not reason:
+                tried = piece if isinstance(self.batch, Microbatches) else self.batch
+                reason = self._why_one_piece() or self._why_together(tried, list(map(rows, parts)), is_final=True)
+            finer += parts
+        if reason:
+            raise RowsBelongTogether(f"Its microbatches cannot be cut further, since {reason}.")
+        return finer
 
     def _why_one_piece(self) -> str:
         """Say why each rank should have one microbatch, though rows meet only in totals."""

@@ -20,6 +20,7 @@ from fmpt.reductions.growth import Doubling, OneLook
 from fmpt.reductions.replay import writes_in_place
 from fmpt.reductions.roles import Deciding, Roles
 from fmpt.reductions.trace import Event, Trace
+from fmpt.runtime import exhaustion
 from fmpt.runtime.batch import checksum, extent, shapes, weigh
 from fmpt.runtime.rows import Uncuttable, join, rows, take
 from fmpt.runtime.tf32 import without_tf32
@@ -30,7 +31,7 @@ from fmpt.whole.cutter import LOOPS_OVER_VALUES, buffers_of_rows
 from fmpt.whole.lessons import differing_buffers, lesson_of
 from fmpt.whole.observed import ANY_SIZE, INDEPENDENT, Observed
 from fmpt.whole.rehearsal import Rehearsal
-from fmpt.whole.samples import Sample, two_runs_of_rows, with_doubled_counts
+from fmpt.whole.samples import Sample, shortened, two_runs_of_rows, with_doubled_counts
 from fmpt.whole.trials import Failed, Trial, Trials
 
 # Between runs of one shape, in fp32 and in 16 bits.
@@ -67,9 +68,12 @@ class Experiment:
     def __init__(self, job: Job, observed: Observed, sample: Sample | None) -> None:
         self._job = job
         self._observed = observed
-        self._sample = sample
         self._layout = layout_of(job.plan.states[0])
-        self._trials = Trials(job, observed.differentiates)
+        self._begin(sample)
+
+    def _begin(self, sample: Sample | None) -> None:
+        self._sample = sample
+        self._trials = Trials(self._job, self._observed.differentiates)
         self._trials.decided = sample.decided if sample else {}
         self._lesson = Observed()
         self._analysis: Analysis | None = None
@@ -78,7 +82,47 @@ class Experiment:
         """Find the roles in the loss, and whether runs of the sample's `unit` rows have anything to do with each other.
 
         With `is_last_resort` the roles are found in any case, and an error of the loss on the sample itself is raised.
+        Rows that run out of memory are tried again with fewer positions.
         """
+        given = self._sample
+        lack: Exception | None = None
+        while True:
+            try:
+                return self._compare_rows(is_last_resort, is_shortened=lack is not None)
+            except Failed:  # for being shortened
+                break
+            except Exception as error:
+                if not exhaustion.is_out_of_memory(error):
+                    raise
+                exhaustion.free_frames(error)
+                lack = error
+            shorter = self._alone(self._shorter)
+            if not self._anywhere(shorter is not None):
+                break
+            self._begin(shorter or self._sample)
+        assert lack is not None
+        self._begin(given)
+        return self._without_room(lack, is_last_resort)
+
+    def _shorter(self) -> Sample | None:
+        assert self._sample is not None
+        batch = shortened(self._sample.batch)
+        if batch is None:
+            return None
+        return self._sample._replace(batch=batch)
+
+    def _without_room(self, lack: Exception, is_last_resort: bool) -> Observed:
+        """A lack of memory shows nothing of the rows. Where only the roles are needed, one look will do for now."""
+        sample = self._sample
+        if self._anywhere(sample is not None and not (is_last_resort or sample.is_the_users)):
+            with Vote(self._layout.mesh.world, self._job.call):
+                raise lack
+        if sample is not None:
+            self._lesson = Observed(doubtful=frozenset([sample.kind]))
+        self._look_once()
+        return self._learnt()
+
+    def _compare_rows(self, is_last_resort: bool, is_shortened: bool) -> Observed:
         batches, obstacle = self._alone(self._batches) or (_Rows(), "")
         runs = 0
         try:
@@ -90,9 +134,11 @@ class Experiment:
             runs = 2
             self._compare(batches, once, twice, is_last_resort)
         except Failed as failure:
+            if is_shortened:
+                raise
             if self._anywhere(self._trials.roles.decides):
                 return Observed(deciding=Deciding.NEVER)
-            if runs == 1 and self._is_written_for_one_piece(failure):
+            if runs == 1 and self._sample and self._sample.is_a_piece:  # it takes one piece, and is not meant for two
                 self._say(INDEPENDENT)
             else:
                 self._say(f"the loss fails on a part of them ({failure})")
@@ -123,12 +169,6 @@ class Experiment:
         job = self._job._replace(plan=plan, backward=None, rehearsal=functools.partial(Rehearsal, seed=0))
         passes = run_passes(follow(job))
         return replace(self._observed, has_tried_backward=True, adds_a_gradient=passes.vote.any("reached"))
-
-    def _is_written_for_one_piece(self, failure: Failed) -> bool:
-        """A loss that takes one piece and fails on two is meant for pieces. A lack of memory shows no such thing."""
-        if self._sample is None or not self._sample.is_a_piece:
-            return False
-        return self._sample.unit == 1 or "OutOfMemory" not in str(failure)
 
     def _batches(self) -> tuple[_Rows, str]:
         assert self._sample is not None

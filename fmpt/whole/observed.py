@@ -39,6 +39,7 @@ class Observed:
     has_functions: bool = False  # autograd Functions of a library, or gradient hooks
     has_tried_backward: bool = False
     adds_a_gradient: bool = False
+    by_microbatch: str = ""  # what the model does that depends on the cut, as a clause
     doubts: int = 0  # how often that has been forgotten
     notes: frozenset[str] = frozenset()  # to warn of once
 

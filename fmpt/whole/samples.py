@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from fmpt.reductions.roles import Place
-from fmpt.runtime.batch import IGNORED, weigh
-from fmpt.runtime.rows import join, rows, take
+from fmpt.runtime.batch import IGNORED, checksum, weigh
+from fmpt.runtime.rows import has_movable_rows, join, rows, take
 from fmpt.runtime.rows.leaves import leaves, map_leaves
 
 _CANDIDATES = 16
+_SHORTEST = 8  # positions, to which rows may be shortened
 
 
 class Sample(NamedTuple):
@@ -63,6 +64,29 @@ def with_doubled_counts(doubled: Any, piece: Any) -> Any:
         return leaf
 
     return map_leaves(double, doubled)
+
+
+def holds_its_count(piece: Any) -> bool:
+    """Tell whether a piece has such a number, which would be wrong for a part of it."""
+    return checksum([with_doubled_counts(piece, piece)]) != checksum([piece])
+
+
+def shortened(batch: Any) -> Any | None:
+    """Give a batch of tokens with half of the positions of its longest leaves: the fuller half. Else give None."""
+    ids = [leaf for _, leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim == 2]
+    width = max((leaf.shape[1] for leaf in ids if not leaf.is_floating_point()), default=0)
+    if width < 2 * _SHORTEST or not has_movable_rows(batch):
+        return None
+
+    def half(start: int) -> Any:
+        def of_leaf(_: str, leaf: Any) -> Any:
+            if isinstance(leaf, Tensor) and leaf.shape[1:2] == (width,):
+                return leaf[:, start : start + width // 2].contiguous()
+            return leaf
+
+        return map_leaves(of_leaf, batch)
+
+    return fullest_first([half(0), half(width - width // 2)])[0]
 
 
 def fullest_first(pieces: Sequence[Any]) -> list[Any]:

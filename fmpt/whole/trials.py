@@ -21,20 +21,25 @@ from fmpt.reductions.trace import Trace
 from fmpt.reductions.wholes import Wholes
 from fmpt.runtime import rng
 from fmpt.runtime.batch import for_loss, shapes
+from fmpt.runtime.exhaustion import is_out_of_memory
 from fmpt.runtime.functions import around_functions
 from fmpt.runtime.rows import rows
 from fmpt.runtime.rows.leaves import leaves
 from fmpt.runtime.scopes import ProcessWide, Scope, compiler_stance
 from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.vote import digest
-from fmpt.state import layout_of
+from fmpt.state import edits_of, layout_of
 from fmpt.step.metrics import flatten, is_of_a_sum
 from fmpt.step.microbatches import Microbatch
 from fmpt.step.passes import Averaged, Job, Passes, run_as_scheduled
 from fmpt.whole.blocks import GraphIsNeeded, every_block, outside_the_compiler, without_a_graph
 
-# These are no fault of the rows. One that tells of a changed weight may not come again.
-NEVER_PASSED_OVER = Disconnected, ModelError, StateError, ConfigError, StartAgain
+
+def says_nothing_of_the_rows(error: Exception) -> bool:
+    """Tell whether an error must never be passed over. One that tells of a changed weight may not come again."""
+    return isinstance(error, Disconnected | ModelError | StateError | ConfigError | StartAgain) or is_out_of_memory(
+        error
+    )
 
 
 class Trial(NamedTuple):
@@ -46,6 +51,7 @@ class Trial(NamedTuple):
     needs_totals: bool  # before the loss's gradient can be taken
     needed: set[int]  # the keys of the totals that forward and that gradient need
     counts: list[float]  # that the loss divides by
+    has_set_attributes: bool = False  # of the model
 
 
 class Failed(Exception):
@@ -70,9 +76,9 @@ class Trials:
         world = layout_of(self.job.plan.states[0]).mesh.world
         try:
             return self._run(batch)
-        except NEVER_PASSED_OVER:
-            raise
         except Exception as error:
+            if says_nothing_of_the_rows(error):
+                raise
             if not world.all_reduce_host(graph=isinstance(error, GraphIsNeeded)).any("graph"):
                 raise Failed(f"{type(error).__name__}: {str(error)[:120]}") from error
         self.differentiates = True
@@ -89,9 +95,12 @@ class Trials:
         )
         job = self.job._replace(plan=plan, backward=None, pieces=functools.partial(_Traced, self))
         with compiler_stance("force_eager"), _without_warnings:
-            pieces = run_as_scheduled(job).pieces
-        assert isinstance(pieces, _Traced)
-        return pieces.trial
+            passes = run_as_scheduled(job)
+        assert isinstance(passes.pieces, _Traced)
+        trial = passes.pieces.trial
+        if trial is not None and job.training and passes.call.edits is not edits_of(passes.state):
+            return trial._replace(has_set_attributes=True)
+        return trial
 
 
 @contextlib.contextmanager

@@ -78,6 +78,20 @@ def free_memory(nbytes):
         counters.byte_limit = before
 
 
+TOTAL = 1 << 40  # bytes, of the device
+_allowed = types.SimpleNamespace(fraction=1.0, limits=[])
+
+
+def _set_fraction(fraction, device=None):
+    """A lower fraction lowers the limit, until the one before is set again."""
+    if fraction < _allowed.fraction:
+        _allowed.limits.append(counters.byte_limit)
+        counters.byte_limit = min(counters.byte_limit, int(fraction * TOTAL))
+    elif fraction > _allowed.fraction:
+        counters.byte_limit = _allowed.limits.pop()
+    _allowed.fraction = fraction
+
+
 def _wait(*args):
     counters.waits += 1
     if counters.waiting_is_an_error:
@@ -152,7 +166,7 @@ vars(torch.cuda).update(
     device_count=lambda: machine.gpus,
     current_device=lambda: runtime.current_device(),
     get_device_name=lambda device=None: "a simulated device",
-    get_device_properties=lambda device=None: types.SimpleNamespace(major=9, minor=0),
+    get_device_properties=lambda device=None: types.SimpleNamespace(major=9, minor=0, total_memory=TOTAL),
     set_device=_set_device,
     synchronize=_wait,
     is_bf16_supported=lambda *args, **kwargs: True,
@@ -169,8 +183,9 @@ vars(torch.cuda).update(
     set_sync_debug_mode=lambda mode: setattr(counters, "waiting_is_an_error", mode == "error"),
     memory_allocated=lambda device=None: counters.bytes,
     memory_reserved=lambda device=None: counters.bytes,
-    mem_get_info=lambda device=None: (min(counters.byte_limit, 1 << 40) - counters.bytes, 1 << 40),
-    get_per_process_memory_fraction=lambda device=None: 1.0,
+    mem_get_info=lambda device=None: (min(counters.byte_limit, TOTAL) - counters.bytes, TOTAL),
+    get_per_process_memory_fraction=lambda device=None: _allowed.fraction,
+    set_per_process_memory_fraction=_set_fraction,
     max_memory_allocated=lambda device=None: counters.peak_bytes,
     reset_peak_memory_stats=lambda device=None: setattr(counters, "peak_bytes", counters.bytes),
     empty_cache=lambda: None,

@@ -374,7 +374,7 @@ def test_a_descendant_loses_no_batch_of_a_generator_that_it_was_reading(tmp_path
 def test_a_state_that_is_recovered_from_a_failed_step_goes_on_from_its_row(tmp_path):
     def loss_fn(model, batch):
         if len(seen) == 24 and len(batch) > 4:
-            raise torch.OutOfMemoryError
+            raise FloatingPointError
         seen.extend(batch[:, 0].tolist())
         return model(batch).mean()
 
@@ -385,7 +385,7 @@ def test_a_state_that_is_recovered_from_a_failed_step_goes_on_from_its_row(tmp_p
     seen = []
     step = fmpt.build_step(loss_fn)
     state = step.init(nn.Linear(1, 1))
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(FloatingPointError):
         fit(state, 8)
     history = fit(fmpt.recover(state), 4)[1]
     assert sorted(seen) == list(range(40)) and history["weight"] == [8, 8, 8, 4, 4, 4, 4]

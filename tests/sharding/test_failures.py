@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import functools
 import itertools
 import os
 import signal
@@ -18,6 +19,8 @@ import fmpt
 from fmpt.ops import kernels
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.comm import mesh
+from fmpt.step.step import recipe_of
+from fmpt.transforms.budget.search import Experience
 from tests import cuda, models
 from tests.laws.test_experiments import contrastive
 from tests.laws.test_unusual_models import ReversedAndRepeated, Stack
@@ -49,20 +52,31 @@ class OutOfMemory(TorchDispatchMode):
         return result
 
 
+def is_close(got, want, settings):
+    """Finer microbatches round otherwise."""
+    got, want = (torch.cat([leaf.flatten() for leaf in fmpt.state_dict(each).values()]) for each in (got, want))
+    return torch.allclose(got, want, rtol=0, atol=2e-3 if "amp" in settings else 2e-6)
+
+
 def survives_each_allocation(make, loss_fn, **settings):
     step = fmpt.build_step(loss_fn, optimizer=fmpt.optim.sgd(0.1, momentum=0.9), **settings)
-    state, batch = step.init(make()), step.shard(models.points(1, rows=12 * world())[0])
-    want, _ = step(copy.deepcopy(state), batch)
+    first, batch = step.init(make()), step.shard(models.points(1, rows=12 * world())[0])
+    want, _ = step(copy.deepcopy(first), batch)
+    retries = 0
     for at in itertools.count(0, STRIDE):
+        state = copy.deepcopy(first)
         try:
             with OutOfMemory(at if is_last() else -1) as mode:
                 new, _ = step(state, batch)
-        except FAILURES as error:
-            assert "planted" in str(error)
-        else:
-            assert mode.left >= 0 or not is_last(), "the failure went unnoticed"
+        except FAILURES as error:  # outside the passes
+            assert "planted" in str(error) and same_bits(step(state, batch)[0], want)
+            continue
+        if mesh.join().world.all_reduce_host(is_past=is_last() and mode.left >= 0).any("is_past"):
             break
-    assert at > 20 and same_bits(new, want)
+        assert is_close(new, want, settings)
+        retries += 1
+        recipe_of(step).observed(first).pop((Experience, True))  # so that the next call allocates as this one did
+    assert retries * STRIDE > 20 and same_bits(new, want)
 
 
 @pytest.mark.parametrize(
@@ -88,16 +102,17 @@ def test_no_memory_at_any_allocation(ranks, make, loss_fn, settings):
 @pytest.mark.sweep(every=2)
 def test_no_memory_while_the_order_is_still_unknown(settings):
     def run():
-        state, batch = fmpt.build_step(models.mse, **settings).init(ReversedAndRepeated()), models.points(1, rows=24)[0]
-        want, _ = fmpt.build_step(models.mse, **settings)(state, batch)
+        build = functools.partial(fmpt.build_step, models.mse, optimizer=fmpt.optim.sgd(0.1), **settings)
+        state, batch = build().init(ReversedAndRepeated()), models.points(1, rows=24)[0]
+        want, _ = build()(state, batch)
         for at in range(0, 210, 3 * STRIDE):
             try:
                 with OutOfMemory(at if is_last() else -1):
-                    new, _ = fmpt.build_step(models.mse, **settings)(state, batch)
+                    new, _ = build()(state, batch)
             except FAILURES as error:
                 assert "planted" in str(error)
-            else:  # it has hit a trial run, which a step can do without
-                assert settings.get("tp") != world() and same_bits(new, want)
+            else:
+                assert is_close(new, want, settings)
 
     on(4, run)
 
@@ -121,8 +136,8 @@ def test_memory_that_stays_exhausted(zero):
 @pytest.mark.sweep(every=2)
 def test_a_gpu_that_is_too_full(zero):
     def run():
-        step, batch = fmpt.build_step(models.mse, zero=zero, amp="bf16"), models.points()[0]
-        state = step.init(Stack())
+        step = fmpt.build_step(models.mse, optimizer=fmpt.optim.sgd(0.1, momentum=0.9), zero=zero, amp="bf16")
+        state, batch = step.init(Stack()), models.points()[0]
         want, _ = step(state, batch)
         for free in itertools.count(0, 512 * STRIDE):
             try:
@@ -131,7 +146,7 @@ def test_a_gpu_that_is_too_full(zero):
                 break
             except FAILURES as error:
                 assert "out of memory" in str(error)
-        assert free > 4096 and same_bits(new, want)
+        assert free > 4096 and is_close(new, want, {"amp": "bf16"})
 
     on(2, run)
 

@@ -1,10 +1,8 @@
 """Votes: the ranks check that they agree, and if one raises, all do. None is left waiting."""
 
 import contextvars
-import gc
 import itertools
 import time
-import traceback
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,11 +10,9 @@ from enum import IntEnum
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, Self
 
-import torch
-
 from fmpt import errors
 from fmpt.errors import BatchError, ConfigError, RankError
-from fmpt.runtime import interrupts
+from fmpt.runtime import exhaustion, interrupts
 from fmpt.runtime.batch import checksum, shapes
 from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.group import ALONE, Group, VoteResult
@@ -207,9 +203,8 @@ def _issue_pending(group: Group, error: BaseException | None) -> None:
 
 def issue_dummy(group: Group, action: DummyCollective, error: BaseException | None) -> None:
     """Run the collectives that the other ranks are waiting for, after `error` if there was one."""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        traceback.clear_frames(error.__traceback__)  # they hold the activations and the gradients
-        gc.collect()
+    if error is not None and exhaustion.is_out_of_memory(error):
+        exhaustion.free_frames(error)
     or_hang_up(group, action, error)
 
 
@@ -245,6 +240,8 @@ class _Report(NamedTuple):
     position: Position
     failure: Sequence[str]  # inside the call, as `described`
     same: str
+    lacks_memory: bool
+    would_retry: bool
 
 
 def raise_together(group: Group, call: str, error: BaseException | None, same: str = "") -> NoReturn:
@@ -261,16 +258,18 @@ def news_of(group: Group, position: Position) -> BaseException:
 
 
 def _reports(group: Group, position: Position, error: BaseException | None, same: str) -> list[_Report]:
+    would_retry = exhaustion.would_retry.get() and isinstance(error, Exception | None)
+    own = _Report(position, described(error), same, exhaustion.is_out_of_memory(error), would_retry)
     reports = []
-    for where, failure, lines in group.all_gather_object(_Report(position, described(error), same)):
-        reports.append(_Report(Position(*where), failure, lines))
+    for where, *rest in group.all_gather_object(own):
+        reports.append(_Report(Position(*where), *rest))
     return reports
 
 
 def _passing(reports: Sequence[_Report]) -> set[int]:
     """Find the ranks at a collective to which all of its group have come. None goes on if any rank is in trouble."""
     passing: set[int] = set()
-    for rank, (position, failure, _) in enumerate(reports):
+    for rank, (position, failure, *_) in enumerate(reports):
         if failure or (position.handled and not position.needs):
             return set()
         members = [reports[member].position for member in position.needs]
@@ -280,15 +279,22 @@ def _passing(reports: Sequence[_Report]) -> set[int]:
 
 
 def _failure(group: Group, reports: Sequence[_Report], error: BaseException | None) -> BaseException:
+    """Where all would retry, a lack of memory comes before other errors, since those will come again."""
+    lacking = [rank for rank, report in enumerate(reports) if report.lacks_memory]
+    all_retry = bool(lacking) and all(report.would_retry for report in reports)
     failure = error
+    if all_retry and group.rank not in lacking:
+        first = reports[lacking[0]]
+        failure = _echo(lacking[0], f"in {first.position.call}", first.failure)
     if failure is None or isinstance(failure, PeerFailed):
         failure = _explained(reports, reports[group.rank].position.call)
+    vars(failure)["all_retry"] = all_retry
     vars(failure)["known_after"] = group.connections.vote_count
     return failure
 
 
 def _explained(reports: Sequence[_Report], call: str) -> BaseException:
-    for rank, (position, failure, _) in enumerate(reports):
+    for rank, (position, failure, *_) in enumerate(reports):
         if failure:
             return _echo(rank, f"in {position.call}", failure)
     handling = [rank for rank, report in enumerate(reports) if report.position.handled]

@@ -15,7 +15,7 @@ from torch import Tensor
 from fmpt._compat import function_modes
 from fmpt.model.huggingface.attention_functions import SINKS, takes_any_heads
 from fmpt.positions.attention import Attention, OnWholeRows
-from fmpt.positions.sandbox import NOT_A_MODULES
+from fmpt.positions.sandbox import says_nothing_of_a_module
 from fmpt.transforms.context_parallel.share import Share
 
 _TRIED = 4  # queries
@@ -202,9 +202,9 @@ def _gives_one_result(call: Attention, share: Share) -> bool:
     try:
         want = call.run()[0].index_select(2, places)
         got = few._replace(query=call.query.index_select(2, places)).run()[0]
-    except NOT_A_MODULES:
-        raise
-    except (RuntimeError, ValueError, IndexError, AssertionError):  # such as shapes that do not match
+    except (RuntimeError, ValueError, IndexError, AssertionError) as error:  # such as shapes that do not match
+        if says_nothing_of_a_module(error):
+            raise
         return False
     return got.shape == want.shape and bool(
         (got - want).float().norm() <= _ROUNDING[got.itemsize] * want.float().norm()

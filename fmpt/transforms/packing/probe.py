@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fmpt.model.huggingface import packed as names
 from fmpt.runtime import rng
+from fmpt.runtime.exhaustion import is_out_of_memory
 from fmpt.runtime.rows.leaves import leaves
 from fmpt.runtime.rows.tokens import LONGEST, OFFSETS
 from fmpt.runtime.scopes import autocast, compiler_stance
@@ -108,9 +109,9 @@ def _noting(failures: list[str]) -> Iterator[None]:
     """Note an error and go on. A lack of memory is raised, or one rank would take another route than the rest."""
     try:
         yield
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         failures.append(f"{type(error).__name__}: {str(error)[:120]}")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fmpt.errors import invalid, require_flag
+from fmpt.errors import BatchError, invalid, require_flag
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.batch import Microbatches, kind_of, shapes
 from fmpt.runtime.rows.leaves import leaves
@@ -59,6 +59,27 @@ def unpad(mask: str = _MASK, *, along: Collection[str] = (), regroup: bool = Tru
 def unpad_where_it_pays() -> Transform:
     """Give what a step has by default: it cuts no batch, and warns of nothing."""
     return _Unpad({"where": "it pays"}, _MASK, (), regroup=True, is_forced=False).transform
+
+
+def by_length(own: Transform, most: int) -> Transform:
+    """Give a transform that deals rows by their lengths to microbatches of `most` positions, and warns of nothing.
+
+    It follows the settings of a step's `own` unpad, and acts after that.
+    """
+    mask = own.settings.get("mask", _MASK)
+    along = own.settings.get("along", ())
+
+    def rearrange(inner: Regroup, index: ModelIndex, microbatches: Sequence[Any]) -> list[Any]:
+        groups = [microbatches] if own.settings.get("regroup", True) else [[batch] for batch in microbatches]
+        if not all(trimming.has_a_mask(batch, mask) for batch in microbatches):
+            return inner(index, microbatches)
+        try:
+            dealt = [new for group in groups for new in trimming.trimmed_to(index, group, mask, along, most)]
+        except BatchError:  # it is another kind of mask
+            return inner(index, microbatches)
+        return inner(index, dealt)
+
+    return Transform("unpad by length", settings={"most": most}, depth=Depth.UNPAD, rearrange=rearrange)
 
 
 class _Unpad:

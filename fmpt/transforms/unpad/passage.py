@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fmpt._compat import has_hooks, is_in_backward, version
 from fmpt.model.blocks import Block
 from fmpt.positions.arguments import settings_of
-from fmpt.positions.sandbox import NOT_A_MODULES
+from fmpt.positions.sandbox import says_nothing_of_a_module
 from fmpt.runtime import rng
 from fmpt.runtime.scopes import Scope
 from fmpt.sharding.collectives.peers import Peers
@@ -123,7 +123,7 @@ class Passage:
                     return ON_THE_ROWS
                 self._set_keys(None)
             except Exception as error:  # if the module is at fault, it will raise on the rows too
-                if isinstance(error, NOT_A_MODULES) or use == Use.WATCH or is_in_backward():
+                if says_nothing_of_a_module(error) or use == Use.WATCH or is_in_backward():
                     raise
                 self.model.outline.verdicts[key] = verdict._replace(is_position_wise=False)
 

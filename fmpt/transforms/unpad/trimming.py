@@ -17,6 +17,7 @@ from fmpt.runtime.rows import has_movable_rows, row_count
 from fmpt.runtime.rows.leaves import leaves, map_leaves
 
 _MOST_PLACES = 256  # at which sorted rows may be parted
+_WORTH_DEALING = 0.9  # of the positions. Where more hold tokens, rows stay where they are.
 
 
 def trimmed(
@@ -44,6 +45,40 @@ def trimmed(
     for pieces in kinds.values():
         regrouped += _regrouped(pieces)
     return regrouped, obstacles
+
+
+def trimmed_to(
+    index: ModelIndex, microbatches: Sequence[Any], mask: str, along: Collection[str], most: int
+) -> list[Any]:
+    """Deal the rows to microbatches of so many positions at `most`, as many as it takes, and cut their padding.
+
+    A longer row is left by itself. One microbatch keeps its rows in their order. Where little is padding, or it cannot
+    be cut, the microbatches stay as they are.
+    """
+    has_a_decoder = their_names.has_a_decoder(index.roots.values())
+    pieces = [PaddedBatch(batch, mask, along, has_a_decoder) for batch in microbatches]
+    if any(piece.obstacle is not None or not piece.rows for piece in pieces):
+        return list(microbatches)
+    fills = {path: fill for piece in pieces for path, fill in piece.fills.items()}
+    if len(pieces) == 1 or len({piece.kind() for piece in pieces}) > 1:
+        return list(map(_cut, pieces))
+    if len({piece.width for piece in pieces}) > 1 and len(fills) < len(pieces[0].along):
+        return list(map(_cut, pieces))  # no row shows what a leaf is padded with
+    rows = _longest_first(pieces)
+    if sum(row.length for row in rows) > _WORTH_DEALING * sum(piece.rows * piece.width for piece in pieces):
+        return list(microbatches)
+    most_rows = len(rows)
+    if _has_large_rows(pieces[0]):
+        most_rows = max(piece.rows for piece in pieces)
+    runs = [[rows[0]]]
+    for row in rows[1:]:
+        run = runs[-1]
+        width = run[0].length
+        if len(run) < most_rows and (len(run) + 1) * width <= most and 2 * row.length > width:
+            run.append(row)
+        else:
+            runs.append([row])
+    return [_joined(pieces, run, fills) for run in runs]
 
 
 def has_a_mask(batch: Any, mask: str) -> bool:

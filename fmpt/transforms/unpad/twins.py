@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fmpt._compat import is_in_backward, is_inside_an_autograd_function
 from fmpt.reductions.replay import writes_in_place
 from fmpt.runtime import rng
+from fmpt.runtime.exhaustion import is_out_of_memory
 from fmpt.runtime.metadata import AUTOGRAD, name_of, reads_no_values
 
 _NOT_TWICE = {"backward", "data_ptr", "untyped_storage", "__format__", "__reduce_ex__", "__deepcopy__", *AUTOGRAD}
@@ -106,7 +107,9 @@ class Twins(TorchFunctionMode):
             for leaf, copy in zip(*map(_leaves, ((args, kwargs), (twin_args, twin_kwargs))), strict=True):
                 if type(leaf) is Tensor and leaf not in self._twins:  # which the operator may have written to
                     self._compare(leaf, copy)
-        except (RuntimeError, ValueError, IndexError):  # the holes have decided a shape or an index
+        except (RuntimeError, ValueError, IndexError) as error:  # the holes have decided a shape or an index
+            if is_out_of_memory(error):
+                raise
             self.are_read = True
         finally:
             rng.set_torch_states(self._device, after)

@@ -1,0 +1,256 @@
+"""Runs a call in one way after another, on all ranks together, until it fits."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from fmpt.errors import BatchError, LossError, ModelError, RowsBelongTogether
+from fmpt.model.blocks import find_blocks
+from fmpt.runtime import exhaustion
+from fmpt.sharding.comm.vote import Vote, is_known_to_all
+from fmpt.state import State, layout_of, template_of
+from fmpt.step.recipe import Recipe
+from fmpt.step.transform import Transform
+from fmpt.transforms.budget import failure
+from fmpt.transforms.budget.limit import limit_of, require_room
+from fmpt.transforms.budget.sizes import tokens
+from fmpt.transforms.budget.ways import PLAIN, Choice, Limits, Load, Means, Saving, Way
+
+Result = TypeVar("Result")
+# What a microbatch costs whatever its size, in tokens: the time for its launches, and to read the weights and add to
+# the gradients, over that for a token's arithmetic.
+_OVERHEAD = {"cpu": 32, "cuda": 512}
+_MOST_RECIPES = 16
+
+
+class _AnotherWay(Exception):
+    """The batch has turned out to call for another way. It is raised on all ranks, before any pass."""
+
+
+class Experience:
+    """What the calls of one kind have shown on one model. No result depends on it but for rounding, or as it warns."""
+
+    def __init__(self, means: Means, transforms: Sequence[Transform], state: State, training: bool) -> None:
+        self.means = means
+        self.transforms = transforms
+        self.training = training
+        self.limit = limit_of(transforms)
+        self.has_room = not self.limit  # for the state in the budget, as far as is known
+        self.limits = Limits()
+        self.told: set[tuple[int, bool]] = set()  # the kinds of way that have been warned of
+        self._index = template_of(state).index
+        self._device = layout_of(state).device
+        self._savings: list[Saving] = []
+        self._recipes: dict[Way, Recipe] = {}
+
+    @property
+    def savings(self) -> list[Saving]:
+        """The savings that there are for this model, after one that saves nothing. All of them act on blocks."""
+        if not self._savings:
+            self._savings = [Saving()]
+            if find_blocks(self._index) or any("blocks" in each.settings for each in self.transforms):
+                self._savings += self.means.savings(self.transforms, self._device, self.training)
+        return self._savings
+
+    def recipe_for(self, way: Way, recipe: Recipe) -> Recipe:
+        """Give the recipe that runs batches in this way."""
+        if way == PLAIN:
+            return recipe
+        if way not in self._recipes:
+            if len(self._recipes) == _MOST_RECIPES:
+                self._recipes.clear()
+            more = list(self.savings[way.level].transforms)
+            if way.most:
+                more += self.means.regrouping(self.transforms, way.most)
+            self._recipes[way] = recipe.extended(more)
+        return self._recipes[way]
+
+
+class Search:
+    """One call's search. The function that it runs must call `admit` once it has cut its batch, before any pass."""
+
+    def __init__(self, experience: Experience, state: State, call: str, recipe: Recipe | None = None) -> None:
+        self.way = PLAIN
+        self.may_cut = True
+        self.why_not_again: Callable[[], str] = str  # after a failure, on all ranks. It may also undo the attempt.
+        self._experience = experience
+        self._state = state
+        self._call = call
+        self._recipe = recipe
+        self._world = layout_of(state).mesh.world
+        self._choice: Choice | None = None  # until memory has run out, there is nothing to choose
+        self._pieces: Sequence[Any] | None = None  # that this way was admitted with
+        self._load = Load()
+        self._cause: Exception | None = None  # the last lack of memory
+        self._last_pieces: Sequence[Any] = ()  # on which that came
+        self._difference = ""  # what a finer cut changes
+        self._obstacle = ""  # to a finer cut
+
+    def run(self, attempt: Callable[[Way], Result]) -> Result:
+        """Give the result of the first `attempt` that has room on all ranks. Collective."""
+        experience = self._experience
+        if not experience.has_room:
+            with Vote(self._world, self._call):
+                donates = self._recipe is not None and self._recipe.donate
+                require_room(experience.limit, self._state, experience.training, donates)
+            experience.has_room = True
+        if experience.limits.failed:
+            self._choice = self._first_choice()
+        while True:
+            self._pieces = None
+            token = exhaustion.would_retry.set(True)
+            try:
+                result = attempt(self.way)
+            except _AnotherWay:
+                pass
+            except Exception as error:
+                if not self._learn_from(error):
+                    raise
+            else:
+                self._cause = None  # its frames lead back here, and a cycle would keep the state alive
+                self._keep()
+                return result
+            finally:
+                exhaustion.would_retry.reset(token)
+            self._choose()
+
+    def admit(self, pieces: Sequence[Any], difference: str = "") -> None:
+        """Go on with these microbatches, unless their size calls for another way. Collective.
+
+        `difference` says what a finer cut would change, as in "draws other random numbers".
+        """
+        self._pieces = pieces
+        choice = self._choice
+        if choice is None:
+            return
+        self._measure(choice)
+        self._difference = self._difference or difference
+        choice.prefers_whole = bool(self._difference)
+        if not choice.limits.may_fit(self.way, self._load.largest) and self.way.most:
+            choice.floor = self._load.largest
+        if choice.best() != self.way:
+            raise _AnotherWay
+
+    def _first_choice(self) -> Choice:
+        experience = self._experience
+        overhead = 0
+        if experience.limit:
+            overhead = _OVERHEAD[layout_of(self._state).device.type]
+        choice = Choice(experience.savings, experience.limits.copy(), overhead)
+        choice.may_cut = self.may_cut
+        return choice
+
+    def _measure(self, choice: Choice) -> None:
+        assert self._pieces is not None
+        sizes = list(map(tokens, self._pieces))
+        vote = self._world.all_reduce_host(largest=max(sizes, default=0), total=sum(sizes), count=len(sizes))
+        self._load = Load(*(int(vote.max(name)) for name in Load._fields))
+        if not self.way.most:
+            choice.whole = self._load
+
+    def _learn_from(self, error: Exception) -> bool:
+        """Rule out the way that has raised, if another may do better."""
+        if self._world.size > 1 and not is_known_to_all(error, self._world):
+            return False
+        if exhaustion.is_shared(error) or (self._world.size == 1 and exhaustion.is_out_of_memory(error)):
+            self._note_a_lack_of_memory(error)
+            return True
+        refusals = (BatchError, LossError, ModelError) if self._pieces is None else (RowsBelongTogether,)
+        if self._choice is None or not self.way.most or not isinstance(error, refusals):
+            return False
+        self._choice.may_cut = False  # if the cut is not at fault, the next way will raise this again
+        self._obstacle = str(error)
+        return True
+
+    def _note_a_lack_of_memory(self, error: Exception) -> None:
+        self._free(error)
+        self._cause = error
+        if self._choice is None:
+            self._choice = self._first_choice()
+            if self._pieces is not None:
+                self._measure(self._choice)
+        if self._pieces is not None:
+            self._choice.limits.note_failure(self.way, self._load.largest)
+            self._last_pieces = self._pieces
+        elif self.way.most:  # in a trial run, which says nothing of the batch's size
+            self._choice.may_cut = False
+            self._obstacle = "The trial runs that must show that its rows are independent do not fit either."
+        else:
+            self._choice.least_level = self.way.level + 1
+        if reason := self.why_not_again():
+            self._experience.limits = self._choice.limits  # so a caller who tries again gets the next way
+            raise self._failure(error, reason) from error
+
+    def _free(self, error: Exception) -> None:
+        exhaustion.free_frames(error)
+        if self._recipe is not None:
+            self._recipe.pool.release()
+        if layout_of(self._state).device.type == "cuda":
+            torch.cuda.empty_cache()  # cuBLAS, cuDNN and NCCL allocate past torch's cache
+
+    def _choose(self) -> None:
+        assert self._choice is not None
+        way = self._choice.best()
+        if way is None and self._cause is None:  # by what earlier calls have found, perhaps with less room
+            way = self._last_resort(self._choice)
+        if way is None:
+            assert self._cause is not None
+            raise self._failure(self._cause, self._what_was_tried()) from self._cause
+        self.way = way
+
+    def _last_resort(self, choice: Choice) -> Way | None:
+        """Forget the limits of the last saving, so that no batch is refused without a try."""
+        last = len(self._experience.savings) - 1
+        for is_finer in (False, True):
+            choice.limits.failed.pop((last, is_finer), None)
+        return choice.best()
+
+    def _keep(self) -> None:
+        """A call that fails keeps nothing, since the batch's size may not have been the cause."""
+        if self._choice is None:
+            return
+        experience = self._experience
+        self._choice.limits.note_success(self.way, self._load.largest)
+        experience.limits = self._choice.limits
+        if self.way == PLAIN:
+            return
+        line = self._line()
+        if self._recipe is not None:
+            self._recipe.remarks[Search, experience.training, self.way.kind] = line
+        is_news = not experience.limit or bool(self.way.most and self._difference)
+        if is_news and self.way.kind not in experience.told:
+            experience.told.add(self.way.kind)
+            warnings.warn(line, stacklevel=2)
+
+    def _line(self) -> str:
+        assert self._choice is not None
+        experience = self._experience
+        how = []
+        if self.way.most:
+            how.append(f"in microbatches of {self._load.largest:,} tokens or so")
+        if transforms := experience.savings[self.way.level].transforms:
+            how.append(f"with {' and '.join(map(repr, transforms))}")
+        lacks = f"exceeds the budget of {experience.limit}" if experience.limit else "runs out of memory"
+        what = "batch" if experience.training else "batch to evaluate"
+        result = "The result is the same."
+        if self.way.most and self._difference:
+            result = f"The model then {self._difference}, as it would with another accum."
+        size = self._choice.whole.largest
+        return f"A {what} with {size:,} tokens at once {lacks}, so such batches run {', '.join(how)}. {result}"
+
+    def _what_was_tried(self) -> str:
+        assert self._choice is not None
+        tried = []
+        if self._choice.may_cut:
+            tried.append("the smallest microbatches")
+        tried += map(repr, self._experience.savings[-1].transforms)
+        text = "Nothing saves memory in this call."
+        if tried:
+            text = f"It does so even with {' and '.join(tried)}."
+        return f"{text} {self._obstacle}".strip()
+
+    def _failure(self, error: Exception, reason: str) -> Exception:
+        largest = max(self._last_pieces, key=tokens, default=None)
+        return failure.out_of_memory(error, reason, self._state, self._recipe, largest, self._experience.limit)
