@@ -52,6 +52,7 @@ from fmpt.transforms.pipeline import pipeline
 from fmpt.transforms.quantize import quantize
 from fmpt.transforms.remat import remat
 from fmpt.transforms.tensor_parallel import tensor_parallel
+from fmpt.transforms.tile import tile
 from fmpt.transforms.unpad import unpad
 from fmpt.transforms.zero_shard import zero_shard
 
@@ -63,5 +64,5 @@ __all__ = [
     "clip", "compact", "context_parallel", "count_tokens", "diagnose", "ema", "export", "fit", "fuse", "gather",
     "group", "latest", "launch", "load", "memory", "mesh", "offload", "optim", "pipeline", "plan", "predict",
     "quantize", "read_config", "read_meta", "recover", "remat", "save", "schedules", "splits", "state_dict",
-    "tensor_parallel", "unpad", "zero_shard",
+    "tensor_parallel", "tile", "unpad", "zero_shard",
 ]  # fmt: skip

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import logging
 import operator
 import re
 import sys
@@ -395,6 +396,18 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+@contextlib.contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """Keep fake tensors from logging each error that they raise."""
+    logger = logging.getLogger(FakeTensor.__module__)
+    was_disabled = logger.disabled
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
 def mark_as_parameter(tensor: Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true of a subclass."""
     vars(tensor)["_is_param"] = True
@@ -473,6 +486,11 @@ next_node_number = torch.autograd._get_sequence_nr
 def node_number(node: Any) -> int:
     """Give the number of an autograd node, which counts up as nodes are made."""
     return node._sequence_nr()
+
+
+def set_node_number(node: Any, number: int) -> None:
+    """Give an autograd node the place in backward of one that was made at another time."""
+    node._set_sequence_nr(number)
 
 
 def function_of(node: Any) -> type | None:

@@ -29,6 +29,7 @@ from fmpt.transforms.pipeline import pipeline
 from fmpt.transforms.quantize import quantize
 from fmpt.transforms.remat import remat
 from fmpt.transforms.tensor_parallel import tensor_parallel
+from fmpt.transforms.tile import tile
 from fmpt.transforms.unpad import by_length, unpad, unpad_where_it_pays
 from fmpt.transforms.zero_shard import zero_shard
 
@@ -59,6 +60,7 @@ def build_step(
     scheduler: Callable[[float], Rate] | None = None,
     cp: int | Transform = 1,
     budget: str | float | Transform | None = None,
+    tile: int | Transform | None = None,
     **unknown: Any,
 ) -> Step:
     """Build a training step for `loss_fn(model, batch)`, which returns a loss or `(loss, aux)`.
@@ -93,7 +95,7 @@ def build_step(
 
     given: dict[str, Any] = {"amp": amp, "zero": zero, "accum": accum, "clip": clip, "tp": tp, "pp": pp, "remat": remat}
     given |= {"offload": offload, "fuse": fuse, "unpad": unpad, "compact": compact, "quantize": quantize}
-    given |= {"compile": compile, "cp": cp, "budget": budget}
+    given |= {"compile": compile, "cp": cp, "budget": budget, "tile": tile}
     chosen = [*transforms, *_from_keywords(given, tp_mode)]
     for name, automatic in _AUTOMATIC.items():
         if given[name] is None and name not in [transform.name for transform in transforms]:
@@ -137,6 +139,7 @@ def _from_keywords(given: dict[str, Any], tp_mode: str) -> Iterator[Transform]:
         "pp": ("pipeline", pipeline),
         "cp": ("context_parallel", context_parallel),
         "remat": ("remat", lambda _: remat()),
+        "tile": ("tile", tile),
         "offload": ("offload", lambda _: offload()),
         "fuse": ("fuse", lambda _: fuse()),
         "unpad": ("unpad", lambda _: unpad()),

@@ -111,6 +111,24 @@ def run_block(block: Block, args: tuple, kwargs: dict) -> Any:
     return block.forward(*args, **kwargs)
 
 
+class Delegate(functools.partial):
+    """A module's forward that a `block` hook has taken over: `Delegate(hook, block)` calls `hook(run, block, ...)`.
+
+    The hook may make any number of runs, now and in backward. So a hook further in that prepares modules for a run
+    leaves this one alone, and sets `run` instead.
+    """
+
+    run: Callable[[Block, tuple, dict], Any] = staticmethod(run_block)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the hook."""
+        return self.func(self.run, *self.args, args, kwargs)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:  # for code that reads a forward's signature
+        return self.args[0].forward
+
+
 def blocks_through(modules: Mapping[str, nn.Module], hook: Callable[..., Any]) -> Scope:
     """Give a scope in which the forward of each of `modules` goes through `hook(block, args, kwargs)`."""
     if not modules:
@@ -199,7 +217,7 @@ def is_at_or_below(name: str, pattern: str) -> bool:
 
 def no_match(setting: str, pattern: object, names: Iterable[str], where: str = "in the model") -> ConfigError:
     """Make the error for a pattern that matches none of `names`, with the nearest one that would."""
-    patterns = [_without_numbers(name) for name in names if name]
+    patterns = [without_numbers(name) for name in names if name]
     known = list(dict.fromkeys(patterns))
     endings = []
     for name in known:
@@ -209,7 +227,8 @@ def no_match(setting: str, pattern: object, names: Iterable[str], where: str = "
     return ConfigError(f"{setting}: {pattern!r} matches nothing {where}.{hint} It has {listing(known, 24)}.")
 
 
-def _without_numbers(name: str) -> str:
+def without_numbers(name: str) -> str:
+    """Give the pattern that matches a dotted name, whatever its numbers are."""
     parts = name.split(".")
     for at, part in enumerate(parts):
         if part.isdigit():

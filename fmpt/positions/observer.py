@@ -30,13 +30,14 @@ class Form(NamedTuple):
 class Observer(OnAttention):
     """The mode of a run on `length` positions. `cut` has their dimension in each argument, by its id."""
 
-    def __init__(self, sandbox: Sandbox, length: int, cut: Mapping[int, int]) -> None:
+    def __init__(self, sandbox: Sandbox, length: int, cut: Mapping[int, int], may_attend: bool) -> None:
         super().__init__()
         self.forms: list[Form] = []
         self.drops_out = False
         self._sandbox = sandbox
         self._length = length
         self._cut = cut
+        self._may_attend = may_attend
         self._options: list[Any] = []  # of attention, which must not depend on the positions at hand
         self._dropped: set[torch.Size] = set()  # the shapes that dropout was given
         self._counts: dict[int, Tensor] = {}  # what follows from the module's own numbering of the positions
@@ -65,6 +66,8 @@ class Observer(OnAttention):
             if kwargs["training"] and kwargs["p"]:
                 self.drops_out = True
                 self._dropped.add(args[0].shape)
+                if kwargs["inplace"]:
+                    return args[0].mul_(1)  # so that a write to an argument shows
             return args[0]
         result = super().__torch_function__(function, types, args, kwargs)
         self._sandbox.note(result)
@@ -74,6 +77,8 @@ class Observer(OnAttention):
 
     def attend(self, call: Attention) -> tuple[Tensor, Any]:
         """Give a result that depends on each position's own query, key and value."""
+        if not self._may_attend:
+            raise Unfit
         if not call.is_by_head or call.query.shape[2] != self._length:
             raise Unfit
         have_positions = call.key.shape[2] == self._length

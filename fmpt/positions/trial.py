@@ -84,6 +84,13 @@ class Verdicts:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Verdict] = {}
+        self.trials = 0
+
+    def copy(self) -> "Verdicts":
+        """Give the same verdicts, with no trials counted."""
+        other = Verdicts()
+        other._known = dict(self._known)
+        return other
 
     def of(
         self,
@@ -92,19 +99,22 @@ class Verdicts:
         forward: Callable[..., Any],
         arguments: Arguments,
         agreed: Callable[[bool], bool] = bool,
+        may_attend: bool = True,
     ) -> Verdict:
         """Give the verdict on one call of a module, after a trial of its bare `forward` if this kind of call is new.
 
         Ranks that run the module together must decide alike: `agreed(flag)` tells whether all of them have the flag.
+        Without `may_attend`, a module that calls attention is not position-wise, which takes less to find out.
         """
         if not arguments.length or any(map(_is_another_cache, arguments.leaves)) or not may_try():
             return Verdict()
         if has_inner_hooks(module):
             return Verdict()
-        key = name, arguments.form, settings_of(module)
+        key = name, arguments.form, settings_of(module), may_attend
         known = self._known.get(key)
         if known is None or (known.is_position_wise and known.length < _needed_crowd(arguments)):
-            known = _Trial(module, forward, arguments).verdict()
+            self.trials += 1
+            known = _Trial(module, forward, arguments, may_attend).verdict()
             if not agreed(known.is_position_wise):
                 known = Verdict()
             self._known[key] = known
@@ -151,8 +161,9 @@ class _Run(NamedTuple):
 
 
 class _Trial:
-    def __init__(self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments) -> None:
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments, may_attend: bool) -> None:
         self._forward = forward
+        self._may_attend = may_attend
         self._arguments = arguments
         self._dim = arguments.dims[arguments.hidden]
         self._sandbox = Sandbox(module, forward, arguments.leaves, arguments.leaves[arguments.hidden])
@@ -241,7 +252,8 @@ class _Trial:
                 leaves[at] = leaf.detach()
         for at in arguments.caches:
             leaves[at] = caches.Postponed()
-        observer = Observer(self._sandbox, len(positions), {id(leaves[at]): dim for at, dim in arguments.dims.items()})
+        dims = {id(leaves[at]): dim for at, dim in arguments.dims.items()}
+        observer = Observer(self._sandbox, len(positions), dims, self._may_attend)
         args, kwargs = arguments.unflatten(leaves)
         before = _marks(leaves)
         with observer, only_around_recomputations(observer.around_a_recomputation):

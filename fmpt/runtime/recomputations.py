@@ -15,17 +15,23 @@ _wraps: contextvars.ContextVar[tuple[Wrap, ...]] = contextvars.ContextVar("fmpt_
 
 
 class AroundRecomputations:
-    """A scope in which each checkpoint of this thread recomputes with what `wrap` gives before its first run."""
+    """A scope in which each checkpoint of this thread recomputes with what `wrap` gives before its first run.
 
-    def __init__(self, wrap: Wrap) -> None:
+    The wraps of later scopes lie around those of earlier ones, unless a scope `is_innermost`.
+    """
+
+    def __init__(self, wrap: Wrap, is_innermost: bool = False) -> None:
         self._wrap = wrap
+        self._is_innermost = is_innermost
 
     def __enter__(self) -> None:
         _patch.__enter__()
-        _wraps.set((*_wraps.get(), self._wrap))
+        wraps = _wraps.get()
+        _wraps.set((self._wrap, *wraps) if self._is_innermost else (*wraps, self._wrap))
 
     def __exit__(self, *error: object) -> None:
-        _wraps.set(_wraps.get()[:-1])
+        wraps = _wraps.get()
+        _wraps.set(wraps[1:] if self._is_innermost else wraps[:-1])
         _patch.__exit__()
 
 

@@ -25,4 +25,5 @@ class Depth(IntEnum):
     OFFLOAD = -40
     FUSE = -35  # keeps the output layer out of the next two
     REMAT = -30  # recomputes the compiled block, and chooses the blocks before compile looks for some
+    TILE = -25  # a block's recomputation has tiles too, and each tile is compiled
     COMPILE = -20

@@ -26,7 +26,7 @@ from fmpt._compat import (
     saved_tensors_are_hooked,
     version,
 )
-from fmpt.model.blocks import Block, find_blocks
+from fmpt.model.blocks import Block, Delegate, find_blocks, run_block
 from fmpt.model.index import ModelIndex
 from fmpt.runtime.functions import keeps_none
 from fmpt.runtime.lazy.source import changed_in_place
@@ -60,10 +60,16 @@ def _layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Poli
 def _block(inner: RunBlock, block: Block, args: tuple, kwargs: dict) -> Any:
     if switches_autocast(block.module):
         return inner(block, args, kwargs)
+    if isinstance(block.forward, Delegate):
+        block.forward.run = _run_compiled
+        return inner(block, args, kwargs)
     reseeds = drops_out_in_a_pair(block.module)
     compiled = block._replace(forward=functools.partial(_compiled(reseeds), block.forward))
     with compilable(block.name, block.module, reseeds), recompile_limit(_VARIANTS):
         return inner(compiled, args, kwargs)
+
+
+_run_compiled = functools.partial(_block, run_block)
 
 
 @functools.cache
@@ -135,7 +141,8 @@ def compilable(name: str, block: nn.Module, reseeds: bool) -> Iterator[None]:
     dense = _DenseWeights()
     traced = _traced_layers(block, with_pairs=not reseeds or compiler_keeps_random_order())
     with contextlib.ExitStack() as stack:
-        for prefix, layer in block.named_modules(prefix=name):
+        delegated = _leave_to_delegates(block, stack)
+        for prefix, layer in block.named_modules(memo=delegated, prefix=name):
             parameters, attributes = _replacements(prefix, layer, dense, layer in traced, reseeds)
             stack.enter_context(patched(own_parameters(layer), parameters))
             stack.enter_context(patched(vars(layer), attributes))
@@ -151,6 +158,21 @@ def compilable(name: str, block: nn.Module, reseeds: bool) -> Iterator[None]:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(dense.pack, dense.unpack))
         yield
     dense.refuse_changes()
+
+
+def _leave_to_delegates(block: nn.Module, stack: contextlib.ExitStack) -> set[nn.Module]:
+    """Keep the modules that another hook runs out of the graph, and have each of those runs compiled. Gives them."""
+    found = set()
+    for layer in block.modules():
+        delegate = vars(layer).get("forward")
+        if layer is block or not isinstance(delegate, Delegate):
+            continue
+        found.add(layer)
+        if not switches_autocast(layer):
+            delegate.run = _run_compiled
+        stack.callback(wrap_forward(layer, _outside_the_graph()))
+        stack.enter_context(_with_forward_in_its_class(layer))
+    return found
 
 
 class _DenseWeights:

@@ -80,6 +80,13 @@ class Grid:
         with self.sequencer.split(Message(method, GRID[axis], x.numel(), x.dtype, root)):
             return getattr(self.mesh.group(GRID[axis]), method)(x, *root)
 
+    def total(self, values: Tensor) -> Tensor:
+        """Add up over all ranks of the grid, below autograd."""
+        for axis, size in enumerate(self.shape):
+            if size > 1:
+                values = self.collective("sum", axis, values)
+        return values
+
     def fan_out(self, x: Tensor, axis: int) -> Tensor:
         """Hand a whole tensor to work that differs between ranks. Backward sums their gradients."""
         return LinearMap.apply(x, Tensor.detach, lambda grad: self.collective("sum", axis, grad))

@@ -40,10 +40,7 @@ class Peers:
 
     def team_sum(self, values: Tensor) -> Tensor:
         """Add up over all ranks that run a block together, below autograd."""
-        grid = Grid(self._mesh, self.sequencer)
-        for axis, size in enumerate(grid.shape):
-            if size > 1:
-                values = grid.collective("sum", axis, values)
+        values = Grid(self._mesh, self.sequencer).total(values)
         if self.size > 1:
             values = self.collective("sum", values)
         return values

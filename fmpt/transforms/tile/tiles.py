@@ -1,0 +1,92 @@
+"""Runs a position-wise module on one tile of positions after another, each as an activation checkpoint.
+
+Autograd keeps the tiles' own graphs, so hooks on weights, unused weights and double backward need nothing special.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from fmpt._compat import next_node_number, saved_tensors_hooks_in_force
+from fmpt.model.blocks import Block
+from fmpt.model.recompute import Fetch, may_recompute, recomputed
+from fmpt.positions.arguments import Arguments
+from fmpt.positions.trial import Passed, Verdict
+from fmpt.transforms.tile.sums import joiner
+
+_FEWEST = 2  # positions of a row in a tile. A module may take one alone for a step of decoding, or squeeze it away.
+Run = Callable[[tuple, dict], Any]
+
+
+def count_tiles(arguments: Arguments, positions: int) -> int:
+    """Count the tiles of about one size that have at most so many `positions`, in all rows together."""
+    if not arguments.rows:
+        return 0
+    width = max(positions // arguments.rows, 1)
+    return min(math.ceil(arguments.length / width), arguments.length // _FEWEST)
+
+
+def run_in_tiles(run: Run, part: Block, arguments: Arguments, verdict: Verdict, count: int) -> Any:
+    """Give what `run(args, kwargs)` gives on all positions, from its results on `count` tiles."""
+    tiles = _cut(arguments, count)
+    structure = optree.tree_structure(arguments.unflatten(arguments.leaves))
+    on_a_tile = functools.partial(_run_on_a_tile, run, structure, tuple(arguments.dims))
+    saved = list(map(_save_now, tiles))
+    first_node = next_node_number()
+    outputs = []
+    for leaves, fetches in zip(tiles, saved, strict=True):
+        output = recomputed(on_a_tile, part, leaves, {}, functools.partial(_look_up, fetches))
+        outputs.append(optree.tree_leaves(output))
+    join = joiner(outputs, first_node)
+    joined = []
+    for at, form in enumerate(verdict.outputs):
+        if isinstance(form, Passed):
+            joined.append(arguments.leaves[form.at])
+        else:
+            pieces = [form.opened(leaves[at], arguments.rows) for leaves in outputs]
+            joined.append(form.closed(join(pieces, form.dim)))
+    return optree.tree_structure(output).unflatten(joined)
+
+
+def _cut(arguments: Arguments, count: int) -> list[tuple]:
+    """Give each tile's leaves. They are views from one `split`, whose backward makes the whole gradient only once."""
+    width, longer = divmod(arguments.length, count)
+    sizes = [width + 1] * longer + [width] * (count - longer)
+    split = arguments.cut(lambda leaf, dim: leaf.split(sizes, dim))  # type: ignore[arg-type, return-value]
+    tiles = []
+    for number in range(count):
+        tiles.append(tuple(leaf[number] if at in arguments.dims else leaf for at, leaf in enumerate(split)))
+    return tiles
+
+
+def _run_on_a_tile(
+    run: Run, structure: optree.PyTreeSpec, cut: Sequence[int], part: Block, leaves: tuple, no_keywords: dict
+) -> Any:
+    """A tile of several rows has gaps, and a module may take a view that needs there to be none."""
+    dense = {id(leaves[at]): leaves[at].contiguous() for at in cut}
+    args, kwargs = structure.unflatten([dense.get(id(leaf), leaf) for leaf in leaves])
+    return run(args, kwargs)
+
+
+def _save_now(leaves: tuple) -> dict[int, Fetch]:
+    """Give a tile's tensors to the hooks of an outer checkpoint, before any tile runs.
+
+    A recomputation ends once it has all that the first run saved. So where the module is the last of its block to save
+    anything, as an MLP usually is, the block's recomputation runs none of its tiles.
+    """
+    hooks = saved_tensors_hooks_in_force()
+    if hooks is None or not may_recompute():
+        return {}
+    pack, unpack = hooks
+    tensors = {id(leaf): leaf for leaf in leaves if type(leaf) is Tensor}
+    with torch.no_grad():
+        return {key: functools.partial(unpack, pack(tensor)) for key, tensor in tensors.items()}
+
+
+def _look_up(fetches: dict[int, Fetch], tensor: Tensor) -> Fetch | None:
+    return fetches.get(id(tensor))
