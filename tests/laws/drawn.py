@@ -104,6 +104,10 @@ def pipeline(stages):
     return fmpt.pipeline(stages, blocks=["blocks.*", "last"])
 
 
+def remat(offload):
+    return fmpt.remat(offload=offload)
+
+
 def zero_shard(level, within):
     return fmpt.zero_shard(level, within=within)
 
@@ -120,7 +124,8 @@ def compositions(draw, ranks, precisions=(None, "fp16", "bf16"), most_stages=1):
         "zero_shard": st.tuples(st.integers(0, 3), st.sampled_from([None, *divisors(data_ranks)])),
         "accumulate": st.tuples(st.integers(1, 5)),
         "clip": st.tuples(st.sampled_from([0.5, 50.0])),
-        "remat": st.just(()),
+        "remat": st.tuples(st.booleans()),
+        "tile": st.tuples(st.integers(1, 4)),
         "offload": st.just(()),
     }
     chosen = [(name, draw(arguments)) for name, arguments in options.items() if draw(st.booleans())]
@@ -132,7 +137,7 @@ def compositions(draw, ranks, precisions=(None, "fp16", "bf16"), most_stages=1):
 
 
 def transforms(composition, without=(), pipeline=pipeline):
-    own = {"pipeline": pipeline, "zero_shard": zero_shard}
+    own = {"pipeline": pipeline, "zero_shard": zero_shard, "remat": remat}
     return [own.get(name, getattr(fmpt, name))(*arguments) for name, arguments in composition if name not in without]
 
 
