@@ -19,6 +19,9 @@ _FEWEST_ROWS = 256
 _FEWEST_CHUNKS = 4
 _MOST_HALF_TERMS = 4  # so many roundings of a 16-bit sum cost about one bit
 _MOST_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
+# On the CPU a chunk's memory is kept for the next step, so it adds to every peak. In fp32 a further chunk costs little,
+# since the weight's gradient is added up in place.
+_ENOUGH_FP32_LOGITS = 1 << 23
 # cuBLAS is several times slower unless the number of classes, and the distance between rows, are multiples of this.
 _ALIGNMENT = {"cpu": 1, "cuda": 64}
 
@@ -65,6 +68,8 @@ class Head(NamedTuple):
     def most_rows(self, rows: int) -> int:
         """Give the most rows that a chunk may have, of so many."""
         wanted = max(math.ceil(rows / _FEWEST_CHUNKS), _FEWEST_ROWS)
+        if self.inputs[0].is_cpu and self.inputs[0].dtype == torch.float32:
+            wanted = min(wanted, max(_ENOUGH_FP32_LOGITS // self.width, _FEWEST_ROWS))
         allowed = max(_MOST_LOGITS[self.inputs[0].device.type] // self.width, 1)
         return min(wanted, allowed)
 
