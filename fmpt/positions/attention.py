@@ -42,6 +42,8 @@ class Attention(NamedTuple):
         operands = self.query, self.key, self.value
         if not all(type(each) is Tensor and each.ndim == 4 and not each.is_nested for each in operands):
             return False
+        if isinstance(self.mask, Tensor) and type(self.mask) is not Tensor:  # such as `causal_lower_right`
+            return False
         return self.key.shape[1] == self.value.shape[1] and self.query.shape[1] % self.key.shape[1] == 0
 
     @property

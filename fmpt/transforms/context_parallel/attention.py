@@ -27,6 +27,8 @@ def attend(call: Attention, share: Share, has_own_keys: bool, known: dict[Hashab
 
     The mask and the options are for the whole row. `known` tells which of transformers' functions take any queries.
     """
+    if call.module is None:
+        call = _as_autocast_has_it(call)
     is_a_kernel = call.module is None or takes_any_heads(call.module)
     if has_own_keys and is_a_kernel:
         return _with_a_kernel(call, share)
@@ -38,6 +40,15 @@ def attend(call: Attention, share: Share, has_own_keys: bool, known: dict[Hashab
         return _for_these_queries(call, share, lambda rows: share.take(rows, rows.ndim - 2)).run()[0]
     result, _ = call._replace(query=share.join(call.query, 2)).run()
     return share.take(result, 2)
+
+
+def _as_autocast_has_it(call: Attention) -> Attention:
+    """Cast before the exchange what torch would cast after it."""
+    device = call.query.device.type
+    if not torch.is_autocast_enabled(device) or call.query.dtype == torch.float64:
+        return call
+    query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in (call.query, call.key, call.value))
+    return call._replace(query=query, key=key, value=value)
 
 
 def _with_a_kernel(call: Attention, share: Share) -> Tensor:
@@ -171,9 +182,11 @@ def _as_the_last(call: Attention) -> Tensor:
     if not call.query.is_cpu:
         from torch.nn.attention.bias import causal_lower_right  # which loads the compiler
 
-        return _in_groups_of(call, 1)._replace(mask=causal_lower_right(queries, keys)).run()[0]
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else call.query.dtype
-    line = F.pad(call.query.new_zeros(keys, dtype=dtype), (0, queries - 1), value=-torch.inf)
+        mask = causal_lower_right(1, 1)  # its constructor allocates host memory of the size that it is given
+        mask.seq_len_q = queries
+        mask.seq_len_kv = keys
+        return _in_groups_of(call, 1)._replace(mask=mask).run()[0]
+    line = F.pad(call.query.new_zeros(keys), (0, queries - 1), value=-torch.inf)
     result, _ = call._replace(query=call.query.flip(2), mask=line.as_strided((queries, keys), (1, 1))).run()
     return result.flip(2)
 

@@ -225,6 +225,7 @@ def dropout_differs_between_positions_and_not_between_passes():
     assert EVERY in repr(step)
 
 
+@pytest.mark.any_device
 def test_dropout():
     on(2, dropout_differs_between_positions_and_not_between_passes)
 
@@ -303,3 +304,24 @@ def test_each_rank_does_half_the_work(make, most):
     products, pairs = work(make)
     first, second = on(2, work, make, cp=2)
     assert first[1] == second[1] <= most * pairs and max(first[0], second[0]) < 0.51 * products
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("ranks", "make", "batches", "keywords"),
+    [
+        (2, models.llama, padded, {"amp": "bf16", "zero": 3, "fuse": True, "remat": fmpt.remat(offload=True)}),
+        (2, FIVE_HEADS, full, {"amp": "fp16", "accum": 2, "zero": 2}),
+        (2, llama("Gemma2", attn_implementation="eager"), padded, {}),
+        (4, models.llama, padded, {"tp": 2, "zero": 1, "unpad": True}),
+        (4, models.llama, full, {"pp": 2, "accum": 2}),
+    ],
+    ids=["sharded", "heads left over", "eager", "tp", "pp"],
+)
+def test_the_law_on_cuda(ranks, make, batches, keywords):
+    on(ranks, splits_every_block, make, batches(), **keywords)
+
+
+@pytest.mark.gpu
+def test_other_paths_keep_one_order_for_nccl():
+    law_on(2, with_experts, models.own_loss, full(5, 1) * 2, cp=2, zero=3)
