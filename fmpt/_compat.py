@@ -213,6 +213,11 @@ def forward_hooks(module: nn.Module) -> list[tuple[Any, bool]]:
     return [(hook, key in module._forward_hooks_with_kwargs) for key, hook in module._forward_hooks.items()]
 
 
+def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Give the dicts in which a module keeps its forward pre-hooks and its forward hooks."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Tell whether a module has any forward or backward hook."""
     return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
@@ -627,6 +632,11 @@ def saved_tensors_hooks_in_force() -> tuple[Any, Any] | None:
 def is_in_backward() -> bool:
     """Tell whether autograd's engine is running in this thread, as during a recomputation."""
     return torch._C._current_graph_task_id() != -1
+
+
+def renumber_node(node: Any, number: int) -> None:
+    """Have backward run a node as if it had this `node_number`. It runs the highest first."""
+    node._set_sequence_nr(number)
 
 
 backward_number = torch._C._current_graph_task_id  # tells one run of autograd's engine from another

@@ -15,6 +15,7 @@ from fmpt.attached.backward import handled_by, in_evaluation, refuse_a_late_back
 from fmpt.attached.holder import Holder, run_given
 from fmpt.attached.optimizers import Optimizers
 from fmpt.attached.passes import NO_LOSS, run_script
+from fmpt.attached.stages import IN_LOCKSTEP
 from fmpt.build import build_step
 from fmpt.errors import ConfigError, RankError, StateError, require_flag, require_function, require_kind, require_number
 from fmpt.model.blocks import OUTSIDE, by_block
@@ -60,7 +61,7 @@ class Attached:
         if keywords.get("scheduler") is not None:
             raise ConfigError("attach follows the torch optimizer's rates. Use a torch scheduler, and not scheduler=.")
         if recipe.mesh().stages > 1:
-            raise ConfigError("attach takes one batch at a time, so a pipeline could not fill. Use zero=3 or tp=.")
+            transforms = [*transforms, IN_LOCKSTEP]
         self.holder = Holder(model, transforms, keywords)
         self._optimizers = Optimizers(self.holder, _listed(optimizer))
         try:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fmpt.attached.parameters import leaf_of
+from fmpt.attached.stages import on_the_first_holder
 from fmpt.errors import LossError, ModelError
 from fmpt.model.collector import Take
 from fmpt.model.guards import StaleParameter, nodes_behind
@@ -90,8 +91,9 @@ def _listed(tensors: Any) -> list[Any]:
 def run_backward(holder: "Holder", backward: Callable[[], None], take: Take, scale: Tensor | float) -> None:
     """Run autograd in a call, from roots times `scale`. `take` gets the trained weights' gradients."""
     running = holder.live.prepared()
-    device = layout_of(holder.stored).device
-    with profiled("backward"), without_autocast(device), running.holding_weights(holder.model):
+    layout = layout_of(holder.stored)
+    take = on_the_first_holder(layout, take)
+    with profiled("backward"), without_autocast(layout.device), running.holding_weights(holder.model):
         for binding in running.bindings():
             backward = functools.partial(binding.collector.during, backward, take)
         holder.gradients.scale_of_backward = scale
@@ -121,6 +123,7 @@ def _raise_too_late(grad: Tensor) -> None:
 
 def in_evaluation(holder: "Holder", roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
     """Serve a backward in a call that expects none. Its gradients stay on this rank until the ranks next sum theirs."""
+    stages = layout_of(holder.stored).mesh.stages
 
     def take(weights: Sequence[ParamInfo], grads: Sequence[Tensor]) -> None:
         for weight, grad in zip(weights, grads, strict=True):
@@ -129,6 +132,6 @@ def in_evaluation(holder: "Holder", roots: list[Tensor], backward: Callable[[lis
                     f"A backward in evaluation has reached {weight.name}, which tp splits. Take the gradients that "
                     "you need with torch.autograd.grad."
                 )
-            holder.gradients.add_local(weight.name, grad)
+            holder.gradients.add_local(weight.name, grad * stages)  # one stage has it, and all ranks' are averaged
 
     run_backward(holder, functools.partial(backward, roots), take, scale=1.0)

@@ -194,7 +194,8 @@ class Gradients:
         return self._expose()
 
     def _are_whole_on_each_rank(self) -> bool:
-        return "master" not in self._layout.sharded and self._layout.mesh.tp == 1
+        mesh = self._layout.mesh
+        return "master" not in self._layout.sharded and mesh.ranks == mesh.data_ranks
 
     def _expose(self) -> Exposed:
         if self._exposed is None:

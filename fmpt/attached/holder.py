@@ -122,7 +122,7 @@ class Holder:
         mesh = layout.mesh
         if mesh.ranks == mesh.data_ranks:
             return
-        with self.meeting("a step under tp") as vote:
+        with self.meeting("the start of a call") as vote:
             vote.submit(alike=mesh.balance(rng.mark(layout.device), *READERS))
         if vote.result.sum("alike"):
             rng.share(layout.device, mesh.group(*READERS).all_gather_object)

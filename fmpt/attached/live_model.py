@@ -273,7 +273,8 @@ class PreparedModel(Runnable):
         for weight in written:
             leaf = binding.leaf(weight)
             dtypes = {leaf.dtype, self._layout.buckets[weight.bucket].dtype, weights.dtypes.get(weight.name)}
-            if len(dtypes) > 1 or leaf.shape != weight.size or weight.split or is_fetched(leaf):
+            is_in_parts = weight.split or self._layout.is_on_some_stages(self._layout.buckets[weight.bucket])
+            if len(dtypes) > 1 or leaf.shape != weight.size or is_in_parts or is_fetched(leaf):
                 raise _written_in_forward(weight.name)
         self._call.replaced.append(binding)  # which would else be refused for these writes
         for weight in written:

@@ -140,7 +140,13 @@ def leaf_of(value: Any) -> Any:
     """Give the tensor that a graph has for a parameter."""
     if type(value) is not AttachedParameter or not value.fmpt_holder.is_in_a_call:
         return value
-    if layout_of(value.fmpt_holder.stored).named[value.fmpt_name].split:
+    layout = layout_of(value.fmpt_holder.stored)
+    if layout.is_on_some_stages(layout.bucket_of(value.fmpt_name)):
+        raise ModelError(
+            f"torch.autograd.grad or backward(inputs=...) was asked for {value.fmpt_name}, which only some stages "
+            "hold. Run a plain backward and read its .grad, or use zero=3 in the place of pp."
+        )
+    if layout.named[value.fmpt_name].split:
         raise ModelError(
             f"torch.autograd.grad or backward(inputs=...) was asked for {value.fmpt_name}, which tp splits. Run a "
             "plain backward and read its .grad, or use zero=3 in the place of tp."

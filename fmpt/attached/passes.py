@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fmpt.attached.backward import handled_by, run_backward
+from fmpt.attached.stages import require_one_loss
 from fmpt.attached.unsummed import Unsummed
 from fmpt.errors import ConfigError, LossError
 from fmpt.model.guards import nodes_behind
@@ -122,6 +123,11 @@ class ScriptPasses(TrainingPasses):
         if self.is_last and not self._has_summed:
             self.sum_over_ranks()
 
+    def count(self, microbatch: Microbatch, loss: Tensor, aux: Any) -> None:
+        """Add a loss to the means. Every stage has it, and one counts."""
+        if self.layout.mesh.stage == 0:
+            super().count(microbatch, loss, aux)
+
     def sum_over_ranks(self) -> None:
         """Complete the sums so far, and hand them to the holder's gradients. Collective."""
         gradients = self.holder.gradients
@@ -185,6 +191,8 @@ class ScriptPasses(TrainingPasses):
         self.holder.live.prepared().show_writes(roots)
         self.check_the_graph_once(dict.fromkeys(roots, self.call.seed))
         self.refuse_changes()
+        if self.collectives.lockstep is not None:
+            require_one_loss(self.collectives.lockstep, self.layout, roots)
         self.reducer.begin(last=self.is_last and self._microbatch is self.plan.microbatches[-1])
         with self._scaled(roots) as scaled:
             run_backward(self.holder, functools.partial(backward, scaled), self.reducer.take, self.state.scaler.scale)
@@ -207,10 +215,15 @@ class ScriptPasses(TrainingPasses):
         with contextlib.ExitStack() as stack:
             if self.layout.policy.loss_scale != 1:
                 for leaf in self._other_leaves(roots):
-                    stack.callback(leaf.register_hook(lambda grad: grad / self.state.scaler.scale).remove)
+                    stack.callback(leaf.register_hook(self._unscaled).remove)
             with torch.enable_grad():
                 scaled = [root.float() * self.call.seed for root in roots]
             yield scaled
+
+    def _unscaled(self, grad: Tensor | None) -> Tensor | None:
+        if grad is None:  # as an autograd Function may give
+            return None
+        return grad / self.state.scaler.scale
 
     def _other_leaves(self, roots: list[Tensor]) -> list[Tensor]:
         """Any step may be the first to reach one, so each graph is walked."""

@@ -80,7 +80,7 @@ class _Watch:
             for mesh in list(self._meshes.values()):
                 if len(members) == mesh.ranks:
                     return Meeting(mesh.world, what)
-                if vote := _meeting_under_tp(mesh, what, members):
+                if vote := _meeting_of_a_group(mesh, what, members):
                     return vote
         if group.size() > 1 and not self._has_told_of_unmet:
             self._has_told_of_unmet = True
@@ -88,12 +88,12 @@ class _Watch:
         return None
 
 
-def _meeting_under_tp(mesh: Mesh, what: str, members: list[int]) -> Meeting | None:
+def _meeting_of_a_group(mesh: Mesh, what: str, members: list[int]) -> Meeting | None:
     """Make the meeting for a data-parallel group, or outside a call for a tensor-parallel one.
 
     Inside a call the ranks of a grid take one path, but each grid may take its own.
     """
-    if mesh.tp == 1 or len(members) < 2:
+    if mesh.ranks == mesh.data_ranks or len(members) < 2:
         return None
     kinds: dict[str, tuple[str, ...]] = {"data-parallel": DATA}
     if not running_sequencer():

@@ -8,11 +8,6 @@ from typing import Any
 
 import fmpt
 
-_NOT_KEYWORDS = {
-    "optimizer": "the trainer's own optimizer is followed, so choose it there",
-    "pp": "a trainer logs and measures on every rank, and only a pipeline's last stage has the loss. Use zero=3 or tp=",
-}
-
 
 def require_version(package: str, least: tuple[int, int], tested: str) -> None:
     """Refuse a library that is missing or too old.
@@ -32,9 +27,10 @@ def require_version(package: str, least: tuple[int, int], tested: str) -> None:
 
 def check_keywords(keywords: Mapping[str, Any]) -> None:
     """Refuse keywords that `build_step` would refuse, or that no trainer can honour."""
-    for key in keywords.keys() & _NOT_KEYWORDS.keys():
-        if keywords[key] != 1:
-            raise fmpt.ConfigError(f"{key}= cannot be honoured here: {_NOT_KEYWORDS[key]}.")
+    if "optimizer" in keywords:
+        raise fmpt.ConfigError(
+            "optimizer= cannot be honoured here: the trainer's own optimizer is followed, so choose it there."
+        )
     fmpt.build_step(len, **keywords)
 
 
@@ -60,7 +56,12 @@ def reconciled(keywords: Mapping[str, Any], theirs: Mapping[str, tuple[Any, str]
 
 def splits_the_model(keywords: Mapping[str, Any]) -> bool:
     """Tell whether no rank holds the whole model with these keywords."""
-    return plain_value(keywords.get("zero")) == 3 or plain_value(keywords.get("tp", 1)) > 1
+    return plain_value(keywords.get("zero")) == 3 or size_of(keywords, "tp") > 1 or size_of(keywords, "pp") > 1
+
+
+def size_of(keywords: Mapping[str, Any], key: str) -> int:
+    """Count the ranks in a group of `tp`, `pp` or `cp`."""
+    return plain_value(keywords.get(key, 1))
 
 
 @contextlib.contextmanager

@@ -20,9 +20,8 @@ from fmpt.attached.parameters import AttachedParameter
 from fmpt.errors import ConfigError, Error, ModelError
 from fmpt.integrations import adapters
 from fmpt.integrations.front_ends import splits_the_model
+from fmpt.integrations.meshes import require_the_same_rows
 from fmpt.runtime.scopes import patched
-from fmpt.sharding.comm.vote import RowCheck
-from fmpt.state import layout_of
 
 
 class Models:
@@ -115,16 +114,11 @@ class Models:
         return self.attached
 
     def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call `function` in a call, in the present grad mode. The ranks that split a model must give the same rows."""
+        """Call `function` in a call, in the present grad mode. The ranks of one data rank must give the same rows."""
         attached = self.attach()
         if attached.holder.is_in_a_call:
             return function(*args, **kwargs)
-        mesh = layout_of(attached.state).mesh
-        if mesh.tp > 1:
-            with attached.holder.meeting("a call of the model") as vote:
-                rows = RowCheck(mesh, [args, kwargs])
-                vote.submit(rows=rows.balance)
-            rows.require_alike(vote.result.sum("rows"))
+        require_the_same_rows(attached, [args, kwargs])
         return attached.apply(torch.set_grad_enabled(torch.is_grad_enabled())(function), *args, **kwargs)
 
     @contextlib.contextmanager

@@ -113,7 +113,9 @@ class Binding:
 
     def is_within_reach(self, weight: ParamInfo) -> bool:
         """Tell whether this rank holds the weight or a shard of it, or can gather it in this call."""
-        return self.layout.on_this_stage(self.layout.buckets[weight.bucket]) or self.collectives.gatherer.across_stages
+        if self.layout.on_this_stage(self.layout.buckets[weight.bucket]):
+            return True
+        return self.collectives.gatherer.across_stages or self.collectives.lockstep is not None
 
     def parameters(self, values: Sequence[Tensor]) -> list[Tensor]:
         """Make one leaf for each weight, whose gradients go to the collector."""

@@ -30,7 +30,7 @@ class Collector:
     def add_hooks(self) -> None:
         """Hook the first weight of each small bucket, and every weight of the other buckets that need hooks."""
         with as_plain_tensors():
-            for bucket in self.layout.updated:
+            for bucket in self.layout.differentiated:
                 if bucket.is_small:
                     self._hook(bucket.weights[0], functools.partial(self._reach, bucket))
                 elif bucket.unit or bucket.axes:
@@ -45,7 +45,7 @@ class Collector:
         self._take = take
         self._ahead = list(self.layout.small_buckets)
         backward()
-        for bucket in reversed(self.layout.updated):
+        for bucket in reversed(self.layout.differentiated):
             self._collect(bucket)
         self._take = None
 

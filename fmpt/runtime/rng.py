@@ -105,9 +105,18 @@ def _numpy_state() -> tuple:
 
 def share(device: torch.device, all_gather: Callable[[Any], list[Any]]) -> None:
     """Put the generators of some ranks in the states that the first of them has. Collective among those ranks."""
+    set_portable_states(device, all_gather(portable_states(device))[0])
+
+
+def portable_states(device: torch.device) -> Any:
+    """Give the states of all generators as plain numbers, which another rank can take."""
     name, keys, *rest = _numpy_state()
-    own = [state.tolist() for state in torch_states(device)], random.getstate(), [name, keys.tolist(), *rest]
-    of_torch, (version, words, gauss), of_numpy = all_gather(own)[0]
+    return [state.tolist() for state in torch_states(device)], random.getstate(), [name, keys.tolist(), *rest]
+
+
+def set_portable_states(device: torch.device, states: Any) -> None:
+    """Put all generators in the states that `portable_states` gave."""
+    of_torch, (version, words, gauss), of_numpy = states
     set_torch_states(device, [torch.tensor(state, dtype=torch.uint8, device="cpu") for state in of_torch])
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(tuple(of_numpy))

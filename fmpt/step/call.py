@@ -118,9 +118,7 @@ class Call:
             runnable.addressed[self.training].learn(binding.copied())
             self.replaced.append(binding)
         self.states[number] = state
-        if self.collectives.world.size > 1:
-            self.collectives.gatherer.drop()
-            self.collectives.gatherer.models = [each.params for each in self.states]
+        self.collectives.follow([each.params for each in self.states])
 
     def rebind(self, number: int) -> None:
         """Give a model the parameters of the state that `replace` has brought."""

@@ -166,17 +166,22 @@ def test_the_same_weights_logs_rates_and_steps(ranks, optimizers, layouts, optio
     on(ranks, run)
 
 
-def test_ranks_that_split_the_model_are_one_device(tmp_path):
+@pytest.mark.parametrize(
+    ("ranks", "keywords"),
+    [(2, {"tp": 2}), (2, {"pp": 2}), pytest.param(4, {"pp": 2, "zero": 3}, marks=pytest.mark.long)],
+)
+def test_ranks_that_split_the_model_are_one_device(ranks, keywords, tmp_path):
     class InOrder(Classifier):
         def train_dataloader(self):
-            return DataLoader(ROWS, 4, sampler=torch.utils.data.DistributedSampler(ROWS, 1, 0))
+            sampler = torch.utils.data.DistributedSampler(ROWS, ranks // 2, rank() % (ranks // 2))
+            return DataLoader(ROWS, 4, sampler=sampler)
 
     def fitted(keywords):
         trainer, module = trainer_of(keywords, tmp_path), InOrder()
         trainer.fit(module, module.train_dataloader(), DataLoader(ROWS, 7))
         return dict(module.state_dict()), dict(trainer.callback_metrics)
 
-    assert_alike(on(2, fitted, {"tp": 2})[1], fitted(None))
+    assert_alike(on(ranks, fitted, keywords), on(ranks // 2, fitted, None) * 2)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -247,7 +252,9 @@ WHEN_SAVED = {
 
 
 @pytest.mark.parametrize("when", WHEN_SAVED)
-@pytest.mark.parametrize(("ranks", "keywords"), [(1, {}), (2, {"zero": 3, "amp": "bf16"}), (2, {"tp": 2})], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "keywords"), [(1, {}), (2, {"zero": 3, "amp": "bf16"}), (2, {"tp": 2}), (2, {"pp": 2})], ids=str
+)
 @pytest.mark.sweep(every=3)
 def test_a_run_with_dropout_resumes_to_the_same_bits(ranks, keywords, when, tmp_path):
     every, loader = WHEN_SAVED[when]

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import json
+import math
 import os
 from unittest import mock
 
@@ -270,12 +271,42 @@ def experts():
     return models.llama("Qwen3Moe", output_router_logits=True, router_aux_loss_coef=0.1, **sizes)
 
 
-def test_ranks_that_split_the_model_are_one_device(on, tmp_path):
+@pytest.mark.parametrize(
+    ("ranks", "keywords", "options"),
+    [
+        (2, {"tp": 2}, {}),
+        (2, {"pp": 2}, {"model": lambda: models.gpt2(0.1), "kind": OwnLoss}),
+        pytest.param(2, {"pp": 2}, {"model": experts}, marks=pytest.mark.long),
+        pytest.param(4, {"pp": 2, "tp": 2}, {}, marks=pytest.mark.long),
+        pytest.param(4, {"pp": 2, "zero": 2}, {"model": lora, "gradient_checkpointing": True}, marks=pytest.mark.long),
+    ],
+)
+def test_ranks_that_split_the_model_are_one_device(ranks, keywords, options, on, tmp_path):
     def run(keywords):
-        trainer = made(keywords, tmp_path, train_sampling_strategy="sequential")
-        return outcome(trainer), torch.tensor(trainer.predict(rows(5)).predictions)
+        trainer = made(keywords, tmp_path, train_sampling_strategy="sequential", **options)
+        found = outcome(trainer), torch.tensor(trainer.predict(rows(5)).predictions)
+        if keywords is None:
+            return found
+        everyones = [None] * world()
+        torch.distributed.all_gather_object(everyones, found)
+        return everyones
 
-    assert_alike(on(2, run, {"tp": 2}), run(None))
+    want = on(ranks // math.prod(keywords.get(key, 1) for key in ("tp", "pp", "cp")), run, None)
+    assert_alike(on(ranks, run, keywords), [want] * ranks)
+
+
+def test_checkpoints_pass_between_a_pipeline_and_none(on, tmp_path):
+    def run(keywords, name, resume=None):
+        trainer = made(keywords, tmp_path / name, model=lambda: models.gpt2(0.1), save_strategy="epoch")
+        trainer.eval_dataset = None
+        return outcome(trainer, resume_from_checkpoint=resume and str(tmp_path / resume / "checkpoint-3"))
+
+    want = run(None, "theirs")
+    assert_alike(on(2, run, {"pp": 2}, "ours"), want)
+    want = run(None, "again", "theirs")
+    assert_alike(on(2, run, {"pp": 2}, "again", "ours"), want)
+    assert_alike(on(2, run, {"pp": 2}, "again", "theirs"), want)
+    assert_alike(run(None, "again", "ours"), want)
 
 
 @pytest.mark.parametrize(("ranks", "model"), [(1, models.llama), (2, models.gpt2), (2, lora)])

@@ -117,7 +117,7 @@ def compare(on, name, layouts, saved, folder, ranks=2, run=run_and_resume, **cha
     """Stock TRL runs on as many processes as there are data ranks."""
     wanted = {}
     for at, keywords in enumerate(layouts):
-        data_ranks = ranks // keywords.get("tp", 1)
+        data_ranks = ranks // math.prod(keywords.get(key, 1) for key in ("tp", "pp", "cp"))
         if data_ranks not in wanted:
             wanted[data_ranks] = on(data_ranks, lambda at: run(name, None, saved, folder / f"stock{at}", **changes), at)
         got = on(ranks, lambda given, at: run(name, given, saved, folder / str(at), **changes), keywords, at)
@@ -128,7 +128,7 @@ def run_once(*args, **changes):
     return outcome(made(*args, **changes))
 
 
-LEVELS = [{}, {"zero": 1}, {"zero": 2}, {"zero": 3}, {"tp": 2}]
+LEVELS = [{}, {"zero": 1}, {"zero": 2}, {"zero": 3}, {"tp": 2}, {"pp": 2}]
 VARIANTS = {
     "plain": (LEVELS, {}),
     "checkpointing": ([{"zero": 3}], {"gradient_checkpointing": True, "run": run_once, "max_steps": 2}),
@@ -146,9 +146,10 @@ def test_every_trainer_in_every_layout_and_after_a_resume(name, variant, on, sav
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("group", ["tp", "pp"])
 @pytest.mark.parametrize("name", NAMES)
-def test_two_groups_of_split_models_count_as_two_processes(name, on, saved, tmp_path):  # noqa: F811
-    compare(on, name, [{"tp": 2, "zero": 3}], saved, tmp_path, ranks=4, run=run_once, max_steps=2)
+def test_two_groups_of_split_models_count_as_two_processes(name, group, on, saved, tmp_path):  # noqa: F811
+    compare(on, name, [{group: 2, "zero": 3}], saved, tmp_path, ranks=4, run=run_once, max_steps=2)
 
 
 @pytest.mark.long
@@ -180,7 +181,7 @@ def test_generation_without_room_for_the_whole_model(name, on, saved, tmp_path):
     ("name", "layouts", "changes"),
     [
         ("DPO", [{"zero": 3, "unpad": True}], {"adapted": True, "precompute_ref_log_probs": True}),
-        ("GRPO", [{"zero": 3}, {"tp": 2}], {"max_steps": 2}),
+        ("GRPO", [{"zero": 3}, {"tp": 2}, {"pp": 2}], {"max_steps": 2}),
         ("GKD", [{"zero": 3}], {"max_steps": 2, "gradient_checkpointing": True}),
     ],
 )

@@ -191,8 +191,6 @@ def test_bad_settings_name_their_remedy():
             step(state, models.points()[rank()])
         with pytest.raises(fmpt.StateError, match="laid out as a pipeline"):
             step(state, batch, state)
-        with pytest.raises(fmpt.ConfigError, match="pipeline could not fill"):
-            fmpt.attach(Chain(), pp=2)
 
     on(2, run)
 

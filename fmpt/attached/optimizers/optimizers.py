@@ -71,7 +71,8 @@ class Optimizers:
         policy = recipe.policy(None, Policy(join(), compute_device()))
         is_sharded = bool(policy.sharded) and policy.mesh.shards > 1
         is_encoded = bool(policy.master_bits) or policy.moment_bits < 32
-        return not (is_sharded or is_encoded or policy.mesh.tp > 1 or policy.offload)
+        is_split = policy.mesh.tp > 1 or policy.mesh.stages > 1
+        return not (is_sharded or is_encoded or is_split or policy.offload)
 
     def take_over(self) -> None:
         """Have the holder take the model's weights, and the optimizers' state with them. Collective."""

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fmpt.ops.stored import Stored, decoded, store
-from fmpt.sharding.comm.mesh import GRID, SHARD
+from fmpt.sharding.comm.mesh import GRID, PIPE, SHARD
 from fmpt.sharding.layout import split
 from fmpt.sharding.layout.flat import Flat
-from fmpt.sharding.layout.layout import Layout, ParamInfo
+from fmpt.sharding.layout.layout import Bucket, Layout, ParamInfo
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +35,14 @@ class Part:
     @property
     def is_whole(self) -> bool:
         """Whether every rank holds all of the value."""
+        if self.layout.is_on_some_stages(self._bucket):
+            return False
         return not self.weight.split and self.kind not in self.layout.sharded
 
     @property
     def placement(self) -> Hashable:
         """What is equal for two values if each rank holds the same elements of both."""
-        return self.layout.mesh, self.weight.shape, self.weight.split, self._lengths
+        return self.layout.mesh, self.weight.shape, self.weight.split, self._bucket.stages, self._lengths
 
     def read(self) -> Tensor:
         """Give the elements, flat. They are the stored memory, unless that is encoded."""
@@ -64,6 +66,11 @@ class Part:
         """Put the whole value together, on the device. Collective."""
         mesh = self.layout.mesh
         values = self.read().to(self.layout.device)
+        if self.layout.is_on_some_stages(self._bucket):
+            if not self.layout.on_this_stage(self._bucket):
+                shard = mesh.shard if self.kind in self.layout.sharded else 0
+                values = values.new_empty(self._lengths[shard])
+            mesh.group(PIPE).broadcast(values, self._bucket.stages[0])
         if self.kind in self.layout.sharded:
             padded = torch.nn.functional.pad(values, (0, max(self._lengths) - len(values)))
             rows = mesh.group(SHARD).all_gather(padded)
@@ -79,18 +86,22 @@ class Part:
         nothing = 0.0 if order >= 0 else math.inf
         values = self.read().float()
         is_first_copy = self.kind in layout.sharded or layout.mesh.shard == 0
-        counts = is_first_copy and layout.is_primary_copy(layout.buckets[self.weight.bucket])
+        counts = is_first_copy and layout.is_primary_copy(self._bucket)
         if not counts or not len(values):
             return torch.full((), nothing, dtype=torch.float32, device=layout.device)
         if self.weight.is_padded:
             values = values.masked_fill(self._padding(values.device), nothing)
         return torch.linalg.vector_norm(values, order).to(layout.device)
 
+    @property
+    def _bucket(self) -> Bucket:
+        return self.layout.buckets[self.weight.bucket]
+
     @cached_property
     def _lengths(self) -> tuple[int, ...]:
         """How many elements each shard holds."""
         shards = self.layout.parts(self.kind)
-        size = self.layout.buckets[self.weight.bucket].size // shards
+        size = self._bucket.size // shards
         lengths = []
         for shard in range(shards):
             start, stop = self.weight.overlap(slice(shard * size, (shard + 1) * size))

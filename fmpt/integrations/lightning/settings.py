@@ -9,6 +9,7 @@ import torch
 import fmpt
 from fmpt.integrations.front_ends import reconciled
 from fmpt.integrations.lightning import precision
+from fmpt.integrations.meshes import GROUPING
 
 
 def keywords_of(trainer: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,8 +40,8 @@ def require_fmpts_device(device: torch.device, is_on_gloo: bool) -> None:
 
 
 def reads_batches(keywords: Mapping[str, Any]) -> bool:
-    """Tell whether fmpt looks at a batch: to weigh it, or to compare it across the ranks of `tp`."""
-    return not keywords.keys().isdisjoint(["weight", "tp"])
+    """Tell whether fmpt looks at a batch: to weigh it, or to compare it across the ranks that read it."""
+    return not keywords.keys().isdisjoint(["weight", *GROUPING])
 
 
 def require_batches(module: Any, keywords: Mapping[str, Any]) -> None:

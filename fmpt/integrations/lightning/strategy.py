@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 import fmpt
-from fmpt.integrations.front_ends import changed, check_keywords, plain_value, splits_the_model
+from fmpt.integrations.front_ends import changed, check_keywords, size_of, splits_the_model
 from fmpt.integrations.lightning import batch_norm, generators, packages, precision, settings, stopping
+from fmpt.integrations.meshes import GROUPING, mesh_of, require_the_same_rows
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy
@@ -75,18 +77,20 @@ class FmptStrategy(DDPStrategy):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        """This rank's share of the data. Ranks that split one model read the same rows."""
-        return {"num_replicas": self.world_size // self._tp, "rank": self.global_rank // self._tp}
+        """This rank's share of the data. The ranks of a group under `tp`, `pp` or `cp` read the same rows."""
+        mesh = mesh_of(self.keywords, self.world_size, self.global_rank)
+        return {"num_replicas": mesh.data_ranks, "rank": mesh.data_rank}
 
     @property
-    def _tp(self) -> int:
-        return plain_value(self.keywords.get("tp", 1))
+    def _readers(self) -> int:
+        """The number of ranks that read the same rows."""
+        return math.prod(size_of(self.keywords, key) for key in GROUPING)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """Reduce a logged value. Ranks that split one model log the same rows, which a sum counts once."""
+        """Reduce a logged value. The ranks of a group log the same rows, which a sum counts once."""
         total = super().reduce(tensor, group, reduce_op)
-        if self._tp > 1 and group is None and isinstance(reduce_op, str) and reduce_op == "sum":
-            return total / self._tp
+        if self._readers > 1 and group is None and isinstance(reduce_op, str) and reduce_op == "sum":
+            return total / self._readers
         return total
 
     # Setting up
@@ -107,7 +111,7 @@ class FmptStrategy(DDPStrategy):
         keywords = settings.keywords_of(trainer, self.keywords)
         settings.require_fmpts_device(self.root_device, self.world_size > 1 and self.process_group_backend == "gloo")
         until_teardown = self._until_teardown.enter_context
-        until_teardown(_lightning_adapted(trainer, self._tp))
+        until_teardown(_lightning_adapted(trainer, self.keywords))
         if is_fitting and self._layer_sync:
             self.model = self._layer_sync.apply(module)
         if self.world_size > 1:
@@ -220,6 +224,7 @@ class FmptStrategy(DDPStrategy):
 
     def _evaluate(self, step: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         assert self.attached is not None
+        require_the_same_rows(self.attached, args[:1])
         has_gradients = torch.is_grad_enabled()  # a hook may have turned them on
 
         def call() -> Any:
@@ -323,18 +328,19 @@ def _blank(strategy: type, package: str) -> FmptStrategy:
 
 
 @contextlib.contextmanager
-def _lightning_adapted(trainer: Any, tp: int) -> Iterator[None]:
+def _lightning_adapted(trainer: Any, keywords: Mapping[str, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # fmpt runs outside inference mode, and could not update a metric that was reset inside it.
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             stack.enter_context(changed(loop, "inference_mode", False))
         if trainer.world_size == 1:
             stack.enter_context(changed(trainer._accelerator_connector, "use_distributed_sampler", False))
-        if tp > 1:
+        sizes: dict[str, Any] = {key: size_of(keywords, key) for key in GROUPING if size_of(keywords, key) > 1}
+        if sizes:
             from torchmetrics import Metric  # here, so that a missing Lightning is named before this dependency of it
 
             metrics = [module for module in trainer.lightning_module.modules() if isinstance(module, Metric)]
-            group = fmpt.mesh(tp=tp).get_group("dp") if metrics else None
+            group = fmpt.mesh(**sizes).get_group("dp") if metrics else None
             for metric in metrics:
                 stack.enter_context(changed(metric, "process_group", metric.process_group or group))
         yield

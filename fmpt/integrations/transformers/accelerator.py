@@ -29,9 +29,9 @@ def put_on_fmpt(trainer: Any, models: Models, ranks: DataRanks) -> None:
     accelerator.autocast_handler = AutocastKwargs(cache_enabled=False)
     if accelerator.scaler is not None:
         accelerator.scaler = _LossScale(models)
-    if ranks.tp > 1:
+    if ranks.size > 1:
         if accelerator.dispatch_batches:
-            raise fmpt.ConfigError("tp= cannot be honoured with dispatch_batches. Leave that out.")
+            raise fmpt.ConfigError(f"{ranks.cause} cannot be honoured with dispatch_batches. Leave that out.")
         accelerator.dataloader_config.dispatch_batches = False
 
 

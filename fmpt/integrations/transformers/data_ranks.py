@@ -1,10 +1,10 @@
-"""Under `tp`, the ranks that split one model read the same rows. accelerate is made to take them for one process."""
+"""Under `tp`, `pp` and `cp`, groups of ranks read the same rows. accelerate is made to take each for one process."""
 
 import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import accelerate.utils
@@ -13,25 +13,29 @@ from accelerate import PartialState
 from accelerate.utils import recursively_apply
 from torch import Tensor
 
-from fmpt.integrations.front_ends import changed
+from fmpt.integrations.front_ends import changed, size_of
+from fmpt.integrations.meshes import GROUPING, mesh_of
 
 _STOCK = {name: getattr(accelerate.utils, name) for name in ("gather", "gather_object", "reduce", "set_seed")}
 
 
 class DataRanks:
-    """The groups of `tp` neighbouring ranks, among `ranks`, as seen from `rank`."""
+    """The groups that `keywords` make of so many `ranks`, as seen from `rank`."""
 
-    def __init__(self, tp: int, ranks: int, rank: int) -> None:
-        self.tp = tp
-        self.count = max(ranks // tp, 1)  # attaching refuses a `tp` that does not divide them
-        self.index = rank // tp
-        self._is_first = rank % tp == 0
+    def __init__(self, keywords: Mapping[str, Any], ranks: int, rank: int) -> None:
+        mesh = mesh_of(keywords, ranks, rank)
+        self.count = mesh.data_ranks
+        self.index = mesh.data_rank
+        self.size = ranks // mesh.data_ranks  # of each
+        self.cause = " with ".join(f"{key}={size_of(keywords, key)}" for key in GROUPING if size_of(keywords, key) > 1)
+        self._first_ranks = mesh.batch_leaders
+        self._is_first = mesh.is_batch_leader
         self._is_counting = False
 
     @contextlib.contextmanager
     def counted(self) -> Iterator[None]:
         """Open a scope in which accelerate's functions count each group once, wherever they have been imported."""
-        if self.tp == 1 or self._is_counting:
+        if self.size == 1 or self._is_counting:
             yield
             return
         ours = {id(stock): self._in_the_place_of(name) for name, stock in _STOCK.items()}
@@ -47,7 +51,7 @@ class DataRanks:
     @contextlib.contextmanager
     def as_processes(self) -> Iterator[None]:
         """Open a scope in which all of accelerate and transformers see the groups. No collective may run in it."""
-        if self.tp == 1:
+        if self.size == 1:
             yield
             return
         shared = PartialState()
@@ -79,7 +83,8 @@ class DataRanks:
         _STOCK["set_seed"](seed, deterministic=deterministic)
 
     def _of_first_ranks(self, gathered: Tensor) -> Tensor:
-        return torch.cat(gathered.tensor_split(self.count * self.tp)[:: self.tp])
+        by_rank = gathered.tensor_split(self.count * self.size)
+        return torch.cat([by_rank[rank] for rank in self._first_ranks])
 
     def _in_the_place_of(self, name: str) -> Callable[..., Any]:
         @functools.wraps(_STOCK[name])

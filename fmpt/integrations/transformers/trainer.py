@@ -18,7 +18,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 import fmpt
 from fmpt.integrations import adapters
-from fmpt.integrations.front_ends import changed, check_keywords, plain_value, splits_the_model
+from fmpt.integrations.front_ends import changed, check_keywords, splits_the_model
 from fmpt.integrations.models import Models
 from fmpt.integrations.transformers import deepspeed, settings, trl
 from fmpt.integrations.transformers.accelerator import put_on_fmpt, unwrapped
@@ -109,11 +109,11 @@ class _Below(transformers.Trainer):
 
     def get_total_train_batch_size(self, args: Any) -> int:
         """Count the rows of one update."""
-        return super().get_total_train_batch_size(args) // self._ranks.tp
+        return super().get_total_train_batch_size(args) // self._ranks.size
 
     def floating_point_ops(self, inputs: Any) -> int:
         """Count this rank's share of the operations on `inputs`."""
-        return super().floating_point_ops(inputs) // self._ranks.tp
+        return super().floating_point_ops(inputs) // self._ranks.size
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         with self._ranks.as_processes():
@@ -160,7 +160,7 @@ def _settle_keywords(trainer: Any) -> None:
     keywords = settings.keywords_of(args, trainer._given, config)
     policy = functools.partial(_policy, trainer)  # a closure would tie a copy of the trainer to this one
     trainer._models = Models(policy, keywords, args.device, functools.partial(_finish, args))
-    trainer._ranks = DataRanks(plain_value(keywords.get("tp", 1)), args.world_size, args.process_index)
+    trainer._ranks = DataRanks(keywords, args.world_size, args.process_index)
     trl.count_data_ranks(args, trainer._ranks)
 
 

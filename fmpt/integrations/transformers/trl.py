@@ -10,12 +10,12 @@ from fmpt.integrations.transformers.data_ranks import DataRanks
 
 
 def count_data_ranks(args: Any, ranks: DataRanks) -> None:
-    """Size a generation's batch for the data ranks. The config has sized it for all ranks, and knew of no `tp`."""
+    """Size a generation's batch for the data ranks. The config has sized it for all ranks, and knew of no groups."""
     steps = getattr(args, "steps_per_generation", None)
     if steps is None or not hasattr(args, "generation_batch_size"):
         return
     rows = args.per_device_train_batch_size * ranks.count * steps
-    if rows == args.generation_batch_size or ranks.tp == 1:
+    if rows == args.generation_batch_size or ranks.size == 1:
         return
     sizes = {"a generation's batch": (rows, args.num_generations)}
     if args.eval_strategy != "no":
@@ -24,12 +24,12 @@ def count_data_ranks(args: Any, ranks: DataRanks) -> None:
     for batch, (size, group) in sizes.items():
         if size % group:
             raise fmpt.ConfigError(
-                f"tp={ranks.tp} leaves {ranks.count} data rank(s), so {batch} has {size} rows, which do not make "
+                f"{ranks.cause} leaves {ranks.count} data rank(s), so {batch} has {size} rows, which do not make "
                 f"groups of {group} generations. Raise the batch size for each device."
             )
     if steps != args.gradient_accumulation_steps:  # else neither was given
         warnings.warn(
-            f"tp={ranks.tp} leaves {ranks.count} data rank(s), so steps_per_generation={steps} makes "
+            f"{ranks.cause} leaves {ranks.count} data rank(s), so steps_per_generation={steps} makes "
             f"generation_batch_size {rows}, and not {args.generation_batch_size}. Set the former to change it.",
             stacklevel=2,
         )

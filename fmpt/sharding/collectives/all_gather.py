@@ -42,7 +42,7 @@ class Gatherer:
 
     Memory is freed by dropping references, so a tensor that is held stays valid. With `across_stages`, every stage
     gets every unit. Otherwise a stage gets only its own. A model that is run more than `passes` times in a row without
-    gradients is held until a weight is read for a gradient, or the microbatch ends.
+    gradients is held until a weight is read for a gradient, or the microbatch ends. One that is borrowed never is.
     """
 
     def __init__(
@@ -53,7 +53,9 @@ class Gatherer:
         dummy_buffer: DummyBuffer,
         across_stages: bool,
         passes: int,
+        kind: Kind = Kind.GATHER,
     ) -> None:
+        self.kind = kind
         self.models = models
         self.sequencer = sequencer
         self.pool = pool
@@ -118,11 +120,11 @@ class Gatherer:
             del kept[next(iter(kept))]
         for passed in kept.keys() & self.models[model].layout.passed_at.get(unit, set()):
             del kept[passed]
-        kept[unit] = self._claim(Op(Kind.GATHER, model, unit))
+        kept[unit] = self._claim(Op(self.kind, model, unit))
         return kept[unit]
 
     def _hold_if_reread(self, model: int, unit: int) -> None:
-        if self._rereads[model].calls_for_holding(unit):
+        if self.kind == Kind.GATHER and self._rereads[model].calls_for_holding(unit):
             self.sequencer.need(Op(Kind.GATHER, model, _ALL_UNITS))
 
     def _hold(self, op: Op) -> None:

@@ -9,6 +9,7 @@ from typing import NoReturn
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.collectives.all_gather import Gatherer
 from fmpt.sharding.collectives.grid import DummyGridCollectives
+from fmpt.sharding.collectives.lockstep import Lockstep
 from fmpt.sharding.comm.group import ALONE, FEW, Group, VoteResult
 from fmpt.sharding.comm.mesh import TEAM
 from fmpt.sharding.comm.order import DummyBuffer, RecordedOrders, path_digest, prefetched
@@ -40,20 +41,38 @@ class Collectives:
         passes: int = 2,
     ) -> None:
         self.world = world
+        self.lockstep: Lockstep | None = None
+        self._gatherers: list[Gatherer] = []
         if world.size == 1:
             self.sequencer = Sequencer(world, ALONE, (), recorded)
             return
         layout = models[0].layout
+        if layout.policy.lockstep:  # all stages vote on each collective, and a stage all-gathers only its own weights
+            order = ()
+            recorded = False
+            stage = world
         team = layout.mesh.group(*TEAM)
         self.sequencer = Sequencer(stage or world, team, prefetched(order, layout.overlap), recorded, layout.mesh.cp)
         self.gatherer = Gatherer(models, self.sequencer, pool, dummy_buffer, across_stages=stage is None, passes=passes)
         dummies = DummyGridCollectives(layout.mesh, layout.device)
         self.sequencer.handlers = {Kind.GATHER: self.gatherer, Kind.SPLIT: dummies, Kind.EXCHANGE: dummies}
+        self._gatherers.append(self.gatherer)
+        if layout.policy.lockstep:
+            self.lockstep = Lockstep(layout, self.sequencer)
+            self.borrower = Gatherer(models, self.sequencer, pool, dummy_buffer, True, passes, Kind.BORROW)
+            self.sequencer.handlers |= {Kind.HANDOVER: self.lockstep, Kind.BORROW: self.borrower}
+            self._gatherers.append(self.borrower)
+
+    def follow(self, models: Sequence[Flat]) -> None:
+        """All-gather from newer weights from here on."""
+        for gatherer in self._gatherers:
+            gatherer.drop()
+            gatherer.models = models
 
     def end_microbatch(self) -> None:
         """Let go of the weights that this microbatch has all-gathered."""
-        if self.world.size > 1:
-            self.gatherer.end_microbatch()
+        for gatherer in self._gatherers:
+            gatherer.end_microbatch()
 
     def finish(self, **numbers: float) -> VoteResult:
         """Serve the other ranks until all are done. Gives the vote on their numbers."""
@@ -61,7 +80,8 @@ class Collectives:
             return self.world.all_reduce_host(**numbers)
         result = self.sequencer.finish(path=path_digest(self.sequencer.used), **numbers)
         self._took_one_path = result.agreed("path")
-        self.gatherer.drop()
+        for gatherer in self._gatherers:
+            gatherer.drop()
         self.sequencer.close()
         return result
 

@@ -174,6 +174,8 @@ class Reducer:
     def start(self, op: Op) -> None:
         """Start to reduce one bucket. Its terms are added in when it settles."""
         bucket = self.layout.buckets[op.target]
+        if not self.layout.on_this_stage(bucket):  # stages in lockstep have one order of collectives
+            return
         self._settle(self.layout.overlap - 1)
         ready = self.hook(GradientBucket(bucket.names, self._outgoing(op)))
         values = ready.values
@@ -196,6 +198,8 @@ class Reducer:
     def issue_dummy(self, op: Op) -> None:
         """Join the reduction of one bucket with worthless values."""
         bucket = self.layout.buckets[op.target]
+        if not self.layout.on_this_stage(bucket):
+            return
         dtype = self.local.dtype(bucket)
         values = self.dummy_buffer.take(bucket.size, dtype)
         wait, _ = self._send(bucket, values, lambda size: self.dummy_buffer.take(size, dtype))

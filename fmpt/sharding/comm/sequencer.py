@@ -31,11 +31,13 @@ class Kind(IntEnum):
     FAILED = 0
     ANNOUNCE = 1  # from now on, teams announce their collectives
     GATHER = 2
-    REDUCE = 3
-    MEET = 4  # a vote that the loss itself asks for
-    DONE = 5
-    SPLIT = 6  # a tensor-parallel collective, which is never voted for
-    EXCHANGE = 7  # likewise, one among the ranks that share a row's positions
+    BORROW = 3  # an all-gather for all stages, where they are in lockstep
+    REDUCE = 4
+    HANDOVER = 5  # an exchange between those stages
+    MEET = 6  # a vote that the loss itself asks for
+    DONE = 7
+    SPLIT = 8  # a tensor-parallel collective, which is never voted for
+    EXCHANGE = 9  # likewise, one among the ranks that share a row's positions
 
 
 class Op(NamedTuple):
@@ -302,7 +304,7 @@ def _next_of_a_team(answers: list[list[float]], grids: int) -> Op:
     wishes = {(int(ballot), message) for ballot, message, _ in leaders}
     ballots = [ballot for ballot, _ in wishes]
     first = Op.of_ballot(min(ballots))
-    if len(wishes) == 1 or first.kind in (Kind.GATHER, Kind.REDUCE):
+    if len(wishes) == 1 or first.kind in (Kind.GATHER, Kind.BORROW, Kind.REDUCE):
         return first
     if first != FAILED and Op(Kind.SPLIT).ballot in ballots:
         return Op(Kind.SPLIT)

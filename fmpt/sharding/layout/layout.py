@@ -46,6 +46,7 @@ class Policy:
     pairs: tuple[Any, ...] = ()  # the column and row layers between which activations stay split
     stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by name of a weight, if not all hold it
     staged: Mapping[str, int] = field(default_factory=dict)  # by name of a block, the stage that runs it
+    lockstep: bool = False  # whether every stage runs the whole loss, and is told the results of the others' blocks
     blocks: tuple[str, ...] = field(default=(), compare=False)  # for the `block` hook, if not the repeated ones
     model_hooks: Any = field(default=None, compare=False)  # of the step that chose all this, for calls without one
 
@@ -239,10 +240,19 @@ class Layout:
         """Tell whether this rank's stage holds `bucket`."""
         return self.mesh.stage in bucket.stages
 
+    def is_on_some_stages(self, bucket: Bucket) -> bool:
+        """Tell whether any stage lacks `bucket`."""
+        return len(bucket.stages) < self.mesh.stages
+
     @cached_property
     def updated(self) -> tuple[Bucket, ...]:
         """The trainable buckets that this rank holds."""
         return tuple(filter(self.on_this_stage, self.trainable))
+
+    @property
+    def differentiated(self) -> tuple[Bucket, ...]:
+        """The trainable buckets that a backward on this rank may reach."""
+        return self.trainable if self.policy.lockstep else self.updated
 
     @cached_property
     def trained(self) -> tuple[ParamInfo, ...]:

@@ -1,5 +1,6 @@
 """A pipeline: each stage holds some of the model's blocks, and microbatches pass from one stage to the next."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,8 +13,11 @@ from fmpt.model.binding import Binding
 from fmpt.model.blocks import Blocks, require_blocks
 from fmpt.model.index import ModelIndex
 from fmpt.sharding.layout.layout import Policy
-from fmpt.step.transform import Bind, MakePolicy, Transform
+from fmpt.state import layout_of
+from fmpt.step.passes import Job, Passes
+from fmpt.step.transform import Bind, MakePolicy, RunPasses, Transform
 from fmpt.transforms import Depth
+from fmpt.transforms.pipeline.lockstep.gate import in_lockstep
 from fmpt.transforms.pipeline.placement import Cuts, place
 from fmpt.transforms.pipeline.remote import RemoteTensor
 from fmpt.transforms.pipeline.trace import run_in_stages
@@ -44,12 +48,24 @@ def pipeline(mesh: DeviceMesh | int, cuts: Cuts = None, blocks: Blocks = None) -
         settings["cuts"] = cuts
     if blocks is not None:
         settings["blocks"] = blocks
-    schedule = run_in_stages if stages > 1 else None
-    return Transform("pipeline", settings=settings, depth=Depth.PIPELINE, layout=layout, bind=_bind, schedule=schedule)
+    hooks: dict[str, Any] = {"layout": layout, "bind": _bind}
+    if stages > 1:
+        hooks |= {"schedule": _schedule, "context": in_lockstep}
+    return Transform("pipeline", settings=settings, depth=Depth.PIPELINE, **hooks)
+
+
+def _schedule(inner: RunPasses, job: Job) -> Passes:
+    """Run a step's passes as 1F1B. Under a script's own loop, the script says when each runs."""
+    if layout_of(job.plan.states[0]).policy.lockstep:
+        return inner(job)
+    return run_in_stages(inner, job)
 
 
 def _bind(inner: Bind, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
-    """Bind other stages' parameters as remote tensors. A rank that runs the whole model, as in `apply`, gets them."""
+    """Bind other stages' parameters as remote tensors, or in lockstep as borrowed ones.
+
+    A rank that runs the whole model, as in `apply`, all-gathers them.
+    """
     layout = binding.layout
     if layout.mesh.stages == 1:
         return inner(binding, values)
@@ -63,9 +79,11 @@ def _bind(inner: Bind, binding: Binding, values: Sequence[Tensor] | None) -> lis
     for bucket in layout.buckets:
         if bucket.index in present:
             values += present[bucket.index]
-            continue
-        for weight in bucket.weights:
-            values.append(RemoteTensor.like(weight.shape, bucket.dtype, layout.device, weight.name))
+        elif binding.collectives.lockstep is not None:
+            values += binding.lazy(bucket, functools.partial(binding.collectives.borrower.fetch, binding.number))
+        else:
+            for weight in bucket.weights:
+                values.append(RemoteTensor.like(weight.shape, bucket.dtype, layout.device, weight.name))
     return inner(binding, values)
 
 

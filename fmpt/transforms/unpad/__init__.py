@@ -32,6 +32,7 @@ from fmpt.transforms.unpad.skipper import Skipper
 
 _MASK = "attention_mask"
 _WORTH_SHARING = 0.1  # of the tokens. With fewer copies, rows go by their lengths.
+_IN_LOCKSTEP = "unpad computes all positions, since a script's own loop runs the model under pp."
 _NO_BLOCKS = "the model has no repeated blocks below a module that takes token ids"
 
 
@@ -152,6 +153,11 @@ class _Unpad:
     def _models(self, call: Call, attempt: Attempt | None) -> list[int]:
         """Choose the states whose models skip. Outside a step's passes, those are the ones that it has made."""
         if attempt is None and call.name != "fmpt.apply":  # a trial run must see each operator
+            return []
+        if call.layout.policy.lockstep:  # what one stage sees inside a block, the others would not know
+            remark(self.transform, "model", _IN_LOCKSTEP)
+            if self._is_forced:
+                tell(self.transform, _IN_LOCKSTEP)
             return []
         numbers = [number for number, state in enumerate(call.states) if outline_of(template_of(state).index).entries]
         if attempt is None:
