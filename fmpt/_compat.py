@@ -379,6 +379,22 @@ def become(tensor: Tensor, other: Tensor) -> bool:
     return True
 
 
+def function_modes() -> list[Any]:
+    """List this thread's `TorchFunctionMode`s, the outermost first."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+@contextlib.contextmanager
+def with_function_modes(modes: list[Any]) -> Iterator[None]:
+    """Have these be the only `TorchFunctionMode`s for a while."""
+    stack = function_modes()
+    _replace_innermost_modes(len(stack), modes)
+    try:
+        yield
+    finally:
+        _replace_innermost_modes(len(modes), stack)
+
+
 def is_in_force(mode: Any) -> bool:
     """Tell whether a `TorchFunctionMode` is on this thread's stack."""
     return mode in torch.overrides._get_current_function_mode_stack()
@@ -629,6 +645,12 @@ def saved_tensors_hooks_in_force() -> tuple[Any, Any] | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def is_in_a_checkpoint() -> bool:
+    """Tell whether what is saved for backward goes to a `torch.utils.checkpoint` that is not reentrant."""
+    pack, _ = saved_tensors_hooks_in_force() or (None, None)
+    return getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
+
+
 def is_in_backward() -> bool:
     """Tell whether autograd's engine is running in this thread, as during a recomputation."""
     return torch._C._current_graph_task_id() != -1
@@ -681,6 +703,11 @@ def before_compiled_calls(hook: Callable[[list[Any]], None]) -> Iterator[None]:
 def compiler_is_loaded() -> bool:
     """Tell whether anything can have been compiled. Loading the compiler takes seconds."""
     return "torch._dynamo" in sys.modules
+
+
+def is_in_a_compiled_call() -> bool:
+    """Tell whether `torch.compile` would take the next frame, as it does between the graphs of a compiled function."""
+    return compiler_is_loaded() and bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,10 +1,12 @@
 """A script under `pp` sees on every rank what it would see in one plain process, or is told why it cannot."""
 
+import contextlib
 import copy
 import functools
 import random
 import types
 import typing
+from unittest import mock
 
 import peft
 import pytest
@@ -16,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import fmpt
 from fmpt.integrations.front_ends import plain_value
 from fmpt.state import layout_of
+from fmpt.transforms.pipeline.lockstep import chains, turns
 from tests import models
 from tests.oracle import TOLERANCE, distance
 from tests.ranks import on, rank
@@ -67,15 +70,31 @@ def script(make, loss_fn, batches, keywords=None, look=None, optimizer=None):
     return seen, to_host(dict(model.state_dict()))
 
 
+@contextlib.contextmanager
+def overlapping():
+    """Cut rows at any size. Gives a list of the turns in which several stages have worked."""
+    together = []
+
+    def take_turn(binding, tasks):
+        together.extend([list(tasks)] * (len(tasks) > 1))
+        return turns.take_turn(binding, tasks)
+
+    with mock.patch.dict(chains.SMALLEST_TURN, cpu=1, cuda=1), mock.patch.object(chains, "take_turn", take_turn):
+        yield together
+
+
 def assert_as_in_plain_pytorch(make, loss_fn, batches, keywords, **options):
+    """Gives the number of turns in which several stages have worked."""
     want_seen, want = script(make, loss_fn, batches, **options)
-    seen, got = script(make, loss_fn, batches, keywords, **options)
+    with overlapping() as together:
+        seen, got = script(make, loss_fn, batches, keywords, **options)
     if len(seen) < len(want_seen):  # each data rank has had other losses
         want_seen = [each for each in want_seen if len(each) == 1]
     tolerance = TOLERANCE[plain_value(keywords.get("amp"))]
     torch.testing.assert_close(seen, want_seen, rtol=tolerance, atol=tolerance / 10)
     torch.manual_seed(0)
     assert distance(got, want, make().state_dict()) < tolerance
+    return len(together)
 
 
 def in_place_blocks():
@@ -145,6 +164,71 @@ def test_whatever_passes_between_blocks(ranks, keywords):
     on(ranks, run)
 
 
+class AddsAGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y):
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad + 1e-3 / len(grad)
+
+
+def numbers_each(model, x):
+    for number, block in enumerate(model.blocks):
+        Global.items[:] = [number]
+        x = block(x)
+    return x
+
+
+def reuses_an_argument(model, x):
+    gains = torch.ones_like(x)
+    for block in model.blocks:
+        x = block(x, gains)
+        gains[0] += 1
+    return x
+
+
+def watches_the_middle(model, x):
+    middle = model.blocks[0](x)
+    y = model.blocks[3](model.blocks[2](model.blocks[1](middle)))
+    middle.register_hook(lambda grad: grad / 2)
+    return AddsAGradient.apply(y)
+
+
+def with_a_capacity(block, x, y):
+    is_crowded = (x[:, None] == x).all(-1).sum(-1, keepdim=True) > 2
+    return y * ~is_crowded
+
+
+CUT = {  # each with whether its stages may overlap
+    "in turn": (True, None),
+    "checkpointed": (True, staged.checkpointed),
+    "saliency": (True, saliency),
+    "a changed argument": (True, reuses_an_argument, lambda block, x, y, gains: y + gains),
+    "a hook in the middle": (True, watches_the_middle),
+    "a mean of the rows": (False, None, lambda block, x, y: y - y.mean(0)),
+    "a count of the rows": (False, None, lambda block, x, y: y / len(y)),
+    "dropout": (False, None, draws),
+    "a gradient of its own": (False, None, lambda block, x, y: AddsAGradient.apply(y)),
+    "a global": (False, numbers_each, lambda block, x, y: y / (1 + Global.items[0])),
+    "a capacity": (False, None, with_a_capacity),
+}
+
+
+def test_stages_work_at_the_same_time_only_where_that_is_exact():
+    def run():
+        found = {}
+        for name, (_, *arguments) in CUT.items():
+            make = functools.partial(Chain, *arguments)
+            found[name] = assert_as_in_plain_pytorch(make, models.mse, models.points(4, 5), {"pp": 2})
+        return found
+
+    for found in on(2, run):
+        assert {name: bool(count) for name, count in found.items()} == {name: each[0] for name, each in CUT.items()}
+        assert found["in turn"] == 3 * 4  # in each call but the first, five rows take six turns
+
+
 def test_dropout_statistics_and_hooks_are_those_of_one_process():
     def make():
         model = Chain(body=draws)
@@ -206,7 +290,11 @@ def full_rows(count=4, rows=4):
 @pytest.mark.parametrize("make", [tied, untied, adapted])
 @pytest.mark.sweep(every=5)
 def test_compositions(make, ranks, keywords):
-    on(ranks, assert_as_in_plain_pytorch, make, models.own_loss, full_rows(), keywords)
+    def loss_fn(model, batch):
+        return model(**batch, use_cache=False).loss
+
+    together = on(ranks, assert_as_in_plain_pytorch, make, loss_fn, full_rows(), keywords)
+    assert all(together) == (keywords.get("zero", 0) < 2)
 
 
 def test_a_routers_loss_and_the_outputs_of_each_layer():

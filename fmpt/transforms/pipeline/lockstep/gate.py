@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
-from fmpt._compat import any_transform_is_on, is_inside_an_autograd_function, never_compiled
+from fmpt._compat import any_transform_is_on, is_in_a_compiled_call, is_inside_an_autograd_function, never_compiled
 from fmpt.errors import ModelError
 from fmpt.model.blocks import Block, blocks_through
 from fmpt.model.runnable import Bound
@@ -16,6 +17,7 @@ from fmpt.runtime.recomputations import AroundRecomputations
 from fmpt.runtime.scopes import both
 from fmpt.step.call import Call, current
 from fmpt.step.transform import Context, RunInContext
+from fmpt.transforms.pipeline.lockstep.overlap import Overlap, may_overlap
 from fmpt.transforms.pipeline.lockstep.turns import Task, take_turn
 
 _gate: contextvars.ContextVar["_Gate | None"] = contextvars.ContextVar("fmpt_gate", default=None)
@@ -36,6 +38,8 @@ class _Gate:
         self._call = call
         self._stage = call.layout.mesh.stage
         self._stages: dict[nn.Module, int] = {}
+        self._callers: dict[nn.Module, list[nn.Module]] = {}  # each with the blocks that it calls
+        self._overlap: Overlap | None = None  # while one of those runs
         self._is_inside = False
         self._is_recomputing = False
 
@@ -49,6 +53,8 @@ class _Gate:
                 modules = {name: bound.runnable.module(name) for name in stages}
                 self._stages |= {modules[name]: stage for name, stage in stages.items()}
                 stack.enter_context(blocks_through(modules, _through_the_gate))
+                if may_overlap(self._call.layout):
+                    stack.enter_context(blocks_through(self._find_callers(bound), _around_the_blocks))
             yield
 
     def run(self, block: Block, args: tuple, kwargs: dict) -> Any:
@@ -62,13 +68,44 @@ class _Gate:
             )
         if any_transform_is_on():
             raise ModelError(f"{block.name} was called under torch.func. Use zero=3 in the place of pp.")
-        task = Task(block.name, block.module, (args, kwargs), functools.partial(self._inside, block, args, kwargs))
+        at_once = functools.partial(self._take_turn, block, args, kwargs, stage)
+        if self._overlap is None:
+            return at_once()
+        return self._overlap.run(block, args, kwargs, stage, at_once)
+
+    def run_caller(self, caller: Block, args: tuple, kwargs: dict) -> Any:
+        outer = self._overlap
+        if caller.module not in self._callers or self._is_inside or self._is_recomputing:
+            return caller.forward(*args, **kwargs)
+        if outer is not None:
+            outer.catch_up()
+        self._overlap = Overlap(self._call, self._callers[caller.module], self._inside)
+        try:
+            with self._overlap.opened():
+                return caller.forward(*args, **kwargs)
+        finally:
+            self._overlap = outer
+
+    def _find_callers(self, bound: Bound) -> dict[str, nn.Module]:
+        """Find the nearest module with a forward above each block."""
+        found = {}
+        for block in bound.binding.layout.policy.staged:
+            name = block.rpartition(".")[0]
+            while name and type(bound.runnable.module(name)).forward is nn.Module.forward:
+                name = name.rpartition(".")[0]
+            found[name] = bound.runnable.module(name)
+            self._callers.setdefault(found[name], []).append(bound.runnable.module(block))
+        return found
+
+    def _take_turn(self, block: Block, args: tuple, kwargs: dict, stage: int) -> Any:
+        run = functools.partial(self._inside, functools.partial(block.forward, *args, **kwargs))
+        task = Task(block.name, block.module, (args, kwargs), run)
         return take_turn(self._call.bound[0].binding, {stage: task})[stage]
 
-    def _inside(self, block: Block, args: tuple, kwargs: dict) -> Any:
+    def _inside(self, function: Callable[[], Any]) -> Any:
         self._is_inside = True
         try:
-            return block.forward(*args, **kwargs)
+            return function()
         finally:
             self._is_inside = False
 
@@ -93,6 +130,16 @@ def _through_the_gate(block: Block, args: tuple, kwargs: dict) -> Any:
     if gate is None:  # a copy of the model, made during a call that has ended
         return block.forward(*args, **kwargs)
     return gate.run(block, args, kwargs)
+
+
+def _around_the_blocks(caller: Block, args: tuple, kwargs: dict) -> Any:
+    """A script's `torch.compile` could not trace a tensor that is pending."""
+    if torch.compiler.is_compiling() or is_in_a_compiled_call():
+        return caller.forward(*args, **kwargs)
+    gate = _gate.get()
+    if gate is None:
+        return caller.forward(*args, **kwargs)
+    return gate.run_caller(caller, args, kwargs)
 
 
 def _staged_modules(bound: Bound) -> dict[str, int]:

@@ -5,7 +5,6 @@ import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from fmpt._compat import has_gradient_hooks
@@ -88,7 +87,9 @@ def take_turn(binding: Binding, tasks: Mapping[int, Task]) -> dict[int, Any]:
         if own is not None and stage == own_stage:
             outputs[stage] = own.output_with(tensors[stage])
         else:
-            outputs[stage] = _repeat(task, messages[stage].note, tensors[stage], binding.layout.device)
+            outputs[stage] = _repeat(task, messages[stage].note, tensors[stage])
+        if (generators := messages[stage].note.generators) is not None:
+            rng.set_portable_states(binding.layout.device, generators)
     return outputs
 
 
@@ -210,7 +211,7 @@ def _in_the_graph(
     return tensors
 
 
-def _repeat(task: Task, report: _Report, tensors: Sequence[Tensor], device: torch.device) -> Any:
+def _repeat(task: Task, report: _Report, tensors: Sequence[Tensor]) -> Any:
     """Do here what another stage's task has done there, and give its output."""
     roots = task.roots
     outcome = _Unpickler(report.outcome, tensors, lambda path: surroundings.at(roots, path)).load()
@@ -223,8 +224,6 @@ def _repeat(task: Task, report: _Report, tensors: Sequence[Tensor], device: torc
             target.data.copy_(write.values)
     for change in outcome.changes:
         change.repeat()
-    if report.generators is not None:
-        rng.set_portable_states(device, report.generators)
     return outcome.output
 
 
