@@ -379,11 +379,6 @@ def become(tensor: Tensor, other: Tensor) -> bool:
     return True
 
 
-def function_modes() -> list[Any]:
-    """List this thread's `TorchFunctionMode`s, the outermost first."""
-    return torch.overrides._get_current_function_mode_stack()
-
-
 @contextlib.contextmanager
 def with_function_modes(modes: list[Any]) -> Iterator[None]:
     """Have these be the only `TorchFunctionMode`s for a while."""

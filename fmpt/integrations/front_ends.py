@@ -59,6 +59,11 @@ def splits_the_model(keywords: Mapping[str, Any]) -> bool:
     return plain_value(keywords.get("zero")) == 3 or size_of(keywords, "tp") > 1 or size_of(keywords, "pp") > 1
 
 
+def needs_other_ranks(keywords: Mapping[str, Any]) -> bool:
+    """Tell whether no rank is to run the model alone with these keywords."""
+    return splits_the_model(keywords) or size_of(keywords, "cp") > 1
+
+
 def size_of(keywords: Mapping[str, Any], key: str) -> int:
     """Count the ranks in a group of `tp`, `pp` or `cp`."""
     return plain_value(keywords.get(key, 1))

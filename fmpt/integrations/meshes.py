@@ -1,10 +1,12 @@
 """Which of a trainer's ranks read the same rows. Under `tp`, `pp` and `cp`, a group of them is one data rank."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from fmpt.attached.attached import Attached
 from fmpt.build import build_step
+from fmpt.integrations.front_ends import size_of
 from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.comm.vote import RowCheck
 from fmpt.sharding.layout.layout import HOST, Policy
@@ -12,6 +14,11 @@ from fmpt.state import layout_of
 from fmpt.step.step import recipe_of
 
 GROUPING = "tp", "pp", "cp"  # the keywords that make such groups
+
+
+def group_size(keywords: Mapping[str, Any]) -> int:
+    """Count the ranks that read the same rows."""
+    return math.prod(size_of(keywords, key) for key in GROUPING)
 
 
 def mesh_of(keywords: Mapping[str, Any], ranks: int, rank: int) -> Mesh:

@@ -19,7 +19,7 @@ from fmpt.attached.frozen import Frozen
 from fmpt.attached.parameters import AttachedParameter
 from fmpt.errors import ConfigError, Error, ModelError
 from fmpt.integrations import adapters
-from fmpt.integrations.front_ends import splits_the_model
+from fmpt.integrations.front_ends import needs_other_ranks, splits_the_model
 from fmpt.integrations.meshes import require_the_same_rows
 from fmpt.runtime.scopes import patched
 
@@ -227,6 +227,6 @@ class Models:
         """A trainer may run a model outside its loop, as for a reference's log-probabilities."""
         changes_results = self.keywords.get("amp") or self.keywords.get("quantize") or self.keywords.get("fuse")
         trains = self.needs_reduction and torch.is_grad_enabled()
-        if self.attached is not None or trains or changes_results or splits_the_model(self.keywords):
+        if self.attached is not None or trains or changes_results or needs_other_ranks(self.keywords):
             return self.attach()
         return None

@@ -283,6 +283,7 @@ def full_rows(count=4, rows=4):
         (4, {"pp": 2, "tp": 2}),
         (4, {"pp": 2, "zero": 2}),
         (4, {"pp": 2}),
+        (4, {"pp": 2, "cp": 2}),
         pytest.param(8, {"pp": 2, "tp": 2, "zero": 3}, marks=pytest.mark.long),
     ],
     ids=str,
@@ -294,7 +295,7 @@ def test_compositions(make, ranks, keywords):
         return model(**batch, use_cache=False).loss
 
     together = on(ranks, assert_as_in_plain_pytorch, make, loss_fn, full_rows(), keywords)
-    assert all(together) == (keywords.get("zero", 0) < 2)
+    assert all(together) == (keywords.get("zero", 0) < 2 and "cp" not in keywords)
 
 
 def test_a_routers_loss_and_the_outputs_of_each_layer():
@@ -442,3 +443,13 @@ def test_a_stage_that_raises_stops_all_and_they_go_on(keywords):
         torch.testing.assert_close(got, [weight.grad for weight in want.parameters()])
 
     on(4, run)
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize(("ranks", "keywords"), [(2, {"cp": 2}), (4, {"cp": 2, "zero": 2, "fuse": True})], ids=str)
+@pytest.mark.sweep(every=2)
+def test_gradients_under_cp_are_those_of_whole_rows_in_the_middle_of_an_update(ranks, keywords):
+    def look(model):
+        return [weight.grad for weight in model.parameters()]
+
+    on(ranks, assert_as_in_plain_pytorch, untied, models.own_loss, full_rows(), keywords, look=look)

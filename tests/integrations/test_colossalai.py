@@ -78,6 +78,8 @@ def test_a_pipeline_cuts_each_of_the_loaders_batches(read, stages):
 
 
 def test_details(read):
+    sequence = read("parallel = dict(tensor=dict(size=4, mode='sequence'))")
+    assert (sequence["tp"], sequence["cp"]) == (1, 4)
     assert repr(read(OLD)["optimizer"]) == "sgd(lr=0.00015, momentum=0.0, nesterov=False, weight_decay=0.01)"
     assert read("zero = dict(level=3)")["amp"].settings["loss_scale"] == 1
     assert read("zero = {'model_config': {'tensor_placement_policy': 'auto'}}")["offload"]

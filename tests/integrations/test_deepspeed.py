@@ -28,6 +28,12 @@ def read(tmp_path):
     return read
 
 
+def test_stages_and_sequence_parallelism_leave_fewer_data_ranks(read):
+    values = {"pipeline": {"stages": 2, "partition": "best"}, "sequence_parallel_size": 4, "train_batch_size": 12}
+    config = read(values, ranks=16)
+    assert (config["pp"], config["cp"], config["accum"]) == (2, 4, 3)
+
+
 def test_defaults_are_deepspeeds(read):
     with pytest.warns(UserWarning, match="gradient_clipping is absent"):
         assert dict(read({})) == {"amp": None, "zero": 0, "offload": False, "clip": 1.0, "tp": 1, "accum": 1}
@@ -157,7 +163,9 @@ def test_auto_values(read):
         ),
         ({"optimizer": {"type": "Adam", "params": {"amsgrad": True}}}, "amsgrad"),
         ({"scheduler": {"type": "OneCycle"}}, "OneCycle"),
-        ({"pipeline": {"stages": 2}}, "pipeline"),
+        ({"pipeline": {"stages": "auto"}}, "pipeline.*number of stages"),
+        ({"pipeline": {"stages": 0}}, "pipeline.stages=0"),
+        ({"sequence_parallel_size": 0}, "sequence_parallel_size=0"),
         ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "nvme"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights"),
         ({"zero_optimization": {"stag": 2}}, "Did you mean 'stage'"),

@@ -346,6 +346,38 @@ class Language(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.3, momentum=0.9)
 
 
+class Reports(Language):
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.log("loss", loss, on_epoch=True, sync_dist=True, batch_size=1)
+        return loss
+
+    def validation_step(self, batch):
+        self.log("tokens", batch["attention_mask"].sum().float(), reduce_fx="sum", sync_dist=True, batch_size=1)
+        self.log("held_out", self.model(**batch).loss, sync_dist=True, batch_size=1)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "keywords"),
+    [
+        (2, {"cp": 2}),
+        pytest.param(4, {"cp": 2, "zero": 3}, marks=pytest.mark.long),
+        pytest.param(4, {"pp": 2, "zero": 1, "remat": True}, marks=pytest.mark.long),
+    ],
+)
+def test_a_language_model_logs_alike_on_every_rank_of_a_group(ranks, keywords, tmp_path):
+    def fitted(keywords):
+        trainer, module = trainer_of(keywords, tmp_path, max_epochs=1, num_sanity_val_steps=0), Reports()
+        batches = models.text(8, 3)
+        sampler = torch.utils.data.DistributedSampler(batches, 1, 0) if world() == 1 else None  # as Lightning adds
+        trainer.fit(module, DataLoader(batches, None, sampler=sampler), DataLoader(batches, None))
+        return dict(module.state_dict()), dict(trainer.callback_metrics)
+
+    want = on(ranks // 2, fitted, None)
+    by_rank = want * 2 if "pp" in keywords else [each for each in want for _ in range(2)]
+    assert_alike(on(ranks, fitted, keywords), by_rank)
+
+
 def test_fuse_unpad_and_compact_under_mixed_precision(tmp_path):
     def fitted(keywords, **options):
         trainer, module = trainer_of(keywords, tmp_path, max_epochs=1, **options), Language()

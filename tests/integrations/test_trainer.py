@@ -8,6 +8,7 @@ import math
 import os
 from unittest import mock
 
+import accelerate
 import datasets
 import peft
 import pytest
@@ -19,6 +20,7 @@ from transformers import Seq2SeqTrainer, Trainer
 
 import fmpt
 from fmpt.integrations.transformers import with_fmpt
+from fmpt.state import layout_of
 from tests import models
 from tests.ranks import own_ranks, rank, world
 
@@ -277,6 +279,9 @@ def experts():
         (2, {"tp": 2}, {}),
         (2, {"pp": 2}, {"model": lambda: models.gpt2(0.1), "kind": OwnLoss}),
         pytest.param(2, {"pp": 2}, {"model": experts}, marks=pytest.mark.long),
+        (2, {"cp": 2}, {"kind": OwnLoss}),
+        pytest.param(4, {"cp": 2, "zero": 1}, {"gradient_checkpointing": True}, marks=pytest.mark.long),
+        pytest.param(4, {"pp": 2, "cp": 2}, {}, marks=pytest.mark.long),
         pytest.param(4, {"pp": 2, "tp": 2}, {}, marks=pytest.mark.long),
         pytest.param(4, {"pp": 2, "zero": 2}, {"model": lora, "gradient_checkpointing": True}, marks=pytest.mark.long),
     ],
@@ -293,6 +298,34 @@ def test_ranks_that_split_the_model_are_one_device(ranks, keywords, options, on,
 
     want = on(ranks // math.prod(keywords.get(key, 1) for key in ("tp", "pp", "cp")), run, None)
     assert_alike(on(ranks, run, keywords), [want] * ranks)
+
+
+class SeesTheMesh(transformers.TrainerCallback):
+    def on_train_begin(self, *args, **kwargs):
+        self.settings = layout_of(self.trainer.attached.state).settings
+
+
+@pytest.mark.parametrize(
+    ("ranks", "source", "values", "settings"),
+    [
+        (2, "parallelism_config", {"cp_size": 2}, "cp=2"),
+        (2, "deepspeed", {"pipeline": {"stages": 2}, "train_batch_size": 6}, "pp=2"),
+        pytest.param(2, "deepspeed", {"sequence_parallel_size": 2}, "cp=2", marks=pytest.mark.long),
+        pytest.param(2, "parallelism_config", {"sp_size": 2}, "cp=2", marks=pytest.mark.long),
+        pytest.param(4, "parallelism_config", {"tp_size": 2, "dp_shard_size": 2}, "3, tp=2", marks=pytest.mark.long),
+    ],
+)
+def test_sizes_in_the_arguments_become_keywords(ranks, source, values, settings, on, tmp_path):
+    def run():
+        config = AUTO | values if source == "deepspeed" else accelerate.ParallelismConfig(**values)
+        sees = SeesTheMesh()
+        sees.trainer = made({}, tmp_path, max_steps=1, warmup_steps=0, **{source: config})
+        sees.trainer.add_callback(sees)
+        return outcome(sees.trainer), sees.settings
+
+    got, seen = on(ranks, run)
+    assert settings in seen
+    assert_alike(got, on(ranks // 2, lambda: outcome(made(None, tmp_path, max_steps=1, warmup_steps=0))))
 
 
 def test_checkpoints_pass_between_a_pipeline_and_none(on, tmp_path):
@@ -484,6 +517,8 @@ def test_what_cannot_be_honoured_is_refused_by_name_before_the_first_step(tmp_pa
         ({"weight": len}, {}, "num_items_in_batch"),
         ({"zero": 2}, {"deepspeed": AUTO}, "zero=2 disagrees with the DeepSpeed config"),
         ({}, {"deepspeed": AUTO | {"gradient_clipping": 2}}, "gradient_clipping is 2"),
+        ({"pp": 2}, {}, "pp=2 does not divide the 1 running"),
+        ({}, {"parallelism_config": accelerate.ParallelismConfig(cp_size=2)}, "make 2 ranks, and 1 are running"),
         ({}, {"bf16_full_eval": True}, "bf16_full_eval"),
     ]:
         with pytest.raises(fmpt.ConfigError, match=message):

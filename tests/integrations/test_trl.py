@@ -128,7 +128,7 @@ def run_once(*args, **changes):
     return outcome(made(*args, **changes))
 
 
-LEVELS = [{}, {"zero": 1}, {"zero": 2}, {"zero": 3}, {"tp": 2}, {"pp": 2}]
+LEVELS = [{}, {"zero": 1}, {"zero": 2}, {"zero": 3}, {"tp": 2}, {"pp": 2}, {"cp": 2}]
 VARIANTS = {
     "plain": (LEVELS, {}),
     "checkpointing": ([{"zero": 3}], {"gradient_checkpointing": True, "run": run_once, "max_steps": 2}),
@@ -146,7 +146,7 @@ def test_every_trainer_in_every_layout_and_after_a_resume(name, variant, on, sav
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("group", ["tp", "pp"])
+@pytest.mark.parametrize("group", ["tp", "pp", "cp"])
 @pytest.mark.parametrize("name", NAMES)
 def test_two_groups_of_split_models_count_as_two_processes(name, group, on, saved, tmp_path):  # noqa: F811
     compare(on, name, [{group: 2, "zero": 3}], saved, tmp_path, ranks=4, run=run_once, max_steps=2)

@@ -166,13 +166,15 @@ def _parallel(parallel: Section) -> dict[str, Any]:
     pipeline = block("pipeline")
     stages = pipeline.get("size", int, 1)
     require_count("parallel.pipeline", stages)
-    if mode not in ("1d", "2d") and size > 1:
-        tensor.refuse("mode", f'{shown(mode)} is not supported, so use "1d" or "2d"')
+    if mode not in ("1d", "2d", "sequence") and size > 1:
+        tensor.refuse("mode", f'{shown(mode)} is not supported, so use "1d", "2d" or "sequence"')
     tensor.close("depth")
     pipeline.close()
     parallel.close("data")
     keywords = {"tp": size, "tp_mode": "1d"}
-    if size > 1:
+    if size > 1 and mode == "sequence":
+        keywords |= {"tp": 1, "cp": size}
+    elif size > 1:
         keywords["tp_mode"] = mode
     if stages > 1:
         keywords["pp"] = stages

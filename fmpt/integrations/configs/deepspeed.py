@@ -25,6 +25,7 @@ _ZERO_IGNORED = """
     allgather_sequential compute_grad_norm retain_gpu_grad_partition_until_step parameter_alignment reflow
 """
 _OFFLOAD_IGNORED = "pin_memory nvme_path buffer_* max_in_cpu pipeline* fast_init ratio super_offload cpuadam_cores_perc"
+_PIPELINE_IGNORED = "partition seed_layers activation_checkpoint_interval *_partitioned use_reentrant dynamic_shape"
 _HALF_STATE = "*_master_weights_and_grads bf16_optimizer_states"
 
 
@@ -41,11 +42,8 @@ def read(top: Section, config: Config, ranks: int) -> None:
     parallel = top.section("tensor_parallel")
     tp = keywords["tp"] = parallel.get("autotp_size", int, 1) or 1
     parallel.close(strict=False)
-    pipeline = top.section("pipeline")
-    if pipeline.values and pipeline.values.get("stages") != 1:
-        top.refuse("pipeline", "it is for a model rewritten as a PipelineModule; remove it, and pass pp= to build_step")
-    if top.get("sequence_parallel_size", int, 1) > 1:
-        top.refuse("sequence_parallel_size", "there is no sequence parallelism")
+    pp = _stages(top)
+    cp = top.get("sequence_parallel_size", int, 1)
     if top.get("gradient_allreduce_op", str, "mean").lower() not in ("mean", "avg"):
         top.refuse("gradient_allreduce_op", "gradients are always averaged")
     _optimizer(top, config)
@@ -53,7 +51,25 @@ def read(top: Section, config: Config, ranks: int) -> None:
     top.close(_IGNORED, _REFUSED, strict=False)
     top.findings.settle()
     require_count("tensor_parallel.autotp_size", tp)
-    config.micro_batch, keywords["accum"] = _batch(sizes, max(ranks // tp, 1))
+    require_count("pipeline.stages", pp)
+    require_count("sequence_parallel_size", cp)
+    if pp > 1:
+        keywords["pp"] = pp
+    if cp > 1:
+        keywords["cp"] = cp
+    config.micro_batch, keywords["accum"] = _batch(sizes, max(ranks // (tp * pp * cp), 1))
+
+
+def _stages(top: Section) -> int:
+    pipeline = top.section("pipeline")
+    if not pipeline.values:
+        return 1
+    if pipeline.values.get("stages", "auto") == "auto":
+        top.refuse("pipeline", 'it leaves the number of stages to a PipelineModule; give that number as "stages"')
+        return 1
+    stages = pipeline.get("stages", int, 1)
+    pipeline.close(_PIPELINE_IGNORED)
+    return stages
 
 
 def _precision(top: Section) -> object:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 import fmpt
 from fmpt.integrations.front_ends import changed, check_keywords, size_of, splits_the_model
 from fmpt.integrations.lightning import batch_norm, generators, packages, precision, settings, stopping
-from fmpt.integrations.meshes import GROUPING, mesh_of, require_the_same_rows
+from fmpt.integrations.meshes import GROUPING, group_size, mesh_of, require_the_same_rows
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy
@@ -81,16 +80,12 @@ class FmptStrategy(DDPStrategy):
         mesh = mesh_of(self.keywords, self.world_size, self.global_rank)
         return {"num_replicas": mesh.data_ranks, "rank": mesh.data_rank}
 
-    @property
-    def _readers(self) -> int:
-        """The number of ranks that read the same rows."""
-        return math.prod(size_of(self.keywords, key) for key in GROUPING)
-
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Reduce a logged value. The ranks of a group log the same rows, which a sum counts once."""
         total = super().reduce(tensor, group, reduce_op)
-        if self._readers > 1 and group is None and isinstance(reduce_op, str) and reduce_op == "sum":
-            return total / self._readers
+        readers = group_size(self.keywords)
+        if readers > 1 and group is None and isinstance(reduce_op, str) and reduce_op == "sum":
+            return total / readers
         return total
 
     # Setting up

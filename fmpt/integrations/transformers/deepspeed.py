@@ -20,6 +20,7 @@ from fmpt.integrations.configs.config import Config
 from fmpt.integrations.configs.read import config_of, naming, values_in, values_in_json
 from fmpt.integrations.configs.section import Findings, Section
 from fmpt.integrations.front_ends import changed
+from fmpt.integrations.meshes import group_size
 
 _SIZES = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
@@ -123,7 +124,7 @@ def require_agreement(config: Config, args: Any) -> None:
         theirs = config.stated.get(key, ours)
         if theirs == ours or not name:
             continue
-        if key == "train_batch_size" and theirs * config["tp"] == ours:
+        if key == "train_batch_size" and theirs * group_size(config) == ours:
             continue
         if key.endswith(".enabled") and theirs:  # which sets `amp`
             continue

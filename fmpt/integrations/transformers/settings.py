@@ -8,18 +8,18 @@ import torch
 
 import fmpt
 from fmpt.integrations.front_ends import reconciled
+from fmpt.integrations.meshes import GROUPING
 
 _REFUSED = {
     "fsdp": "pass zero=3 to with_fmpt",
-    "parallelism_config": "pass zero= and tp= to with_fmpt",
     "fp16_full_eval": "use fp16=True, under which evaluation runs in 16 bits too",
     "bf16_full_eval": "use bf16=True, under which evaluation runs in 16 bits too",
 }
 _REFUSED_OF_ACCELERATE = {
     "DEEPSPEED": "pass zero= or deepspeed= to with_fmpt",
     "FSDP": "pass zero=3 to with_fmpt",
-    "MEGATRON_LM": "pass tp= to with_fmpt",
-    "PARALLELISM_CONFIG": "pass zero= and tp= to with_fmpt",
+    "MEGATRON_LM": "pass tp= and pp= to with_fmpt",
+    "PARALLELISM_CONFIG": "give the TrainingArguments a parallelism_config",
 }
 
 
@@ -36,11 +36,13 @@ def keywords_of(args: Any, keywords: Mapping[str, Any], config: Mapping[str, Any
             )
     if config is not None:
         of_config = {}
-        for key in ("amp", "zero", "offload", "tp"):
-            is_off = config[key] in (None, 0) or (key == "tp" and config[key] == 1)
+        for key in ("amp", "zero", "offload", *GROUPING):
+            is_off = config.get(key) in (None, 0) or (key in GROUPING and config[key] == 1)
             if not is_off:
                 of_config[key] = config[key], "the DeepSpeed config"
         keywords = reconciled(keywords, of_config)
+    if args.parallelism_config is not None:
+        keywords = reconciled(keywords, _of_parallelism(args.parallelism_config, args.world_size))
     accum = args.gradient_accumulation_steps
     theirs: dict[str, tuple[Any, str]] = {"accum": (accum, f"gradient_accumulation_steps={accum}")}
     if args.mixed_precision != "no":
@@ -56,6 +58,26 @@ def keywords_of(args: Any, keywords: Mapping[str, Any], config: Mapping[str, Any
     if args.activation_checkpointing:
         merged.pop("remat", None)  # the model recomputes its own blocks
     return merged
+
+
+def _of_parallelism(config: Any, ranks: int) -> dict[str, tuple[Any, str]]:
+    """Give the keywords that accelerate's `ParallelismConfig` stands for, each with the setting that it is from."""
+    if config.total_size not in (1, ranks):
+        raise fmpt.ConfigError(
+            f"The sizes in parallelism_config make {config.total_size} ranks, and {ranks} are running. Change either."
+        )
+    found: dict[str, tuple[Any, str]] = {}
+    cp = config.cp_size * config.sp_size
+    if config.tp_size > 1:
+        found["tp"] = config.tp_size, f"tp_size={config.tp_size} of parallelism_config"
+    if cp > 1:
+        found["cp"] = cp, f"cp_size={config.cp_size} and sp_size={config.sp_size} of parallelism_config"
+    if config.dp_shard_size > 1:
+        zero: Any = 3
+        if config.dp_replicate_size > 1:
+            zero = fmpt.zero_shard(3, within=config.dp_shard_size * cp)
+        found["zero"] = zero, f"dp_shard_size={config.dp_shard_size} of parallelism_config"
+    return found
 
 
 def require_runnable(trainer: Any) -> None:

@@ -18,7 +18,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 import fmpt
 from fmpt.integrations import adapters
-from fmpt.integrations.front_ends import changed, check_keywords, splits_the_model
+from fmpt.integrations.front_ends import changed, check_keywords, needs_other_ranks, splits_the_model
 from fmpt.integrations.models import Models
 from fmpt.integrations.transformers import deepspeed, settings, trl
 from fmpt.integrations.transformers.accelerator import put_on_fmpt, unwrapped
@@ -144,7 +144,8 @@ def _create_accelerator(trainer: Any, own: Method) -> None:
     is_first = trainer._models is None
     if is_first:
         _settle_keywords(trainer)
-    own()
+    with changed(trainer.args, "parallelism_config", None):  # its sizes are among the keywords now
+        own()
     put_on_fmpt(trainer, trainer._models, trainer._ranks)
     if is_first:
         trainer._building.enter_context(_session(trainer, None))
@@ -202,7 +203,7 @@ def _get_batch_samples(trainer: Any, own: Method, epoch_iterator: Any, *args: An
         return own(epoch_iterator, *args, **kwargs)
     keywords = trainer._models.keywords
     may_generate = type(trainer).get_batch_samples is not transformers.Trainer.get_batch_samples
-    if may_generate and splits_the_model(keywords):  # and each rank as often as it likes
+    if may_generate and needs_other_ranks(keywords):  # and each rank as often as it likes
         fetched = _without_autocast(epoch_iterator, trainer.args.device)
         return trainer._models.apply(lambda: own(fetched, *args, **kwargs))
     return own(epoch_iterator, *args, **kwargs)

@@ -4,6 +4,6 @@ Every stage runs the whole script on real values. Only a block's own stage runs 
 came of it: `turns.py` runs it, `surroundings.py` and `hooks.py` find what it did besides giving its output, and
 `gradients.py` makes its backward one exchange too. A weight that is read outside its block is borrowed.
 
-That alone keeps one stage busy at a time. Where `trial.py` shows it to be exact, `overlap.py` puts off the blocks' calls,
-and `chains.py` runs them on pieces of the rows, with all stages at work.
+That alone keeps one stage busy at a time. Where `trial.py` shows it to be exact, `overlap.py` puts off the blocks'
+calls, and `chains.py` runs them on pieces of the rows, with all stages at work.
 """

@@ -1,7 +1,7 @@
 """Has the stages work at the same time, each on another piece of a call's rows, as GPipe does.
 
 A model calls its blocks one at a time. So each call is put off and gives a `Pending` tensor, for as long as that goes
-only to the next block. When anything else reads one, the *chain* of calls runs, and its results become ordinary tensors.
+only to the next block. When anything else reads one, the *chain* of calls runs, and its results become real.
 """
 
 import contextlib

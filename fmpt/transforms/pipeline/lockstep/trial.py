@@ -1,7 +1,7 @@
 """Finds out whether a block's call may be put off and cut by rows, from one that was made at once and on all rows.
 
-The trial runs when the module that calls the blocks is about to return. So it also shows whether that module has changed
-anything that the block reads.
+The trial runs when the module that calls the blocks is about to return. So it also shows whether that module has
+changed anything that the block reads.
 """
 
 import functools
