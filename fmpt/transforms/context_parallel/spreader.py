@@ -169,6 +169,8 @@ def _from_here(recompute: Callable[..., Any]) -> Callable[..., Any]:
 def _averaged(differentiate: Callable[[], tuple], inputs: Sequence[Any]) -> tuple:
     """Give a loss that calls `torch.autograd.grad` the true gradients of weights, which each rank has a part of."""
     grads = differentiate()
+    if grads is None:  # a script's own backward
+        return grads
     spreader = _spreader()
     if spreader is None or is_in_backward() or is_inside_an_autograd_function():
         return grads
