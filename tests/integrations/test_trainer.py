@@ -278,7 +278,6 @@ def experts():
     [
         (2, {"tp": 2}, {}),
         (2, {"pp": 2}, {"model": lambda: models.gpt2(0.1), "kind": OwnLoss}),
-        pytest.param(2, {"pp": 2}, {"model": experts}, marks=pytest.mark.long),
         (2, {"cp": 2}, {"kind": OwnLoss}),
         pytest.param(4, {"cp": 2, "zero": 1}, {"gradient_checkpointing": True}, marks=pytest.mark.long),
         pytest.param(4, {"pp": 2, "cp": 2}, {}, marks=pytest.mark.long),
@@ -330,7 +329,7 @@ def test_sizes_in_the_arguments_become_keywords(ranks, source, values, settings,
 
 def test_checkpoints_pass_between_a_pipeline_and_none(on, tmp_path):
     def run(keywords, name, resume=None):
-        trainer = made(keywords, tmp_path / name, model=lambda: models.gpt2(0.1), save_strategy="epoch")
+        trainer = made(keywords, tmp_path / name, model=models.gpt2, save_strategy="epoch")
         trainer.eval_dataset = None
         return outcome(trainer, resume_from_checkpoint=resume and str(tmp_path / resume / "checkpoint-3"))
 

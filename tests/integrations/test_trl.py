@@ -16,6 +16,7 @@ from fmpt.integrations.transformers import with_fmpt
 from fmpt.sharding.collectives import rereads
 from fmpt.state import layout_of
 from tests import models
+from tests.attached.test_stages import overlapping
 from tests.integrations.test_trainer import arguments, assert_alike, on, outcome, rows, tokenizer  # noqa: F401
 from tests.ranks import rank, world
 
@@ -189,6 +190,18 @@ def test_a_sample_of_the_trainers(name, layouts, changes, on, saved, tmp_path): 
     compare(on, name, layouts, saved, tmp_path, run=run_once, **changes)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO"])
+def test_pieces_of_rows_that_overlap_on_the_stages(name, on, saved, tmp_path):  # noqa: F811
+    def run(name, keywords, *args):
+        with overlapping() as together:
+            found = run_once(name, keywords, *args, max_steps=2, gradient_checkpointing=True)
+        assert bool(together) == bool(keywords)
+        return found
+
+    compare(on, name, [{"pp": 2}], saved, tmp_path, run=run)
+
+
 def test_sft_with_both_keywords(on, saved, tmp_path):  # noqa: F811
     def run(*args):
         found = run_once(*args)
@@ -210,6 +223,8 @@ def test_sft_with_both_keywords(on, saved, tmp_path):  # noqa: F811
         pytest.param("DPO", {"fuse": True}, {"adapted": "beside a reference"}, marks=pytest.mark.long),
         pytest.param("GRPO", {"zero": 2, "compact": True}, {}, marks=pytest.mark.long),
         pytest.param("GRPO", {"zero": 3, "quantize": "nf4"}, {"adapted": True}, marks=pytest.mark.long),
+        pytest.param("DPO", {"pp": 2}, {}, marks=pytest.mark.long),
+        pytest.param("DPO", {"cp": 2}, {}, marks=pytest.mark.long),
         pytest.param("GRPO", {"zero": 3}, {}, marks=pytest.mark.long),
     ],
 )
