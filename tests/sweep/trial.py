@@ -221,8 +221,9 @@ def spread_over_positions(name, folder):
     if found is None:
         return "not built", []
     model, batch = found
-    mask = torch.arange(tiny.LENGTH - 1) < torch.tensor([[15], [5], [9]])
-    ragged = {key: value[:3, :-1].contiguous() for key, value in batch.items()}
+    length = tiny.LENGTH if "reformer" in name else tiny.LENGTH - 1  # which takes only whole chunks
+    mask = torch.arange(length) < torch.tensor([[15], [5], [9]])
+    ragged = {key: value[:3, :length].contiguous() for key, value in batch.items()}
     ragged |= {"attention_mask": mask.long(), "labels": ragged["labels"].where(mask, -100)}
     step, remarks = fmpt.build_step(own_loss, cp=2), []
     state = step.init(model)

@@ -13,6 +13,7 @@ from fmpt._compat import outside_function_modes
 from fmpt.sharding.collectives.grid import Grid, LinearMap, Message
 from fmpt.sharding.comm.mesh import CONTEXT, Mesh
 from fmpt.sharding.comm.sequencer import Kind, Sequencer
+from fmpt.sharding.comm.vote import PeerFailed
 
 
 class Peers:
@@ -48,7 +49,11 @@ class Peers:
     def all_have(self, flag: bool) -> bool:
         """Tell whether all ranks that run a block together have this flag. On a GPU, the host waits."""
         with outside_function_modes():
-            return self.team_sum(torch.full([1], float(flag), device=self._device)).item() == self._mesh.team
+            own = torch.tensor([1.0, flag], device=self._device)
+            present, with_the_flag = self.team_sum(own).tolist()
+        if present < self._mesh.team:  # one has joined with zeros, and will not remember the answer
+            raise PeerFailed("another rank failed")
+        return with_the_flag == present
 
     def _mean(self, x: Tensor) -> Tensor:
         return self.collective("sum", x / self.size)

@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import fmpt
+from fmpt.sharding.comm import mesh
 from tests import alike, models
 from tests.oracle import TOLERANCE, distance, law_on, obeys_law, same_bits
 from tests.ranks import on, own_ranks, rank
+from tests.sharding.test_failures import FAILURES, OutOfMemory, is_close, is_last
 from tests.transforms import packed
 from tests.transforms.context_parallel.test_models import EVERY, ByHand, full, llama, padded
 
@@ -325,3 +327,33 @@ def test_the_law_on_cuda(ranks, make, batches, keywords):
 @pytest.mark.gpu
 def test_other_paths_keep_one_order_for_nccl():
     law_on(2, with_experts, models.own_loss, full(5, 1) * 2, cp=2, zero=3)
+
+
+def survives_a_lack_of_memory(settings):
+    def trained(at):
+        torch.manual_seed(0)
+        step = fmpt.build_step(models.own_loss, optimizer=fmpt.optim.sgd(0.1), cp=2, **settings)
+        state, batch = step.init(with_experts()), step.shard(full(9, 4)[0])
+        with OutOfMemory(at if is_last() else 1 << 30) as mode:
+            state, _ = step(state, batch)
+        assert EVERY in repr(step)
+        return state, (1 << 30) - mode.left
+
+    want, allocations = trained(1 << 30)
+    allocations = int(mesh.join().world.all_reduce_host(count=allocations).max("count"))
+    retried = 0
+    for at in range(0, allocations, allocations // 24):
+        try:
+            got, _ = trained(at)
+        except FAILURES as error:  # outside the passes
+            assert "planted" in str(error)
+            continue
+        assert is_close(got, want, settings)
+        retried += 1
+    assert retried > 8
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("ranks", "settings"), [(2, {"zero": 3}), (4, {"tp": 2})])
+def test_a_rank_that_runs_out_of_memory_in_a_trial_or_an_exchange(ranks, settings):
+    on(ranks, survives_a_lack_of_memory, settings)
