@@ -143,6 +143,8 @@ class Deferring(TorchFunctionMode):
 
     def _of(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Deferred:
         given = [each for each in (weight, bias) if each is not None]
+        for each in given:
+            each.detach()  # so that a pipeline's trace, which the product never reaches, sees that it is read
         weight = _as_it_is_now(weight)
         bias = None if bias is None else _as_it_is_now(bias)
         rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
