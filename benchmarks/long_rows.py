@@ -109,7 +109,7 @@ def measure(name, length, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
+    parser.add_argument("--cases", nargs="+", default=[name for name in CASES if name != "tile-twice"], choices=CASES)
     parser.add_argument("--lengths", nargs="+", type=int, default=[64 if common.SMALL else 8192])
     parser.add_argument("--steps", type=int, default=2)
     options = parser.parse_args()

@@ -664,6 +664,11 @@ def recompile_limit(at_least: int) -> AbstractContextManager:
     return torch._dynamo.config.patch(recompile_limit=max(torch._dynamo.config.recompile_limit, at_least))
 
 
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """Have torch.compile make its first graph for any size of this dimension, unless the code needs a fixed one."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
 def inductor(graph: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     """Compile a graph as the default backend of `torch.compile` does."""
     from torch import _inductor

@@ -6,6 +6,7 @@ zeros still hides. Then it runs on a longer *crowd* of equal tokens, which fills
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ _FEWEST = 5  # positions in a part
 _LOUD = 4  # times the noise in the second part, so that any statistic of all positions changes
 _CROWD = 4096  # tokens, but at least so many positions in each row:
 _SHORTEST_CROWD = 512
+_GROWTH = 1.25  # of rows, that a crowd allows for. One of twice their length would take more memory than they do.
 
 
 class Axis(NamedTuple):
@@ -194,7 +196,7 @@ class _Trial:
     def _on_a_crowd(self, verdict: Verdict) -> Verdict:
         """The crowd is longer than it needs to be, so that rows which grow do not each call for a trial."""
         longest = max(_CROWD // self._arguments.rows, _SHORTEST_CROWD)
-        first, second = self._two_lengths(min(self._arguments.length, longest // 2))
+        first, second = self._two_lengths(min(math.ceil(_GROWTH * self._arguments.length), longest) // 2)
         positions = self._spread(first + second)
         hidden = self._hidden_at(positions[-1:].expand_as(positions))
         fewest, _ = self._two_lengths(_FEWEST)

@@ -20,6 +20,7 @@ from fmpt._compat import (
     has_storage,
     inductor,
     is_copied_on_write,
+    mark_dynamic,
     own_parameters,
     raw_alias,
     recompile_limit,
@@ -28,6 +29,7 @@ from fmpt._compat import (
 )
 from fmpt.model.blocks import Block, Delegate, find_blocks, run_block
 from fmpt.model.index import ModelIndex
+from fmpt.positions.arguments import Arguments
 from fmpt.runtime.functions import keeps_none
 from fmpt.runtime.lazy.source import changed_in_place
 from fmpt.runtime.lazy.tensor import LazyTensor
@@ -69,7 +71,12 @@ def _block(inner: RunBlock, block: Block, args: tuple, kwargs: dict) -> Any:
         return inner(compiled, args, kwargs)
 
 
-_run_compiled = functools.partial(_block, run_block)
+def _run_compiled(part: Block, args: tuple, kwargs: dict) -> Any:
+    """Make one of a delegate's runs. Their lengths differ, and a recomputation must get the graph of its first run."""
+    arguments = Arguments(args, kwargs)
+    for at, dim in arguments.dims.items():
+        mark_dynamic(arguments.leaves[at], dim)
+    return _block(run_block, part, args, kwargs)
 
 
 @functools.cache

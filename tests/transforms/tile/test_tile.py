@@ -136,6 +136,17 @@ def test_a_short_batch_runs_as_it_is():
     assert "no position-wise module with more than 24" in str(steps[1])
 
 
+@pytest.mark.any_device
+def test_tiles_and_offloading_can_be_added_to_a_running_state():
+    model, batches, sgd = models.llama(), models.text(3, 3), fmpt.optim.sgd(0.1)
+    plain = fmpt.build_step(models.own_loss, optimizer=sgd)
+    saving = fmpt.build_step(models.own_loss, optimizer=sgd, tile=9, remat=fmpt.remat(offload=True))
+    start = got = want = plain.init(model)
+    for step, batch in zip([plain, saving, plain], batches, strict=True):
+        got, want = step(got, batch)[0], plain(want, batch)[0]
+    assert distance(*map(fmpt.state_dict, [got, want, start])) < 1e-4 and "mlp" in str(saving)
+
+
 def test_a_quantized_model():
     model, batch = with_lora(), models.text(1, 3)[0]
     steps = [
@@ -327,6 +338,17 @@ def test_plan_sees_the_tiles():
         return found.peak
 
     assert peak(tile=64) < peak() - 2 * 256 * 512 * 4
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("make", [lambda: nn.Sequential(Mlp(), Mlp()), functools.partial(stack, Mlp)])
+def test_one_compiled_graph_serves_tiles_of_all_sizes(make):
+    torch._dynamo.reset()
+    counted = torch._dynamo.utils.counters["stats"]
+    step, state = obeys_law(make, squares, sequences(), tile=12, compile=True, remat=True, lr=0.02)
+    before = counted["unique_graphs"]
+    step(state, sequences(1, length=22)[0])
+    assert counted["unique_graphs"] == before > 0
 
 
 def test_a_model_without_blocks_is_warned_of():
