@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import common, finetune, pipeline, speed, trainers, turns
+from benchmarks import common, finetune, long_rows, pipeline, speed, trainers, turns
 from tests.programs import LONG, python
 from tests.ranks import on, own_ranks
 
@@ -42,6 +42,13 @@ def test_peers_reach_the_same_losses_on_ragged_rows(ranks, zero, peers):
 
     with own_ranks(ranks) as group:
         assert {row[4] for row in group.run(run)[0]} == {"fmpt", *peers}
+
+
+def test_a_long_row_gives_the_stock_loss_in_tiles():
+    with mock.patch.object(common, "SMALL", True), mock.patch.dict(long_rows.CASES):
+        long_rows.CASES["tile"] = long_rows.Case("", functools.partial(long_rows.ours, tile=16))
+        stock, tiled = (long_rows.measure(name, 64, 2)["loss"] for name in ("stock", "tile"))
+    assert tiled == pytest.approx(stock, abs=1e-4)
 
 
 def test_torchs_pipeline_reaches_the_same_losses():

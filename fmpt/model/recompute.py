@@ -38,10 +38,12 @@ def recomputed(
     args: tuple,
     kwargs: dict,
     save: Callable[[Tensor], Fetch | None] = lambda tensor: None,
+    snapshot: "BlockSnapshot | None" = None,
 ) -> Any:
     """Run `inner(block, args, kwargs)`, keep only its inputs, and run it again in backward.
 
-    `save` sees each tensor among the arguments. Where it gives a function, only that is kept.
+    `save` sees each tensor among the arguments. Where it gives a function, only that is kept. Runs of a block that
+    does not change may share a `snapshot` of it.
     """
     if not may_recompute():
         return inner(block, args, kwargs)
@@ -49,7 +51,7 @@ def recomputed(
     places = [object() for _ in taken]
     unused = [(args, kwargs)]  # the first run takes these out, so that autograd does not keep what it adds to them
     saved_arguments = _snapshot((args, kwargs), dict(zip(map(id, taken), places, strict=True)))
-    saved_block = BlockSnapshot(block.module)
+    saved_block = snapshot or BlockSnapshot(block.module)
 
     def run(*tensors: Tensor) -> Any:
         if unused:

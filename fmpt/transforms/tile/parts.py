@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from fmpt._compat import has_hooks, own_children
+from fmpt._compat import has_hooks, never_compiled, own_children
 from fmpt.errors import listing
 from fmpt.model.blocks import Block, Delegate, is_layer, without_numbers
 from fmpt.model.index import dotted
@@ -37,6 +37,7 @@ class Tiler(NamedTuple):
             return inner(block, args, kwargs)
         return inner(block._replace(forward=Delegate(self._run, block)), args, kwargs)
 
+    @never_compiled
     def _run(self, run: RunBlock, part: Block, args: tuple, kwargs: dict) -> Any:
         """Run a module in tiles, or else as a whole, with the modules below it in tiles."""
         arguments = Arguments(args, kwargs)

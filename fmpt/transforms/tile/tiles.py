@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fmpt._compat import next_node_number, saved_tensors_hooks_in_force
 from fmpt.model.blocks import Block
-from fmpt.model.recompute import Fetch, may_recompute, recomputed
+from fmpt.model.recompute import BlockSnapshot, Fetch, may_recompute, recomputed
 from fmpt.positions.arguments import Arguments
 from fmpt.positions.trial import Passed, Verdict
 from fmpt.transforms.tile.sums import joiner
@@ -37,10 +37,11 @@ def run_in_tiles(run: Run, part: Block, arguments: Arguments, verdict: Verdict, 
     structure = optree.tree_structure(arguments.unflatten(arguments.leaves))
     on_a_tile = functools.partial(_run_on_a_tile, run, structure, tuple(arguments.dims))
     saved = list(map(_save_now, tiles))
+    snapshot = BlockSnapshot(part.module) if may_recompute() else None
     first_node = next_node_number()
     outputs = []
     for leaves, fetches in zip(tiles, saved, strict=True):
-        output = recomputed(on_a_tile, part, leaves, {}, functools.partial(_look_up, fetches))
+        output = recomputed(on_a_tile, part, leaves, {}, functools.partial(_look_up, fetches), snapshot)
         outputs.append(optree.tree_leaves(output))
     join = joiner(outputs, first_node)
     joined = []

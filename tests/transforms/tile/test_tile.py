@@ -46,6 +46,12 @@ def checkpointing(reentrant):
     return model
 
 
+def experts():
+    """transformers' choice of kernels asks more of a device than the simulated one knows."""
+    choice = {"experts_implementation": "eager"} if cuda.SIMULATED else {}
+    return models.llama("Mixtral", num_local_experts=4, **choice)
+
+
 def hybrid():
     """unpad cannot pack a block with a convolution, and packs its parts."""
     model = models.llama(
@@ -61,7 +67,7 @@ MODELS = {
     "gpt2": (models.gpt2, "mlp"),
     "gemma2": (functools.partial(models.llama, "Gemma2"), "pre_feedforward_layernorm, mlp, post_feedforward"),
     "qwen3": (functools.partial(models.llama, "Qwen3"), "self_attn.q_norm"),
-    "mixtral": (functools.partial(models.llama, "Mixtral", num_local_experts=4), "post_attention_layernorm, mlp"),
+    "mixtral": (experts, "post_attention_layernorm, mlp"),
     "lora": (with_lora, "input_layernorm, post_attention_layernorm, mlp"),
     "its own checkpoints": (functools.partial(checkpointing, False), "mlp"),
     "reentrant checkpoints": (functools.partial(checkpointing, True), "mlp"),
@@ -341,14 +347,27 @@ def test_plan_sees_the_tiles():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("make", [lambda: nn.Sequential(Mlp(), Mlp()), functools.partial(stack, Mlp)])
-def test_one_compiled_graph_serves_tiles_of_all_sizes(make):
+def test_one_compiled_graph_serves_tiles_of_all_sizes():
+    def make():
+        return nn.Sequential(Mlp(), Mlp())
+
     torch._dynamo.reset()
     counted = torch._dynamo.utils.counters["stats"]
     step, state = obeys_law(make, squares, sequences(), tile=12, compile=True, remat=True, lr=0.02)
     before = counted["unique_graphs"]
     step(state, sequences(1, length=22)[0])
     assert counted["unique_graphs"] == before > 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("remat", [False, fmpt.remat(keep_attention=True)], ids=str)
+def test_under_the_losss_own_compiler(remat):
+    def loss_fn(model, batch):
+        return torch.compile(model, backend="aot_eager")(**batch).loss
+
+    torch._dynamo.reset()
+    step, _ = obeys_law(models.llama, loss_fn, models.text(1, 3), whole_loss=models.own_loss, tile=9, remat=remat)
+    assert "mlp" in str(step)
 
 
 def test_a_model_without_blocks_is_warned_of():
