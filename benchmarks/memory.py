@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import fmpt
 from benchmarks import common, trainers
+from benchmarks.plans import setting_of
 from fmpt.sharding.comm.devices import compute_device
 
 VARIANTS = {"fmpt": {}, "compact=True": {"compact": True}, "donate=False": {"donate": False}}
@@ -49,8 +50,7 @@ def peak(make, model, ids, accum=1, on_meta=False, warm_up=None):
 def planned(model, ranks, ids, **keywords):
     with torch.device("meta"):
         found = fmpt.plan(common.build(model), ranks, batch=ids, loss_fn=common.loss_fn)
-    wanted = {"zero": 0, "remat": False, "offload": False} | keywords
-    return next(setting.total for setting in found.settings if wanted.items() <= setting.keywords.items())
+    return setting_of(found, **keywords).total
 
 
 def levels(model):

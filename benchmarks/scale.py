@@ -1,5 +1,8 @@
 """A model, not a measurement, of each GPU's traffic and memory for large Llamas: python -m benchmarks.scale"""
 
+import argparse
+import functools
+
 import peft
 import torch
 import transformers
@@ -8,6 +11,13 @@ import fmpt
 from benchmarks import common
 from fmpt.report import size_text
 from fmpt.sharding.comm.group import FEW
+
+CARD = 80e9  # bytes
+ROUND = 5_000  # tokens
+
+
+def words(setting, names):
+    return ", ".join(f"{name}={setting.keywords[name]!r}" for name in names if setting.keywords.get(name))
 
 
 def sent(zero, ranks, accum):
@@ -27,9 +37,20 @@ def llama_70b():
         return transformers.LlamaForCausalLM(config)
 
 
-def qlora():
+def llama_8b():
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, use_cache=False)
     with torch.device("meta"):
-        model = peft.get_peft_model(llama_70b(), peft.LoraConfig(r=16, target_modules="all-linear"))
+        return transformers.LlamaForCausalLM(config)
+
+
+def with_lora(model):
+    with torch.device("meta"):
+        return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+
+
+def qlora():
+    model = with_lora(llama_70b())
     ids = torch.zeros(1, 1024, dtype=torch.int64)
     print(fmpt.plan(model, 2, "24GiB", {"input_ids": ids, "labels": ids}, quantize="nf4", fuse=True, compact=True))
 
@@ -50,7 +71,7 @@ def cluster():
     ids = torch.zeros(1, 4096, dtype=torch.int64)
     links = {"per_machine": 8, "bandwidths": ("300GB/s", "400Gbit/s"), "accum": 4}
     report = fmpt.plan(llama_70b(), 1024, "80GB", {"input_ids": ids, "labels": ids}, fuse=True, **links)
-    fitting = [each for each in report.settings if each.total <= 80e9 and not each.keywords["offload"]]
+    fitting = [each for each in report.settings if each.total <= CARD and not each.host]
     fastest = {}
     for setting in fitting:
         zero = setting.keywords["zero"]
@@ -59,14 +80,55 @@ def cluster():
             fastest.setdefault((sharding["level"], sharding.get("within", "")), setting)
     rows = []
     for sharding, setting in fastest.items():
-        layout = map(str, [setting.keywords.get("pp", 1), *sharding, setting.keywords["remat"]])
+        layout = map(str, [*(setting.keywords.get(name, 1) for name in ("pp", "tp", "cp")), *sharding])
+        layout = [*layout, words(setting, ("remat", "tile"))]
         rows.append([*layout, size_text(setting.total), size_text(setting.across), f"{setting.seconds:.1f}"])
     print(report)
-    header = ["pp", "zero", "within", "remat", "a GPU holds", "leaves a machine", "seconds a step"]
+    header = ["pp", "tp", "cp", "zero", "within", "recomputes", "a GPU holds", "leaves a machine", "seconds a step"]
     common.publish("cluster", rows, header, rows)
 
 
+def longest(model, cards, **keywords):
+    """Yield the longest row and its cheapest setting, without the host's memory if any row fits so, and with it.
+
+    Memory is about linear in the length. So two plans give each setting's longest row, and one more confirms the best.
+    """
+
+    @functools.cache
+    def planned(length):
+        ids = torch.zeros(1, length, dtype=torch.int64, device="meta")
+        report = fmpt.plan(model, cards, CARD, {"input_ids": ids, "labels": ids}, **keywords)
+        return {repr(setting.keywords): setting for setting in report.settings}
+
+    short, long = 100_000, 1_000_000
+    for uses_the_host in (False, True):
+        reach = 0
+        for key in planned(short).keys() & planned(long).keys():
+            first, second = planned(short)[key], planned(long)[key]
+            if uses_the_host or not second.host:
+                reach = max(reach, short + (CARD - first.total) * (long - short) / (second.total - first.total))
+        for length in range(int(reach) // ROUND * ROUND, 0, -ROUND):
+            fitting = [each for each in planned(length).values() if each.total <= CARD]
+            fitting = [each for each in fitting if uses_the_host or not each.host]
+            if fitting:
+                yield length, fitting[0]
+                break
+
+
+def long_rows():
+    cases = [("all", cards, llama_8b(), {}) for cards in (1, 8, 32)]
+    cases.insert(0, ("QLoRA", 1, with_lora(llama_8b()), {"quantize": "nf4"}))
+    table = []
+    for trained, cards, model, keywords in cases:
+        for length, setting in longest(model, cards, **keywords):
+            settings = words(setting, ("zero", "tp", "cp", "remat", "tile", "offload"))
+            table.append([str(cards), trained, f"{length:,}", settings, *map(size_text, (setting.total, setting.host))])
+    common.publish("rows", table, ["GPUs", "trained", "tokens", "settings", "a GPU holds", "host, for each GPU"], table)
+
+
 if __name__ == "__main__":
-    levels()
-    qlora()
-    cluster()
+    parts = {part.__name__: part for part in (levels, qlora, cluster, long_rows)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
+    for name in parser.parse_args().parts:
+        parts[name]()

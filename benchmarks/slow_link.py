@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import fmpt
 from benchmarks import common
+from benchmarks.plans import setting_of
 from fmpt.report import size_text
 
 ACCUM = 2
@@ -45,10 +46,9 @@ def layouts(per_machine):
 def compared(launch, model, microbatch, per_machine, layouts):
     """For each layout, the most bytes that leave one of two machines in a step: as modelled, and as counted."""
     cluster = {"per_machine": per_machine, "bandwidths": (1e9, 1e8), "accum": ACCUM}
-    settings = fmpt.plan(model, 2 * per_machine, batch=microbatch, loss_fn=common.loss_fn, **cluster).settings
+    report = fmpt.plan(model, 2 * per_machine, batch=microbatch, loss_fn=common.loss_fn, **cluster)
     for keywords in layouts:
-        wanted = {"pp": 1, "remat": False, "offload": False} | keywords
-        (setting,) = (s for s in settings if all(repr(s.keywords.get(key, 1)) == repr(wanted[key]) for key in wanted))
+        setting = setting_of(report, **keywords)
         sent = launch(functools.partial(sent_in_a_step, model, microbatch, setting.keywords))
         there, back = sent[:per_machine, per_machine:].sum(), sent[per_machine:, :per_machine].sum()
         yield setting.across, int(max(there, back))

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode  # `plan` traces with it
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor  # what the compiler traces with
 from torch.autograd.function import _SingleLevelFunction
@@ -407,6 +407,9 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+without_fake_tensors = unset_fake_temporarily
+
+
 def is_faking() -> bool:
     """Tell whether a `FakeTensorMode` is in force."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
@@ -507,6 +510,12 @@ def node_number(node: Any) -> int:
 def set_node_number(node: Any, number: int) -> None:
     """Give an autograd node the place in backward of one that was made at another time."""
     node._set_sequence_nr(number)
+
+
+def running_node_number() -> int | None:
+    """Give the number of the node that backward is running, if it runs one."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node_number(node)
 
 
 def function_of(node: Any) -> type | None:

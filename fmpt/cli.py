@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=fmpt.__version__)
     commands = parser.add_subparsers(required=True)
 
-    plan = commands.add_parser("plan", help="the memory that a rank needs for a causal language model")
+    plan = commands.add_parser("plan", help="the settings that fit a causal language model, and a rank's memory")
     plan.add_argument("model", help="a Hugging Face model's name, folder or config.json; no weights are read")
     plan.add_argument("--ranks", type=int, default=1)
     plan.add_argument("--memory", help="of one rank, such as 80GiB")

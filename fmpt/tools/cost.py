@@ -5,7 +5,7 @@ docs/scale.md has the model of the traffic in words.
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,8 +13,9 @@ from fmpt.optim import slots
 from fmpt.runtime.pool import KEPT
 from fmpt.sharding.collectives.expected import reduces_each_microbatch, travels_in_half
 from fmpt.sharding.comm.group import FEW, NOTE
+from fmpt.sharding.comm.mesh import Mesh
 from fmpt.sharding.layout.layout import Bucket, Layout
-from fmpt.tools.activations import Pass
+from fmpt.tools.timeline import Part, Pass
 
 
 class Slots:
@@ -154,42 +155,52 @@ class _Exchange(NamedTuple):
         return 1 / together
 
 
-def traffic(layout: Layout, microbatches: int, passed_on: int, per_machine: int) -> Traffic:
-    """Give what this rank's stage sends in a step.
-
-    For a microbatch it sends its neighbours `passed_on` bytes, both ways together.
-    """
-    mesh = layout.mesh
-    neighbours = sum(0 <= stage < mesh.stages for stage in (mesh.stage - 1, mesh.stage + 1))
-    messages = (passed_on + NOTE * neighbours) * microbatches
-    exchanges = [_Exchange(messages, mesh.stages, mesh.ranks // mesh.stages, in_pairs=False)]
-    for bucket in _own_buckets(layout):
-        exchanges += _among_shards(layout, bucket, microbatches)
-    for bucket in layout.updated:
-        total = 4 * layout.size(bucket, "master")
-        exchanges.append(_all_reduce(total, mesh.summed_ranks // mesh.shards, mesh.shards))
-        exchanges.append(_all_reduce(total, len(bucket.stages), mesh.ranks // mesh.stages))
+def _traffic(exchanges: Sequence[_Exchange], per_machine: int) -> Traffic:
     leaving = sum(each.nbytes * each.crossing(per_machine) for each in exchanges)
     return Traffic(sum(each.nbytes for each in exchanges) - leaving, leaving * per_machine)
 
 
+def _for_activations(mesh: Mesh, cp: int, traced: Pass, part: Part) -> list[_Exchange]:
+    """List what a rank sends for one microbatch: to the stages beside its own, to its grid, and to its `cp` group."""
+    neighbours = sum(0 <= stage < mesh.stages for stage in (mesh.stage - 1, mesh.stage + 1))
+    return [
+        _Exchange(part.passed_on + NOTE * neighbours, mesh.stages, mesh.ranks // mesh.stages, in_pairs=False),
+        _Exchange(traced.to_the_grid * part.share, mesh.tp, 1, in_pairs=False),
+        _Exchange(traced.to_the_context * part.share, cp, mesh.tp, in_pairs=True),
+    ]
+
+
+def _for_weights(layout: Layout, microbatches: int) -> list[_Exchange]:
+    """List what a rank sends of weights and gradients in a step."""
+    mesh = layout.mesh
+    exchanges: list[_Exchange] = []
+    for bucket in _own_buckets(layout):
+        exchanges += _among_shards(layout, bucket, microbatches)
+    for bucket in layout.updated:
+        total = 4 * layout.size(bucket, "master")
+        exchanges.append(_all_reduce(total, mesh.summed_ranks // mesh.shards, mesh.shards * mesh.tp))
+        exchanges.append(_all_reduce(total, len(bucket.stages), mesh.ranks // mesh.stages))
+    return exchanges
+
+
 def _among_shards(layout: Layout, bucket: Bucket, microbatches: int) -> Iterator[_Exchange]:
     shards = layout.mesh.shards
+    stride = layout.mesh.tp
     is_direct = layout.device.type == "cpu" and shards <= FEW
     others = (shards - 1) / shards
     weights = _parameter_bytes(layout, bucket)
     if "params" in layout.sharded:
-        yield _Exchange(others * weights * 2 * microbatches, shards, 1, is_direct)
+        yield _Exchange(others * weights * 2 * microbatches, shards, stride, is_direct)
     if not bucket.trainable:
         return
     width = _gradient_itemsize(bucket, travels_in_half(layout, microbatches))
     reductions = microbatches if reduces_each_microbatch(layout, microbatches) else 1
-    yield _Exchange(others * bucket.size * width * reductions, shards, 1, is_direct or width < 4)
+    yield _Exchange(others * bucket.size * width * reductions, shards, stride, is_direct or width < 4)
     if layout.gathers_new_weights:
-        yield _Exchange(others * weights, shards, 1, is_direct)
+        yield _Exchange(others * weights, shards, stride, is_direct)
     elif not layout.sharded:  # every rank needs the whole sum. Two swap whole gradients.
         returned_width = width if shards == 2 else 4
-        yield _Exchange(others * bucket.size * returned_width, shards, 1, is_direct)
+        yield _Exchange(others * bucket.size * returned_width, shards, stride, is_direct)
 
 
 def _all_reduce(nbytes: int, ranks: int, stride: int) -> _Exchange:
@@ -213,7 +224,7 @@ class Setting:
     state: int  # weights, masters, slots and gradients on the device
     in_flight: int
     activations: int
-    host: int  # what offload moves off the device
+    host: int  # what `offload` and `remat(offload=True)` move off the device
     across: float | None = None  # the most bytes that leave one machine in a step
     seconds: float | None = None  # of a step
 
@@ -223,29 +234,54 @@ class Setting:
         return self.state + self.in_flight + self.activations
 
 
-def estimate(keywords: dict[str, Any], layout: Layout, slots: Slots, traced: Pass, cluster: Cluster | None) -> Setting:
-    """Work out the cost of one choice of keywords, and with a `cluster` its time.
+class _Stage(NamedTuple):
+    """What the first rank of a stage holds, whatever its activations are."""
 
-    Nothing is taken to overlap. Stages wait for the slowest, and for the first microbatch to come through.
-    """
-    stages = _at_each_stage(layout)
-    microbatches = keywords.get("accum", 1)
-    parts = traced.in_stages(layout.policy.staged)
-    by_stage = []
-    for at, (stage, part) in enumerate(zip(stages, parts, strict=True)):
-        device, host = held(stage, slots)
-        activations = part.kept * min(len(stages) - at, microbatches) + traced.peak - traced.end.kept
-        by_stage.append(Setting(keywords, device, in_flight(stage), activations, host))
-    fullest = max(by_stage, key=lambda setting: setting.total)
-    if cluster is None:
-        return fullest
-    sent = [
-        traffic(stage, microbatches, part.passed_on, cluster.per_machine)
-        for stage, part in zip(stages, parts, strict=True)
-    ]
-    flops = (microbatches - 1) * max(part.flops for part in parts) + traced.flops
-    sending = max(each.inside / cluster.inside + each.across / cluster.across for each in sent)
-    return replace(fullest, across=max(each.across for each in sent), seconds=flops / cluster.flops + sending)
+    layout: Layout  # as that rank sees it, with only its own buckets
+    state: int
+    host: int
+    in_flight: int
+
+
+class Costs:
+    """The costs of the settings that share one layout of the state. They differ in their passes, and in `cp`."""
+
+    def __init__(self, layout: Layout, slots: Slots, cluster: Cluster | None) -> None:
+        self._staged = layout.policy.staged
+        self._cluster = cluster
+        self._stages = [_Stage(each, *held(each, slots), in_flight(each)) for each in _at_each_stage(layout)]
+        self._of_weights: dict[int, list[Traffic]] = {}  # of each stage, by the number of microbatches
+
+    def estimate(self, keywords: dict[str, Any], traced: Pass) -> Setting:
+        """Work out the cost of one choice of keywords, and on a cluster its time.
+
+        Nothing is taken to overlap. Stages wait for the slowest, and for the first microbatch to come through.
+        """
+        microbatches = keywords.get("accum", 1)
+        parts = traced.in_stages(self._staged)
+        by_stage = []
+        for at, (stage, part) in enumerate(zip(self._stages, parts, strict=True)):
+            waiting = min(len(parts) - at, microbatches)  # for their backward
+            activations = (part.kept + part.passed_on) * waiting + traced.peak - traced.end.kept
+            host = stage.host + round(traced.host * part.share * waiting)
+            by_stage.append(Setting(keywords, stage.state, stage.in_flight, activations, host))
+        fullest = max(by_stage, key=lambda setting: setting.total)
+        cluster = self._cluster
+        if cluster is None:
+            return fullest
+        sent = list(self._sent(keywords.get("cp", 1), microbatches, traced, parts, cluster.per_machine))
+        flops = traced.flops * (1 + (microbatches - 1) * max(part.share for part in parts))
+        sending = max(each.inside / cluster.inside + each.across / cluster.across for each in sent)
+        return replace(fullest, across=max(each.across for each in sent), seconds=flops / cluster.flops + sending)
+
+    def _sent(self, cp: int, microbatches: int, traced: Pass, parts: list[Part], per_machine: int) -> Iterator[Traffic]:
+        """Yield what each stage sends in a step."""
+        if microbatches not in self._of_weights:
+            exchanges = [_for_weights(stage.layout, microbatches) for stage in self._stages]
+            self._of_weights[microbatches] = [_traffic(each, per_machine) for each in exchanges]
+        for stage, part, weights in zip(self._stages, parts, self._of_weights[microbatches], strict=True):
+            each = _traffic(_for_activations(stage.layout.mesh, cp, traced, part), per_machine)
+            yield Traffic(weights.inside + microbatches * each.inside, weights.across + microbatches * each.across)
 
 
 def _at_each_stage(layout: Layout) -> list[Layout]:

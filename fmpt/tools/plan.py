@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fmpt import optim
@@ -20,21 +20,23 @@ from fmpt.errors import (
     shown,
 )
 from fmpt.model.bitsandbytes import as_ordinary
-from fmpt.model.blocks import find_blocks
 from fmpt.model.template import Template
 from fmpt.optim import slots
 from fmpt.optim.protocol import require_optimizer
 from fmpt.report import Report, size_text
-from fmpt.runtime.batch import Microbatches
+from fmpt.sharding.comm.devices import compute_device
 from fmpt.sharding.comm.mesh import Mesh, divisors
+from fmpt.sharding.layout.bucketing import pack
+from fmpt.sharding.layout.layout import Layout, Policy
 from fmpt.step.step import recipe_of
-from fmpt.step.transform import Transform, notes_of, remarks_of
+from fmpt.step.transform import Transform
 from fmpt.tools import activations, cost
-from fmpt.tools.cost import Cluster, Setting, estimate
+from fmpt.tools.choices import Tracer, Way, stage_counts, zero_levels
+from fmpt.tools.cost import Cluster, Costs, Setting
+from fmpt.tools.timeline import Pass
 from fmpt.transforms.pipeline.placement import blocks_to_stage
-from fmpt.transforms.zero_shard import zero_shard
 
-_SHOWN = 12  # rows, of the many layouts of a cluster
+_SHOWN = 16  # rows
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -64,7 +66,10 @@ def plan(
     flops: float = 4e14,
     ema: bool = False,
 ) -> Plan:
-    """Give a rank's peak bytes at each ZeRO level, with and without `remat` and `offload`, and the cheapest that fits.
+    """Give a rank's peak bytes under each setting, and the cheapest that fits.
+
+    It tries each ZeRO level and `offload`, and with a `batch` also `remat`, `tile`, and each `tp` and `cp` that the
+    model allows.
 
     `model` may be on the meta device. `memory` is a rank's, in bytes or as "80GiB". `batch` is one microbatch of one
     rank, of which only shapes are read; without it activations are left out. All settings donate, and have the
@@ -73,7 +78,8 @@ def plan(
 
     With the ranks `per_machine` and two `bandwidths`, it adds pipelines and sharding within groups, and ranks all by
     a model of a step's time. Those are the bytes a second from a rank to its own machine, and from a machine to the
-    others. `flops` is what a rank achieves a second. A pipeline takes the microbatches of all of its ranks.
+    others. `flops` is what a rank achieves a second. Ranks that share rows, under `pp`, `tp` or `cp`, take the
+    microbatches of all of them.
     """
     require_count("ranks", ranks, most=MOST_RANKS)
     require_count("accum", accum)
@@ -85,97 +91,116 @@ def plan(
     cluster = _cluster(ranks, per_machine, bandwidths, flops)
     template = Template.of(as_ordinary(model))
     loss_fn = loss_fn or activations.any_loss
-    mesh = Mesh.of(ranks)
-    remats = [False]
-    if batch is not None and find_blocks(template.index):
-        remats.append(True)
     given: dict[str, Any] = {"fuse": fuse, "unpad": unpad, "quantize": quantize}
     given = {name: value for name, value in given.items() if value is not None}
     if compact is not False:
         given["compact"] = compact
-    assignment = slots.assign(optimizer, template)
-    kept = cost.Slots(assignment.slots, ema)
-    passes = dict.fromkeys(remats, activations.Pass())
+    ways = [Way(1, 1, {"remat": False}, Pass(), Pass())]
     remarks = ["Activations and arithmetic are not counted: pass batch=."]
     if batch is not None:
-        for remat in remats:
-            recipe = recipe_of(build_step(loss_fn, amp=amp, remat=remat, **given))
-            (microbatch,) = recipe.microbatches(template.index, Microbatches([batch]))
-            passes[remat] = activations.trace(recipe, template, recipe.layout(template, mesh), microbatch)
-            remarks = [*remarks_of(recipe.transforms), *notes_of(recipe.transforms)]
+        tracer = Tracer(template, batch, loss_fn, {"amp": amp, **given})
+        ways = tracer.ways(ranks, cluster)
+        remarks = tracer.remarks
 
+    assignment = slots.assign(optimizer, template)
+    kept = cost.Slots(assignment.slots, ema)
     settings = []
-    spreads = list(_spreads(ranks, cluster, len(blocks_to_stage(template.index, None)), accum))
-    for offload, spread in itertools.product([False, True], spreads):
-        step = build_step(loss_fn, amp=amp, offload=offload, **spread, **given)
-        layout = recipe_of(step).layout(template, mesh, assignment.groups)
-        for remat in remats:
-            keywords = {"amp": amp, **spread, "remat": remat, "offload": offload, "donate": True, **given}
-            settings.append(estimate(keywords, layout, kept, passes[remat], cluster))
-    settings.sort(key=lambda each: (each.keywords["offload"], each.seconds or 0, each.keywords["remat"]))
-    count = sum(weight.numel for weight in layout.weights)
+    grids = sorted({way.tp for way in ways})
+    for zero, layout in _layouts(template, ranks, cluster, grids, assignment.groups, {"amp": amp, **given}):
+        costs = Costs(layout, kept, cluster)
+        mesh = layout.mesh
+        for way in ways:
+            if way.tp == mesh.tp and mesh.shards % way.cp == 0:
+                spread = {"zero": zero, **_sizes(mesh.stages, way, accum)}
+                keywords = {"amp": amp, **spread, **way.savings, "offload": layout.policy.offload}
+                traced = way.traced if mesh.stages == 1 else way.in_a_pipeline
+                settings.append(costs.estimate({**keywords, "donate": True, **given}, traced))
+    settings.sort(key=_expense)
+    count = sum(weight.size.numel() for weight in layout.weights)
     return _report(f"{count:,} parameters on {ranks} rank(s)", settings, limit, remarks)
 
 
-def _spreads(ranks: int, cluster: Cluster | None, blocks: int, accum: int) -> Iterator[dict[str, Any]]:
-    """Give each way to spread a model over the ranks. Stages and groups are whole machines, unless there is one."""
-    machine = ranks
-    stage_counts = [1]
-    if cluster:
-        machine = cluster.per_machine
-        most_stages = ranks // machine if ranks > machine else ranks
-        stage_counts = [count for count in divisors(most_stages) if count <= max(blocks, 1)]
-    for pp in stage_counts:
-        data_ranks = ranks // pp
-        groups = [size for size in divisors(data_ranks)[:-1] if size % machine == 0 and size > 1]
-        levels: list[Any] = [0]
-        if data_ranks > 1:
-            levels += [1, 2, 3]
-        for level, size in itertools.product((1, 2, 3), groups):
-            levels.append(zero_shard(level, within=size))
-        more = {}
-        if pp > 1:
-            more["pp"] = pp
-        if accum * pp > 1:
-            more["accum"] = accum * pp
-        for zero in levels:
-            yield {"zero": zero, **more}
+def _layouts(
+    template: Template,
+    ranks: int,
+    cluster: Cluster | None,
+    grids: list[int],
+    groups: Mapping[str, int],
+    keywords: dict[str, Any],
+) -> Iterator[tuple[Any, Layout]]:
+    """Yield each layout of the state with its `zero`. Layers are split and staged once for all values of that."""
+    index = template.index
+    whole = Policy(Mesh.of(ranks), compute_device(), groups=groups)
+    for tp, pp in itertools.product(grids, stage_counts(ranks, cluster, len(blocks_to_stage(index, None)))):
+        if ranks % (tp * pp):
+            continue
+        policy = recipe_of(build_step(len, tp=tp, pp=pp, **keywords)).policy(index, whole)
+        for zero in zero_levels(policy.mesh, cluster):
+            layout = pack(template.specs, recipe_of(build_step(len, zero=zero)).policy(index, policy))
+            yield zero, layout
+            offloaded = dataclasses.replace(layout.policy, offload=True)
+            if ranks == 1:  # whose buckets are larger, unless they travel to the host
+                layout = pack(template.specs, offloaded)
+            yield zero, dataclasses.replace(layout, policy=offloaded)
+
+
+def _sizes(pp: int, way: Way, accum: int) -> dict[str, int]:
+    """Give the keywords that are above 1. Ranks that read the same rows take the microbatches of all of them."""
+    sizes = {"pp": pp, "tp": way.tp, "cp": way.cp, "accum": accum * pp * way.tp * way.cp}
+    return {name: size for name, size in sizes.items() if size > 1}
+
+
+def _expense(setting: Setting) -> tuple:
+    """What needs the host's memory comes last. Without times, so does what sends activations, and what recomputes."""
+    keywords = setting.keywords
+    recomputes = keywords["remat"]
+    options = recomputes.settings if isinstance(recomputes, Transform) else {}
+    tp = keywords.get("tp", 1)
+    on_the_host = keywords["offload"], "offload" in options
+    spread = tp * keywords.get("cp", 1), tp
+    return on_the_host, setting.seconds or 0, spread, bool(recomputes), "tile" in keywords, bool(options)
 
 
 def _report(title: str, settings: list[Setting], limit: float | None, remarks: list[str]) -> Plan:
     fitting = [setting for setting in settings if limit is None or setting.total <= limit]
-    is_timed = settings[0].seconds is not None
     listed = settings
-    if is_timed:
+    if len(settings) > _SHOWN:
         listed = fitting or sorted(settings, key=lambda setting: setting.total)
         listed = listed[:_SHOWN]
-    rows = [_row(setting, limit) for setting in listed]
+    optional = [name for name in ("pp", "tp", "cp", "tile") if any(name in setting.keywords for setting in listed)]
+    rows = [_row(setting, optional, limit) for setting in listed]
     best = None
-    advice = "Nothing fits. Use more ranks or tp=, smaller microbatches, compact=True, or LoRA with quantize=."
+    advice = "Nothing fits. Use more ranks, smaller microbatches, compact=True, or LoRA with quantize=."
     if fitting:
         best = fitting[0].keywords
         keywords = ", ".join(f"{key}={value!r}" for key, value in best.items())
         advice = f"The cheapest that fits: {keywords}."
     notes = [advice, "The device's own runtime comes on top.", *remarks]
-    if is_timed:
-        notes.append(f"{len(fitting)} of {len(settings)} settings fit. Times are a model, without latency or overlap.")
+    if len(listed) < len(settings):
+        notes.append(f"{len(fitting)} of {len(settings)} settings fit. The report's .settings has them all.")
+    if settings[0].seconds is not None:
+        notes.append("Times are a model, without latency or overlap.")
     if limit:
         title += f" of {size_text(limit)}"
     return Plan(title, list(rows[0]), [list(row.values()) for row in rows], notes, settings=settings, best=best)
 
 
-def _row(setting: Setting, limit: float | None) -> dict[str, str]:
+def _row(setting: Setting, optional: list[str], limit: float | None) -> dict[str, str]:
     keywords = setting.keywords
     zero = keywords["zero"]
     sharding = zero.settings if isinstance(zero, Transform) else {"level": zero}
-    row = {"zero": str(sharding["level"]), "remat": str(keywords["remat"]), "offload": str(keywords["offload"])}
+    row = {name: str(keywords.get(name, "")) for name in optional}
+    row["zero"] = str(sharding["level"])
+    if setting.seconds is not None:
+        row["within"] = str(sharding.get("within", ""))
+    row["remat"] = str(keywords["remat"]).removeprefix("remat(").removesuffix(")")
+    row["offload"] = str(keywords["offload"])
     row["state"] = size_text(setting.state)
     row["in flight"] = size_text(setting.in_flight)
     row["activations"] = size_text(setting.activations)
     row["total"] = size_text(setting.total)
     row["host"] = size_text(setting.host)
     if setting.seconds is not None and setting.across is not None:
-        row = {"pp": str(keywords.get("pp", 1)), "within": str(sharding.get("within", "")), **row}
         row |= {"leaves a machine": size_text(setting.across), "seconds": f"{setting.seconds:.3g}"}
     if limit is not None:
         row["fits"] = "yes" if setting.total <= limit else "no"

@@ -1,18 +1,27 @@
+import functools
 import sys
 
 import pytest
 import torch
 
 import fmpt
-from benchmarks import slow_link
+from benchmarks import common, plans, slow_link
+from benchmarks.plans import setting_of
 from fmpt import cli
+from fmpt.model.template import Template
+from fmpt.runtime import repeats
+from fmpt.tools import activations, choices
+from fmpt.transforms.tile import tiles
 from tests import models
 from tests.ranks import on
 
+ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}  # so neither tp nor cp is traced
+
 
 def meta_llama(**changes):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4}
     with torch.device("meta"):
-        return models.llama(hidden_size=512, intermediate_size=2048, num_hidden_layers=4, use_cache=False, **changes)
+        return models.llama(**sizes | changes, use_cache=False)
 
 
 @pytest.mark.any_device
@@ -37,9 +46,9 @@ def test_the_largest_of_the_huge_lone_buffers_is_counted_once(rows):
 
 
 def test_activations_match_what_autograd_really_saves_and_decide_the_advice():
-    ids = torch.ones(64, 32, dtype=torch.int64)
+    ids = torch.ones(32, 32, dtype=torch.int64)
     batch, saved = {"input_ids": ids, "labels": ids}, {}
-    model = models.llama(num_hidden_layers=8, use_cache=False)
+    model = models.llama(num_hidden_layers=8, use_cache=False, **ONE_HEAD)
 
     def note(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -59,7 +68,7 @@ def test_activations_match_what_autograd_really_saves_and_decide_the_advice():
 
 @pytest.mark.any_device
 def test_command(tmp_path, capsys):
-    meta_llama().config.save_pretrained(tmp_path)
+    meta_llama(**ONE_HEAD).config.save_pretrained(tmp_path)
     assert cli.main(["plan", str(tmp_path), "--ranks=4", "--memory=100MB", "--tokens=16"]) == 0
     assert "cheapest that fits: amp='bf16', zero=" in capsys.readouterr().out
     assert cli.main(["plan", str(tmp_path / "config.json"), "--ranks=0"]) == 2
@@ -69,18 +78,18 @@ def test_command(tmp_path, capsys):
     assert "leaves a machine" in capsys.readouterr().out
 
 
-def on_a_cluster(bandwidths, memory=None, **more):
+def on_a_cluster(bandwidths, memory=None, heads=ONE_HEAD, **more):
     ids = torch.ones(4, 32, dtype=torch.int64)
     batch = {"input_ids": ids, "labels": ids}
-    return fmpt.plan(meta_llama(), 16, memory, batch, per_machine=8, bandwidths=bandwidths, flops=1e12, **more)
+    return fmpt.plan(meta_llama(**heads), 16, memory, batch, per_machine=8, bandwidths=bandwidths, flops=1e12, **more)
 
 
 def test_the_ranking_follows_the_links_and_the_memory():
     even, slow = on_a_cluster(("1TB", "1TB")), on_a_cluster(("1TB", "1MB"), accum=4)
     assert "pp" not in even.best and (slow.best["pp"], slow.best["accum"]) == (2, 8)
-    seconds = [setting.seconds for setting in slow.settings if not setting.keywords["offload"]]
+    seconds = [setting.seconds for setting in slow.settings if not setting.host]
     assert seconds == sorted(seconds)
-    flat = [s for s in slow.settings if "pp" not in s.keywords and not s.keywords["remat"] | s.keywords["offload"]]
+    flat = [s for s in slow.settings if s.keywords["accum"] == 4 and not s.keywords["remat"] and not s.host]
     order = [repr(setting.keywords["zero"]) for setting in flat]
     assert order.index(repr(fmpt.zero_shard(3, within=8))) < order.index("3")
     least = min(slow.settings, key=lambda setting: setting.total)
@@ -92,8 +101,9 @@ def test_the_ranking_follows_the_links_and_the_memory():
 
 def test_arithmetic_is_six_times_weights_times_tokens_and_a_pipeline_adds_its_bubble():
     count = sum(weight.numel() for name, weight in meta_llama().named_parameters() if "embed" not in name)
-    settings = on_a_cluster((1e30, 1e30), accum=3).settings
-    plain, staged = (next(s.seconds for s in settings if s.keywords.get("pp") == pp) for pp in (None, 2))
+    report = on_a_cluster((1e30, 1e30), heads={}, accum=3)
+    plain, staged = (setting_of(report, pp=pp).seconds for pp in (1, 2))
+    assert [setting_of(report, **{name: 2}).seconds for name in ("tp", "cp")] == pytest.approx([plain, plain], rel=1e-3)
     assert plain == pytest.approx(6 * count * 128 * 3 / 1e12, rel=0.03)
     assert staged / plain == pytest.approx(7 / 6, rel=0.02)
 
@@ -116,3 +126,95 @@ def test_bytes_across_the_slow_link_are_as_modelled(tied):
     found = slow_link.compared(lambda run: on(4, run)[0], model, torch.arange(256).view(8, 32), 2, layouts)
     modelled, counted = zip(*found, strict=True)
     assert modelled == pytest.approx(counted, rel=0.08)
+
+
+def row(length):
+    ids = torch.zeros(1, length, dtype=torch.int64, device="meta")
+    return {"input_ids": ids, "labels": ids}
+
+
+def test_it_offers_the_sizes_that_the_heads_allow_and_spreads_a_row_only_where_it_must():
+    model = meta_llama(num_attention_heads=6, head_dim=64, hidden_size=384)
+    report = fmpt.plan(model, 4, batch=row(512))
+    sizes = {(setting.keywords.get("tp", 1), setting.keywords.get("cp", 1)) for setting in report.settings}
+    assert sizes == {(1, 1), (1, 2), (2, 1)}
+    assert report.best.keys().isdisjoint({"tp", "cp", "tile"}) and not report.best["remat"]
+    assert setting_of(report, cp=2).keywords["accum"] == 2
+    assert setting_of(report, cp=2, zero=3).state == setting_of(report, zero=3).state
+    assert setting_of(report, tp=2).state == pytest.approx(setting_of(report).state / 2, rel=0.01)
+    for setting in report.settings:
+        fmpt.build_step(len, **setting.keywords)
+
+
+def test_a_row_of_a_million_tokens_takes_no_more_operators_to_trace_and_no_square_mask():
+    model = Template.of(meta_llama(vocab_size=65536))
+
+    def traced(length):
+        tracer = choices.Tracer(model, row(length), activations.any_loss, {"amp": "bf16"})
+        return tracer.trace(tp=1, remat=True, tile=1024)
+
+    short, long = traced(100_000), traced(1_000_000)
+    assert len(long.allocations) == len(short.allocations)
+    assert 9 < long.as_pass().peak / short.as_pass().peak <= 10
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_blocks_tiles_and_chunks_that_are_not_traced_count_as_if_they_were(use_cache, monkeypatch):
+    monkeypatch.setattr(choices, "TILE", 128)
+    with torch.device("meta"):
+        model = models.llama(num_hidden_layers=5, use_cache=use_cache)
+
+    def costs():
+        report = fmpt.plan(model, 1, batch=row(768), fuse=True, per_machine=1, bandwidths=(1e9, 1e9))
+        return torch.tensor([(each.activations, each.host, each.seconds * 1e12) for each in report.settings])
+
+    quick = costs()
+    monkeypatch.setattr(activations, "twins_among", lambda blocks: {})
+    monkeypatch.setattr(repeats, "alike", iter)
+    monkeypatch.setattr(tiles, "_MOST_TRACED", 6)
+    assert len(quick) == 10
+    whole = costs()
+    torch.testing.assert_close(quick[:, 1:], whole[:, 1:], rtol=1e-3, atol=0)
+    one_row = 768 * 32 * 4  # the gradient of the tiles that are left out is made a moment later
+    torch.testing.assert_close(quick[:, 0], whole[:, 0], rtol=0, atol=one_row / 2)
+
+
+TILED = {"remat": True, "tile": 128}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [
+        (2, [TILED, {"tp": 2}, {"cp": 2, "remat": True}]),
+        pytest.param(4, [{"cp": 4}, {"tp": 4, "remat": True}, {"tp": 2, "cp": 2, **TILED}], marks=pytest.mark.long),
+    ],
+)
+def test_peaks_are_as_measured(ranks, cases, monkeypatch):
+    monkeypatch.setattr(choices, "TILE", 128)
+    found = plans.compared(lambda run: on(ranks, run)[0], ranks, functools.partial(plans.llama, 64), 1024, cases)
+    planned, measured = zip(*found, strict=True)
+    assert planned == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_peaks_are_as_measured_where_saved_inputs_wait_on_the_host():
+    def make():
+        return plans.llama(16, layers=8)
+
+    cases = [{"remat": True}, {"remat": fmpt.remat(offload=True)}]
+    planned, measured = zip(*plans.compared(lambda run: run(), 1, make, 16, cases, "bf16", rows=64), strict=True)
+    assert planned == pytest.approx(measured, rel=0.1)
+    assert planned[0] - planned[1] == pytest.approx(measured[0] - measured[1], rel=0.15)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counts for sockets")
+@pytest.mark.parametrize("keywords", [{"tp": 2}, {"cp": 2, "remat": True}], ids=str)
+@pytest.mark.long
+def test_bytes_among_ranks_that_share_a_row_are_as_modelled(keywords):
+    model, ids = plans.llama(64), torch.arange(512).view(2, 256)
+    cluster = {"per_machine": 2, "bandwidths": (1e6, 1e6), "flops": 1e30}
+    setting = setting_of(fmpt.plan(model, 2, batch=ids, loss_fn=common.loss_fn, amp=None, **cluster), **keywords)
+    sent = on(2, slow_link.sent_in_a_step, model, ids, setting.keywords)[0]
+    assert setting.seconds * 1e6 == pytest.approx(int(sent[0, 1]), rel=0.1)

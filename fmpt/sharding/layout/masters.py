@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 from torch import Tensor
 
@@ -24,7 +25,7 @@ def over(params: Flat, separate: Callable[[Bucket], Stored]) -> Flat:
     layout = params.layout
     masters = []
     for bucket, whole in zip(layout.trainable, params.stored, strict=False):
-        master: Stored = own_part(layout, bucket, unrounded(whole))
+        master: Stored = own_part(layout, bucket, cast(Tensor, unrounded(whole)))
         if not layout.master_is_view(bucket):
             own = separate(bucket)
             if isinstance(own, Encoded):

@@ -16,6 +16,7 @@ from fmpt.errors import LossError
 from fmpt.ops import kernels
 from fmpt.ops.operands import Softmax, plain_memory
 from fmpt.reductions.rules import expected_divisor
+from fmpt.runtime import repeats
 from fmpt.runtime.functions import keeps_none
 from fmpt.runtime.scopes import autocast
 from fmpt.step.call import current
@@ -304,7 +305,7 @@ def _total_and_gradients(job: Scores, grad: Tensor, needs: tuple[bool, ...]) -> 
     chunker = Chunker(shared.projection.head, spans[0].stop if spans else 0)
     gradients = Gradients(chunker, needs, len(spans))
     scores = [job.mix.new_zeros(0, 1)]
-    for span in spans:
+    for span in repeats.alike(spans):
         logits = shared.projection.logits(chunker, rows[span])
         scores += job.values(span, [logits], grad)
         gradients.add(rows[span], logits)

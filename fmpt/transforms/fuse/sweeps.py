@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fmpt._compat import backward_number, is_fake
+from fmpt.runtime import repeats
 from fmpt.runtime.functions import keeps_none
 from fmpt.runtime.scopes import autocast, grad_mode
 from fmpt.transforms.fuse.chunks import Chunker, Gradients, Head
@@ -186,7 +187,7 @@ class _Jobs(torch.autograd.Function):
         reader = _Reader(sources, spans[0].stop)
         keeps = [source.shared.projection.make_room(source.rows, learns) for source in sources]
         chunks = []
-        for span in spans:
+        for span in repeats.alike(spans):
             logits = reader.read(span)
             for source, is_kept, chunk in zip(sources, keeps, logits, strict=True):
                 if is_kept:
@@ -196,6 +197,8 @@ class _Jobs(torch.autograd.Function):
                 outputs += job.values(span, logits[: len(job.sources)])
                 logits = logits[len(job.sources) :]
             chunks.append(outputs)
+        if len(chunks) < len(spans):  # `fmpt.plan` has traced only two
+            return tuple(output.new_empty(spans[-1].stop, *output.shape[1:]) for output in chunks[0])
         return tuple(map(torch.cat, zip(*chunks, strict=True)))
 
     @staticmethod
@@ -225,7 +228,7 @@ def _of_operands(job: Job, grads: Grads, needs: Sequence[bool]) -> Grads:
             totals[at] = torch.zeros_like(operand)
     spans = _spans_of(job.sources[0])
     reader = _Reader(job.sources, spans[0].stop)
-    for span in spans:
+    for span in repeats.alike(spans):
         job.of_operands(span, reader.read(span), _at(grads, span), totals)
     return totals
 
@@ -291,7 +294,7 @@ def _served(projection: Projection, pulls: list[_Pull], needs: tuple[bool, ...])
     spans = head.spans(len(rows))
     chunker = Chunker(head, spans[0].stop if spans else 0)
     gradients = Gradients(chunker, needs, len(spans))
-    for span in spans:
+    for span in repeats.alike(spans):
         grad = projection.logits(chunker, rows[span])
         if len(pulls) == 1:
             _differentiate(pulls[0], pulls[0].places[span], grad)

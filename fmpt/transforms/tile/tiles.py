@@ -12,14 +12,17 @@ import optree
 import torch
 from torch import Tensor
 
-from fmpt._compat import next_node_number, saved_tensors_hooks_in_force
+from fmpt._compat import is_fake, is_faking, next_node_number, saved_tensors_hooks_in_force
 from fmpt.model.blocks import Block
 from fmpt.model.recompute import BlockSnapshot, Fetch, may_recompute, recomputed
 from fmpt.positions.arguments import Arguments
 from fmpt.positions.trial import Passed, Verdict
+from fmpt.runtime import repeats
+from fmpt.runtime.scopes import NOTHING
 from fmpt.transforms.tile.sums import joiner
 
 _FEWEST = 2  # positions of a row in a tile. A module may take one alone for a step of decoding, or squeeze it away.
+_MOST_TRACED = 4  # tiles
 Run = Callable[[tuple, dict], Any]
 
 
@@ -33,15 +36,24 @@ def count_tiles(arguments: Arguments, positions: int) -> int:
 
 def run_in_tiles(run: Run, part: Block, arguments: Arguments, verdict: Verdict, count: int) -> Any:
     """Give what `run(args, kwargs)` gives on all positions, from its results on `count` tiles."""
-    tiles = _cut(arguments, count)
+    width, longer = divmod(arguments.length, count)
+    sizes = [width + 1] * longer + [width] * (count - longer)
+    untraced = 0  # positions between the first tile and the last, for which `plan` needs only an output's memory
+    if is_faking() and count > _MOST_TRACED:
+        untraced = sum(sizes[1:-1])
+        sizes = [sizes[0], untraced, sizes[-1]]
+    tiles = _cut(arguments, sizes)
+    if untraced:
+        del tiles[1]
     structure = optree.tree_structure(arguments.unflatten(arguments.leaves))
     on_a_tile = functools.partial(_run_on_a_tile, run, structure, tuple(arguments.dims))
     saved = list(map(_save_now, tiles))
     snapshot = BlockSnapshot(part.module) if may_recompute() else None
     first_node = next_node_number()
-    outputs = []
+    outputs: list[list[Any]] = []
     for leaves, fetches in zip(tiles, saved, strict=True):
-        output = recomputed(on_a_tile, part, leaves, {}, functools.partial(_look_up, fetches), snapshot)
+        with repeats.counted(count - 1) if untraced and not outputs else NOTHING:
+            output = recomputed(on_a_tile, part, leaves, {}, functools.partial(_look_up, fetches), snapshot)
         outputs.append(optree.tree_leaves(output))
     join = joiner(outputs, first_node)
     joined = []
@@ -50,17 +62,23 @@ def run_in_tiles(run: Run, part: Block, arguments: Arguments, verdict: Verdict, 
             joined.append(arguments.leaves[form.at])
         else:
             pieces = [form.opened(leaves[at], arguments.rows) for leaves in outputs]
+            if untraced:
+                pieces.insert(1, _blank(pieces[0], form.dim, untraced))
             joined.append(form.closed(join(pieces, form.dim)))
     return optree.tree_structure(output).unflatten(joined)
 
 
-def _cut(arguments: Arguments, count: int) -> list[tuple]:
+def _blank(like: Tensor, dim: int, positions: int) -> Tensor:
+    shape = list(like.shape)
+    shape[dim] = positions
+    return like.new_empty(shape)
+
+
+def _cut(arguments: Arguments, sizes: list[int]) -> list[tuple]:
     """Give each tile's leaves. They are views from one `split`, whose backward makes the whole gradient only once."""
-    width, longer = divmod(arguments.length, count)
-    sizes = [width + 1] * longer + [width] * (count - longer)
     split = arguments.cut(lambda leaf, dim: leaf.split(sizes, dim))  # type: ignore[arg-type, return-value]
     tiles = []
-    for number in range(count):
+    for number in range(len(sizes)):
         tiles.append(tuple(leaf[number] if at in arguments.dims else leaf for at, leaf in enumerate(split)))
     return tiles
 
@@ -84,7 +102,7 @@ def _save_now(leaves: tuple) -> dict[int, Fetch]:
     if hooks is None or not may_recompute():
         return {}
     pack, unpack = hooks
-    tensors = {id(leaf): leaf for leaf in leaves if type(leaf) is Tensor}
+    tensors = {id(leaf): leaf for leaf in leaves if type(leaf) is Tensor or is_fake(leaf)}
     with torch.no_grad():
         return {key: functools.partial(unpack, pack(tensor)) for key, tensor in tensors.items()}
 

@@ -180,7 +180,7 @@ def test_plan_counts_what_is_kept():
     def kept(remat):
         step = fmpt.build_step(lambda model, ids: model(ids).logits.sum(), remat=remat)
         state = step.init(models.llama(use_cache=False))
-        return trace(recipe_of(step), template_of(state), layout_of(state), torch.ones(2, 32).long()).end.kept
+        return trace(recipe_of(step), template_of(state), layout_of(state), torch.ones(2, 32).long()).as_pass().end.kept
 
     layers, positions, width, heads = 2, 2 * 32, 32, 4
     assert kept(True) - kept(fmpt.remat(keep_attention=False)) == layers * positions * (width + heads) * 4

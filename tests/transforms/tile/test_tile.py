@@ -341,7 +341,7 @@ def test_plan_sees_the_tiles():
         step = fmpt.build_step(lambda model, ids: model(ids).logits.sum(), remat=True, **settings)
         state = step.init(models.llama(intermediate_size=512, num_hidden_layers=1, use_cache=False))
         found = trace(recipe_of(step), template_of(state), layout_of(state), torch.ones(1, 256).long())
-        return found.peak
+        return found.as_pass().peak
 
     assert peak(tile=64) < peak() - 2 * 256 * 512 * 4
 
