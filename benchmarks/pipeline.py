@@ -2,7 +2,9 @@
 
 import argparse
 import functools
+import math
 import os
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 import fmpt
 from benchmarks import common, memory, trainers
 from fmpt.sharding.comm.devices import compute_device
+from fmpt.transforms.pipeline.lockstep import chains
 
 MICROBATCHES = 8
 
@@ -77,19 +80,53 @@ def speed(model, rows, length, rounds):
     return [*map(common.spread, seconds.values()), f"{common.ratio(seconds, 'torch', 'fmpt'):.2f}x"]
 
 
+def attached(model, rows, length, rounds):
+    """A script's own loop under pp=2: with stages that overlap, with stages that take turns, and a plain loop."""
+    ids = same_tokens(rows, length)
+
+    def loop(keywords, smallest_turn=chains.SMALLEST_TURN):
+        net = model().to(ids.device)
+        optimizer = torch.optim.AdamW(net.parameters(), **trainers.ADAMW, fused=True)
+        run = fmpt.attach(net, optimizer, **keywords).run if keywords else lambda function, batch: function(batch)
+
+        def backward(ids):
+            loss = net(ids, labels=ids).loss
+            loss.backward()
+            return loss.detach()
+
+        def train(ids):
+            with mock.patch.dict(chains.SMALLEST_TURN, smallest_turn):
+                loss = run(backward, ids)
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss
+
+        return train
+
+    never = dict.fromkeys(chains.SMALLEST_TURN, math.inf)
+    runs = {"fmpt": loop({"pp": 2}), "in turns": loop({"pp": 2}, never), "plain": loop({})}
+    common.check_losses(runs, ids)
+    seconds = common.interleaved({name: functools.partial(train, ids) for name, train in runs.items()}, rounds, 1)
+    return [*map(common.spread, seconds.values()), f"{common.ratio(seconds, 'plain', 'fmpt'):.2f}x"]
+
+
 def peak(make, rows, length):
     return memory.peak(make, "llama-deep", same_tokens(rows, length), MICROBATCHES, warm_up=common.llama(64, 2))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=["speed"], choices=["speed", "memory"])
+    parser.add_argument("--parts", nargs="+", default=["speed"], choices=["speed", "memory", "attached"])
     parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     if "speed" in options.parts:
         model = functools.partial(common.build, "llama")
         rows = [[f"{MICROBATCHES} x 1x32", *fmpt.launch(speed, 2, (model, 1, 32, options.rounds))]]
         common.publish("pipeline", rows, ["microbatches", "fmpt, ms", "Schedule1F1B, ms", "ratio"], rows)
+    if "attached" in options.parts:
+        model = functools.partial(common.build, "llama")
+        rows = [[f"{MICROBATCHES}x128", *fmpt.launch(attached, 2, (model, 1, 128, options.rounds))]]
+        common.publish("pipeline_attached", rows, ["batch", "pp=2, ms", "in turns, ms", "one rank, ms", "ratio"], rows)
     if "memory" in options.parts:
         os.environ["MALLOC_MMAP_THRESHOLD_"], rows = "65536", []
         makers = [(1, trainers.ours), (2, functools.partial(trainers.ours, pp=2)), (2, torchs)]

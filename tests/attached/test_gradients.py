@@ -227,7 +227,7 @@ def compare(kind, keywords):
     want.train(Plain(), lambda batch: batch)
     attached = fmpt.attach(got.model, got.optimizers, **keywords)
     device = got.model[0].weight.device
-    parts, part = (1, 0) if "tp" in keywords else (world(), rank())
+    parts, part = (1, 0) if keywords.keys() & {"tp", "pp"} else (world(), rank())
     got.train(attached, lambda batch: {key: values.chunk(parts)[part].to(device) for key, values in batch.items()})
     attached.detach()
     message = lambda text: f"{kind.__name__}, {keywords}: {text}"  # noqa: E731
@@ -240,6 +240,8 @@ def compare(kind, keywords):
 @pytest.mark.parametrize("kind", [*Script.__subclasses__(), LeavesALayerOutOfTheOptimizer])
 @pytest.mark.parametrize(("ranks", "layouts"), LAYOUTS)
 def test_a_script_gives_the_plain_result(kind, ranks, layouts):
+    if ranks > 1 and kind is not PenalisesWeightsAndGradients:  # which pp refuses
+        layouts = [*layouts, {"pp": 2}]
     on(ranks, lambda: [compare(kind, keywords) for keywords in layouts])
 
 

@@ -444,6 +444,7 @@ LAYOUTS = {
     "zero2": {"zero": 2},
     "zero3": {"zero": 3},
     "tp": {"tp": 2},
+    "pp": {"pp": 2},
     "offload": {"zero": 2, "offload": True},
 }
 

@@ -284,6 +284,7 @@ def full_rows(count=4, rows=4):
         (4, {"pp": 2, "zero": 2}),
         (4, {"pp": 2}),
         (4, {"pp": 2, "cp": 2}),
+        pytest.param(2, {"pp": 2, "tile": 3, "remat": fmpt.remat(offload=True)}, marks=pytest.mark.long),
         pytest.param(8, {"pp": 2, "tp": 2, "zero": 3}, marks=pytest.mark.long),
     ],
     ids=str,
@@ -296,6 +297,29 @@ def test_compositions(make, ranks, keywords):
 
     together = on(ranks, assert_as_in_plain_pytorch, make, loss_fn, full_rows(), keywords)
     assert all(together) == (keywords.get("zero", 0) < 2 and "cp" not in keywords)
+
+
+@pytest.mark.parametrize("keywords", [{"pp": 2}, {"cp": 2}], ids=str)
+@pytest.mark.long
+def test_packed_documents_stay_apart(keywords):
+    def loss_fn(model, batch):
+        ids = batch["input_ids"]
+        if not hasattr(model.lm_head.weight, "fmpt_name"):
+            return model(ids.view(-1, 4)).logits.square().mean()
+        return model(ids, position_ids=torch.arange(8, device=ids.device).expand_as(ids) % 4).logits.square().mean()
+
+    on(2, assert_as_in_plain_pytorch, untied, loss_fn, full_rows(), keywords)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("part", ["", "norm", "blocks.2"])
+def test_a_scripts_own_compiler(part):
+    def make():
+        model = Chain()
+        model.get_submodule(part).compile(backend="aot_eager")
+        return model
+
+    on(2, assert_as_in_plain_pytorch, make, models.mse, models.points(4), {"pp": 2})
 
 
 def test_a_routers_loss_and_the_outputs_of_each_layer():
@@ -379,7 +403,20 @@ def on_rank_0(module):
     return module.register_forward_hook(lambda *args: None) if rank() == 0 else torch.enable_grad()
 
 
+def hooks_a_weight_on_rank_0(model, x):
+    if rank() == 0:
+        model.blocks[3].gate.bias.register_hook(print)
+    return staged.in_turn(model, x)
+
+
+def retains_a_gradient(model, x):
+    y = staged.in_turn(model, x)
+    model.blocks[0].penalty.retain_grad()
+    return y
+
+
 REFUSED = {
+    "gradient of a tensor from inside blocks.0": (retains_a_gradient, staged.leaves_an_attribute),
     "The loss is .* on stage 0": (through_a_global, lambda block, x, y: Global.items.append(y.square()) or y),
     "among neither its arguments": (reads_a_global, lambda block, x, y: y + Global.items[0]),
     "recomputes blocks.. together": (lambda model, x: checkpoint(staged.in_turn, model, x, use_reentrant=False),),
@@ -390,6 +427,7 @@ REFUSED = {
         lambda module: module.register_forward_hook(lambda *args: args[2].retain_grad())
     ),
     "register hooks on all ranks": with_a_hook(on_rank_0),
+    "blocks.3.gate.bias has a hook on this rank": (hooks_a_weight_on_rank_0,),
     "blocks.0 returns or keeps": (None, lambda block, x, y: (each for each in y)),
     "only some stages hold": (lambda m, x: torch.autograd.grad(staged.in_turn(m, x).sum(), Global.items[0]),),
 }

@@ -72,7 +72,8 @@ WHOLE = {
 }
 ONE = [{}, {"amp": "bf16", "offload": True}, {"amp": "bf16", "compact": fmpt.compact(32, 32)}]
 TWO = [{"zero": 3}, {"zero": 3, "amp": "bf16"}, {"tp": 2}, {"zero": 1}, {"zero": 2, "amp": "bf16", "offload": True}]
-FOUR = [{"zero": 3, "tp": 2}, {"zero": 1, "tp": 2, "amp": "bf16"}, {"tp": 4, "tp_mode": "2d"}]
+TWO += [{"pp": 2}]
+FOUR = [{"zero": 3, "pp": 2}, {"zero": 3, "tp": 2}, {"zero": 1, "tp": 2, "amp": "bf16"}, {"tp": 4, "tp_mode": "2d"}]
 FOUR += [{"zero": fmpt.zero_shard(3, within=2)}]
 
 

@@ -5,13 +5,14 @@ nodes in the reverse of the order in which they were made, so all stages come to
 """
 
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fmpt._compat import backward_number, node_number, renumber_node
+from fmpt._compat import backward_number, has_gradient_hooks, node_number, renumber_node
 from fmpt.errors import ModelError
 from fmpt.sharding.collectives.lockstep import Lockstep, Message
 
@@ -32,9 +33,9 @@ class Graph:
         with torch.inference_mode(False), torch.enable_grad():
             self._start = torch.zeros((), requires_grad=True, device="cpu").clone()
         self._number = node_number(self._start.grad_fn)
-        self._stage = stage
         self._captured = _Captured()
-        self._backward = functools.partial(_exchange_gradients, lockstep, what, stage, self._captured)
+        self._partial: list[weakref.ref[Tensor]] = []
+        self._backward = functools.partial(_exchange_gradients, lockstep, what, stage, self._captured, self._partial)
 
     def made(self, tensor: Tensor) -> bool:
         """Tell whether this turn has made a tensor that takes a gradient."""
@@ -61,6 +62,10 @@ class Graph:
     def capture(self, crossing: Crossing, source: int) -> None:
         """Have what crosses in backward go to the other stages too, as a gradient of this stage's `source`."""
         crossing.node.register_hook(functools.partial(self._captured.add, source, crossing.at))
+
+    def note_inner(self, tensors: Sequence[Tensor]) -> None:
+        """Note tensors from inside another stage's block. They lack the gradient that the rest of it gives them."""
+        self._partial += map(weakref.ref, tensors)
 
     def join(self, sources: list[list[Tensor | None]], results: list[Tensor], own: range) -> list[Tensor]:
         """Give `results` that depend on each stage's `sources`. Those at `own` were made here, and not received."""
@@ -97,7 +102,7 @@ class _Captured:
 
 
 def _exchange_gradients(
-    lockstep: Lockstep, what: str, own_stage: int, captured: _Captured, counts: list[int]
+    lockstep: Lockstep, what: str, own_stage: int, captured: _Captured, partial: list[Any], counts: list[int]
 ) -> list[Tensor | None]:
     """Give the gradients of other stages' sources. Those of this stage's have reached them through its own nodes."""
     if torch.is_grad_enabled():
@@ -105,6 +110,9 @@ def _exchange_gradients(
             f"A gradient was taken through {what} with create_graph=True, as for a gradient penalty, and only one "
             "stage has that graph. Use zero=3 in the place of pp."
         )
+    for reference in partial:
+        if (tensor := reference()) is not None and is_watched(tensor):
+            raise sees_a_gradient(f"The script asks for the gradient of a tensor from inside {what}")
     own = captured.take()
     messages = lockstep.exchange(f"the backward of {what}", Message(list(own), list(own.values())))
     found: list[Tensor | None] = []
@@ -114,6 +122,19 @@ def _exchange_gradients(
             grads = dict(zip(message.note, message.tensors, strict=True))
         found += map(grads.get, range(count))
     return found
+
+
+def is_watched(tensor: Tensor) -> bool:
+    """Tell whether a script has asked for a tensor's gradient."""
+    return tensor.retains_grad or has_gradient_hooks(tensor)
+
+
+def sees_a_gradient(cause: str) -> ModelError:
+    """Make the error for a script that would see a gradient which this stage does not have."""
+    return ModelError(
+        f"{cause}, and under pp only one stage has the gradients inside a block. Hook the block itself or a "
+        "parameter, or use zero=3 in the place of pp."
+    )
 
 
 class _Sources(torch.autograd.Function):

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fmpt._compat import forward_hook_tables, has_backward_hooks, has_gradient_hooks, pytree
+from fmpt._compat import as_plain_tensors, forward_hook_tables, has_backward_hooks, has_gradient_hooks, pytree
 from fmpt.errors import ModelError
 from fmpt.model.huggingface import caches
 from fmpt.model.index import dotted
+from fmpt.transforms.pipeline.lockstep.gradients import is_watched, sees_a_gradient
 
 Place = tuple[str, int, int]  # a module's name in the block, the table of pre-hooks or of hooks, and the number there
 
@@ -33,15 +34,17 @@ class Hooks:
             if module is block:
                 continue
             if has_backward_hooks(module):
-                raise _sees_a_gradient(f"{dotted(name, inner)} has a backward hook")
+                raise sees_a_gradient(f"{dotted(name, inner)} has a backward hook")
             for kind, table in enumerate(forward_hook_tables(module)):
                 for number, key in enumerate(table):
                     self._found[inner, kind, number] = module, table, key
+        with as_plain_tensors():
+            self._of_weights = [(key, -1, 0) for key, weight in block.named_parameters() if has_gradient_hooks(weight)]
 
     @property
     def places(self) -> list[Place]:
-        """Where the hooks are."""
-        return list(self._found)
+        """Where the hooks are, with those of the block's weights."""
+        return [*self._found, *self._of_weights]
 
     @contextlib.contextmanager
     def recorded(self, known: Container[int]) -> Iterator[list[HookCall]]:
@@ -56,7 +59,7 @@ class Hooks:
 
     def repeat(self, calls: list[HookCall], places: list[Place]) -> None:
         """Call this stage's hooks as the block's stage has called its own, which are at `places`."""
-        for inner, _, _ in self._found.keys() - set(places):
+        for inner, _, _ in sorted(set(self.places) - set(places)):
             raise ModelError(
                 f"{dotted(self._name, inner)} has a hook on this rank that it lacks on the stage that runs it, so the "
                 "hook would never be called. Under pp, register hooks on all ranks."
@@ -72,10 +75,10 @@ class Hooks:
         if key not in table:  # it has removed itself
             return
         tensors = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
-        unwatched = [tensor for tensor in tensors if not _is_watched(tensor)]
+        unwatched = [tensor for tensor in tensors if not is_watched(tensor)]
         table[key](module, *arguments)
-        if any(map(_is_watched, unwatched)):
-            raise _sees_a_gradient(f"A hook of {dotted(self._name, place[0])} asks for the gradient of its tensor")
+        if any(map(is_watched, unwatched)):
+            raise sees_a_gradient(f"A hook of {dotted(self._name, place[0])} asks for the gradient of its tensor")
 
 
 def _record(
@@ -98,14 +101,3 @@ def _record(
 def _put_back(table: dict[int, Any], key: int, hook: Any) -> None:
     if key in table:
         table[key] = hook
-
-
-def _is_watched(tensor: Tensor) -> bool:
-    return tensor.retains_grad or has_gradient_hooks(tensor)
-
-
-def _sees_a_gradient(cause: str) -> ModelError:
-    return ModelError(
-        f"{cause}, and under pp only one stage has the gradients inside a block. Hook the block itself or a "
-        "parameter, or use zero=3 in the place of pp."
-    )

@@ -42,7 +42,7 @@ class _Weight(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    """All that has come of a task."""
+    """All that has come of a task. The output comes first, so its tensors do too."""
 
     output: Any
     changes: list[Change]
@@ -55,6 +55,7 @@ class _Report(NamedTuple):
 
     outcome: bytes
     takes_gradients: list[bool]  # for each of those tensors
+    outputs: int  # how many of them are in the output
     sources: list[Path | _Weight]  # what it has read with gradients, but for weights that no other stage cares about
     hooks: list[Place]
     generators: Any  # their states, if it has drawn
@@ -88,6 +89,7 @@ def take_turn(binding: Binding, tasks: Mapping[int, Task]) -> dict[int, Any]:
             outputs[stage] = own.output_with(tensors[stage])
         else:
             outputs[stage] = _repeat(task, messages[stage].note, tensors[stage])
+            graph.note_inner(tensors[stage][messages[stage].note.outputs :])
         if (generators := messages[stage].note.generators) is not None:
             rng.set_portable_states(binding.layout.device, generators)
     return outputs
@@ -113,15 +115,19 @@ class _OwnRun:
         self._written = {id(found.tensor) for found in written}
         written += [found for found in before.statistics() if id(found.tensor) not in self._written]
         writes = [Write(found.path, found.tensor.view_as(found.tensor)) for found in written]
-        self._pickler = _Pickler({key: path for key, path in before.paths.items() if key not in self._written})
+        paths = {key: path for key, path in before.paths.items() if key not in self._written}
+        self._pickler = _Pickler(paths)
         self._outcome = self._pickled(_Outcome(output, list(before.changes()), writes, hook_calls))
+        of_the_output = _Pickler(paths)
+        of_the_output.dumps(output)
+        outputs = len(of_the_output.tensors)
         tensors = list(map(self._ordinary, self._pickler.tensors))
         self._find_sources(tensors)
 
         generators = rng.portable_states(binding.layout.device) if has_drawn() else None
         takes_gradients = [tensor.requires_grad for tensor in tensors]
         self.message = Message(
-            _Report(self._outcome, takes_gradients, list(self._names), hooks.places, generators), tensors
+            _Report(self._outcome, takes_gradients, outputs, list(self._names), hooks.places, generators), tensors
         )
 
     def output_with(self, tensors: Sequence[Tensor]) -> Any:
@@ -160,11 +166,15 @@ class _OwnRun:
                 )
 
     def _concerns_other_stages(self, weight: _Weight) -> bool:
-        """Tell whether another stage holds a weight too, or has hooks that are to see its gradient."""
+        """Tell whether another stage holds a weight too, or is to see its gradient in a hook.
+
+        A weight that the script has thawed in this call has such a hook, or will get one.
+        """
         layout = self._binding.layout
         info = layout.weights[weight.number]
         is_only_here = layout.buckets[info.bucket].stages == (layout.mesh.stage,)
-        return not is_only_here or has_gradient_hooks(self._binding.leaf(info))
+        is_thawed = weight.number >= len(layout.trained)
+        return not is_only_here or is_thawed or has_gradient_hooks(self._binding.leaf(info))
 
     def _capture_found(self, crossing: Crossing, found: Found) -> None:
         is_a_result_now = id(found.tensor) in self._written
@@ -187,8 +197,11 @@ def _weights_by_id(binding: Binding) -> dict[int, _Weight]:
 def _source(binding: Binding, task: Task, name: Path | _Weight) -> Tensor:
     if not isinstance(name, _Weight):
         return surroundings.at(task.roots, name)
+    weight = binding.layout.weights[name.number]
+    for part in binding.parts_of(weight):
+        part.requires_grad = True  # the block itself may have thawed it
     if name.is_own_part:
-        return binding.leaf(binding.layout.weights[name.number])
+        return binding.leaf(weight)
     return binding.weights[name.number]
 
 
