@@ -43,3 +43,8 @@ def test_a_run_with_dropout_resumes_to_the_same_bits(tmp_path):
 def test_sync_batchnorm_equals_one_process_on_the_joined_batch(tmp_path):
     cuda.require_gpus(2)
     test_lightning_hooks.test_sync_batchnorm_equals_one_process_on_the_joined_batch(2, {"zero": 3}, tmp_path)
+
+
+def test_the_stages_of_a_pipeline_are_one_device(tmp_path):
+    cuda.require_gpus(2)
+    test_lightning.test_ranks_that_split_the_model_are_one_device(2, {"pp": 2}, tmp_path)

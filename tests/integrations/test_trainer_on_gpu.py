@@ -33,3 +33,17 @@ def test_the_same_weights_logs_rates_and_steps(name, on, tmp_path):  # noqa: F81
             assert_alike(trained(keywords), want, tolerance)
 
     on(ranks, run)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "options"),
+    [({"pp": 2}, {"model": lora, "fp16": True}), pytest.param({"cp": 2}, {}, marks=pytest.mark.long)],
+)
+def test_a_group_of_ranks_is_one_device(keywords, options, on, tmp_path):  # noqa: F811
+    cuda.require_gpus(2)
+
+    def trained(keywords):
+        found = outcome(made(keywords, tmp_path, use_cpu=False, max_steps=2, optim="adamw_torch", **options))
+        return found | {"weights": {name: weight.cpu() for name, weight in found["weights"].items()}}
+
+    assert_alike(on(2, trained, keywords), trained(None), 5e-3 if options else 5e-5)
