@@ -45,7 +45,7 @@ class Arguments:
                 kinds.append((self.dims.get(at), leaf.ndim, leaf.dtype))
             else:
                 is_a_layers_number = type(leaf) is int and self.caches
-                kinds.append((None, type(leaf), leaf if is_a_layers_number else leaf is True))
+                kinds.append((None, type(leaf), leaf if is_a_layers_number else _switch(leaf)))
         return self._structure, tuple(kinds), self.rows > 1
 
     @property
@@ -89,7 +89,13 @@ class Arguments:
 def settings_of(module: nn.Module) -> tuple:
     """Give the switches in a module, such as its modes, which of its numbers are 0, and which attributes are set."""
     values = (value for each in module.modules() for value in vars(each).values())
-    return tuple(bool(value) if type(value) in (bool, int, float) else value is None for value in values)
+    return tuple(map(_switch, values))
+
+
+def _switch(value: Any) -> bool:
+    if type(value) in (bool, int, float):
+        return bool(value)
+    return value is None
 
 
 def _is_dense(leaf: Any) -> bool:

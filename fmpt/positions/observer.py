@@ -9,15 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fmpt.positions.attention import Attention, OnAttention
-from fmpt.positions.sandbox import COINS, Sandbox
-from fmpt.runtime.metadata import name_of, operands
+from fmpt.positions.flow import Flow, Unfit
+from fmpt.positions.lengths import with_lengths
+from fmpt.positions.sandbox import Sandbox
+from fmpt.runtime.metadata import GRADIENT_HOOKS, SHAPE, name_of, operands
 
-_INDEXING = ("__getitem__", "__setitem__", "index", "gather", "scatter", "take")  # how those operators' names begin
 _SAMPLE = 64  # values of a mask that are compared
-
-
-class Unfit(Exception):
-    """A module does something that it cannot do on a part of its positions."""
 
 
 class Form(NamedTuple):
@@ -30,8 +27,10 @@ class Form(NamedTuple):
 class Observer(OnAttention):
     """The mode of a run on `length` positions. `cut` has their dimension in each argument, by its id."""
 
-    def __init__(self, sandbox: Sandbox, length: int, cut: Mapping[int, int], may_attend: bool) -> None:
+    def __init__(self, sandbox: Sandbox, length: int, cut: Mapping[int, int], may_attend: bool, flow: Flow) -> None:
         super().__init__()
+        self.flow = flow
+        self.thresholds: list[float] = []  # the lengths at which the module would take another branch
         self.forms: list[Form] = []
         self.drops_out = False
         self._sandbox = sandbox
@@ -40,7 +39,6 @@ class Observer(OnAttention):
         self._may_attend = may_attend
         self._options: list[Any] = []  # of attention, which must not depend on the positions at hand
         self._dropped: set[torch.Size] = set()  # the shapes that dropout was given
-        self._counts: dict[int, Tensor] = {}  # what follows from the module's own numbering of the positions
 
     def is_like(self, other: "Observer") -> bool:
         """Tell whether a run of another length has attended alike, and has had dropout only along its positions."""
@@ -52,7 +50,8 @@ class Observer(OnAttention):
         """Have a checkpoint inside the module run again as it ran here."""
 
         def run(*args: Any) -> Any:
-            with Observer(self._sandbox, self._length, self._cut):
+            flow = Flow(self._length, (), (), keeps=False)
+            with Observer(self._sandbox, self._length, self._cut, self._may_attend, flow):
                 return recompute(*args)
 
         return run
@@ -60,7 +59,7 @@ class Observer(OnAttention):
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         name = name_of(function)
-        if name in COINS:
+        if name in GRADIENT_HOOKS:  # which would see a part of a gradient, and at another scale
             raise Unfit
         if function is F.dropout:
             if kwargs["training"] and kwargs["p"]:
@@ -69,10 +68,15 @@ class Observer(OnAttention):
                 if kwargs["inplace"]:
                     return args[0].mul_(1)  # so that a write to an argument shows
             return args[0]
+        if name in SHAPE - {"ndim", "dim", "__len__"}:
+            return with_lengths(function(*args, **kwargs), self._length, self.thresholds)
+        generators = self._sandbox.generators()
         result = super().__torch_function__(function, types, args, kwargs)
+        is_a_key = name == "randint" and not result.ndim  # of the random numbers of a tensor-parallel pair
+        if not is_a_key and not all(map(torch.equal, generators, self._sandbox.generators())):
+            raise Unfit
         self._sandbox.note(result)
-        if isinstance(result, Tensor):
-            self._follow_counts(name, operands(function, args, kwargs), result)
+        self.flow.see(name, operands(function, args, kwargs), result)
         return result
 
     def attend(self, call: Attention) -> tuple[Tensor, Any]:
@@ -96,17 +100,9 @@ class Observer(OnAttention):
         key, value = (each.repeat_interleave(call.query.shape[1] // each.shape[1], 1) for each in (key, value))
         scores = F.cosine_similarity(call.query.float(), key, dim=-1)[..., None]
         weights = scores.mean()  # which no module can return or use unnoticed
-        return (value * (1 + scores)).to(call.value.dtype), weights
-
-    def _follow_counts(self, name: str, read: list[Tensor], result: Tensor) -> None:
-        """A module that computes with its own numbers of the positions may do so only beyond some length."""
-        is_a_count = name == "arange" and result.numel() == self._length
-        if not is_a_count and not any(id(tensor) in self._counts for tensor in read):
-            return
-        if not result.is_floating_point():
-            self._counts[id(result)] = result
-        elif not name.startswith(_INDEXING):
-            raise Unfit
+        result = (value * (1 + scores)).to(call.value.dtype)
+        self.flow.see("attention", [call.query], result)
+        return result, weights
 
 
 def _described(option: Any) -> Any:

@@ -25,7 +25,6 @@ from fmpt.runtime.scopes import grad_mode, holding
 from fmpt.runtime.tf32 import without_tf32
 from fmpt.sharding.collectives.split_weight import SplitWeight
 
-COINS = {"rand", "rand_like", "bernoulli", "bernoulli_", "uniform_"}  # which may choose another path next time
 _OF_FP32 = 2e-4
 _OF_16_BITS = 3e-2
 _NOISE = 1e-2  # a gradient so much smaller than a module's largest may be nothing but rounding
@@ -90,6 +89,10 @@ class Sandbox:
                 each.restore()
             rng.set_torch_states(self._device, of_torch)
             twisters.set_states(of_python)
+
+    def generators(self) -> list[Tensor]:
+        """Give the states of torch's generators."""
+        return rng.torch_states(self._device)
 
     def note(self, result: Any) -> None:
         """See the result of one of the module's operators."""

@@ -1,13 +1,14 @@
 """Finds out whether a module gives on some positions what it gives on all, forward and backward.
 
-It runs on a few positions from all over the row, and on two scattered parts of those. Gradients show what a weight of
-zeros still hides. Then it runs on a longer *crowd* of equal tokens, which fills any expert that has a capacity.
+It runs on a few positions from all over the row, and on two scattered parts of those. Every operator's result is
+compared, and gradients show what a weight of zeros still hides. Then it runs on a longer *crowd* of equal tokens, which
+fills any expert that has a capacity.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import optree
@@ -24,17 +25,22 @@ from fmpt._compat import (
     version,
     without_function_modes,
 )
+from fmpt.model.guards import nodes_behind
 from fmpt.model.huggingface import caches
 from fmpt.positions.arguments import Arguments, settings_of
 from fmpt.positions.attention import intercepted
-from fmpt.positions.observer import Form, Observer, Unfit
+from fmpt.positions.flow import Flow, Unfit
+from fmpt.positions.observer import Form, Observer
 from fmpt.positions.sandbox import Sandbox, is_open
 from fmpt.runtime import rng
+from fmpt.runtime.functions import is_of_a_library
 from fmpt.runtime.recomputations import only_around_recomputations
 from fmpt.runtime.scopes import compiler_stance
 
 _FEWEST = 5  # positions in a part
 _LOUD = 4  # times the noise in the second part, so that any statistic of all positions changes
+_MASKED = 1e4  # a value that is as large stands for an infinite one
+_SCALE = 8  # of a second gradient
 _CROWD = 4096  # tokens, but at least so many positions in each row:
 _SHORTEST_CROWD = 512
 _GROWTH = 1.25  # of rows, that a crowd allows for. One of twice their length would take more memory than they do.
@@ -74,6 +80,7 @@ class Verdict(NamedTuple):
     cache_layers: tuple[int, ...] = ()  # that it appends to
     drops_out: bool = False
     length: int = 0  # of the crowd
+    threshold: float = math.inf  # the least length beyond that, at which the module takes another branch
 
     @property
     def attends(self) -> bool:
@@ -120,6 +127,8 @@ class Verdicts:
             if not agreed(known.is_position_wise):
                 known = Verdict()
             self._known[key] = known
+        if arguments.length >= known.threshold - 1:
+            return Verdict()
         for at, layer in itertools.product(arguments.caches, known.cache_layers):
             if caches.has_states(arguments.leaves[at], layer):
                 return Verdict()
@@ -165,8 +174,10 @@ class _Run(NamedTuple):
 class _Trial:
     def __init__(self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments, may_attend: bool) -> None:
         self._forward = forward
+        self._buffers = list(module.buffers())
         self._may_attend = may_attend
         self._arguments = arguments
+        self._thresholds: list[float] = []
         self._dim = arguments.dims[arguments.hidden]
         self._sandbox = Sandbox(module, forward, arguments.leaves, arguments.leaves[arguments.hidden])
         self._sizes: set[int] = set()  # which a run's length must not be mistaken for
@@ -202,11 +213,13 @@ class _Trial:
         fewest, _ = self._two_lengths(_FEWEST)
         places = torch.arange(first + second, device=positions.device)
         parts = [*places.split([first, second]), places[:fewest]]  # the last is below any threshold
+        self._thresholds.clear()
         with torch.no_grad():
             is_alike = self._compared(positions, hidden, parts) == verdict
         if not is_alike:
             return Verdict()
-        return verdict._replace(length=first + second)
+        beyond = [threshold for threshold in self._thresholds if threshold >= first + second]
+        return verdict._replace(length=first + second, threshold=min(beyond, default=math.inf))
 
     def _two_lengths(self, least: int) -> tuple[int, int]:
         """Choose the lengths of two parts. Neither they nor their sum is a size in the module, or a round number."""
@@ -230,12 +243,15 @@ class _Trial:
         runs: list[_Run] = []
         everything = torch.arange(len(positions), device=positions.device)
         for places in (everything, *parts):
-            own = functools.partial(self._run, positions[places], hidden.index_select(self._dim, places))
+            own = functools.partial(self._run, positions, places, hidden.index_select(self._dim, places))
             run = self._sandbox.attempt(own)
             if run is None or (runs and not _go_one_way(runs[0], run)):
                 return Verdict()
             runs.append(run)
-        forms = [self._form_of(runs, at) for at in range(len(runs[0].outputs))]
+        if all(run.observer.flow.numbers_its_positions for run in runs):  # in one, a size may be its length by chance
+            return Verdict()
+        self._thresholds += runs[0].observer.thresholds
+        forms = [self._form_of(runs, leaves) for leaves in zip(*(run.outputs for run in runs), strict=True)]
         outputs = tuple(form for form in forms if form is not None)
         if len(outputs) < len(forms) or not any(isinstance(form, Axis) for form in outputs):
             return Verdict()
@@ -244,9 +260,12 @@ class _Trial:
         observer = runs[0].observer
         return Verdict(True, outputs, tuple(observer.forms), runs[0].cache_layers, observer.drops_out)
 
-    def _run(self, positions: Tensor, hidden: Tensor, has_changed: Callable[[], bool]) -> _Run:
+    def _run(self, positions: Tensor, places: Tensor, hidden: Tensor, has_changed: Callable[[], bool]) -> _Run:
         arguments = self._arguments
-        leaves = arguments.cut(lambda leaf, dim: leaf.index_select(dim, positions))
+        leaves = arguments.cut(
+            lambda leaf, dim: self._stirred(leaf.index_select(dim, positions)).index_select(dim, places)
+        )
+        length = len(places)
         for at, leaf in enumerate(leaves):
             if arguments.leaves[at] is arguments.leaves[arguments.hidden]:
                 leaves[at] = hidden
@@ -255,7 +274,8 @@ class _Trial:
         for at in arguments.caches:
             leaves[at] = caches.Postponed()
         dims = {id(leaves[at]): dim for at, dim in arguments.dims.items()}
-        observer = Observer(self._sandbox, len(positions), dims, self._may_attend)
+        flow = Flow(length, [leaves[at] for at in arguments.dims], self._buffers, keeps=torch.is_grad_enabled())
+        observer = Observer(self._sandbox, length, dims, self._may_attend, flow)
         args, kwargs = arguments.unflatten(leaves)
         before = _marks(leaves)
         with observer, only_around_recomputations(observer.around_a_recomputation):
@@ -265,16 +285,21 @@ class _Trial:
         layers: list[int] = []
         for at in arguments.caches:
             layers += leaves[at].layers()
-            if not all(states.ndim == 4 and states.shape[2] == len(positions) for states in leaves[at].states()):
+            if not all(states.ndim == 4 and states.shape[2] == length for states in leaves[at].states()):
                 raise Unfit
         outputs, structure = optree.tree_flatten(output)
         passed = {id(leaf): Passed(at) for at, leaf in enumerate(leaves)}
         outputs = [passed.get(id(leaf), leaf) for leaf in outputs]
-        return _Run(len(positions), outputs, structure, observer, tuple(layers), rng.torch_states(hidden.device))
+        return _Run(length, outputs, structure, observer, tuple(layers), rng.torch_states(hidden.device))
 
-    def _form_of(self, runs: list[_Run], at: int) -> Axis | Passed | None:
+    def _stirred(self, leaf: Tensor) -> Tensor:
+        """Set half of a mask that has nothing set, as that of the images has in a batch of text."""
+        if leaf.any():
+            return leaf
+        return (self._sandbox.noise(leaf) > 0).to(leaf.dtype)
+
+    def _form_of(self, runs: list[_Run], leaves: Sequence[Any]) -> Axis | Passed | None:
         """A result that does not run along the positions may be a statistic of them, however near it comes."""
-        leaves = [run.outputs[at] for run in runs]
         if all(isinstance(leaf, Passed) for leaf in leaves) and len(set(leaves)) == 1:
             return leaves[0]
         if not all(type(leaf) is Tensor and leaf.layout == torch.strided for leaf in leaves):
@@ -289,23 +314,55 @@ class _Trial:
 
     def _agree(self, runs: list[_Run], forms: Sequence[Axis | Passed], hidden: Tensor, order: Tensor) -> bool:
         """Compare the first run with the others. Those have its positions in this `order`."""
-        wanted = []
-        given = []
+        outputs = []
         for at, form in enumerate(forms):
             if isinstance(form, Axis):
-                whole, *parts = (form.opened(run.outputs[at], self._arguments.rows) for run in runs)
-                wanted.append(whole.index_select(form.dim, order).float())
-                given.append(torch.cat(parts, form.dim).float())
-        for got, want in zip(given, wanted, strict=True):
+                outputs.append(self._side_by_side(form, [run.outputs[at] for run in runs], order))
+        inner = list(self._inner_results(runs, order))
+        for got, want in [*outputs, *inner]:
             if got.shape != want.shape or not self._sandbox.are_close([got.detach()], [want.detach()]):
                 return False
         if not hidden.requires_grad:
             return True
-        return self._sandbox.are_close(self._gradients(given, hidden), self._gradients(wanted, hidden))
+        if not self._has_a_linear_backward([want for _, want in outputs], hidden):
+            return False
+        return self._have_one_gradient(outputs, hidden, 1) and self._have_one_gradient(inner, hidden, 1 / _SCALE)
 
-    def _gradients(self, outputs: list[Tensor], hidden: Tensor) -> list[Tensor]:
+    def _side_by_side(self, axis: Axis, results: Sequence[Tensor], order: Tensor) -> tuple[Tensor, Tensor]:
+        """Give what the parts have, and what the first run has at the same positions."""
+        whole, *parts = (axis.opened(result, self._arguments.rows) for result in results)
+        return torch.cat(parts, axis.dim).float(), whole.index_select(axis.dim, order).float()
+
+    def _inner_results(self, runs: list[_Run], order: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the operators' results side by side, as long as the runs take one path. Masked scores count as 0."""
+        for kept in zip(*(run.observer.flow.kept for run in runs), strict=False):
+            names, results = zip(*kept, strict=True)
+            if len(set(names)) > 1:
+                return
+            axis = self._form_of(runs, results)
+            if isinstance(axis, Axis):
+                got, want = self._side_by_side(axis, results, order)
+                got, want = (each.where(each.abs() < _MASKED, 0) for each in (got, want))
+                size = want.detach().norm() + 1  # so that the gradients of all of them together fit in fp16
+                yield got / size, want / size
+
+    def _have_one_gradient(self, pairs: Sequence[tuple[Tensor, Tensor]], hidden: Tensor, scale: float) -> bool:
+        got = self._gradients([got for got, _ in pairs], hidden, scale)
+        return self._sandbox.are_close(got, self._gradients([want for _, want in pairs], hidden, scale))
+
+    def _has_a_linear_backward(self, outputs: list[Tensor], hidden: Tensor) -> bool:
+        """One that adds a penalty's gradient, or clips, would depend on the scale at which a part gets its gradient."""
+        if not any(is_of_a_library(node) for output in outputs for node in nodes_behind(output)):
+            return True
+        if any(gradient.any() for gradient in self._gradients(outputs, hidden, scale=0)):
+            return False
+        scaled = [gradient / _SCALE for gradient in self._gradients(outputs, hidden, _SCALE)]
+        return self._sandbox.are_close(scaled, self._gradients(outputs, hidden))
+
+    def _gradients(self, outputs: list[Tensor], hidden: Tensor, scale: float = 1) -> list[Tensor]:
         learning = [output for output in outputs if output.requires_grad]
-        return self._sandbox.gradients(learning, [self._sandbox.noise(each, seed=1) for each in learning], hidden)
+        seeds = [scale * self._sandbox.noise(each, seed=1) for each in learning]
+        return self._sandbox.gradients(learning, seeds, hidden)
 
 
 def _marks(leaves: Sequence[Any]) -> list[tuple[int, int]]:

@@ -19,6 +19,8 @@ class Layer(nn.Module):
         self.function = function
         self.linear = nn.Linear(WIDTH, WIDTH)
         self.gate = nn.Parameter(torch.zeros(()))
+        self.register_buffer("ramp", torch.zeros(()))
+        self.register_buffer("table", torch.ones(9999, WIDTH))
 
     def forward(self, x, *args):
         return self.function(self, x, *args)
@@ -45,6 +47,24 @@ def remembering(layer, x):
     return layer.linear(x)
 
 
+def with_a_hook(layer, x):
+    y = layer.linear(x)
+    if y.requires_grad:
+        y.register_hook(lambda grad: grad.clamp(-99, 99))
+    return y
+
+
+class Odd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, backward):
+        ctx.own = backward
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.own(grad), None
+
+
 MIXING = {
     "neighbours": lambda m, x: m.linear(x + x.roll(1, 1)),
     "a statistic": lambda m, x: m.linear(x) / x.abs().max(),
@@ -61,6 +81,17 @@ MIXING = {
     "one mask for all positions": lambda m, x: x * F.dropout(torch.ones(2, 1, WIDTH), 0.5),
     "its own mask": lambda m, x: attend(x, attn_mask=torch.ones(x.shape[1], x.shape[1]).tril().bool()),
     "a scale by the length": lambda m, x: attend(x, scale=1 / x.shape[1]),
+    "a table's first rows": lambda m, x: attend(x * m.table[: x.shape[1]]),
+    "queries scaled by the length": lambda m, x: attend(x * math.log(x.shape[1]), x),
+    "behind a buffer of zero": lambda m, x: m.linear(x) + m.ramp * x.cumsum(1),
+    "behind two zeros": lambda m, x: m.linear(x) + m.ramp * (m.gate * x).cumsum(1),
+    "a branch on a buffer": lambda m, x: x.cumsum(1) if m.ramp > 0 else m.linear(x),
+    "a branch on a statistic": lambda m, x: x / 2 if (m.gate * x).max() > 5 else m.linear(x),
+    "noise on a weight": lambda m, x: F.linear(x, m.linear.weight + torch.randn_like(m.linear.weight)),
+    "dropout of channels": lambda m, x: F.dropout1d(x.mT, 0.5).mT,
+    "a gradient hook": with_a_hook,
+    "a penalty in backward": lambda m, x: Odd.apply(m.linear(x), lambda grad: grad + 1e-6),
+    "clipping in backward": lambda m, x: Odd.apply(m.linear(x), lambda grad: grad.clamp(-5, 5)),
     "further keys": lambda m, x: attend(x, F.pad(x, (0, 0, 1, 0))),
 }
 
@@ -74,6 +105,21 @@ def test_a_module_whose_positions_meet_is_found_out(name):
 def test_a_position_wise_module_passes_at_any_length(length):
     found = verdict(lambda m, x, table: F.dropout(m.linear(x) * table, 0.1), torch.randn(length, WIDTH), length=length)
     assert found.is_position_wise and found.drops_out and not found.attends
+
+
+def test_a_mask_that_is_still_empty_hides_nothing():
+    def with_images(m, x, is_an_image):
+        return x + (x * is_an_image[..., None]).cumsum(1) if is_an_image.any() else m.linear(x)
+
+    assert not verdict(with_images, torch.zeros(2, 40, dtype=torch.bool)).is_position_wise
+
+
+@pytest.mark.parametrize(("length", "holds"), [(40, True), (8000, True), (9000, False)])
+def test_a_verdict_ends_where_a_branch_on_the_length_lies_beyond_the_sample(length, holds):
+    def windowed(m, x):
+        return x.cumsum(1) if len(x) * x.size(1) + 1 > 2 * 8192 else Odd.apply(m.linear(x), torch.clone)
+
+    assert verdict(windowed, length=length).is_position_wise == holds
 
 
 def test_it_finds_where_each_output_has_its_positions():

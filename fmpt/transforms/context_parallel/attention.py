@@ -159,15 +159,15 @@ def _with_a_triangle(call: Attention, queries: int) -> Tensor:
 
 
 def _causally(call: Attention, share: Share) -> Tensor:
-    """Each chunk attends to the keys up to its end."""
-    results = []
+    """Each chunk attends to the keys up to its end. Beyond the row it repeats a result, since zeros might give NaN."""
+    results: list[Tensor] = []
     for here, there, count in share.runs(share.peers.rank):
         if count:
             key, value = (operand[:, :, : there + count] for operand in (call.key, call.value))
-            result = _as_the_last(call._replace(query=call.query[:, :, here : here + count], key=key, value=value))
-            results.append(F.pad(result, (0, 0, 0, share.chunk - count)))
-        else:
-            results.append(torch.zeros_like(results[0]))
+            query = call.query[:, :, here : here + count]
+            results.append(_as_the_last(call._replace(query=query, key=key, value=value)))
+        if count < share.chunk:
+            results.append(results[-1][:, :, -1:].expand(-1, -1, share.chunk - count, -1))
     return torch.cat(results, 2)
 
 

@@ -50,7 +50,10 @@ class Spreading(OnAttention):
     def attend_on(self, share: Share, call: Attention, has_own_keys: bool) -> Tensor:
         """Attend with this rank's queries."""
         with self.own_stream(call.query.device) if call.drops_out else NOTHING:
-            return attend(call, share, has_own_keys, self.known)
+            result = attend(call, share, has_own_keys, self.known)
+        if call.module is None and call.query.is_contiguous():  # torch lays it out like the queries
+            return result.contiguous()
+        return result
 
 
 def move_the_stream_on() -> None:
@@ -109,4 +112,4 @@ class OnWholeRow(Spreading):
         share = Share(self.peers, length)
         query, key, value = (share.take(operand, 2) for operand in (call.query, call.key, call.value))
         result = self.attend_on(share, call._replace(query=query, key=key, value=value), has_own_keys=True)
-        return share.join(result.transpose(1, 2), 1).transpose(1, 2), None
+        return share.join(result, 2), None

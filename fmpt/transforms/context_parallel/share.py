@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 
+import torch
 from einops import rearrange
 from torch import Tensor
 
@@ -53,12 +54,13 @@ class Share:
         return _mapped(x, functools.partial(self._to_positions, is_a_gradient=False), self._to_heads)
 
     def _own(self, whole: Tensor, dim: int, is_a_gradient: bool = False) -> Tensor:
-        own = whole.new_empty(_with(whole.shape, dim, 2 * self.chunk))
+        own = _laid_out_like(whole, dim, 2 * self.chunk)
         self._copy_chunks(own, whole, dim, self.peers.rank, is_a_gradient)
         return own
 
     def _gathered(self, own: Tensor, dim: int) -> Tensor:
-        return self._assembled(self.peers.collective("all_gather", own), dim)
+        whole = _laid_out_like(own, dim, self.length)
+        return self._assembled(whole, self.peers.collective("all_gather", own), dim)
 
     def _averaged(self, grad: Tensor, dim: int) -> Tensor:
         whole = self._gathered(grad / self.peers.size, dim)
@@ -73,7 +75,9 @@ class Share:
 
     def _to_heads(self, x: Tensor) -> Tensor:
         outgoing = rearrange(x, "row (peer head) position width -> peer row position head width", peer=self.peers.size)
-        return self._assembled(self.peers.collective("trade", outgoing.contiguous()), 1).transpose(1, 2)
+        arrived = self.peers.collective("trade", outgoing.contiguous())
+        whole = arrived.new_empty(_with(arrived.shape[1:], 1, self.length))
+        return self._assembled(whole, arrived, 1).transpose(1, 2)
 
     def _to_positions(self, x: Tensor, is_a_gradient: bool) -> Tensor:
         arrived = self.peers.collective("trade", self._dealt(x.transpose(1, 2), 1, is_a_gradient))
@@ -86,9 +90,8 @@ class Share:
             self._copy_chunks(part, whole, dim, rank, is_a_gradient)
         return parts
 
-    def _assembled(self, parts: Tensor, dim: int) -> Tensor:
-        """Undo `_dealt`."""
-        whole = parts.new_empty(_with(parts.shape[1:], dim, self.length))
+    def _assembled(self, whole: Tensor, parts: Tensor, dim: int) -> Tensor:
+        """Undo `_dealt`, into `whole`."""
         for rank, part in enumerate(parts):
             for here, there, count in self.runs(rank):
                 whole.narrow(dim, there, count).copy_(part.narrow(dim, here, count))
@@ -110,6 +113,14 @@ def _with(shape: tuple[int, ...], dim: int, size: int) -> list[int]:
     sizes = list(shape)
     sizes[dim] = size
     return sizes
+
+
+def _laid_out_like(x: Tensor, dim: int, size: int) -> Tensor:
+    """Give room with another size along `dim`. The model may take a view that needs the order of `x`'s strides."""
+    if x.is_contiguous() or 0 in x.stride():
+        return x.new_empty(_with(x.shape, dim, size))
+    order = sorted(range(x.ndim), key=x.stride, reverse=True)
+    return torch.empty_permuted(_with(x.shape, dim, size), order, dtype=x.dtype, device=x.device)
 
 
 def _mapped(x: Tensor, apply: Callable[[Tensor], Tensor], transpose: Callable[[Tensor], Tensor]) -> Tensor:

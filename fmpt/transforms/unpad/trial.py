@@ -14,12 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fmpt.positions.sandbox import COINS, Sandbox
+from fmpt.positions.sandbox import Sandbox
 from fmpt.runtime import rng
 from fmpt.transforms.unpad.packed import Along, Arguments, OnTokens, PackedRun, along, by_position
 from fmpt.transforms.unpad.tokens import Tokens
 
 _LOUD = 4  # times the noise in the further tokens, so that any statistic of all tokens changes
+_COINS = {"rand", "rand_like", "bernoulli", "bernoulli_", "uniform_"}  # which may choose another path next time
 
 
 class Verdict(NamedTuple):
@@ -198,7 +199,7 @@ class _WithoutDropout(OnTokens):
         return result
 
     def _call(self, function: Any, types: Any, args: tuple, kwargs: dict) -> Any:
-        self.has_tossed_a_coin |= getattr(function, "__name__", "") in COINS
+        self.has_tossed_a_coin |= getattr(function, "__name__", "") in _COINS
         if function is F.dropout:
             self.drops_out |= bool(kwargs["training"] and kwargs["p"])
             return args[0]

@@ -66,6 +66,7 @@ class Block(nn.Module):
         self.qkv, self.out = nn.Linear(12, 36), nn.Linear(12, 12)
         self.mlp = nn.Sequential(nn.LayerNorm(12), nn.Linear(12, 20), nn.GELU(), nn.Linear(20, 12))
         self.recurrent = nn.GRU(12, 12, batch_first=True)
+        self.register_buffer("angles", torch.arange(99)[:, None] * torch.tensor([1, 0.1, 1, 0.1]))
 
     def forward(self, x):
         x = x + (checkpoint(self.mix, x, use_reentrant=False) if self.kind == "checkpointed" else self.mix(x))
@@ -78,7 +79,13 @@ class Block(nn.Module):
         q, k, v = self.qkv(x).unflatten(-1, (3, 3, 4)).permute(2, 0, 3, 1, 4)
         if self.kind == "own positions":
             q = q * torch.arange(length, device=x.device).cos()[:, None]
-        if self.kind == "by hand":
+        if self.kind == "a rotary table":
+            cos, sin = self.angles[:length].cos(), self.angles[:length].sin()
+            q, k = (each * cos + torch.cat([-each[..., 2:], each[..., :2]], -1) * sin for each in (q, k))
+        if self.kind == "views and norms":
+            mixed = F.scaled_dot_product_attention(q.contiguous(), k, v, is_causal=True).view(-1, length, 4)
+            mixed = (mixed / mixed.norm(dim=-1, keepdim=True)).view(q.shape)
+        elif self.kind == "by hand":
             mixed = (q @ k.mT).tril().softmax(-1) @ v
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -126,6 +133,8 @@ CASES = {
     "written by hand": (lambda: ByHand("plain"), full, EVERY),
     "a checkpointed part": (lambda: ByHand("checkpointed"), full, EVERY),
     "its own positions": (lambda: ByHand("own positions"), full, "out, mlp"),
+    "a rotary table": (lambda: ByHand("a rotary table"), full, "out, mlp"),
+    "views and norms": (lambda: ByHand("views and norms"), full, EVERY),
     "its own attention": (lambda: ByHand("by hand"), full, "qkv, out, mlp"),
     "recurrent": (lambda: ByHand("recurrent"), full, ": mlp"),
 }
