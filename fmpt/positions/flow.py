@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 _INDEXING = ("__getitem__", "__setitem__", "index", "gather", "scatter", "take", "masked_s")  # how their names begin
 _SLICING = "__getitem__", "narrow"
-_DECIDING = "__bool__", "item", "__float__", "__int__"
+_DECIDING = "__bool__", "item", "__float__", "__int__", "tolist"
 _IN_ORDER, _PICKED, _COUNT, _BUFFER = range(4)
 
 
@@ -24,20 +24,21 @@ class Unfit(Exception):
 class Flow:
     """What each tensor follows from, in a run on `length` positions.
 
-    Floating values that follow from the `cut` arguments are *in order* until an index picks some of them, as for an
+    Floating values that follow from the `cut` arguments are *in order* until an index *picks* some of them, as for an
     expert. A *count* follows from the module's own numbering of the positions.
     """
 
     def __init__(self, length: int, cut: Iterable[Tensor], buffers: Iterable[Tensor], keeps: bool) -> None:
         self.kept: list[tuple[str, Tensor]] = []  # each operator's name and its result, where that is in order
         self.numbers_its_positions = False  # and computes with those numbers
+        self.has_branched = False  # on values, and so perhaps otherwise for other positions
         self._length = length
         self._keeps = keeps
         self._kinds = WeakTensorKeyDictionary()
         for buffer in buffers:
             self._kinds[buffer] = _BUFFER
-        for tensor in filter(Tensor.is_floating_point, cut):
-            self._kinds[tensor] = _IN_ORDER
+        for tensor in cut:
+            self._kinds[tensor] = _IN_ORDER if tensor.is_floating_point() else _PICKED
 
     def see(self, name: str, read: Sequence[Tensor], result: Any) -> None:
         """See an operator that has `read` these tensors."""
@@ -45,6 +46,8 @@ class Flow:
         is_of_buffers = set(kinds) == {_BUFFER}
         if name in _DECIDING and is_of_buffers:  # which may decide otherwise in a later step
             raise Unfit
+        is_of_positions = _IN_ORDER in kinds or _PICKED in kinds
+        self.has_branched |= name in _DECIDING and is_of_positions
         is_indexed = name.startswith(_INDEXING) and not all(map(Tensor.is_floating_point, read))
         for output in optree.tree_leaves(result):
             if not isinstance(output, Tensor) or output.is_nested:
@@ -52,6 +55,8 @@ class Flow:
             if not output.is_floating_point():
                 if _COUNT in kinds or self._is_by_the_length(name, read, kinds, output):
                     self._kinds[output] = _COUNT
+                elif is_of_positions:
+                    self._kinds[output] = _PICKED
                 elif is_of_buffers:
                     self._kinds[output] = _BUFFER
                 continue
@@ -59,7 +64,7 @@ class Flow:
                 self.numbers_its_positions = True
             if _IN_ORDER in kinds and not is_indexed:
                 self._see_in_order(name, output)
-            elif self._kinds.get(output) != _IN_ORDER and (_IN_ORDER in kinds or _PICKED in kinds):
+            elif self._kinds.get(output) != _IN_ORDER and is_of_positions:
                 self._kinds[output] = _PICKED
             elif is_of_buffers:
                 self._kinds[output] = _BUFFER

@@ -81,7 +81,7 @@ class Observer(OnAttention):
 
     def attend(self, call: Attention) -> tuple[Tensor, Any]:
         """Give a result that depends on each position's own query, key and value."""
-        if not self._may_attend:
+        if not self._may_attend or self.flow.has_branched:  # all parts of a row must attend together
             raise Unfit
         if not call.is_by_head or call.query.shape[2] != self._length:
             raise Unfit

@@ -87,6 +87,7 @@ MIXING = {
     "behind two zeros": lambda m, x: m.linear(x) + m.ramp * (m.gate * x).cumsum(1),
     "a branch on a buffer": lambda m, x: x.cumsum(1) if m.ramp > 0 else m.linear(x),
     "a branch on a statistic": lambda m, x: x / 2 if (m.gate * x).max() > 5 else m.linear(x),
+    "attention after a branch": lambda m, x: attend(x) if (x != 0).any() else x,
     "noise on a weight": lambda m, x: F.linear(x, m.linear.weight + torch.randn_like(m.linear.weight)),
     "dropout of channels": lambda m, x: F.dropout1d(x.mT, 0.5).mT,
     "a gradient hook": with_a_hook,
