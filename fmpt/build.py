@@ -1,5 +1,6 @@
 """`build_step`: turns keywords into transforms, and transforms into a step."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ from fmpt.transforms.unpad import by_length, unpad, unpad_where_it_pays
 from fmpt.transforms.zero_shard import zero_shard
 
 ADAMW = optim.adamw(1e-3)
+_TILES = 1024, 128  # positions, for a step that is short of memory
 _AUTOMATIC = {"fuse": fuse_where_it_pays, "unpad": unpad_where_it_pays}  # what a keyword left at None stands for
 
 
@@ -108,13 +110,15 @@ def build_step(
 def _savings(own: Sequence[Transform], device: torch.device, training: bool) -> list[Saving]:
     """List what a step with its `own` transforms can add when memory is short. The slowdowns only rank them."""
     settings = {transform.name: transform.settings for transform in own}
-    savings = []
-    if training:
-        chosen = dict(settings.get("remat", {}))
-        if "remat" not in settings:
-            savings.append(Saving((remat(),), 1.33))
-        least = chosen | {"offload": device.type != "cpu", "keep_attention": False}
-        savings.append(Saving((remat(**least),), 1.6))
+    tiles = [tile(size) for size in _TILES if size < settings.get("tile", {}).get("positions", math.inf)]
+    if not training:
+        return [Saving((each,), 1.1 + 0.1 * at, redraws=True) for at, each in enumerate(tiles)]
+    recomputing = () if "remat" in settings else (remat(),)
+    least = remat(**{**settings.get("remat", {}), "offload": device.type != "cpu", "keep_attention": False})
+    savings = [Saving((each,), 1.33) for each in recomputing]
+    savings += [Saving((*recomputing, each), 1.4, redraws=True) for each in tiles[:1]]
+    savings.append(Saving((least,), 1.5))
+    savings += [Saving((least, each), 1.6 + 0.2 * at, redraws=True) for at, each in enumerate(tiles)]
     return savings
 
 

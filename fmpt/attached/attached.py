@@ -25,11 +25,12 @@ from fmpt.runtime.batch import Microbatches, require_batches
 from fmpt.runtime.interrupts import uninterrupted
 from fmpt.sharding.layout.layout import dtype_name
 from fmpt.state import State, layout_of, template_of
-from fmpt.step.apply import apply
+from fmpt.step.apply import apply_through
 from fmpt.step.gradients import require_a_gradient
 from fmpt.step.metrics import Metrics
+from fmpt.step.recipe import Recipe
 from fmpt.step.step import recipe_of
-from fmpt.step.transform import Transform
+from fmpt.step.transform import RunBlock, Transform
 from fmpt.transforms.accumulate import FirstBatchCheck
 from fmpt.transforms.amp.search import ScaleSearch
 
@@ -165,7 +166,7 @@ class Attached:
             results.append(fn(piece))
             return NO_LOSS
 
-        passes = self._run_script("attached.run", keep_the_result, batch, last, divisor=None)
+        passes = self._run_script("attached.run", keep_the_result, batch, last, divisor=None, given=fn)
         if not passes.has_run_backward:
             refuse_a_late_backward(results[-1])
         return results[-1]
@@ -209,21 +210,38 @@ class Attached:
         holder = self.holder
         if holder.is_in_a_call:
             return fn(*args, **kwargs)
-        with stopping.watched(self.holder, fn) as watched:
-            holder.share_random_numbers()
-
-            def call(*models: nn.Module) -> Any:
-                with handled_by(functools.partial(in_evaluation, holder)):
-                    return watched(*args, **kwargs)
-
-            return apply(self.state, call, *holder.companions())
+        return self._apply(fn, args, kwargs)
 
     @uninterrupted
-    def _run_script(self, call: str, fn: Callable[[Any], Any], batch: Any, last: bool, divisor: float | None) -> Any:
+    def _apply(self, fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        holder = self.holder
+        holder.share_random_numbers()
+
+        def attempt(hook: RunBlock | None) -> Any:
+            with stopping.watched(holder, fn) as watched:
+
+                def call(*models: nn.Module) -> Any:
+                    with handled_by(functools.partial(in_evaluation, holder)):
+                        return watched(*args, **kwargs)
+
+                return apply_through(hook, self.state, call, tuple(holder.companions()), {})
+
+        return holder.retries.apply(fn, (args, kwargs), attempt)
+
+    @uninterrupted
+    def _run_script(
+        self, call: str, fn: Callable[[Any], Any], batch: Any, last: bool, divisor: float | None, given: Any = None
+    ) -> Any:
+        """`given` is the script's own function, if `fn` only calls that."""
         self._optimizers.follow()
         self.holder.share_random_numbers()
-        with stopping.watched(self.holder, fn) as watched:
-            return run_script(self.holder, call, watched, batch, last, divisor)
+
+        def attempt(recipe: Recipe) -> Any:
+            with stopping.watched(self.holder, fn) as watched:
+                return run_script(self.holder, recipe, call, watched, batch, last, divisor)
+
+        self.holder.weights.take_in_writes()
+        return self.holder.retries.train(call, given or fn, batch, attempt)
 
     def regrouped(self, batches: Sequence[Any]) -> list[Any]:
         """Give one step's batches as `unpad` would regroup them, and as many. It needs no other rank."""

@@ -17,14 +17,14 @@ from fmpt.state import State, layout_of, template_of
 from fmpt.step.transform import MakePolicy, Transform
 from fmpt.transforms.quantize import quantize
 
-_OF_UPDATES = {"clip", "compact", "offload"}
+_OF_THE_POLICY = {"clip", "compact", "offload", "budget"}  # whose calls the last one bounds
 
 
 class Frozen:
     """Freezes `model`, attaches it with the `keywords` of `policy`, and binds it in each call of that. Collective."""
 
     def __init__(self, model: nn.Module, policy: Attached, keywords: dict[str, Any]) -> None:
-        keywords = {key: value for key, value in keywords.items() if key not in _OF_UPDATES}
+        keywords = {key: value for key, value in keywords.items() if key not in _OF_THE_POLICY}
         if keywords.get("quantize"):
             keywords["quantize"] = _quantized_like(policy.state, keywords["quantize"])
         self._policy = policy

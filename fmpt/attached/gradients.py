@@ -26,6 +26,8 @@ from fmpt.step.grads import Grads, belonging_to
 if TYPE_CHECKING:
     from fmpt.attached.holder import Holder
 
+_USED = "has used the gradients"
+
 
 class Gradients:
     """The gradients of one attached model. Each is the sum of what `_summed` or `_exposed` has, and of the rest."""
@@ -56,7 +58,10 @@ class Gradients:
         """Give a weight's `.grad`. In the middle of an accumulation, that is collective where gradients are sharded."""
         if self._is_empty():
             return None
-        return self._current(name).get(name)
+        grad = self._current(name).get(name)
+        if grad is not None and (tries := self.holder.retries.running):
+            tries.read.add(name)
+        return grad
 
     def put(self, name: str, grad: Tensor | None) -> None:
         """Set a weight's `.grad`."""
@@ -66,10 +71,13 @@ class Gradients:
         shape = self.holder.weights.parameters[name].shape
         if not isinstance(grad, Tensor) or grad.shape != shape or grad.is_sparse:
             raise ModelError(f"The .grad of {name} must be None, or a dense tensor of shape {list(shape)}.")
+        self.holder.retries.forbid(_USED)
         self._current(name)[name] = grad
 
     def drop(self, names: Collection[str]) -> None:
         """Set the `.grad` of the weights `names` to None."""
+        if tries := self.holder.retries.running:
+            tries.read.difference_update(names)
         if self._is_empty():
             return
         if self.names().issubset(names):
@@ -86,6 +94,15 @@ class Gradients:
         self.unsummed = self._summed = self._exposed = self._overflowed = None
         self.local = {}
         self._differ_by_rank = False
+
+    def drop_after_an_error(self, error: BaseException, had_some: bool) -> None:
+        """Ranks stop at different places after an error, and free their sums to follow each other."""
+        if self._layout.mesh.ranks == 1:
+            return
+        self.unsummed = None
+        self.clear()
+        if had_some:
+            error.add_note("The gradients of this step's earlier batches were dropped too. Start the step again.")
 
     def take(self, names: Collection[str]) -> Grads | None:
         """Give the gradients for an update of the weights `names`, or None if they have none. Collective."""
@@ -113,6 +130,7 @@ class Gradients:
 
     def add_local(self, name: str, grad: Tensor) -> None:
         """Add a whole gradient of this rank's rows, which no bucket has taken."""
+        self.holder.retries.forbid("has added a gradient outside a training step's backward")
         scale = self.scale_of_backward
         grad = grad.detach().to_dense().float() / (1.0 if scale is None else scale)
         if name in self.local:
@@ -125,6 +143,7 @@ class Gradients:
 
     def add_summed(self, grads: Grads | None, vote: VoteResult) -> None:
         """Add what the ranks have summed in their buckets, and average what they hold besides. Collective."""
+        self.holder.retries.forbid("has ended a backward after which the ranks summed their gradients")
         self.unsummed = None
         if vote.any("local"):
             self._average_local_terms()
@@ -166,6 +185,7 @@ class Gradients:
 
     def _agree(self, what: str) -> None:
         """Complete the sums. If one rank has exposed its gradients all do, so that they round alike from here on."""
+        self.holder.retries.forbid(_USED)
         with self.holder.meeting(what) as vote:
             is_incomplete = self.has_unsummed or self.numbers()["local"]
             vote.submit(incomplete=is_incomplete, exposed=self._exposed is not None)
@@ -187,6 +207,7 @@ class Gradients:
                 "weights of the batches that follow. Use it after the last backward, or leave weight= out."
             )
         if self.has_unsummed or self.local:
+            self.holder.retries.forbid(_USED)
             if self._are_whole_on_each_rank():
                 self._take_in_local_terms()
             else:

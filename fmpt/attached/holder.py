@@ -13,6 +13,7 @@ from fmpt.attached.gradients import Gradients
 from fmpt.attached.live_model import LiveModel
 from fmpt.attached.parameters import AttachedParameter, serving_grad
 from fmpt.attached.passes import ScriptPasses, run_script
+from fmpt.attached.retries import Retries
 from fmpt.attached.weights import AttachedWeights
 from fmpt.build import build_step
 from fmpt.errors import ModelError, StateError
@@ -51,6 +52,7 @@ class Holder:
         self.has_own_weight = "weight" in keywords
         self.frozen: list[Any] = []  # other attached models, whose states are bound in each call
         self.gradients = Gradients(self)
+        self.retries = Retries(self)
         self.passes: ScriptPasses | None = None  # of the training call that is running
         self._extras: Mapping[str, Any] = {}  # of the state that `release` has let go of, such as a moving average
         self._on_release = contextlib.ExitStack()
@@ -137,7 +139,7 @@ class Holder:
                 "step or between steps."
             )
         else:
-            run_script(self, "summing the gradients", len, Microbatches([]), last=True, divisor=1)
+            run_script(self, recipe_of(self.step), "summing the gradients", len, Microbatches([]), last=True, divisor=1)
 
     def update(self, grads: Grads) -> Metrics:
         """Apply `grads` to the state, also in the middle of a call. Collective."""
@@ -157,6 +159,7 @@ class Holder:
     def weights_changed(self, written: str | None = None) -> None:
         """Note that the state's compute weights have changed, so that a running call binds them again."""
         if self.live.running is not None:
+            self.retries.forbid("has changed the weights")
             self.live.running.weights_changed(written)
         if self.passes is not None:
             self.passes.follow()
@@ -167,6 +170,7 @@ class Holder:
         self._on_release.close()
         self._weights = None
         self.gradients = Gradients(self)
+        self.retries = Retries(self)
         self._extras = self.stored.extras
         del self.stored, self.step
 

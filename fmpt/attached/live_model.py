@@ -238,7 +238,7 @@ class PreparedModel(Runnable):
 
     def _run_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """A script's `torch.compile` may be on. It can trace the module, but not the exchange of its weights."""
-        scope = self._forward(module)
+        scope = self._forward(module, args, kwargs)
         _outside_the_compiler(scope.__enter__)
         try:
             return call_with_hooks(module)(*args, **kwargs)
@@ -246,7 +246,9 @@ class PreparedModel(Runnable):
             _outside_the_compiler(scope.__exit__, None, None, None)
 
     @contextlib.contextmanager
-    def _forward(self, module: nn.Module) -> Iterator[None]:
+    def _forward(self, module: nn.Module, args: tuple, kwargs: dict) -> Iterator[None]:
+        if tries := self._live.holder.retries.running:
+            tries.see_inputs(args, kwargs)
         outer = self._in_forward
         try:
             with self.holding_weights(module):
@@ -267,9 +269,11 @@ class PreparedModel(Runnable):
                 written.append(weight)
         if not written:
             return
-        if recipe_of(self._live.holder.step).block is not run_block:  # the forward may run again in backward
+        holder = self._live.holder
+        recipe = holder.passes.recipe if holder.passes else recipe_of(holder.step)
+        if recipe.block is not run_block:  # the forward may run again in backward
             raise _written_in_forward(written[0].name)
-        weights = self._live.holder.weights
+        weights = holder.weights
         for weight in written:
             leaf = binding.leaf(weight)
             dtypes = {leaf.dtype, self._layout.buckets[weight.bucket].dtype, weights.dtypes.get(weight.name)}

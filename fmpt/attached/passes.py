@@ -13,8 +13,10 @@ from fmpt.attached.backward import handled_by, run_backward
 from fmpt.attached.stages import require_one_loss
 from fmpt.attached.unsummed import Unsummed
 from fmpt.errors import ConfigError, LossError
+from fmpt.model.collector import Take
 from fmpt.model.guards import nodes_behind
-from fmpt.runtime.scopes import grad_mode, without_autocast
+from fmpt.runtime import exhaustion
+from fmpt.runtime.scopes import NOTHING, Scope, grad_mode, without_autocast
 from fmpt.sharding.collectives.expected import reduces_each_microbatch
 from fmpt.sharding.comm.devices import as_current
 from fmpt.sharding.comm.group import VoteResult
@@ -26,23 +28,27 @@ from fmpt.step.gradients import summed
 from fmpt.step.metrics import Means
 from fmpt.step.microbatches import Microbatch, plan_batch
 from fmpt.step.passes import Job, Passes, Schedule, TrainingPasses, run_passes
-from fmpt.step.step import recipe_of
+from fmpt.step.recipe import Recipe
 
 if TYPE_CHECKING:
     from fmpt.attached.holder import Holder
 
 NO_LOSS = torch.zeros(())  # what a function gives that has run its own backward
-_DROPPED = "The gradients of this step's earlier batches were dropped too. Start the step again."
 
 
 def run_script(
-    holder: "Holder", call: str, function: Callable[[Any], Any], batch: Any, last: bool, divisor: float | None
+    holder: "Holder",
+    recipe: Recipe,
+    call: str,
+    function: Callable[[Any], Any],
+    batch: Any,
+    last: bool,
+    divisor: float | None,
 ) -> "ScriptPasses":
     """Call `function` on each microbatch of `batch`, between two votes.
 
     It gives a loss, which is divided by `divisor`. Without one, it runs backward itself and gives `NO_LOSS`.
     """
-    recipe = recipe_of(holder.step)
     gradients = holder.gradients
     had_gradients = gradients.has_unsummed
     state = holder.state
@@ -53,12 +59,8 @@ def run_script(
         try:
             passes = run_passes(Job(recipe, call, plan, True, make_passes, _AsTheScriptSays(), is_last=last))
         except BaseException as error:
-            # The ranks have stopped at different places, and have freed their sums to follow each other.
-            if layout_of(holder.stored).mesh.ranks > 1:
-                gradients.unsummed = None
-                gradients.clear()
-                if had_gradients:
-                    error.add_note(_DROPPED)
+            if not exhaustion.is_shared(error):  # else another try follows
+                gradients.drop_after_an_error(error, had_gradients)
             raise
         finally:
             holder.passes = None
@@ -105,6 +107,9 @@ class ScriptPasses(TrainingPasses):
         self.has_run_backward = False
         self._has_summed = False
         self._has_reached_a_weight = False
+        self._tries = holder.retries.running
+        if self._tries is not None:
+            self._tries.sequencer = self.collectives.sequencer
         holder.passes = self
 
     @property
@@ -194,8 +199,13 @@ class ScriptPasses(TrainingPasses):
         if self.collectives.lockstep is not None:
             require_one_loss(self.collectives.lockstep, self.layout, roots)
         self.reducer.begin(last=self.is_last and self._microbatch is self.plan.microbatches[-1])
-        with self._scaled(roots) as scaled:
-            run_backward(self.holder, functools.partial(backward, scaled), self.reducer.take, self.state.scaler.scale)
+        take: Take = self.reducer.take
+        in_a_try: Scope = NOTHING
+        if self._tries is not None:
+            take = self._tries.without_what_was_added(take)
+            in_a_try = self._tries.in_backward(functools.partial(self._other_leaves, roots))
+        with in_a_try, self._scaled(roots) as scaled:
+            run_backward(self.holder, functools.partial(backward, scaled), take, self.state.scaler.scale)
         self.reducer.flush()
         self._has_reached_a_weight |= any(self.reducer.local.used) or bool(self.holder.gradients.local)
         self._end_backward()

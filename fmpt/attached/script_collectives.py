@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from fmpt._compat import default_store
 from fmpt.attached.meetings import Meeting, mesh_of, running_sequencer
+from fmpt.attached.retries import note_a_collective
 from fmpt.runtime import interrupts
 from fmpt.sharding.comm import foreign
 from fmpt.sharding.comm.mesh import DATA, GRID, Mesh
@@ -58,6 +59,7 @@ class _Watch:
     @contextlib.contextmanager
     def _around(self, collective: str | None, group: Any) -> Iterator[None]:
         """Ctrl-C waits until the collective has started, since the other ranks go on to it after the vote."""
+        note_a_collective()
         vote = self._meeting_for(collective, group)
         if vote is None:
             yield

@@ -30,6 +30,15 @@ class Unsummed:
             self._unit = self._unit or weight
         return self._unit
 
+    def counted(self) -> tuple[float, float, int]:
+        """Give what `go_back_to` needs to forget the batches that are counted from now on."""
+        return self.batches.counted, self._unit, len(self._weights)
+
+    def go_back_to(self, counted: tuple[float, float, int]) -> None:
+        """Forget the weights of later batches, which will be counted again."""
+        self.batches.counted, self._unit, length = counted
+        del self._weights[length:]
+
     def weighted(self, grads: Grads) -> Grads:
         """Scale the sums so that the batches' weights have a mean of 1. Without `weight=` they all are 1."""
         total = sum(self._weights)

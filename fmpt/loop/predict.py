@@ -24,7 +24,8 @@ from fmpt.runtime.scopes import refuse_function_transforms
 from fmpt.sharding.comm.group import Group
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of, ready, require_state
-from fmpt.step.apply import apply
+from fmpt.step.apply import apply_through
+from fmpt.step.transform import RunBlock
 from fmpt.transforms.budget.outputs import RetriedOutputs
 
 Output = Any  # dicts and tuples, whose leaves are tensors on the CPU or lists of JSON, with a member for each row
@@ -88,8 +89,8 @@ def _own_outputs(
     def outputs_of(model: Any, given: list[Any]) -> list[Any]:
         return [fn(model, batch) for batch in given]
 
-    def run(given: list[Any]) -> list[Output]:
-        return [_as_output(result) for result in apply(state, outputs_of, given)]
+    def run(hook: RunBlock | None, given: list[Any]) -> list[Output]:
+        return [_as_output(result) for result in apply_through(hook, state, outputs_of, (given,), {})]
 
     retried = RetriedOutputs(StepBatches.means, state, "fmpt.predict", run)
     while True:

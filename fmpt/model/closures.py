@@ -22,7 +22,7 @@ def modules_and_tensors(roots: Iterable[Any], depth: int = _DEPTH) -> Iterator[n
         if isinstance(root, nn.Module | Tensor):
             yield root
         elif depth:
-            yield from modules_and_tensors(_used_by(root), depth - 1)
+            yield from modules_and_tensors(used_by(root), depth - 1)
 
 
 def changeable(roots: Iterable[Any], depth: int = _DEPTH) -> Iterator[Any]:
@@ -33,11 +33,11 @@ def changeable(roots: Iterable[Any], depth: int = _DEPTH) -> Iterator[Any]:
         elif not depth or isinstance(root, nn.Module | Tensor):
             continue
         elif inspect.ismethod(root) or isinstance(root, functools.partial):
-            yield from changeable(_used_by(root), depth)
+            yield from changeable(used_by(root), depth)
         elif str(getattr(root, "__module__", "builtins")).partition(".")[0] in _LIBRARIES:
             continue
         elif inspect.isfunction(root):
-            yield from changeable([*_used_by(root), *_taken_from_modules(root)], depth - 1)
+            yield from changeable([*used_by(root), *_taken_from_modules(root)], depth - 1)
         elif inspect.isclass(root):
             yield from changeable([*vars(root).values(), *root.__bases__], depth - 1)
         elif hasattr(root, "__dict__"):
@@ -47,7 +47,7 @@ def changeable(roots: Iterable[Any], depth: int = _DEPTH) -> Iterator[Any]:
 
 def _taken_from_modules(function: Any) -> list[Any]:
     """List what a function may read as an attribute of a Python module, as in `tracker.losses`."""
-    names = _names_in(function.__code__)
+    names = names_in(function.__code__)
     found = []
     for module in filter(inspect.ismodule, _used_by_function(function)):
         if module.__name__.partition(".")[0] not in _LIBRARIES:
@@ -55,7 +55,8 @@ def _taken_from_modules(function: Any) -> list[Any]:
     return found
 
 
-def _used_by(value: Any) -> Iterable[Any]:
+def used_by(value: Any) -> Iterable[Any]:
+    """List what a function, a method or another object holds that a call of it may use."""
     if inspect.isfunction(value):
         return _used_by_function(value)
     if inspect.ismethod(value):
@@ -79,7 +80,7 @@ def _used_by_function(function: Any) -> list[Any]:
     for cell in function.__closure__ or ():
         if cell != type(cell)():  # an empty cell cannot be read
             used.append(cell.cell_contents)
-    for name in _names_in(function.__code__):
+    for name in names_in(function.__code__):
         if name in function.__globals__:
             used.append(function.__globals__[name])
     used += function.__defaults__ or ()
@@ -87,9 +88,10 @@ def _used_by_function(function: Any) -> list[Any]:
     return used
 
 
-def _names_in(code: CodeType) -> list[str]:
+def names_in(code: CodeType) -> list[str]:
+    """List the globals and attributes that some code names."""
     names = list(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):  # a comprehension, a lambda or an inner function
-            names += _names_in(constant)
+            names += names_in(constant)
     return names

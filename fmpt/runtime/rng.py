@@ -30,7 +30,7 @@ def derive(*parts: object) -> int:
 def borrowed(device: torch.device) -> Iterator[Callable[[int], None]]:
     """Give a function that seeds Python's, NumPy's, the host's and the device's generators, and put them all back."""
     with _lock:
-        before = _States(_default_generators(device))
+        before = States(_default_generators(device))
         try:
             with twisters.replayed_by_checkpoints:
                 yield functools.partial(_seed, _default_generators(device))
@@ -51,9 +51,9 @@ def branched(device: torch.device, choose: Callable[[int], int] | None) -> Itera
         if choose is not None:
             generators = _default_generators(device)
             key = choose(key)
-        before = _States(generators)
+        before = States(generators)
         _seed(generators, key)
-        fresh = _States(generators)
+        fresh = States(generators)
         try:
             yield
         finally:
@@ -70,7 +70,7 @@ def host_seeded(key: int) -> Iterator[None]:
     This is for a loader, which may wait for a thread that calls fmpt. Saved runs depend on these very seeds.
     """
     with _lock:
-        before = _States((torch.default_generator,))
+        before = States((torch.default_generator,))
         seed_host(key)
     try:
         yield
@@ -135,7 +135,7 @@ def set_torch_states(device: torch.device, states: list[torch.Tensor]) -> None:
 
 def watch(device: torch.device) -> Callable[[], bool]:
     """Give a function that tells whether any random number has been drawn since now."""
-    before = _States(_default_generators(device))
+    before = States(_default_generators(device))
     return lambda: not before.are_current()
 
 
@@ -166,20 +166,27 @@ def _next_key(generator: torch.Generator) -> int:
     return int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
 
 
-class _States:
+class States:
     """The states of Python's and NumPy's generators, and of some of torch's."""
 
     def __init__(self, generators: tuple[torch.Generator, ...]) -> None:
         self._of_torch = {generator: generator.get_state() for generator in generators}
         self._of_twisters = twisters.get_states()
 
+    @classmethod
+    def on(cls, device: torch.device) -> "States":
+        """Take the states of all default generators that a model on `device` draws from."""
+        return cls(_default_generators(device))
+
     def are_current(self) -> bool:
+        """Tell whether nothing has been drawn since."""
         for generator, state in self._of_torch.items():
             if not torch.equal(generator.get_state(), state):
                 return False
         return twisters.get_states() == self._of_twisters
 
     def restore(self) -> None:
+        """Put the generators back in these states."""
         for generator, state in self._of_torch.items():
             generator.set_state(state)
         twisters.set_states(self._of_twisters)

@@ -1,12 +1,13 @@
 """`fmpt.apply`: any function of a state's model, outside a step."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
 from fmpt.errors import require_function
+from fmpt.model.blocks import blocks_through, find_blocks
 from fmpt.model.copying import copy_model
 from fmpt.model.criteria import criteria_on
 from fmpt.model.index import ModelIndex
@@ -20,14 +21,14 @@ from fmpt.runtime.scopes import NOTHING, Scope, grad_mode, refuse_function_trans
 from fmpt.sharding.collectives import expected
 from fmpt.sharding.collectives.expected import Collectives
 from fmpt.sharding.comm.devices import as_current
-from fmpt.sharding.comm.group import ALONE
+from fmpt.sharding.comm.group import ALONE, Group
 from fmpt.sharding.comm.mesh import READERS, Mesh
 from fmpt.sharding.comm.vote import RowCheck, Vote
 from fmpt.state import State, conformed, layout_of, ready, require_state, template_of
 from fmpt.step.call import Call, other_states
+from fmpt.step.transform import RunBlock
 
 
-@uninterrupted
 def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `fn(model, *args, **kwargs)` in eval mode without gradients, on the state's device and in its precision.
 
@@ -36,13 +37,24 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
     Each call and each data rank samples its own random numbers, and `torch.manual_seed` makes them repeatable.
     """
+    return apply_through(None, state, fn, args, kwargs)
+
+
+@uninterrupted
+def apply_through(hook: RunBlock | None, state: State, fn: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    """Do as `apply` does, with the model's repeated blocks going through `hook`."""
     refuse_function_transforms("fmpt.apply")
     layout = layout_of(require_state(state, "fmpt.apply"))
     call = _agreed_call(state, fn, args, kwargs)
     results = []
 
     def body() -> None:
-        with call.block_scope(), call.forward_scope(), criteria_on(layout.device, [fn, *args, *kwargs.values()]):
+        with (
+            _blocks_through(hook, call),
+            call.block_scope(),
+            call.forward_scope(),
+            criteria_on(layout.device, [fn, *args, *kwargs.values()]),
+        ):
             moved, named = for_loss((args, kwargs), layout.device)
             with let_through():
                 result = fn(call.bound[0].model, *call.arguments(moved), **named)
@@ -53,13 +65,25 @@ def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     return results[0]
 
 
+def ranks_needed(state: State, args: Iterable[Any]) -> Group:
+    """Give the ranks that must make a call of `apply` together: all, if a model needs them, or else each alone."""
+    for each in (state, *args):
+        if isinstance(each, State) and layout_of(each).exchanges:
+            return layout_of(state).mesh.world
+    return ALONE
+
+
+def _blocks_through(hook: RunBlock | None, call: Call) -> Scope:
+    if hook is None:
+        return NOTHING
+    names = find_blocks(template_of(call.states[0]).index)
+    return blocks_through({name: call.bound[0].runnable.module(name) for name in names}, hook)
+
+
 def _agreed_call(state: State, fn: object, args: tuple, kwargs: dict) -> Call:
     """Check the arguments, together with the other ranks if a model needs them."""
     layout = layout_of(state)
-    world = ALONE
-    for each in (state, *args):
-        if isinstance(each, State) and layout_of(each).exchanges:
-            world = layout.mesh.world
+    world = ranks_needed(state, args)
     with Vote(world, "fmpt.apply") as vote:
         require_function("fn", fn, "the model")
         if layout.gathers_new_weights:  # remaking them would need the other ranks

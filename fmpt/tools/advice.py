@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from fmpt.errors import Error
 from fmpt.report import size_text
 from fmpt.sharding.collectives.rereads import free_memory
 from fmpt.sharding.layout.layout import dtype_name
@@ -35,7 +34,7 @@ def advice(state: State, recipe: Recipe | None, microbatch: Any, limit: int) -> 
     for way in ways:
         try:
             return _first_that_fits(state, max(memory, 1024), given | way)
-        except Error:  # the model cannot be traced like that
+        except Exception:  # the model cannot be traced like that, which must not hide the lack of memory
             continue
     return "fmpt.plan(model, ranks, memory, batch) shows which layouts fit."
 

@@ -61,9 +61,9 @@ class Attempts:
         self._observed: Observed = recipe.observed(state).get(self._key, _NOTHING_YET)
 
     @property
-    def what_a_cut_changes(self) -> str:
-        """Say what the model has been seen to do for each microbatch, such as to draw random numbers, if anything."""
-        return self._observed.by_microbatch
+    def observed(self) -> Observed:
+        """What is known of the loss so far."""
+        return self._observed
 
     def go_on_with(self, recipe: Recipe, refine: Split | None) -> None:
         """Have the next `run` use another recipe, and `refine` each of its pieces. What has been observed stays."""

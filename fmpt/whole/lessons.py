@@ -30,16 +30,9 @@ def lesson_of(trial: Trial, size: Extent, weight: float, row_buffers: frozenset[
         of_the_batch=frozenset(trace.of_the_batch),
         stand_ins={(name,): form for name, form in trace.stand_ins.items()},
         has_functions=trace.has_gradient_hooks or any(event.name == FUNCTION for event in trace.events),
-        by_microbatch=_by_microbatch(trial),
+        draws=trial.has_drawn or trace.has_dropout,
+        sets_attributes=trial.has_set_attributes,
     )
-
-
-def _by_microbatch(trial: Trial) -> str:
-    if trial.has_drawn or trial.trace.has_dropout:
-        return "draws other random numbers"
-    if trial.has_set_attributes:
-        return "sets its attributes once for each microbatch"
-    return ""
 
 
 def differing_buffers(trials: list[Trial]) -> frozenset[str]:

@@ -39,7 +39,8 @@ class Observed:
     has_functions: bool = False  # autograd Functions of a library, or gradient hooks
     has_tried_backward: bool = False
     adds_a_gradient: bool = False
-    by_microbatch: str = ""  # what the model does that depends on the cut, as a clause
+    draws: bool = False  # random numbers, which differ with the cut
+    sets_attributes: bool = False  # once for each microbatch
     doubts: int = 0  # how often that has been forgotten
     notes: frozenset[str] = frozenset()  # to warn of once
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import datetime
 import functools
+import gc
 import itertools
 import os
 import signal
@@ -139,6 +140,7 @@ def test_a_gpu_that_is_too_full(zero):
         step = fmpt.build_step(models.mse, optimizer=fmpt.optim.sgd(0.1, momentum=0.9), zero=zero, amp="bf16")
         state, batch = step.init(Stack()), models.points()[0]
         want, _ = step(state, batch)
+        gc.collect()  # or the step would find room in what earlier tests have left
         for free in itertools.count(0, 512 * STRIDE):
             try:
                 with cuda.simulated.free_memory(free if is_last() else 1 << 40):

@@ -182,7 +182,10 @@ class FmptStrategy(DDPStrategy):
                 return fn(batch)
 
         shown = batch if settings.reads_batches(self.keywords) else None
-        return self._in_step_with_the_trainer().run(call, shown, last=self._is_last)
+        attached = self._in_step_with_the_trainer()
+        logged = self.lightning_module.trainer._results
+        with attached.holder.retries.knowing([logged], batch):
+            return attached.run(call, shown, last=self._is_last)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's `training_step`. Under manual optimization, that is all of one call."""
@@ -226,7 +229,8 @@ class FmptStrategy(DDPStrategy):
             with torch.set_grad_enabled(has_gradients):
                 return step(*args, **kwargs)
 
-        return self.attached.apply(call)
+        with self.attached.holder.retries.knowing([self.lightning_module.trainer._results], *args[:1]):
+            return self.attached.apply(call)
 
     # Checkpoints
 

@@ -230,13 +230,15 @@ def _training_step(trainer: Any, own: Method, model: Any, inputs: Any, *args: An
         return own(model, inputs, *args, **kwargs)
     attached = trainer._models.attach(unwrapped(trainer.optimizer))  # which a callback may have replaced
     is_last = trainer.accelerator.sync_gradients
-    return attached.run(lambda batch: own(model, batch, *args, **kwargs), inputs, last=is_last)
+    with attached.holder.retries.knowing([trainer, trainer.state]):  # which may keep metrics and counts
+        return attached.run(lambda batch: own(model, batch, *args, **kwargs), inputs, last=is_last)
 
 
 def _prediction_step(trainer: Any, own: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     if trainer.attached is None:
         return own(model, inputs, *args, **kwargs)
-    return convert_to_fp32(trainer._models.apply(lambda batch: own(model, batch, *args, **kwargs), inputs))
+    with trainer.attached.holder.retries.knowing([trainer, trainer.state]):
+        return convert_to_fp32(trainer._models.apply(lambda batch: own(model, batch, *args, **kwargs), inputs))
 
 
 def _save_model(trainer: Any, own: Method, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,6 +25,7 @@ class LocalGradients:
         self.open: dict[int, Tensor] = {}  # by bucket, the oldest first
         self.filled: set[int] = set()  # the weights that have a value in an open buffer
         self.used = bytearray(len(layout.trained))
+        self.additions = [0] * len(layout.trained)  # how many gradients each weight has had
         self._kernels = kernels(layout.device)
         self._packed: set[int] = set()  # open buffers that were written whole
 
@@ -38,15 +39,20 @@ class LocalGradients:
         first = bucket.index not in self.open
         is_a_sum = bucket.index in self._packed and self.dtype(bucket) == torch.float32
         if len(weights) > 1 and (first or is_a_sum):
-            if first:
-                self.open[bucket.index] = self.new(bucket)
-                self._packed.add(bucket.index)
-            self._kernels.pack(self.open[bucket.index], [weight.offset for weight in weights], grads, first)
-        else:
-            for weight, grad in zip(weights, grads, strict=True):
-                self._add_one(bucket, weight, grad)
+            values = self.new(bucket) if first else self.open[bucket.index]
+            self._kernels.pack(values, [weight.offset for weight in weights], grads, first)
+            self.open[bucket.index] = values
+            self._packed.add(bucket.index)
+            self._count(weights)
+            return
+        for weight, grad in zip(weights, grads, strict=True):
+            self._add_one(bucket, weight, grad)
+            self._count([weight])
+
+    def _count(self, weights: Sequence[ParamInfo]) -> None:
         for weight in weights:
             self.used[weight.index] = True
+            self.additions[weight.index] += 1
             self.filled.add(weight.index)
 
     def _add_one(self, bucket: Bucket, weight: ParamInfo, grad: Tensor) -> None:

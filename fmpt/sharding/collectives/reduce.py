@@ -1,7 +1,8 @@
 """Sums gradients in fp32 over the data ranks, a bucket at a time, while backward goes on."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from fmpt.ops.operands import plain_memory
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.collectives.expected import reduces_each_microbatch, travels_in_half
 from fmpt.sharding.collectives.grad_buffers import LocalGradients
+from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.group import Allocate, Wait
 from fmpt.sharding.comm.mesh import GRID, REPLICA, SHARD
 from fmpt.sharding.comm.order import DummyBuffer
@@ -75,6 +77,9 @@ class Reducer:
         self.group = layout.mesh.group(SHARD)
         self.each_microbatch = reduces_each_microbatch(layout, microbatches)
         self.local = LocalGradients(layout, pool, half=travels_in_half(layout, microbatches))
+        self.is_intact = True  # its buffers and sums hold every gradient that it has taken, and nothing else
+        self._has_earlier_terms = False  # of other calls, which an error in this one should not cost
+        self._unsent: dict[int, GradientBucket] = {}  # by bucket, while its reduction fails to start
         self._sending = False
         self._scatter = "master" in layout.sharded  # what the hook last chose, for a rank that can no longer ask it
         self._awaited: dict[int, set[int]] = {}  # by open bucket, the weights that this backward has not reached
@@ -95,6 +100,7 @@ class Reducer:
         self._sums = earlier._sums
         self._in_shares = earlier._in_shares
         self._scatter = earlier._scatter
+        self._has_earlier_terms = True
 
     def discard(self) -> None:
         """Forget all gradients so far. It needs no other rank."""
@@ -137,6 +143,7 @@ class Reducer:
 
     def _sum(self, bucket: Bucket) -> Tensor:
         if self.group.size == 1 and self.layout.on_this_stage(bucket):
+            self.is_intact = False
             return self.hook(GradientBucket(bucket.names, self.local.close(bucket))).values
         if bucket.index not in self._sums:
             self._sums[bucket.index] = self._new_sum(bucket).zero_()
@@ -177,14 +184,17 @@ class Reducer:
         if not self.layout.on_this_stage(bucket):  # stages in lockstep have one order of collectives
             return
         self._settle(self.layout.overlap - 1)
-        ready = self.hook(GradientBucket(bucket.names, self._outgoing(op)))
+        ready = self._ready(op)
         values = ready.values
         self._scatter = ready.scatter
         first = bucket.index not in self._sums
         in_place = first and values.dtype == torch.float32 and "grads" not in self.layout.sharded
-        if first:
-            self._sums[bucket.index] = values if in_place else self._new_sum(bucket)
+        total = values if in_place else self._sums.get(bucket.index)
+        if total is None:
+            total = self._new_sum(bucket)
         wait, terms = self._send(bucket, values, lambda size: self.pool.brief(size, values.dtype, values.device))
+        del self._unsent[bucket.index]
+        self._sums[bucket.index] = total
         if self._sums_whole(bucket):
             target = self._held(bucket, self._sums[bucket.index])
             if len(target) < bucket.size:
@@ -196,7 +206,11 @@ class Reducer:
         self._in_flight.append(_InFlight(wait, values, terms, target, first and not in_place))
 
     def issue_dummy(self, op: Op) -> None:
-        """Join the reduction of one bucket with worthless values."""
+        """Join the reduction of one bucket with worthless values. To save earlier calls' terms, it takes real ones."""
+        if self._has_earlier_terms and self.is_intact and self._has_started(op):
+            self._settle(0)
+            return
+        self.is_intact = False
         bucket = self.layout.buckets[op.target]
         if not self.layout.on_this_stage(bucket):
             return
@@ -206,11 +220,35 @@ class Reducer:
         wait()
 
     def drop(self) -> None:
-        """Wait for the reductions that are in flight, and free all buffers."""
+        """Wait for the reductions that are in flight, and free all buffers unless they hold earlier calls' terms."""
+        if self._has_earlier_terms and self.is_intact:
+            self._settle(0)
+            return
+        self.is_intact = False
+        self._unsent.clear()
         while self._in_flight:
             self._in_flight.popleft().wait()
         self.local.open.clear()
         self._sums.clear()
+
+    def _has_started(self, op: Op) -> bool:
+        try:
+            self.start(op)
+        except Disconnected:
+            raise
+        except Exception:  # nothing was sent
+            self.is_intact = False
+            self.drop()
+            return False
+        return True
+
+    def _ready(self, op: Op) -> GradientBucket:
+        """Give what the hook makes of this rank's term. It is kept until it has been sent."""
+        if op.target not in self._unsent:
+            values = self._outgoing(op)
+            with self._holding_a_term():
+                self._unsent[op.target] = self.hook(GradientBucket(self.layout.buckets[op.target].names, values))
+        return self._unsent[op.target]
 
     def _outgoing(self, op: Op) -> Tensor:
         """Give this rank's term for `op`, which is zeros if it has none ready.
@@ -255,7 +293,17 @@ class Reducer:
             reduction = self._in_flight.popleft()
             reduction.wait()
             if reduction.terms:
-                kernels(self.layout.device).add(reduction.target, reduction.terms, reduction.first)
+                with self._holding_a_term():
+                    kernels(self.layout.device).add(reduction.target, reduction.terms, reduction.first)
+
+    @contextlib.contextmanager
+    def _holding_a_term(self) -> Iterator[None]:
+        """Open a scope in which an error loses a term of the sums."""
+        try:
+            yield
+        except BaseException:
+            self.is_intact = False
+            raise
 
     def _new_sum(self, bucket: Bucket) -> Tensor:
         return self.pool.empty(self.layout.size(bucket, "master"), torch.float32, self.layout.device)

@@ -92,6 +92,8 @@ class Sequencer:
         self.mispredicted = False  # the order was not enough. All ranks agree on this.
         self._announcing = self._starts_announcing = grids > 1 or (team.size > 1 and not knows_splits)
         self._splits = 0  # collectives on activations, made with real values
+        self.completed_splits = 0  # those of them that have not raised
+        self.has_sent_dummy_activations = False
         self._skipped_a_split = False
         self._last_answers: Callable[[], object] | None = None  # waits for the answers to its last announcement
         self._committed: DummyCollective | None = None  # for the collective that the other ranks are in
@@ -128,8 +130,13 @@ class Sequencer:
         if self._grids == 1:
             self.used.append(op)
         self._splits += 1
-        with self.committed(functools.partial(self.handlers[kind].issue_dummy, op)):
+        with self.committed(functools.partial(self._issue_dummy_split, op)):
             yield
+        self.completed_splits += 1
+
+    def _issue_dummy_split(self, op: Op) -> None:
+        self.has_sent_dummy_activations = True
+        self.handlers[op.kind].issue_dummy(op)
 
     def meet(self, what: object, **numbers: float) -> VoteResult:
         """Wait until every rank has come here for the same `what`. Gives the vote on their numbers."""
@@ -251,6 +258,7 @@ class Sequencer:
         handler = self.handlers[op.kind]
         self._skipped_a_split |= op.kind == Kind.SPLIT
         if self._failed:
+            self.has_sent_dummy_activations |= op.kind == Kind.SPLIT
             handler.issue_dummy(op)
             return
         with self.committed(functools.partial(handler.issue_dummy, op)):

@@ -30,7 +30,9 @@ class RetriedBatches(WholeBatches):
         search = Search(experience, state, attempts.call, recipe)
 
         def admitted(own: Recipe, plan: BatchPlan) -> Job:
-            search.admit([microbatch.batch for microbatch in plan.microbatches], attempts.what_a_cut_changes)
+            experience.draws = attempts.observed.draws
+            experience.sets_attributes = attempts.observed.sets_attributes
+            search.admit([microbatch.batch for microbatch in plan.microbatches])
             return make_job(plan)._replace(recipe=own)
 
         def attempt(way: Way) -> Passes:

@@ -23,13 +23,10 @@ class AnotherRankIsOutOfMemory(OutOfMemory, RankError):
     """The same, on the ranks that had room."""
 
 
-def out_of_memory(
-    cause: Exception, reason: str, state: State, recipe: Recipe | None, microbatch: Any, limit: int
-) -> OutOfMemory:
+def out_of_memory(cause: Exception, *sentences: str) -> OutOfMemory:
     """Make the error from the last `cause`. All ranks raise it."""
     kind = AnotherRankIsOutOfMemory if is_echo(cause) else OutOfMemory
     quoted = " ".join(str(cause).split()) or type(cause).__name__
-    advice = [adviser(state, recipe, microbatch, limit) for adviser in advisers]
-    error = kind(" ".join(["This call runs out of memory.", reason, *advice, f"The last try ended with: {quoted}"]))
+    error = kind(" ".join(["This call runs out of memory.", *sentences, f"The last try ended with: {quoted}"]))
     vars(error).update({name: value for name, value in vars(cause).items() if name == "echo_of"})
     return error

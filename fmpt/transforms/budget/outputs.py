@@ -13,50 +13,51 @@ import torch
 from torch import Tensor
 
 from fmpt.errors import RowsBelongTogether
-from fmpt.runtime import exhaustion, rng, twisters
+from fmpt.runtime import exhaustion, rng
 from fmpt.runtime.rows import join, rows
 from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.vote import Vote
 from fmpt.state import State, layout_of
-from fmpt.transforms.budget.search import Experience, Search
+from fmpt.step.transform import RunBlock
+from fmpt.transforms.budget.search import Search, of_applying
 from fmpt.transforms.budget.sizes import finer
 from fmpt.transforms.budget.ways import Means, Way
 from fmpt.whole.samples import shortened, two_runs_of_rows
 
-Run = Callable[[list[Any]], list[Any]]  # from batches to their outputs, whose leaves are tensors or lists. Collective.
+# From a hook for the blocks and some batches, to their outputs, whose leaves are tensors or lists. Collective.
+Run = Callable[[RunBlock | None, list[Any]], list[Any]]
 
 
 class RetriedOutputs:
     """Runs the batches of one `call` on a state."""
 
     def __init__(self, means: Means, state: State, call: str, run: Run) -> None:
-        self._experience = Experience(means._replace(savings=lambda *_: []), (), state, training=False)
+        self._experience = of_applying(means, (), state)
         self._state = state
         self._call = call
         self._run = run
         self._world = layout_of(state).mesh.world
         self._device = layout_of(state).device
         self._has_tried_rows = False
-        self._difference = ""
 
     def __call__(self, batches: list[Any]) -> list[Any]:
         """Give the outputs of this rank's batches, or of their pieces, in order. Collective."""
         search = Search(self._experience, self._state, self._call)
-        return search.run(functools.partial(self._attempt, search, batches, _Generators(self._device)))
+        return search.run(functools.partial(self._attempt, search, batches, rng.States.on(self._device)))
 
-    def _attempt(self, search: Search, batches: list[Any], generators: "_Generators", way: Way) -> list[Any]:
+    def _attempt(self, search: Search, batches: list[Any], generators: rng.States, way: Way) -> list[Any]:
         pieces = batches
         if way.most:
             with Vote(self._world, self._call):
                 pieces = [piece for batch in batches for piece in finer(way.most, batch)]
             if not self._has_tried_rows:
                 self._try_rows(batches if len(pieces) > len(batches) else [], generators)
-        search.admit(pieces, self._difference)
+        search.admit(pieces)
         generators.restore()
         with Vote(self._world, self._call):
-            return self._run(pieces)
+            return self._run(self._experience.block_hook(way), pieces)
 
-    def _try_rows(self, batches: list[Any], generators: "_Generators") -> None:
+    def _try_rows(self, batches: list[Any], generators: rng.States) -> None:
         """Raise on all ranks unless the rows are independent. Rows that do not fit in pairs are shortened."""
         while True:
             try:
@@ -76,10 +77,9 @@ class RetriedOutputs:
                 batches = shorter or batches
         vote = self._world.all_reduce_host(has_drawn=has_drawn, has_rows=bool(batches))
         self._has_tried_rows = vote.any("has_rows")
-        if vote.any("has_drawn"):
-            self._difference = "draws other random numbers"
+        self._experience.draws |= vote.any("has_drawn")
 
-    def _compare(self, batches: list[Any], generators: "_Generators") -> bool:
+    def _compare(self, batches: list[Any], generators: rng.States) -> bool:
         """Make the trial runs. Tells whether they have drawn random numbers."""
         trials: list[list[Any]] = [[], [], [], []]
         with Vote(self._world, self._call):
@@ -91,24 +91,11 @@ class RetriedOutputs:
             generators.restore()
             has_drawn = rng.watch(self._device)
             with Vote(self._world, self._call):
-                outputs += self._run(trial)
+                outputs += self._run(None, trial)
         with Vote(self._world, self._call):
             if outputs and not _are_independent(*map(_leaves, outputs)):
                 raise RowsBelongTogether("fn does not give each row a result of its own")
         return has_drawn()
-
-
-class _Generators:
-    """The states of the default generators, as they were when this was made."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._of_torch = rng.torch_states(device)
-        self._of_twisters = twisters.get_states()
-
-    def restore(self) -> None:
-        rng.set_torch_states(self._device, self._of_torch)
-        twisters.set_states(self._of_twisters)
 
 
 def _clause(error: Exception) -> str:

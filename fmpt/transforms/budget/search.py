@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 import torch
 
 from fmpt.errors import BatchError, LossError, ModelError, RowsBelongTogether
-from fmpt.model.blocks import find_blocks
+from fmpt.model.blocks import find_blocks, run_block
 from fmpt.runtime import exhaustion
 from fmpt.sharding.comm.vote import Vote, is_known_to_all
 from fmpt.state import State, layout_of, template_of
 from fmpt.step.recipe import Recipe
-from fmpt.step.transform import Transform
+from fmpt.step.transform import RunBlock, Transform, hooks_of, nest, wrap
 from fmpt.transforms.budget import failure
 from fmpt.transforms.budget.limit import limit_of, require_room
 from fmpt.transforms.budget.sizes import tokens
@@ -39,6 +39,8 @@ class Experience:
         self.limit = limit_of(transforms)
         self.has_room = not self.limit  # for the state in the budget, as far as is known
         self.limits = Limits()
+        self.draws = False  # whether the model has been seen to draw random numbers
+        self.sets_attributes = False
         self.told: set[tuple[int, bool]] = set()  # the kinds of way that have been warned of
         self._index = template_of(state).index
         self._device = layout_of(state).device
@@ -54,6 +56,19 @@ class Experience:
                 self._savings += self.means.savings(self.transforms, self._device, self.training)
         return self._savings
 
+    def change_in(self, way: Way) -> str:
+        """Say what the model does in this way that it would not with room, if anything."""
+        if self.draws and (way.most or self.savings[way.level].redraws):
+            return "draws other random numbers"
+        if self.sets_attributes and way.most:
+            return "sets its attributes once for each microbatch"
+        return ""
+
+    def block_hook(self, way: Way) -> RunBlock | None:
+        """Give what runs a block in this way, for a call that has no recipe."""
+        hooks = hooks_of(nest(self.savings[way.level].transforms), "block")
+        return wrap(hooks, run_block) if hooks else None
+
     def recipe_for(self, way: Way, recipe: Recipe) -> Recipe:
         """Give the recipe that runs batches in this way."""
         if way == PLAIN:
@@ -68,31 +83,45 @@ class Experience:
         return self._recipes[way]
 
 
+def of_applying(means: Means, transforms: Sequence[Transform], state: State) -> Experience:
+    """Make the experience of calls through `fmpt.apply`, which has none of a step's `block` and `schedule` hooks.
+
+    Without the latter, a trial that fails on one rank of a grid would leave those knowing different things.
+    """
+    is_split = layout_of(state).mesh.tp > 1
+
+    def savings(own: Sequence[Transform], device: torch.device, training: bool) -> list[Saving]:
+        if is_split:
+            return []
+        return means.savings((), device, training)
+
+    return Experience(means._replace(savings=savings), transforms, state, training=False)
+
+
 class Search:
     """One call's search. The function that it runs must call `admit` once it has cut its batch, before any pass."""
 
     def __init__(self, experience: Experience, state: State, call: str, recipe: Recipe | None = None) -> None:
         self.way = PLAIN
+        self.world = layout_of(state).mesh.world  # the ranks that make the call
         self.may_cut = True
         self.why_not_again: Callable[[], str] = str  # after a failure, on all ranks. It may also undo the attempt.
         self._experience = experience
         self._state = state
         self._call = call
         self._recipe = recipe
-        self._world = layout_of(state).mesh.world
         self._choice: Choice | None = None  # until memory has run out, there is nothing to choose
         self._pieces: Sequence[Any] | None = None  # that this way was admitted with
         self._load = Load()
         self._cause: Exception | None = None  # the last lack of memory
         self._last_pieces: Sequence[Any] = ()  # on which that came
-        self._difference = ""  # what a finer cut changes
         self._obstacle = ""  # to a finer cut
 
     def run(self, attempt: Callable[[Way], Result]) -> Result:
         """Give the result of the first `attempt` that has room on all ranks. Collective."""
         experience = self._experience
         if not experience.has_room:
-            with Vote(self._world, self._call):
+            with Vote(self.world, self._call):
                 donates = self._recipe is not None and self._recipe.donate
                 require_room(experience.limit, self._state, experience.training, donates)
             experience.has_room = True
@@ -116,18 +145,13 @@ class Search:
                 exhaustion.would_retry.reset(token)
             self._choose()
 
-    def admit(self, pieces: Sequence[Any], difference: str = "") -> None:
-        """Go on with these microbatches, unless their size calls for another way. Collective.
-
-        `difference` says what a finer cut would change, as in "draws other random numbers".
-        """
+    def admit(self, pieces: Sequence[Any]) -> None:
+        """Go on with these microbatches, unless their size calls for another way. Collective."""
         self._pieces = pieces
         choice = self._choice
         if choice is None:
             return
         self._measure(choice)
-        self._difference = self._difference or difference
-        choice.prefers_whole = bool(self._difference)
         if not choice.limits.may_fit(self.way, self._load.largest) and self.way.most:
             choice.floor = self._load.largest
         if choice.best() != self.way:
@@ -138,23 +162,24 @@ class Search:
         overhead = 0
         if experience.limit:
             overhead = _OVERHEAD[layout_of(self._state).device.type]
-        choice = Choice(experience.savings, experience.limits.copy(), overhead)
+        choice = Choice(experience.savings, experience.limits.copy(), overhead, experience.change_in)
         choice.may_cut = self.may_cut
         return choice
 
     def _measure(self, choice: Choice) -> None:
         assert self._pieces is not None
-        sizes = list(map(tokens, self._pieces))
-        vote = self._world.all_reduce_host(largest=max(sizes, default=0), total=sum(sizes), count=len(sizes))
-        self._load = Load(*(int(vote.max(name)) for name in Load._fields))
+        with Vote(self.world, self._call) as vote:
+            sizes = list(map(tokens, self._pieces))
+            vote.submit(largest=max(sizes, default=0), total=sum(sizes), count=len(sizes))
+        self._load = Load(*(int(vote.result.max(name)) for name in Load._fields))
         if not self.way.most:
             choice.whole = self._load
 
     def _learn_from(self, error: Exception) -> bool:
         """Rule out the way that has raised, if another may do better."""
-        if self._world.size > 1 and not is_known_to_all(error, self._world):
+        if self.world.size > 1 and not is_known_to_all(error, self.world):
             return False
-        if exhaustion.is_shared(error) or (self._world.size == 1 and exhaustion.is_out_of_memory(error)):
+        if exhaustion.is_shared(error) or (self.world.size == 1 and exhaustion.is_out_of_memory(error)):
             self._note_a_lack_of_memory(error)
             return True
         refusals = (BatchError, LossError, ModelError) if self._pieces is None else (RowsBelongTogether,)
@@ -181,7 +206,7 @@ class Search:
             self._choice.least_level = self.way.level + 1
         if reason := self.why_not_again():
             self._experience.limits = self._choice.limits  # so a caller who tries again gets the next way
-            raise self._failure(error, reason) from error
+            raise failure.out_of_memory(error, reason) from error
 
     def _free(self, error: Exception) -> None:
         exhaustion.free_frames(error)
@@ -197,7 +222,9 @@ class Search:
             way = self._last_resort(self._choice)
         if way is None:
             assert self._cause is not None
-            raise self._failure(self._cause, self._what_was_tried()) from self._cause
+            largest = max(self._last_pieces, key=tokens, default=None)
+            advice = [each(self._state, self._recipe, largest, self._experience.limit) for each in failure.advisers]
+            raise failure.out_of_memory(self._cause, self._what_was_tried(), *advice) from self._cause
         self.way = way
 
     def _last_resort(self, choice: Choice) -> Way | None:
@@ -219,7 +246,7 @@ class Search:
         line = self._line()
         if self._recipe is not None:
             self._recipe.remarks[Search, experience.training, self.way.kind] = line
-        is_news = not experience.limit or bool(self.way.most and self._difference)
+        is_news = not experience.limit or experience.change_in(self.way)
         if is_news and self.way.kind not in experience.told:
             experience.told.add(self.way.kind)
             warnings.warn(line, stacklevel=2)
@@ -235,8 +262,8 @@ class Search:
         lacks = f"exceeds the budget of {experience.limit}" if experience.limit else "runs out of memory"
         what = "batch" if experience.training else "batch to evaluate"
         result = "The result is the same."
-        if self.way.most and self._difference:
-            result = f"The model then {self._difference}, as it would with another accum."
+        if change := experience.change_in(self.way):
+            result = f"The model then {change}."
         size = self._choice.whole.largest
         return f"A {what} with {size:,} tokens at once {lacks}, so such batches run {', '.join(how)}. {result}"
 
@@ -250,7 +277,3 @@ class Search:
         if tried:
             text = f"It does so even with {' and '.join(tried)}."
         return f"{text} {self._obstacle}".strip()
-
-    def _failure(self, error: Exception, reason: str) -> Exception:
-        largest = max(self._last_pieces, key=tokens, default=None)
-        return failure.out_of_memory(error, reason, self._state, self._recipe, largest, self._experience.limit)

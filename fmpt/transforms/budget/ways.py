@@ -13,16 +13,17 @@ from fmpt.step.transform import Transform
 
 
 class Saving(NamedTuple):
-    """Transforms that save memory and change no result. They replace those of a step that have their names."""
+    """Transforms that save memory and change no layout. They replace those of a step that have their names."""
 
     transforms: tuple[Transform, ...] = ()
     slowdown: float = 1.0
+    redraws: bool = False  # dropout gets other masks
 
 
 class Means(NamedTuple):
     """What other features offer for saving memory. `build.py` puts it together."""
 
-    # From a step's transforms, its device and whether it trains: the savings, of which each holds less than the last.
+    # From a step's transforms, its device and whether it trains: the savings. The last holds the least.
     savings: Callable[[Sequence[Transform], torch.device, bool], list[Saving]]
     # From a step's transforms and a number of tokens: those that regroup rows by length, and cut their padding.
     regrouping: Callable[[Sequence[Transform], int], list[Transform]]
@@ -90,17 +91,20 @@ class Choice:
     """Chooses the way for one batch, from the `limits` and from what this call has found out about the batch.
 
     `overhead` is what a microbatch costs whatever its size, in tokens. With 0, the savings are tried in their order.
+    A way that `changes` the result, if only to another that is as good, comes after all that do not.
     """
 
-    def __init__(self, savings: Sequence[Saving], limits: Limits, overhead: float) -> None:
+    def __init__(
+        self, savings: Sequence[Saving], limits: Limits, overhead: float, changes: Callable[[Way], str]
+    ) -> None:
         self.limits = limits
         self.whole = Load()  # as the user has cut it
         self.floor = 0  # the size of a microbatch that cannot be cut further, such as a long row
         self.may_cut = True
-        self.prefers_whole = False  # a finer cut would give another result, though as good a one
         self.least_level = 0
         self._savings = savings
         self._overhead = overhead
+        self._changes = changes
 
     def best(self) -> Way | None:
         """Give the fastest way that may fit, if there is one."""
@@ -120,4 +124,4 @@ class Choice:
         if way.most:
             count = max(math.ceil(self.whole.total / max(way.most, self.floor)), count)
         work = max(self.whole.total, 1) + count * self._overhead
-        return self.prefers_whole and bool(way.most), work * self._savings[way.level].slowdown
+        return bool(self._changes(way)), work * self._savings[way.level].slowdown
