@@ -99,7 +99,7 @@ class Surroundings:
         self.tensors: list[Found] = []
         self._inside = inside
         self._before: list[tuple[Any, dict[Any, Any]]] = []  # each container with its members
-        waiting = collections.deque([((), roots, 0)])
+        waiting: collections.deque[tuple[Path, Any, int]] = collections.deque([((), roots, 0)])
         while waiting:
             path, container, depth = waiting.popleft()
             members = self._members(container)

@@ -210,7 +210,7 @@ def _in_the_graph(
 ) -> list[list[Tensor]]:
     """Give each stage's tensors, with a path for gradients to all stages' sources."""
     tensors = [list(message.tensors) for message in messages]
-    places = []
+    places: list[tuple[int, int]] = []
     own = range(0)
     for stage, message in enumerate(messages):
         first = len(places)
