@@ -24,11 +24,10 @@ BY_HAND = {
         {"accum": 8, "tile": 128},
     ],
     "ragged": [
-        {},
-        *({"accum": accum, "unpad": True} for accum in (2, 4)),
+        {"accum": 2, "unpad": True},
         {"accum": 2, "unpad": True, "remat": True},
         {"accum": 2, "unpad": True, "tile": 256},
-        {"accum": 4, "unpad": True, "remat": True, "tile": 256},
+        {"accum": 2, "unpad": True, "remat": True, "tile": 256},
     ],
 }
 LENGTHS = {"even": [256] * 8, "ragged": [1280] + [128] * 7}
@@ -131,7 +130,7 @@ def measure(rows, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=list(LENGTHS), default=list(LENGTHS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     table, data = [], {}
     for rows in options.rows:

@@ -159,7 +159,7 @@ class Rewind:
         if isinstance(owner, dict):
             self._follow(dict.values(owner), depth)
         self._follow(_attributes(owner), depth)
-        self._follow(_methods_of(type(owner)), depth)
+        self._follow(_methods_of(owner.__class__), depth)
         if isinstance(owner, nn.Module):
             self._follow(own_children(owner).values(), depth)
 

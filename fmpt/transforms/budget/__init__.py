@@ -25,7 +25,7 @@ def budget(limit: str | float) -> Transform:
     by finer microbatches, recomputation, tiles and offloaded activations, whichever is the fastest.
     """
     size = Bytes(require_size("budget (or limit)", limit))
-    hooks = {"schedule": _schedule, "context": _context, "update": _update}
+    hooks: dict[str, Any] = {"schedule": _schedule, "context": _context, "update": _update}
     bound: dict[str, Any] = {name: functools.partial(hook, size) for name, hook in hooks.items()}
     return Transform("budget", settings={"limit": size}, depth=Depth.BUDGET, **bound)
 

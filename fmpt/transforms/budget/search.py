@@ -170,7 +170,7 @@ class Search:
         assert self._pieces is not None
         with Vote(self.world, self._call) as vote:
             sizes = list(map(tokens, self._pieces))
-            vote.submit(largest=max(sizes, default=0), total=sum(sizes), count=len(sizes))
+            vote.submit(largest=max(sizes, default=0), total=sum(sizes), microbatches=len(sizes))
         self._load = Load(*(int(vote.result.max(name)) for name in Load._fields))
         if not self.way.most:
             choice.whole = self._load

@@ -49,7 +49,7 @@ class Load(NamedTuple):
 
     largest: int = 0  # of its microbatches
     total: int = 0
-    count: int = 1
+    microbatches: int = 1
 
 
 class Limits:
@@ -120,7 +120,7 @@ class Choice:
                 yield finer
 
     def _cost(self, way: Way) -> tuple[bool, float]:
-        count = self.whole.count
+        count = self.whole.microbatches
         if way.most:
             count = max(math.ceil(self.whole.total / max(way.most, self.floor)), count)
         work = max(self.whole.total, 1) + count * self._overhead
