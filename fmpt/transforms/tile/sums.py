@@ -38,7 +38,7 @@ def _edges_to_half_weights(outputs: Iterable[Any], first_node: int) -> tuple[lis
     seen = set()
     waiting = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
     while waiting:
-        node = waiting.pop()
+        node: Any = waiting.pop()
         if node is None or node in seen or node_number(node) < first_node:
             continue
         seen.add(node)

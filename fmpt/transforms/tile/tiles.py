@@ -76,7 +76,7 @@ def _blank(like: Tensor, dim: int, positions: int) -> Tensor:
 
 def _cut(arguments: Arguments, sizes: list[int]) -> list[tuple]:
     """Give each tile's leaves. They are views from one `split`, whose backward makes the whole gradient only once."""
-    split = arguments.cut(lambda leaf, dim: leaf.split(sizes, dim))  # type: ignore[arg-type, return-value]
+    split = arguments.cut(lambda leaf, dim: leaf.split(sizes, dim))
     tiles = []
     for number in range(len(sizes)):
         tiles.append(tuple(leaf[number] if at in arguments.dims else leaf for at, leaf in enumerate(split)))
