@@ -73,6 +73,8 @@ CASES = {
     "remat": Case("fuse, remat", ours),
     "tile-twice": Case("fuse, remat(keep_attention=False), tile", functools.partial(ours, TWICE, tile=TILE)),
     "tile": Case("fuse, remat, tile", functools.partial(ours, tile=TILE)),
+    "cp": Case("fuse, remat, cp=2", functools.partial(ours, cp=2), ranks=2),
+    "cp-tile": Case("fuse, remat, tile, cp=2", functools.partial(ours, cp=2, tile=TILE), ranks=2),
 }
 if torch.cuda.is_available():
     CASES["offload"] = Case("fuse, remat(offload=True), tile", functools.partial(ours, {"offload": True}, tile=TILE))

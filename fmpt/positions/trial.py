@@ -8,7 +8,7 @@ fills any expert that has a capacity.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import optree
@@ -16,22 +16,17 @@ import torch
 from torch import Tensor, nn
 
 from fmpt._compat import (
-    any_transform_is_on,
-    forward_hooks,
-    forward_mode_is_on,
-    forward_pre_hooks,
-    has_backward_hooks,
-    has_hooks,
     version,
     without_function_modes,
 )
 from fmpt.model.guards import nodes_behind
 from fmpt.model.huggingface import caches
-from fmpt.positions.arguments import Arguments, settings_of
+from fmpt.positions.arguments import Arguments
 from fmpt.positions.attention import intercepted
 from fmpt.positions.flow import Flow, Unfit
-from fmpt.positions.observer import Form, Observer
-from fmpt.positions.sandbox import Sandbox, is_open
+from fmpt.positions.observer import Observer
+from fmpt.positions.sandbox import Sandbox
+from fmpt.positions.verdict import Axis, Passed, Verdict
 from fmpt.runtime import rng
 from fmpt.runtime.functions import is_of_a_library
 from fmpt.runtime.recomputations import only_around_recomputations
@@ -46,117 +41,8 @@ _SHORTEST_CROWD = 512
 _GROWTH = 1.25  # of rows, that a crowd allows for. One of twice their length would take more memory than they do.
 
 
-class Axis(NamedTuple):
-    """Where an output has its positions."""
-
-    dim: int
-    is_flat: bool = False  # its first dimension has all rows' positions, end to end
-
-    def opened(self, output: Tensor, rows: int) -> Tensor:
-        """Give a view of the output whose dimension `dim` has the positions."""
-        if self.is_flat:
-            return output.unflatten(0, (rows, -1))
-        return output
-
-    def closed(self, opened: Tensor) -> Tensor:
-        """Undo `opened`."""
-        if self.is_flat:
-            return opened.flatten(0, 1)
-        return opened
-
-
-class Passed(NamedTuple):
-    """An output that is one of the arguments."""
-
-    at: int
-
-
-class Verdict(NamedTuple):
-    """What a trial has shown of a module. The rest holds if it is position-wise."""
-
-    is_position_wise: bool = False  # apart from its attention and its dropout
-    outputs: tuple[Axis | Passed, ...] = ()  # for each leaf of its output
-    attention: tuple[Form, ...] = ()  # for each call of it
-    cache_layers: tuple[int, ...] = ()  # that it appends to
-    drops_out: bool = False
-    length: int = 0  # of the crowd
-    threshold: float = math.inf  # the least length beyond that, at which the module takes another branch
-
-    @property
-    def attends(self) -> bool:
-        """Whether it calls attention."""
-        return bool(self.attention)
-
-
-class Verdicts:
-    """What is known of the modules of one model."""
-
-    def __init__(self) -> None:
-        self._known: dict[Hashable, Verdict] = {}
-        self.trials = 0
-
-    def copy(self) -> "Verdicts":
-        """Give the same verdicts, with no trials counted."""
-        other = Verdicts()
-        other._known = dict(self._known)
-        return other
-
-    def of(
-        self,
-        name: Hashable,
-        module: nn.Module,
-        forward: Callable[..., Any],
-        arguments: Arguments,
-        agreed: Callable[[bool], bool] = bool,
-        may_attend: bool = True,
-    ) -> Verdict:
-        """Give the verdict on one call of a module, after a trial of its bare `forward` if this kind of call is new.
-
-        Ranks that run the module together must decide alike: `agreed(flag)` tells whether all of them have the flag.
-        Without `may_attend`, a module that calls attention is not position-wise, which takes less to find out.
-        """
-        if not arguments.length or any(map(_is_another_cache, arguments.leaves)) or not may_try():
-            return Verdict()
-        if has_inner_hooks(module):
-            return Verdict()
-        key = name, arguments.form, settings_of(module), may_attend
-        known = self._known.get(key)
-        if known is None or (known.is_position_wise and known.length < _needed_crowd(arguments)):
-            self.trials += 1
-            known = _Trial(module, forward, arguments, may_attend).verdict()
-            if not agreed(known.is_position_wise):
-                known = Verdict()
-            self._known[key] = known
-        if arguments.length >= known.threshold - 1:
-            return Verdict()
-        for at, layer in itertools.product(arguments.caches, known.cache_layers):
-            if caches.has_states(arguments.leaves[at], layer):
-                return Verdict()
-        return known
-
-
-def has_inner_hooks(module: nn.Module) -> bool:
-    """Tell whether a hook below a module would see its positions. It must see whole rows, and no trial."""
-    for inner in itertools.islice(module.modules(), 1, None):
-        if not has_hooks(inner):
-            continue
-        if forward_pre_hooks(inner) or has_backward_hooks(inner):
-            return True
-        if not all(caches.is_an_idle_hook(hook) for hook, _ in forward_hooks(inner)):
-            return True
-    return False
-
-
-def may_try() -> bool:
-    """Tell whether a trial can run here: not in another, nor under torch.func or forward-mode differentiation."""
-    return not (is_open.get() or any_transform_is_on() or forward_mode_is_on())
-
-
-def _is_another_cache(leaf: Any) -> bool:
-    return caches.is_a_cache(leaf) and not caches.only_appends(leaf)
-
-
-def _needed_crowd(arguments: Arguments) -> int:
+def needed_crowd(arguments: Arguments) -> int:
+    """Give the length of the shortest crowd whose verdict holds for these arguments."""
     return min(arguments.length, max(_CROWD // arguments.rows, _SHORTEST_CROWD))
 
 
@@ -171,7 +57,9 @@ class _Run(NamedTuple):
     generators: list[Tensor]
 
 
-class _Trial:
+class Trial:
+    """One module's runs, with its bare `forward`."""
+
     def __init__(self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments, may_attend: bool) -> None:
         self._forward = forward
         self._buffers = list(module.buffers())
@@ -186,6 +74,7 @@ class _Trial:
                 self._sizes.update(tensor.shape)
 
     def verdict(self) -> Verdict:
+        """Run the module on the sample, and then on the crowd."""
         with without_function_modes(), compiler_stance("force_eager"), intercepted, self._sandbox.opened():
             verdict = self._on_a_sample()
             if verdict.is_position_wise:

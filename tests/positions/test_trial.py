@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from fmpt.positions.arguments import Arguments
-from fmpt.positions.trial import Axis, Passed, Verdicts
+from fmpt.positions.verdict import Axis, Passed
+from fmpt.positions.verdicts import Verdicts
 
 WIDTH = 8
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fmpt.errors import ModelError
 from fmpt.model.huggingface import caches
 from fmpt.positions.arguments import Arguments
-from fmpt.positions.trial import Axis, Verdict
+from fmpt.positions.verdict import Axis, Verdict
 from fmpt.runtime.scopes import grad_mode
 from fmpt.transforms.context_parallel.modes import move_the_stream_on
 from fmpt.transforms.context_parallel.share import Share

@@ -15,7 +15,7 @@ from fmpt.errors import ModelError
 from fmpt.model.huggingface.attention_functions import takes_any_heads
 from fmpt.positions.attention import Attention, OnAttention
 from fmpt.positions.observer import Form
-from fmpt.positions.trial import may_try
+from fmpt.positions.verdicts import may_try
 from fmpt.runtime import rng
 from fmpt.runtime.scopes import NOTHING
 from fmpt.sharding.collectives.peers import Peers

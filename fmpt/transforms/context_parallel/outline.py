@@ -8,7 +8,7 @@ from torch import nn
 from fmpt._compat import own_children
 from fmpt.model.blocks import find_blocks
 from fmpt.model.index import ModelIndex, dotted
-from fmpt.positions.trial import Verdicts
+from fmpt.positions.verdicts import Verdicts
 
 
 class Outline:

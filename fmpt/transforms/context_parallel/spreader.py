@@ -13,7 +13,7 @@ from fmpt._compat import is_in_backward, is_inside_an_autograd_function, without
 from fmpt.model.blocks import Block, Diversion, blocks_through
 from fmpt.positions.arguments import Arguments
 from fmpt.positions.attention import intercepted
-from fmpt.positions.trial import may_try
+from fmpt.positions.verdicts import may_try
 from fmpt.runtime.recomputations import AroundRecomputations
 from fmpt.runtime.scopes import NOTHING, ProcessWide, Scope, holding
 from fmpt.sharding.collectives.peers import Peers

@@ -16,7 +16,8 @@ from fmpt.errors import require_count
 from fmpt.model.blocks import Block, find_blocks
 from fmpt.model.index import ModelIndex
 from fmpt.positions.arguments import Arguments
-from fmpt.positions.trial import Verdict, Verdicts
+from fmpt.positions.verdict import Verdict
+from fmpt.positions.verdicts import Verdicts
 from fmpt.reductions.trace import Trace
 from fmpt.sharding.collectives.grid import Grid
 from fmpt.sharding.layout.layout import Policy

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from fmpt._compat import quiet_fake_tensors, without_function_modes
 from fmpt.model.blocks import Block
 from fmpt.positions.arguments import Arguments
-from fmpt.positions.trial import Axis, Verdict
+from fmpt.positions.verdict import Axis, Verdict
 from fmpt.runtime.metadata import name_of
 
 _LENGTH = 13  # which hardly any other dimension has

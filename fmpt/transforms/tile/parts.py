@@ -14,7 +14,7 @@ from fmpt.errors import listing
 from fmpt.model.blocks import Block, Delegate, is_layer, without_numbers
 from fmpt.model.index import dotted
 from fmpt.positions.arguments import Arguments
-from fmpt.positions.trial import Verdict
+from fmpt.positions.verdict import Verdict
 from fmpt.runtime.recomputations import AroundRecomputations
 from fmpt.runtime.scopes import patched
 from fmpt.step.transform import RunBlock

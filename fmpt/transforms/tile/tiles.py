@@ -12,11 +12,11 @@ import optree
 import torch
 from torch import Tensor
 
-from fmpt._compat import is_fake, is_faking, next_node_number, saved_tensors_hooks_in_force
+from fmpt._compat import copy_on_write, is_fake, is_faking, next_node_number, saved_tensors_hooks_in_force
 from fmpt.model.blocks import Block
 from fmpt.model.recompute import BlockSnapshot, Fetch, may_recompute, recomputed
 from fmpt.positions.arguments import Arguments
-from fmpt.positions.trial import Passed, Verdict
+from fmpt.positions.verdict import Passed, Verdict
 from fmpt.runtime import repeats
 from fmpt.runtime.scopes import NOTHING
 from fmpt.transforms.tile.sums import joiner
@@ -76,11 +76,18 @@ def _blank(like: Tensor, dim: int, positions: int) -> Tensor:
 
 def _cut(arguments: Arguments, sizes: list[int]) -> list[tuple]:
     """Give each tile's leaves. They are views from one `split`, whose backward makes the whole gradient only once."""
-    split = arguments.cut(lambda leaf, dim: leaf.split(sizes, dim))
+    split = arguments.cut(lambda leaf, dim: _as_it_is_now(leaf).split(sizes, dim))
     tiles = []
     for number in range(len(sizes)):
         tiles.append(tuple(leaf[number] if at in arguments.dims else leaf for at, leaf in enumerate(split)))
     return tiles
+
+
+def _as_it_is_now(leaf: Tensor) -> Tensor:
+    """The caller may write to it before backward, as in `x += mlp(x)`."""
+    if type(leaf) is not Tensor or not may_recompute():
+        return leaf
+    return copy_on_write(leaf)
 
 
 def _run_on_a_tile(

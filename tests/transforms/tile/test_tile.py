@@ -373,3 +373,22 @@ def test_under_the_losss_own_compiler(remat):
 def test_a_model_without_blocks_is_warned_of():
     with pytest.warns(UserWarning, match="tile found no repeated blocks"):
         fmpt.build_step(models.mse, tile=8).init(nn.Linear(2, 2))
+
+
+class AddsInPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.ReLU(), nn.Linear(4, 4))
+
+    def forward(self, x):
+        x = x.cumsum(1)
+        x += self.mlp(x)
+        return x
+
+
+def test_a_block_may_write_to_what_it_has_given_a_tiled_module():
+    batches = list(torch.randn(2, 2, 9, 4, generator=torch.Generator().manual_seed(0)) / 4)
+    step, _ = obeys_law(
+        lambda: nn.Sequential(AddsInPlace(), AddsInPlace()), lambda model, x: model(x).square().mean(), batches, tile=4
+    )
+    assert "tile runs mlp" in repr(step)

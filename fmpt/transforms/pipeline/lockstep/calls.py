@@ -10,7 +10,7 @@ from torch import Tensor
 from fmpt._compat import function_modes, pytree, with_function_modes
 from fmpt.model.blocks import Block
 from fmpt.model.copying import VALUES
-from fmpt.positions.trial import has_inner_hooks
+from fmpt.positions.verdicts import has_inner_hooks
 
 _OFFSETS = "cu_"  # begins the names of arguments that say where in the whole batch each document lies
 

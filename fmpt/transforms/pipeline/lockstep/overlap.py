@@ -18,7 +18,7 @@ from fmpt._compat import (
 )
 from fmpt.model.blocks import Block
 from fmpt.model.index import ModelIndex
-from fmpt.positions.trial import may_try
+from fmpt.positions.verdicts import may_try
 from fmpt.runtime.functions import around_functions
 from fmpt.runtime.scopes import NOTHING, ProcessWide
 from fmpt.sharding.collectives.grid import Grid
