@@ -49,7 +49,7 @@ def peak(make, model, ids, accum=1, on_meta=False, warm_up=None):
 
 def planned(model, ranks, ids, **keywords):
     with torch.device("meta"):
-        found = fmpt.plan(common.build(model), ranks, batch=ids, loss_fn=common.loss_fn)
+        found = fmpt.plan(common.build(model), ranks, batch=ids, loss_fn=common.loss_fn, fuse=False)
     return setting_of(found, **keywords).total
 
 

@@ -1,7 +1,6 @@
 """A model, not a measurement, of each GPU's traffic and memory for large Llamas: python -m benchmarks.scale"""
 
 import argparse
-import functools
 
 import peft
 import torch
@@ -13,7 +12,7 @@ from fmpt.report import size_text
 from fmpt.sharding.comm.group import FEW
 
 CARD = 80e9  # bytes
-ROUND = 5_000  # tokens
+ROUND = 10_000  # tokens
 
 
 def words(setting, names):
@@ -88,42 +87,46 @@ def cluster():
     common.publish("cluster", rows, header, rows)
 
 
-def longest(model, cards, **keywords):
-    """Yield the longest row and its cheapest setting, without the host's memory if any row fits so, and with it.
+def longest(model, cards, short, long, **keywords):
+    """Yield the longest row, without the host's memory if a `short` one fits so, and with it.
 
-    Memory is about linear in the length. So two plans give each setting's longest row, and one more confirms the best.
+    Each comes with its cheapest setting, and the bytes on the host. Memory is taken to be linear between two lengths.
+    A peak is the greatest of several linear terms, so that never promises too much.
     """
 
-    @functools.cache
     def planned(length):
         ids = torch.zeros(1, length, dtype=torch.int64, device="meta")
         report = fmpt.plan(model, cards, CARD, {"input_ids": ids, "labels": ids}, **keywords)
         return {repr(setting.keywords): setting for setting in report.settings}
 
-    short, long = 100_000, 1_000_000
-    for uses_the_host in (False, True):
-        reach = 0
-        for key in planned(short).keys() & planned(long).keys():
-            first, second = planned(short)[key], planned(long)[key]
-            if uses_the_host or not second.host:
-                reach = max(reach, short + (CARD - first.total) * (long - short) / (second.total - first.total))
-        for length in range(int(reach) // ROUND * ROUND, 0, -ROUND):
-            fitting = [each for each in planned(length).values() if each.total <= CARD]
-            fitting = [each for each in fitting if uses_the_host or not each.host]
-            if fitting:
-                yield length, fitting[0]
-                break
+    shorter, longer = planned(short), planned(long)
+    found = []
+    for key, second in longer.items():
+        first = shorter.get(key)
+        if first and first.total <= CARD:
+            assert second.total > CARD, f"{long:,} tokens fit"
+            share = (CARD - first.total) / (second.total - first.total)
+            length = int(short + share * (long - short)) // ROUND * ROUND
+            host = first.host + (second.host - first.host) * (length - short) / (long - short)
+            found.append((length, second, host))
+    for choices in ([each for each in found if not each[2]], found):
+        if choices:
+            yield max(choices, key=lambda each: each[0])  # the first of equals, which is the cheapest
 
 
 def long_rows():
-    cases = [("all", cards, llama_8b(), {}) for cards in (1, 8, 32)]
-    cases.insert(0, ("QLoRA", 1, with_lora(llama_8b()), {"quantize": "nf4"}))
-    table = []
-    for trained, cards, model, keywords in cases:
-        for length, setting in longest(model, cards, **keywords):
+    cases = [
+        (1, "QLoRA", longest(with_lora(llama_8b()), 1, 50_000, 500_000, quantize="nf4")),
+        (1, "all", longest(llama_8b(), 1, 50_000, 500_000)),
+        (8, "all", longest(llama_8b(), 8, 200_000, 1_500_000)),
+        (32, "all", longest(llama_8b(), 32, 200_000, 1_500_000)),
+    ]
+    rows = []
+    for cards, trained, found in cases:
+        for length, setting, host in found:
             settings = words(setting, ("zero", "tp", "cp", "remat", "tile", "offload"))
-            table.append([str(cards), trained, f"{length:,}", settings, *map(size_text, (setting.total, setting.host))])
-    common.publish("rows", table, ["GPUs", "trained", "tokens", "settings", "a GPU holds", "host, for each GPU"], table)
+            rows.append([str(cards), trained, f"{length:,}", settings, size_text(round(host))])
+        common.publish("longest_rows", rows, ["GPUs", "trained", "tokens", "settings", "host, for each GPU"], rows)
 
 
 if __name__ == "__main__":
