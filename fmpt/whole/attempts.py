@@ -253,7 +253,7 @@ class Attempts:
             return
         known[self._key] = self._recipe.last_observed[self._key[1]] = observed
         for note in sorted(observed.notes - before.notes):
-            warnings.warn(printable(note), stacklevel=9)
+            warnings.warn(printable(note), stacklevel=11)
 
 
 def _pieces_of(passes: Passes) -> Pieces:

@@ -249,7 +249,7 @@ class Search:
         is_news = not experience.limit or experience.change_in(self.way)
         if is_news and self.way.kind not in experience.told:
             experience.told.add(self.way.kind)
-            warnings.warn(line, stacklevel=2)
+            warnings.warn(line, stacklevel=9)
 
     def _line(self) -> str:
         assert self._choice is not None
