@@ -114,6 +114,7 @@ def main():
     parser.add_argument("--cases", nargs="+", default=[name for name in CASES if name != "tile-twice"], choices=CASES)
     parser.add_argument("--lengths", nargs="+", type=int, default=[64 if common.SMALL else 8192])
     parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1, help="in each of which the cases take turns")
     options = parser.parse_args()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or the workers' freed memory would stay resident
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -122,9 +123,13 @@ def main():
     rows, data = [], {}
     for length in options.lengths:
         losses = []
-        for name in options.cases:
+        runs = {name: [] for name in options.cases}
+        for name in options.cases * options.rounds:
+            runs[name].append(fmpt.launch(measure, CASES[name].ranks, (name, length, options.steps)))
+        for name, of_a_case in runs.items():
             case = CASES[name]
-            found = data[f"{name} {length}"] = fmpt.launch(measure, case.ranks, (name, length, options.steps))
+            found = {key: statistics.median(run[key] for run in of_a_case) for key in of_a_case[0]}
+            data[f"{name} {length}"] = found
             memory = [f"{found['bytes'] / 2**20:.0f}", f"{found['bytes'] / 2**10 / length:.1f}"]
             times = [f"{found['seconds']:.2f}", f"{found['cpu_seconds']:.2f}"]
             rows.append([case.description, str(case.ranks), str(length), *memory, *times, f"{found['loss']:.4f}"])

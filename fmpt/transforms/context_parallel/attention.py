@@ -194,7 +194,7 @@ def _as_the_last(call: Attention) -> Tensor:
 def _takes_any_queries(call: Attention, share: Share, known: dict[Hashable, bool]) -> bool:
     """Tell whether a function gives a query one result wherever it stands, as one that makes its own mask does not."""
     tensors = [name for name, value in {"mask": call.mask, **call.options}.items() if isinstance(value, Tensor)]
-    key = call.function, type(call.module), tuple(tensors), repr(_numbers(call)), share.length.bit_length()
+    key: tuple = call.function, type(call.module), tuple(tensors), repr(_numbers(call)), share.length.bit_length()
     if key not in known:
         known[key] = share.peers.all_have(_gives_one_result(call, share))
     return known[key]

@@ -41,7 +41,7 @@ class Spreading(OnAttention):
         """Draw numbers that no other rank draws. Afterwards the generators are as they were, and so alike on all."""
         shared = rng.torch_states(device)
         self._draws += 1
-        rng.seed_torch(device, rng.derive(zlib.crc32(shared[0].numpy()), self.peers.rank, self._draws))
+        rng.seed_torch(device, rng.derive(zlib.crc32(shared[0].numpy().tobytes()), self.peers.rank, self._draws))
         try:
             yield
         finally:

@@ -115,10 +115,10 @@ def _model_of(call: Call, number: int) -> _Model:
     names = list(outline.blocks)
     if call.layout.mesh.stages == 1:
         names += outline.norms
-    key = _Model, len(names)
-    if key not in runnable.kept:
-        runnable.kept[key] = Diversion({name: runnable.module(name) for name in names}, _run_block)
-    front = runnable.kept[key]
+    fronts = runnable.kept.setdefault(_Model, {})
+    if len(names) not in fronts:
+        fronts[len(names)] = Diversion({name: runnable.module(name) for name in names}, _run_block)
+    front = fronts[len(names)]
     return _Model(outline, front, front.forwards(front.earlier()), runnable.module)
 
 
