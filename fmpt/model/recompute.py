@@ -16,6 +16,7 @@ from fmpt._compat import any_transform_is_on, own_children, version
 from fmpt.errors import ModelError
 from fmpt.model.blocks import Block
 from fmpt.model.copying import VALUES, attributes_of, slots_of
+from fmpt.model.huggingface import caches
 from fmpt.model.snapshots import Snapshot, snapshots_of
 from fmpt.runtime.scopes import NOTHING, Scope
 from fmpt.runtime.twisters import replayed_by_checkpoints
@@ -50,7 +51,8 @@ def recomputed(
     taken, fetches = _offered_to(save, (args, kwargs))
     places = [object() for _ in taken]
     unused = [(args, kwargs)]  # the first run takes these out, so that autograd does not keep what it adds to them
-    saved_arguments = _snapshot((args, kwargs), dict(zip(map(id, taken), places, strict=True)))
+    copies = dict(zip(map(id, taken), places, strict=True))
+    saved_arguments = _snapshot((args, kwargs), copies)
     saved_block = snapshot or BlockSnapshot(block.module)
 
     def run(*tensors: Tensor) -> Any:
@@ -64,7 +66,10 @@ def recomputed(
     # Passing the tensors tells checkpoint which device's random numbers to replay, and shows it a write to one.
     others = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and id(value) not in fetches]
     with replayed_by_checkpoints, _saving_as(fetches):  # a front end's call has not asked for the first
-        return checkpoint(run, *taken, *others, use_reentrant=False)
+        output = checkpoint(run, *taken, *others, use_reentrant=False)
+    for cache in filter(caches.only_appends, (*args, *kwargs.values())):
+        caches.forget_other_layers(copies[id(cache)], cache, block.module)
+    return output
 
 
 def changed_since_it_was_saved() -> ModelError:

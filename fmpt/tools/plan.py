@@ -17,7 +17,7 @@ from fmpt.errors import (
     require_flag,
     require_function,
     require_number,
-    shown,
+    require_size,
 )
 from fmpt.model.bitsandbytes import as_ordinary
 from fmpt.model.template import Template
@@ -87,7 +87,7 @@ def plan(
     require_optimizer(optimizer)
     if loss_fn is not None:
         require_function("loss_fn", loss_fn, "a model and a batch")
-    limit = None if memory is None else _bytes("memory", memory)
+    limit = None if memory is None else require_size("memory", memory)
     cluster = _cluster(ranks, per_machine, bandwidths, flops)
     template = Template.of(as_ordinary(model))
     loss_fn = loss_fn or activations.any_loss
@@ -224,21 +224,9 @@ def _cluster(ranks: int, per_machine: int | None, bandwidths: Any, flops: float)
 def _rate(rate: float | str) -> float:
     """Networks are sold in bits, which a small b stands for."""
     if not isinstance(rate, str):
-        return _bytes("bandwidths", rate)
+        return require_size("bandwidths", rate)
     size = re.sub(r"(/s|ps)\s*$", "", rate)
     size, in_bits = re.subn(r"(?<=[KMGT])b(it)?$", "", size)
     if in_bits:
-        return _bytes("bandwidths", size) / 8
-    return _bytes("bandwidths", size)
-
-
-def _bytes(name: str, size: float | str) -> float:
-    if isinstance(size, str):
-        found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(I?)B?\s*", size.upper())
-        if not found:
-            raise ConfigError(f'{name}={shown(size)} is not a size. Write bytes as a number, or "24GB" or "80GiB".')
-        number, prefix, is_binary = found.groups()
-        base = 1024 if is_binary else 1000
-        size = float(number) * base ** ("KMGT".index(prefix) + 1)
-    require_number(name, size, least=1024)
-    return size
+        return require_size("bandwidths", size) / 8
+    return require_size("bandwidths", size)

@@ -77,6 +77,8 @@ class Attempts:
             plan = plan_batch(self._recipe, self.call, self._state, self._args, self._training, self._cutter)
             passes = None
             with contextlib.suppress(StartAgain):
+                if plan.question == Question.GRADIENT:
+                    make_job(plan)  # that trial is as large as a microbatch, so whoever sizes those must see them
                 if plan.question:
                     self._answer(plan)
                 else:

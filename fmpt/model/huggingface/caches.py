@@ -124,6 +124,22 @@ def has_states(cache: Any, layer: int) -> bool:
     return layer < len(layers) and layers[layer].get_seq_length() > 0
 
 
+def forget_other_layers(before: Any, after: Any, block: nn.Module) -> None:
+    """In a copy of a cache from `before` a block ran, keep only the shapes of the states that the block has left alone.
+
+    The copy would hold them until the block's backward. transformers marks the few blocks that read them.
+    """
+    pairs = list(zip(before.layers, after.layers, strict=False))
+    has_written = any(getattr(then, "keys", None) is not getattr(now, "keys", None) for then, now in pairs)
+    if not has_written or getattr(block, "_can_checkpoint_with_cache", True):
+        return
+    for then, now in pairs:
+        for name in ("keys", "values"):
+            states = getattr(then, name, None)
+            if isinstance(states, Tensor) and states is getattr(now, name):
+                setattr(then, name, states.detach().to("meta"))
+
+
 @contextlib.contextmanager
 def without_checkpointing(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Turn off the activation checkpointing that `gradient_checkpointing_enable` has turned on."""

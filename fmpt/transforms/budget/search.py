@@ -23,6 +23,10 @@ Result = TypeVar("Result")
 # the gradients, over that for a token's arithmetic.
 _OVERHEAD = {"cpu": 32, "cuda": 512}
 _MOST_RECIPES = 16
+_SETS_ATTRIBUTES = (
+    "The batch was not cut further, since the model sets attributes in forward, and each microbatch would see those of "
+    "the last. If that does no harm, pass accum=."
+)
 
 
 class _AnotherWay(Exception):
@@ -60,8 +64,6 @@ class Experience:
         """Say what the model does in this way that it would not with room, if anything."""
         if self.draws and (way.most or self.savings[way.level].redraws):
             return "draws other random numbers"
-        if self.sets_attributes and way.most:
-            return "sets its attributes once for each microbatch"
         return ""
 
     def block_hook(self, way: Way) -> RunBlock | None:
@@ -152,6 +154,9 @@ class Search:
         if choice is None:
             return
         self._measure(choice)
+        if self._experience.sets_attributes:
+            choice.may_cut = False
+            self._obstacle = _SETS_ATTRIBUTES
         if not choice.limits.may_fit(self.way, self._load.largest) and self.way.most:
             choice.floor = self._load.largest
         if choice.best() != self.way:

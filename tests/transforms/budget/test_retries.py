@@ -174,6 +174,33 @@ def test_rows_that_meet_are_recomputed_and_never_cut(make, loss_fn):
         torch.testing.assert_close(state.buffers[name].cpu(), buffer)
 
 
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
+
+
+def test_a_model_that_sets_attributes_is_never_cut():
+    step = fmpt.build_step(too_many_rows(models.mse, 8))
+    with pytest.raises(torch.OutOfMemoryError, match=r"sets attributes in forward.*pass accum="):
+        step(step.init(Counting(6, 3)), models.points(1, rows=16)[0])
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+
+def test_a_loss_with_a_function_is_cut_as_finely_as_it_takes():
+    def loss_fn(model, batch):
+        return F.mse_loss(Doubled.apply(model(batch["x"])), batch["y"])
+
+    step, _ = obeys_law(deep, too_many_rows(loss_fn, 4), models.points(2, rows=32), whole_loss=loss_fn)
+    assert "in microbatches" in str(step)
+
+
 def test_microbatches_are_cut_further_unless_each_holds_its_count():
     def by_count(model, batch):
         return (model(batch["x"]) - batch["y"]).square().sum() / batch["n"]

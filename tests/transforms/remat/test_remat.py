@@ -1,10 +1,12 @@
+import weakref
+
 import pytest
 import torch
 from torch import nn
 
 import fmpt
 from tests import models
-from tests.oracle import law_on, same_bits
+from tests.oracle import law_on, obeys_law, same_bits
 from tests.ranks import on
 
 
@@ -91,3 +93,14 @@ def test_recomputation_sees_the_model_as_the_first_pass_did(ranks, settings):
         return nn.Sequential(nn.Sequential(Switched()), nn.Sequential(Switched()), nn.Linear(6, 3))
 
     law_on(ranks, make, loss_fn, models.points(2), remat=True, **settings)
+
+
+def test_a_cache_that_the_loss_has_dropped_is_not_kept_for_backward():
+    def loss_fn(model, batch):
+        output = model(**batch, use_cache=True)
+        loss, keys = output.loss, weakref.ref(output.past_key_values.layers[0].keys)
+        del output
+        assert keys() is None
+        return loss
+
+    obeys_law(models.llama, loss_fn, models.text(1), whole_loss=models.own_loss, remat=True)
