@@ -198,6 +198,10 @@ def wrapping_call(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[No
         module._compiled_call_impl = earlier
 
 
+NON_PERSISTENT_BUFFERS = "_non_persistent_buffers_set"  # a module's attribute
+RNN_WEIGHT_LISTS = {"_flat_weights", "_flat_weight_refs"}  # the attributes that a recurrent layer renews as it runs
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     """Tell whether a module's buffer is part of its `state_dict`."""
     return buffer not in module._non_persistent_buffers_set

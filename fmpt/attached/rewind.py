@@ -13,8 +13,10 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -63,6 +65,7 @@ class Rewind:
         self._seen = set(modules.ids)
         for buffers in filter(None, modules.buffers):
             self._follow(buffers.values(), 1)
+            self._note_large_buffers(buffers.values())
         for owner in (*modules.own, *owners):
             self._seen.add(id(owner))
             self._note_object(owner, _DEPTH)
@@ -118,9 +121,11 @@ class Rewind:
                 self._note_object(value, depth)
         elif isinstance(value, (*_CONTAINERS, tuple)):
             self._note_container(value, depth)
-        elif isinstance(value, generators.KINDS):
+        elif isinstance(value, generators.KINDS | np.ndarray):
             self._snapshots += snapshots_of(value)
-        elif not inspect.isclass(value) and not inspect.ismodule(value) and _is_the_scripts(type(value).__module__):
+        elif inspect.isclass(value) or inspect.ismodule(value):
+            return
+        elif isinstance(value, SimpleNamespace) or _is_the_scripts(type(value).__module__):
             self._note_object(value, depth)
 
     def _note_tensor(self, tensor: Tensor, copies: bool) -> None:
@@ -132,6 +137,12 @@ class Rewind:
                 self._copies.append((tensor, tensor.clone()))
                 return
         self._versions.append((tensor, version(tensor)))
+
+    def _note_large_buffers(self, buffers: Iterable[Any]) -> None:
+        """They are copied only if they are written. That may be through `.data`, which moves no version."""
+        for buffer in buffers:
+            if type(buffer) is Tensor and buffer.nbytes > _LARGEST and not buffer.is_inference():
+                self._snapshots += snapshots_of(buffer)
 
     def _note_function(self, function: Any, depth: int) -> None:
         """A library's function may only pass on to the script's."""
@@ -159,7 +170,7 @@ class Rewind:
         if isinstance(owner, dict):
             self._follow(dict.values(owner), depth)
         self._follow(_attributes(owner), depth)
-        self._follow(_methods_of(owner.__class__), depth)
+        self._follow(_members_of(owner.__class__), depth)
         if isinstance(owner, nn.Module):
             self._follow(own_children(owner).values(), depth)
 
@@ -173,10 +184,11 @@ def _attributes(owner: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _methods_of(kind: type) -> list[Any]:
-    """List the script's own, whose globals they may change."""
-    members = [member for base in kind.__mro__ for member in vars(base).values()]
-    return [member for member in members if inspect.isfunction(member) and _is_the_scripts(member.__module__)]
+def _members_of(kind: type) -> list[Any]:
+    """List the containers of the script's own classes, and their methods, which may change globals."""
+    bases = [base for base in kind.__mro__ if _is_the_scripts(base.__module__)]
+    members = [member for base in bases for name, member in vars(base).items() if name != "__annotations__"]
+    return [member for member in members if inspect.isfunction(member) or isinstance(member, _CONTAINERS)]
 
 
 def _is_plain(module: nn.Module) -> bool:

@@ -1,7 +1,10 @@
 """A script's function that runs out of memory is run again, and all comes out as in the plain loop."""
 
 import copy
+import types
+import typing
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -125,6 +128,35 @@ def test_at_any_allocation_the_result_is_right_or_the_error_says_why(zero):
 
 class Counter:
     count = 0
+
+
+class Remembering(nn.Linear):
+    everyones: typing.ClassVar = []
+
+    def __init__(self):
+        super().__init__(6, 6)
+        self.register_buffer("bank", torch.zeros(100_000))
+        self.array, self.plain = np.zeros(1), types.SimpleNamespace(calls=0)
+
+    def forward(self, x):
+        self.bank.data.add_(1)
+        self.array += 1
+        self.plain.calls += 1
+        self.everyones.append(len(x))
+        return super().forward(x)
+
+
+def test_state_that_moves_no_version_is_put_back():
+    Remembering.everyones.clear()
+    model = nn.Sequential(Remembering(), deep())
+    failure = FailsOnce(model[1][1], 1, in_backward=True)
+    attached = fmpt.attach(model, torch.optim.SGD(model.parameters(), 0.1))
+    for batch in models.points(3):
+        attached.run(lambda batch: models.mse(model, batch).backward(), batch, last=False)
+    attached.detach()
+    failure.assert_fired()
+    first = model[0]
+    assert [first.bank.max().item(), first.array[0], first.plain.calls, len(first.everyones)] == [3] * 4
 
 
 def test_generators_buffers_and_the_scripts_own_objects_are_put_back():

@@ -8,6 +8,7 @@ import types
 import typing
 from unittest import mock
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -491,3 +492,36 @@ def test_gradients_under_cp_are_those_of_whole_rows_in_the_middle_of_an_update(r
         return [weight.grad for weight in model.parameters()]
 
     on(ranks, assert_as_in_plain_pytorch, untied, models.own_loss, full_rows(), keywords, look=look)
+
+
+class Stateful(nn.Module):
+    """It keeps state in the ways that move no version counter."""
+
+    def __init__(self):
+        super().__init__()
+        self.recurrent = nn.GRU(6, 6, batch_first=True)
+        self.register_buffer("rows", torch.zeros((), dtype=torch.int64))
+        self.total, self.array, self.sizes = torch.zeros(()), np.zeros(1), set()
+
+    def forward(self, x):
+        self.rows.data += len(x)
+        self.total.data.add_(len(x))
+        self.array += len(x)
+        self.sizes.add(int(self.rows))
+        self.register_buffer("scratch", torch.ones(1), persistent=False)
+        return self.recurrent(x[:, None])[0][:, 0]
+
+
+def test_state_that_a_block_changes_in_any_way_reaches_the_other_stages():
+    def look(model):
+        return [[each.rows, each.total, float(each.array[0]), sorted(each.sizes)] for each in model[:2]]
+
+    def run():
+        def make():
+            return nn.Sequential(Stateful(), Stateful(), nn.Linear(6, 3))
+
+        want_seen, want = script(make, models.mse, models.points(2), look=look)
+        seen, got = script(make, models.mse, models.points(2), {"pp": 2}, look=look)
+        torch.testing.assert_close([seen, got], [want_seen, want])
+
+    on(2, run)

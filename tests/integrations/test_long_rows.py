@@ -33,7 +33,7 @@ def tiling_an_mlp():
         (1, {}, {"gradient_checkpointing": True, "model": with_lora}),
         pytest.param(2, {"zero": 3, "remat": True}, {}, marks=pytest.mark.long),
     ],
-    ids=str,
+    ids=["remat", "their checkpointing", "sharded"],
 )
 def test_the_trainer(on, tmp_path, ranks, keywords, changes):  # noqa: F811
     def run(keywords):

@@ -84,7 +84,7 @@ class FmptStrategy(DDPStrategy):
         """Reduce a logged value. The ranks of a group log the same rows, which a sum counts once."""
         total = super().reduce(tensor, group, reduce_op)
         readers = group_size(self.keywords)
-        if readers > 1 and group is None and isinstance(reduce_op, str) and reduce_op == "sum":
+        if readers > 1 and group is None and _is_a_sum(reduce_op):
             return total / readers
         return total
 
@@ -183,8 +183,8 @@ class FmptStrategy(DDPStrategy):
 
         shown = batch if settings.reads_batches(self.keywords) else None
         attached = self._in_step_with_the_trainer()
-        logged = self.lightning_module.trainer._results
-        with attached.holder.retries.knowing([logged], batch):
+        trainer: Any = self.lightning_module.trainer
+        with attached.holder.retries.knowing([trainer._results, *_own_callbacks(trainer)], batch):
             return attached.run(call, shown, last=self._is_last)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -322,6 +322,19 @@ class _Closure:
         return self._closure()
 
 
+def _is_a_sum(reduce_op: Any) -> bool:
+    if isinstance(reduce_op, str):
+        return reduce_op.lower() == "sum"
+    return reduce_op is not None and reduce_op == torch.distributed.ReduceOp.SUM
+
+
+def _own_callbacks(trainer: Any) -> list[Any]:
+    """Lightning's own change nothing inside a step."""
+    return [
+        each for each in trainer.callbacks if not type(each).__module__.startswith(("lightning.", "pytorch_lightning."))
+    ]
+
+
 def _blank(strategy: type, package: str) -> FmptStrategy:
     return object.__new__(packages.based_on(strategy, importlib.import_module(package)))
 
@@ -338,8 +351,12 @@ def _lightning_adapted(trainer: Any, keywords: Mapping[str, Any]) -> Iterator[No
         if sizes:
             from torchmetrics import Metric  # here, so that a missing Lightning is named before this dependency of it
 
-            metrics = [module for module in trainer.lightning_module.modules() if isinstance(module, Metric)]
-            group = fmpt.mesh(**sizes).get_group("dp") if metrics else None
-            for metric in metrics:
-                stack.enter_context(changed(metric, "process_group", metric.process_group or group))
+            group = fmpt.mesh(**sizes).get_group("dp")
+            sync = Metric.sync
+
+            def over_data_ranks(metric: Metric, *args: Any, **kwargs: Any) -> None:
+                with changed(metric, "process_group", metric.process_group or group):
+                    sync(metric, *args, **kwargs)
+
+            stack.enter_context(changed(Metric, "sync", over_data_ranks))
         yield

@@ -4,19 +4,22 @@ All stages have the same, so a *path* from the roots names a value for all of th
 """
 
 import collections
+import itertools
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fmpt._compat import own_buffers, own_children, version
+from fmpt._compat import NON_PERSISTENT_BUFFERS, RNN_WEIGHT_LISTS, own_buffers, own_children, version
 from fmpt.model.copying import VALUES
+from fmpt.model.snapshots import Snapshot, snapshots_of
 
 Path = tuple[Any, ...]
 _SIMPLE = frozenset(VALUES)
-_OF_ANY_MODULE = frozenset(vars(nn.Module()))
+_OF_ANY_MODULE = frozenset(vars(nn.Module())) - {NON_PERSISTENT_BUFFERS} | RNN_WEIGHT_LISTS
 _DEEPEST = 6  # steps from an argument or from one of the block's modules
 _LONGEST = 4096  # members of a container. A longer one is taken for constant data.
 _ABSENT = object()
@@ -72,6 +75,17 @@ class Refill(NamedTuple):
         self.owner.extend(self.members)
 
 
+class Rewrite(NamedTuple):
+    """An array or a set has other contents."""
+
+    owner: Any
+    contents: Any
+
+    def repeat(self) -> None:
+        """Make the change on this stage."""
+        next(snapshots_of(self.owner)).write(self.contents)
+
+
 class Write(NamedTuple):
     """A tensor has been changed in place."""
 
@@ -79,7 +93,7 @@ class Write(NamedTuple):
     values: Tensor
 
 
-Change = Assignment | Extension | Deletion | Refill
+Change = Assignment | Extension | Deletion | Refill | Rewrite
 
 
 class Found(NamedTuple):
@@ -98,6 +112,8 @@ class Surroundings:
         self.paths: dict[int, Path] = {}  # by id
         self.tensors: list[Found] = []
         self._inside = inside
+        self._kept: dict[int, Snapshot] = {}  # of the modules' own tensors, by id
+        self._contents: list[Snapshot] = []  # of arrays and sets
         self._before: list[tuple[Any, dict[Any, Any]]] = []  # each container with its members
         waiting: collections.deque[tuple[Path, Any, int]] = collections.deque([((), roots, 0)])
         while waiting:
@@ -110,6 +126,8 @@ class Surroundings:
                 self.paths[id(value)] = own = (*path, key)
                 if isinstance(value, Tensor):
                     self._note(own, value)
+                elif isinstance(value, np.ndarray | set):
+                    self._contents += itertools.islice(snapshots_of(value), 1)
                 elif isinstance(value, nn.Module) and value in inside:
                     waiting.append((own, value, 0))
                 elif depth < _DEEPEST and _is_followed(value):
@@ -117,6 +135,9 @@ class Surroundings:
 
     def changes(self) -> Iterator[Change]:
         """Yield what has been put into or taken out of each container."""
+        for snapshot in self._contents:
+            if snapshot.changed():
+                yield Rewrite(snapshot.owner, snapshot.read())
         for owner, before in self._before:
             now = self._members(owner)
             if isinstance(owner, list | collections.deque):
@@ -135,12 +156,10 @@ class Surroundings:
         return [found for found in self.tensors if _version(found.tensor) != found.version]
 
     def statistics(self) -> list[Found]:
-        """List the buffers that may have been changed unseen, as BatchNorm's kernel changes its running mean."""
-        ids: set[int] = set()
-        for module in self._inside:
-            if module.training:
-                ids.update(map(id, own_buffers(module).values()))
-        return [found for found in self.tensors if id(found.tensor) in ids and found.tensor.is_floating_point()]
+        """List the modules' tensors that have been written in any way, also through `.data` or by a kernel."""
+        return [
+            found for found in self.tensors if id(found.tensor) in self._kept and self._kept[id(found.tensor)].changed()
+        ]
 
     def _members(self, container: Any) -> dict[Any, Any]:
         if isinstance(container, list | tuple | collections.deque):
@@ -159,6 +178,8 @@ class Surroundings:
         edge = None
         if tensor.requires_grad:
             edge = edge_of(tensor)
+        elif path[0] == "module" and not tensor.is_inference():
+            self._kept |= {id(tensor): snapshot for snapshot in itertools.islice(snapshots_of(tensor), 1)}
         self.tensors.append(Found(path, tensor, _version(tensor), edge))
 
 

@@ -233,8 +233,10 @@ def _repeat(task: Task, report: _Report, tensors: Sequence[Tensor]) -> Any:
     for target, write in zip(targets, outcome.writes, strict=True):
         if write.values.requires_grad:
             target.copy_(write.values)
-        else:
+        elif target.shape == write.values.shape:
             target.data.copy_(write.values)
+        else:
+            target.data = write.values.clone()
     for change in outcome.changes:
         change.repeat()
     return outcome.output
