@@ -30,7 +30,11 @@ class Proven:
             return
         with torch.cuda.device(self.device):
             for values in sources:
-                self._for(variants.AddKernel.of(total, values, first)).add(total, [values], first)
+                try:
+                    kernels = self._for(variants.AddKernel.of(total, values, first))
+                except torch.OutOfMemoryError:  # for the proof. A reduction's end may not fail.
+                    kernels = reference
+                kernels.add(total, [values], first)
                 first = False
 
     def pack(self, total: Tensor, starts: Sequence[int], sources: Sequence[Tensor], first: bool) -> None:

@@ -69,6 +69,18 @@ class Flow:
             elif is_of_buffers:
                 self._kinds[output] = _BUFFER
 
+    def see_our_function(self, read: Sequence[Tensor], result: Any) -> None:
+        """See a collective or a product of fmpt's own, which may hold the positions in any way."""
+        if not any(self._kinds.get(tensor) in (_IN_ORDER, _PICKED) for tensor in read):
+            return
+        is_in_order = any(self._kinds.get(tensor) == _IN_ORDER for tensor in read)
+        for output in optree.tree_leaves(result):
+            if isinstance(output, Tensor):
+                self._kinds[output] = _IN_ORDER if is_in_order and self._has_positions(output) else _PICKED
+
+    def _has_positions(self, tensor: Tensor) -> bool:
+        return any(size % self._length == 0 for size in tensor.shape)
+
     def _is_by_the_length(self, name: str, read: Sequence[Tensor], kinds: list[Any], output: Tensor) -> bool:
         """Tell whether an operator counts up to the length, or takes so many rows of a table."""
         if self._length not in output.shape:
@@ -80,7 +92,7 @@ class Flow:
 
     def _see_in_order(self, name: str, output: Tensor) -> None:
         """A result without the positions is a statistic, a shift or a padding of them."""
-        if output.numel() and all(size % self._length for size in output.shape):
+        if not self._has_positions(output):
             raise Unfit
         self._kinds[output] = _IN_ORDER
         if self._keeps and type(output) is Tensor and output.layout == torch.strided:

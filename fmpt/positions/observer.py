@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fmpt._compat import without_function_mode
 from fmpt.positions.attention import Attention, OnAttention
 from fmpt.positions.flow import Flow, Unfit
 from fmpt.positions.lengths import with_lengths
@@ -45,6 +46,13 @@ class Observer(OnAttention):
         if (self.forms, self._options) != (other.forms, other._options):
             return False
         return self._dropped.isdisjoint(other._dropped)
+
+    def through_our_function(self, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Take one of fmpt's own Functions for one operator. How a collective cuts its messages is not the module's."""
+        with without_function_mode(self):
+            result = apply(*args, **kwargs)
+            self.flow.see_our_function([arg for arg in args if isinstance(arg, Tensor)], result)
+        return result
 
     def around_a_recomputation(self, recompute: Callable[..., Any]) -> Callable[..., Any]:
         """Have a checkpoint inside the module run again as it ran here."""

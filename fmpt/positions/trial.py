@@ -8,6 +8,7 @@ fills any expert that has a capacity.
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from fmpt.positions.observer import Observer
 from fmpt.positions.sandbox import Sandbox
 from fmpt.positions.verdict import Axis, Passed, Verdict
 from fmpt.runtime import rng
-from fmpt.runtime.functions import is_of_a_library
+from fmpt.runtime.functions import around_functions, is_of_a_library
 from fmpt.runtime.recomputations import only_around_recomputations
 from fmpt.runtime.scopes import compiler_stance
 
@@ -167,7 +168,11 @@ class Trial:
         observer = Observer(self._sandbox, length, dims, self._may_attend, flow)
         args, kwargs = arguments.unflatten(leaves)
         before = _marks(leaves)
-        with observer, only_around_recomputations(observer.around_a_recomputation):
+        with (
+            observer,
+            only_around_recomputations(observer.around_a_recomputation),
+            around_functions(operator.call, observer.through_our_function),
+        ):
             output = self._forward(*args, **kwargs)
         if has_changed() or _marks(optree.tree_leaves((args, kwargs))) != before:
             raise Unfit

@@ -176,10 +176,16 @@ def test_ranks_that_split_the_model_are_one_device(ranks, keywords, tmp_path):
             sampler = torch.utils.data.DistributedSampler(ROWS, ranks // 2, rank() % (ranks // 2))
             return DataLoader(ROWS, 4, sampler=sampler)
 
+        def on_train_end(self):
+            late = torchmetrics.SumMetric()
+            late.update(3)
+            summed = self.trainer.strategy.reduce(torch.ones(()), reduce_op=torch.distributed.ReduceOp.SUM)
+            self.counts = [late.compute(), summed]
+
     def fitted(keywords):
         trainer, module = trainer_of(keywords, tmp_path), InOrder()
         trainer.fit(module, module.train_dataloader(), DataLoader(ROWS, 7))
-        return dict(module.state_dict()), dict(trainer.callback_metrics)
+        return dict(module.state_dict()), dict(trainer.callback_metrics), module.counts
 
     assert_alike(on(ranks, fitted, keywords), on(ranks // 2, fitted, None) * 2)
 
