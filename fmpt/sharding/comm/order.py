@@ -10,6 +10,7 @@ from torch import Tensor
 from fmpt.sharding.comm.mesh import STAGE, Mesh
 from fmpt.sharding.comm.sequencer import DONE, MEET, Kind, Op
 
+_LEFT_OVER = 1 << 21  # bytes that a failed call may still hold, such as its losses so far
 _MOST = 256  # orders kept. Under tensor parallelism each shape of batch has its own.
 
 
@@ -107,7 +108,7 @@ class DummyBuffer:
         if nbytes and device.type == "cpu":
             self._memory = torch.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype=torch.uint8)
         elif nbytes:
-            torch.empty(nbytes, dtype=torch.uint8, device=device)
+            torch.empty(nbytes + min(nbytes, _LEFT_OVER), dtype=torch.uint8, device=device)
 
     def take(self, size: int, dtype: torch.dtype) -> Tensor:
         """Give room for `size` values. Every buffer is the same memory, since no value matters."""
