@@ -213,7 +213,7 @@ def test_what_cannot_be_undone_is_an_error_and_the_next_call_saves_memory():
 def test_evaluation_runs_again_in_tiles():
     class Limited(nn.SiLU):
         def forward(self, values):
-            if values.shape[1] > 600:
+            if int(values.shape[1]) > 600:  # as a plain number, or the trial would see a branch on the length
                 raise torch.OutOfMemoryError("planted")
             return super().forward(values)
 
