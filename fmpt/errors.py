@@ -197,6 +197,6 @@ def require_size(name: str, value: object) -> int:
             number, prefix, is_binary = found.groups()
             base = 1024 if is_binary else 1000
             size = float(number.replace("_", "")) * base ** " KMGT".index(prefix or " ")
-    if isinstance(size, bool) or not isinstance(size, Real) or not 1024 <= size < 2**63:  # type: ignore[operator]
+    if isinstance(size, bool) or not isinstance(size, Real) or not 1024 <= size < _FP32_MAX:  # type: ignore[operator]
         raise invalid(name, value, 'a size such as "20GB" or "20GiB", or a number of bytes of at least 1024')
     return int(float(size))

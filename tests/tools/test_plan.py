@@ -62,7 +62,7 @@ def test_activations_match_what_autograd_really_saves_and_decide_the_advice():
     assert fmpt.plan(model, 2, settings[0].total, batch, amp=None).best["zero"] == 0
     assert fmpt.plan(model, 2, settings[4].total, batch, amp=None).best["remat"]
     assert fmpt.plan(model, 2, "10KB").best is None
-    with pytest.raises(fmpt.ConfigError, match="80GiB"):
+    with pytest.raises(fmpt.ConfigError, match="20GiB"):
         fmpt.plan(model, memory="lots")
 
 

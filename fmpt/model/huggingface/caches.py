@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fmpt.runtime.scopes import patched
@@ -137,7 +138,7 @@ def forget_other_layers(before: Any, after: Any, block: nn.Module) -> None:
         for name in ("keys", "values"):
             states = getattr(then, name, None)
             if isinstance(states, Tensor) and states is getattr(now, name):
-                setattr(then, name, states.detach().to("meta"))
+                setattr(then, name, torch.empty_like(states, device="meta"))
 
 
 @contextlib.contextmanager
