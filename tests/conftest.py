@@ -74,6 +74,7 @@ def _thinned(items):
 
 
 def pytest_runtest_setup(item):
+    ranks.set_survivors_aside()
     if cuda.WANTED and not torch.cuda.is_available():
         pytest.skip("there is no GPU, and only a CPU build of torch can simulate one")
     needs = getattr(item.get_closest_marker("gpu"), "kwargs", {})

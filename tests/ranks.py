@@ -1,6 +1,7 @@
 """Live groups of ranks that many tests share, because starting a rank takes seconds."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -18,7 +19,18 @@ from tests import cuda
 from tests.programs import LIMIT
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.preload"])
+# Ranks would each import these too. A library may start CUDA as it is imported, and a fork could then not use it.
+_LIBRARIES = [] if cuda.WANTED and not cuda.SIMULATED else ["peft.tuners.lora.bnb", "transformers.trainer", "lightning"]
+CONTEXT.set_forkserver_preload([*_LIBRARIES, "tests.preload"])
+
+
+def set_survivors_aside():
+    """Collect garbage, and spare later collections all that is left.
+
+    One that visits torch and transformers takes longer than most tests, and the Trainer and each retry make one.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 def _serve(rank, size, store, pipe):
@@ -34,6 +46,7 @@ def _serve(rank, size, store, pipe):
             os._exit(0)
         except BaseException:
             pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc(limit=-6))))
+        set_survivors_aside()
 
 
 class Ranks:

@@ -70,6 +70,7 @@ def test_front_ends_on_two_ranks(name, torchrun, tmp_path):
     assert last < first and list(tmp_path.rglob("*.safetensors" if torchrun else "*.ckpt"))
 
 
+@pytest.mark.long
 def test_grpo_raises_the_reward_at_level_3():
     output = python("examples/grpo.py", "--tiny", ranks=2)
     (first, first_kl), *_, (last, _) = re.findall(r"reward: (\S+)  kl: (\S+)", output)

@@ -236,7 +236,7 @@ def compare(kind, keywords):
 
 
 @pytest.mark.any_device
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize("kind", [*Script.__subclasses__(), LeavesALayerOutOfTheOptimizer])
 @pytest.mark.parametrize(("ranks", "layouts"), LAYOUTS)
 def test_a_script_gives_the_plain_result(kind, ranks, layouts):

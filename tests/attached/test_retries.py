@@ -64,7 +64,15 @@ def window(model, extra, optimizer, batches, run):
 
 @pytest.mark.parametrize(
     ("ranks", "settings"),
-    [(1, {}), (2, {}), (3, {"zero": 1}), (2, {"zero": 2}), (2, {"zero": 3}), (2, {"tp": 2}), (2, {"pp": 2})],
+    [
+        (1, {}),
+        (2, {}),
+        pytest.param(3, {"zero": 1}, marks=pytest.mark.long),
+        pytest.param(2, {"zero": 2}, marks=pytest.mark.long),
+        (2, {"zero": 3}),
+        pytest.param(2, {"tp": 2}, marks=pytest.mark.long),
+        (2, {"pp": 2}),
+    ],
     ids=str,
 )
 def test_at_each_batch_of_a_window_forward_and_backward(ranks, settings):

@@ -279,19 +279,19 @@ def full_rows(count=4, rows=4):
     [
         (2, {"pp": 2, "amp": "bf16", "fuse": True, "remat": True}),
         (4, {"pp": 2, "zero": 3}),
-        (4, {"pp": 4, "offload": True}),
-        (4, {"pp": 2, "zero": 1, "amp": fmpt.amp("fp16", init_scale=256)}),
+        pytest.param(4, {"pp": 4, "offload": True}, marks=pytest.mark.long),
+        pytest.param(4, {"pp": 2, "zero": 1, "amp": fmpt.amp("fp16", init_scale=256)}, marks=pytest.mark.long),
         (4, {"pp": 2, "tp": 2}),
-        (4, {"pp": 2, "zero": 2}),
-        (4, {"pp": 2}),
-        (4, {"pp": 2, "cp": 2}),
+        pytest.param(4, {"pp": 2, "zero": 2}, marks=pytest.mark.long),
+        pytest.param(4, {"pp": 2}, marks=pytest.mark.long),
+        pytest.param(4, {"pp": 2, "cp": 2}, marks=pytest.mark.long),
         pytest.param(2, {"pp": 2, "tile": 3, "remat": fmpt.remat(offload=True)}, marks=pytest.mark.long),
         pytest.param(8, {"pp": 2, "tp": 2, "zero": 3}, marks=pytest.mark.long),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("make", [tied, untied, adapted])
-@pytest.mark.sweep(every=5)
+@pytest.mark.sweep(every=10)
 def test_compositions(make, ranks, keywords):
     def loss_fn(model, batch):
         return model(**batch, use_cache=False).loss
@@ -485,7 +485,11 @@ def test_a_stage_that_raises_stops_all_and_they_go_on(keywords):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize(("ranks", "keywords"), [(2, {"cp": 2}), (4, {"cp": 2, "zero": 2, "fuse": True})], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "keywords"),
+    [(2, {"cp": 2}), pytest.param(4, {"cp": 2, "zero": 2, "fuse": True}, marks=pytest.mark.long)],
+    ids=str,
+)
 @pytest.mark.sweep(every=2)
 def test_gradients_under_cp_are_those_of_whole_rows_in_the_middle_of_an_update(ranks, keywords):
     def look(model):

@@ -115,7 +115,7 @@ def trained(write, keywords=None, gathers=False):
         (2, {"zero": 3}, True),
     ],
 )
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=12)
 def test_a_write_reaches_the_next_step_and_the_result(write, ranks, keywords, gathers):
     def run():
         want = trained(write)

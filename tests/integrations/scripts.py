@@ -6,7 +6,6 @@ A script's `repr` makes it again. `run(script, None)` is the stock front end, an
 import collections
 import copy
 import functools
-import gc
 import logging
 import math
 import random
@@ -600,9 +599,5 @@ def draw(front_end, seed):
 
 def run(script, keywords):
     """Give the last weights, and all that the script has read or logged. The ranks share each batch out."""
-    gc.freeze()  # or the Trainer's collection of garbage would take nine tenths of the time
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            return FRONT_ENDS[script.front_end].run(Run(script), keywords, folder)
-    finally:
-        gc.unfreeze()
+    with tempfile.TemporaryDirectory() as folder:
+        return FRONT_ENDS[script.front_end].run(Run(script), keywords, folder)

@@ -6,7 +6,6 @@ import dataclasses
 import json
 import math
 import os
-from unittest import mock
 
 import accelerate
 import datasets
@@ -90,8 +89,7 @@ def made(keywords, folder, kind=Trainer, model=models.llama, **changes):
 
 def outcome(trainer, **options):
     trainer.remove_callback(transformers.PrinterCallback)
-    with mock.patch("gc.collect"):  # which takes longer than these runs
-        trainer.train(**options)
+    trainer.train(**options)
     if trainer.eval_dataset is not None:
         trainer.evaluate()
     log = [{key: row[key] for key in row if not key.endswith(_TIMES)} for row in trainer.state.log_history]
@@ -341,7 +339,9 @@ def test_checkpoints_pass_between_a_pipeline_and_none(on, tmp_path):
     assert_alike(run(None, "again", "ours"), want)
 
 
-@pytest.mark.parametrize(("ranks", "model"), [(1, models.llama), (2, models.gpt2), (2, lora)])
+@pytest.mark.parametrize(
+    ("ranks", "model"), [(1, models.llama), pytest.param(2, models.gpt2, marks=pytest.mark.long), (2, lora)]
+)
 @pytest.mark.sweep(every=2)
 def test_checkpoints_pass_both_ways_and_the_best_is_loaded(ranks, model, on, tmp_path):
     options = dict.fromkeys(["save_strategy", "eval_strategy"], "steps") | {"save_steps": 1, "eval_steps": 1}

@@ -125,7 +125,11 @@ def waits_a_step(train):
 
 
 @pytest.mark.gpu(simulated=True)
-@pytest.mark.parametrize(("ranks", "settings"), [(1, {}), (2, {"zero": 2, "donate": True}), (2, {"tp": 2})], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [(1, {}), (2, {"zero": 2, "donate": True}), pytest.param(2, {"tp": 2}, marks=pytest.mark.long)],
+    ids=str,
+)
 @pytest.mark.sweep(every=2)
 def test_fit_never_waits_and_counting_on_the_device_waits_once(ranks, settings):
     def loss_fn(model, batch):

@@ -90,7 +90,7 @@ def survives_each_allocation(make, loss_fn, **settings):
         (3, Stack, models.mse, {"zero": 3, "accum": 2, "donate": True}),
         (2, ReversedAndRepeated, models.mse, {"zero": 3}),
         (2, Stack, contrastive, {"zero": 3}),
-        (4, Stack, models.mse, {"tp": 2, "zero": 3}),
+        pytest.param(4, Stack, models.mse, {"tp": 2, "zero": 3}, marks=pytest.mark.long),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
@@ -99,7 +99,15 @@ def test_no_memory_at_any_allocation(ranks, make, loss_fn, settings):
     on(ranks, survives_each_allocation, make, loss_fn, **settings)
 
 
-@pytest.mark.parametrize("settings", [{"zero": 3}, {"tp": 2, "zero": 3}, {"tp": 4, "tp_mode": "2d"}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"zero": 3},
+        pytest.param({"tp": 2, "zero": 3}, marks=pytest.mark.long),
+        pytest.param({"tp": 4, "tp_mode": "2d"}, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
 @pytest.mark.sweep(every=2)
 def test_no_memory_while_the_order_is_still_unknown(settings):
     def run():
@@ -133,7 +141,7 @@ def test_memory_that_stays_exhausted(zero):
 
 
 @pytest.mark.gpu(simulated=True)
-@pytest.mark.parametrize("zero", [0, 2, 3])
+@pytest.mark.parametrize("zero", [pytest.param(0, marks=pytest.mark.long), 2, 3])
 @pytest.mark.sweep(every=2)
 def test_a_gpu_that_is_too_full(zero):
     def run():

@@ -39,7 +39,7 @@ def test_a_vote_among_any_number_of_ranks_takes_logarithmically_many_rounds():
 @pytest.mark.parametrize(
     "settings",
     [
-        [{"zero": zero, "accum": 1 + 4 * (zero % 2)} for zero in range(4)],
+        pytest.param([{"zero": zero, "accum": 1 + 4 * (zero % 2)} for zero in range(4)], marks=pytest.mark.long),
         [{"zero": zero, "accum": 5 - 4 * (zero % 2), "amp": "fp16"} for zero in range(4)],
         [{"tp": 4, "tp_mode": "2d", "zero": 3}, {"tp": 12, "amp": "bf16"}],
     ],

@@ -34,7 +34,7 @@ def run(step, state=None, batches=slice(4)):
     [
         (1, {}),
         (1, {"offload": True, "donate": True}),
-        (2, {"zero": 1}),
+        pytest.param(2, {"zero": 1}, marks=pytest.mark.long),
         (3, {"zero": 3, "donate": True}),
         (2, {"tp": 2}),
     ],

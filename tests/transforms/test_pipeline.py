@@ -195,7 +195,9 @@ def test_bad_settings_name_their_remedy():
     on(2, run)
 
 
-@pytest.mark.parametrize("keywords", [{}, {"zero": 1}, {"zero": 3}, {"zero": 2, "tp": 2}])
+@pytest.mark.parametrize(
+    "keywords", [{}, {"zero": 1}, {"zero": 3}, pytest.param({"zero": 2, "tp": 2}, marks=pytest.mark.long)]
+)
 def test_microbatches_differ_in_shape_weight_and_number(keywords):
     def run():
         torch.manual_seed(0)
@@ -348,7 +350,7 @@ def test_a_stage_that_raises_stops_all_and_they_go_on(keywords):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("keywords", [{"zero": 3}, {"tp": 2}], ids=str)
+@pytest.mark.parametrize("keywords", [{"zero": 3}, pytest.param({"tp": 2}, marks=pytest.mark.long)], ids=str)
 @pytest.mark.sweep(every=2)
 def test_evaluate_generate_export_and_the_reports(keywords, tmp_path):
     def loss_fn(model, batch):

@@ -68,8 +68,8 @@ def law(kind, keywords):
         (1, "llama", {"amp": "bf16", "compact": fmpt.compact(32, 32), "fuse": True}),
         (3, "llama", {"zero": 3}),
         (2, "gpt2", {"tp": 2}),
-        (4, "llama", {"tp": 2, "zero": 3}),
-        (4, "gpt2", {"tp": 4, "tp_mode": "2d"}),
+        pytest.param(4, "llama", {"tp": 2, "zero": 3}, marks=pytest.mark.long),
+        pytest.param(4, "gpt2", {"tp": 4, "tp_mode": "2d"}, marks=pytest.mark.long),
     ],
 )
 @pytest.mark.sweep(every=2)

@@ -71,7 +71,7 @@ def test_accumulation_and_the_users_own_pieces(name):
         assert step.evaluate(state, in_three(step, ragged(2))).loss.item() == pytest.approx(want.item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("accum", [1, 2])
+@pytest.mark.parametrize("accum", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_on_two_ranks_and_with_a_rank_that_has_no_rows(accum):
     def run():
         for name, (make, loss_fn) in thinned(CASES.items(), 2, accum):  # each runs with one of the two

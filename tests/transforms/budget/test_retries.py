@@ -280,7 +280,7 @@ def test_evaluate_and_fit():
         assert got[name] == pytest.approx(want[name], rel=1e-4)
 
 
-@pytest.mark.parametrize(("ranks", "zero"), [(1, 0), (2, 3)])
+@pytest.mark.parametrize(("ranks", "zero"), [pytest.param(1, 0, marks=pytest.mark.long), (2, 3)])
 def test_predict(ranks, zero):
     def run():
         torch.manual_seed(0)

@@ -61,7 +61,7 @@ def obeys(ranks, rows, length, shape, keywords):
     assert ("cp: " in repr(step)) == (length >= 2 * ranks)
 
 
-@settings(max_examples=settings.default.max_examples if LONG else 25)
+@settings(max_examples=settings.default.max_examples if LONG else 10)
 @given(
     st.integers(2, 4),
     st.integers(1, 3),

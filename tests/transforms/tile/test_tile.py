@@ -83,7 +83,7 @@ def law(name, **settings):
 @pytest.mark.any_device
 @pytest.mark.parametrize("settings", [{}, {"remat": True}, {"amp": "bf16", "remat": True}, {"amp": "fp16"}], ids=str)
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=8)
 def test_the_law_on_models(name, settings):
     law(name, **settings)
 

@@ -69,7 +69,7 @@ MODELS = {
 @pytest.mark.any_device
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("side", SIDES)
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 def test_the_law_on_rows_that_begin_alike(name, side):
     make, savings = MODELS[name]
     batches = [alike.groups(side=side), alike.groups((3, 5, 2), (2, 6), side, seed=1)]
@@ -110,13 +110,13 @@ def test_the_law_under_any_composition(data, ranks, prompts, answers, side):
         (2, {"zero": 3, "remat": True, "accum": 2}),
         (2, {"tp": 2, "amp": "bf16"}),
         (2, {"pp": 2, "accum": 2}),
-        (4, {"tp": 4, "tp_mode": "2d"}),
+        pytest.param(4, {"tp": 4, "tp_mode": "2d"}, marks=pytest.mark.long),
         (2, {"zero": 2, "amp": "fp16"}),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 def test_every_layout_skips(ranks, keywords, attention):
     def run():
         make = functools.partial(llama, attn_implementation=attention, num_key_value_heads=4)
@@ -214,7 +214,7 @@ def test_evaluation_skips():
     assert alike.savings(step) == ALL
 
 
-@pytest.mark.parametrize("name", ["llama", "eager attention"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("eager attention", marks=pytest.mark.long)])
 def test_a_compiled_block_needs_no_new_graph_for_new_batches(name):
     torch._dynamo.reset()
     counters = torch._dynamo.utils.counters
