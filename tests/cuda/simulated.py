@@ -182,6 +182,7 @@ vars(torch.cuda).update(
     set_rng_state=lambda state, device=0: _generator.set_state(state),
     set_sync_debug_mode=lambda mode: setattr(counters, "waiting_is_an_error", mode == "error"),
     memory_allocated=lambda device=None: counters.bytes,
+    memory_stats=lambda device=None: {"num_alloc_retries": 0},  # it keeps no free memory
     memory_reserved=lambda device=None: counters.bytes,
     mem_get_info=lambda device=None: (min(counters.byte_limit, TOTAL) - counters.bytes, TOTAL),
     get_per_process_memory_fraction=lambda device=None: _allowed.fraction,

@@ -100,3 +100,10 @@ def capped(device: torch.device, limit: int) -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(before, device)
+
+
+def releases(device: torch.device) -> int:
+    """Count the times that an allocator has had to release its free memory to make room. Getting it back is slow."""
+    if device.type == "cuda":
+        return torch.cuda.memory_stats(device).get("num_alloc_retries", 0)
+    return resident.trims

@@ -7,6 +7,7 @@ A limit on its address space would fail any thread's next `malloc`, which many l
 import ctypes
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -22,17 +23,22 @@ from fmpt.transforms.budget.allocations import estimator_of
 RESERVE = 16 << 20  # bytes, for kernels' scratch space, Python's objects, and code that is paged in
 _NEVER_REFUSED = 1 << 14  # bytes. The tensors of votes are smaller, and a vote must not fail.
 
+_process = functools.cache(psutil.Process)  # making one takes twice as long as asking it
+trims = 0  # how often free pages have been given back to the system
+
 
 def held() -> int:
     """Give the resident bytes of this process."""
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
 
 
 def make_room(limit: int, nbytes: int, pool: Pool | None = None) -> int:
     """Give back to the system what is free, as far as `nbytes` more need that. Gives what would be left over."""
+    global trims
     room = limit - RESERVE - nbytes
     spare = room - held()
     if spare < 0:
+        trims += 1
         _trim()(0)
         spare = room - held()
     if spare < 0 and pool is not None:

@@ -14,7 +14,7 @@ from fmpt.state import State, layout_of, template_of
 from fmpt.step.recipe import Recipe
 from fmpt.step.transform import RunBlock, Transform, hooks_of, nest, wrap
 from fmpt.transforms.budget import failure
-from fmpt.transforms.budget.limit import limit_of, require_room
+from fmpt.transforms.budget.limit import limit_of, releases, require_room
 from fmpt.transforms.budget.sizes import tokens
 from fmpt.transforms.budget.ways import PLAIN, Choice, Limits, Load, Means, Saving, Way
 
@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 # the gradients, over that for a token's arithmetic.
 _OVERHEAD = {"cpu": 32, "cuda": 512}
 _MOST_RECIPES = 16
+_MOST_RELEASES = 1  # in a call that is not tight. Free memory breaks up over many calls, however much room there is.
 _SETS_ATTRIBUTES = (
     "The batch was not cut further, since the model sets attributes in forward, and each microbatch would see those of "
     "the last. If that does no harm, pass accum=."
@@ -112,7 +113,7 @@ class Search:
         self._state = state
         self._call = call
         self._recipe = recipe
-        self._choice: Choice | None = None  # until memory has run out, there is nothing to choose
+        self._choice: Choice | None = None  # without a budget or a lack of memory, there is nothing to choose
         self._pieces: Sequence[Any] | None = None  # that this way was admitted with
         self._load = Load()
         self._cause: Exception | None = None  # the last lack of memory
@@ -127,10 +128,11 @@ class Search:
                 donates = self._recipe is not None and self._recipe.donate
                 require_room(experience.limit, self._state, experience.training, donates)
             experience.has_room = True
-        if experience.limits.failed:
+        if experience.limits.failed or self._seeks_room():
             self._choice = self._first_choice()
         while True:
             self._pieces = None
+            before = self._releases()
             token = exhaustion.would_retry.set(True)
             try:
                 result = attempt(self.way)
@@ -141,7 +143,7 @@ class Search:
                     raise
             else:
                 self._cause = None  # its frames lead back here, and a cycle would keep the state alive
-                self._keep()
+                self._keep(self._is_tight(self._releases() - before))
                 return result
             finally:
                 exhaustion.would_retry.reset(token)
@@ -161,6 +163,19 @@ class Search:
             choice.floor = self._load.largest
         if choice.best() != self.way:
             raise _AnotherWay
+
+    def _seeks_room(self) -> bool:
+        """Under a budget, a batch that only just fits is cut finer too."""
+        return bool(self._experience.limit) and self.may_cut
+
+    def _releases(self) -> int:
+        if not self._seeks_room():
+            return 0
+        return releases(layout_of(self._state).device)
+
+    def _is_tight(self, count: int) -> bool:
+        """Tell whether any rank has had to release its free memory again and again. Collective."""
+        return self._seeks_room() and self.world.all_reduce_host(tight=count > _MOST_RELEASES).any("tight")
 
     def _first_choice(self) -> Choice:
         experience = self._experience
@@ -239,12 +254,12 @@ class Search:
             choice.limits.failed.pop((last, is_finer), None)
         return choice.best()
 
-    def _keep(self) -> None:
+    def _keep(self, is_tight: bool) -> None:
         """A call that fails keeps nothing, since the batch's size may not have been the cause."""
         if self._choice is None:
             return
         experience = self._experience
-        self._choice.limits.note_success(self.way, self._load.largest)
+        self._choice.limits.note_success(self.way, self._load.largest, is_tight)
         experience.limits = self._choice.limits
         if self.way == PLAIN:
             return

@@ -42,6 +42,7 @@ class Way(NamedTuple):
 
 
 PLAIN = Way()
+_TIGHT = 1.25  # the slowdown of a way that only just fits
 
 
 class Load(NamedTuple):
@@ -53,17 +54,22 @@ class Load(NamedTuple):
 
 
 class Limits:
-    """For each kind of way, the least size of a microbatch that has run out of memory, and the most that has fitted."""
+    """For each kind of way, the least size of a microbatch that has run out of memory, and the most that has fitted.
+
+    A size is `tight` if it fits only while the allocator keeps releasing its free memory.
+    """
 
     def __init__(self) -> None:
         self.failed: dict[tuple[int, bool], int] = {}
         self.fitted: dict[tuple[int, bool], int] = {}
+        self.tight: dict[tuple[int, bool], int] = {}
 
     def copy(self) -> "Limits":
         """Give limits that a call can add to, and drop if it fails."""
         other = Limits()
         other.failed = dict(self.failed)
         other.fitted = dict(self.fitted)
+        other.tight = dict(self.tight)
         return other
 
     def may_fit(self, way: Way, size: int) -> bool:
@@ -77,14 +83,28 @@ class Limits:
             if self.fitted.get(kind, 0) >= size:
                 del self.fitted[kind]
 
-    def note_success(self, way: Way, size: int) -> None:
-        """Note that a microbatch of this size has fitted."""
+    def is_tight(self, way: Way, size: int) -> bool:
+        """Tell whether a microbatch of this size would only just fit."""
+        return size >= self.tight.get(way.kind, math.inf)
+
+    def note_success(self, way: Way, size: int, is_tight: bool) -> None:
+        """The first time that a size fits does not show it to be tight, since trials and other ways have run too."""
+        if is_tight and size <= self.fitted.get(way.kind, 0):
+            for kind in {way.kind, (way.level, True)}:
+                self.tight[kind] = min(size, self.tight.get(kind, size))
         self.fitted[way.kind] = max(size, self.fitted.get(way.kind, 0))
 
     def finer(self, level: int) -> Way:
         """Give the way that cuts finer at a level that has failed: to half of that size, or to what has fitted."""
         kind = level, True
         return Way(level, max(self.failed[kind] // 2, self.fitted.get(kind, 0), 1))
+
+    def roomier(self, level: int) -> Way | None:
+        """Give the way that cuts to half of the size that is tight at a level, if one is."""
+        size = self.tight.get((level, True))
+        if size is None:
+            return None
+        return Way(level, max(size // 2, 1))
 
 
 class Choice:
@@ -114,14 +134,22 @@ class Choice:
         for level in range(self.least_level, len(self._savings)):
             if self.limits.may_fit(Way(level), self.whole.largest):
                 yield Way(level)
-                continue
-            finer = self.limits.finer(level)
-            if self.may_cut and self.limits.may_fit(finer, self.floor):
+            elif self._is_open(finer := self.limits.finer(level), self.floor):
                 yield finer
+            roomier = self.limits.roomier(level)
+            if roomier and self._is_open(roomier, max(roomier.most, self.floor)):
+                yield roomier
+
+    def _is_open(self, finer: Way, size: int) -> bool:
+        return self.may_cut and self.limits.may_fit(finer, size)
 
     def _cost(self, way: Way) -> tuple[bool, float]:
         count = self.whole.microbatches
+        size = self.whole.largest
         if way.most:
-            count = max(math.ceil(self.whole.total / max(way.most, self.floor)), count)
+            size = max(way.most, self.floor)
+            count = max(math.ceil(self.whole.total / size), count)
         work = max(self.whole.total, 1) + count * self._overhead
+        if self.limits.is_tight(way, size):
+            work *= _TIGHT
         return bool(self._changes(way)), work * self._savings[way.level].slowdown

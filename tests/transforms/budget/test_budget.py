@@ -12,7 +12,7 @@ from benchmarks import common
 from fmpt.transforms.budget import resident
 from tests import models
 from tests.oracle import distance, law_on, plain, trained
-from tests.ranks import on, own_ranks
+from tests.ranks import on, own_ranks, rank
 from tests.transforms.budget.test_retries import peak_of, with_one_long_row
 
 
@@ -111,3 +111,33 @@ def test_a_process_on_the_cpu_keeps_within_its_budget():
 
     with own_ranks(1) as group:
         group.run(run)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_a_batch_that_only_just_fits_on_one_rank_is_cut_finer_unless_that_changes_the_result(ranks, dropout):
+    def run():
+        seen = []
+
+        def loss_fn(model, batch):
+            seen.append(len(batch["input_ids"]))
+            if rank() == 0 and seen[-1] > 16:
+                resident.trims += 2
+            return models.own_loss(model, batch)
+
+        ids = torch.randint(models.VOCABULARY, (64, 16), generator=torch.Generator().manual_seed(rank()))
+        batch = {"input_ids": ids, "labels": ids}
+        weights = []
+        for budget in (None, "1TB"):
+            step = fmpt.build_step(loss_fn, optimizer=fmpt.optim.sgd(0.1), budget=budget)
+            torch.manual_seed(0)
+            state = step.init(models.gpt2(dropout), seed=0)
+            sizes = []
+            for _ in range(6):
+                state, _ = step(state, batch)
+                sizes.append(seen[-1])
+            weights.append(fmpt.state_dict(state))
+        assert sizes == ([64] * 6 if dropout else [64, 64, 32, 32, 16, 16])
+        torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-6)
+
+    on(ranks, run)
