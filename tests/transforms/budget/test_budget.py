@@ -141,3 +141,48 @@ def test_a_batch_that_only_just_fits_on_one_rank_is_cut_finer_unless_that_change
         torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-6)
 
     on(ranks, run)
+
+
+def mean_over_all_positions(model, batch):
+    return model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits.square().mean()
+
+
+def of_one_shape(model, batch):
+    batch["input_ids"].view(8, 240)
+    return models.own_loss(model, batch)
+
+
+@pytest.mark.filterwarnings("ignore:The batch keeps its padding")
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("loss_fn", "dropout", "shapes"),
+    [
+        (models.own_loss, 0.0, [(1, 240), (7, 24)]),
+        (models.own_loss, 0.1, [(8, 240)]),
+        (mean_over_all_positions, 0.0, [(8, 240)]),
+        (of_one_shape, 0.0, [(8, 240)]),
+    ],
+    ids=["plain", "dropout", "reads padding", "of one shape"],
+)
+def test_a_batch_that_is_mostly_padding_loses_it_unless_that_changes_the_result(ranks, loss_fn, dropout, shapes):
+    def run():
+        seen = []
+
+        def watched(model, batch):
+            seen.append(tuple(batch["input_ids"].shape))
+            return loss_fn(model, batch)
+
+        weights = []
+        for budget in (None, "1TB"):
+            step = fmpt.build_step(watched, optimizer=fmpt.optim.sgd(0.1), budget=budget)
+            torch.manual_seed(0)
+            state = step.init(models.llama(max_position_embeddings=256, attention_dropout=dropout), seed=0)
+            for _ in range(2):
+                seen.clear()
+                state, _ = step(state, with_one_long_row()[1])
+            weights.append(fmpt.state_dict(state))
+        assert seen == shapes
+        assert ("is mostly padding" in str(step)) == (len(shapes) > 1)
+        torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-6)
+
+    on(ranks, run)
