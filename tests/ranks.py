@@ -1,5 +1,6 @@
 """Live groups of ranks that many tests share, because starting a rank takes seconds."""
 
+import atexit
 import contextlib
 import gc
 import multiprocessing
@@ -31,6 +32,7 @@ def set_survivors_aside():
     """
     gc.collect()
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton's bindings report their objects as leaked
 
 
 def _serve(rank, size, store, pipe):

@@ -115,7 +115,7 @@ def test_a_rank_never_holds_the_whole_gradient_or_all_gathered_weights(zero, unu
 
 @pytest.mark.parametrize("accum", [1, 3])
 @pytest.mark.parametrize("zero", range(4))
-@pytest.mark.parametrize(("ranks", "remat"), [(2, False), (3, True)])
+@pytest.mark.parametrize(("ranks", "remat"), [(2, False), pytest.param(3, True, marks=pytest.mark.long)])
 @pytest.mark.parametrize("make", [deep, pytest.param(deep_llama, marks=pytest.mark.long)])
 @pytest.mark.sweep(every=8)
 def test_ranks_on_one_path_vote_three_times_and_send_what_the_model_of_traffic_says(make, zero, accum, ranks, remat):

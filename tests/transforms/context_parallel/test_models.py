@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests import models
 from tests.oracle import obeys_law
+from tests.programs import thinned
 from tests.ranks import on
 
 WORDS = models.VOCABULARY
@@ -151,8 +152,7 @@ def test_the_law_on_two_ranks(name):
     on(2, obeys, name, 2)
 
 
-@pytest.mark.sweep(every=3)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", thinned(CASES, 4))
 def test_the_law_on_three_ranks_with_recomputation_and_a_fused_head(name):
     on(3, obeys, name, 3, remat=True, fuse=True, zero=3)
 
