@@ -9,7 +9,6 @@ from torch import nn
 
 from fmpt import optim
 from fmpt.errors import ConfigError, require_function, require_kind, shown, suggestion
-from fmpt.model.index import ModelIndex
 from fmpt.optim.protocol import require_optimizer
 from fmpt.optim.scheduled import scheduled
 from fmpt.optim.schedules import Rate
@@ -32,7 +31,7 @@ from fmpt.transforms.quantize import quantize
 from fmpt.transforms.remat import remat
 from fmpt.transforms.tensor_parallel import tensor_parallel
 from fmpt.transforms.tile import tile
-from fmpt.transforms.unpad import by_length, padding_of, unpad, unpad_where_it_pays
+from fmpt.transforms.unpad import by_length, unpad, unpad_where_it_pays
 from fmpt.transforms.zero_shard import zero_shard
 
 ADAMW = optim.adamw(1e-3)
@@ -127,14 +126,10 @@ def _regrouping(own: Sequence[Transform], most: int) -> list[Transform]:
     return [by_length(transform, most) for transform in own if transform.name == "unpad"]
 
 
-def _padding(own: Sequence[Transform], index: ModelIndex, batch: Any) -> int:
-    return sum(padding_of(transform, index, batch) for transform in own if transform.name == "unpad")
-
-
 class StepBatches(RetriedBatches):
     """How every step runs its batches."""
 
-    means = Means(_savings, _regrouping, _padding)
+    means = Means(_savings, _regrouping)
 
 
 def _from_keywords(given: dict[str, Any], tp_mode: str) -> Iterator[Transform]:

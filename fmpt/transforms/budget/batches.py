@@ -32,7 +32,6 @@ class RetriedBatches(WholeBatches):
         def admitted(own: Recipe, plan: BatchPlan) -> Job:
             experience.draws = attempts.observed.draws
             experience.sets_attributes = attempts.observed.sets_attributes
-            experience.reads_padding = any(attempts.observed.padding.values())
             search.admit([microbatch.batch for microbatch in plan.microbatches])
             return make_job(plan)._replace(recipe=own)
 

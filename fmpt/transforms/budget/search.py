@@ -46,7 +46,6 @@ class Experience:
         self.limits = Limits()
         self.draws = False  # whether the model has been seen to draw random numbers
         self.sets_attributes = False
-        self.reads_padding = False
         self.told: set[tuple[int, bool]] = set()  # the kinds of way that have been warned of
         self._index = template_of(state).index
         self._device = layout_of(state).device
@@ -67,10 +66,6 @@ class Experience:
         if self.draws and (way.most or self.savings[way.level].redraws):
             return "draws other random numbers"
         return ""
-
-    def padding_of(self, pieces: Sequence[Any]) -> int:
-        """Count the positions that a finer cut would lose."""
-        return sum(self.means.padding(self.transforms, self._index, piece) for piece in pieces)
 
     def block_hook(self, way: Way) -> RunBlock | None:
         """Give what runs a block in this way, for a call that has no recipe."""
@@ -164,15 +159,13 @@ class Search:
         if self._experience.sets_attributes:
             choice.may_cut = False
             self._obstacle = _SETS_ATTRIBUTES
-        if self._experience.reads_padding:
-            choice.whole = choice.whole._replace(filled=choice.whole.total)
         if not choice.limits.may_fit(self.way, self._load.largest) and self.way.most:
             choice.floor = self._load.largest
         if choice.best() != self.way:
             raise _AnotherWay
 
     def _seeks_room(self) -> bool:
-        """Under a budget, a batch is also cut finer for speed: if it only just fits, or is mostly padding."""
+        """Under a budget, a batch that only just fits is cut finer too."""
         return bool(self._experience.limit) and self.may_cut
 
     def _releases(self) -> int:
@@ -197,10 +190,7 @@ class Search:
         assert self._pieces is not None
         with Vote(self.world, self._call) as vote:
             sizes = list(map(tokens, self._pieces))
-            filled = sum(sizes)
-            if self._seeks_room() and not self.way.most:
-                filled -= self._experience.padding_of(self._pieces)
-            vote.submit(largest=max(sizes, default=0), total=sum(sizes), microbatches=len(sizes), filled=filled)
+            vote.submit(largest=max(sizes, default=0), total=sum(sizes), microbatches=len(sizes))
         self._load = Load(*(int(vote.result.max(name)) for name in Load._fields))
         if not self.way.most:
             choice.whole = self._load
@@ -289,23 +279,13 @@ class Search:
             how.append(f"in microbatches of {self._load.largest:,} tokens or so")
         if transforms := experience.savings[self.way.level].transforms:
             how.append(f"with {' and '.join(map(repr, transforms))}")
-        lacks = self._reason(self._choice)
+        lacks = f"exceeds the budget of {experience.limit}" if experience.limit else "runs out of memory"
         what = "batch" if experience.training else "batch to evaluate"
         result = "The result is the same."
         if change := experience.change_in(self.way):
             result = f"The model then {change}."
         size = self._choice.whole.largest
         return f"A {what} with {size:,} tokens at once {lacks}, so such batches run {', '.join(how)}. {result}"
-
-    def _reason(self, choice: Choice) -> str:
-        limit = self._experience.limit
-        if not limit:
-            return "runs out of memory"
-        if self.way.level or not choice.limits.may_fit(PLAIN, choice.whole.largest):
-            return f"exceeds the budget of {limit}"
-        if choice.whole.is_mostly_padding:
-            return "is mostly padding"
-        return f"only just fits the budget of {limit}"
 
     def _what_was_tried(self) -> str:
         assert self._choice is not None

@@ -5,11 +5,10 @@ Sizes are in tokens. All ranks know the same, and so choose alike.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from fmpt.model.index import ModelIndex
 from fmpt.step.transform import Transform
 
 
@@ -28,8 +27,6 @@ class Means(NamedTuple):
     savings: Callable[[Sequence[Transform], torch.device, bool], list[Saving]]
     # From a step's transforms and a number of tokens: those that regroup rows by length, and cut their padding.
     regrouping: Callable[[Sequence[Transform], int], list[Transform]]
-    # From a step's transforms, its model and a batch: the number of positions that regrouping can cut.
-    padding: Callable[[Sequence[Transform], ModelIndex, Any], int]
 
 
 class Way(NamedTuple):
@@ -46,7 +43,6 @@ class Way(NamedTuple):
 
 PLAIN = Way()
 _TIGHT = 1.25  # the slowdown of a way that only just fits
-_PADDING = 0.1  # of a token's time. The blocks skip padding, but the embedding, the head and the masks do not.
 
 
 class Load(NamedTuple):
@@ -55,12 +51,6 @@ class Load(NamedTuple):
     largest: int = 0  # of its microbatches
     total: int = 0
     microbatches: int = 1
-    filled: int = 0  # the total without the padding that a finer cut would lose
-
-    @property
-    def is_mostly_padding(self) -> bool:
-        """Whether a finer cut may be faster, even with room."""
-        return 2 * self.filled < self.total
 
 
 class Limits:
@@ -146,29 +136,20 @@ class Choice:
                 yield Way(level)
             elif self._is_open(finer := self.limits.finer(level), self.floor):
                 yield finer
-            for faster in self.limits.roomier(level), self._trimmed(level):
-                if faster and self._is_open(faster, max(faster.most, self.floor)):
-                    yield faster
-
-    def _trimmed(self, level: int) -> Way | None:
-        """Give the way that loses a batch's padding. Its size is a power of two, so that such ways stay few."""
-        if not self.whole.is_mostly_padding:
-            return None
-        return Way(level, 2 ** max(self.whole.largest.bit_length() - 2, 0))
+            roomier = self.limits.roomier(level)
+            if roomier and self._is_open(roomier, max(roomier.most, self.floor)):
+                yield roomier
 
     def _is_open(self, finer: Way, size: int) -> bool:
         return self.may_cut and self.limits.may_fit(finer, size)
 
     def _cost(self, way: Way) -> tuple[bool, float]:
-        _, total, count, filled = self.whole
+        count = self.whole.microbatches
         size = self.whole.largest
-        padding = total - filled
         if way.most:
             size = max(way.most, self.floor)
-            count = max(math.ceil(filled / size), count)
-            count += int(math.log2(max(total / max(filled, 1), 1)))  # rows go together only if they are of like length
-            padding = 0
-        work = max(filled, 1) + padding * _PADDING + count * self._overhead
+            count = max(math.ceil(self.whole.total / size), count)
+        work = max(self.whole.total, 1) + count * self._overhead
         if self.limits.is_tight(way, size):
             work *= _TIGHT
         return bool(self._changes(way)), work * self._savings[way.level].slowdown

@@ -83,17 +83,6 @@ def by_length(own: Transform, most: int) -> Transform:
     return Transform("unpad by length", settings={"most": most}, depth=Depth.UNPAD, rearrange=rearrange)
 
 
-def padding_of(own: Transform, index: ModelIndex, batch: Any) -> int:
-    """Count the positions of a batch that `by_length` can cut."""
-    mask = own.settings.get("mask", _MASK)
-    if not trimming.has_a_mask(batch, mask):
-        return 0
-    try:
-        return trimming.padding_of(index, batch, mask, own.settings.get("along", ()))
-    except BatchError:  # it is another kind of mask
-        return 0
-
-
 class _Unpad:
     def __init__(self, settings: dict, mask: str, along: Collection[str], regroup: bool, is_forced: bool) -> None:
         self._mask = mask

@@ -81,14 +81,6 @@ def trimmed_to(
     return [_joined(pieces, run, fills) for run in runs]
 
 
-def padding_of(index: ModelIndex, batch: Any, mask: str, along: Collection[str]) -> int:
-    """Count the positions on the right of a batch's rows that can be cut."""
-    piece = PaddedBatch(batch, mask, along, their_names.has_a_decoder(index.roots.values()))
-    if piece.obstacle is not None:
-        return 0
-    return piece.rows * piece.width - int(piece.lengths.sum())
-
-
 def has_a_mask(batch: Any, mask: str) -> bool:
     """Tell whether a batch has one leaf of this name."""
     return sum(name_of_leaf(path) == mask for path, _ in leaves(batch)) == 1
