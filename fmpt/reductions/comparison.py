@@ -20,14 +20,11 @@ _NEARLY_NOTHING = 0.3  # of the input
 
 
 def vanishing(trace: Trace, is_a_term: Callable[[Event], bool]) -> set[int]:
-    """Find the sites where a result is nearly 0: a difference from a reference, or an output layer that starts at 0."""
-    sketched = [event for event in trace.events if event.sketch and event.learns and not is_a_term(event)]
-    candidates = [event for event in sketched if event.name in _CANCELLING]
-    candidates += [event for event in sketched if event.name == "linear"][-1:]
+    """Find the sites where a difference is nearly 0, as one from a reference is at first."""
     found = set()
-    for event in candidates:
-        bound = _NEARLY_NOTHING if event.name in _CANCELLING else 1e-6
-        if event.sketch and event.sketch.norm <= bound * _norm_of_input(event):
+    for event in trace.events:
+        is_a_difference = event.name in _CANCELLING and event.learns and not is_a_term(event)
+        if is_a_difference and event.sketch and event.sketch.norm <= _NEARLY_NOTHING * _norm_of_input(event):
             found.add(event.site.number)
     return found
 

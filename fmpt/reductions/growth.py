@@ -75,6 +75,18 @@ class Doubling:
                 found.append(event)
         return found
 
+    def is_rows_by_rows(self, event: Event, unit: int) -> bool:
+        """Tell whether a result has a place for every two rows, of which the first run had `unit`."""
+        twin = self._twin(event)
+        if twin is None or not twin.shapes:
+            return False
+        return list(zip(twin.shapes[0], event.shapes[0], strict=False)).count((unit, 2 * unit)) > 1
+
+    def takes_more_tensors(self, event: Event) -> bool:
+        """Tell whether a call is given a list that grows with the rows."""
+        twin = self._twin(event)
+        return twin is not None and len(event.inputs) > len(twin.inputs)
+
     def keeps_width(self, event: Event) -> bool:
         """Tell whether the last dimension of a site's results is not that of the rows."""
         number = event.site.number

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fmpt.model.blocks import OUTSIDE
-from fmpt.reductions import comparison, meeting, rules
+from fmpt.reductions import comparison, grouping, meeting, rules
 from fmpt.reductions.analysis import Analysis
 from fmpt.reductions.dimensions import BY_ORDER
 from fmpt.reductions.growth import Doubling, OneLook
@@ -232,6 +232,8 @@ class Experiment:
         assert self._sample is not None and self._analysis is not None and doubling is not None
         kind = self._sample.kind
         suspects = [*uneven, *self._analysis.unexplained, *meeting.by_their_kind(self._first, doubling)]
+        suspects += grouping.by_their_shapes(self._first, self._sample.unit, doubling)
+        suspects += grouping.by_their_keys(self._first, runs.apart[-1].trace, doubling, self._analysis.is_a_term)
         if self._sample.unit > 1:  # where sums would show little of it
             suspects += doubling.between_all_rows()
         matters = comparison.behind(runs.together[0].trace, ["loss", "buffer"])

@@ -27,12 +27,13 @@ from fmpt.runtime.rows import rows
 from fmpt.runtime.rows.leaves import leaves
 from fmpt.runtime.scopes import ProcessWide, Scope, compiler_stance
 from fmpt.sharding.comm.connections import Disconnected
-from fmpt.sharding.comm.vote import digest
+from fmpt.sharding.comm.vote import Vote, digest
 from fmpt.state import edits_of, layout_of
 from fmpt.step.metrics import flatten, is_of_a_sum
-from fmpt.step.microbatches import Microbatch
+from fmpt.step.microbatches import BatchPlan, Microbatch
 from fmpt.step.passes import Averaged, Job, Passes, run_as_scheduled
 from fmpt.whole.blocks import GraphIsNeeded, every_block, outside_the_compiler, without_a_graph
+from fmpt.whole.zeros import as_if_trained
 
 
 def says_nothing_of_the_rows(error: Exception) -> bool:
@@ -84,8 +85,15 @@ class Trials:
         self.differentiates = True
         return self.run(batch)
 
+    @functools.cached_property
+    def _plan(self) -> BatchPlan:
+        state, *others = self.job.plan.states
+        with Vote(layout_of(state).mesh.world, self.job.call):
+            state = as_if_trained(state)
+        return self.job.plan._replace(states=[state, *others])
+
     def _run(self, batch: Any) -> Trial | None:
-        plan = self.job.plan
+        plan = self._plan
         microbatches = [] if batch is None else [Microbatch(0, batch, 1, 1)]
         mesh = layout_of(plan.states[0]).mesh
         # A split weight's collectives have the sizes of the rows.

@@ -286,6 +286,90 @@ def mean_of_the_terms_that_have_rows(model, batch):
     return sum(terms) / len(terms)
 
 
+def with_a_baseline(group_means):
+    """GRPO, where a column says which rows answer the same prompt. No two rows need be of one group."""
+
+    def loss_fn(model, batch):
+        groups = batch["mask"].sum(1).long() // 2
+        advantages = batch["score"] - group_means(groups, batch["score"])
+        return (errors(model, batch)[:, 0] * advantages).mean()
+
+    return loss_fn
+
+
+def by_comparing(groups, scores):
+    same = (groups[:, None] == groups).float()
+    return same @ scores / same.sum(1)
+
+
+def by_index_add(groups, scores):
+    sums = scores.new_zeros(3).index_add(0, groups, scores)
+    return (sums / groups.bincount(minlength=3).clamp(min=1))[groups]
+
+
+def by_scatter(groups, scores):
+    return scores.new_zeros(3).scatter_reduce(0, groups, scores, "mean", include_self=False)[groups]
+
+
+def by_one_hot(groups, scores):
+    members = F.one_hot(groups, 3).float()
+    return members @ (scores @ members / members.sum(0).clamp(min=1))
+
+
+def by_a_loop(groups, scores):
+    return torch.stack([scores[groups == group].mean() for group in groups])
+
+
+def by_a_loop_over_groups(groups, scores):
+    means = torch.zeros_like(scores)
+    for group in range(3):
+        means[groups == group] = scores[groups == group].mean()
+    return means
+
+
+def by_a_set(groups, scores):
+    means = {group: scores[groups == group].mean() for group in set(groups.tolist())}
+    return torch.stack([means[group] for group in groups.tolist()])
+
+
+def by_scatter_add(groups, scores):
+    sums, counts = (scores.new_zeros(3).scatter_add_(0, groups, each) for each in (scores, torch.ones_like(scores)))
+    return sums.gather(0, groups) / counts.gather(0, groups)
+
+
+def by_index_put(groups, scores):
+    sums, counts = (scores.new_zeros(3).index_put((groups,), each, True) for each in (scores, torch.ones_like(scores)))
+    return sums[groups] / counts[groups]
+
+
+def by_bincount(groups, scores):
+    return groups.bincount(scores)[groups] / groups.bincount()[groups]
+
+
+def by_unique(groups, scores):
+    _, inverse, counts = groups.unique(return_inverse=True, return_counts=True)
+    return (scores.new_zeros(len(counts)).index_add(0, inverse, scores) / counts)[inverse]
+
+
+def by_a_table(groups, scores):
+    sums, counts = scores.new_zeros(2, 3)
+    for group, score in zip(groups, scores, strict=True):
+        sums[group] += score
+        counts[group] += 1
+    return sums[groups] / counts[groups]
+
+
+def by_a_dict(groups, scores):
+    members = {}
+    for group, score in zip(groups.tolist(), scores, strict=True):
+        members.setdefault(group, []).append(score)
+    return torch.stack([torch.stack(members[group]).mean() for group in groups.tolist()])
+
+
+GROUP_MEANS = [by_comparing, by_index_add, by_scatter, by_one_hot, by_a_loop, by_a_loop_over_groups, by_a_set]
+GROUP_MEANS += [by_scatter_add, by_index_put, by_bincount, by_unique, by_a_table, by_a_dict]
+
+
 def with_noise(loss):
     def noisy(model, batch):
         return loss(model, batch | {"x": batch["x"] + 1e-7 * torch.randn_like(batch["x"])})

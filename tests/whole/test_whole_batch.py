@@ -191,6 +191,44 @@ def test_rows_that_meet_are_not_cut(name):
     assert "as one microbatch, since" in repr(step)
 
 
+@pytest.mark.parametrize("group_means", losses.GROUP_MEANS)
+@pytest.mark.filterwarnings("ignore:.*as one microbatch")
+def test_rows_that_meet_only_within_their_groups(group_means):
+    agrees(Tagger, losses.with_a_baseline(group_means), two_batches(), accum=4)
+
+
+def starting_at_0(model, name):
+    for weight in model.get_submodule(name).parameters():
+        nn.init.zeros_(weight)
+    return model
+
+
+class Adapted(Mixer):
+    def __init__(self, mix):
+        super().__init__(mix)
+        self.adapter = nn.Linear(8, 8)
+
+    def forward(self, input_ids, attention_mask, labels):
+        h = self.embed(input_ids)
+        logits = self.head(h + self.adapter(self.mix(h)))
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+@pytest.mark.parametrize("layer", ["adapter", "head"])
+@pytest.mark.parametrize("ranks, keywords", [(1, {}), (2, {"zero": 3})], ids=str)
+def test_a_layer_that_starts_at_0_hides_neither_other_rows_nor_the_padding(layer, ranks, keywords):
+    def run():
+        with warnings.catch_warnings(action="ignore"):
+            torch.manual_seed(0)
+            ahead = starting_at_0(Adapted(lambda h: F.pad(h[:, 1:], (0, 0, 0, 1))), layer)
+            agrees(lambda: ahead, own_loss, [padded_text()] * 3, accum=2, unpad=True, **keywords)
+        across = starting_at_0(Adapted(lambda h: h.roll(1, 0)), layer)
+        with pytest.raises(fmpt.BatchError) if ranks > 1 else pytest.warns(UserWarning, match="as one microbatch"):
+            agrees(lambda: across, own_loss, [padded_text()] * 3, accum=2, **keywords)
+
+    on(ranks, run) if ranks > 1 else run()
+
+
 def test_step_shard_refuses_rows_that_meet_but_not_groups_that_it_leaves_whole():
     def pairs(model, batch):
         return -F.logsigmoid(model(batch["x"]).sum((1, 2)).view(-1, 2).diff()).mean()
