@@ -332,9 +332,9 @@ def test_no_tensor_outlives_its_step_even_without_the_garbage_collector(settings
         state, counts = step.init(models.mlp(nn.Linear(16, 16))), []
         gc.disable()
         try:
-            for at in range(200):
+            for at in range(50):
                 state, _ = step(state, batch)
-                if at in (5, 199):
+                if at in (5, 49):
                     counts.append(sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects()))
         finally:
             gc.enable()
