@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterator
 
 from fmpt.model.blocks import OUTSIDE
 from fmpt.reductions.growth import Doubling
+from fmpt.reductions.replay import writes_in_place
 from fmpt.reductions.trace import Event, Trace
 
-_MATCHING = {"eq", "__eq__", "ne", "__ne__"}
-_SCATTERS = {"scatter", "scatter_reduce", "index_reduce", "index_put", "index_copy", "put"}  # those that add have rules
-_SCATTERS |= {f"{name}_" for name in _SCATTERS} | {"__setitem__"}
+_MATCHING = {"eq", "__eq__", "ne", "__ne__", "isin"}
+_SCATTERS = "scatter", "index_add", "index_reduce", "index_put", "index_copy", "put", "__setitem__"
 
 
 def by_their_shapes(trace: Trace, unit: int, doubling: Doubling) -> Iterator[Event]:
     """Yield such calls, from the run on `unit` rows twice."""
     for event in _first_visits(trace):
-        compares_all_rows = not event.of_weights and doubling.is_rows_by_rows(event, unit)
-        if compares_all_rows or _collects_rows(event, doubling):
+        lists_others_for_each_row = doubling.is_in_a_loop(event) and doubling.takes_more_tensors(event)
+        if lists_others_for_each_row or _compares_all_rows(event, unit, doubling) or _fills_a_table(event, doubling):
             yield event
 
 
@@ -25,7 +25,7 @@ def by_their_keys(
     """Yield the comparisons of all rows with a key that is taken from the rows, since `other` rows give another."""
 
     def keys(of: Trace, event: Event) -> set[float | None]:
-        operands = [each for visit in of.by_site[event.site.number] for each in visit.inputs[1:]]
+        operands = [each for visit in of.by_site[event.site.number] for each in visit.inputs]
         return {each.value for each in operands if not (each.source and is_a_term(each.source))}
 
     matches = [event for event in _first_visits(trace) if event.name in _MATCHING and doubling.gives_rows(event)]
@@ -40,11 +40,26 @@ def _first_visits(trace: Trace) -> list[Event]:
     return [event for event, *_ in trace.by_site.values() if event.block == OUTSIDE and event.shapes]
 
 
-def _collects_rows(event: Event, doubling: Doubling) -> bool:
-    """Tell a scatter into places that do not grow with the rows, or a turn for one row that takes a list of others."""
-    if doubling.is_in_a_loop(event) and doubling.takes_more_tensors(event):
-        return True
-    if event.name not in _SCATTERS or doubling.gives_rows(event):
+def _compares_all_rows(event: Event, unit: int, doubling: Doubling) -> bool:
+    """What depends on the weights shows in its values."""
+    tensors = [each for each in event.inputs if each.shape]
+    return len(tensors) > 1 and not event.of_weights and doubling.is_rows_by_rows(event, unit)
+
+
+def _fills_a_table(event: Event, doubling: Doubling) -> bool:
+    """Tell a scatter of rows to places that they may share. If it only adds up, it is a total like any other."""
+    if not event.name.startswith(_SCATTERS):
         return False
-    has_rows = any(doubling.has_rows(event, each, is_of_rows=False) for each in event.inputs)
-    return has_rows or doubling.is_in_a_loop(event)
+    if doubling.gives_rows(event):
+        return any(each.source and each.source.name.startswith("unique") for each in event.inputs[1:])
+    if doubling.is_in_a_loop(event):
+        table = _maker_of_target(event)
+        return table is not None and not doubling.is_in_a_loop(table) and not doubling.gives_rows(table)
+    return not event.reduces and any(doubling.has_rows(event, each, is_of_rows=False) for each in event.inputs)
+
+
+def _maker_of_target(event: Event) -> Event | None:
+    maker = event.inputs[0].source
+    while maker is not None and writes_in_place(maker.name):
+        maker = maker.inputs[0].source
+    return maker

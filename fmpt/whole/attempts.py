@@ -32,7 +32,7 @@ from fmpt.whole.observed import Observed
 from fmpt.whole.pieces import Pieces, Way
 from fmpt.whole.rehearsal import Rehearsal
 from fmpt.whole.samples import Sample
-from fmpt.whole.trials import says_nothing_of_the_rows
+from fmpt.whole.trials import NeedsItsWeights, says_nothing_of_the_rows
 from fmpt.whole.verdict import Verdict
 
 _NOTHING_YET = Observed()
@@ -91,7 +91,13 @@ class Attempts:
         return Job(self._recipe, self.call, plan, self._training)
 
     def _answer(self, plan: BatchPlan) -> None:
-        experiment = Experiment(self._job(plan), self._observed, self._cutter.samples.get(plan.question))
+        with contextlib.suppress(NeedsItsWeights):
+            self._experiment(plan, fills_zeros=True)
+            return
+        self._experiment(plan, fills_zeros=False)
+
+    def _experiment(self, plan: BatchPlan, fills_zeros: bool) -> None:
+        experiment = Experiment(self._job(plan), self._observed, self._cutter.samples.get(plan.question), fills_zeros)
         if plan.question == Question.PADDING:
             self._observed = experiment.on_padding()
         elif plan.question == Question.GRADIENT:
@@ -202,7 +208,10 @@ class Attempts:
             raise _NotDry from error
 
     def _look_again(self, job: Job, passes: Passes, verdict: Verdict) -> Observed:
-        """Try the loss on the pieces that have taken new paths, or else on those that have ended differently."""
+        """Try the loss on the pieces that have taken new paths, or else on those that have ended differently.
+
+        A path may depend on the weights, so they stay as they are.
+        """
         pieces = _pieces_of(passes)
         mesh = self._layout.mesh
         numbers = list(pieces.unseen)[:1]

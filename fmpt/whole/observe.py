@@ -65,15 +65,16 @@ class _Runs(NamedTuple):
 class Experiment:
     """One rank's part in answering one question. All ranks make the same runs, and then learn what any has found."""
 
-    def __init__(self, job: Job, observed: Observed, sample: Sample | None) -> None:
+    def __init__(self, job: Job, observed: Observed, sample: Sample | None, fills_zeros: bool = False) -> None:
         self._job = job
+        self._fills_zeros = fills_zeros
         self._observed = observed
         self._layout = layout_of(job.plan.states[0])
         self._begin(sample)
 
     def _begin(self, sample: Sample | None) -> None:
         self._sample = sample
-        self._trials = Trials(self._job, self._observed.differentiates)
+        self._trials = Trials(self._job, self._observed.differentiates, self._fills_zeros)
         self._trials.decided = sample.decided if sample else {}
         self._lesson = Observed()
         self._analysis: Analysis | None = None
@@ -299,7 +300,7 @@ class Experiment:
 
     def _look_once(self) -> None:
         """Find the roles from one run on the sample as it is."""
-        trials = self._trials = Trials(self._job, self._trials.differentiates)
+        trials = self._trials = Trials(self._job, self._trials.differentiates, self._fills_zeros)
         batch = self._sample.batch if self._sample else None
         try:
             first = trials.run(batch)

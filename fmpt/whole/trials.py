@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -54,16 +55,27 @@ class Trial(NamedTuple):
     counts: list[float]  # that the loss divides by
     has_set_attributes: bool = False  # of the model
 
+    @property
+    def loss(self) -> float:
+        """The value of the loss, or 0 if it is not one number."""
+        (value,) = [event.inputs[0].value for event in self.trace.events if event.name == "loss"]
+        return value or 0.0
+
 
 class Failed(Exception):
     """The loss has raised on some rank, which is its right on rows that it was not written for."""
 
 
-class Trials:
-    """Runs that are to be compared with each other."""
+class NeedsItsWeights(Exception):
+    """The loss has raised or has no value on some rank, where weights that start at 0 were given other values."""
 
-    def __init__(self, job: Job, differentiates: bool) -> None:
+
+class Trials:
+    """Runs that are to be compared with each other. With `fills_zeros`, no weight that starts at 0 hides anything."""
+
+    def __init__(self, job: Job, differentiates: bool, fills_zeros: bool) -> None:
         self.job = job
+        self.fills_zeros = fills_zeros
         self.differentiates = differentiates
         self.roles = Roles()
         self.nudged: Collection[int] = ()
@@ -74,22 +86,36 @@ class Trials:
 
     def run(self, batch: Any) -> Trial | None:
         """Trace the loss on a batch, or only serve the other ranks if that is None. Raises `Failed` on all ranks."""
-        world = layout_of(self.job.plan.states[0]).mesh.world
         try:
-            return self._run(batch)
+            trial = self._run(batch)
         except Exception as error:
             if says_nothing_of_the_rows(error):
                 raise
-            if not world.all_reduce_host(graph=isinstance(error, GraphIsNeeded)).any("graph"):
+            if self._anywhere(isinstance(error, GraphIsNeeded)):
+                self.differentiates = True
+            elif self._has_filled:
+                raise NeedsItsWeights from None
+            else:
                 raise Failed(f"{type(error).__name__}: {str(error)[:120]}") from error
-        self.differentiates = True
+        else:
+            if self._has_filled and self._anywhere(trial is not None and not math.isfinite(trial.loss)):
+                raise NeedsItsWeights
+            return trial
         return self.run(batch)
+
+    def _anywhere(self, flag: bool) -> bool:
+        return layout_of(self.job.plan.states[0]).mesh.world.all_reduce_host(flag=flag).any("flag")
+
+    @functools.cached_property
+    def _has_filled(self) -> bool:
+        return self._anywhere(self._plan.states[0] is not self.job.plan.states[0])
 
     @functools.cached_property
     def _plan(self) -> BatchPlan:
         state, *others = self.job.plan.states
-        with Vote(layout_of(state).mesh.world, self.job.call):
-            state = as_if_trained(state)
+        if self.fills_zeros:
+            with Vote(layout_of(state).mesh.world, self.job.call):
+                state = as_if_trained(state)
         return self.job.plan._replace(states=[state, *others])
 
     def _run(self, batch: Any) -> Trial | None:

@@ -10,11 +10,11 @@ from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import ParamInfo
 from fmpt.state import State, layout_of, with_fields
 
-_SCALE = 0.3  # of a layer's output, for inputs of size 1
+_NEARLY_0 = 1e-4  # as a layer scale is at first
 
 
 def as_if_trained(state: State) -> State:
-    """Give a state with random values in each trainable weight of which this rank's part is all 0."""
+    """Give a state with random values in each trainable weight of which this rank's part is nearly 0."""
     zeros = _zeros_by_bucket(state.params)
     if not zeros:
         return state
@@ -31,12 +31,12 @@ def _zeros_by_bucket(params: Flat) -> dict[int, list[ParamInfo]]:
     found = defaultdict(list)
     for weight in params.layout.trained:
         values, _ = params.held(weight)
-        if isinstance(values, Tensor) and len(values) and not values.any():
+        if isinstance(values, Tensor) and len(values) and torch.linalg.vector_norm(values, math.inf) < _NEARLY_0:
             found[weight.bucket].append(weight)
     return found
 
 
 def _random(weight: ParamInfo, count: int) -> Tensor:
-    """Draw values that are the same on all ranks, and leave torch's generator as it is."""
+    """Draw values that keep the size of a layer's input. They are alike on all ranks, and from no shared generator."""
     values = torch.randn(count, generator=torch.Generator().manual_seed(weight.index), device="cpu")
-    return values * _SCALE / math.sqrt(math.prod(weight.shape[1:]))
+    return values / math.sqrt(math.prod(weight.shape[1:]))

@@ -133,6 +133,16 @@ def python_loop(model, batch):
     return total / count
 
 
+def writing_into_each_row(model, batch):
+    weights = torch.ones_like(batch["mask"])
+    for at, (row, length) in enumerate(zip(weights, batch["mask"].sum(1).long().tolist(), strict=True)):
+        own = torch.zeros_like(row)
+        own[:length] = 2
+        row[length:] = 0.5
+        weights[at][:1] = own[:1]
+    return (errors(model, batch) * weights).mean()
+
+
 def with_a_penalty(loss):
     return lambda model, batch: loss(model, batch) + 0.1 * sum(w.square().sum() for w in model.head.parameters())
 
@@ -219,6 +229,8 @@ FREE = {
     ),
     "in place": in_place,
     "a loop over rows": python_loop,
+    "writing into each row": writing_into_each_row,
+    "a diagonal matrix": lambda model, batch: (batch["score"].diag() @ errors(model, batch)).mean(),
     "a mean and a penalty": with_a_penalty(lambda model, batch: errors(model, batch).mean()),
     "checkpointed": checkpointed,
     "gradient penalty": gradient_penalty,
@@ -366,8 +378,18 @@ def by_a_dict(groups, scores):
     return torch.stack([torch.stack(members[group]).mean() for group in groups.tolist()])
 
 
+def by_a_key_on_the_left(groups, scores):
+    return torch.stack([scores[group == groups].mean() for group in groups])
+
+
+def by_a_table_as_long_as_the_rows(groups, scores):
+    _, inverse, counts = groups.unique(return_inverse=True, return_counts=True)
+    return torch.zeros_like(scores).scatter_add(0, inverse, scores)[inverse] / counts[inverse]
+
+
 GROUP_MEANS = [by_comparing, by_index_add, by_scatter, by_one_hot, by_a_loop, by_a_loop_over_groups, by_a_set]
 GROUP_MEANS += [by_scatter_add, by_index_put, by_bincount, by_unique, by_a_table, by_a_dict]
+GROUP_MEANS += [by_a_key_on_the_left, by_a_table_as_long_as_the_rows]
 
 
 def with_noise(loss):

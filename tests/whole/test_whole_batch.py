@@ -19,7 +19,7 @@ from tests.oracle import TOLERANCE, distance, same_bits, trained
 from tests.programs import thinned
 from tests.ranks import on, rank
 from tests.whole import losses
-from tests.whole.losses import COUPLED, FREE, OTHERS, Tagger, errors, ragged, tokens
+from tests.whole.losses import CLASSES, COUPLED, FREE, OTHERS, Tagger, errors, ragged, tokens
 from tests.whole.statistics import STATISTICS
 
 CASES = {name: (Tagger, loss) for name, loss in (FREE | OTHERS).items()} | STATISTICS
@@ -199,7 +199,7 @@ def test_rows_that_meet_only_within_their_groups(group_means):
 
 def starting_at_0(model, name):
     for weight in model.get_submodule(name).parameters():
-        nn.init.zeros_(weight)
+        nn.init.normal_(weight, std=1e-7 if name == "head" else 0)
     return model
 
 
@@ -227,6 +227,22 @@ def test_a_layer_that_starts_at_0_hides_neither_other_rows_nor_the_padding(layer
             agrees(lambda: across, own_loss, [padded_text()] * 3, accum=2, **keywords)
 
     on(ranks, run) if ranks > 1 else run()
+
+
+@pytest.mark.parametrize("name", ["the next row", "token mean"])
+@pytest.mark.parametrize("root", [torch.sqrt, lambda x: torch.distributions.Normal(0, x).stddev], ids=["NaN", "raises"])
+def test_weights_that_start_at_0_and_may_not_be_negative(root, name):
+    class Scaled(Tagger):
+        def __init__(self):
+            super().__init__()
+            self.spread = nn.Parameter(torch.zeros(5, CLASSES))
+
+        def forward(self, x):
+            return super().forward(x) * root(self.spread + 0.1)
+
+    with warnings.catch_warnings(action="ignore"):
+        step, _ = agrees(Scaled, (COUPLED | FREE)[name], two_batches(), accum=4)
+    assert ("as one microbatch" in repr(step)) == (name in COUPLED)
 
 
 def test_step_shard_refuses_rows_that_meet_but_not_groups_that_it_leaves_whole():
