@@ -231,8 +231,9 @@ def test_sft_with_both_keywords(on, saved, tmp_path):  # noqa: F811
 def test_a_policy_and_its_reference_agree_to_the_bit_in_bf16(name, keywords, changes, on, saved, tmp_path):  # noqa: F811
     def run():
         changes.update(bf16=True, max_steps=2)
-        if changes.get("precompute_ref_log_probs"):  # leaves a cache of other values
-            made(name, None, saved, tmp_path, **changes)
+        if changes.get("precompute_ref_log_probs"):
+            changes.update(pad_to_multiple_of=32)  # or TRL adds up a row in another order in the earlier batches
+            made(name, None, saved, tmp_path, **changes)  # leaves a cache of other values
         trainer = made(name, keywords, saved, tmp_path, **changes)
         trainer.eval_dataset = None
         return [row[{"DPO": "rewards/margins", "GRPO": "kl"}[name]] for row in outcome(trainer)["log"][:2]]
