@@ -1,8 +1,9 @@
 """Finds calls that group rows by a key, such as a prompt's number. No two rows of a trial need share one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from fmpt.model.blocks import OUTSIDE
+from fmpt.reductions.analysis import Analysis
 from fmpt.reductions.growth import Doubling
 from fmpt.reductions.replay import writes_in_place
 from fmpt.reductions.trace import Event, Trace
@@ -19,21 +20,50 @@ def by_their_shapes(trace: Trace, unit: int, doubling: Doubling) -> Iterator[Eve
             yield event
 
 
-def by_their_keys(
-    trace: Trace, other: Trace, doubling: Doubling, is_a_term: Callable[[Event], bool]
-) -> Iterator[Event]:
-    """Yield the comparisons of all rows with a key that is taken from the rows, since `other` rows give another."""
+def by_their_keys(trace: Trace, other: Trace, mixed: Trace, doubling: Doubling, analysis: Analysis) -> Iterator[Event]:
+    """Yield the comparisons of all rows with a key that is taken from the rows, since `other` rows give another.
 
+    A loop over the keys that occur, which has more turns on `mixed` rows, may only send each row to its expert. Of such
+    a loop, yield the calls that combine or count the rows that it has picked.
+    """
+
+    def is_once_for_each_key(event: Event) -> bool:
+        return len({len(each.by_site.get(event.site.number, ())) for each in (trace, other, mixed)}) > 1
+
+    for match in _matches_with_own_keys(trace, other, doubling, analysis):
+        if not is_once_for_each_key(match):
+            yield match
+            continue
+        for event in filter(is_once_for_each_key, _computed_from(trace, match)):
+            takes_a_count = bool(analysis.findings[event].role.operands)
+            if takes_a_count or _combines_rows(event, doubling):
+                yield event
+
+
+def _matches_with_own_keys(trace: Trace, other: Trace, doubling: Doubling, analysis: Analysis) -> list[Event]:
     def keys(of: Trace, event: Event) -> set[float | None]:
         operands = [each for visit in of.by_site[event.site.number] for each in visit.inputs]
-        return {each.value for each in operands if not (each.source and is_a_term(each.source))}
+        return {each.value for each in operands if not (each.source and analysis.is_a_term(each.source))}
 
     matches = [event for event in _first_visits(trace) if event.name in _MATCHING and doubling.gives_rows(event)]
     found = {event: (keys(trace, event), keys(other, event)) for event in matches if event.site.number in other.by_site}
     constants = {key for first, second in found.values() if first == second for key in first}  # such as all classes
-    for event, (first, second) in found.items():
-        if first - constants != second - constants:
-            yield event
+    return [event for event, (first, second) in found.items() if first - constants != second - constants]
+
+
+def _computed_from(trace: Trace, start: Event) -> list[Event]:
+    found = dict.fromkeys(trace.by_site[start.site.number])
+    for event in trace.events:
+        if any(each.source in found for each in event.inputs):
+            found[event] = None
+    return list(found)
+
+
+def _combines_rows(event: Event, doubling: Doubling) -> bool:
+    if not doubling.row_dimensions(event).isdisjoint(event.dimensions):
+        return True
+    takes_rows = any(doubling.has_rows(event, each, is_of_rows=False) for each in event.inputs)
+    return takes_rows and not doubling.gives_rows(event)
 
 
 def _first_visits(trace: Trace) -> list[Event]:

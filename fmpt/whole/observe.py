@@ -234,7 +234,8 @@ class Experiment:
         kind = self._sample.kind
         suspects = [*uneven, *self._analysis.unexplained, *meeting.by_their_kind(self._first, doubling)]
         suspects += grouping.by_their_shapes(self._first, self._sample.unit, doubling)
-        suspects += grouping.by_their_keys(self._first, runs.apart[-1].trace, doubling, self._analysis.is_a_term)
+        traces = self._first, runs.apart[-1].trace, runs.together[0].trace
+        suspects += grouping.by_their_keys(*traces, doubling, self._analysis)
         if self._sample.unit > 1:  # where sums would show little of it
             suspects += doubling.between_all_rows()
         matters = comparison.behind(runs.together[0].trace, ["loss", "buffer"])

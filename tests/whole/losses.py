@@ -387,9 +387,50 @@ def by_a_table_as_long_as_the_rows(groups, scores):
     return torch.zeros_like(scores).scatter_add(0, inverse, scores)[inverse] / counts[inverse]
 
 
+def for_each_group(statistic):
+    def by_a_loop_over_unique(groups, scores):
+        found = torch.zeros_like(scores)
+        for group in groups.unique().tolist():
+            found[groups == group] = statistic(scores[groups == group])
+        return found
+
+    return by_a_loop_over_unique
+
+
 GROUP_MEANS = [by_comparing, by_index_add, by_scatter, by_one_hot, by_a_loop, by_a_loop_over_groups, by_a_set]
 GROUP_MEANS += [by_scatter_add, by_index_put, by_bincount, by_unique, by_a_table, by_a_dict]
 GROUP_MEANS += [by_a_key_on_the_left, by_a_table_as_long_as_the_rows]
+GROUP_MEANS += map(for_each_group, [torch.mean, lambda x: x.softmax(0), lambda x: x[0], lambda x: x / len(x)])
+GROUP_MEANS += map(for_each_group, [lambda x: x.max().item(), lambda x: x * float((x < 9).sum()), lambda x: 1 / len(x)])
+
+
+def written_by_a_mask(out, picked, expert):
+    out[picked] = expert(picked)
+    return out
+
+
+def added_by_an_index(out, picked, expert):
+    (index,) = torch.where(picked)
+    return out.index_add(0, index, expert(index))
+
+
+def added_with_a_factor(out, picked, expert):
+    return out + picked[:, None, None] * expert(slice(None))
+
+
+DISPATCHES = [written_by_a_mask, added_by_an_index, added_with_a_factor]
+
+
+def with_an_expert_for_each_row(dispatch):
+    def loss_fn(model, batch):
+        h = model.first(batch["x"])
+        choices = batch["mask"].sum(1).long()
+        out = torch.zeros_like(h)
+        for choice in choices.unique().tolist():
+            out = dispatch(out, choices == choice, lambda rows, at=choice % 2: model.blocks[at](h[rows]))
+        return model.head(out * model.temperature).square().mean()
+
+    return loss_fn
 
 
 def with_noise(loss):

@@ -197,6 +197,12 @@ def test_rows_that_meet_only_within_their_groups(group_means):
     agrees(Tagger, losses.with_a_baseline(group_means), two_batches(), accum=4)
 
 
+@pytest.mark.parametrize("dispatch", losses.DISPATCHES)
+def test_rows_that_only_share_an_expert_are_cut(dispatch):
+    step, _ = agrees(Tagger, losses.with_an_expert_for_each_row(dispatch), two_batches(), accum=4)
+    assert "as one microbatch" not in repr(step)
+
+
 def starting_at_0(model, name):
     for weight in model.get_submodule(name).parameters():
         nn.init.normal_(weight, std=1e-7 if name == "head" else 0)
