@@ -192,7 +192,7 @@ class Tries:
             return (
                 f"Its function cannot be run again, since it {obstacles[0]}. Later batches this large will save more."
             )
-        self._experience.draws |= self.world.all_reduce_host(draws=self._rewind.has_drawn()).any("draws")
+        self._experience.draws |= self.world.anywhere(self._rewind.has_drawn())
         if self._inputs is not None and self._checksum is None:
             self._checksum = checksum([self._inputs])
         self._inputs = None

@@ -128,6 +128,12 @@ class Trace(Piece):
         self._buffers: dict[int, Event | None] = {}  # the last write, by the id of a buffer's storage
         self._storages: list[Any] = []
 
+    @property
+    def loss(self) -> float:
+        """The value of the loss, or 0 if it is not one number."""
+        (value,) = [event.inputs[0].value for event in self.events if event.name == "loss"]
+        return value or 0.0
+
     def begin(self, batch: Iterable[Any], buffers: Mapping[str, Tensor]) -> None:
         """Note the leaves of the batch, and the model's buffers."""
         event = self._event(site_of_result("batch", ""), "batch")

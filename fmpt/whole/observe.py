@@ -70,6 +70,7 @@ class Experiment:
         self._fills_zeros = fills_zeros
         self._observed = observed
         self._layout = layout_of(job.plan.states[0])
+        self._world = self._layout.mesh.world
         self._begin(sample)
 
     def _begin(self, sample: Sample | None) -> None:
@@ -98,7 +99,7 @@ class Experiment:
                 exhaustion.free_frames(error)
                 lack = error
             shorter = self._alone(self._shorter)
-            if not self._anywhere(shorter is not None):
+            if not self._world.anywhere(shorter is not None):
                 break
             self._begin(shorter or self._sample)
         assert lack is not None
@@ -115,8 +116,8 @@ class Experiment:
     def _without_room(self, lack: Exception, is_last_resort: bool) -> Observed:
         """A lack of memory shows nothing of the rows. Where only the roles are needed, one look will do for now."""
         sample = self._sample
-        if self._anywhere(sample is not None and not (is_last_resort or sample.is_the_users)):
-            with Vote(self._layout.mesh.world, self._job.call):
+        if self._world.anywhere(sample is not None and not (is_last_resort or sample.is_the_users)):
+            with Vote(self._world, self._job.call):
                 raise lack
         if sample is not None:
             self._lesson = Observed(doubtful=frozenset([sample.kind]))
@@ -127,7 +128,7 @@ class Experiment:
         batches, obstacle = self._alone(self._batches) or (_Rows(), "")
         runs = 0
         try:
-            if self._anywhere(bool(obstacle)):
+            if self._world.anywhere(bool(obstacle)):
                 raise Failed(obstacle or "another rank's batch cannot be cut")
             once = self._trials.run(batches.a)
             runs = 1
@@ -137,7 +138,7 @@ class Experiment:
         except Failed as failure:
             if is_shortened:
                 raise
-            if self._anywhere(self._trials.roles.decides):
+            if self._world.anywhere(self._trials.roles.decides):
                 return Observed(deciding=Deciding.NEVER)
             if runs == 1 and self._sample and self._sample.is_a_piece:  # it takes one piece, and is not meant for two
                 self._say(INDEPENDENT)
@@ -190,14 +191,14 @@ class Experiment:
         together = [trials.run(batches.ab)]
         if together[0]:
             trials.totals.add(together[0].trace.ledger.parts.values())  # which allocates nothing
-        if self._anywhere(bool(trials.roles.levels or trials.nudged)):
+        if self._world.anywhere(bool(trials.roles.levels or trials.nudged)):
             twice = trials.run(batches.aa)
         apart = [twice, trials.run(batches.bb)]
-        if self._anywhere(any(trial and trial.has_drawn for trial in apart)):
+        if self._world.anywhere(any(trial and trial.has_drawn for trial in apart)):
             together.append(trials.run(batches.ba))  # then each row has had the random numbers of each place
         runs = _Runs(list(filter(None, apart)), list(filter(None, together)))
         uneven = self._alone(lambda: doubling and self._what_does_not_add_up(runs, doubling))
-        again = trials.run(batches.bb) if self._anywhere(bool(uneven)) else None
+        again = trials.run(batches.bb) if self._world.anywhere(bool(uneven)) else None
         if uneven and again:
             noisy = comparison.unrepeatable(runs.apart[1].trace, again.trace)
             uneven = [event for event in uneven if event.site.number not in noisy]
@@ -256,9 +257,8 @@ class Experiment:
         elif reason:
             self._lesson.units[kind, ANY_SIZE] = reason
         self._say(reason)
-        (loss,) = [event.inputs[0].value for event in self._first.events if event.name == "loss"]
         has_equal_rows = rows(self._sample.batch) > 1 and checksum([batches.aa]) == checksum([batches.bb])
-        if has_equal_rows or (loss is not None and math.isnan(loss)):
+        if has_equal_rows or math.isnan(self._first.loss):
             self._lesson = replace(self._lesson, doubtful=frozenset([kind]))
         if reason and self._sample.unit == 1 and not is_last_resort:
             return
@@ -348,17 +348,14 @@ class Experiment:
 
     def _alone(self, work: Callable[[], Any]) -> Any:
         """Do this rank's own work, if it has a sample. If that raises, all ranks do."""
-        with Vote(self._layout.mesh.world, self._job.call):
+        with Vote(self._world, self._job.call):
             if self._sample is not None:
                 return work()
         return None
 
-    def _anywhere(self, flag: bool) -> bool:
-        return self._layout.mesh.world.all_reduce_host(flag=flag).any("flag")
-
     def _learnt(self) -> Observed:
         lesson = replace(self._lesson, differentiates=self._trials.differentiates)
-        return self._observed.with_all_ranks(lesson, self._layout.mesh.world)
+        return self._observed.with_all_ranks(lesson, self._world)
 
 
 def _ranks_rows(event: Event, doubling: Doubling) -> bool:

@@ -55,12 +55,6 @@ class Trial(NamedTuple):
     counts: list[float]  # that the loss divides by
     has_set_attributes: bool = False  # of the model
 
-    @property
-    def loss(self) -> float:
-        """The value of the loss, or 0 if it is not one number."""
-        (value,) = [event.inputs[0].value for event in self.trace.events if event.name == "loss"]
-        return value or 0.0
-
 
 class Failed(Exception):
     """The loss has raised on some rank, which is its right on rows that it was not written for."""
@@ -75,6 +69,7 @@ class Trials:
 
     def __init__(self, job: Job, differentiates: bool, fills_zeros: bool) -> None:
         self.job = job
+        self._world = layout_of(job.plan.states[0]).mesh.world
         self.fills_zeros = fills_zeros
         self.differentiates = differentiates
         self.roles = Roles()
@@ -91,30 +86,27 @@ class Trials:
         except Exception as error:
             if says_nothing_of_the_rows(error):
                 raise
-            if self._anywhere(isinstance(error, GraphIsNeeded)):
+            if self._world.anywhere(isinstance(error, GraphIsNeeded)):
                 self.differentiates = True
             elif self._has_filled:
                 raise NeedsItsWeights from None
             else:
                 raise Failed(f"{type(error).__name__}: {str(error)[:120]}") from error
         else:
-            if self._has_filled and self._anywhere(trial is not None and not math.isfinite(trial.loss)):
+            if self._has_filled and self._world.anywhere(trial is not None and not math.isfinite(trial.trace.loss)):
                 raise NeedsItsWeights
             return trial
         return self.run(batch)
 
-    def _anywhere(self, flag: bool) -> bool:
-        return layout_of(self.job.plan.states[0]).mesh.world.all_reduce_host(flag=flag).any("flag")
-
     @functools.cached_property
     def _has_filled(self) -> bool:
-        return self._anywhere(self._plan.states[0] is not self.job.plan.states[0])
+        return self._world.anywhere(self._plan.states[0] is not self.job.plan.states[0])
 
     @functools.cached_property
     def _plan(self) -> BatchPlan:
         state, *others = self.job.plan.states
         if self.fills_zeros:
-            with Vote(layout_of(state).mesh.world, self.job.call):
+            with Vote(self._world, self.job.call):
                 state = as_if_trained(state)
         return self.job.plan._replace(states=[state, *others])
 

@@ -136,7 +136,7 @@ class Gatherer:
         while self._arriving:
             self._arriving.popleft().wait()
         whole = self._held[op.model] or self._room_for(op)
-        if not self.sequencer.world.all_reduce_host(lacks_room=not whole).any("lacks_room"):
+        if not self.sequencer.world.anywhere(not whole):
             self._held[op.model] = self._gather_into(op, whole).wait()
 
     def _room_for(self, op: Op) -> Unit:

@@ -90,7 +90,7 @@ class Lockstep:
             self._incoming = [(head, self._room_for(head, stage)) for stage, head in enumerate(heads)]
         except (MemoryError, RuntimeError) as error:
             self._error = error
-        if self._group.all_reduce_host(lacks_room=self._error is not None).any("lacks_room"):
+        if self._group.anywhere(self._error is not None):
             self._error = self._error or PeerFailed("another stage failed")
             return
         for stage, (head, tensors) in enumerate(self._incoming):

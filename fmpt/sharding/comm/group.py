@@ -108,6 +108,10 @@ class Group:
         values += [0] * (WIDTH - len(values))
         return VoteResult(numbers, self._by_recursive_doubling(_Reduced(values, values, values)))
 
+    def anywhere(self, flag: bool) -> bool:
+        """Tell, by a vote on the hosts, whether any rank has this flag set."""
+        return self.all_reduce_host(flag=flag).any("flag")
+
     def announce(self, *own: float) -> Callable[[], list[list[float]]]:
         """Start to tell each rank some numbers, directly. Unlike a vote it needs no relay, so the caller may go on."""
         numbers = torch.tensor([own] * self.size, dtype=torch.float64, device="cpu")

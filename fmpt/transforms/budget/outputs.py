@@ -71,7 +71,7 @@ class RetriedOutputs:
                         raise RowsBelongTogether(f"Its batch cannot be cut, since {_clause(error)}.") from error
                 exhaustion.free_frames(error)
                 shorter = [each for each in map(shortened, batches) if each is not None]
-                if not self._world.all_reduce_host(shorter=bool(shorter)).any("shorter"):
+                if not self._world.anywhere(bool(shorter)):
                     with Vote(self._world, self._call):
                         raise
                 batches = shorter or batches

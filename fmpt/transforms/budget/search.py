@@ -175,7 +175,7 @@ class Search:
 
     def _is_tight(self, count: int) -> bool:
         """Tell whether any rank has had to release its free memory again and again. Collective."""
-        return self._seeks_room() and self.world.all_reduce_host(tight=count > _MOST_RELEASES).any("tight")
+        return self._seeks_room() and self.world.anywhere(count > _MOST_RELEASES)
 
     def _first_choice(self) -> Choice:
         experience = self._experience

@@ -35,7 +35,7 @@ def run_in_stages(inner: RunPasses, job: Job) -> Passes:
     route = job.recipe.fitted(plan.states[0]).observed.setdefault((Route, job.training), Route())
     kind = kind_of(plan.microbatches[0].batch, plan.args) if plan.microbatches else None
     is_new = kind is not None and kind not in route.traced
-    if world.all_reduce_host(is_new=is_new).any("is_new"):
+    if world.anywhere(is_new):
         _Tracer(inner, job, route, 0).prove()
         route.traced.add(kind)
     while True:
@@ -46,7 +46,7 @@ def run_in_stages(inner: RunPasses, job: Job) -> Passes:
             message = str(missing)
         known = route.knowledge
         _Tracer(inner, job, route, number).whole()
-        if not world.all_reduce_host(has_changed=route.knowledge != known).any("has_changed"):
+        if not world.anywhere(route.knowledge != known):
             raise ModelError(message)
 
 
@@ -91,7 +91,8 @@ class _Tracer:
         except Missing as missing:
             raise ModelError(str(missing)) from None
         is_last = self.layout.mesh.stage == self.layout.mesh.stages - 1
-        if self._anywhere(is_last and self._differ(got, want)) and not self._anywhere(self._differ(self.whole(), want)):
+        world = self.layout.mesh.world
+        if world.anywhere(is_last and self._differ(got, want)) and not world.anywhere(self._differ(self.whole(), want)):
             raise ModelError(
                 "The pipeline's stages give another loss than the whole model does. One of the blocks from "
                 f"{next(iter(self.layout.policy.staged))} on affects a later stage by other means than tensors, as by "
@@ -105,9 +106,6 @@ class _Tracer:
 
     def _differ(self, first: float, second: float) -> bool:
         return not math.isclose(first, second, rel_tol=_ROUNDING[self.layout.policy.dtype])
-
-    def _anywhere(self, flag: bool) -> bool:
-        return self.layout.mesh.world.all_reduce_host(flag=flag).any("flag")
 
 
 class TraceRun(Schedule):

@@ -110,6 +110,6 @@ def _with_verdicts_in_step(inner: RunPasses, job: Job) -> Passes:
     except BaseException:  # one rank may have failed in a trial that the others have ended
         _verdicts[index] = before
         raise
-    if mesh.world.all_reduce_host(tried=after.trials).any("tried"):
+    if mesh.world.anywhere(bool(after.trials)):
         job.recipe.orders.forget()  # no later call makes those collectives
     return passes
