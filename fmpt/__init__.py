@@ -46,6 +46,7 @@ from fmpt.transforms.clip import clip
 from fmpt.transforms.compact import compact
 from fmpt.transforms.context_parallel import context_parallel
 from fmpt.transforms.ema import averaged, ema
+from fmpt.transforms.expert_parallel import expert_parallel
 from fmpt.transforms.fuse import fuse
 from fmpt.transforms.offload import offload
 from fmpt.transforms.pipeline import pipeline
@@ -61,7 +62,7 @@ __all__ = [
     "Attached", "BatchError", "CheckpointError", "ConfigError", "DivergedError", "Error", "Grads", "LossError",
     "Metrics", "Microbatches", "ModelError", "RankError", "State", "StateError", "Step", "Sum", "Transform",
     "accumulate", "amp", "apply", "attach", "averaged", "budget", "build_step", "callbacks", "check", "check_transform",
-    "clip", "compact", "context_parallel", "count_tokens", "diagnose", "ema", "export", "fit", "fuse", "gather",
+    "clip", "compact", "context_parallel", "count_tokens", "diagnose", "ema", "expert_parallel", "export", "fit", "fuse", "gather",
     "group", "latest", "launch", "load", "memory", "mesh", "offload", "optim", "pipeline", "plan", "predict",
     "quantize", "read_config", "read_meta", "recover", "remat", "save", "schedules", "splits", "state_dict",
     "tensor_parallel", "tile", "unpad", "zero_shard",

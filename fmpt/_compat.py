@@ -585,6 +585,14 @@ def with_autograd() -> Iterator[None]:
         yield
 
 
+def is_accumulated_into(node: Any) -> bool | None:
+    """Tell whether the running backward adds to the `.grad` of a leaf's `node`. None if it returns that gradient."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # which is all that torch says of an input of `torch.autograd.grad`
+        return None
+
+
 def after_this_backward(callback: Callable[[], None]) -> None:
     """Have the backward that is running call `callback` at its end."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -745,6 +753,7 @@ def compiler_keeps_random_order() -> bool:
 
 # The CPU's units
 
+GROUPED_PRODUCTS = {torch._grouped_mm, torch.nn.functional.grouped_mm}  # the second calls the first
 FOREACH_NORM = torch.ops.aten._foreach_norm.Scalar
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default

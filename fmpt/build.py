@@ -23,6 +23,7 @@ from fmpt.transforms.clip import clip
 from fmpt.transforms.compact import compact
 from fmpt.transforms.compile import compile_blocks
 from fmpt.transforms.context_parallel import context_parallel
+from fmpt.transforms.expert_parallel import expert_parallel
 from fmpt.transforms.fuse import fuse, fuse_where_it_pays
 from fmpt.transforms.offload import offload
 from fmpt.transforms.packing import packing
@@ -63,6 +64,7 @@ def build_step(
     cp: int | Transform = 1,
     budget: str | float | Transform | None = None,
     tile: int | Transform | None = None,
+    ep: int | Transform = 1,
     **unknown: Any,
 ) -> Step:
     """Build a training step for `loss_fn(model, batch)`, which returns a loss or `(loss, aux)`.
@@ -97,7 +99,7 @@ def build_step(
 
     given: dict[str, Any] = {"amp": amp, "zero": zero, "accum": accum, "clip": clip, "tp": tp, "pp": pp, "remat": remat}
     given |= {"offload": offload, "fuse": fuse, "unpad": unpad, "compact": compact, "quantize": quantize}
-    given |= {"compile": compile, "cp": cp, "budget": budget, "tile": tile}
+    given |= {"compile": compile, "cp": cp, "budget": budget, "tile": tile, "ep": ep}
     chosen = [*transforms, *_from_keywords(given, tp_mode)]
     for name, automatic in _AUTOMATIC.items():
         if given[name] is None and name not in [transform.name for transform in transforms]:
@@ -142,6 +144,7 @@ def _from_keywords(given: dict[str, Any], tp_mode: str) -> Iterator[Transform]:
         "tp": ("tensor_parallel", lambda size: tensor_parallel(size, tp_mode)),
         "pp": ("pipeline", pipeline),
         "cp": ("context_parallel", context_parallel),
+        "ep": ("expert_parallel", expert_parallel),
         "remat": ("remat", lambda _: remat()),
         "tile": ("tile", tile),
         "offload": ("offload", lambda _: offload()),

@@ -22,7 +22,7 @@ LAYERS = [
     *("optim", "schedules"),
     "state",
     "step",
-    "whole",
+    *("whole", "experts"),
     "transforms",
     *("build", "checkpoint"),
     "attached",

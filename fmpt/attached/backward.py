@@ -127,7 +127,7 @@ def in_evaluation(holder: "Holder", roots: list[Tensor], backward: Callable[[lis
 
     def take(weights: Sequence[ParamInfo], grads: Sequence[Tensor]) -> None:
         for weight, grad in zip(weights, grads, strict=True):
-            if weight.split:
+            if weight.grid_split:
                 raise ModelError(
                     f"A backward in evaluation has reached {weight.name}, which tp splits. Take the gradients that "
                     "you need with torch.autograd.grad."

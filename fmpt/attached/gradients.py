@@ -216,7 +216,7 @@ class Gradients:
 
     def _are_whole_on_each_rank(self) -> bool:
         mesh = self._layout.mesh
-        return "master" not in self._layout.sharded and mesh.ranks == mesh.data_ranks
+        return "master" not in self._layout.sharded and mesh.ranks == mesh.data_ranks and mesh.ep == 1
 
     def _expose(self) -> Exposed:
         if self._exposed is None:

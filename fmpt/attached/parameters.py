@@ -146,7 +146,7 @@ def leaf_of(value: Any) -> Any:
             f"torch.autograd.grad or backward(inputs=...) was asked for {value.fmpt_name}, which only some stages "
             "hold. Run a plain backward and read its .grad, or use zero=3 in the place of pp."
         )
-    if layout.named[value.fmpt_name].split:
+    if layout.named[value.fmpt_name].grid_split:
         raise ModelError(
             f"torch.autograd.grad or backward(inputs=...) was asked for {value.fmpt_name}, which tp splits. Run a "
             "plain backward and read its .grad, or use zero=3 in the place of tp."

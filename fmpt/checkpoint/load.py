@@ -211,11 +211,8 @@ class _Checkpoint:
         key = f"{path}/{weight.name}"
         cuts = self._split_of(weight)
         if cuts == weight.split:
-            cell = [0, 0]  # along an axis that does not cut the weight, the first rank wrote it
-            for cut in cuts:
-                cell[cut.axis] = target.layout.mesh.cell[cut.axis]
             with target.writing(weight) as (values, start):
-                self._span(key, cell, start, values)
+                self._span(key, cuts, target.layout.mesh.place, start, values)
         else:
             target.fill(weight, self.reader_of(path, target, weight))
 
@@ -225,7 +222,7 @@ class _Checkpoint:
         held, span = target.held(weight, layout.share(layout.buckets[weight.bucket]))
         scratch = torch.empty(span.stop - span.start, dtype=form_of(held).dtype, device=HOST)
         read = self.reader_of(path, target, weight)
-        split.read_span(scratch, span.start, weight.shape, weight.split, layout.mesh.cell, read)
+        split.read_span(scratch, span.start, weight.shape, weight.split, layout.mesh.place, read)
 
     def reader_of(self, path: str, target: Flat, weight: ParamInfo) -> Read:
         """Give a reader of one whole weight of the field `path`, which loses nothing that `target` would round."""
@@ -235,7 +232,7 @@ class _Checkpoint:
         return functools.partial(self._box, f"{path}/{weight.name}", weight.shape, self._split_of(weight), dtype)
 
     def _split_of(self, weight: ParamInfo) -> split.Split:
-        """The tensor-parallel cuts under which it was saved."""
+        """The cuts under which it was saved."""
         cuts = []
         for dim, axis, parts, sections in self.body["weights"][weight.name]["split"]:
             if not 0 < parts <= len(self.body["files"]) or sum(sections) != weight.shape[dim]:
@@ -251,7 +248,7 @@ class _Checkpoint:
         first = box[0].start
         rows = torch.empty((box[0].stop - first, *shape[1:]), dtype=dtype, device=HOST)
         if not cuts:
-            self._span(key, [0, 0], first * math.prod(row_shape), rows.view(-1))
+            self._span(key, cuts, split.FIRST_CELL, first * math.prod(row_shape), rows.view(-1))
             return rows[:, *box[1:]]
         for cell in split.owners(cuts):
             for there, here in split.boxes(shape, cuts, cell):
@@ -260,13 +257,16 @@ class _Checkpoint:
                 if low < high and all(map(_overlap, there[1:], box[1:])):
                     part = rows.new_empty((high - low, *row_shape))
                     local_row = low + here[0].start - there[0].start
-                    self._span(key, list(cell), local_row * math.prod(row_shape), part.view(-1))
+                    self._span(key, cuts, cell, local_row * math.prod(row_shape), part.view(-1))
                     rows[slice(low - first, high - first), *there[1:]] = part[:, *here[1:]]
         return rows[:, *box[1:]]
 
-    def _span(self, key: str, cell: list[int], start: int, target: Tensor) -> None:
+    def _span(self, key: str, cuts: split.Split, cell: split.Cell, start: int, target: Tensor) -> None:
         """Fill the flat `target` from `start` on in what `cell` held, out of as many files as that takes."""
-        pieces = sorted(piece for piece in self.pieces.get(key, []) if self.body["files"][piece.file]["cell"] == cell)
+        pieces = []
+        for piece in sorted(self.pieces.get(key, [])):
+            if split.first_alike(cuts, self.body["files"][piece.file]["cell"]) == split.first_alike(cuts, cell):
+                pieces.append(piece)
         done = start
         stop = start + len(target)
         for at, piece in enumerate(pieces):

@@ -59,7 +59,7 @@ class Part(NamedTuple):
 
     tensors: dict[str, _Held | _OnDisk]
     starts: dict[str, int]  # for each piece of a weight, where it begins in the flattened part of `cell`
-    cell: tuple[int, int]
+    cell: tuple[int, ...]
 
     def on_host(self) -> "Part":
         """Give a copy that shares no memory with the state."""
@@ -76,7 +76,7 @@ class Part(NamedTuple):
 def changing(state: State, others: dict[str, Tensor]) -> Part:
     """Give this rank's part of all that steps change, with some `others` tensors."""
     layout = layout_of(state)
-    part = Part({key: _Held(tensor, tuple(tensor.shape)) for key, tensor in others.items()}, {}, layout.mesh.cell)
+    part = Part({key: _Held(tensor, tuple(tensor.shape)) for key, tensor in others.items()}, {}, layout.mesh.place)
     for path, item in contents(state).items():
         if not isinstance(item, Flat):
             if layout.mesh.rank == 0:
@@ -90,7 +90,7 @@ def changing(state: State, others: dict[str, Tensor]) -> Part:
 def frozen(weights: FrozenWeights, names: Collection[str]) -> Part:
     """Give this rank's part of the frozen weights `names`, exact."""
     layout = weights.layout
-    part = Part({}, {}, layout.mesh.cell)
+    part = Part({}, {}, layout.mesh.place)
     for weight, share in _own_shares(layout, layout.buckets[len(layout.trainable) :]):
         if weight.name not in names:
             continue

@@ -56,7 +56,7 @@ def reconciled(keywords: Mapping[str, Any], theirs: Mapping[str, tuple[Any, str]
 
 def splits_the_model(keywords: Mapping[str, Any]) -> bool:
     """Tell whether no rank holds the whole model with these keywords."""
-    return plain_value(keywords.get("zero")) == 3 or size_of(keywords, "tp") > 1 or size_of(keywords, "pp") > 1
+    return plain_value(keywords.get("zero")) == 3 or any(size_of(keywords, key) > 1 for key in ("tp", "pp", "ep"))
 
 
 def needs_other_ranks(keywords: Mapping[str, Any]) -> bool:
@@ -65,7 +65,7 @@ def needs_other_ranks(keywords: Mapping[str, Any]) -> bool:
 
 
 def size_of(keywords: Mapping[str, Any], key: str) -> int:
-    """Count the ranks in a group of `tp`, `pp` or `cp`."""
+    """Count the ranks in a group of `tp`, `pp`, `cp` or `ep`."""
     return plain_value(keywords.get(key, 1))
 
 

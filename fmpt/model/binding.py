@@ -70,6 +70,8 @@ class Binding:
 
     def views(self, bucket: Bucket, full: Stored) -> list[Tensor]:
         """Give the bucket's weights, in a copy of `full` that costs nothing unless it is written."""
+        if bucket.is_spread:
+            return self._spread(bucket)
         if isinstance(full, Encoded):
             return self.lazy(bucket, functools.partial(bucket.read, full))
         copy = copy_on_write(full)
@@ -91,8 +93,17 @@ class Binding:
             found.append(LazyTensor(form, self.layout.device, resident))
         return found
 
-    def lazy(self, bucket: Bucket, fetch: Callable[[ParamInfo], Tensor]) -> list[Tensor]:
-        """Give the bucket's weights without memory, each fetched whenever it is read."""
+    def _spread(self, bucket: Bucket) -> list[Tensor]:
+        assert self.collectives.dispatcher is not None
+        return self._fetched(bucket, functools.partial(self.collectives.dispatcher.fetch, self.number))
+
+    def lazy(self, bucket: Bucket, fetch: Callable[..., Tensor]) -> list[Tensor]:
+        """Give the bucket's weights without memory. Whenever one is read, `fetch` gives it, or its experts' ranks."""
+        if bucket.is_spread:
+            return self._spread(bucket)
+        return self._fetched(bucket, fetch)
+
+    def _fetched(self, bucket: Bucket, fetch: Callable[..., Tensor]) -> list[Tensor]:
         found: list[Tensor] = []
         for weight, form in zip(bucket.weights, bucket.blanks, strict=True):
             source = Source(functools.partial(fetch, weight), weight.name)

@@ -20,7 +20,7 @@ from fmpt.model.recompute import BlockSnapshot
 from fmpt.model.snapshots import Watch
 from fmpt.runtime import rng, twisters
 from fmpt.runtime.exhaustion import is_out_of_memory
-from fmpt.runtime.lazy.tensor import fetched
+from fmpt.runtime.lazy.tensor import fetched, is_used_in_parts
 from fmpt.runtime.scopes import grad_mode, holding
 from fmpt.runtime.tf32 import without_tf32
 from fmpt.sharding.collectives.split_weight import SplitWeight
@@ -158,6 +158,8 @@ def _with_gradients(module: nn.Module) -> Iterator[list[Tensor]]:
     for weight in module.parameters():
         parts = [weight, weight.leaf] if isinstance(weight, SplitWeight) else [weight]
         if not weight.is_floating_point() or any(map(has_gradient_hooks, parts)):
+            continue
+        if any(map(is_used_in_parts, parts)):  # its whole gradient may not fit on one rank
             continue
         if not weight.requires_grad and not _vanishes(weight):
             continue

@@ -75,12 +75,12 @@ class ByWeightGroup(ParamGroup):
 
     def _runs(self, buckets: list[Bucket]) -> Iterator[list[Bucket]]:
         holders = self.layout.mesh.summed_ranks * self.layout.mesh.tp
-        most_values = _MOST_AT_ONCE * self.layout.parts("master")
         run = []
         for bucket in buckets:
             run.append(bucket)
             has_a_weight_for_each_rank = sum(len(each.weights) for each in run) >= holders
-            if has_a_weight_for_each_rank or sum(each.size for each in run) > most_values:
+            own_values = sum(each.size // self.layout.parts(each, "master") for each in run)
+            if has_a_weight_for_each_rank or own_values > _MOST_AT_ONCE:
                 yield run
                 run = []
         if run:

@@ -20,11 +20,11 @@ from fmpt.runtime import interrupts, rng
 from fmpt.runtime.batch import for_loss
 from fmpt.runtime.functions import is_of_a_library
 from fmpt.runtime.scopes import Scope, both, grad_mode, profiled
-from fmpt.sharding.collectives.expected import Collectives, expected_collectives
+from fmpt.sharding.collectives.expected import Collectives, expected_collectives, without_reductions
 from fmpt.sharding.collectives.reduce import Reducer
 from fmpt.sharding.collectives.totals import Buffers, SharedBuffers
 from fmpt.sharding.comm.group import VoteResult
-from fmpt.sharding.comm.sequencer import Kind, Op
+from fmpt.sharding.comm.sequencer import Op
 from fmpt.sharding.comm.vote import digest
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import ParamInfo
@@ -48,7 +48,7 @@ class Schedule:
         params = [state.params for state in plan.states]
         order = recorded or self.expected(passes)
         if not passes.reduces:
-            order = [op for op in order if op.kind != Kind.REDUCE]
+            order = without_reductions(order)
         world = passes.layout.mesh.world
         return Collectives(world, params, passes.recipe.pool, plan.dummy_buffer, order, recorded is not None)
 
@@ -312,8 +312,7 @@ class TrainingPasses(Passes):
     def new_reducer(self) -> Reducer:
         """Make a reducer with no gradients, which serves this call from now on."""
         recipe = self.recipe
-        sequencer = self.collectives.sequencer
-        return Reducer(self.layout, recipe.reduce, sequencer, recipe.pool, self.plan.dummy_buffer, self.terms)
+        return Reducer(self.layout, recipe.reduce, self.collectives, recipe.pool, self.plan.dummy_buffer, self.terms)
 
     def run(self) -> None:
         """Also wait for the reductions that are in flight."""

@@ -17,7 +17,7 @@ from fmpt.model.runnable import Bound, Prepare
 from fmpt.ops.operands import Coefficients, Rule, Update
 from fmpt.optim.schedules import describe
 from fmpt.runtime.scopes import Scope
-from fmpt.sharding.collectives.reduce import GradientBucket
+from fmpt.sharding.collectives.grad_buffers import GradientBucket
 from fmpt.sharding.layout.layout import Layout, Policy
 from fmpt.state import State
 from fmpt.step.grads import Grads

@@ -139,7 +139,7 @@ def _whole(state: State) -> State:
         with Vote(old.mesh.world, "fmpt.launch to return a sharded state"):
             pass
     alone = dataclasses.replace(old.policy, mesh=Mesh(), device=HOST, splits={}, pairs=(), stages={}, staged={})
-    layout = pack(template_of(state).specs, alone)
+    layout = pack(template_of(state).specs, dataclasses.replace(alone, spread={}, homes={}))
 
     def blank(item: Any) -> Any:
         if isinstance(item, Flat):

@@ -16,6 +16,7 @@ class Depth(IntEnum):
     TENSOR_PARALLEL = -80
     PIPELINE = -75  # binds before ZeRO, which would all-gather the parameters of every stage
     CONTEXT_PARALLEL = -72  # cuts the row that unpad has packed
+    EXPERT_PARALLEL = -71  # cuts what tensor parallelism has, and gives it the parameters to split
     ZERO_SHARD = -70  # `within` divides the ranks that tensor parallelism and the pipeline leave
     ACCUMULATE = -60
     UNPAD = -55

@@ -32,7 +32,7 @@ from fmpt.model.index import ModelIndex
 from fmpt.positions.arguments import Arguments
 from fmpt.runtime.functions import keeps_none
 from fmpt.runtime.lazy.source import changed_in_place
-from fmpt.runtime.lazy.tensor import LazyTensor
+from fmpt.runtime.lazy.tensor import LazyTensor, is_used_in_parts
 from fmpt.runtime.scopes import patched, wrap_forward
 from fmpt.sharding.collectives.split_weight import SplitWeight
 from fmpt.sharding.layout.layout import Policy
@@ -254,10 +254,10 @@ def _replacements(
     for key, weight in own_parameters(layer).items():
         if type(weight) in (nn.Parameter, LazyTensor):
             parameters[key] = dense.of(f"{prefix}.{key}", weight)
-        elif isinstance(weight, SplitWeight):
+        elif isinstance(weight, LazyTensor):
             parameters[key] = None  # the compiler's scan of parameters would break on it
             attributes[key] = weight
-            if is_traced:
+            if is_traced and isinstance(weight, SplitWeight):
                 own = dense.of(f"{prefix}.{key}", weight.local())
                 parts[key] = TracedPart(own, weight.cuts, weight.grid.mesh, reseeds)
     if is_traced:
@@ -271,7 +271,7 @@ def _traced_layers(block: nn.Module, with_pairs: bool) -> set[nn.Module]:
     for layer in block.modules():
         if layer is block or not isinstance(own_parameters(layer).get("weight"), SplitWeight):
             continue
-        if not only_multiplies(layer):
+        if not only_multiplies(layer) or is_used_in_parts(layer.weight.leaf):
             continue
         if "forward" not in vars(layer) or (with_pairs and has_only_a_pairs_forward(layer)):
             found.add(layer)

@@ -11,7 +11,7 @@ from fmpt.errors import MOST_RANKS, ConfigError, require_count, shown
 from fmpt.model.binding import Binding
 from fmpt.model.blocks import Blocks, find_blocks, require_blocks
 from fmpt.model.index import ModelIndex
-from fmpt.sharding.collectives.reduce import GradientBucket
+from fmpt.sharding.collectives.grad_buffers import GradientBucket
 from fmpt.sharding.layout.layout import SHARDABLE, Policy
 from fmpt.step.transform import Bind, MakePolicy, Reduce, Transform
 from fmpt.transforms import Depth

@@ -71,7 +71,7 @@ class Optimizers:
         policy = recipe.policy(None, Policy(join(), compute_device()))
         is_sharded = bool(policy.sharded) and policy.mesh.shards > 1
         is_encoded = bool(policy.master_bits) or policy.moment_bits < 32
-        is_split = policy.mesh.tp > 1 or policy.mesh.stages > 1
+        is_split = policy.mesh.tp > 1 or policy.mesh.stages > 1 or policy.mesh.ep > 1
         return not (is_sharded or is_encoded or is_split or policy.offload)
 
     def take_over(self) -> None:

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from fmpt.ops.stored import Stored, decoded, store
-from fmpt.sharding.comm.mesh import GRID, PIPE, SHARD
 from fmpt.sharding.layout import split
-from fmpt.sharding.layout.flat import Flat
+from fmpt.sharding.layout.flat import Flat, by_cell
 from fmpt.sharding.layout.layout import Bucket, Layout, ParamInfo
 
 
@@ -35,14 +34,15 @@ class Part:
     @property
     def is_whole(self) -> bool:
         """Whether every rank holds all of the value."""
-        if self.layout.is_on_some_stages(self._bucket):
+        if self.layout.is_on_some_ranks(self._bucket):
             return False
         return not self.weight.split and self.kind not in self.layout.sharded
 
     @property
     def placement(self) -> Hashable:
         """What is equal for two values if each rank holds the same elements of both."""
-        return self.layout.mesh, self.weight.shape, self.weight.split, self._bucket.stages, self._lengths
+        holders = self._bucket.stages, self._bucket.home
+        return self.layout.mesh, self.weight.shape, self.weight.split, holders, self._lengths
 
     def read(self) -> Tensor:
         """Give the elements, flat. They are the stored memory, unless that is encoded."""
@@ -60,24 +60,24 @@ class Part:
 
     def cut(self, whole: Tensor) -> Tensor:
         """Give this rank's elements of a tensor of the weight's shape, flat."""
-        return split.take(whole, self.weight.split, self.layout.mesh.cell).reshape(-1)[self.span]
+        return split.take(whole, self.weight.split, self.layout.mesh.place).reshape(-1)[self.span]
 
     def all_gather(self) -> Tensor:
         """Put the whole value together, on the device. Collective."""
-        mesh = self.layout.mesh
+        mesh = self.layout.mesh_of(self._bucket)
         values = self.read().to(self.layout.device)
-        if self.layout.is_on_some_stages(self._bucket):
-            if not self.layout.on_this_stage(self._bucket):
+        if self.layout.is_on_some_ranks(self._bucket):
+            if not self.layout.holds(self._bucket):
                 shard = mesh.shard if self.kind in self.layout.sharded else 0
                 values = values.new_empty(self._lengths[shard])
-            mesh.group(PIPE).broadcast(values, self._bucket.stages[0])
+            self.layout.receive(self._bucket, values)
         if self.kind in self.layout.sharded:
             padded = torch.nn.functional.pad(values, (0, max(self._lengths) - len(values)))
-            rows = mesh.group(SHARD).all_gather(padded)
+            rows = self.layout.shards_of(self._bucket).all_gather(padded)
             values = torch.cat([row[:length] for row, length in zip(rows, self._lengths, strict=True)])
         if not self.weight.split:
             return values.view(self.weight.shape)
-        cells = mesh.group(*GRID).all_gather(values).view(*mesh.grid, *self.weight.local_shape)
+        cells = by_cell(mesh, self._bucket, values.view(self.weight.local_shape))
         return split.assemble(self.weight.shape, self.weight.split, cells.__getitem__)
 
     def partial_norm(self, order: float) -> Tensor:
@@ -85,9 +85,7 @@ class Part:
         layout = self.layout
         nothing = 0.0 if order >= 0 else math.inf
         values = self.read().float()
-        is_first_copy = self.kind in layout.sharded or layout.mesh.shard == 0
-        counts = is_first_copy and layout.is_primary_copy(self._bucket)
-        if not counts or not len(values):
+        if not layout.counts(self._bucket, self.kind) or not len(values):
             return torch.full((), nothing, dtype=torch.float32, device=layout.device)
         if self.weight.is_padded:
             values = values.masked_fill(self._padding(values.device), nothing)
@@ -100,7 +98,7 @@ class Part:
     @cached_property
     def _lengths(self) -> tuple[int, ...]:
         """How many elements each shard holds."""
-        shards = self.layout.parts(self.kind)
+        shards = self.layout.parts(self._bucket, self.kind)
         size = self._bucket.size // shards
         lengths = []
         for shard in range(shards):

@@ -12,7 +12,7 @@ from fmpt._compat import raw_alias, read_address
 from fmpt.errors import ModelError
 from fmpt.runtime.lazy.seals import sealed
 
-Fetch = Callable[[], Tensor]
+Fetch = Callable[..., Tensor]
 
 
 class Source:

@@ -37,6 +37,7 @@ class LazyTensor(Tensor):
     like: Tensor
     source: Source
     is_view: bool  # and not the whole weight as it is
+    is_used_in_parts = False  # a subclass multiplies by it without fetching all of it, and has a method `linear`
 
     @staticmethod
     def __new__(cls: Any, like: Tensor, device: torch.device, source: Source, is_view: bool = False) -> "LazyTensor":
@@ -185,6 +186,11 @@ class LazyTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor({self.source.label}, shape={list(self.shape)}, dtype={self.dtype})"
+
+
+def is_used_in_parts(weight: Any) -> Any:
+    """Tell whether a weight is one that nothing should fetch whole, such as a stack of experts."""
+    return isinstance(weight, LazyTensor) and weight.is_used_in_parts
 
 
 def _is_in_triton() -> bool:

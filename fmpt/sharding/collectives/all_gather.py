@@ -15,7 +15,7 @@ from fmpt.ops.stored import Stored, arrays_of, unrounded
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.collectives import rereads
 from fmpt.sharding.comm.group import ALONE, Wait
-from fmpt.sharding.comm.mesh import PIPE, SHARD
+from fmpt.sharding.comm.mesh import PIPE
 from fmpt.sharding.comm.order import DummyBuffer
 from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
 from fmpt.sharding.layout.flat import Flat
@@ -73,8 +73,8 @@ class Gatherer:
         """All-gather unit 0, which the caller holds for the whole call."""
         return self._claim(Op(Kind.GATHER, model, 0))
 
-    def fetch(self, model: int, weight: ParamInfo) -> Tensor:
-        """Give one weight of a model, after all-gathering its unit unless that is still kept."""
+    def fetch(self, model: int, weight: ParamInfo, span: slice | None = None) -> Tensor:
+        """Give one weight of a model or a `span` of it, after all-gathering its unit unless that is still kept."""
         bucket = self.models[model].layout.buckets[weight.bucket]
         if not rereads.is_for_a_gradient():
             self._has_reads_without_gradients = True
@@ -83,7 +83,7 @@ class Gatherer:
         if not self._held[model] and bucket.unit not in self._kept[model]:
             self._hold_if_reread(model, bucket.unit)
         buckets = self._held[model] or self._unit(model, bucket.unit)
-        return bucket.read(buckets[bucket.index], weight)
+        return bucket.read(buckets[bucket.index], weight, span)
 
     def end_microbatch(self) -> None:
         """Let go of the kept units. Each microbatch then all-gathers the same ones, which is easy to predict."""
@@ -109,7 +109,7 @@ class Gatherer:
         for bucket in self._buckets(op):
             arrays = bucket.form(bucket.size, model.layout.device).arrays
             for (length, dtype), own in zip(arrays, _own_arrays(model, bucket), strict=True):
-                self._fill(model.layout, bucket, self.dummy_buffer.take(length, dtype), own)()
+                _fill(model.layout, bucket, self.dummy_buffer.take(length, dtype), own, self.across_stages)()
 
     def _unit(self, model: int, unit: int) -> Unit:
         kept = self._kept[model]
@@ -159,32 +159,19 @@ class Gatherer:
         return {bucket.index: bucket.form(bucket.size, device).make(pool.brief) for bucket in self._buckets(op)}
 
     def _gather_into(self, op: Op, unit: Unit) -> _Arriving:
-        model = self.models[op.model]
         waits = []
         for bucket in self._buckets(op):
-            for whole, own in zip(arrays_of(unit[bucket.index]), _own_arrays(model, bucket), strict=True):
-                waits.append(self._fill(model.layout, bucket, whole, own))
+            waits += all_gather_into(unit[bucket.index], self.models[op.model], bucket, self.across_stages)
         return _Arriving(op, unit, waits)
 
     def _buckets(self, op: Op) -> list[Bucket]:
         layout = self.models[op.model].layout
         buckets = layout.units.get(op.target, [])
         if op.target == _ALL_UNITS:
-            buckets = [bucket for bucket in layout.buckets if bucket.unit]
+            buckets = [bucket for bucket in layout.buckets if bucket.unit and not bucket.is_spread]
         if self.across_stages:
             return buckets
         return list(filter(layout.on_this_stage, buckets))
-
-    def _fill(self, layout: Layout, bucket: Bucket, whole: Tensor, own: Tensor) -> Wait:
-        shards = layout.mesh.group(SHARD) if "params" in layout.sharded else ALONE
-        crosses_stages = self.across_stages and len(bucket.stages) < layout.mesh.stages
-        if own.dtype == whole.dtype and not crosses_stages:
-            return shards.all_gather_into(whole, own)
-        if layout.on_this_stage(bucket):
-            shards.piece(whole).copy_(own)  # which rounds masters, with no buffer between
-        if crosses_stages:
-            layout.mesh.group(PIPE).broadcast(shards.piece(whole), bucket.stages[0])
-        return shards.all_gather_into(whole)
 
     def drop(self) -> None:
         """Wait for the all-gathers that are in flight, and let go of all units."""
@@ -208,6 +195,24 @@ class Gatherer:
             self.sequencer.start_early(upcoming)
         self.sequencer.used.append(op)
         return unit
+
+
+def all_gather_into(whole: Stored, model: Flat, bucket: Bucket, across_stages: bool) -> list[Wait]:
+    """Start to fill `whole` with all of a bucket's compute weights."""
+    pairs = zip(arrays_of(whole), _own_arrays(model, bucket), strict=True)
+    return [_fill(model.layout, bucket, array, own, across_stages) for array, own in pairs]
+
+
+def _fill(layout: Layout, bucket: Bucket, whole: Tensor, own: Tensor, across_stages: bool) -> Wait:
+    shards = layout.shards_of(bucket) if "params" in layout.sharded else ALONE
+    crosses_stages = across_stages and layout.is_on_some_stages(bucket)
+    if own.dtype == whole.dtype and not crosses_stages:
+        return shards.all_gather_into(whole, own)
+    if layout.on_this_stage(bucket):
+        shards.piece(whole).copy_(own)  # which rounds masters, with no buffer between
+    if crosses_stages:
+        layout.mesh.group(PIPE).broadcast(shards.piece(whole), bucket.stages[0])
+    return shards.all_gather_into(whole)
 
 
 def _own_arrays(model: Flat, bucket: Bucket) -> tuple[Tensor, ...]:

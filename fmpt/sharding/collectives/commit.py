@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fmpt.runtime.scalars import as_number_on_cpu, as_tensor
 from fmpt.sharding.comm.group import Wait
-from fmpt.sharding.comm.mesh import SHARD
 from fmpt.sharding.comm.vote import DummyCollective
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import Bucket
@@ -49,8 +48,8 @@ class Commit:
     def publish_next(self) -> None:
         """Start to all-gather the next bucket, of which this rank has written its part."""
         if self._unpublished:
-            whole = self._params.stored[self._unpublished[0].index]
-            self._waits.append(self.layout.mesh.group(SHARD).all_gather_into(whole))
+            bucket = self._unpublished[0]
+            self._waits.append(self.layout.shards_of(bucket).all_gather_into(self._params.stored[bucket.index]))
             self._unpublished.popleft()
 
     def end(self) -> None:

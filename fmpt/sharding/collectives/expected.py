@@ -8,19 +8,20 @@ from typing import NoReturn
 
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.collectives.all_gather import Gatherer
+from fmpt.sharding.collectives.dispatch import Dispatcher
 from fmpt.sharding.collectives.grid import DummyGridCollectives
 from fmpt.sharding.collectives.lockstep import Lockstep
 from fmpt.sharding.comm.group import ALONE, FEW, Group, VoteResult
 from fmpt.sharding.comm.mesh import TEAM
 from fmpt.sharding.comm.order import DummyBuffer, RecordedOrders, path_digest, prefetched
-from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
+from fmpt.sharding.comm.sequencer import DISPATCH, Kind, Op, Sequencer
 from fmpt.sharding.comm.vote import issue_dummy, raise_together
 from fmpt.sharding.layout.flat import Flat
-from fmpt.sharding.layout.layout import KEPT, Layout, Visit
+from fmpt.sharding.layout.layout import KEPT, Bucket, Layout, Visit
 
 
 class Collectives:
-    """The sequencer of one call, with its handlers for all-gathers and for tensor-parallel collectives.
+    """The sequencer of one call, with its handlers for all-gathers, dispatches and tensor-parallel collectives.
 
     `order` has the collectives that the call is expected to make, and `recorded` says that an earlier call made them.
     Every handler exists from the start, so a rank that fails before it has bound a weight can still follow the others.
@@ -42,6 +43,7 @@ class Collectives:
     ) -> None:
         self.world = world
         self.lockstep: Lockstep | None = None
+        self.dispatcher: Dispatcher | None = None
         self._gatherers: list[Gatherer] = []
         if world.size == 1:
             self.sequencer = Sequencer(world, ALONE, (), recorded)
@@ -51,12 +53,17 @@ class Collectives:
             order = ()
             recorded = False
             stage = world
+        if not layout.policy.dispatches_by_layer:  # the data decides how many there are, so all is voted on
+            order = [op for op in order if op.kind >= Kind.MEET and op.kind != Kind.SPLIT]
+            recorded = False
         team = layout.mesh.group(*TEAM)
         self.sequencer = Sequencer(stage or world, team, prefetched(order, layout.overlap), recorded, layout.mesh.cp)
         self.gatherer = Gatherer(models, self.sequencer, pool, dummy_buffer, across_stages=stage is None, passes=passes)
         dummies = DummyGridCollectives(layout.mesh, layout.device)
         self.sequencer.handlers = {Kind.GATHER: self.gatherer, Kind.SPLIT: dummies, Kind.EXCHANGE: dummies}
         self._gatherers.append(self.gatherer)
+        if layout.mesh.ep > 1:
+            self.dispatcher = self.sequencer.handlers[Kind.DISPATCH] = Dispatcher(models, self.sequencer, pool)
         if layout.policy.lockstep:
             self.lockstep = Lockstep(layout, self.sequencer)
             self.borrower = Gatherer(models, self.sequencer, pool, dummy_buffer, True, passes, Kind.BORROW)
@@ -68,6 +75,8 @@ class Collectives:
         for gatherer in self._gatherers:
             gatherer.drop()
             gatherer.models = models
+        if self.dispatcher:
+            self.dispatcher.models = models
 
     def end_microbatch(self) -> None:
         """Let go of the weights that this microbatch has all-gathered."""
@@ -110,14 +119,19 @@ def expected_collectives(layouts: Sequence[Layout], microbatches: int, training:
     layout = layouts[0]
     if layout.mesh.ranks == 1:
         return []
-    in_forward = []
-    if layout.gathers:
-        in_forward = forward(layouts, layout.visits)
+    in_forward = forward(layouts, layout.visits, layout.gathers)
     if not training:
         return vectors(layouts) + in_forward * microbatches
     in_backward = backward(layout, layout.visits, KEPT)
-    rounds = microbatches if reduces_each_microbatch(layout, microbatches) else 1
-    return vectors(layouts) + (in_forward + in_backward) * rounds
+    passes = in_forward + in_backward
+    if reduces_each_microbatch(layout, microbatches):
+        return vectors(layouts) + passes * microbatches
+    return vectors(layouts) + without_reductions(passes) * (microbatches - 1) + passes
+
+
+def without_reductions(order: Sequence[Op]) -> list[Op]:
+    """Give the collectives of passes whose gradients stay on their rank."""
+    return [op for op in order if op.kind != Kind.REDUCE]
 
 
 def reduces_each_microbatch(layout: Layout, microbatches: int) -> bool:
@@ -140,40 +154,46 @@ def vectors(layouts: Sequence[Layout]) -> list[Op]:
     return [Op(Kind.GATHER, model, 0) for model, layout in enumerate(layouts) if layout.gathers]
 
 
-def forward(layouts: Sequence[Layout], visits: Sequence[Visit]) -> list[Op]:
-    """List the all-gathers of one forward.
+def forward(layouts: Sequence[Layout], visits: Sequence[Visit], gathers: bool) -> list[Op]:
+    """List the dispatches of one forward, and its all-gathers if it `gathers`.
 
     None is expected when other models are sharded too, since they may be called in any order.
     """
     if any(other.gathers for other in layouts[1:]):
         return []
-    return [Op(Kind.GATHER, 0, visit.unit) for visit in visits]
+    ops = []
+    for visit in visits:
+        if gathers:
+            ops.append(Op(Kind.GATHER, 0, visit.unit))
+        ops += [DISPATCH] * visit.dispatches
+    return ops
 
 
 def backward(layout: Layout, visits: Sequence[Visit], kept: int) -> list[Op]:
-    """List the all-gathers and reductions of one backward.
+    """List the all-gathers, dispatches and reductions of one backward.
 
     A unit's gradients are complete when backward leaves the place where forward first met it. The last `kept` units are
-    still there from forward.
+    still there from forward. A router may lie after its experts, so a reduction waits for the dispatches before it.
     """
-    if layout.mesh.shards == 1:
-        return []
-    ops = []
+    ops: list[Op] = []
+    complete: list[Op] = []
     first_visits: dict[int, int] = {}
     for at, visit in enumerate(visits):
         first_visits.setdefault(visit.unit, at)
     for at, visit in reversed(list(enumerate(visits))):
+        ops += [DISPATCH] * visit.dispatches + complete
+        complete = []
         if visit.is_read_in_backward and "params" in layout.sharded and at < len(visits) - kept:
             ops.append(Op(Kind.GATHER, 0, visit.unit))
         if first_visits[visit.unit] == at:
-            ops += _reductions(layout, visit.unit)
-    return ops + _reductions(layout, 0)
+            complete = _reductions(layout, visit.unit)
+    return ops + complete + _reductions(layout, 0)
 
 
 def _reductions(layout: Layout, unit: int) -> list[Op]:
     ops = []
     for bucket in reversed(layout.units.get(unit, ())):
-        if bucket.trainable and layout.on_this_stage(bucket):
+        if bucket.trainable and layout.on_this_stage(bucket) and layout.mesh.shards > 1:
             ops.append(Op(Kind.REDUCE, 0, bucket.index))
     return ops
 
@@ -183,7 +203,12 @@ def dummy_buffer(layouts: Sequence[Layout]) -> DummyBuffer:
     sizes = [0]
     for layout in layouts:
         if layout.gathers:
-            sizes += [bucket.form(bucket.size, layout.device).nbytes for bucket in layout.buckets]
+            sizes += [bucket.form(bucket.size, layout.device).nbytes for bucket in _dense(layout.buckets)]
     if layouts[0].mesh.shards > 1:
-        sizes += [bucket.size * 4 for bucket in layouts[0].trainable]
+        sizes += [bucket.size * 4 for bucket in _dense(layouts[0].trainable)]
     return DummyBuffer(max(sizes), layouts[0].device)
+
+
+def _dense(buckets: Sequence[Bucket]) -> list[Bucket]:
+    """A dispatch is called off if a rank has failed, so no expert's bucket needs a dummy."""
+    return [bucket for bucket in buckets if not bucket.is_spread]

@@ -1,15 +1,36 @@
 """This rank's gradients before they are reduced: a flat buffer for each bucket, filled as autograd produces them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fmpt._compat import storage_users
+from fmpt.errors import ConfigError
 from fmpt.ops import kernels
 from fmpt.ops.copies import to_device
+from fmpt.ops.operands import plain_memory
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.layout.layout import Bucket, Layout, ParamInfo
+
+
+class GradientBucket(NamedTuple):
+    """One bucket of this rank's gradient, ready to be summed over the data ranks, as the `reduce` hook sees it."""
+
+    names: tuple[str, ...]
+    values: Tensor  # flat, padded with zeros, times the loss scale; fp32 or 16-bit
+    scatter: bool = False  # whether each rank gets only its share of the sum
+
+    def scattered(self) -> "GradientBucket":
+        """Mark this bucket to be reduce-scattered, and not all-reduced."""
+        return self._replace(scatter=True)
+
+    def with_values(self, values: Tensor) -> "GradientBucket":
+        """Give this bucket with other values, of the same shape and dtype and on the same device."""
+        if (values.shape, values.dtype, values.device) != (self.values.shape, self.values.dtype, self.values.device):
+            raise ConfigError("A reduce hook must keep the shape, dtype and device of a bucket's values.")
+        return self._replace(values=plain_memory(values.detach()))
 
 
 class LocalGradients:

@@ -8,40 +8,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fmpt.errors import ConfigError
 from fmpt.ops import kernels
-from fmpt.ops.operands import plain_memory
 from fmpt.runtime.pool import Pool
-from fmpt.sharding.collectives.expected import reduces_each_microbatch, travels_in_half
-from fmpt.sharding.collectives.grad_buffers import LocalGradients
+from fmpt.sharding.collectives.expected import Collectives, reduces_each_microbatch, travels_in_half
+from fmpt.sharding.collectives.expert_sums import ExpertSums
+from fmpt.sharding.collectives.grad_buffers import GradientBucket, LocalGradients
 from fmpt.sharding.comm.connections import Disconnected
 from fmpt.sharding.comm.group import Allocate, Wait
 from fmpt.sharding.comm.mesh import GRID, REPLICA, SHARD
 from fmpt.sharding.comm.order import DummyBuffer
-from fmpt.sharding.comm.sequencer import Kind, Op, Sequencer
+from fmpt.sharding.comm.sequencer import Kind, Op
 from fmpt.sharding.comm.vote import or_hang_up
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import Bucket, Layout, ParamInfo
 
 _OPEN_UNITS = 3  # unfinished units that may wait for a gradient before the oldest is sent anyway
-
-
-class GradientBucket(NamedTuple):
-    """One bucket of this rank's gradient, ready to be summed over the data ranks, as the `reduce` hook sees it."""
-
-    names: tuple[str, ...]
-    values: Tensor  # flat, padded with zeros, times the loss scale; fp32 or 16-bit
-    scatter: bool = False  # whether each rank gets only its share of the sum
-
-    def scattered(self) -> "GradientBucket":
-        """Mark this bucket to be reduce-scattered, and not all-reduced."""
-        return self._replace(scatter=True)
-
-    def with_values(self, values: Tensor) -> "GradientBucket":
-        """Give this bucket with other values, of the same shape and dtype and on the same device."""
-        if (values.shape, values.dtype, values.device) != (self.values.shape, self.values.dtype, self.values.device):
-            raise ConfigError("A reduce hook must keep the shape, dtype and device of a bucket's values.")
-        return self._replace(values=plain_memory(values.detach()))
 
 
 class _InFlight(NamedTuple):
@@ -64,20 +45,20 @@ class Reducer:
         self,
         layout: Layout,
         hook: Callable[[GradientBucket], GradientBucket],
-        sequencer: Sequencer,
+        collectives: Collectives,
         pool: Pool,
         dummy_buffer: DummyBuffer,
         microbatches: int,
     ) -> None:
         self.layout = layout
         self.hook = hook
-        self.sequencer = sequencer
+        self.sequencer = collectives.sequencer
         self.pool = pool
         self.dummy_buffer = dummy_buffer
         self.group = layout.mesh.group(SHARD)
         self.each_microbatch = reduces_each_microbatch(layout, microbatches)
         self.local = LocalGradients(layout, pool, half=travels_in_half(layout, microbatches))
-        self.is_intact = True  # its buffers and sums hold every gradient that it has taken, and nothing else
+        self._is_intact = True  # its buffers and sums hold every gradient that it has taken, and nothing else
         self._has_earlier_terms = False  # of other calls, which an error in this one should not cost
         self._unsent: dict[int, GradientBucket] = {}  # by bucket, while its reduction fails to start
         self._sending = False
@@ -86,11 +67,21 @@ class Reducer:
         self._in_flight: deque[_InFlight] = deque()
         self._sums: dict[int, Tensor] = {}
         self._in_shares: set[int] = set()  # the buckets of which this rank has summed only its share
+        self.experts = ExpertSums(layout, hook, pool, self.local.used)
+        self._dispatcher = collectives.dispatcher
+        if self._dispatcher:
+            self._dispatcher.sums = self.experts
         if self.group.size > 1:
-            sequencer.handlers[Kind.REDUCE] = self
+            self.sequencer.handlers[Kind.REDUCE] = self
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether it is known which gradients the buffers and sums hold. An expert's come from several ranks."""
+        return self._is_intact and not self.experts.has_new_terms
 
     def settle(self) -> None:
         """Wait for the reductions that are in flight, at the end of a batch."""
+        self.experts.has_new_terms = False
         if self.group.size > 1:
             or_hang_up(self.layout.mesh.world, lambda: self._settle(0))
 
@@ -100,6 +91,7 @@ class Reducer:
         self._sums = earlier._sums
         self._in_shares = earlier._in_shares
         self._scatter = earlier._scatter
+        self.experts.go_on_from(earlier.experts)
         self._has_earlier_terms = True
 
     def discard(self) -> None:
@@ -108,6 +100,7 @@ class Reducer:
         self.local = LocalGradients(self.layout, self.pool, self.local.half)
         self._sums = {}
         self._in_shares = set()
+        self.experts.discard(self.local.used)
 
     def begin(self, last: bool) -> None:
         """Get ready for one microbatch's backward."""
@@ -115,10 +108,14 @@ class Reducer:
 
     def take(self, weights: Sequence[ParamInfo], grads: Sequence[Tensor]) -> None:
         """Take gradients of one bucket, and send what is then ready."""
+        bucket = self.layout.buckets[weights[0].bucket]
+        if bucket.is_spread:
+            assert self._dispatcher is not None
+            self._dispatcher.hand_over(weights, grads)
+            return
         if not self._sending:
             self.local.add(weights, grads)
             return
-        bucket = self.layout.buckets[weights[0].bucket]
         indices = [weight.index for weight in weights]
         # A second gradient, as reentrant checkpointing gives, is grouped alike whether or not the first has left yet.
         if self._is_full(bucket.index) or (self.each_microbatch and not self.local.filled.isdisjoint(indices)):
@@ -142,8 +139,10 @@ class Reducer:
         return list(map(self._sum, self.layout.trainable))
 
     def _sum(self, bucket: Bucket) -> Tensor:
+        if bucket.is_spread:
+            return self.experts.sum(bucket)
         if self.group.size == 1 and self.layout.on_this_stage(bucket):
-            self.is_intact = False
+            self._is_intact = False
             return self.hook(GradientBucket(bucket.names, self.local.close(bucket))).values
         if bucket.index not in self._sums:
             self._sums[bucket.index] = self._new_sum(bucket).zero_()
@@ -164,13 +163,16 @@ class Reducer:
                 wait()
         mesh = self.layout.mesh
         totals = sums.buckets
-        waits = [mesh.group(REPLICA).all_reduce(totals[bucket.index]) for bucket in self.layout.updated]
+        self.experts.complete()
+        waits = []
+        for bucket in self.layout.updated:
+            waits.append(self.layout.mesh_of(bucket).group(REPLICA).all_reduce(totals[bucket.index]))
         for wait in waits:
             wait()
         for bucket in self.layout.trainable:
             if len(bucket.stages) > 1:
                 holders = mesh.among(bucket.stages, "gradients")
-                if holders:
+                if holders and self.layout.holds(bucket):
                     holders.all_reduce(totals[bucket.index])()
         # A grid's copies of a weight get one gradient, so that kernels which are not deterministic cannot part them.
         for bucket in self.layout.updated:
@@ -210,7 +212,7 @@ class Reducer:
         if self._has_earlier_terms and self.is_intact and self._has_started(op):
             self._settle(0)
             return
-        self.is_intact = False
+        self._is_intact = False
         bucket = self.layout.buckets[op.target]
         if not self.layout.on_this_stage(bucket):
             return
@@ -224,8 +226,9 @@ class Reducer:
         if self._has_earlier_terms and self.is_intact:
             self._settle(0)
             return
-        self.is_intact = False
+        self._is_intact = False
         self._unsent.clear()
+        self.experts.drop()
         while self._in_flight:
             self._in_flight.popleft().wait()
         self.local.open.clear()
@@ -237,7 +240,7 @@ class Reducer:
         except Disconnected:
             raise
         except Exception:  # nothing was sent
-            self.is_intact = False
+            self._is_intact = False
             self.drop()
             return False
         return True
@@ -302,7 +305,7 @@ class Reducer:
         try:
             yield
         except BaseException:
-            self.is_intact = False
+            self._is_intact = False
             raise
 
     def _new_sum(self, bucket: Bucket) -> Tensor:

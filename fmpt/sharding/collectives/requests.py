@@ -6,13 +6,13 @@ between the two, so that none is left waiting for one that has failed.
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fmpt.runtime import rng
-from fmpt.sharding.collectives import summa
 from fmpt.sharding.comm.mesh import REPLICA, STAGE, Mesh
 from fmpt.sharding.comm.vote import Vote
 from fmpt.sharding.layout import split
@@ -125,7 +125,7 @@ class _Assembly:
         self.job = job
         self.mesh = mesh
         self.weight = job.piece.weight
-        self._parts: list[dict[tuple[int, int], Tensor]] = []  # for each argument, each grid cell's flattened part
+        self._parts: list[dict[split.Cell, Tensor]] = []  # for each argument, each grid cell's flattened part
         for argument in job.arguments:
             parts = {}
             if argument.is_piece:
@@ -168,14 +168,9 @@ class _Assembly:
                 found.append(argument.tensor)
         return found
 
-    def _own_values(self, parts: dict[tuple[int, int], Tensor], mesh: Mesh) -> Tensor:
-        axes = {cut.axis for cut in self.weight.split}
-        row, column = mesh.cell
-        if summa.DOWN not in axes:  # the weight is not cut along this axis, so the first cell's part serves all
-            row = 0
-        if summa.ACROSS not in axes:
-            column = 0
-        return parts[row, column][span_of(self.job.piece.layout, self.weight, mesh)]
+    def _own_values(self, parts: dict[split.Cell, Tensor], mesh: Mesh) -> Tensor:
+        cell = split.first_alike(self.weight.split, mesh.place)
+        return parts[cell][span_of(self.job.piece.layout, self.weight, mesh)]
 
 
 def _inboxes(jobs: Sequence[_Assembly], sender: Mesh) -> list[Tensor]:
@@ -197,12 +192,14 @@ def _sends(piece: Piece, sender: Mesh, owner: Mesh) -> bool:
 
     Of the ranks that hold the same values, the one in line with the owner does.
     """
+    bucket = piece.layout.buckets[piece.weight.bucket]
+    sender = piece.layout.mesh_of(bucket, sender)
+    owner = piece.layout.mesh_of(bucket, owner)
     if (sender.stage, sender.index(REPLICA)) != (owner.stage, owner.index(REPLICA)):
         return False
     if "master" not in piece.layout.sharded and sender.shard != owner.shard:
         return False
-    axes = piece.layout.buckets[piece.weight.bucket].axes
-    return all(axis in axes or sender.cell[axis] == owner.cell[axis] for axis in range(2))
+    return all(axis in bucket.axes or sender.cell[axis] == owner.cell[axis] for axis in range(2))
 
 
 def _shared_out(jobs: Sequence[OnFullTensors], mesh: Mesh) -> list[int]:
@@ -225,4 +222,4 @@ def _shared_out(jobs: Sequence[OnFullTensors], mesh: Mesh) -> list[int]:
 @functools.cache
 def _everyone(mesh: Mesh) -> list[Mesh]:
     """Give the mesh as each rank sees it."""
-    return [Mesh(rank, mesh.shape) for rank in range(mesh.ranks)]
+    return [replace(mesh, rank=rank) for rank in range(mesh.ranks)]

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from fmpt._compat import as_plain_tensors
 from fmpt.errors import ModelError
 from fmpt.runtime.lazy.source import Source
-from fmpt.runtime.lazy.tensor import LazyTensor, fetched
+from fmpt.runtime.lazy.tensor import LazyTensor, fetched, is_used_in_parts
 from fmpt.sharding.collectives import summa
 from fmpt.sharding.collectives.grid import Grid
 from fmpt.sharding.layout.layout import ParamInfo
@@ -37,14 +37,14 @@ class SplitWeight(LazyTensor):
 
         def gather() -> Tensor:
             values = fetched(leaf).detach().clone()  # sending it would end its copy on write
-            for cut in weight.split:
+            for cut in weight.grid_split:
                 values = grid.joined(values, cut)
             return values
 
         like = torch.empty(weight.shape, dtype=leaf.dtype, device="meta")
         self: Any = cls(like, leaf.device, Source(gather, weight.name))
         self.leaf = leaf
-        self.cuts = {cut.dim: cut for cut in weight.split}
+        self.cuts = {cut.dim: cut for cut in weight.grid_split}
         self.grid = grid
         return self.as_parameter(leaf.requires_grad)
 
@@ -118,6 +118,8 @@ class Matrix:
     def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Compute this rank's part of the outputs, or its partial sum where only the inputs are split."""
         by_outputs = self.weight.local().movedim(self.out_dim, 0)
+        if not self.in_blocks and is_used_in_parts(by_outputs):
+            return by_outputs.linear(x, bias)  # its `__torch_function__` may be turned off here
         if not self.in_blocks:
             return F.linear(x, by_outputs, bias)
         y = self.grid.matmul(x.to(by_outputs.dtype), by_outputs.T)

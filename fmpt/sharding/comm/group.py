@@ -25,6 +25,7 @@ Allocate = Callable[[int], Tensor]  # gives that many uninitialised values
 FEW = 8
 _SMALL = 1 << 16
 NOTE = 1 << 12  # bytes in the first message of `send_object`
+_SLIP = 1 << 10  # and in that of `trade_bytes`
 _TENSORS, _VOTES, _ANNOUNCEMENTS = range(3)
 TAGS = 3
 
@@ -142,6 +143,29 @@ class Group:
             length = int.from_bytes(row[:8].tobytes())
             gathered.append(row[8 : 8 + length].tobytes())
         return gathered
+
+    def trade_bytes(self, outgoing: Sequence[bytes]) -> list[bytes]:
+        """Send each rank's host its own data, and give what each has sent. Short data takes one message."""
+        messages = [(len(data).to_bytes(8) + data).ljust(_SLIP) for data in outgoing]
+        heads = [_host_memory(_SLIP, torch.uint8) for _ in outgoing]
+        self._swap(self.host, _ANNOUNCEMENTS, [_on_the_host(message[:_SLIP]) for message in messages], heads)()
+        arrived = [head.numpy().tobytes() for head in heads]
+        sizes = [8 + int.from_bytes(head[:8]) for head in arrived]
+        peers = self._peers()
+        inboxes = {peer: _host_memory(sizes[peer] - _SLIP, torch.uint8) for peer in peers if sizes[peer] > _SLIP}
+        outboxes = {peer: _on_the_host(messages[peer][_SLIP:]) for peer in peers if len(messages[peer]) > _SLIP}
+
+        def post() -> list[Any]:
+            tag = self.tag + _ANNOUNCEMENTS
+            receives = [self.host.recv([inbox], peer, tag) for peer, inbox in inboxes.items()]
+            return receives + [self.host.send([outbox], peer, tag) for peer, outbox in outboxes.items()]
+
+        self._start(post)()
+        for peer, inbox in inboxes.items():
+            arrived[peer] += inbox.numpy().tobytes()
+        found = [message[8:size] for message, size in zip(arrived, sizes, strict=True)]
+        found[self.rank] = outgoing[self.rank]
+        return found
 
     def union(self, values: Iterable[Any]) -> list[Any]:
         """Give all ranks' `values`, each once, in the order of the ranks. A list among them arrives as a tuple."""
@@ -362,6 +386,10 @@ class Group:
 def _host_memory(nbytes: int, dtype: torch.dtype) -> Tensor:
     """Allocate past torch, so that ranks can still tell each other when its allocator has failed."""
     return torch.frombuffer(bytearray(nbytes), dtype=dtype)
+
+
+def _on_the_host(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -21,9 +21,11 @@ from fmpt.sharding.comm.group import ALONE, FEW, TAGS, Group
 from fmpt.sharding.comm.network import choose_interface
 
 # Where values are held. The slowest link should be the first axis.
-AXES = PIPE, REPLICA, SHARD, ROW, COLUMN = "pipe", "replica", "shard", "row", "column"
-SUMMED = REPLICA, SHARD  # gradients add up along these. ZeRO cuts along the second, and keeps copies along the first.
-GRID = ROW, COLUMN  # a weight's `Cut` names its axis by its place here. A grid in 1D has one row.
+AXES = PIPE, REPLICA, SHARD, EXPERT, ROW, COLUMN = "pipe", "replica", "shard", "expert", "row", "column"
+# Gradients add up along these. ZeRO cuts along the second, and keeps copies along the first. The third has more than
+# one rank only in `Mesh.of_experts`.
+SUMMED = REPLICA, SHARD, EXPERT
+GRID = ROW, COLUMN  # a grid in 1D has one row
 STAGE = *SUMMED, *GRID  # the ranks that differ along these are at one stage
 
 # What is read. The ranks along SUMMED are counted again, by their rows and then by their positions in those.
@@ -41,33 +43,50 @@ class Mesh:
     """The sizes of the axes, and the rank from which they are seen."""
 
     rank: int = 0
-    shape: tuple[int, int, int, int, int] = (1, 1, 1, 1, 1)
+    shape: tuple[int, int, int, int, int, int] = (1, 1, 1, 1, 1, 1)
     cp: int = 1  # ranks along CONTEXT
+    ep: int = 1  # ranks along EXPERT in `of_experts`
 
     @classmethod
     def of(cls, ranks: int, rank: int = 0) -> "Mesh":
         """Make a mesh with all ranks along "shard". The other axes are then taken out of that one."""
-        return cls(rank, (1, 1, ranks, 1, 1))
+        return cls(rank, (1, 1, ranks, 1, 1, 1))
 
     def with_grid(self, rows: int, columns: int) -> "Mesh":
         """Give this mesh with tensor-parallel grids of `rows` x `columns` ranks."""
         shards = self._shards_without("tp", rows * columns)
-        return replace(self, shape=(self.stages, self.size(REPLICA), shards, rows, columns))
+        return replace(self, shape=(self.stages, self.size(REPLICA), shards, 1, rows, columns))
 
     def with_stages(self, stages: int) -> "Mesh":
         """Give this mesh with so many stages."""
         shards = self._shards_without("pp", stages)
-        return replace(self, shape=(stages, self.size(REPLICA), shards, *self.grid))
+        return replace(self, shape=(stages, self.size(REPLICA), shards, 1, *self.grid))
 
     def with_shards(self, shards: int) -> "Mesh":
         """Give this mesh with so many shards, and with the other data ranks as replicas of them."""
         replicas = self._shards_without("within", shards)
-        return replace(self, shape=(self.stages, replicas, shards, *self.grid))
+        return replace(self, shape=(self.stages, replicas, shards, 1, *self.grid))
 
     def with_context(self, ranks: int) -> "Mesh":
         """Give this mesh with each row's positions spread over so many ranks. All values stay where they are."""
         self._shards_without("cp", ranks)
         return replace(self, cp=ranks)
+
+    def with_experts(self, ranks: int) -> "Mesh":
+        """Give this mesh with experts spread over so many consecutive data ranks. Other values stay where they are."""
+        self._shards_without("ep", ranks)
+        return replace(self, ep=ranks)
+
+    @cached_property
+    def of_experts(self) -> "Mesh":
+        """The same ranks as they hold experts. Its shards and replicas are the ranks that have the same ones."""
+        if self.ep == 1:
+            return self
+        if self.shards % self.ep and self.ep % self.shards:
+            raise ConfigError(f"One of within={self.shards} and ep={self.ep} must divide the other. Change either.")
+        shards = max(self.shards // self.ep, 1)
+        replicas = self.summed_ranks // self.ep // shards
+        return Mesh(self.rank, (self.stages, replicas, shards, self.ep, *self.grid))
 
     def _shards_without(self, setting: str, size: int) -> int:
         if self.shards % size == 0:
@@ -207,6 +226,11 @@ class Mesh:
         return self.index(ROW), self.index(COLUMN)
 
     @cached_property
+    def place(self) -> tuple[int, int, int]:
+        """This rank's `cell`, and then which experts it holds. A weight's `Cut` names its axis by its index here."""
+        return *self.cell, self.of_experts.index(EXPERT)
+
+    @cached_property
     def leads_grid(self) -> bool:
         """Whether this rank speaks for its grid, where all of the grid's ranks have the same to say."""
         return self.cell == (0, 0)
@@ -241,27 +265,37 @@ def divisors(*counts: int) -> list[int]:
     return [size for size in range(1, greatest + 1) if greatest % size == 0]
 
 
-def mesh(dp: int | None = None, tp: int = 1, pp: int = 1, cp: int = 1) -> DeviceMesh:
-    """Make a `DeviceMesh` of all ranks, with dimensions "pp", "dp", "cp" and "tp", in that order.
+def mesh(dp: int | None = None, tp: int = 1, pp: int = 1, cp: int = 1, ep: int = 1) -> DeviceMesh:
+    """Make a `DeviceMesh` of all ranks, with dimensions "pp", "dp", "ep", "cp" and "tp", in that order.
 
-    It has "pp" and "cp" only where they are above 1. `dp` defaults to what the others leave.
+    It has "pp", "ep" and "cp" only where they are above 1. `dp` counts all data ranks, and defaults to what the others
+    leave. The dimension "ep" is taken out of those.
     """
     require_count("tp", tp, most=MOST_RANKS)
     require_count("pp", pp, most=MOST_RANKS)
     require_count("cp", cp, most=MOST_RANKS)
+    require_count("ep", ep, most=MOST_RANKS)
     if dp is not None:
         require_count("dp", dp)
     ours = join().with_grid(1, tp).with_stages(pp).with_context(cp)
+    if ours.data_ranks % ep:
+        raise ConfigError(
+            f"ep={ep} does not divide the {ours.data_ranks} data rank(s). Use ep={listing(divisors(ours.data_ranks))}."
+        )
     sizes = {}
     if pp > 1:
         sizes["pp"] = pp
     sizes["dp"] = dp or ours.data_ranks
+    sizes["ep"] = 1
     if cp > 1:
         sizes["cp"] = cp
     sizes["tp"] = tp
     if sizes["dp"] != ours.data_ranks:
-        given = " x ".join(f"{name}={size}" for name, size in sizes.items())
+        given = " x ".join(f"{name}={size}" for name, size in sizes.items() if name != "ep")
         raise ConfigError(f"{given} is not the {ours.ranks} running rank(s). Use dp={ours.data_ranks}.")
+    sizes |= {"dp": ours.data_ranks // ep, "ep": ep}
+    if ep == 1:
+        del sizes["ep"]
     ours.group(*AXES)  # settles the network interface and the GPU, which torch's own groups need too
     alone: dict[str, Any] = {}
     if not dist.is_initialized():
@@ -294,7 +328,7 @@ class _ProcessGroups:
 
     def groups(self, mesh: Mesh) -> dict[tuple[str, ...], Group]:
         """Give this rank's groups in `mesh`, by their axes."""
-        key = mesh.shape, mesh.cp
+        key = mesh.shape, mesh.cp, mesh.ep
         if key not in self._by_shape:
             groups = {}
             for at, axes in enumerate(_GROUPS):
@@ -303,6 +337,7 @@ class _ProcessGroups:
             self._by_shape[key] = groups
             if mesh.stages > 1:
                 _make_communicators(mesh)
+            self.groups(mesh.of_experts)
         return self._by_shape[key]
 
     def among(self, mesh: Mesh, stages: tuple[int, ...], purpose: str) -> Group | None:
@@ -348,7 +383,7 @@ def _make_communicators(mesh: Mesh) -> None:
     NCCL makes a communicator at a group's first message, and may wait for ever if a send is unmatched meanwhile.
     """
     element = torch.zeros(1, device=compute_device())
-    for axes in (SUMMED, DATA, (CONTEXT,), (SHARD,), (ROW,), (COLUMN,)):
+    for axes in (SUMMED, DATA, (CONTEXT,), (SHARD,), (EXPERT,), (ROW,), (COLUMN,)):
         mesh.group(*axes).all_reduce(element)()
     for stage in range(mesh.stages - 1):
         for sender, channel in enumerate(mesh.channels(stage) or ()):

@@ -30,14 +30,15 @@ class Kind(IntEnum):
 
     FAILED = 0
     ANNOUNCE = 1  # from now on, teams announce their collectives
-    GATHER = 2
-    BORROW = 3  # an all-gather for all stages, where they are in lockstep
-    REDUCE = 4
-    HANDOVER = 5  # an exchange between those stages
-    MEET = 6  # a vote that the loss itself asks for
-    DONE = 7
-    SPLIT = 8  # a tensor-parallel collective, which is never voted for
-    EXCHANGE = 9  # likewise, one among the ranks that share a row's positions
+    DISPATCH = 2  # tokens travel to their experts and back. A rank that is behind so catches up with the others.
+    GATHER = 3
+    BORROW = 4  # an all-gather for all stages, where they are in lockstep
+    REDUCE = 5
+    HANDOVER = 6  # an exchange between those stages
+    MEET = 7  # a vote that the loss itself asks for
+    DONE = 8
+    SPLIT = 9  # a tensor-parallel collective, which is never voted for
+    EXCHANGE = 10  # likewise, one among the ranks that share a row's positions
 
 
 class Op(NamedTuple):
@@ -61,6 +62,7 @@ class Op(NamedTuple):
 
 FAILED = Op(Kind.FAILED)
 ANNOUNCE = Op(Kind.ANNOUNCE)
+DISPATCH = Op(Kind.DISPATCH)
 MEET = Op(Kind.MEET)
 DONE = Op(Kind.DONE)
 
@@ -117,7 +119,7 @@ class Sequencer:
         self._issue(op)
 
     def need(self, op: Op) -> None:
-        """Start an all-gather or a reduction, wherever it is in the order."""
+        """Start an all-gather, a reduction or a dispatch, wherever it is in the order."""
         if not self._advance_to(op):
             self._vote_for(op)
         self._issue(op)
@@ -312,7 +314,7 @@ def _next_of_a_team(answers: list[list[float]], grids: int) -> Op:
     wishes = {(int(ballot), message) for ballot, message, _ in leaders}
     ballots = [ballot for ballot, _ in wishes]
     first = Op.of_ballot(min(ballots))
-    if len(wishes) == 1 or first.kind in (Kind.GATHER, Kind.BORROW, Kind.REDUCE):
+    if len(wishes) == 1 or first.kind in (Kind.DISPATCH, Kind.GATHER, Kind.BORROW, Kind.REDUCE):
         return first
     if first != FAILED and Op(Kind.SPLIT).ballot in ballots:
         return Op(Kind.SPLIT)

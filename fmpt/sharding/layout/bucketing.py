@@ -42,12 +42,14 @@ class _Kind(NamedTuple):
     axes: frozenset[int]
     codec: FourBits | None
     stages: tuple[int, ...]
+    home: int | None
 
 
 def pack(specs: Sequence[ParamSpec], policy: Policy) -> Layout:
     """Lay out `specs`, which are in the model's own order."""
     weights = [spec for spec in specs if spec.name == spec.names[0]]
-    units = _units(weights, policy)
+    units = _units([spec for spec in weights if spec.name not in policy.spread], policy)
+    units |= _units_of_experts(weights, policy, first=max(units.values(), default=0) + 1)
     kinds: dict[_Kind, list[ParamSpec]] = {}
     for spec in weights:
         kind = _Kind(
@@ -58,6 +60,7 @@ def pack(specs: Sequence[ParamSpec], policy: Policy) -> Layout:
             axes=frozenset(cut.axis for cut in policy.splits.get(spec.name, ())),
             codec=_codec(spec, policy),
             stages=policy.holders(spec.names),
+            home=policy.homes.get(spec.name),
         )
         kinds.setdefault(kind, []).append(spec)
 
@@ -70,16 +73,18 @@ def pack(specs: Sequence[ParamSpec], policy: Policy) -> Layout:
             split = policy.splits.get(spec.name, ())
             placed.append(ParamInfo(spec.names, spec.shape, split, next(count), len(buckets), offset))
             offset += aligned(placed[-1].numel)
+        mesh = policy.mesh.of_experts if placed[0].name in policy.spread else policy.mesh
         bucket = Bucket(
             index=len(buckets),
             weights=tuple(placed),
-            size=aligned(max(offset, 1), policy.mesh.shards),
+            size=aligned(max(offset, 1), mesh.shards),
             dtype=kind.dtype,
             trainable=not kind.frozen,
             axes=kind.axes,
             unit=kind.unit,
             codec=kind.codec,
             stages=kind.stages,
+            home=kind.home,
         )
         buckets.append(bucket)
     return Layout(policy, tuple(buckets), _visits(specs, units, policy))
@@ -103,18 +108,34 @@ def _codec(spec: ParamSpec, policy: Policy) -> FourBits | None:
 
 
 def _visits(specs: Sequence[ParamSpec], units: dict[str, int], policy: Policy) -> tuple[Visit, ...]:
-    """List each unit as the model's order meets it, tied ones again."""
-
-    def unit_of(spec: ParamSpec) -> int:
-        return units[spec.names[0]]
-
+    """List each unit as the model's order meets it, tied ones again. Experts count with the unit before them."""
+    runs: list[tuple[int, list[ParamSpec], set[int]]] = []  # a unit, its weights, and the units of experts
+    for spec in specs:
+        unit = units[spec.names[0]]
+        if spec.name in policy.spread and runs:
+            runs[-1][2].add(unit)
+        elif spec.name in policy.spread or not unit:
+            continue
+        elif runs and runs[-1][0] == unit:
+            runs[-1][1].append(spec)
+        else:
+            runs.append((unit, [spec], set()))
     visits = []
-    for unit, run in itertools.groupby(filter(unit_of, specs), unit_of):
-        met = list(run)
+    for unit, met, experts in runs:
         stage = policy.holders(spec.name for spec in met)[0]
         only_lookups = all(spec.lookup for spec in met)
-        visits.append(Visit(unit, is_read_in_backward=not only_lookups, stage=stage))
+        visits.append(Visit(unit, is_read_in_backward=not only_lookups, stage=stage, dispatches=len(experts)))
     return tuple(visits)
+
+
+def _units_of_experts(weights: Sequence[ParamSpec], policy: Policy, first: int) -> dict[str, int]:
+    """Number the units of spread weights from `first` on: one for those that are used together."""
+    numbers: dict[str, int] = {}
+    units = {}
+    for spec in weights:
+        if spec.name in policy.spread:
+            units[spec.name] = numbers.setdefault(policy.spread[spec.name], first + len(numbers))
+    return units
 
 
 def _units(weights: Sequence[ParamSpec], policy: Policy) -> dict[str, int]:

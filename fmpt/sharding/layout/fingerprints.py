@@ -15,7 +15,7 @@ from torch import Tensor
 from fmpt.sharding.layout import split
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import Layout, ParamInfo
-from fmpt.sharding.layout.split import Shape, Split
+from fmpt.sharding.layout.split import Cell, Shape, Split
 
 _MODULUS = 1 << 64
 _AT_ONCE_ON_CPU = 1 << 17  # values, so that the scratch memory stays in the cache
@@ -24,13 +24,13 @@ _AT_ONCE_ON_GPU = 1 << 20
 
 def of_whole(values: Tensor) -> int:
     """Give the fingerprint of a whole weight."""
-    return _term(values.reshape(-1), 0, tuple(values.shape), (), (0, 0))
+    return _term(values.reshape(-1), 0, tuple(values.shape), (), split.FIRST_CELL)
 
 
 def term_of(layout: Layout, weight: ParamInfo, part: Tensor) -> int:
     """Give this rank's term, from the flat `part` of `weight` that it has, or would have, masters for."""
     start, _ = weight.overlap(layout.span(layout.buckets[weight.bucket], "master"))
-    return _term(part, start - weight.offset, weight.shape, weight.split, layout.mesh.cell)
+    return _term(part, start - weight.offset, weight.shape, weight.split, layout.mesh.place)
 
 
 def own_part(held: Flat, weight: ParamInfo) -> Tensor:
@@ -42,16 +42,15 @@ def totals(layout: Layout, terms: Mapping[str, int]) -> dict[str, int]:
     """Add up the ranks' `terms`, which are by weight. Collective if the layout is spread."""
     if not layout.is_spread:
         return dict(terms)
-    is_first_copy = "master" in layout.sharded or layout.mesh.shard == 0
     counted = {}
     for name, term in terms.items():
-        if is_first_copy and layout.is_primary_copy(layout.bucket_of(name)):
+        if layout.counts(layout.bucket_of(name), "master"):
             counted[name] = term
     everyones = layout.mesh.world.all_gather_object(counted)
     return {name: sum(each.get(name, 0) for each in everyones) % _MODULUS for name in terms}
 
 
-def _term(values: Tensor, start: int, shape: Shape, cuts: Split, cell: tuple[int, int]) -> int:
+def _term(values: Tensor, start: int, shape: Shape, cuts: Split, cell: Cell) -> int:
     """`values` are those from `start` on, in the flattened part that `cell` holds."""
     if not len(values):
         return 0
@@ -88,7 +87,7 @@ def _bits(values: Tensor) -> Tensor:
     return values
 
 
-def _local_factors(shape: Shape, cuts: Split, cell: tuple[int, int]) -> list[Tensor]:
+def _local_factors(shape: Shape, cuts: Split, cell: Cell) -> list[Tensor]:
     """For each dimension, the factors of the coordinates that `cell` holds. Those of padding are zero."""
     factors = [_factors(dim, size) for dim, size in enumerate(shape)]
     for cut in cuts:

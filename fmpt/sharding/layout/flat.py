@@ -24,7 +24,7 @@ from fmpt.ops.stored import (
 )
 from fmpt.runtime import pool, rng
 from fmpt.runtime.immutable import Lease
-from fmpt.sharding.comm.mesh import GRID, PIPE, SHARD
+from fmpt.sharding.comm.mesh import EXPERT, GRID, Mesh
 from fmpt.sharding.layout import split
 from fmpt.sharding.layout.four_bits import FourBits
 from fmpt.sharding.layout.layout import Bucket, Layout, ParamInfo
@@ -33,7 +33,7 @@ from fmpt.sharding.layout.layout import Bucket, Layout, ParamInfo
 class Flat(Mapping[str, Tensor]):
     """This rank's part of each weight, by name: in its own shape, or flat where it is sharded.
 
-    That of a weight which only other stages hold is empty.
+    That of a weight which only other ranks hold is empty.
 
     `kind` is "params", or "master" for anything laid out like the masters. A bucket may be encoded, and then reads as
     a decoded copy. What `tree_map` makes holds its leaves as they are, until something asks for its buckets.
@@ -132,7 +132,7 @@ class Flat(Mapping[str, Tensor]):
     def fill(self, weight: ParamInfo, read: Callable[[split.Box], Tensor]) -> None:
         """Write this rank's part of `weight` while building a state, given a reader of the whole weight."""
         stored, span = self.held(weight)
-        cell = self.layout.mesh.cell
+        cell = self.layout.mesh.place
         codec = codec_of(stored)
         if isinstance(codec, FourBits):
             codec.fill(stored, span, weight.shape, weight.split, cell, read)
@@ -165,7 +165,7 @@ class Flat(Mapping[str, Tensor]):
     def _leaf(self, weight: ParamInfo) -> Any:
         if self._stored is None:
             return self._leaves[weight.index]
-        if self.kind in self.layout.sharded or not self.layout.on_this_stage(self.layout.buckets[weight.bucket]):
+        if self.kind in self.layout.sharded or not self.layout.holds(self.layout.buckets[weight.bucket]):
             return self.read(weight)
         return self.read(weight).view(weight.local_shape)
 
@@ -240,24 +240,33 @@ optree.register_pytree_node(Flat, Flat.__tree_flatten__, Flat.__tree_unflatten__
 
 def full_tensors(layout: Layout, kind: str, bucket: Bucket, values: Tensor) -> Iterator[tuple[ParamInfo, Tensor]]:
     """Yield the whole weights of a bucket, of which this rank has the `values` that it holds of `kind`."""
-    mesh = layout.mesh
-    if len(bucket.stages) < mesh.stages:
-        values = _from_its_stage(layout, kind, bucket, values)
-    if kind in layout.sharded:
-        values = mesh.group(SHARD).all_gather(values.to(layout.device)).view(-1)
-    cells = values.view(1, 1, -1)
+    if layout.is_on_some_ranks(bucket):
+        values = _from_its_holder(layout, kind, bucket, values)
+    if layout.parts(bucket, kind) > 1:
+        values = layout.shards_of(bucket).all_gather(values.to(layout.device)).view(-1)
     if bucket.axes:
-        cells = mesh.group(*GRID).all_gather(values.to(layout.device)).view(*mesh.grid, -1)
+        values = values.to(layout.device)
+    cells = by_cell(layout.mesh, bucket, values)
     for weight in bucket.weights:
         parts = {cell: weight.within(cells[cell]) for cell in split.owners(weight.split)}
         yield weight, split.assemble(weight.shape, weight.split, parts.__getitem__)
 
 
-def _from_its_stage(layout: Layout, kind: str, bucket: Bucket, own: Tensor) -> Tensor:
-    values = torch.empty(bucket.size // layout.parts(kind), dtype=own.dtype, device=layout.device)
-    if layout.on_this_stage(bucket):
+def by_cell(mesh: Mesh, bucket: Bucket, values: Tensor) -> Tensor:
+    """All-gather `values` along the axes that cut a bucket's weights. A cell indexes the result."""
+    cells = values[None]
+    if split.EXPERTS in bucket.axes:
+        cells = mesh.of_experts.group(EXPERT).all_gather(values)
+    if bucket.axes - {split.EXPERTS}:
+        return mesh.group(*GRID).all_gather(cells).view(*mesh.grid, *cells.shape)
+    return cells[None, None]
+
+
+def _from_its_holder(layout: Layout, kind: str, bucket: Bucket, own: Tensor) -> Tensor:
+    values = torch.empty(bucket.size // layout.parts(bucket, kind), dtype=own.dtype, device=layout.device)
+    if layout.holds(bucket):
         values.copy_(own)
-    layout.mesh.group(PIPE).broadcast(values, bucket.stages[0])
+    layout.receive(bucket, values)
     return values
 
 

@@ -12,9 +12,10 @@ from torch import Tensor
 from fmpt.errors import ConfigError, StateError
 from fmpt.ops.stored import BLOCK, Array, Codec, Encoded
 from fmpt.sharding.layout import split
-from fmpt.sharding.layout.split import Box, Shape, Split
+from fmpt.sharding.layout.split import Box, Cell, Shape, Split
 
 KINDS = "nf4", "fp4"
+_AT_ONCE = 1 << 24  # values that are rounded together, which bounds the scratch memory for a stack of experts
 
 
 @functools.cache
@@ -83,18 +84,29 @@ class FourBits(Codec):
         span: slice,
         shape: Shape,
         cuts: Split,
-        cell: tuple[int, int],
+        cell: Cell,
         read: Callable[[Box], Tensor],
     ) -> None:
-        """Write the `span` of the part that `cell` holds of a matrix, given a reader of the whole matrix."""
-        rows_in_step = BLOCK // math.gcd(BLOCK, shape[1])  # after so many rows, a block starts where a row does
+        """Write the `span` of the part that `cell` holds of a weight, given a reader of the whole weight."""
+        width = math.prod(split.local_shape(shape, cuts)[1:])
+        step = math.lcm(width, BLOCK) * max(_AT_ONCE // math.lcm(width, BLOCK), 1)
+        for start in range(span.start, span.stop, step):
+            stop = min(start + step, span.stop)
+            piece = target[start - span.start : stop - span.start]
+            self._fill(piece, slice(start, stop), shape, cuts, cell, read)
+
+    def _fill(
+        self, target: Encoded, span: slice, shape: Shape, cuts: Split, cell: Cell, read: Callable[[Box], Tensor]
+    ) -> None:
+        rows_in_step = BLOCK // math.gcd(BLOCK, math.prod(shape[1:]))  # after so many, a block starts where a row does
 
         @functools.cache
         def rounded(low: int, high: int) -> tuple[Tensor, Tensor]:
             """Give each value's code and scale, for some rows."""
             first = low // rows_in_step * rows_in_step
             last = min(-(-high // rows_in_step) * rows_in_step, shape[0])
-            values = read((slice(first, last), slice(0, shape[1]))).to(target.device, torch.float32, copy=True)
+            box = slice(first, last), *(slice(0, size) for size in shape[1:])
+            values = read(box).to(target.device, torch.float32, copy=True)
             codes, scales = self._rounded(values.reshape(-1))
             codes = torch.stack([codes >> 4, codes & 15], 1).view(-1)
             scales = scales.repeat_interleave(BLOCK)
@@ -103,7 +115,7 @@ class FourBits(Codec):
 
         def own(which: int, dtype: torch.dtype) -> Tensor:
             def read_part(box: Box) -> Tensor:
-                return rounded(box[0].start, box[0].stop)[which][:, box[1]]
+                return rounded(box[0].start, box[0].stop)[which][:, *box[1:]]
 
             part = torch.zeros(target.size, dtype=dtype, device=target.device)
             split.read_span(part[: span.stop - span.start], span.start, shape, cuts, cell, read_part)

@@ -14,11 +14,11 @@ from torch import Tensor
 from fmpt.errors import ConfigError, listing
 from fmpt.ops.codecs import CORRECTIONS
 from fmpt.ops.operands import ALIGN, TILE
-from fmpt.ops.stored import BufferSpec, Rounding
-from fmpt.sharding.comm.group import FEW
-from fmpt.sharding.comm.mesh import REPLICA, SHARD, Mesh
+from fmpt.ops.stored import BLOCK, BufferSpec, Rounding
+from fmpt.sharding.comm.group import FEW, Group
+from fmpt.sharding.comm.mesh import EXPERT, PIPE, REPLICA, SHARD, Mesh
 from fmpt.sharding.layout.four_bits import FourBits
-from fmpt.sharding.layout.split import Shape, Split, local_shape
+from fmpt.sharding.layout.split import EXPERTS, Shape, Split, local_shape
 
 HOST = torch.device("cpu")
 SHARDABLE = "master", "grads", "params"  # an optimizer's slots are laid out as the masters are
@@ -44,6 +44,9 @@ class Policy:
     units: tuple[str, ...] = ()  # the modules whose weights are all-gathered together at level 3
     splits: Mapping[str, Split] = field(default_factory=dict)  # by the name of the weight
     pairs: tuple[Any, ...] = ()  # the column and row layers between which activations stay split
+    spread: Mapping[str, str] = field(default_factory=dict)  # by name of an expert's weight: what it is used with
+    homes: Mapping[str, int] = field(default_factory=dict)  # of those that are not cut: who along "expert" holds each
+    dispatches_by_layer: bool = True  # whether a pass makes one dispatch for each unit of those weights
     stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by name of a weight, if not all hold it
     staged: Mapping[str, int] = field(default_factory=dict)  # by name of a block, the stage that runs it
     lockstep: bool = False  # whether every stage runs the whole loss, and is told the results of the others' blocks
@@ -72,11 +75,12 @@ class Visit(NamedTuple):
     unit: int
     is_read_in_backward: bool
     stage: int  # the first that comes there
+    dispatches: int = 0  # the layers of experts from here to the next visit
 
 
 @dataclass(frozen=True)
 class ParamInfo:
-    """One weight's place in a layout: its bucket, its offset there, and how tensor parallelism cuts it."""
+    """One weight's place in a layout: its bucket, its offset there, and how it is cut."""
 
     names: tuple[str, ...]  # several if it is tied
     shape: Shape  # of the whole weight
@@ -99,6 +103,16 @@ class ParamInfo:
     def local_shape(self) -> Shape:
         """The shape of the part that one rank of a grid holds."""
         return local_shape(self.shape, self.split)
+
+    @cached_property
+    def grid_split(self) -> Split:
+        """The cuts that tensor parallelism makes."""
+        return tuple(cut for cut in self.split if cut.axis != EXPERTS)
+
+    @cached_property
+    def expert_split(self) -> Split:
+        """The cut that expert parallelism makes, if there is one."""
+        return tuple(cut for cut in self.split if cut.axis == EXPERTS)
 
     @cached_property
     def numel(self) -> int:
@@ -138,10 +152,11 @@ class Bucket:
     size: int
     dtype: torch.dtype
     trainable: bool
-    axes: frozenset[int]  # the grid's axes that its weights are split over; along the others they are replicated
+    axes: frozenset[int]  # the axes that its weights are split over; along the others they are replicated
     unit: int  # buckets of one unit are all-gathered together. Unit 0 holds the vectors, and stays for a whole call.
     codec: FourBits | None = None  # of frozen weights, which are expanded to `dtype` when they are read
     stages: tuple[int, ...] = (0,)  # those that hold it. On the others its buffers are empty.
+    home: int | None = None  # likewise along the "expert" axis, if it has the weights of one expert
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -154,26 +169,42 @@ class Bucket:
         return range(self.weights[0].index, self.weights[-1].index + 1)
 
     @cached_property
+    def is_spread(self) -> bool:
+        """Whether it holds experts, to which other ranks send their tokens."""
+        return EXPERTS in self.axes or self.home is not None
+
+    @cached_property
     def blanks(self) -> tuple[Tensor, ...]:
-        """Each weight's form, on the meta device."""
-        return tuple(torch.empty(weight.local_shape, dtype=self.dtype, device="meta") for weight in self.weights)
+        """Each weight's form as a parameter, on the meta device. That has all experts, wherever they are."""
+        shapes = [local_shape(weight.shape, weight.grid_split) for weight in self.weights]
+        return tuple(torch.empty(shape, dtype=self.dtype, device="meta") for shape in shapes)
 
     @cached_property
     def is_small(self) -> bool:
         """Whether it has several matrices, whose gradients take little memory while they wait for each other."""
-        return self.unit > 0 and not self.axes and len(self.weights) > 1 and self.size <= LARGEST
+        is_plain = self.unit > 0 and not self.axes and not self.is_spread
+        return is_plain and len(self.weights) > 1 and self.size <= LARGEST
 
     @cached_property
     def has_experts(self) -> bool:
         """Whether it holds a large stack of matrices. Those may be most of a model, too much to copy even once."""
         return any(len(weight.shape) == 3 and weight.numel >= LARGEST for weight in self.weights)
 
-    def read(self, whole: Any, weight: ParamInfo) -> Tensor:
-        """Give one weight as the model computes with it, from all of this bucket's compute weights."""
-        if self.codec is None:
+    def read(self, whole: Any, weight: ParamInfo, span: slice | None = None) -> Tensor:
+        """Give one weight as the model computes with it, from all of this bucket's compute weights.
+
+        With a `span`, give only those elements of it, flat.
+        """
+        if span is None and self.codec is None:
             return weight.within(whole)
-        values = self.codec.expand(whole[weight.offset : weight.offset + weight.numel], self.dtype)
-        return values[: weight.numel].view(weight.local_shape)
+        if span is None:
+            return self.read(whole, weight, slice(0, weight.numel)).view(weight.local_shape)
+        start = weight.offset + span.start
+        stop = weight.offset + span.stop
+        if self.codec is None:
+            return whole[start:stop]
+        first = start - start % BLOCK
+        return self.codec.expand(whole[first:stop], self.dtype)[start - first : stop - first]
 
     def form(self, size: int, device: torch.device) -> BufferSpec:
         """Describe a buffer for `size` of its compute weights."""
@@ -240,19 +271,46 @@ class Layout:
         """Tell whether this rank's stage holds `bucket`."""
         return self.mesh.stage in bucket.stages
 
+    def holds(self, bucket: Bucket, mesh: Mesh | None = None) -> bool:
+        """Tell whether this rank holds `bucket` or a share of it, or the rank of another `mesh` does."""
+        mesh = mesh or self.mesh
+        return mesh.stage in bucket.stages and (bucket.home is None or bucket.home == mesh.place[EXPERTS])
+
     def is_on_some_stages(self, bucket: Bucket) -> bool:
         """Tell whether any stage lacks `bucket`."""
         return len(bucket.stages) < self.mesh.stages
 
+    def is_on_some_ranks(self, bucket: Bucket) -> bool:
+        """Tell whether any rank holds nothing of `bucket`."""
+        return self.is_on_some_stages(bucket) or bucket.home is not None
+
+    def mesh_of(self, bucket: Bucket, mesh: Mesh | None = None) -> Mesh:
+        """Give the mesh whose shards and replicas are those of `bucket`, as this rank sees it or that of `mesh`."""
+        mesh = mesh or self.mesh
+        return mesh.of_experts if bucket.is_spread else mesh
+
+    def shards_of(self, bucket: Bucket) -> Group:
+        """Give the ranks among which ZeRO shares out `bucket`."""
+        return self.mesh_of(bucket).group(SHARD)
+
+    def receive(self, bucket: Bucket, values: Tensor) -> None:
+        """Fill `values` with those of this rank's first counterpart that holds `bucket`. Collective."""
+        if bucket.home is not None:
+            self.mesh.of_experts.group(EXPERT).broadcast(values, bucket.home)
+        if self.is_on_some_stages(bucket):
+            self.mesh.group(PIPE).broadcast(values, bucket.stages[0])
+
     @cached_property
     def updated(self) -> tuple[Bucket, ...]:
         """The trainable buckets that this rank holds."""
-        return tuple(filter(self.on_this_stage, self.trainable))
+        return tuple(filter(self.holds, self.trainable))
 
-    @property
+    @cached_property
     def differentiated(self) -> tuple[Bucket, ...]:
         """The trainable buckets that a backward on this rank may reach."""
-        return self.trainable if self.policy.lockstep else self.updated
+        if self.policy.lockstep:
+            return self.trainable
+        return tuple(filter(self.on_this_stage, self.trainable))
 
     @cached_property
     def trained(self) -> tuple[ParamInfo, ...]:
@@ -331,9 +389,9 @@ class Layout:
             bucket = self.buckets[weight.bucket]
             edges = []
             if "params" in self.sharded:
-                starts = range(0, bucket.size, bucket.size // self.mesh.shards)
+                starts = range(0, bucket.size, bucket.size // self.mesh_of(bucket).shards)
                 edges = [min(max(start - weight.offset, 0), weight.numel) for start in starts]
-            found.append((weight.split, bucket.stages, edges))
+            found.append((weight.split, bucket.stages, bucket.home, edges))
         return tuple(found)
 
     @cached_property
@@ -362,7 +420,7 @@ class Layout:
     @property
     def lacks_weights(self) -> bool:
         """Whether other ranks hold some of the compute weights."""
-        return self.gathers or self.mesh.tp > 1
+        return self.gathers or self.mesh.tp > 1 or self.mesh.ep > 1
 
     @property
     def exchanges(self) -> bool:
@@ -381,13 +439,13 @@ class Layout:
 
     def span(self, bucket: Bucket, kind: str) -> slice:
         """Give the part of a bucket that this rank holds of one `kind` of values."""
-        if kind in self.sharded or not self.on_this_stage(bucket):
+        if kind in self.sharded or not self.holds(bucket):
             return self.share(bucket)
         return slice(0, bucket.size)
 
-    def parts(self, kind: str) -> int:
-        """Count the parts into which the buckets of `kind` are cut."""
-        return self.mesh.shards if kind in self.sharded else 1
+    def parts(self, bucket: Bucket, kind: str) -> int:
+        """Count the parts into which a bucket's values of `kind` are cut."""
+        return self.mesh_of(bucket).shards if kind in self.sharded else 1
 
     def size(self, bucket: Bucket, kind: str) -> int:
         """Count the values in that `span`."""
@@ -396,26 +454,33 @@ class Layout:
 
     def share(self, bucket: Bucket, mesh: Mesh | None = None) -> slice:
         """Give this rank's equal part of a bucket, or that of the rank of another `mesh`."""
-        mesh = mesh or self.mesh
-        if mesh.stage not in bucket.stages:
+        if not self.holds(bucket, mesh):
             return slice(0, 0)
+        mesh = self.mesh_of(bucket, mesh)
         size = bucket.size // mesh.shards
         return slice(size * mesh.shard, size * (mesh.shard + 1))
 
     def own_share(self, bucket: Bucket, values: Tensor) -> Tensor:
         """Give this rank's `share` of `values`, which are the whole bucket or that share already."""
         if self.mesh.shards > 1 and len(values) == bucket.size:
-            return self.mesh.group(SHARD).piece(values)
+            return self.shards_of(bucket).piece(values)
         return values
 
     def is_primary_copy(self, bucket: Bucket) -> bool:
         """Tell whether this rank's copy is the one that counts, among those of stages, replicas and grid cells."""
-        mesh = self.mesh
+        mesh = self.mesh_of(bucket)
         if mesh.ranks > mesh.shards and (mesh.stage != bucket.stages[0] or mesh.index(REPLICA)):
+            return False
+        if bucket.home is not None and not self.holds(bucket):
             return False
         if mesh.leads_grid:
             return True
         return all(axis in bucket.axes or at == 0 for axis, at in enumerate(mesh.cell))
+
+    def counts(self, bucket: Bucket, kind: str) -> bool:
+        """Tell whether what this rank holds of `kind` counts, in a sum that has each of the bucket's values once."""
+        is_first_copy = kind in self.sharded or self.mesh_of(bucket).shard == 0
+        return is_first_copy and self.is_primary_copy(bucket)
 
     def rounds_when_read(self, bucket: Bucket) -> bool:
         """Tell whether this bucket's 16-bit compute weights are held as their masters, and rounded when they are read.
@@ -423,7 +488,7 @@ class Layout:
         At level 3 a model reads only all-gathered copies, so a 16-bit shard would add memory and save nothing. It is
         still needed where the masters are on the host, or are corrections to it.
         """
-        if "params" not in self.sharded or self.policy.offload or self.policy.master_bits:
+        if self.parts(bucket, "params") == 1 or self.policy.offload or self.policy.master_bits:
             return False
         return bucket.trainable and bucket.dtype != torch.float32
 
@@ -480,6 +545,8 @@ class Layout:
             choices += f", pp={self.mesh.stages}"
         if self.mesh.cp > 1:
             choices += f", cp={self.mesh.cp}"
+        if self.mesh.ep > 1:
+            choices += f", ep={self.mesh.ep}"
         if self.mesh.shards < self.mesh.summed_ranks:
             choices += f", within={self.mesh.shards}"
         if policy.master_bits:

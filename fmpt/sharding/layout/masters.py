@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fmpt.ops.stored import Encoded, Stored, unrounded
 from fmpt.runtime import pool
-from fmpt.sharding.comm.mesh import SHARD
 from fmpt.sharding.layout.flat import Flat
 from fmpt.sharding.layout.layout import Bucket, Layout
 
@@ -66,4 +65,4 @@ def publish(master: Flat, params: Flat) -> None:
     for bucket in layout.updated:
         round_into(params, master, bucket)
         if layout.gathers_new_weights:
-            layout.mesh.group(SHARD).all_gather_into(params.stored[bucket.index])()
+            layout.shards_of(bucket).all_gather_into(params.stored[bucket.index])()

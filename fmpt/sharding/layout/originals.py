@@ -116,7 +116,7 @@ def _cut_out(layout: Layout, weight: ParamInfo, read: Read, device: torch.device
     """Read the flat part of `weight` that this rank would have masters for, in fp32."""
     start, stop = weight.overlap(layout.span(layout.buckets[weight.bucket], "master"))
     part = torch.empty(stop - start, dtype=torch.float32, device=device)
-    split.read_span(part, start - weight.offset, weight.shape, weight.split, layout.mesh.cell, read)
+    split.read_span(part, start - weight.offset, weight.shape, weight.split, layout.mesh.place, read)
     return part
 
 

@@ -14,7 +14,7 @@ from fmpt.sharding.layout.layout import Layout, ParamInfo
 def span_of(layout: Layout, weight: ParamInfo, mesh: Mesh) -> slice:
     """Give the elements that the rank of `mesh` has masters for, in its grid cell's flattened part of the weight."""
     bucket = layout.buckets[weight.bucket]
-    if "master" not in layout.sharded and mesh.stage in bucket.stages:
+    if "master" not in layout.sharded and layout.holds(bucket, mesh):
         return slice(0, weight.numel)
     start, stop = weight.overlap(layout.share(bucket, mesh))
     if start < stop:
@@ -76,8 +76,7 @@ class Piece:
         for at in dims:
             summed_shape[at] = 1
         total = piece.new_zeros(summed_shape, dtype=torch.float32)
-        is_first_copy = "master" in layout.sharded or layout.mesh.shard == 0
-        if is_first_copy and layout.is_primary_copy(layout.buckets[self.weight.bucket]):
+        if layout.counts(layout.buckets[self.weight.bucket], "master"):
             if self._own != slice(0, piece.numel()):
                 piece = self._without_others(piece.clone())
             for there, here in self._boxes():
@@ -94,4 +93,4 @@ class Piece:
 
     def _boxes(self) -> Iterator[tuple[split.Box, split.Box]]:
         rows = slice(self._first, self._first + self.shape[0])
-        return split.boxes_in_rows(self.weight.shape or (1,), self.weight.split, self.layout.mesh.cell, rows)
+        return split.boxes_in_rows(self.weight.shape or (1,), self.weight.split, self.layout.mesh.place, rows)

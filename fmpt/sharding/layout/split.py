@@ -1,4 +1,4 @@
-"""How tensor parallelism cuts one weight, as ranges of indices that every reader and writer shares."""
+"""How tensor or expert parallelism cuts one weight, as ranges of indices that every reader and writer shares."""
 
 import itertools
 import math
@@ -10,10 +10,13 @@ from torch import Tensor
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
+Cell = tuple[int, ...]  # a rank's place along each axis that can cut a weight: its grid's two, and then EXPERTS
+EXPERTS = 2
+FIRST_CELL = 0, 0, 0
 
 
 class Cut(NamedTuple):
-    """Dimension `dim` is shared out over the `parts` ranks of the grid's `axis`.
+    """Dimension `dim` is shared out over the `parts` ranks of an `axis`.
 
     Each of its `sections` (Q, K and V in a fused layer) is shared out by itself. One that does not divide is padded
     with zeros, so that all ranks hold the same shape.
@@ -52,7 +55,7 @@ def local_shape(shape: Shape, split: Split) -> Shape:
     return tuple(local)
 
 
-def boxes(shape: Shape, split: Split, cell: tuple[int, int]) -> Iterator[tuple[Box, Box]]:
+def boxes(shape: Shape, split: Split, cell: Cell) -> Iterator[tuple[Box, Box]]:
     """Yield matching boxes of the whole weight and of the part that `cell` of the grid holds."""
     runs = [[(slice(0, size), slice(0, size))] for size in shape]  # by dimension; one that is not cut is one run
     for cut in split:
@@ -63,7 +66,7 @@ def boxes(shape: Shape, split: Split, cell: tuple[int, int]) -> Iterator[tuple[B
         yield there, here
 
 
-def boxes_in_rows(shape: Shape, split: Split, cell: tuple[int, int], rows: slice) -> Iterator[tuple[Box, Box]]:
+def boxes_in_rows(shape: Shape, split: Split, cell: Cell, rows: slice) -> Iterator[tuple[Box, Box]]:
     """Yield matching boxes of the whole weight and of some `rows` of the part that `cell` holds."""
     for there, here in boxes(shape, split, cell):
         low = max(rows.start, here[0].start)
@@ -76,13 +79,21 @@ def boxes_in_rows(shape: Shape, split: Split, cell: tuple[int, int], rows: slice
             )
 
 
-def owners(split: Split) -> list[tuple[int, int]]:
+def owners(split: Split) -> list[Cell]:
     """List the cells that between them hold each element once."""
     parts = {cut.axis: cut.parts for cut in split}
-    return list(itertools.product(range(parts.get(0, 1)), range(parts.get(1, 1))))
+    return list(itertools.product(*(range(parts.get(axis, 1)) for axis in range(len(FIRST_CELL)))))
 
 
-def take(whole: Tensor, split: Split, cell: tuple[int, int]) -> Tensor:
+def first_alike(split: Split, cell: Cell) -> Cell:
+    """Give that one of the `owners` which holds what `cell` holds."""
+    first = list(FIRST_CELL)
+    for cut in split:
+        first[cut.axis] = cell[cut.axis]
+    return tuple(first)
+
+
+def take(whole: Tensor, split: Split, cell: Cell) -> Tensor:
     """Give the part of `whole` that `cell` holds."""
     if not split:
         return whole
@@ -92,12 +103,12 @@ def take(whole: Tensor, split: Split, cell: tuple[int, int]) -> Tensor:
     return part
 
 
-def assemble(shape: Shape, split: Split, part_of: Callable[[tuple[int, int]], Tensor]) -> Tensor:
+def assemble(shape: Shape, split: Split, part_of: Callable[[Cell], Tensor]) -> Tensor:
     """Put the whole weight together, from the part that each cell holds."""
     parts = {cell: part_of(cell) for cell in owners(split)}
     if not split:
-        return parts[0, 0]
-    whole = parts[0, 0].new_empty(shape)
+        return parts[FIRST_CELL]
+    whole = parts[FIRST_CELL].new_empty(shape)
     for cell, part in parts.items():
         for there, here in boxes(shape, split, cell):
             whole[there] = part[here]
@@ -105,7 +116,7 @@ def assemble(shape: Shape, split: Split, part_of: Callable[[tuple[int, int]], Te
 
 
 def read_span(
-    target: Tensor, start: int, shape: Shape, split: Split, cell: tuple[int, int], read: Callable[[Box], Tensor]
+    target: Tensor, start: int, shape: Shape, split: Split, cell: Cell, read: Callable[[Box], Tensor]
 ) -> None:
     """Fill `target` with the flattened part of `cell` from element `start` on, reading only the rows it needs."""
     if not target.numel():

@@ -244,4 +244,4 @@ def votes_after_each_action(layout: Layout) -> bool:
 
     One that ran ahead would block its neighbour.
     """
-    return layout.mesh.team > 1 or "grads" in layout.sharded
+    return layout.mesh.team > 1 or layout.mesh.ep > 1 or "grads" in layout.sharded

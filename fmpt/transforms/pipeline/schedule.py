@@ -15,7 +15,7 @@ from fmpt.model.blocks import Block, blocks_through
 from fmpt.runtime import rng
 from fmpt.sharding.collectives import expected
 from fmpt.sharding.comm.mesh import Mesh
-from fmpt.sharding.comm.sequencer import DONE, Kind, Op
+from fmpt.sharding.comm.sequencer import DONE, Op
 from fmpt.sharding.layout.layout import HOST, Layout
 from fmpt.step.microbatches import Microbatch
 from fmpt.step.passes import Passes, Schedule
@@ -40,7 +40,7 @@ class OneForwardOneBackward(Schedule):
         layouts = [each.layout for each in params]
         order = recorded or expected_on_this_stage(layouts, plan.most, passes.has_backward)
         if not passes.reduces:
-            order = [op for op in order if op.kind != Kind.REDUCE]
+            order = expected.without_reductions(order)
         count = len(plan.microbatches)
         self._stage = StageCollectives(
             params, passes.recipe.pool, plan.dummy_buffer, order, recorded is not None, count
@@ -208,11 +208,10 @@ def expected_on_this_stage(layouts: Sequence[Layout], positions: int, has_backwa
         if visit.stage <= mesh.stage and any(map(layout.on_this_stage, layout.units[visit.unit])):
             visits.append(visit)
     ops: list[Op] = []
-    in_forward: list[Op] = []
+    in_forward = expected.forward(layouts, visits, "params" in layout.sharded)
     in_backward: list[Op] = []
     if "params" in layout.sharded:
         ops += expected.vectors(layouts)
-        in_forward = expected.forward(layouts, visits)
     if has_backward:
         in_backward = expected.backward(layout, visits, kept=0)
     for action in one_forward_one_backward(mesh, positions):
@@ -220,6 +219,8 @@ def expected_on_this_stage(layouts: Sequence[Layout], positions: int, has_backwa
             ops += in_forward
         elif action.position == positions - 1 or expected.reduces_each_microbatch(layout, positions):
             ops += in_backward
+        else:
+            ops += expected.without_reductions(in_backward)
         if votes_after_each_action(layout):
             ops.append(DONE)
     return ops

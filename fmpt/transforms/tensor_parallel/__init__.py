@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fmpt.errors import MOST_RANKS, ConfigError, require_count, shown
+from fmpt.experts import layer
+from fmpt.experts.find import find_experts
 from fmpt.model.binding import Binding
 from fmpt.model.index import ModelIndex
 from fmpt.model.runnable import Prepare
@@ -20,11 +22,12 @@ from fmpt.sharding.layout import split
 from fmpt.sharding.layout.layout import Layout, Policy
 from fmpt.step.transform import Bind, MakePolicy, Transform
 from fmpt.transforms import Depth
+from fmpt.transforms.tensor_parallel.experts import with_split_experts
 from fmpt.transforms.tensor_parallel.plan import layer_roles, parse_plan, splits_and_pairs
 
 
 def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str, str] | None = None) -> Transform:
-    """Split every linear layer and embedding over the "tp" dimension of `mesh`, or over groups of that many ranks.
+    """Split every linear layer, embedding and expert over the "tp" dimension of `mesh`, or over so many ranks.
 
     "1d" splits a matrix by columns or by rows. "2d" splits it into q x q blocks and multiplies by SUMMA. `plan` maps
     patterns of layer names to "column", "column:N", "row", "whole" or "replicate". `loss_fn` sees whole outputs.
@@ -46,6 +49,7 @@ def tensor_parallel(mesh: DeviceMesh | int, mode: str = "1d", plan: Mapping[str,
                 f"tp={size} found no Linear, Conv1D or Embedding to split, so it saves nothing.", stacklevel=2
             )
         splits, pairs = splits_and_pairs(index, roles, ours)
+        splits = with_split_experts(index, splits, columns)
         return inner(index, replace(policy, mesh=ours, splits=splits, pairs=pairs))
 
     settings: dict[str, Any] = {"size": size, "mode": mode}
@@ -69,10 +73,15 @@ def _grid(size: int, mode: str) -> tuple[int, int]:
 
 def _prepare(inner: Prepare, model: Any, layout: Layout) -> Any:
     """Install the pairs. Between a column layer and its row layer, activations stay split."""
-    modules = ModelIndex(model).modules
+    index = ModelIndex(model)
     for pair in layout.policy.pairs:
-        pair.install(modules, layout.mesh)
+        pair.install(index.modules, layout.mesh)
+    layer.take_over(index, [each for each in find_experts(index) if each.stacks and _is_split(layout, each.stacks[0])])
     return inner(model, layout)
+
+
+def _is_split(layout: Layout, name: str) -> bool:
+    return name in layout.named and bool(layout.named[name].grid_split)
 
 
 def _bind(inner: Bind, binding: Binding, values: Sequence[Tensor] | None) -> list[Tensor]:
@@ -80,11 +89,11 @@ def _bind(inner: Bind, binding: Binding, values: Sequence[Tensor] | None) -> lis
     weights = inner(binding, values)
     grid = Grid(binding.layout.mesh, binding.collectives.sequencer)
     for weight in binding.layout.weights:
-        if weight.split and binding.is_within_reach(weight):
+        if weight.grid_split and binding.is_within_reach(weight):
             full = SplitWeight.over(weights[weight.index], weight, grid)
             weights[weight.index] = full
             if full.requires_grad:
-                own_part = functools.partial(split.take, split=weight.split, cell=grid.mesh.cell)
+                own_part = functools.partial(split.take, split=weight.grid_split, cell=grid.mesh.cell)
                 binding.collector.watch(weight, full, own_part)
     return weights
 
@@ -96,6 +105,6 @@ def _size(mesh: DeviceMesh) -> int:
             'The mesh must hold all ranks in order with "tp" last, since consecutive ranks form a tensor-parallel '
             "group. Make it with fmpt.mesh(dp=, tp=)."
         )
-    if names and set(names) <= {"dp", "pp", "cp"}:
+    if names and set(names) <= {"dp", "pp", "cp", "ep"}:
         return 1
     return mesh.shape[-1]

@@ -135,7 +135,7 @@ class Skipper:
         layout = layout_of(self._call.states[number])
         peers = None
         mesh = self._call.layout.mesh
-        if mesh.cp > 1 or any(weight.split for weight in layout.weights):
+        if mesh.cp > 1 or any(weight.grid_split for weight in layout.weights):
             peers = Peers(mesh, self._call.collectives.sequencer, layout.device)
         front = self._fronts[number]
         forwards = front.blocks.forwards(self._earlier[number])

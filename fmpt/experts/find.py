@@ -1,0 +1,169 @@
+"""Finds the layers of experts in a model, and which weights belong to which expert."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fmpt._compat import own_children, own_parameters
+from fmpt.errors import ConfigError, listing
+from fmpt.model.blocks import is_layer, matches, no_match
+from fmpt.model.huggingface import adapters, is_from
+from fmpt.model.huggingface import experts as theirs
+from fmpt.model.index import ModelIndex, dotted
+
+_EXPERTS = re.compile(r"experts$", re.IGNORECASE)
+_MIXTURE = re.compile(r"moe|mixture|expert", re.IGNORECASE)
+
+
+class Fused(NamedTuple):
+    """Experts that follow transformers' interface, by name."""
+
+    name: str
+    wrappers: tuple[str, ...]  # PEFT's around them, the outermost first
+
+    @property
+    def entry(self) -> str:
+        """The module that the model calls."""
+        return (*self.wrappers, self.name)[0]
+
+
+class Experts(NamedTuple):
+    """One layer of experts, by the names of their weights."""
+
+    name: str
+    number: int  # of experts
+    stacks: tuple[str, ...] = ()  # the weights with a matrix for each expert, along their first dimension
+    members: tuple[str, ...] = ()  # or else the modules, one for each expert
+    fused: Fused | None = None
+
+
+def find_experts(index: ModelIndex, patterns: Sequence[str] | None = None) -> list[Experts]:
+    """List the layers of experts whose modules or stacks match `patterns`; by default, all that can be told."""
+    plan = theirs.planned(index.modules.values())
+    found: dict[nn.Module, Experts] = {}
+    unmatched = list(patterns or ())
+    inside: tuple[str, ...] = ()
+    for name, module in index.modules.items():
+        if name.startswith(inside) or theirs.is_a_wrapper(module) or is_layer(module):
+            continue
+        fused = _fused(index, name, module)
+        called = fused.entry if fused else name
+        keys = [dotted(called, key) for key in own_parameters(module)]
+        if patterns is None:
+            is_named = _has_their_name(called, module) or _any_match(keys, plan)
+        else:
+            is_named = _any_match([called, *keys], patterns)
+        experts = None
+        if is_named or (patterns is None and fused):
+            experts = _of_the_interface(fused, module) if fused else _listed(name, module) or _stacked(name, module)
+        elif patterns is None and _is_a_users_mixture(module):
+            experts = _stacked(name, module, recurse=False)
+        if experts is not None:
+            found.setdefault(module, experts)
+            inside += (f"{name}.",)
+            unmatched = [pattern for pattern in unmatched if not _any_match([called, *keys], [pattern])]
+    for pattern in unmatched:
+        raise _no_experts(index, pattern)
+    return list(found.values())
+
+
+class Factors(NamedTuple):
+    """The weights of one adapter on fused experts, by name."""
+
+    key: str  # of the stack, within its module
+    a: str
+    b: str
+
+
+def factors_of(index: ModelIndex, fused: Fused) -> Iterator[Factors]:
+    """Yield all adapters on the two stacks, whether or not they are active."""
+    keys = theirs.up_key(index.modules[fused.name]), theirs.DOWN
+    for name in fused.wrappers:
+        wrapper: Any = index.modules[name]
+        for adapter in wrapper.lora_A if wrapper.parameter_name in keys else ():
+            yield Factors(wrapper.parameter_name, *(f"{name}.lora_{side}.{adapter}.weight" for side in "AB"))
+
+
+def matrices_of(index: ModelIndex, member: str) -> list[str]:
+    """Name the weights of an expert's linear layers, without those of adapters."""
+    modules = dict(index.modules[member].named_modules(prefix=member))
+    added = {each for root in adapters.own_modules(modules.values()) for each in root.modules()}
+    layers = [name for name, module in modules.items() if isinstance(module, nn.Linear) and module not in added]
+    return [dotted(name, "weight") for name in layers if is_layer(modules[name])]
+
+
+def _any_match(names: Sequence[str], patterns: Sequence[str]) -> bool:
+    return any(matches(name, pattern) for name in names for pattern in patterns)
+
+
+def _has_their_name(name: str, module: nn.Module) -> bool:
+    """Every token goes through shared experts, so nothing is gained by sending it to them."""
+    words = name.rpartition(".")[2], type(module).__name__
+    return any(map(_EXPERTS.search, words)) and not any("shared" in word.lower() for word in words)
+
+
+def _is_a_users_mixture(module: nn.Module) -> bool:
+    """transformers puts "Moe" into the name of each class of such a model."""
+    return bool(_MIXTURE.search(type(module).__name__)) and not is_from(module, "transformers")
+
+
+def _fused(index: ModelIndex, name: str, module: nn.Module) -> Fused | None:
+    if not theirs.follows_the_interface(module):
+        return None
+    wrappers: list[str] = []
+    outer, _, key = name.rpartition(".")
+    while key == "base_layer" and theirs.is_a_wrapper(index.modules[outer]):
+        wrappers.insert(0, outer)
+        outer, _, key = outer.rpartition(".")
+    return Fused(name, tuple(wrappers))
+
+
+def _of_the_interface(fused: Fused, module: Any) -> Experts:
+    stacks = dotted(fused.name, theirs.up_key(module)), dotted(fused.name, theirs.DOWN)
+    return Experts(fused.entry, module.num_experts, stacks, fused=fused)
+
+
+def _listed(name: str, module: nn.Module) -> Experts | None:
+    if not isinstance(module, nn.ModuleList | nn.ModuleDict):
+        return None
+    members = []
+    for key, child in own_children(module).items():
+        if child is not None and any(isinstance(each, nn.Linear) for each in child.modules()):
+            members.append(dotted(name, key))
+    if len(members) < 2:
+        return None
+    return Experts(name, len(members), members=tuple(members))
+
+
+def _stacked(name: str, module: nn.Module, recurse: bool = True) -> Experts | None:
+    weights = dict(_bare_weights(name, module, recurse))
+    stacks = {key: len(weight) for key, weight in weights.items() if weight.ndim == 3 and min(weight.shape) > 1}
+    number = getattr(module, "num_experts", None)
+    if not stacks and type(number) is int and number > 1:  # their matrices may lie end to end
+        for key, weight in weights.items():
+            if weight.ndim == 2 and len(weight) > number and len(weight) % number == 0:
+                stacks[key] = number
+    if len(set(stacks.values())) != 1:
+        return None
+    return Experts(name, max(stacks.values()), tuple(stacks))
+
+
+def _bare_weights(name: str, module: nn.Module, recurse: bool) -> Iterator[tuple[str, nn.Parameter]]:
+    """Yield the weights that are not those of torch's own layers, such as a convolution's."""
+    for prefix, inner in module.named_modules(prefix=name) if recurse else [(name, module)]:
+        if not str(getattr(type(inner).forward, "__module__", "")).startswith("torch.nn."):
+            for key, weight in inner.named_parameters(prefix, recurse=False):
+                if weight.is_floating_point():
+                    yield key, weight
+
+
+def _no_experts(index: ModelIndex, pattern: str) -> ConfigError:
+    names = [name for name in [*index.modules, *index.weights] if matches(name, pattern)]
+    if not names:
+        return no_match("experts", pattern, index.modules)
+    return ConfigError(
+        f"experts: {pattern!r} matches {listing(names, 3)}, which holds no experts. Name a ModuleList or ModuleDict of "
+        "them, or a module whose weights of three dimensions have a matrix for each."
+    )
