@@ -62,8 +62,8 @@ __all__ = [
     "Attached", "BatchError", "CheckpointError", "ConfigError", "DivergedError", "Error", "Grads", "LossError",
     "Metrics", "Microbatches", "ModelError", "RankError", "State", "StateError", "Step", "Sum", "Transform",
     "accumulate", "amp", "apply", "attach", "averaged", "budget", "build_step", "callbacks", "check", "check_transform",
-    "clip", "compact", "context_parallel", "count_tokens", "diagnose", "ema", "expert_parallel", "export", "fit", "fuse", "gather",
-    "group", "latest", "launch", "load", "memory", "mesh", "offload", "optim", "pipeline", "plan", "predict",
-    "quantize", "read_config", "read_meta", "recover", "remat", "save", "schedules", "splits", "state_dict",
+    "clip", "compact", "context_parallel", "count_tokens", "diagnose", "ema", "expert_parallel", "export", "fit",
+    "fuse", "gather", "group", "latest", "launch", "load", "memory", "mesh", "offload", "optim", "pipeline", "plan",
+    "predict", "quantize", "read_config", "read_meta", "recover", "remat", "save", "schedules", "splits", "state_dict",
     "tensor_parallel", "tile", "unpad", "zero_shard",
 ]  # fmt: skip

@@ -113,8 +113,8 @@ def _routing(choices: Tensor, experts: int, ranks: int) -> Routing:
     chosen, order = choices.reshape(-1).sort(stable=True)
     if is_fake(choices):  # `plan` takes the load to be even
         with without_fake_tensors():
-            counts = torch.arange(experts + 1, device="cpu").mul(choices.numel()).floor_divide(experts).diff()
-        return Routing(counts.view(ranks, -1), order, choices.shape[1])
+            ends = torch.arange(experts + 1, device="cpu") * choices.numel() // experts
+            return Routing(ends.diff().view(ranks, -1), order, choices.shape[1])
     edges = torch.searchsorted(chosen, torch.arange(experts + 2, dtype=chosen.dtype, device=chosen.device)).cpu()
     if edges[0] or edges[-1] < len(order):
         raise IndexError(f"The router chose an expert outside 0 to {experts - 1}.")

@@ -15,7 +15,7 @@ from fmpt._compat import gradients, with_autograd
 from fmpt.experts.grouped import Groups
 from fmpt.sharding.collectives.dispatch import Held
 
-_RUNS = 8  # into which a rank's experts are cut, where they must be expanded
+RUNS = 8  # into which a rank's experts are cut, where they must be expanded
 
 
 class Matrices(NamedTuple):
@@ -108,7 +108,7 @@ class _Layer:
 
 def _runs(counts: Sequence[int], is_encoded: bool, *tensors: Tensor) -> Iterator[tuple[range, Groups, list[Tensor]]]:
     """Yield the experts that are computed together, with their rows of each tensor. Those without rows are left out."""
-    most = math.ceil(len(counts) / _RUNS) if is_encoded else len(counts)
+    most = math.ceil(len(counts) / RUNS) if is_encoded else len(counts)
     ends = [0, *itertools.accumulate(counts)]
     for first in range(0, len(counts), most):
         busy = [expert for expert in range(first, min(first + most, len(counts))) if counts[expert]]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fmpt._compat import FakeTensorMode
 from fmpt.errors import Error, ModelError
+from fmpt.experts.find import find_experts
 from fmpt.model.blocks import blocks_through, find_blocks
 from fmpt.model.copying import copy_model
 from fmpt.model.template import Template
@@ -88,6 +89,7 @@ def _trace(recipe: Recipe, template: Template, layout: Layout, microbatch: Any, 
     model = recipe.model_hooks.prepare(index.model, layout)
 
     blocks = {name: index.modules[name] for name in find_blocks(index)}
+    experts = {each.name: index.modules[each.name] for each in find_experts(template.index) if each.fused}
     largest = max((leaf.numel() for _, leaf in leaves(batch) if isinstance(leaf, Tensor)), default=0)
     twins = twins_among(blocks) if skips_twins else {}
     meter = grid.meter = Meter(known, twins, most_values=4 * largest)
@@ -99,6 +101,7 @@ def _trace(recipe: Recipe, template: Template, layout: Layout, microbatch: Any, 
         half_arithmetic(device, dtypes=set(), pool=recipe.pool),
         blocks_through({name: index.modules[name] for name in recipe.blocks(template, layout)}, recipe.block),
         blocks_through(blocks, meter.block),
+        blocks_through(experts, meter.experts),
         blocks_through({name: index.modules[name] for name in outline_of(template.index).norms}, meter.norm),
     ):
         with autocast(device, layout.policy.dtype):

@@ -2,21 +2,26 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fmpt.build import build_step
 from fmpt.errors import ConfigError, ModelError
+from fmpt.experts import layer
+from fmpt.experts.find import Experts, find_experts
 from fmpt.model.blocks import find_blocks, is_layer
+from fmpt.model.index import ModelIndex
+from fmpt.model.runnable import Prepare
 from fmpt.model.template import Template
 from fmpt.runtime.batch import Microbatches
 from fmpt.runtime.rows.leaves import leaves
 from fmpt.sharding.comm.group import FEW
 from fmpt.sharding.comm.mesh import Mesh, divisors
+from fmpt.sharding.layout.layout import Layout
 from fmpt.step.step import recipe_of
-from fmpt.step.transform import notes_of, remarks_of
+from fmpt.step.transform import Transform, notes_of, remarks_of
 from fmpt.tools import activations
 from fmpt.tools.cost import Cluster
 from fmpt.tools.timeline import Pass, Timeline
@@ -26,6 +31,16 @@ from fmpt.transforms.zero_shard import zero_shard
 TILE = 1024  # positions
 _LEAN = remat(keep_attention=False)
 _OFFLOADED = remat(offload=True)
+
+
+def _with_routed_experts(inner: Prepare, model: Any, layout: Layout) -> Any:
+    index = ModelIndex(model)
+    layer.take_over(index, find_experts(index))
+    return inner(model, layout)
+
+
+# Under `ep`, a rank with an even load computes and keeps what one does that has all experts, and runs them in this way.
+ROUTED = Transform("fmpt.routed", prepare=_with_routed_experts)
 
 
 class Way(NamedTuple):
@@ -48,12 +63,13 @@ class Tracer:
     """Traces a microbatch in each way. `keywords` are those of `build_step` that all ways share."""
 
     def __init__(
-        self, template: Template, batch: Any, loss_fn: Callable[..., Any], keywords: Mapping[str, Any]
+        self, template: Template, batch: Any, loss_fn: Callable[..., Any], keywords: Mapping[str, Any], *more: Transform
     ) -> None:
         self.template = template
         self.batch = batch
         self.loss_fn = loss_fn
         self.keywords = keywords
+        self.more = more
         self.remarks: list[str] = []
 
     def ways(self, ranks: int, cluster: Cluster | None) -> list[Way]:
@@ -115,7 +131,7 @@ class Tracer:
 
     def trace(self, tp: int, **savings: Any) -> Timeline:
         """Trace the microbatch on one of `tp` ranks."""
-        recipe = recipe_of(build_step(self.loss_fn, tp=tp, **savings, **self.keywords))
+        recipe = recipe_of(build_step(self.loss_fn, *self.more, tp=tp, **savings, **self.keywords))
         layout = recipe.layout(self.template, Mesh.of(tp))
         (microbatch,) = recipe.microbatches(self.template.index, Microbatches([self.batch]))
         timeline = activations.trace(recipe, self.template, layout, microbatch)
@@ -130,6 +146,15 @@ def stage_counts(ranks: int, cluster: Cluster | None, blocks: int) -> list[int]:
         return [1]
     most = ranks // cluster.per_machine if ranks > cluster.per_machine else ranks
     return [count for count in divisors(most) if count <= max(blocks, 1)]
+
+
+def expert_counts(mesh: Mesh, cluster: Cluster | None, layers: Sequence[Experts]) -> list[int]:
+    """List the values of `ep`: 1, the most that the experts allow, and the most within a machine."""
+    if not layers:
+        return [1]
+    sizes = divisors(mesh.shards, *(experts.number for experts in layers))
+    in_a_machine = [size for size in sizes if size * mesh.tp <= (cluster.per_machine if cluster else FEW)]
+    return sorted({1, *in_a_machine[-1:], sizes[-1]})
 
 
 def zero_levels(mesh: Mesh, cluster: Cluster | None) -> list[Any]:

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from fmpt.experts.tasks import RUNS
 from fmpt.optim import slots
 from fmpt.runtime.pool import KEPT
 from fmpt.sharding.collectives.expected import reduces_each_microbatch, travels_in_half
 from fmpt.sharding.comm.group import FEW, NOTE
-from fmpt.sharding.comm.mesh import Mesh
+from fmpt.sharding.comm.mesh import EXPERT, REPLICA, Mesh
 from fmpt.sharding.layout.layout import Bucket, Layout
 from fmpt.tools.timeline import Part, Pass
 
@@ -66,6 +67,7 @@ def in_flight(layout: Layout) -> int:
     """
     buffers = _receive_buffers(layout) + _gradient_buffers(layout)
     buffers += _all_gather_buffers(layout) + _dequantize_buffers(layout)
+    buffers += _dispatch_buffers(layout)
     lasting = 0
     largest_brief = 0
     for nbytes, copies in buffers:
@@ -97,29 +99,42 @@ def _all_gather_buffers(layout: Layout) -> list[_Buffers]:
     """The bucket that is in use, and those that are prefetched."""
     if "params" not in layout.sharded:
         return []
-    sizes = Counter(_parameter_bytes(layout, bucket) for bucket in _own_buckets(layout))
+    sizes = Counter(_parameter_bytes(layout, bucket) for bucket in _own_buckets(layout) if not bucket.is_spread)
     return [_Buffers(nbytes, min(count, 1 + layout.overlap)) for nbytes, count in sizes.items()]
 
 
 def _dequantize_buffers(layout: Layout) -> list[_Buffers]:
-    """Quantized weights are expanded one at a time."""
+    """Quantized weights are expanded one at a time. Of a layer's two stacks, a few experts are together."""
     sizes = []
     for bucket in _own_buckets(layout):
-        if bucket.codec:
-            sizes += [weight.numel * bucket.dtype.itemsize for weight in bucket.weights]
+        for weight in bucket.weights if bucket.codec else ():
+            share = 2 / RUNS if len(weight.shape) == 3 else 1
+            sizes.append(round(share * weight.numel * bucket.dtype.itemsize))
     if not sizes:
         return []
     return [_Buffers(max(sizes), 1)]
 
 
+def _dispatch_buffers(layout: Layout) -> list[_Buffers]:
+    """Experts that ZeRO shards are whole for the length of one dispatch, and so is their gradient."""
+    by_unit: Counter[int] = Counter()
+    for bucket in _own_buckets(layout):
+        if bucket.is_spread and layout.parts(bucket, "params") > 1:
+            by_unit[bucket.unit] += _parameter_bytes(layout, bucket)
+        if bucket.is_spread and bucket.trainable and layout.parts(bucket, "grads") > 1:
+            by_unit[bucket.unit] += 4 * bucket.size
+    return [_Buffers(nbytes, 1) for _, nbytes in by_unit.most_common(1)]
+
+
 def _gradient_sizes(layout: Layout) -> Counter[int]:
     """Count the buckets by the bytes of their gradient as it is sent."""
     half = travels_in_half(layout, microbatches=2)
-    return Counter(bucket.size * _gradient_itemsize(bucket, half) for bucket in layout.updated)
+    buckets = [bucket for bucket in layout.updated if not bucket.is_spread]
+    return Counter(bucket.size * _gradient_itemsize(bucket, half) for bucket in buckets)
 
 
 def _gradient_itemsize(bucket: Bucket, half: bool) -> int:
-    return bucket.dtype.itemsize if half else 4
+    return bucket.dtype.itemsize if half and not bucket.is_spread else 4
 
 
 def _parameter_bytes(layout: Layout, bucket: Bucket) -> int:
@@ -127,7 +142,7 @@ def _parameter_bytes(layout: Layout, bucket: Bucket) -> int:
 
 
 def _own_buckets(layout: Layout) -> list[Bucket]:
-    return list(filter(layout.on_this_stage, layout.buckets))
+    return list(filter(layout.holds, layout.buckets))
 
 
 class Traffic(NamedTuple):
@@ -161,12 +176,13 @@ def _traffic(exchanges: Sequence[_Exchange], per_machine: int) -> Traffic:
 
 
 def _for_activations(mesh: Mesh, cp: int, traced: Pass, part: Part) -> list[_Exchange]:
-    """List what a rank sends for one microbatch: to the stages beside its own, to its grid, and to its `cp` group."""
+    """List what a rank sends for one microbatch: to the stages beside its own, its grid, its peers and its experts."""
     neighbours = sum(0 <= stage < mesh.stages for stage in (mesh.stage - 1, mesh.stage + 1))
     return [
         _Exchange(part.passed_on + NOTE * neighbours, mesh.stages, mesh.ranks // mesh.stages, in_pairs=False),
         _Exchange(traced.to_the_grid * part.share, mesh.tp, 1, in_pairs=False),
         _Exchange(traced.to_the_context * part.share, cp, mesh.tp, in_pairs=True),
+        _Exchange(traced.to_the_experts * part.share * (mesh.ep - 1) / mesh.ep, mesh.ep, mesh.tp, in_pairs=True),
     ]
 
 
@@ -178,14 +194,16 @@ def _for_weights(layout: Layout, microbatches: int) -> list[_Exchange]:
         exchanges += _among_shards(layout, bucket, microbatches)
     for bucket in layout.updated:
         total = 4 * layout.size(bucket, "master")
-        exchanges.append(_all_reduce(total, mesh.summed_ranks // mesh.shards, mesh.shards * mesh.tp))
+        replicas = layout.mesh_of(bucket).size(REPLICA)
+        exchanges.append(_all_reduce(total, replicas, mesh.summed_ranks // replicas * mesh.tp))
         exchanges.append(_all_reduce(total, len(bucket.stages), mesh.ranks // mesh.stages))
     return exchanges
 
 
 def _among_shards(layout: Layout, bucket: Bucket, microbatches: int) -> Iterator[_Exchange]:
-    shards = layout.mesh.shards
-    stride = layout.mesh.tp
+    mesh = layout.mesh_of(bucket)
+    shards = mesh.shards
+    stride = mesh.size(EXPERT) * mesh.tp
     is_direct = layout.device.type == "cpu" and shards <= FEW
     others = (shards - 1) / shards
     weights = _parameter_bytes(layout, bucket)

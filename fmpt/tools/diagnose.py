@@ -14,6 +14,8 @@ from torch import Tensor
 from fmpt import optim
 from fmpt._compat import next_node_number, node_number, own_children, without_function_mode
 from fmpt.errors import listing
+from fmpt.experts import load
+from fmpt.experts.find import Experts, find_experts
 from fmpt.model.guards import nodes_behind
 from fmpt.reductions.terms import parts_behind
 from fmpt.report import Report
@@ -21,7 +23,7 @@ from fmpt.runtime.lazy.tensor import LazyTensor
 from fmpt.runtime.rows.leaves import leaves
 from fmpt.runtime.scopes import without_compiler
 from fmpt.sharding.layout.flat import Flat
-from fmpt.state import State, layout_of, require_state
+from fmpt.state import State, layout_of, require_state, template_of
 from fmpt.step.call import Call, current
 from fmpt.step.grads import raw_sums, scale_of
 from fmpt.step.step import Step, recipe_of, variant
@@ -73,6 +75,7 @@ class Diagnosis(Report):
     rank: int | None
     microbatch: int | None
     underflow: float  # the share of gradient values that are zero in fp16 and not in bf16
+    load: dict[str, list[int]]  # by layer of experts, the tokens that each has had
 
 
 class Fault(NamedTuple):
@@ -94,12 +97,14 @@ class _Replay(NamedTuple):
     found: _Found | None  # the first fault of all ranks
     sums: Flat
     scale: float
+    load: dict[str, list[int]]
 
 
 def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
     """Name the first place where a value of `step(state, batch, *args)` stops being finite, and why. Collective.
 
     The state is left as it was, also by a donating step. Under fp16 the step is replayed at lower scales and in bf16.
+    For a mixture it also counts each expert's tokens.
     """
     layout = layout_of(require_state(state, "fmpt.diagnose"))
     first = lowest = _replay(step, state, batch, args)
@@ -137,6 +142,7 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
     rows += [("computing in", layout.settings), ("loss scale", f"{scale:g}")]
     if in_bf16:
         rows.append(("underflow", f"{underflow:.2%} of gradient values are lost at scale {usable:g}"))
+    rows += [(f"load of {name}", load.described(counts)) for name, counts in first.load.items()]
     if cause == "none" and underflow >= 0.05:
         remedy = 'Many gradients underflow. Raise the scale, or use amp="bf16".'
     return Diagnosis(
@@ -149,6 +155,7 @@ def diagnose(step: Step, state: State, batch: Any, *args: Any) -> Diagnosis:
         rank=rank,
         microbatch=microbatch,
         underflow=underflow,
+        load=first.load,
     )
 
 
@@ -182,14 +189,16 @@ def _is_after_forward(found: _Found | None) -> bool:
 
 
 def _replay(step: Step, state: State, batch: Any, args: tuple) -> _Replay:
-    probe = _Probe()
+    probe = _Probe(find_experts(template_of(state).index, layout_of(state).policy.experts))
     with without_compiler(), not_deferring():  # the probe must see each module's values
         grads = variant(step, [probe.transform]).gradients(state, batch, *args)
-    by_rank = layout_of(state).mesh.world.all_gather_object(min(probe.faults, default=None))
+    mesh = layout_of(state).mesh
+    loads = mesh.world.all_gather_object(probe.load.counts if mesh.leads_team else {})
+    by_rank = mesh.world.all_gather_object(min(probe.faults, default=None))
     found = [_Found(Fault(*fault), rank) for rank, fault in enumerate(by_rank) if fault]
     first = min(found, key=lambda each: (each.fault.phase, each.fault.microbatch, each.rank), default=None)
     weight = 0.0 if grads.skipped and grads.finite else float(grads.weight)  # the loss has found nothing to count
-    return _Replay(bool(grads.finite), weight, first, raw_sums(grads), float(scale_of(state, grads)))
+    return _Replay(bool(grads.finite), weight, first, raw_sums(grads), float(scale_of(state, grads)), load.total(loads))
 
 
 def _lost(in_fp16: Flat, in_bf16: Flat) -> float:
@@ -205,7 +214,9 @@ def _lost(in_fp16: Flat, in_bf16: Flat) -> float:
 class _Probe:
     """Collects the faults of one replay, through a transform that watches each microbatch."""
 
-    def __init__(self) -> None:
+    def __init__(self, layers: list[Experts]) -> None:
+        self._layers = layers
+        self.load = load.Load(layers)
         self.faults: list[Fault] = []  # in the order in which they arose
         self._call: Callable[[], Call | None] = lambda: None
         self.transform = Transform("fmpt.probe", depth=INNERMOST, forward=self._forward)
@@ -217,10 +228,14 @@ class _Probe:
         if call is not self._call():  # an earlier attempt was not the step's own
             self._call = weakref.ref(call)
             self.faults = []
+            self.load = load.Load(self._layers)
         trace = _Trace(call.microbatch, self.faults)
         for path, leaf in leaves(microbatch):
             trace.see(INPUT, path, _worst(leaf))
-        with trace.watching(call.bound[0].runnable.index.modules):
+        runnable = call.bound[0].runnable
+        inside = tuple(f"{experts.name}." for experts in self._layers if experts.fused)  # a hook would fetch them all
+        modules = {name: module for name, module in runnable.index.modules.items() if not name.startswith(inside)}
+        with trace.watching(modules), self.load.counting(runnable.module):
             loss, aux = inner(model, microbatch, *args)
         term = call.piece.ledger.term_of(loss) if call.piece else None
         sums = [part.value for part in parts_behind([term])] if term else loss  # a piece's own mean may be over nothing

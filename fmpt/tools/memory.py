@@ -63,7 +63,7 @@ def _field(path: str, item: object) -> str:
 
 
 def splits(state: State) -> Report:
-    """List each layer, how tensor parallelism split it, and the shape that one rank holds."""
+    """List each layer and stack of experts, how it is split, and the shape that one rank holds."""
     layout = layout_of(require_state(state, "fmpt.splits"))
     index = template_of(state).index
     roles: dict[str, str] = {}
@@ -77,10 +77,16 @@ def splits(state: State) -> Report:
         weight = layout.named[dotted(name, "weight")]
         if name in roles:
             how = roles[name]
-        elif weight.split:
-            by = ["outputs" if cut.dim == out_dim(module) else "inputs" for cut in weight.split]
+        elif weight.grid_split:
+            by = ["outputs" if cut.dim == out_dim(module) else "inputs" for cut in weight.grid_split]
             how = f"by {' and '.join(by)}; whole tensors in and out"
         else:
             how = "replicated"
+        if weight.name in layout.policy.spread:
+            how = f"with its experts; {how}".removesuffix("; replicated")
         rows.append((name, str(list(weight.shape)), str(list(weight.local_shape)), how))
+    for weight in layout.by_name:
+        if weight.split and not is_layer(index.modules[weight.name.rpartition(".")[0]]):
+            by = ["experts" if cut in weight.expert_split else "inner features" for cut in weight.split]
+            rows.append((weight.name, str(list(weight.shape)), str(list(weight.local_shape)), f"by {' and '.join(by)}"))
     return Report(f"Layers ({layout.settings})", ("layer", "whole", "on a rank", "split"), rows)

@@ -117,6 +117,14 @@ class Meter(TorchDispatchMode):
         self.timeline.norms.append(self._new_call(norm, _tensors((args, kwargs))))
         return self._run_call(self.timeline.norms[-1], norm, args, kwargs)
 
+    def experts(self, block: Block, args: tuple, kwargs: dict) -> Any:
+        """Run fused experts. A row for each choice goes to them and back, and in backward also its gradient does."""
+        output = block.forward(*args, **kwargs)
+        if self.timeline.end == NEVER:
+            choices = min(_tensors((args, kwargs)), key=Tensor.is_floating_point)
+            self.work.routed += 5 * choices.shape[-1] * output.nbytes * self.times
+        return output
+
     def end_forward(self) -> None:
         """Note that backward follows."""
         self._last_output = None

@@ -19,6 +19,7 @@ from fmpt.errors import (
     require_number,
     require_size,
 )
+from fmpt.experts.find import find_experts
 from fmpt.model.bitsandbytes import as_ordinary
 from fmpt.model.template import Template
 from fmpt.optim import slots
@@ -31,7 +32,7 @@ from fmpt.sharding.layout.layout import Layout, Policy
 from fmpt.step.step import recipe_of
 from fmpt.step.transform import Transform
 from fmpt.tools import activations, cost
-from fmpt.tools.choices import Tracer, Way, stage_counts, zero_levels
+from fmpt.tools.choices import ROUTED, Tracer, Way, expert_counts, stage_counts, zero_levels
 from fmpt.tools.cost import Cluster, Costs, Setting
 from fmpt.tools.timeline import Pass
 from fmpt.transforms.pipeline.placement import blocks_to_stage
@@ -68,8 +69,8 @@ def plan(
 ) -> Plan:
     """Give a rank's peak bytes under each setting, and the cheapest that fits.
 
-    It tries each ZeRO level and `offload`, and with a `batch` also `remat`, `tile`, and each `tp` and `cp` that the
-    model allows.
+    It tries each ZeRO level, `offload` and for a mixture `ep`, and with a `batch` also `remat`, `tile`, and each
+    `tp` and `cp` that the model allows.
 
     `model` may be on the meta device. `memory` is a rank's, in bytes or as "80GiB". `batch` is one microbatch of one
     rank, of which only shapes are read; without it activations are left out. All settings donate, and have the
@@ -95,12 +96,15 @@ def plan(
     given = {name: value for name, value in given.items() if value is not None}
     if compact is not False:
         given["compact"] = compact
-    ways = [Way(1, 1, {"remat": False}, Pass(), Pass())]
+    ways = with_ep = [Way(1, 1, {"remat": False}, Pass(), Pass())]
     remarks = ["Activations and arithmetic are not counted: pass batch=."]
     if batch is not None:
         tracer = Tracer(template, batch, loss_fn, {"amp": amp, **given})
         ways = tracer.ways(ranks, cluster)
         remarks = tracer.remarks
+        if ranks > 1 and find_experts(template.index):
+            with_ep = Tracer(template, batch, loss_fn, tracer.keywords, ROUTED).ways(ranks, cluster)
+            remarks.append("Each expert is taken to get as many tokens as the others.")
 
     assignment = slots.assign(optimizer, template)
     kept = cost.Slots(assignment.slots, ema)
@@ -109,9 +113,9 @@ def plan(
     for zero, layout in _layouts(template, ranks, cluster, grids, assignment.groups, {"amp": amp, **given}):
         costs = Costs(layout, kept, cluster)
         mesh = layout.mesh
-        for way in ways:
+        for way in with_ep if mesh.ep > 1 else ways:
             if way.tp == mesh.tp and mesh.shards % way.cp == 0:
-                spread = {"zero": zero, **_sizes(mesh.stages, way, accum)}
+                spread = {"zero": zero, **_sizes(mesh, way, accum)}
                 keywords = {"amp": amp, **spread, **way.savings, "offload": layout.policy.offload}
                 traced = way.traced if mesh.stages == 1 else way.in_a_pipeline
                 settings.append(costs.estimate({**keywords, "donate": True, **given}, traced))
@@ -131,12 +135,19 @@ def _layouts(
     """Yield each layout of the state with its `zero`. Layers are split and staged once for all values of that."""
     index = template.index
     whole = Policy(Mesh.of(ranks), compute_device(), groups=groups)
+    layers = find_experts(index)
     for tp, pp in itertools.product(grids, stage_counts(ranks, cluster, len(blocks_to_stage(index, None)))):
         if ranks % (tp * pp):
             continue
         policy = recipe_of(build_step(len, tp=tp, pp=pp, **keywords)).policy(index, whole)
-        for zero in zero_levels(policy.mesh, cluster):
-            layout = pack(template.specs, recipe_of(build_step(len, zero=zero)).policy(index, policy))
+        spread = []
+        for ep in expert_counts(policy.mesh, cluster, layers):
+            spread.append(recipe_of(build_step(len, ep=ep)).policy(index, policy))
+        for zero, with_experts in itertools.product(zero_levels(policy.mesh, cluster), spread):
+            sharded = recipe_of(build_step(len, zero=zero)).policy(index, with_experts)
+            if sharded.mesh.shards % sharded.mesh.ep and sharded.mesh.ep % sharded.mesh.shards:
+                continue
+            layout = pack(template.specs, sharded)
             yield zero, layout
             offloaded = dataclasses.replace(layout.policy, offload=True)
             if ranks == 1:  # whose buckets are larger, unless they travel to the host
@@ -144,9 +155,10 @@ def _layouts(
             yield zero, dataclasses.replace(layout, policy=offloaded)
 
 
-def _sizes(pp: int, way: Way, accum: int) -> dict[str, int]:
+def _sizes(mesh: Mesh, way: Way, accum: int) -> dict[str, int]:
     """Give the keywords that are above 1. Ranks that read the same rows take the microbatches of all of them."""
-    sizes = {"pp": pp, "tp": way.tp, "cp": way.cp, "accum": accum * pp * way.tp * way.cp}
+    pp = mesh.stages
+    sizes = {"pp": pp, "tp": way.tp, "cp": way.cp, "ep": mesh.ep, "accum": accum * pp * way.tp * way.cp}
     return {name: size for name, size in sizes.items() if size > 1}
 
 
@@ -167,7 +179,8 @@ def _report(title: str, settings: list[Setting], limit: float | None, remarks: l
     if len(settings) > _SHOWN:
         listed = fitting or sorted(settings, key=lambda setting: setting.total)
         listed = listed[:_SHOWN]
-    optional = [name for name in ("pp", "tp", "cp", "tile") if any(name in setting.keywords for setting in listed)]
+    given = set().union(*(setting.keywords for setting in listed))
+    optional = [name for name in ("pp", "tp", "cp", "ep", "tile") if name in given]
     rows = [_row(setting, optional, limit) for setting in listed]
     best = None
     advice = "Nothing fits. Use more ranks, smaller microbatches, compact=True, or LoRA with quantize=."

@@ -51,6 +51,7 @@ class Work:
     forward_flops: float = 0
     flops: float = 0  # of both directions
     sent: float = 0  # bytes to the other ranks of a tensor-parallel grid
+    routed: float = 0  # bytes that go to experts and back, in both directions
     attention: list[Attention] = field(default_factory=list)  # in forward
 
 
@@ -96,6 +97,7 @@ class Pass(NamedTuple):
     host: int = 0  # bytes that wait there for backward
     to_the_grid: float = 0  # bytes that `tp` sends
     to_the_context: float = 0  # and `cp`
+    to_the_experts: float = 0  # of which `ep` sends those that are for other ranks
 
     def in_stages(self, staged: Mapping[str, int]) -> list[Part]:
         """Divide the pass among the stages. Backward is taken to divide as forward does."""
@@ -182,6 +184,7 @@ class Timeline:
             host=sum(each.nbytes // min(each.parts, cp) for each in on_host),
             to_the_grid=sum(work.sent for work in self.works) / cp,
             to_the_context=self._sent_to_the_context(cp, is_recomputed),
+            to_the_experts=sum(work.routed for work in self.works) / cp,
         )
 
     @property

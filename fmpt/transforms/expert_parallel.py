@@ -33,7 +33,7 @@ def expert_parallel(mesh: DeviceMesh | int, experts: str | Sequence[str] | None 
     patterns = _patterns(experts)
 
     def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
-        policy = replace(policy, mesh=policy.mesh.with_experts(size))
+        policy = replace(policy, mesh=policy.mesh.with_experts(size), experts=patterns)
         if index is not None and size > 1:
             policy = _spread(index, _required(index, patterns), policy)
         return inner(index, policy)
@@ -47,17 +47,17 @@ def expert_parallel(mesh: DeviceMesh | int, experts: str | Sequence[str] | None 
     return Transform("expert_parallel", settings=settings, depth=Depth.EXPERT_PARALLEL, **hooks)
 
 
-def _patterns(experts: Any) -> list[str] | None:
+def _patterns(experts: Any) -> tuple[str, ...] | None:
     if experts is None:
         return None
     patterns = [experts] if isinstance(experts, str) else experts
     is_a_list = isinstance(patterns, list | tuple) and bool(patterns)
     if not is_a_list or not all(isinstance(each, str) and each for each in patterns):
         raise invalid("experts", experts, 'a pattern such as "layers.*.moe.experts", or a list of those')
-    return list(patterns)
+    return tuple(patterns)
 
 
-def _required(index: ModelIndex, patterns: list[str] | None) -> list[Experts]:
+def _required(index: ModelIndex, patterns: Sequence[str] | None) -> list[Experts]:
     layers = find_experts(index, patterns)
     if not layers:
         raise ConfigError(

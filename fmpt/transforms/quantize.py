@@ -32,12 +32,13 @@ def quantize(kind: str = "nf4") -> Transform:
         raise invalid("quantize's kind", kind, '"nf4" or "fp4"')
 
     def layout(inner: MakePolicy, index: ModelIndex | None, policy: Policy) -> Policy:
+        policy = inner(index, policy)  # which may say where the experts are
         if index:
             names = _linear_weights(index)
-            for experts in find_experts(index):
+            for experts in find_experts(index, policy.experts):
                 names += experts.stacks
             policy = replace(policy, quantized=dict.fromkeys(names, kind))
-        return inner(index, policy)
+        return policy
 
     hooks: dict[str, Any] = {"layout": layout, "init": _init, "prepare": _prepare, "bind": _bind}
     return Transform("quantize", settings={"kind": kind}, depth=Depth.QUANTIZE, **hooks)

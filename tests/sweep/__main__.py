@@ -1,4 +1,4 @@
-"""`python -m tests.sweep [--pipeline | --skipping | --context] [TASK/TYPE ...]`: prints verdicts and counts."""
+"""`python -m tests.sweep [--pipeline | --skipping | --context | --experts] [TASK/TYPE ...]`: prints verdicts."""
 
 import os
 import re
@@ -24,6 +24,9 @@ def main():
         size, test = 1, trial.skipping
     if "--context" in sys.argv:
         test = trial.spread_over_positions
+    if "--experts" in sys.argv:
+        test = trial.spread_over_experts
+        names = names or list(filter(tiny.has_experts, tiny.names()))
     for name in names or tiny.names():
         with tempfile.TemporaryDirectory() as folder:
             try:

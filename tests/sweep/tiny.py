@@ -87,6 +87,26 @@ def configs(name):
                 yield config
 
 
+def has_experts(name):
+    """Tell by the names of a tiny model's weights, as a user would."""
+    _, kind = name.split("/")
+    with contextlib.suppress(Exception):
+        if "expert" not in transformers.AutoConfig.for_model(kind).to_json_string(use_diff=False):
+            return False
+        config = next(configs(name))
+        with torch.device("meta"):
+            return any("expert" in f"{key}{type(each)}".lower() for key, each in build(name, config).named_modules())
+    return False
+
+
+def with_a_routers_loss(config):
+    for each in {id(part): part for part in (config, config.get_text_config())}.values():
+        for key, value in {"output_router_logits": True, "router_aux_loss_coef": 0.1, "aux_loss_coef": 0.1}.items():
+            if hasattr(each, key):
+                setattr(each, key, value)
+    return config
+
+
 _NO_AXIAL = {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 4}
 _PARTICULAR = {
     "xmod": {"default_language": "en_XX"},

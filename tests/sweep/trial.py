@@ -5,6 +5,7 @@ import copy
 import functools
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import safetensors.torch
 import torch
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from torch import nn
 
 import fmpt
+from fmpt.sharding.collectives.dispatch import Dispatcher
+from fmpt.state import layout_of
 from fmpt.step.transform import notes_of
 from tests import alike
 from tests.models import own_loss
@@ -22,12 +25,12 @@ from tests.sweep import tiny
 PIECES = 4  # two ranks, and two microbatches on each
 
 
-def trainable(name):
+def trainable(name, change=None):
     """A model and a batch on which plain PyTorch gives a finite gradient, and the same one twice. Or None."""
     for config in tiny.configs(name):
         with contextlib.suppress(Exception):
             torch.manual_seed(0)
-            model = tiny.build(name, config).float().train()
+            model = tiny.build(name, change(config) if change else config).float().train()
             for batch in tiny.batches(name, model):
                 with contextlib.suppress(Exception):
                     return _without_randomness(model, batch), batch
@@ -159,14 +162,14 @@ def skipped(model, batch):
     return remarks
 
 
-def round_trip(model, batch, trained, folder):
+def round_trip(model, batch, trained, folder, **more):
     """A start from the model's own folder, and exports that hold and give what transformers' do."""
     own, first, last = (Path(folder, part) for part in ("own", "first", "last"))
     if rank() == 0:
         copy.deepcopy(model).save_pretrained(own)
     dist.barrier()
     theirs = type(model).from_pretrained(own, dtype=torch.float32)
-    state = fmpt.build_step(own_loss, zero=3).init(_blank(model), weights=own)
+    state = fmpt.build_step(own_loss, zero=3, **more).init(_blank(model), weights=own)
     got = fmpt.state_dict(state) | dict(state.buffers)
     for name, want in (theirs.state_dict() | dict(theirs.named_buffers())).items():
         assert name in got and torch.equal(got[name], want), f"{name} starts otherwise than from_pretrained has it"
@@ -237,6 +240,32 @@ def spread_over_positions(name, folder):
         said = "every block is split" if "every block" in repr(step) else "some blocks get the whole row"
         remarks.append(f"{said if 'cp: ' in repr(step) else 'nothing is split'}, on {label}")
     return "passes", remarks
+
+
+def spread_over_experts(name, folder):
+    """As `trial`, for a mixture with its router's loss: `ep=2`, `tp=2`, experts in 4 bits, and a round trip."""
+    if not tiny.has_experts(name):
+        return "has no experts", []
+    found = trainable(name, tiny.with_a_routers_loss)
+    if found is None:
+        return "not built", []
+    model, batch = found
+    want = plain_gradient(model, [batch])
+    try:
+        with mock.patch.object(Dispatcher, "fetch", autospec=True, side_effect=Dispatcher.fetch) as fetch:
+            got, state = applied(model, batch, ep=2)
+        remarks = ["weights travel" if fetch.called else "tokens travel"]
+        remarks += _require_exact("ep", got, want, model, batch)
+        remarks += _require_exact("ep with accum", applied(model, batch, ep=2, accum=2, zero=3)[0], want, model, batch)
+        remarks += _require_exact("tp", applied(model, batch, tp=2)[0], want, model, batch)
+        round_trip(model, batch, state, folder, ep=2)
+    except fmpt.Error as error:
+        return "refused", [str(error)]
+    for key, weight in model.named_parameters():
+        weight.requires_grad_(key not in layout_of(state).policy.spread)
+    model.load_state_dict(fmpt.state_dict(fmpt.build_step(own_loss, quantize="nf4").init(model)))
+    got, _ = applied(model, batch, ep=2, quantize="nf4")
+    return "passes", remarks + _require_exact("nf4", got, plain_gradient(model, [batch]), model, batch)
 
 
 def trial(name, folder):

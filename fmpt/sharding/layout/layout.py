@@ -44,6 +44,7 @@ class Policy:
     units: tuple[str, ...] = ()  # the modules whose weights are all-gathered together at level 3
     splits: Mapping[str, Split] = field(default_factory=dict)  # by the name of the weight
     pairs: tuple[Any, ...] = ()  # the column and row layers between which activations stay split
+    experts: tuple[str, ...] | None = None  # the patterns by which a model's experts were found, if any were given
     spread: Mapping[str, str] = field(default_factory=dict)  # by name of an expert's weight: what it is used with
     homes: Mapping[str, int] = field(default_factory=dict)  # of those that are not cut: who along "expert" holds each
     dispatches_by_layer: bool = True  # whether a pass makes one dispatch for each unit of those weights
