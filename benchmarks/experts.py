@@ -46,7 +46,12 @@ def traffic(ids):
         train = trainers.ours(mixture(), 1, **keywords)
         train(ids), train(ids)
         sent.append(int(on_the_wire(functools.partial(train, ids)).max()))
-    return ["bytes that a rank sends", f"ep=2: {size_text(sent[0])}", f"zero=3: {size_text(sent[1])}", f"{sent[0] / sent[1]:.2f}"]
+    return [
+        "bytes that a rank sends",
+        f"ep=2: {size_text(sent[0])}",
+        f"zero=3: {size_text(sent[1])}",
+        f"{sent[0] / sent[1]:.2f}",
+    ]
 
 
 def their_expert_parallelism(folder, amp):

@@ -111,6 +111,7 @@ ARGUMENTS = {
             "tp": COUNT,
             "pp": COUNT,
             "cp": COUNT,
+            "ep": COUNT,
             "unknown": [1],
         },
     },
@@ -144,7 +145,7 @@ ARGUMENTS = {
     "launch": {"fn": OBJECT, "nprocs": COUNT, "args": TUPLE},
     "load": {"path": PATH, "like": OBJECT},
     "memory": {"state": OBJECT},
-    "mesh": {"dp": COUNT, "tp": COUNT, "pp": COUNT, "cp": COUNT},
+    "mesh": {"dp": COUNT, "tp": COUNT, "pp": COUNT, "cp": COUNT, "ep": COUNT},
     "offload": {},
     "optim.Optimizer.__init__": {
         **{"name": PATTERNS, "update": OBJECT, "lr_scale": NUMBER, "settings": JUNK},
@@ -164,6 +165,7 @@ ARGUMENTS = {
     "optim.adamw": ADAM,
     "optim.sgd": {**RATES, "momentum": NUMBER, "nesterov": FLAG},
     "context_parallel": {"mesh": COUNT},
+    "expert_parallel": {"mesh": COUNT, "experts": PATTERNS},
     "pipeline": {"mesh": COUNT, "cuts": [*NUMBERS, *STRANGE, *WORDS, [None], [1, 2]], "blocks": PATTERNS},
     "plan": {
         **{"accum": COUNT, "per_machine": COUNT, "bandwidths": JUNK, "flops": POSITIVE},

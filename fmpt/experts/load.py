@@ -9,7 +9,7 @@ import optree
 import torch
 from torch import Tensor, nn
 
-from fmpt._compat import outside_function_modes
+from fmpt._compat import is_in_backward, outside_function_modes
 from fmpt.experts.find import Experts
 from fmpt.positions.sandbox import is_open
 
@@ -35,7 +35,7 @@ class Load:
 
     def _see_choices(self, experts: Experts, module: nn.Module, args: tuple, kwargs: dict) -> None:
         choices = [leaf for leaf in _tensors(args, kwargs) if leaf.dtype in (torch.int64, torch.int32)]
-        if len(choices) == 1 and not is_open.get():
+        if len(choices) == 1 and _is_a_first_run():
             with outside_function_modes():
                 counts = choices[0].flatten().bincount(minlength=experts.number).tolist()
             for number, count in enumerate(counts[: experts.number]):
@@ -43,11 +43,16 @@ class Load:
 
     def _see_rows(self, experts: Experts, member: str, module: nn.Module, args: tuple, kwargs: dict) -> None:
         tensors = _tensors(args, kwargs)
-        if tensors and not is_open.get():
+        if tensors and _is_a_first_run():
             self._add(experts, experts.members.index(member), math.prod(tensors[0].shape[:-1]))
 
     def _add(self, experts: Experts, number: int, tokens: int) -> None:
         self.counts.setdefault(experts.name, [0] * experts.number)[number] += tokens
+
+
+def _is_a_first_run() -> bool:
+    """Neither a trial nor a recomputation counts."""
+    return not is_open.get() and not is_in_backward()
 
 
 def _tensors(args: tuple, kwargs: dict) -> list[Tensor]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fmpt._compat import gradients, with_autograd
 from fmpt.experts.grouped import Groups
+from fmpt.runtime.lazy.tensor import extent
 from fmpt.sharding.collectives.dispatch import Held
 
 RUNS = 8  # into which a rank's experts are cut, where they must be expanded
@@ -31,8 +32,7 @@ class Matrices(NamedTuple):
         """Give the matrices of some experts."""
         size = (len(experts), *self.shape)
         start = self.offset + experts.start * self.strides[0]
-        extent = 1 + sum((length - 1) * stride for length, stride in zip(size, self.strides, strict=True))
-        flat = held.read(self.weight, slice(start, start + extent))
+        flat = held.read(self.weight, slice(start, start + extent(size, self.strides)))
         matrices = flat.as_strided(size, self.strides).to(dtype)
         return matrices if 1 in matrices.stride()[1:] else matrices.contiguous()
 

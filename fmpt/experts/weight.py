@@ -26,7 +26,7 @@ from fmpt.experts import routed
 from fmpt.experts.routed import Remote, Routing, Work
 from fmpt.experts.tasks import Matrices, Product
 from fmpt.model.binding import Binding
-from fmpt.runtime.lazy.tensor import LazyTensor
+from fmpt.runtime.lazy.tensor import LazyTensor, extent
 from fmpt.runtime.metadata import name_of
 from fmpt.sharding.collectives.dispatch import Dispatcher
 from fmpt.sharding.layout.layout import Bucket, ParamInfo
@@ -44,7 +44,9 @@ class Place(NamedTuple):
 
     def remote(self) -> Remote | None:
         """Describe it for a task that has no other weight."""
-        return self.dispatcher and Remote(self.dispatcher, self.model, [self.info], {})
+        if self.dispatcher is None:
+            return None
+        return Remote(self.dispatcher, self.model, [self.info], {})
 
 
 class ExpertWeight(LazyTensor):
@@ -59,28 +61,16 @@ class ExpertWeight(LazyTensor):
         if type(leaf) is not LazyTensor:  # another stage's, or taken over already
             return
         bucket = binding.layout.buckets[info.bucket]
+        dispatcher = binding.collectives.dispatcher if bucket.is_spread else None
+        vars(leaf)["place"] = Place(info, bucket, binding.number, dispatcher)
         leaf.__class__ = cls
-        leaf.place = Place(info, bucket, binding.number, binding.collectives.dispatcher if bucket.is_spread else None)
 
     def view_as_described(self, like: Tensor) -> "ExpertWeight":
-        """Make another view of the same weight."""
+        """Make another view of the same weight. In 4 bits, reading it expands only the experts that it spans."""
         view = ExpertWeight(like, self.device, self.source, True)
         view.place = self.place
+        view.is_fetched_alone = self.place.dispatcher is None and like.numel() > 0
         return view
-
-    def values(self) -> Tensor:
-        """Fetch this view's values. Of a weight in 4 bits, only those that it spans are expanded."""
-        like = self.like
-        if not self.is_view or not like.numel() or self.place.dispatcher or self.source.held is not None:
-            return super().values()
-        start = int(like.storage_offset())
-        return self.source.fetch(slice(start, start + _extent(like))).as_strided(like.shape, like.stride())
-
-    def values_for_a_kernel(self) -> Tensor:
-        """Do as `values` does."""
-        if self.source.held is None:
-            return self.values()
-        return super().values_for_a_kernel()
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Do what `F.linear` does with this weight."""
@@ -188,19 +178,15 @@ def _by_rank(place: Place, like: Tensor, counts: Sequence[int]) -> list[Sequence
     if any(cut.dim for cut in place.info.expert_split):
         return None
     part, start = divmod(int(like.storage_offset()), place.info.numel)
-    if start + _extent(like) <= place.info.numel:
+    if start + extent(like.shape, like.stride()) <= place.info.numel:
         holder = part if place.bucket.home is None else place.bucket.home
         return [counts if rank == holder else [0] * len(counts) for rank in range(ranks)]
     each = len(counts) // ranks
     if like.ndim == 2 or len(counts) % ranks or each * like.stride(0) != place.info.numel:
         return None
-    if start + _extent(like[:each]) > place.info.numel:
+    if start + extent((each, *like.shape[1:]), like.stride()) > place.info.numel:
         return None
     return [counts[rank * each : (rank + 1) * each] for rank in range(ranks)]
-
-
-def _extent(like: Tensor) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
 
 
 def _whole_behind(view: ExpertWeight) -> Tensor | None:

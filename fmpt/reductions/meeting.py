@@ -6,6 +6,8 @@ from fmpt.model.blocks import OUTSIDE
 from fmpt.reductions.growth import Doubling
 from fmpt.reductions.trace import Event, Trace
 
+_ARITHMETIC = "add", "iadd", "sub", "isub", "mul", "imul", "getitem"
+
 
 def by_their_kind(trace: Trace, doubling: Doubling) -> Iterator[Event]:
     """Yield such calls, from the run on the doubled rows."""
@@ -29,6 +31,9 @@ def _lets_rows_meet(event: Event, doubling: Doubling) -> bool:
 
 
 def _counts_places(event: Event, doubling: Doubling) -> bool:
+    """A place may be counted from 0, after those of an earlier choice, or only where a mask is set."""
+    while event.name.strip("_") in _ARITHMETIC and event.inputs and event.inputs[0].source is not None:
+        event = event.inputs[0].source
     return event.name == "cumsum" and not doubling.row_dimensions(event).isdisjoint(event.dimensions)
 
 

@@ -193,7 +193,8 @@ def _replay(step: Step, state: State, batch: Any, args: tuple) -> _Replay:
     with without_compiler(), not_deferring():  # the probe must see each module's values
         grads = variant(step, [probe.transform]).gradients(state, batch, *args)
     mesh = layout_of(state).mesh
-    loads = mesh.world.all_gather_object(probe.load.counts if mesh.leads_team else {})
+    own = load.total([each.counts for each in probe.loads.values()]) if mesh.leads_team else {}
+    loads = mesh.world.all_gather_object(own)
     by_rank = mesh.world.all_gather_object(min(probe.faults, default=None))
     found = [_Found(Fault(*fault), rank) for rank, fault in enumerate(by_rank) if fault]
     first = min(found, key=lambda each: (each.fault.phase, each.fault.microbatch, each.rank), default=None)
@@ -216,7 +217,7 @@ class _Probe:
 
     def __init__(self, layers: list[Experts]) -> None:
         self._layers = layers
-        self.load = load.Load(layers)
+        self.loads: dict[int, load.Load] = {}  # by microbatch. A step may run each twice.
         self.faults: list[Fault] = []  # in the order in which they arose
         self._call: Callable[[], Call | None] = lambda: None
         self.transform = Transform("fmpt.probe", depth=INNERMOST, forward=self._forward)
@@ -228,14 +229,15 @@ class _Probe:
         if call is not self._call():  # an earlier attempt was not the step's own
             self._call = weakref.ref(call)
             self.faults = []
-            self.load = load.Load(self._layers)
+            self.loads = {}
+        counted = self.loads[call.microbatch] = load.Load(self._layers)
         trace = _Trace(call.microbatch, self.faults)
         for path, leaf in leaves(microbatch):
             trace.see(INPUT, path, _worst(leaf))
         runnable = call.bound[0].runnable
         inside = tuple(f"{experts.name}." for experts in self._layers if experts.fused)  # a hook would fetch them all
         modules = {name: module for name, module in runnable.index.modules.items() if not name.startswith(inside)}
-        with trace.watching(modules), self.load.counting(runnable.module):
+        with trace.watching(modules), counted.counting(runnable.module):
             loss, aux = inner(model, microbatch, *args)
         term = call.piece.ledger.term_of(loss) if call.piece else None
         sums = [part.value for part in parts_behind([term])] if term else loss  # a piece's own mean may be over nothing

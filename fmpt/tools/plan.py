@@ -198,7 +198,7 @@ def _report(title: str, settings: list[Setting], limit: float | None, remarks: l
     return Plan(title, list(rows[0]), [list(row.values()) for row in rows], notes, settings=settings, best=best)
 
 
-def _row(setting: Setting, optional: list[str], limit: float | None) -> dict[str, str]:
+def _row(setting: Setting, optional: Sequence[str], limit: float | None) -> dict[str, str]:
     keywords = setting.keywords
     zero = keywords["zero"]
     sharding = zero.settings if isinstance(zero, Transform) else {"level": zero}

@@ -271,7 +271,7 @@ def _traced_layers(block: nn.Module, with_pairs: bool) -> set[nn.Module]:
     for layer in block.modules():
         if layer is block or not isinstance(own_parameters(layer).get("weight"), SplitWeight):
             continue
-        if not only_multiplies(layer) or is_used_in_parts(layer.weight.leaf):
+        if not only_multiplies(layer) or is_used_in_parts(own_parameters(layer)["weight"].leaf):
             continue
         if "forward" not in vars(layer) or (with_pairs and has_only_a_pairs_forward(layer)):
             found.add(layer)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fmpt.errors import ConfigError, invalid
@@ -37,7 +38,8 @@ def quantize(kind: str = "nf4") -> Transform:
             names = _linear_weights(index)
             for experts in find_experts(index, policy.experts):
                 names += experts.stacks
-            policy = replace(policy, quantized=dict.fromkeys(names, kind))
+            fp32 = policy.fp32 - _frozen_tables(index, policy.dtype)
+            policy = replace(policy, quantized=dict.fromkeys(names, kind), fp32=fp32)
         return policy
 
     hooks: dict[str, Any] = {"layout": layout, "init": _init, "prepare": _prepare, "bind": _bind}
@@ -75,6 +77,13 @@ def _linear_weights(index: ModelIndex) -> list[str]:
         if is_layer(module) and not isinstance(module, nn.Embedding) and module not in excluded:
             found.append(dotted(name, "weight"))
     return found
+
+
+def _frozen_tables(index: ModelIndex, dtype: torch.dtype) -> set[str]:
+    """Name the embeddings that amp need not keep in fp32. Their rounding is small beside that of the other weights."""
+    tables = [dotted(name, "weight") for name, module in index.modules.items() if type(module) is nn.Embedding]
+    frozen = {name for name in tables if name in index.weights and not index.weights[name].requires_grad}
+    return frozen - set(layers.kept_in_fp32(index.modules, frozen, dtype))
 
 
 def _init(inner: Init, state: State) -> State:

@@ -2,7 +2,6 @@
 
 import functools
 
-import bitsandbytes.functional as bnb
 import peft
 import torch
 import torch.nn.functional as F
@@ -30,6 +29,11 @@ def qwen(**changes):
 
 def balanced():
     return qwen(**BALANCED)
+
+
+def to_all_experts():
+    """No rounding can change which experts a token goes to."""
+    return qwen(num_experts_per_tok=4)
 
 
 def shared():
@@ -61,6 +65,8 @@ def _adapted(make):
 
 def rounded(model):
     """Round the frozen linear weights and experts as bitsandbytes does. Rounding them again changes nothing."""
+    import bitsandbytes.functional as bnb  # which the simulated device cannot load
+
     for name, weight in model.named_parameters():
         module = model.get_submodule(name.rpartition(".")[0])
         is_linear = isinstance(module, nn.Linear) and weight.ndim == 2 and "lm_head" not in name

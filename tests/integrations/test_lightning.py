@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import fmpt
 from fmpt.integrations.lightning import FmptStrategy
 from tests import models
+from tests.experts import mixtures
 from tests.oracle import same_bits
 from tests.ranks import on, rank, world
 
@@ -350,6 +351,17 @@ class Language(pl.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.3, momentum=0.9)
+
+
+def test_spread_experts_train_as_under_ddp(tmp_path):
+    def fitted(keywords):
+        trainer, module = trainer_of(keywords, tmp_path, max_epochs=1, num_sanity_val_steps=0), Reports()
+        module.model = mixtures.balanced()
+        batches = models.text(5, 3)
+        trainer.fit(module, DataLoader(batches, None), DataLoader(batches, None))
+        return dict(module.state_dict()), dict(trainer.callback_metrics)
+
+    assert_alike(on(2, fitted, {"ep": 2, "zero": 1}), on(2, fitted, None))
 
 
 class Reports(Language):

@@ -21,6 +21,7 @@ import fmpt
 from fmpt.integrations.transformers import with_fmpt
 from fmpt.state import layout_of
 from tests import models
+from tests.experts import mixtures
 from tests.ranks import own_ranks, rank, world
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -295,6 +296,28 @@ def test_ranks_that_split_the_model_are_one_device(ranks, keywords, options, on,
 
     want = on(ranks // math.prod(keywords.get(key, 1) for key in ("tp", "pp", "cp")), run, None)
     assert_alike(on(ranks, run, keywords), [want] * ranks)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "keywords", "options"),
+    [
+        (2, {"ep": 2}, {"model": experts}),
+        (
+            2,
+            {"ep": 2, "quantize": "nf4", "zero": 2},
+            {"model": mixtures.qlora(experts), "gradient_checkpointing": True},
+        ),
+        pytest.param(4, {"ep": 2, "zero": 3}, {"model": experts}, marks=pytest.mark.long),
+        pytest.param(4, {"ep": 2, "pp": 2}, {"model": experts}, marks=pytest.mark.long),
+        pytest.param(4, {"ep": 2, "tp": 2}, {"model": experts}, marks=pytest.mark.long),
+    ],
+)
+def test_spread_experts_train_as_the_stock_trainers_do(ranks, keywords, options, on, tmp_path):
+    def run(keywords):
+        plainly = {"train_sampling_strategy": "sequential", "num_train_epochs": 1, "prediction_loss_only": True}
+        return outcome(made(keywords, tmp_path, **plainly, **options))
+
+    assert_alike(on(ranks, run, keywords), on(ranks // keywords.get("pp", keywords.get("tp", 1)), run, None))
 
 
 class SeesTheMesh(transformers.TrainerCallback):

@@ -22,6 +22,25 @@ class Shape:
     frozen: frozenset
     seed: int
     uses: tuple = ()  # keys of USES
+    mixture: str | None = None  # how it holds a layer of experts, if it has one
+
+
+class Mixture(nn.Module):
+    """Experts that are chosen by the input, which no rounding changes. Any `ep` divides the stack's twelve."""
+
+    def __init__(self, kind, width):
+        super().__init__()
+        if kind == "listed":
+            self.experts = nn.ModuleList(nn.Linear(width, width) for _ in range(3))
+        else:
+            self.stack = nn.Parameter(torch.randn(12, width, width) / width)
+
+    def forward(self, x, h):
+        choice = (x[:, 2] > 0).long() + (x[:, 1] > 0.5)
+        if hasattr(self, "experts"):
+            return sum((choice == at)[:, None] * expert(h) for at, expert in enumerate(self.experts))
+        by_expert = torch.bmm(h.expand(12, -1, -1), self.stack).transpose(0, 1)
+        return (by_expert * (5 * choice[:, None] == torch.arange(12, device=x.device))[..., None]).sum(1)
 
 
 class Net(nn.Module):
@@ -39,6 +58,7 @@ class Net(nn.Module):
         if shape.tied:
             self.blocks[-1].weight = self.blocks[0].weight
         self.uses = nn.ModuleList(Use(name, width) for name in shape.uses)
+        self.mixture = shape.mixture and Mixture(shape.mixture, width)
         for name in shape.frozen:
             self.get_parameter(name).requires_grad_(False)
 
@@ -48,6 +68,8 @@ class Net(nn.Module):
             h = h + block(h).tanh() * self.scalar
         for use in self.uses:
             h = h + use(h).tanh() / 2
+        if self.mixture:
+            h = h + self.mixture(x, h).tanh() / 2
         if (chosen := (x[:, 0] > 0.5) & live).any():
             h = h + chosen[:, None] * self.expert(h)
         return self.last(h)
@@ -70,6 +92,7 @@ shapes = st.builds(
     st.frozensets(st.sampled_from(FREEZABLE), max_size=3),
     st.integers(0, 9),
     st.lists(st.sampled_from(list(USES)), max_size=3).map(tuple),
+    st.sampled_from(["listed", "stacked"]),
 )
 batches = st.tuples(st.lists(st.integers(0, 3), max_size=9), st.integers(0, 99))
 # Adam with a small eps divides rounding errors by themselves, so no tolerance would hold. tests/optim covers it.
@@ -113,7 +136,7 @@ def zero_shard(level, within):
 
 
 @st.composite
-def compositions(draw, ranks, precisions=(None, "fp16", "bf16"), most_stages=1):
+def compositions(draw, ranks, precisions=(None, "fp16", "bf16"), most_stages=1, has_experts=False):
     """Any subset of the transforms in any order, as (name, arguments)."""
     stages = draw(st.sampled_from([size for size in divisors(ranks) if size <= most_stages]))
     ranks //= stages
@@ -130,6 +153,8 @@ def compositions(draw, ranks, precisions=(None, "fp16", "bf16"), most_stages=1):
     }
     chosen = [(name, draw(arguments)) for name, arguments in options.items() if draw(st.booleans())]
     chosen += [("context_parallel", (size,)) for size in [draw(st.sampled_from(divisors(data_ranks)))] if size > 1]
+    if has_experts and (size := draw(st.sampled_from(divisors(data_ranks)[::-1]))) > 1:
+        chosen.append(("expert_parallel", (size,)))
     chosen += [("tensor_parallel", grid)] * is_split + [("pipeline", (stages,))] * (stages > 1)
     if precision == "bf16" and draw(st.booleans()):
         chosen.append(("compact", (32, 32)))

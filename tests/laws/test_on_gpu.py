@@ -20,10 +20,11 @@ from fmpt.runtime.tf32 import without_tf32
 from fmpt.sharding.comm.connections import TIMEOUT, Connections
 from fmpt.tools import worker
 from tests import cuda, models
+from tests.experts import mixtures
 from tests.laws.test_experiments import contrastive
 from tests.laws.test_matrix import AMPS, SETTINGS, language
 from tests.laws.test_unusual_models import Experts, Reentrant, Stack, TorchLayers
-from tests.oracle import obeys_law, plain, same_bits
+from tests.oracle import law_on, obeys_law, plain, same_bits
 from tests.ranks import on, own_ranks, rank
 from tests.sweep import trial
 
@@ -53,6 +54,19 @@ def test_the_cards_line_lowers_the_loss_on_real_text_as_plain_pytorch_does():
         assert len(losses) > 6 and losses[-1] < losses[0] - 0.3
 
     on(2, run)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "make", "keywords"),
+    [
+        (2, mixtures.balanced, {"ep": 2, "zero": 1, "remat": True}),
+        (2, mixtures.to_all_experts, {"ep": 2, "amp": "bf16"}),
+        pytest.param(4, mixtures.gpt_oss, {"ep": 2, "zero": 3, "accum": 2}, marks=pytest.mark.long),
+        pytest.param(4, mixtures.lora(), {"ep": 2, "tp": 2}, marks=pytest.mark.long),
+    ],
+)
+def test_the_law_with_spread_experts(ranks, make, keywords):
+    law_on(ranks, make, models.own_loss, models.text(1, 8, 10), **keywords)
 
 
 @pytest.mark.parametrize(("amp", "zero", "accum", "saving"), SETTINGS)

@@ -24,6 +24,7 @@ from tests.transforms.test_fuse import HEADS, LOSSES, Words, on_words
 from tests.transforms.unpad.test_trimming import padded
 
 IDENTITIES = {"accumulate": (1,), "zero_shard": (0, None), "tensor_parallel": (1, "1d"), "pipeline": (1,)}
+IDENTITIES["expert_parallel"] = (1,)
 
 
 def train(step, state, batches):
@@ -69,12 +70,13 @@ def laws(shape, loss_fn, rows, optimizer, composition, variation):
 @given(st.data(), st.integers(1, 4), drawn.shapes, st.lists(drawn.batches, min_size=1, max_size=2), drawn.optimizers)
 def test_laws(data, ranks, shape, rows, optimizer):
     variation = data.draw(st.sampled_from(["order, identities and donation", "skip", "loss scale"]))
-    composition = data.draw(drawn.compositions(ranks, most_stages=shape.blocks + 1))
+    composition = data.draw(drawn.compositions(ranks, most_stages=shape.blocks + 1, has_experts=True))
     rows = [(counts if any(counts) else [], seed) for counts, seed in rows]  # a mean over nothing has no value
     on(ranks, laws, shape, data.draw(grammar.losses(ranks)), rows, optimizer, composition, variation)
 
 
-layouts = st.integers(1, 4).flatmap(lambda ranks: st.tuples(st.just(ranks), drawn.compositions(ranks, [None], 2)))
+in_fp32 = functools.partial(drawn.compositions, precisions=[None], most_stages=2, has_experts=True)
+layouts = st.integers(1, 4).flatmap(lambda ranks: st.tuples(st.just(ranks), in_fp32(ranks)))
 _live = {}  # in each rank: the run that the machine below is driving
 
 
@@ -141,7 +143,7 @@ class Run(RuleBasedStateMachine):
 
     @rule(data=st.data())
     def relayout(self, data):
-        on(self.ranks, _relayout, self.name, data.draw(drawn.compositions(self.ranks, [None], 2)))
+        on(self.ranks, _relayout, self.name, data.draw(in_fp32(self.ranks)))
 
     @rule(layout=layouts)
     def save_and_load(self, layout):

@@ -93,16 +93,25 @@ def has_experts(name):
     with contextlib.suppress(Exception):
         if "expert" not in transformers.AutoConfig.for_model(kind).to_json_string(use_diff=False):
             return False
-        config = next(configs(name))
+        config = with_a_routers_loss(next(configs(name)))
         with torch.device("meta"):
             return any("expert" in f"{key}{type(each)}".lower() for key, each in build(name, config).named_modules())
     return False
 
 
+_MIXTURE = {"output_router_logits": True, "router_aux_loss_coef": 0.1, "aux_loss_coef": 0.1, "mlp_only_layers": []}
+_MIXTURE |= {"is_moe": True, "enable_moe_block": True, "encoder_sparse_step": 1, "decoder_sparse_step": 1}
+_UNLESS_SET = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+
+
 def with_a_routers_loss(config):
+    """Also turn on the experts that a default config, or a shallow one, goes without."""
     for each in {id(part): part for part in (config, config.get_text_config())}.values():
-        for key, value in {"output_router_logits": True, "router_aux_loss_coef": 0.1, "aux_loss_coef": 0.1}.items():
+        for key, value in _MIXTURE.items():
             if hasattr(each, key):
+                setattr(each, key, value)
+        for key, value in _UNLESS_SET.items():
+            if getattr(each, key, 0) in (None, 1):
                 setattr(each, key, value)
     return config
 

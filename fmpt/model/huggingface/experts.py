@@ -1,6 +1,7 @@
 """transformers' interface for fused experts, its plans for spreading them, and PEFT's adapters on them."""
 
 from collections.abc import Iterable, Mapping
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -25,7 +26,7 @@ def follows_the_interface(module: nn.Module) -> bool:
         return False
     activation = own_children(module).get("act_fn")
     has_tensors = activation is not None and bool(activation.state_dict())
-    return not has_tensors and len(stacks[0]) == experts.num_experts
+    return not has_tensors and len(experts.down_proj) == experts.num_experts
 
 
 def up_key(module: Any) -> str:
@@ -41,7 +42,7 @@ def bias_key(module: Any, key: str) -> str | None:
 def activate(module: Any, features: Any) -> Any:
     """Apply what lies between an expert's two products."""
     if module.has_gate:
-        return module._apply_gate(features)
+        return methodcaller("_apply_gate", features)(module)
     return module.act_fn(features)
 
 
@@ -52,7 +53,7 @@ def has_a_norm(module: nn.Module) -> bool:
 
 def normalise(module: Any, outputs: Any, experts: Any) -> Any:
     """Apply that norm to rows of `outputs`, given the number of each row's expert."""
-    return module._apply_post_expert_norm(outputs, experts)
+    return methodcaller("_apply_post_expert_norm", outputs, experts)(module)
 
 
 def planned(modules: Iterable[nn.Module]) -> list[str]:

@@ -7,7 +7,7 @@ reads the weight: its own module, a parent, a plain list, or a recomputation. No
 import contextlib
 import contextvars
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,7 @@ class LazyTensor(Tensor):
     source: Source
     is_view: bool  # and not the whole weight as it is
     is_used_in_parts = False  # a subclass multiplies by it without fetching all of it, and has a method `linear`
+    is_fetched_alone = False  # this is a view, and its source can give just the elements that it spans
 
     @staticmethod
     def __new__(cls: Any, like: Tensor, device: torch.device, source: Source, is_view: bool = False) -> "LazyTensor":
@@ -65,11 +66,21 @@ class LazyTensor(Tensor):
 
     def values(self) -> Tensor:
         """Fetch this view's values, as a plain tensor."""
+        if self.is_fetched_alone and self.source.held is None:
+            return self._alone()
         return self.within(self.source.whole())
 
     def values_for_a_kernel(self) -> Tensor:
         """Fetch this view's values for a reader that keeps no view of them, and may ask for their address."""
+        if self.is_fetched_alone and self.source.held is None:
+            return self._alone()
         return self.within(self.source.for_a_kernel())
+
+    def _alone(self) -> Tensor:
+        like = self.like
+        start = int(like.storage_offset())
+        flat = self.source.fetch(slice(start, start + extent(like.shape, like.stride())))
+        return flat.as_strided(like.shape, like.stride())
 
     def hold(self, scope: contextlib.ExitStack) -> None:
         """Keep the weight in memory until `scope` ends, and give this view its address."""
@@ -177,6 +188,8 @@ class LazyTensor(Tensor):
     @data.setter
     def data(self, values: Tensor) -> None:
         """Give this tensor a new source over `values`, where its old source allows that."""
+        if values is self:  # as `module.to` sets it, where it has nothing to convert
+            return
         if (values.shape, values.dtype) != (self.shape, self.dtype):
             raise changed_in_place(self.source.label)
         self.source = self.source.replaced(self, values.detach())
@@ -191,6 +204,11 @@ class LazyTensor(Tensor):
 def is_used_in_parts(weight: Any) -> Any:
     """Tell whether a weight is one that nothing should fetch whole, such as a stack of experts."""
     return isinstance(weight, LazyTensor) and weight.is_used_in_parts
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Count the elements from a view's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def _is_in_triton() -> bool:

@@ -6,6 +6,7 @@ later backward, whose request brings the rows again. So ranks may be at differen
 A dispatch has two votes, after it has allocated and after it has computed. If a rank has failed, it is called off.
 """
 
+import functools
 import itertools
 import pickle
 import weakref
@@ -276,7 +277,7 @@ class _Dispatch:
         return _Use(job.model, bucket.unit, not layout.on_this_stage(bucket), job.discards if job.learning else -1)
 
     def _before_the_work(self) -> list[Callable[[], object]]:
-        """Make room for the rows, and for the weights that ZeRO or a pipeline has elsewhere."""
+        """Make room for the rows, and for the weights that are sharded or on another stage."""
         for rank, (job, counts) in self._asked.items():
             if any(counts):
                 self._clients[rank] = _Client(job, counts, _blank(job.inputs, sum(counts), self._device), [])
@@ -296,7 +297,7 @@ class _Dispatch:
             if bucket.home in (None, self._group.rank) and (across_stages or is_sharded):
                 whole = bucket.form(bucket.size, self._device).make(self._dispatcher.pool.brief)
                 self._gathered[model, bucket.index] = whole
-                sends.append(_AllGather(whole, params, bucket, across_stages))
+                sends.append(functools.partial(_all_gather, whole, params, bucket, across_stages))
         return sends
 
     def _after_the_work(self) -> list[Callable[[], object]]:
@@ -367,15 +368,9 @@ class _Dispatch:
         return [[each[rank] for each in pieces if size] for rank, size in enumerate(sizes)]
 
 
-class _AllGather(NamedTuple):
-    whole: Stored
-    params: Flat
-    bucket: Bucket
-    across_stages: bool
-
-    def __call__(self) -> None:
-        for wait in all_gather_into(*self):
-            wait()
+def _all_gather(whole: Stored, params: Flat, bucket: Bucket, across_stages: bool) -> None:
+    for wait in all_gather_into(whole, params, bucket, across_stages):
+        wait()
 
 
 class _Own(NamedTuple):

@@ -117,7 +117,7 @@ class Matrix:
 
     def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Compute this rank's part of the outputs, or its partial sum where only the inputs are split."""
-        by_outputs = self.weight.local().movedim(self.out_dim, 0)
+        by_outputs: Any = self.weight.local().movedim(self.out_dim, 0)
         if not self.in_blocks and is_used_in_parts(by_outputs):
             return by_outputs.linear(x, bias)  # its `__torch_function__` may be turned off here
         if not self.in_blocks:

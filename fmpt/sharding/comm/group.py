@@ -223,6 +223,9 @@ class Group:
         self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[Tensor]], device: Any
     ) -> Wait:
         """Get ready to send each rank its contiguous tensors, and fill those from it. Only the result sends."""
+        own = list(zip(incoming[self.rank], outgoing[self.rank], strict=True))
+        outgoing = [() if rank == self.rank else tensors for rank, tensors in enumerate(outgoing)]
+        incoming = [() if rank == self.rank else tensors for rank, tensors in enumerate(incoming)]
         sent = list(map(_total_bytes, outgoing))
         expected = list(map(_total_bytes, incoming))
         parts = list(map(_bytes, itertools.chain.from_iterable(outgoing)))
@@ -235,6 +238,8 @@ class Group:
             arrivals = inbox.split([len(target) for target in targets])
             for target, arrived in zip(targets, arrivals, strict=True):
                 target.copy_(arrived)
+            for target, source in own:
+                _bytes(target).copy_(_bytes(source))
 
         return send
 
