@@ -41,7 +41,7 @@ gpu:
 bench: $(VENV)/.has-examples
 	$(PIP) trl ninja setuptools wheel
 	DS_ACCELERATOR=cpu $(PIP) --no-build-isolation deepspeed
-	for name in speed skipping post_training finetune memory plans long_rows budget host_time overhead whole_batch one_line generation update tensor_parallel pipeline checkpoints export slow_link scale; do $(BIN)/python -m benchmarks.$$name || exit 1; done
+	for name in speed skipping post_training finetune memory plans long_rows experts budget host_time overhead whole_batch one_line generation update tensor_parallel pipeline checkpoints export slow_link scale; do $(BIN)/python -m benchmarks.$$name || exit 1; done
 
 $(VENV)/.has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""A model, not a measurement, of each GPU's traffic and memory for large Llamas: python -m benchmarks.scale"""
+"""A model, not a measurement, of each GPU's traffic and memory for large models: python -m benchmarks.scale"""
 
 import argparse
 
@@ -129,8 +129,47 @@ def long_rows():
         common.publish("longest_rows", rows, ["GPUs", "trained", "tokens", "settings", "host, for each GPU"], rows)
 
 
+def qwen3_30b():
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 48, "vocab_size": 151936}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    config = transformers.Qwen3MoeConfig(**sizes, **heads, num_experts=128, num_experts_per_tok=8, use_cache=False)
+    with torch.device("meta"):
+        return transformers.Qwen3MoeForCausalLM(config)
+
+
+def with_lora_on(stacks):
+    config = peft.LoraConfig(r=8, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"], target_parameters=stacks)
+    with torch.device("meta"):
+        return peft.get_peft_model(qwen3_30b(), config)
+
+
+def mixture():
+    """For each case, the fastest setting that fits. On several cards, with `ep` and without."""
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    links = {"per_machine": 8, "bandwidths": ("300GB/s", "400Gbit/s")}
+    cases = [
+        ("LoRA on attention, nf4", with_lora_on(None), 1, 24 * 2**30, {"quantize": "nf4"}),
+        ("LoRA on experts too, nf4", with_lora_on(stacks), 1, 24 * 2**30, {"quantize": "nf4", "compact": True}),
+        ("all parameters", qwen3_30b(), 8, CARD, links),
+        ("all parameters, compact", qwen3_30b(), 8, CARD, links | {"compact": True}),
+    ]
+    ids, rows = torch.zeros(1, 4096, dtype=torch.int64), []
+    for trained, model, cards, memory, keywords in cases:
+        report = fmpt.plan(model, cards, memory, {"input_ids": ids, "labels": ids}, fuse=True, **keywords)
+        fastest = {}
+        for setting in report.settings:
+            if setting.total <= memory:
+                fastest.setdefault("ep" in setting.keywords, setting)
+        for setting in fastest.values():
+            chosen = words(setting, ("ep", "pp", "tp", "cp", "zero", "remat", "tile", "offload"))
+            sizes = map(size_text, (setting.state, setting.total, setting.host))
+            rows.append([str(cards), trained, chosen, *sizes, f"{setting.seconds:.2f}" if setting.seconds else ""])
+    header = ["GPUs", "trained", "settings", "state and gradients", "peak", "host", "seconds a step"]
+    common.publish("mixture", rows, header, rows)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (levels, qlora, cluster, long_rows)}
+    parts = {part.__name__: part for part in (levels, qlora, cluster, long_rows, mixture)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
     for name in parser.parse_args().parts:

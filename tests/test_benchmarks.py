@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import common, finetune, long_rows, pipeline, speed, trainers, turns
+from benchmarks import common, experts, finetune, long_rows, pipeline, speed, trainers, turns
 from tests.programs import LONG, python
 from tests.ranks import on, own_ranks
 
@@ -49,6 +49,16 @@ def test_a_long_row_gives_the_stock_loss_in_tiles():
         long_rows.CASES["tile"] = long_rows.Case("", functools.partial(long_rows.ours, tile=16))
         stock, tiled = (long_rows.measure(name, 64, 2)["loss"] for name in ("stock", "tile"))
     assert tiled == pytest.approx(stock, abs=1e-4)
+
+
+@pytest.mark.long
+def test_peers_reach_the_same_losses_on_a_mixture(tmp_path):
+    def run():
+        with mock.patch.object(common, "SMALL", True):
+            return experts.measure(tmp_path, "bf16", 2)
+
+    with own_ranks(2) as group:
+        assert experts.THEIRS in group.run(run)[0][-1][2]
 
 
 def test_torchs_pipeline_reaches_the_same_losses():

@@ -90,6 +90,12 @@ def test_qlora_learns_and_peft_reloads_it(tmp_path):
 
 
 @pytest.mark.long
+def test_a_mixture_learns_and_transformers_and_peft_reload_it(tmp_path):
+    first, *_, last, merged, adapted = losses(python("examples/mixture.py", tmp_path, ranks=2))
+    assert max(last, adapted) < first - 0.5 and merged == pytest.approx(last, rel=0.03)
+
+
+@pytest.mark.long
 def test_torchrun_restarts_to_the_same_weights(tmp_path):
     straight = python("examples/resume.py", tmp_path / "straight", ranks=2)
     crashed = python("examples/resume.py", tmp_path / "crashed", "--crash-at=8", ranks=2, options=["--max-restarts=2"])

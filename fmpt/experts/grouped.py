@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fmpt._compat import is_fake
 from fmpt.ops.copies import to_device
 
 _ALIGNMENT = 16  # bytes, of the strides that `grouped_mm` takes
@@ -22,7 +23,7 @@ class Groups:
 
     def times(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """Multiply each expert's rows by its matrix. `matrices` is [expert, in, out]."""
-        if len(matrices) == 1:
+        if len(matrices) == 1 or is_fake(rows):  # `plan` counts as much work and memory for one product
             return rows.mm(matrices[0])
         if _has_a_kernel(rows, matrices):
             return F.grouped_mm(rows, matrices, offs=self._ends)
@@ -37,6 +38,8 @@ class Groups:
         """Add to each expert's matrix in `total` the sum of the outer products of its rows, `left` by `right`."""
         if total.stride(1) == 1 and total.stride(2) > 1:  # so that the sum runs along memory
             self.add_outer(total.mT, right, left, scale)
+        elif is_fake(left):
+            total[0].add_(left.mT.mm(right))
         elif len(total) > 1 and _has_a_kernel(left, right):
             total.add_(F.grouped_mm(left.mT, right, offs=self._ends), alpha=scale)
         else:

@@ -32,8 +32,9 @@ from fmpt.step.transform import RunBlock
 def apply(state: State, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `fn(model, *args, **kwargs)` in eval mode without gradients, on the state's device and in its precision.
 
-    Whatever `fn` does to the model ends with the call. Collective at ZeRO level 3, where ranks may do different things,
-    and under `tp`, `pp` or `cp`, where a group's ranks must do the same. Otherwise any one rank may call it.
+    Whatever `fn` does to the model ends with the call. Collective at ZeRO level 3 and under `ep`, where ranks may do
+    different things, and under `tp`, `pp` or `cp`, where a group's ranks must do the same. Otherwise any one rank may
+    call it.
 
     Each call and each data rank samples its own random numbers, and `torch.manual_seed` makes them repeatable.
     """
