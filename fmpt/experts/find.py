@@ -35,7 +35,8 @@ class Experts(NamedTuple):
     name: str
     number: int  # of experts
     stacks: tuple[str, ...] = ()  # the weights with a matrix for each expert, along their first dimension
-    members: tuple[str, ...] = ()  # or else the modules, one for each expert
+    matrices: tuple[tuple[str, ...], ...] = ()  # or else each expert's own weights
+    members: tuple[str, ...] = ()  # and its module, if it has one
     fused: Fused | None = None
 
 
@@ -86,12 +87,12 @@ def factors_of(index: ModelIndex, fused: Fused) -> Iterator[Factors]:
             yield Factors(wrapper.parameter_name, *(f"{name}.lora_{side}.{adapter}.weight" for side in "AB"))
 
 
-def matrices_of(index: ModelIndex, member: str) -> list[str]:
+def _matrices_of(name: str, expert: nn.Module) -> tuple[str, ...]:
     """Name the weights of an expert's linear layers, without those of adapters."""
-    modules = dict(index.modules[member].named_modules(prefix=member))
+    modules = dict(expert.named_modules(prefix=name))
     added = {each for root in adapters.own_modules(modules.values()) for each in root.modules()}
-    layers = [name for name, module in modules.items() if isinstance(module, nn.Linear) and module not in added]
-    return [dotted(name, "weight") for name in layers if is_layer(modules[name])]
+    layers = [key for key, module in modules.items() if isinstance(module, nn.Linear) and module not in added]
+    return tuple(dotted(key, "weight") for key in layers if is_layer(modules[key]))
 
 
 def _any_match(names: Sequence[str], patterns: Sequence[str]) -> bool:
@@ -126,15 +127,17 @@ def _of_the_interface(fused: Fused, module: Any) -> Experts:
 
 
 def _listed(name: str, module: nn.Module) -> Experts | None:
-    if not isinstance(module, nn.ModuleList | nn.ModuleDict):
+    members = {}
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        for key, child in own_children(module).items():
+            if child is not None and (matrices := _matrices_of(dotted(name, key), child)):
+                members[dotted(name, key)] = matrices
+    by_expert = list(members.values())
+    if isinstance(module, nn.ParameterList):
+        by_expert = [(key,) for key, weight in module.named_parameters(name) if weight.ndim == 2]
+    if len(by_expert) < 2:
         return None
-    members = []
-    for key, child in own_children(module).items():
-        if child is not None and any(isinstance(each, nn.Linear) for each in child.modules()):
-            members.append(dotted(name, key))
-    if len(members) < 2:
-        return None
-    return Experts(name, len(members), members=tuple(members))
+    return Experts(name, len(by_expert), matrices=tuple(by_expert), members=tuple(members))
 
 
 def _stacked(name: str, module: nn.Module, recurse: bool = True) -> Experts | None:

@@ -4,6 +4,7 @@ An adapter stays two thin products, and is never added to the stack. Where anyth
 the module's own forward runs, on weights that `weight.py` makes look whole.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +43,7 @@ class _Layer:
         self.module: Any = index.modules[fused.name]
         self.wrappers = [index.modules[name] for name in fused.wrappers]
         self.name = fused.name
+        self._is_theirs = functools.partial(theirs.is_computed_by_transformers, self.module, type(self.module))
         self._inner = list(index.modules[fused.entry].modules())[1:]
 
     @never_compiled
@@ -77,7 +79,7 @@ class _Layer:
             return False
         if choices.shape != scales.shape or len(tokens) != len(choices) or choices.is_floating_point():
             return False
-        return may_be_routed() and not any(map(has_hooks, self._inner))
+        return may_be_routed() and self._is_theirs() and not any(map(has_hooks, self._inner))
 
 
 def _in_their_order(keywords: dict[str, Any]) -> list[str]:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from fmpt._compat import is_faking, outside_function_modes
 from fmpt.experts.routed import Remote, Work
 from fmpt.experts.tasks import Adapter, Matrices, Mlp, Projection
 from fmpt.experts.weight import ExpertWeight
@@ -53,12 +55,12 @@ class Parts:
         if not parts._are_as_laid_out():
             return None
         is_encoded = any(isinstance(each, ExpertWeight) and each.place.bucket.codec for each in parts._weights)
-        activation: Callable[[Tensor], Tensor] = functools.partial(theirs.activate, module)
+        activations: list[Callable[[Tensor], Tensor]] = [functools.partial(theirs.activate, module)]
         if parts._place is not None and parts._dispatcher is not None:
-            activation = of_the_template = _Activation(parts._place.model, name)
-            if _settings(of_the_template.module()) != _settings(module):
-                return None
-        parts._task = Mlp(up, down, activation, is_encoded)
+            activations.append(_Activation(parts._place.model, name))
+        if not _are_one_function(module, activations):
+            return None
+        parts._task = Mlp(up, down, activations[-1], is_encoded)
         return parts
 
     def work(self) -> Work:
@@ -127,21 +129,29 @@ class _Activation:
     model: int  # the number of the state in the call
     name: str
 
-    def module(self) -> nn.Module:
-        return template_of(current.get().states[self.model]).index.modules[self.name]
-
     def __call__(self, features: Tensor) -> Tensor:
-        return theirs.activate(self.module(), features)
+        module = template_of(current.get().states[self.model]).index.modules[self.name]
+        return theirs.activate(module, features)
 
 
-def _settings(module: nn.Module) -> list[Any]:
-    """List what an activation may depend on, and a script may have changed."""
-    found: list[Any] = []
-    for each in filter(None, [module, getattr(module, "act_fn", None)]):
-        attributes = getattr(each, "__dict__", {})
-        found += [getattr(each, "__name__", type(each).__name__)]
-        found += [value for value in attributes.values() if type(value) in (int, float)]
-    return found
+def _are_one_function(module: Any, activations: Sequence[Callable[[Tensor], Tensor]]) -> bool:
+    """Try the activations. One that draws random numbers could not be repeated, and a script may have changed one."""
+    if is_faking():
+        return True
+    features = getattr(module, theirs.up_key(module)).shape[2 if module.is_transposed else 1]
+    with outside_function_modes():
+        before = torch.get_rng_state()
+        first, *others = [activation(_sample(features).clone()) for activation in activations]
+        has_drawn = not torch.equal(before, torch.get_rng_state())
+        torch.set_rng_state(before)
+        return not has_drawn and all(torch.equal(first, other) for other in others)
+
+
+@functools.cache
+def _sample(features: int) -> Tensor:
+    """Give features of either sign, from small ones to those beyond any limit that they may be clamped at."""
+    sizes = torch.tensor([[-1000], [-3], [1], [10], [1000]], dtype=torch.float32, device="cpu")
+    return sizes * torch.linspace(0.5, 1, features, dtype=torch.float32, device="cpu")
 
 
 def _is_a_spread_parameter(weight: Tensor) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from fmpt.experts.find import find_experts
 from fmpt.model.blocks import is_layer
 from fmpt.model.index import dotted
 from fmpt.ops.stored import Encoded, arrays_of
@@ -70,23 +71,24 @@ def splits(state: State) -> Report:
     for pair in layout.policy.pairs:
         roles |= dict.fromkeys(pair.columns, f"column, paired with {pair.row}")
         roles[pair.row] = f"row, paired with {', '.join(pair.columns)}"
+    fused = tuple(f"{experts.name}." for experts in find_experts(index) if experts.fused)
     rows = []
     for name, module in index.modules.items():
-        if not is_layer(module):
+        if not is_layer(module) or name.startswith(fused):
             continue
         weight = layout.named[dotted(name, "weight")]
         if name in roles:
             how = roles[name]
-        elif weight.grid_split:
-            by = ["outputs" if cut.dim == out_dim(module) else "inputs" for cut in weight.grid_split]
+        elif weight.split:
+            by = ["outputs" if cut.dim == out_dim(module) else "inputs" for cut in weight.split]
             how = f"by {' and '.join(by)}; whole tensors in and out"
         else:
             how = "replicated"
-        if weight.name in layout.policy.spread:
-            how = f"with its experts; {how}".removesuffix("; replicated")
+        if (home := layout.buckets[weight.bucket].home) is not None:
+            how = f"on rank {home} of each ep group; {how}".removesuffix("; replicated")
         rows.append((name, str(list(weight.shape)), str(list(weight.local_shape)), how))
     for weight in layout.by_name:
-        if weight.split and not is_layer(index.modules[weight.name.rpartition(".")[0]]):
+        if weight.expert_split or (weight.split and weight.name.startswith(fused)):
             by = ["experts" if cut in weight.expert_split else "inner features" for cut in weight.split]
             rows.append((weight.name, str(list(weight.shape)), str(list(weight.local_shape)), f"by {' and '.join(by)}"))
     return Report(f"Layers ({layout.settings})", ("layer", "whole", "on a rank", "split"), rows)

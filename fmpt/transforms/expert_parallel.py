@@ -9,17 +9,24 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fmpt.errors import MOST_RANKS, ConfigError, invalid, listing, require_count
 from fmpt.experts import layer
-from fmpt.experts.find import Experts, factors_of, find_experts, matrices_of
+from fmpt.experts.find import Experts, factors_of, find_experts
 from fmpt.experts.weight import ExpertWeight
 from fmpt.model.binding import Binding
+from fmpt.model.blocks import without_numbers
 from fmpt.model.huggingface import experts as theirs
 from fmpt.model.index import ModelIndex, dotted
 from fmpt.model.runnable import Prepare
-from fmpt.sharding.comm.mesh import divisors
+from fmpt.sharding.comm.mesh import Mesh, divisors
 from fmpt.sharding.layout.layout import Layout, Policy
 from fmpt.sharding.layout.split import EXPERTS, Cut
-from fmpt.step.transform import Bind, MakePolicy, Transform
+from fmpt.step.call import current
+from fmpt.step.transform import Bind, Context, MakePolicy, RunInContext, Transform, tell
 from fmpt.transforms import Depth
+
+_FETCHED = (
+    "ep fetches {} from other ranks, since the model or the loss uses it other than in a plain product. The result is "
+    "right, but weights travel where tokens could."
+)
 
 
 def expert_parallel(mesh: DeviceMesh | int, experts: str | Sequence[str] | None = None) -> Transform:
@@ -38,13 +45,25 @@ def expert_parallel(mesh: DeviceMesh | int, experts: str | Sequence[str] | None 
             policy = _spread(index, _required(index, patterns), policy)
         return inner(index, policy)
 
+    def context(inner: RunInContext, context: Context) -> None:
+        inner(context)
+        _tell_what_was_fetched(transform)
+
     settings: dict[str, Any] = {"size": size}
     if experts is not None:
         settings["experts"] = experts
     hooks: dict[str, Any] = {"layout": layout}
     if size > 1:
-        hooks |= {"prepare": _prepare, "bind": _bind}
-    return Transform("expert_parallel", settings=settings, depth=Depth.EXPERT_PARALLEL, **hooks)
+        hooks |= {"prepare": _prepare, "bind": _bind, "context": context}
+    transform = Transform("expert_parallel", settings=settings, depth=Depth.EXPERT_PARALLEL, **hooks)
+    return transform
+
+
+def _tell_what_was_fetched(transform: Transform) -> None:
+    call = current.get()
+    dispatcher = call.collectives.dispatcher
+    if call.takes_gradients and dispatcher is not None and dispatcher.fetched:
+        tell(transform, _FETCHED.format(without_numbers(min(dispatcher.fetched))))
 
 
 def _patterns(experts: Any) -> tuple[str, ...] | None:
@@ -74,12 +93,12 @@ def _spread(index: ModelIndex, layers: Sequence[Experts], policy: Policy) -> Pol
     homes: dict[int, int] = {}
     used_with: dict[int, str] = {}
     for experts in layers:
-        _require_enough(experts, ranks)
+        _require_equal_parts(experts, policy.mesh)
         for name, cut in _cuts(index, experts, ranks).items():
             cuts[id(index.weights[name])] = cut
             used_with[id(index.weights[name])] = experts.name if experts.fused else name
-        for number, member in enumerate(experts.members):
-            for name in matrices_of(index, member):
+        for number, matrices in enumerate(experts.matrices):
+            for name in matrices:
                 homes.setdefault(id(index.weights[name]), number * ranks // experts.number)
                 used_with.setdefault(id(index.weights[name]), name)
     keys = {name: id(weight) for name, weight in index.weights.items()}
@@ -96,11 +115,13 @@ def _spread(index: ModelIndex, layers: Sequence[Experts], policy: Policy) -> Pol
     )
 
 
-def _require_enough(experts: Experts, ranks: int) -> None:
+def _require_equal_parts(experts: Experts, mesh: Mesh) -> None:
+    ranks = mesh.ep
     if experts.stacks and experts.number % ranks:
-        sizes = listing(divisors(experts.number))
+        sizes = listing(divisors(experts.number, mesh.summed_ranks))
         raise ConfigError(
-            f"ep={ranks} cannot share out the {experts.number} experts of {experts.name}. Use ep={sizes}."
+            f"ep={ranks} cannot share out the {experts.number} experts of {experts.stacks[0]}. These ranks allow "
+            f"ep={sizes}."
         )
 
 

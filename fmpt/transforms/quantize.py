@@ -1,5 +1,6 @@
 """Frozen linear weights and experts in 4 bits, as in QLoRA."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -37,7 +38,7 @@ def quantize(kind: str = "nf4") -> Transform:
         if index:
             names = _linear_weights(index)
             for experts in find_experts(index, policy.experts):
-                names += experts.stacks
+                names += itertools.chain(experts.stacks, *experts.matrices)
             fp32 = policy.fp32 - _frozen_tables(index, policy.dtype)
             policy = replace(policy, quantized=dict.fromkeys(names, kind), fp32=fp32)
         return policy

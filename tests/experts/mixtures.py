@@ -131,6 +131,34 @@ class BatchedMoe(Moe):
         return (by_expert * scales.new_zeros(len(x), 4).scatter(1, choices, scales).T[..., None]).sum(0)
 
 
+class EinsumMoe(Moe):
+    def mix(self, x, choices, scales):
+        inner = torch.einsum("ti,eio->teo", x, self.up).tanh()
+        outputs = torch.einsum("eio, teo -> eti", self.down, inner) + torch.baddbmm(
+            x, inner.transpose(0, 1), self.down.mT
+        )
+        outputs = outputs + (x @ self.up)[..., :8] + torch.einsum("ti,io->ot", x, self.up[3]).T[:, 8:]
+        return (outputs * scales.new_zeros(len(x), 4).scatter(1, choices, scales).T[..., None]).sum(0)
+
+
+class BareMoe(Moe):
+    def build(self):
+        self.experts = nn.ParameterList(torch.randn(8, 8) / 3 for _ in range(4))
+
+    def expert(self, number, x):
+        return torch.addmm(x, x, self.experts[number])
+
+
+class CopyingMoe(Moe):
+    """It reads one expert's matrix, and changes the gradient of a view of the other stack."""
+
+    def expert(self, number, x):
+        down = self.down.view(4, 8, 16)
+        if down.grad_fn is not None:
+            down.register_hook(lambda grad: grad / 4)
+        return F.linear((x @ self.up[number].clone()).tanh(), down[number])
+
+
 class IndexedMoe(Moe):
     """No product of this can be sent to an expert."""
 

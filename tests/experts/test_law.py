@@ -1,12 +1,18 @@
 """Spread, split and quantised experts give the plain result, beside every other transform."""
 
 import pytest
+import torch
+from transformers.integrations import moe
 
 import fmpt
+from fmpt.sharding.collectives.dispatch import Dispatcher
 from tests import models
 from tests.experts import mixtures
 from tests.experts.mixtures import balanced, gpt_oss, lora, own, qlora, qwen, shared
-from tests.oracle import law_on
+from tests.experts.test_ranks import calls_of, started
+from tests.experts.test_states import frozen_but_the_router
+from tests.oracle import law_on, obeys_law
+from tests.ranks import on, rank
 
 TEXT = models.text(2, 8, 10)
 LONG = pytest.mark.long
@@ -44,6 +50,7 @@ def test_the_law_for_transformers_experts(ranks, make, keywords):
 
 
 KINDS = [mixtures.Moe, mixtures.ListedMoe, mixtures.GroupedMoe, mixtures.BatchedMoe, mixtures.IndexedMoe]
+KINDS += [mixtures.EinsumMoe, mixtures.BareMoe]
 
 
 @pytest.mark.sweep(every=3)
@@ -55,3 +62,59 @@ KINDS = [mixtures.Moe, mixtures.ListedMoe, mixtures.GroupedMoe, mixtures.Batched
 )
 def test_the_law_for_experts_that_are_written_by_hand(kind, ranks, keywords):
     law_on(ranks, own(kind), models.mse, models.points(2), ep=2, clip=1.0, **keywords)
+
+
+def test_a_hook_on_a_view_is_called_and_one_expert_is_fetched_alone():
+    def run():
+        with calls_of(Dispatcher, "fetch") as fetch, pytest.warns(UserWarning, match="ep fetches"):
+            obeys_law(own(mixtures.CopyingMoe), models.mse, models.points(2), ep=2)
+        assert {call.args[3].stop - call.args[3].start for call in fetch.call_args_list} == {8 * 16}
+
+    on(2, run)
+
+
+def clamped():
+    def forward(experts, *args):
+        return moe.grouped_mm_experts_forward(experts, *args).clamp(-0.05, 0.05)
+
+    moe.ALL_EXPERTS_FUNCTIONS.register("clamped", forward)
+    model = qwen()
+    model.set_experts_implementation("clamped")
+    return model
+
+
+def with_one_stack_tied():
+    model = qwen()
+    first, second = (layer.mlp.experts for layer in model.model.layers)
+    second.down_proj = first.down_proj
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "keywords"), [(clamped, {"ep": 2}), (clamped, {"tp": 2}), (with_one_stack_tied, {"ep": 2})]
+)
+def test_fused_experts_that_a_user_has_changed(make, keywords):
+    law_on(2, make, models.own_loss, TEXT, **keywords)
+
+
+def test_an_activation_with_dropout_has_the_gradient_of_its_own_mask():
+    def make():
+        model = qwen(num_hidden_layers=1).model.layers[0].mlp
+        model.experts.act_fn = torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Dropout(0.5))
+        return model
+
+    def run():
+        step, state = started(make, lambda model, x: model(x).mean(), ep=2)
+        x = torch.randn(4, 5, 32, generator=torch.Generator().manual_seed(rank()))
+        grads = step.gradients(state, x)
+        of_down = fmpt.state_dict(state.replace(master=grads.values))["experts.down_proj"]
+        linear_in_it = (of_down * fmpt.state_dict(state)["experts.down_proj"]).sum()
+        torch.testing.assert_close(linear_in_it, grads.loss, rtol=1e-3, atol=0)
+
+    on(2, run)
+
+
+@pytest.mark.parametrize("kind", [mixtures.Moe, pytest.param(mixtures.BatchedMoe, marks=LONG)])
+@pytest.mark.parametrize("keywords", [{"quantize": "nf4"}, pytest.param({"ep": 2}, marks=LONG)], ids=str)
+def test_the_compiler_takes_no_expert_for_another(kind, keywords):
+    law_on(keywords.get("ep", 1), frozen_but_the_router(kind), models.mse, models.points(1), compile=True, **keywords)

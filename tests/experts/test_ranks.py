@@ -73,12 +73,13 @@ def test_only_tokens_travel_once_each_way_and_nothing_is_voted_on(make, keywords
     assert on(2, run) == [2 * 2 * keywords.get("accum", 1)] * 2
 
 
-@pytest.mark.parametrize("kind", [mixtures.Moe, mixtures.ListedMoe, mixtures.GroupedMoe, mixtures.BatchedMoe])
+@pytest.mark.parametrize("kind", [mixtures.Moe, mixtures.ListedMoe, mixtures.GroupedMoe, mixtures.EinsumMoe])
 def test_no_weight_travels_for_products_that_are_written_by_hand(kind):
     def run():
-        step, state = started(own(kind), models.mse, ep=2, amp="bf16")
+        step, state = started(own(kind), models.mse, ep=2, amp="bf16", zero=3)
         with calls_of(Dispatcher, "fetch") as fetch, calls_of(Dispatcher, "start") as start:
             step(state, step.shard(models.points(1)[0]))
+            fmpt.apply(state, torch.inference_mode()(models.mse), models.points(1)[0])
         assert start.called and not fetch.called
 
     on(2, run)

@@ -1,6 +1,7 @@
 """A mixture's state: in 4 bits, in checkpoints and exports, under any optimizer, and in the tools' reports."""
 
 import functools
+import re
 from unittest import mock
 
 import peft
@@ -202,7 +203,11 @@ def test_plan_has_layouts_with_ep_and_counts_their_state():
     ("make", "ep", "words"),
     [
         (models.llama, 2, "found no experts"),
-        (functools.partial(qwen, num_experts=3), 2, r"3 experts of model.layers.0.mlp.experts. Use ep=1, 3"),
+        (
+            functools.partial(qwen, num_experts=3),
+            2,
+            r"3 experts of model.layers.0.mlp.experts.gate_up_proj. These ranks allow ep=1\.",
+        ),
         (qwen, 4, "ep=4 does not divide the 2 running"),
         (qwen, fmpt.expert_parallel(2, experts="mlp.exprts"), "matches nothing.*mlp.experts"),
         (qwen, fmpt.expert_parallel(2, experts="self_attn"), "holds no experts"),
@@ -231,3 +236,13 @@ def test_a_pattern_and_a_mesh_say_what_is_spread():
         assert bool(state.params["1.mlps.0.weight"].numel()) == (rank() == 0)
 
     on(2, run)
+
+
+def test_splits_says_where_experts_are():
+    def run():
+        listed = fmpt.splits(started(own(mixtures.ListedMoe), models.mse, ep=2)[1])
+        return str(listed), str(fmpt.splits(started(mixtures.lora(), ep=2, tp=2)[1]))
+
+    listed, fused = on(4, run)[0]
+    assert re.search(r"1\.experts\.2\.0 .* on rank 1 of each ep group", listed)
+    assert re.search(r"gate_up_proj +\[4, 32, 32\] +\[2, 16, 32\] +by inner features and experts", fused)

@@ -3,6 +3,7 @@ import signal
 import threading
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import torch
 
@@ -85,3 +86,8 @@ def test_ranks_draw_alike_from_the_callers_seed():
     want = torch.randn(3, generator=torch.Generator().manual_seed(int(torch.randint(1 << 62, ()))))
     torch.manual_seed(0)
     torch.testing.assert_close(fmpt.launch(draw, 2), [want, want])
+
+
+@pytest.mark.parametrize("make", [fmpt.context_parallel, fmpt.expert_parallel])
+def test_a_transform_can_be_sent_to_the_ranks(make):
+    assert repr(cloudpickle.loads(cloudpickle.dumps(make(2)))) == repr(make(2))

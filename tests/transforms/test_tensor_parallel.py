@@ -1,4 +1,5 @@
 import collections
+import copy
 
 import pytest
 import torch
@@ -168,3 +169,32 @@ def test_a_group_samples_alike_and_a_mesh_of_one_works_without_ranks():
     first, second = on(2, run)
     assert first == second
     obeys_law(models.mlp, models.mse, models.points(), fmpt.tensor_parallel(fmpt.mesh(), "2d"))
+
+
+def test_a_model_whose_train_replaces_forwards_keeps_its_pairs():
+    """transformers does so where it chooses kernels for a mode."""
+
+    def make():
+        model = models.llama("Qwen3")
+
+        def train(self, mode=True):
+            for module in self.modules():
+                if "RMSNorm" in type(module).__name__:
+                    vars(module).pop("forward", None)
+            return nn.Module.train(self, mode)
+
+        model.__class__ = type("Kernelized", (type(model),), {"train": train})
+        return model
+
+    def run():
+        torch.manual_seed(0)
+        model, (batch,) = make(), models.text(1)
+        plainly = copy.deepcopy(model)
+        models.own_loss(plainly, batch).backward()
+        attached = fmpt.attach(model, torch.optim.SGD(model.parameters(), 0.1), tp=2)
+        attached.run(lambda batch: models.own_loss(model.train(), batch).backward(), batch)
+        for got, want in zip(model.parameters(), plainly.parameters(), strict=True):
+            torch.testing.assert_close(got.grad.clone(), want.grad)
+        attached.detach()
+
+    on(2, run)

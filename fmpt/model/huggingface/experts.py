@@ -1,7 +1,7 @@
 """transformers' interface for fused experts, its plans for spreading them, and PEFT's adapters on them."""
 
 from collections.abc import Iterable, Mapping
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -27,6 +27,14 @@ def follows_the_interface(module: nn.Module) -> bool:
     activation = own_children(module).get("act_fn")
     has_tensors = activation is not None and bool(activation.state_dict())
     return not has_tensors and len(experts.down_proj) == experts.num_experts
+
+
+def is_computed_by_transformers(module: Any, kind: Any) -> bool:
+    """Tell whether the implementation that is chosen now is one of transformers' own, which all compute the same."""
+    forward = kind.forward
+    closure = dict(zip(forward.__code__.co_freevars, forward.__closure__, strict=True))
+    chosen = closure["experts_interface"].cell_contents.get(attrgetter("_experts_implementation")(module.config))
+    return str(getattr(chosen or forward, "__module__", "")).startswith("transformers.")
 
 
 def up_key(module: Any) -> str:

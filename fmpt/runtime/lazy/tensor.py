@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fmpt._compat import (
     as_plain_tensors,
     forbid_address,
+    is_composite,
     is_pure_view,
     make_wrapper_subclass,
     mark_as_parameter,
@@ -152,6 +153,8 @@ class LazyTensor(Tensor):
                 return list(map(first.view_as_described, like))
             if _is_geometry_alone(like, first.like):
                 return first.view_as_described(like)
+        if is_used_in_parts(first) and op.is_view and is_composite(op):  # these come here only in inference mode
+            return op.decompose(*args, **kwargs)
         if not written_arguments(op):
             if op.is_view:
                 return _on_values(op, args, kwargs, LazyTensor.values)

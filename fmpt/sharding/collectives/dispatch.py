@@ -61,7 +61,7 @@ class Job(NamedTuple):
 
     task: Task
     model: int  # the number of the state in the call
-    weights: tuple[int, ...]  # their indices in its layout, by their numbers in the task. They are of one unit.
+    weights: tuple[int, ...]  # their indices in its layout, by their numbers in the task.
     inputs: tuple[Form, ...]
     results: tuple[Form, ...]
     is_backward: bool = False
@@ -92,6 +92,7 @@ class Dispatcher:
     def __init__(self, models: Sequence[Flat], sequencer: Sequencer, pool: Pool) -> None:
         self.models = models
         self.pool = pool
+        self.fetched: set[str] = set()  # the names of the weights that have travelled
         self._sequencer = sequencer
         self._sums: Callable[[], ExpertSums | None] = lambda: None
         self._request: _Request | None = None
@@ -132,15 +133,27 @@ class Dispatcher:
             self._sequencer.used.append(DISPATCH)
         return results
 
-    def fetch(self, model: int, weight: ParamInfo) -> Tensor:
-        """Give a weight with all its experts, for a use that cannot be sent to them."""
+    def fetch(self, model: int, weight: ParamInfo, span: slice | None = None) -> Tensor:
+        """Give a weight with all its experts, for a use that cannot be sent to them.
+
+        With a `span`, which lies in one rank's part, give only those elements, flat.
+        """
         layout = self.models[model].layout
         bucket = layout.buckets[weight.bucket]
         counts = self._one_for_each_holder(bucket)
-        job = Job(_Whole(weight.numel), model, (weight.index,), ((1, torch.uint8),), ((weight.numel, bucket.dtype),))
+        task = _Elements(0, weight.numel)
+        if span is not None:
+            part, start = divmod(span.start, weight.numel)
+            task = _Elements(start, start + span.stop - span.start)
+            if bucket.home is None:
+                counts = [[int(rank == part)] for rank in range(self.group.size)]
+        job = Job(task, model, (weight.index,), ((1, torch.uint8),), ((task.stop - task.start, bucket.dtype),))
+        self.fetched.add(weight.name)
         with outside_function_modes():
             tickets = torch.zeros(sum(map(sum, counts)), 1, dtype=torch.uint8, device=layout.device)
             (parts,) = self.run(job, counts, [tickets])
+            if span is not None:
+                return parts.view(-1)
             parts = parts.view(-1, *weight.local_shape)
             shape = bucket.blanks[weight.index - bucket.indices.start].shape
             return split.assemble(shape, weight.expert_split, lambda cell: parts[cell[split.EXPERTS]])
@@ -152,7 +165,7 @@ class Dispatcher:
             cuts = weight.expert_split
             parts = torch.stack([split.take(grad, cuts, cell).reshape(-1) for cell in split.owners(cuts)])
             indices = (weight.index,)
-            job = Job(_Whole(weight.numel), 0, indices, ((weight.numel, grad.dtype),), (), True, indices)
+            job = Job(_Elements(0, weight.numel), 0, indices, ((weight.numel, grad.dtype),), (), True, indices)
             self.run(job, self._one_for_each_holder(bucket), [parts])
 
     def start(self, op: Op) -> None:
@@ -196,13 +209,14 @@ def _blank(forms: Iterable[Form], rows: int, device: torch.device) -> list[Tenso
     return [torch.empty(rows, width, dtype=dtype, device=device) for width, dtype in forms]
 
 
-class _Whole(NamedTuple):
-    """The task of a request for a weight itself. Each row is all of a rank's part."""
+class _Elements(NamedTuple):
+    """The task of a request for a weight itself. Each row is these elements of a rank's part."""
 
-    numel: int
+    start: int
+    stop: int
 
     def forward(self, held: Held, counts: Sequence[int], *rows: Tensor) -> list[Tensor]:
-        return [held.read(0, slice(0, self.numel)).expand(sum(counts), -1)]
+        return [held.read(0, slice(self.start, self.stop)).expand(sum(counts), -1)]
 
     def backward(self, held: Held, counts: Sequence[int], *rows: Tensor) -> list[Tensor]:
         total = held.gradient(0)
@@ -265,15 +279,15 @@ class _Dispatch:
         for rank, note in enumerate(self._group.trade_bytes(notes)):
             if note:
                 self._asked[rank] = pickle.loads(note)
-        uses = [self._use_of(job) for job, _ in self._asked.values()]
+        uses = [self._use_of(job, index) for job, _ in self._asked.values() for index in job.weights]
         if self._dispatcher.voters is not self._group:
-            uses = list(itertools.starmap(_Use, self._dispatcher.voters.union(uses)))
+            uses = list(itertools.starmap(_Use, self._dispatcher.voters.union(set(uses))))
         self._uses = sorted(set(uses))
         return bool(uses)
 
-    def _use_of(self, job: Job) -> _Use:
+    def _use_of(self, job: Job, index: int) -> _Use:
         layout = self._dispatcher.models[job.model].layout
-        bucket = layout.buckets[layout.weights[job.weights[0]].bucket]
+        bucket = layout.buckets[layout.weights[index].bucket]
         return _Use(job.model, bucket.unit, not layout.on_this_stage(bucket), job.discards if job.learning else -1)
 
     def _before_the_work(self) -> list[Callable[[], object]]:

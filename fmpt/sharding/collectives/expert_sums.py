@@ -50,7 +50,8 @@ class ExpertSums:
         """Tell whether a term with so many `discards` counts. If it has more than any before, those are dropped."""
         if discards > self._most_discards:
             self._most_discards = discards
-            self._sums = {}
+            for total in self._sums.values():
+                total.zero_()
         return discards == self._most_discards
 
     def drop(self) -> None:

@@ -37,20 +37,24 @@ def context_parallel(mesh: DeviceMesh | int) -> Transform:
         return inner(index, replace(policy, mesh=policy.mesh.with_context(size)))
 
     def context(inner: RunInContext, context: Context) -> None:
-        call = current.get()
-        if call.layout.mesh.cp == 1 or _spreading.get() is call:  # each state among the arguments brings this hook too
-            inner(context)
-            return
-        spreader = Spreader(call)
-        with holding(_spreading, call):
-            inner(context._replace(block_scope=lambda: both(context.block_scope(), spreader.installed())))
-        if spreader.has_cut or spreader.whole:
-            remark(transform, "positions", _described(spreader))
+        _run_spread(transform, inner, context)
 
     transform = Transform(
         "context_parallel", settings={"size": size}, depth=Depth.CONTEXT_PARALLEL, layout=layout, context=context
     )
     return transform
+
+
+def _run_spread(transform: Transform, inner: RunInContext, context: Context) -> None:
+    call = current.get()
+    if call.layout.mesh.cp == 1 or _spreading.get() is call:  # each state among the arguments brings this hook too
+        inner(context)
+        return
+    spreader = Spreader(call)
+    with holding(_spreading, call):
+        inner(context._replace(block_scope=lambda: both(context.block_scope(), spreader.installed())))
+    if spreader.has_cut or spreader.whole:
+        remark(transform, "positions", _described(spreader))
 
 
 def _described(spreader: Spreader) -> str:

@@ -23,6 +23,7 @@ from fmpt.sharding.layout.layout import Layout, Policy
 from fmpt.step.transform import Bind, MakePolicy, Transform
 from fmpt.transforms import Depth
 from fmpt.transforms.tensor_parallel.experts import with_split_experts
+from fmpt.transforms.tensor_parallel.pairs import keep_through_changes_of_mode
 from fmpt.transforms.tensor_parallel.plan import layer_roles, parse_plan, splits_and_pairs
 
 
@@ -74,8 +75,10 @@ def _grid(size: int, mode: str) -> tuple[int, int]:
 def _prepare(inner: Prepare, model: Any, layout: Layout) -> Any:
     """Install the pairs. Between a column layer and its row layer, activations stay split."""
     index = ModelIndex(model)
+    wrappers = []
     for pair in layout.policy.pairs:
-        pair.install(index.modules, layout.mesh)
+        wrappers += pair.install(index.modules, layout.mesh)
+    keep_through_changes_of_mode(index.modules.values(), wrappers)
     layer.take_over(index, [each for each in find_experts(index) if each.stacks and _is_split(layout, each.stacks[0])])
     return inner(model, layout)
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ from fmpt.sharding.collectives.split_weight import Matrix, part_of, rows_of
 from fmpt.sharding.collectives.summa import ACROSS
 from fmpt.sharding.comm.mesh import ROW, Mesh
 
+Wrappers = list[tuple[nn.Module, Callable[..., Any]]]  # each with the module whose forward it is around
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -31,18 +33,37 @@ class Pair:
     attributes: tuple[tuple[str, int], ...] = ()  # of the parent, with their values for one rank's heads
     few_heads: tuple[tuple[str, int, int], ...] = ()  # key and value layers whose heads do not divide: name, own, query
 
-    def install(self, modules: Mapping[str, nn.Module], mesh: Mesh) -> None:
+    def install(self, modules: Mapping[str, nn.Module], mesh: Mesh) -> Wrappers:
         """Give the pair's modules the forwards that keep activations split."""
         region = _Region(self, modules[self.row], mesh)
         parent = modules[self.parent]
         few = {name: (heads, query_heads) for name, heads, query_heads in self.few_heads}
         vars(parent).update(self.attributes)
-        _wrap_for_a_pair(parent, region.parent)
-        _wrap_for_a_pair(modules[self.row], functools.partial(region.row, modules[self.row]))
+        wrappers: Wrappers = [(parent, region.parent)]
+        wrappers.append((modules[self.row], functools.partial(region.row, modules[self.row])))
         for name in self.columns:
-            _wrap_for_a_pair(modules[name], functools.partial(region.column, modules[name], few.get(name)))
+            wrappers.append((modules[name], functools.partial(region.column, modules[name], few.get(name))))
         for name in self.shared:
-            _wrap_for_a_pair(modules[name], functools.partial(region.shared, modules[name]))
+            wrappers.append((modules[name], functools.partial(region.shared, modules[name])))
+        for module, wrapper in wrappers:
+            _wrap_for_a_pair(module, wrapper)
+        return wrappers
+
+
+def keep_through_changes_of_mode(modules: Iterable[nn.Module], wrappers: Wrappers) -> None:
+    """Put back the forwards that a module's own `train` replaces, as transformers' does when it chooses kernels."""
+    for module in set(modules):
+        if wrappers and type(module).train is not nn.Module.train:
+            vars(module)["train"] = functools.partial(_train, module.train, wrappers)
+
+
+def _train(train: Callable[..., Any], wrappers: Wrappers, /, *args: Any, **kwargs: Any) -> Any:
+    before = [vars(module).get("forward") for module, _ in wrappers]
+    result = train(*args, **kwargs)
+    for (module, wrapper), forward in zip(wrappers, before, strict=True):
+        if vars(module).get("forward") is not forward:
+            _wrap_for_a_pair(module, wrapper)
+    return result
 
 
 def out_dim(layer: nn.Module) -> int:
