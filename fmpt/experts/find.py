@@ -156,7 +156,8 @@ def _stacked(name: str, module: nn.Module, recurse: bool = True) -> Experts | No
 def _bare_weights(name: str, module: nn.Module, recurse: bool) -> Iterator[tuple[str, nn.Parameter]]:
     """Yield the weights that are not those of torch's own layers, such as a convolution's."""
     for prefix, inner in module.named_modules(prefix=name) if recurse else [(name, module)]:
-        if not str(getattr(type(inner).forward, "__module__", "")).startswith("torch.nn."):
+        forward = type(inner).forward
+        if forward is nn.Module.forward or not str(getattr(forward, "__module__", "")).startswith("torch.nn."):
             for key, weight in inner.named_parameters(prefix, recurse=False):
                 if weight.is_floating_point():
                     yield key, weight

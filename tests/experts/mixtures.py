@@ -46,6 +46,14 @@ def gpt_oss():
     return of_family("gpt_oss", num_local_experts=4, sliding_window=8, **BALANCED)
 
 
+def dbrx():
+    """Its experts' matrices lie end to end."""
+    attention = {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}
+    experts = {"hidden_size": 32, "ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2}
+    sizes = {"d_model": 32, "n_heads": 4, "n_layers": 1, "vocab_size": 97, "initializer_range": 0.1}
+    return transformers.DbrxForCausalLM(transformers.DbrxConfig(**sizes, attn_config=attention, ffn_config=experts))
+
+
 def with_lora(model, targets=STACKS, **options):
     config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["q_proj"], target_parameters=targets, **options)
     model = peft.get_peft_model(model, config)

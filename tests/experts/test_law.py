@@ -29,6 +29,7 @@ LONG = pytest.mark.long
         (2, qlora(gpt_oss), {"tp": 2, "quantize": "nf4"}),
         (2, mixtures.to_all_experts, {"ep": 2, "amp": "bf16", "compact": fmpt.compact(32, 32)}),
         (2, lora(mixtures.to_all_experts), {"ep": 2, "amp": "fp16", "accum": 2}),
+        (2, mixtures.dbrx, {"ep": 2}),
         (2, gpt_oss, {"tp": 2, "remat": True}),
         (1, qlora(), {"quantize": "nf4", "tile": 4, "accum": 2}),
         (4, balanced, {"ep": 2, "accum": 2, "clip": 0.1}),
