@@ -9,6 +9,7 @@ from torch import nn
 import fmpt
 from fmpt.sharding.collectives.dispatch import Dispatcher
 from tests.experts.test_ranks import calls_of
+from tests.programs import LONG
 from tests.ranks import on
 
 SIZES = {"e": 4, "i": 4, "o": 4, "t": 4, "b": 2}  # alike, so that no mistaken index shows in a shape
@@ -35,7 +36,7 @@ def operand(labels):
 
 
 def einsums(model):
-    for at, (x, weight, result) in enumerate(sorted(equations())):
+    for at, (x, weight, result) in enumerate(sorted(equations())[:: 1 if LONG else 7]):
         matrices = model.stack if len(weight) == 3 else model.stack[at % 4]
         yield torch.einsum(f"{x},{weight}->{result}", operand(x), matrices)
         yield torch.einsum(f"{weight},{x}->{result}", matrices, operand(x))

@@ -20,6 +20,8 @@ def follows_the_interface(module: nn.Module) -> bool:
     code = getattr(type(module).forward, "__code__", None)
     if code is None or "experts_interface" not in code.co_freevars or "forward" in vars(module):
         return False
+    if not hasattr(module, "has_gate"):  # as in the first releases that had the interface
+        return False
     experts: Any = module
     stacks = [own_parameters(module).get(key) for key in (up_key(module), DOWN)]
     if any(stack is None or stack.ndim != 3 or not stack.is_floating_point() for stack in stacks):
