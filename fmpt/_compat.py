@@ -227,6 +227,11 @@ def has_hooks(module: nn.Module) -> bool:
     return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
 
 
+def has_global_hooks() -> bool:
+    """Tell whether any hook is registered for all modules."""
+    return nn.modules.module._has_any_global_hook()
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     """Tell whether a module has any hook that sees its inputs' or outputs' gradients."""
     return bool(module._backward_pre_hooks or module._backward_hooks)

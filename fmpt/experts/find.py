@@ -14,6 +14,7 @@ from fmpt.model.huggingface import experts as theirs
 from fmpt.model.index import ModelIndex, dotted
 
 _EXPERTS = re.compile(r"experts$", re.IGNORECASE)
+_MOE = re.compile(r"Mo[Ee](?![a-z])|MOE|Experts")
 _MIXTURE = re.compile(r"moe|mixture|expert", re.IGNORECASE)
 
 
@@ -38,6 +39,7 @@ class Experts(NamedTuple):
     matrices: tuple[tuple[str, ...], ...] = ()  # or else each expert's own weights
     members: tuple[str, ...] = ()  # and its module, if it has one
     fused: Fused | None = None
+    is_a_guess: bool = False  # from a word that other models use too, as a Gaussian mixture does
 
 
 def find_experts(index: ModelIndex, patterns: Sequence[str] | None = None) -> list[Experts]:
@@ -61,6 +63,7 @@ def find_experts(index: ModelIndex, patterns: Sequence[str] | None = None) -> li
             experts = _of_the_interface(fused, module) if fused else _listed(name, module) or _stacked(name, module)
         elif patterns is None and _is_a_users_mixture(module):
             experts = _stacked(name, module, recurse=False)
+            experts = experts and experts._replace(is_a_guess=not _MOE.search(type(module).__name__))
         if experts is not None:
             found.setdefault(module, experts)
             inside += (f"{name}.",)

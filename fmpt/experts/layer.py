@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from fmpt._compat import as_plain_tensors, has_hooks, is_fake, never_compiled, without_fake_tensors
+from fmpt._compat import as_plain_tensors, has_global_hooks, has_hooks, is_fake, never_compiled, without_fake_tensors
 from fmpt.experts import routed
 from fmpt.experts.find import Experts, Fused
 from fmpt.experts.parts import Parts
@@ -44,6 +44,7 @@ class _Layer:
         self.wrappers = [index.modules[name] for name in fused.wrappers]
         self.name = fused.name
         self._is_theirs = functools.partial(theirs.is_computed_by_transformers, self.module, type(self.module))
+        self._activation = theirs.present_activation(self.module)  # for backward, when the module may have changed
         self._inner = list(index.modules[fused.entry].modules())[1:]
 
     @never_compiled
@@ -53,7 +54,7 @@ class _Layer:
         if len(given) != 3 or not self._is_usual(*given):
             return own_forward(*args, **kwargs)
         with as_plain_tensors():
-            parts = Parts.of(self.name, self.module, self.wrappers)
+            parts = Parts.of(self.name, self.module, self.wrappers, self._activation)
         if parts is None:
             return own_forward(*args, **kwargs)
         tokens, choices, scales = given
@@ -79,7 +80,9 @@ class _Layer:
             return False
         if choices.shape != scales.shape or len(tokens) != len(choices) or choices.is_floating_point():
             return False
-        return may_be_routed() and self._is_theirs() and not any(map(has_hooks, self._inner))
+        if has_global_hooks() or any(map(has_hooks, self._inner)):
+            return False
+        return may_be_routed() and self._is_theirs()
 
 
 def _in_their_order(keywords: dict[str, Any]) -> list[str]:

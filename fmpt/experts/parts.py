@@ -40,8 +40,10 @@ class Parts:
         self._width = stack.shape[2 if module.is_transposed else 1]
 
     @classmethod
-    def of(cls, name: str, module: nn.Module, wrappers: Sequence[Any]) -> "Parts | None":
-        """Collect the weights, or give None unless they are held as the layout has put them."""
+    def of(
+        cls, name: str, module: nn.Module, wrappers: Sequence[Any], activation: Callable[[Tensor], Tensor]
+    ) -> "Parts | None":
+        """Collect the weights, or give None if they or the `activation` have changed."""
         parts = cls(module)
         up_key = theirs.up_key(module)
         adapters: dict[str, list[theirs.Lora]] = {up_key: [], theirs.DOWN: []}
@@ -55,7 +57,7 @@ class Parts:
         if not parts._are_as_laid_out():
             return None
         is_encoded = any(isinstance(each, ExpertWeight) and each.place.bucket.codec for each in parts._weights)
-        activations: list[Callable[[Tensor], Tensor]] = [functools.partial(theirs.activate, module)]
+        activations: list[Callable[[Tensor], Tensor]] = [functools.partial(theirs.activate, module), activation]
         if parts._place is not None and parts._dispatcher is not None:
             activations.append(_Activation(parts._place.model, name))
         if not _are_one_function(module, activations):
@@ -144,7 +146,7 @@ def _are_one_function(module: Any, activations: Sequence[Callable[[Tensor], Tens
         first, *others = [activation(_sample(features).clone()) for activation in activations]
         has_drawn = not torch.equal(before, torch.get_rng_state())
         torch.set_rng_state(before)
-        return not has_drawn and all(torch.equal(first, other) for other in others)
+        return not has_drawn and all(torch.allclose(first, other, atol=1e-6) for other in others)
 
 
 @functools.cache

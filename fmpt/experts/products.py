@@ -78,7 +78,12 @@ def _einsum(equation: Any = None, *operands: Any) -> Tensor | None:
     if product is None:
         return None
     product = product.view(*product.shape[:-2], *lengths, product.shape[-1])
-    return _in_order(product, [*batch, *rows, own[-1]], result)
+    product = _in_order(product, [*batch, *rows, own[-1]], result)
+    blanks = [torch.empty_strided(each.shape, each.stride(), device="meta") for each in operands]
+    strides = torch.einsum(equation, *blanks).stride()  # a later `view` may need torch's own
+    if strides == product.stride():
+        return product
+    return product.new_empty_strided(product.shape, strides).copy_(product)
 
 
 def _in_order(tensor: Tensor, labels: Sequence[str], wanted: Sequence[str]) -> Tensor:

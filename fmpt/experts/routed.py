@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fmpt._compat import as_plain_tensors, has_gradient_hooks, is_accumulated_into, outside_function_modes
+from fmpt._compat import (
+    as_plain_tensors,
+    copy_on_write,
+    has_gradient_hooks,
+    is_accumulated_into,
+    outside_function_modes,
+)
 from fmpt.positions.sandbox import is_open
 from fmpt.runtime.lazy.tensor import LazyTensor, fetched
 from fmpt.runtime.scopes import without_autocast
@@ -76,12 +82,19 @@ def run(work: Work, routing: Routing, tokens: Tensor, scales: Tensor | None = No
     """Give each token the sum of its experts' results. `scales` has a routing weight for each choice."""
     with as_plain_tensors(), without_autocast(tokens.device):
         # A recomputation ends once all is saved. So the work comes second, and is not repeated at the end of a block.
-        result = _Routed.apply(work, routing, tokens, scales, *work.weights)
+        result = _Routed.apply(work, routing, _as_it_is_now(tokens), scales, *work.weights)
         with torch.no_grad():
             inputs = _inputs(routing, tokens, scales)
             (rows,) = _do(work, routing, inputs, [(work.width, tokens.dtype)], _Local(work.weights, {}))
             result.data = routing.sums(rows, len(tokens))
     return result
+
+
+def _as_it_is_now(tokens: Tensor) -> Tensor:
+    """The model may write to them before backward, as in `x += experts(x)`."""
+    if type(tokens) is Tensor and torch.is_grad_enabled():
+        return copy_on_write(tokens)
+    return tokens
 
 
 def _inputs(routing: Routing, tokens: Tensor, scales: Tensor | None) -> list[Tensor]:

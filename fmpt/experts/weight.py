@@ -20,6 +20,7 @@ from fmpt._compat import (
     never_compiled,
     view_base,
 )
+from fmpt.errors import ModelError
 from fmpt.experts import products, routed
 from fmpt.experts.routed import Remote, Routing, Work
 from fmpt.experts.tasks import Matrices, Product
@@ -30,6 +31,7 @@ from fmpt.sharding.collectives.dispatch import Dispatcher
 from fmpt.sharding.layout.layout import Bucket, ParamInfo
 
 _WATCHING = "register_hook", "retain_grad"
+_BYPASSED = "fmpt_bypassed"  # marks the node of a view whose gradient goes straight to the weight
 
 
 class Place(NamedTuple):
@@ -87,6 +89,16 @@ class ExpertWeight(LazyTensor):
         work = Work(task, [weight], like.shape[-1], place.remote())
         return routed.run(work, Routing(torch.tensor(by_rank, device="cpu")), rows)
 
+    def watch(self) -> None:
+        """Have all later products with this weight give autograd their gradients, since this view's is to be seen."""
+        node: Any = self.grad_fn
+        if self.place.dispatcher is not None and node is not None and node.metadata.get(_BYPASSED):
+            raise ModelError(
+                f"A hook was put on a view of {self.source.label} after a product with it, whose gradient ep leaves on "
+                "the expert's rank. Register the hook before the product."
+            )
+        self.place.watched.append(True)
+
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Do what `F.linear` does with this weight."""
         result = None
@@ -98,7 +110,7 @@ class ExpertWeight(LazyTensor):
     @never_compiled  # the compiler would take a view for its base
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if name_of(function) in _WATCHING and args[0].is_view:
-            args[0].place.watched.append(True)
+            args[0].watch()
         product = products.reader_of(function)
         if product is not None and all(issubclass(kind, LazyTensor) or kind is Tensor for kind in types):
             with as_plain_tensors():
@@ -149,6 +161,7 @@ def _whole_behind(view: ExpertWeight) -> Tensor | None:
         return view.view_as_described(bucket.blanks[view.place.info.index - bucket.indices.start])
     node: Any = view.grad_fn
     while node.next_functions and function_of(node) is None:
+        node.metadata[_BYPASSED] = not view.place.watched
         node, _ = node.next_functions[0]
     weight = getattr(node, "variable", None)
     if not isinstance(weight, ExpertWeight) or weight.is_view or view.place.watched:

@@ -312,7 +312,8 @@ class TrainingPasses(Passes):
     def new_reducer(self) -> Reducer:
         """Make a reducer with no gradients, which serves this call from now on."""
         recipe = self.recipe
-        return Reducer(self.layout, recipe.reduce, self.collectives, recipe.pool, self.plan.dummy_buffer, self.terms)
+        buffers = recipe.pool, self.plan.dummy_buffer
+        return Reducer(self.layout, recipe.reduce, self.collectives, *buffers, self.terms, recipe.has_a_users_reduce)
 
     def run(self) -> None:
         """Also wait for the reductions that are in flight."""

@@ -96,6 +96,8 @@ class Recipe:
         self.forward: Forward = wrap(hooks("forward"), lambda *args: loss_and_aux(loss_fn(*args)))
         self.block: RunBlock = wrap(hooks("block"), run_block)
         self.reduce: Reduce = wrap(hooks("reduce"), _unchanged)
+        modules = [str(getattr(hook, "__module__", "")) for hook in hooks("reduce")]
+        self.has_a_users_reduce = not all(module.startswith("fmpt.") for module in modules)
         self.adjust: Adjust = wrap(hooks("adjust"), lambda state, grads: grads)
         self.write: Write = wrap(hooks("write"), write)
         self.finish: NextState = wrap(hooks("finish"), health.count_stuck)

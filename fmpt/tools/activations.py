@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fmpt._compat import FakeTensorMode
+from fmpt._compat import FakeTensorMode, quiet_fake_tensors
 from fmpt.errors import Error, ModelError
 from fmpt.experts.find import find_experts
 from fmpt.model.blocks import blocks_through, find_blocks
@@ -95,6 +95,7 @@ def _trace(recipe: Recipe, template: Template, layout: Layout, microbatch: Any, 
     meter = grid.meter = Meter(known, twins, most_values=4 * largest)
     with (
         mode,
+        quiet_fake_tensors(),
         meter,
         backward_in_this_thread(device),
         # With no dtypes it leaves out the fp32 products of a CPU that lacks 16-bit units, which need real memory.

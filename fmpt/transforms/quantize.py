@@ -38,7 +38,8 @@ def quantize(kind: str = "nf4") -> Transform:
         if index:
             names = _linear_weights(index)
             for experts in find_experts(index, policy.experts):
-                names += itertools.chain(experts.stacks, *experts.matrices)
+                if not experts.is_a_guess:  # a wrong guess costs other transforms only time
+                    names += itertools.chain(experts.stacks, *experts.matrices)
             fp32 = policy.fp32 - _frozen_tables(index, policy.dtype)
             policy = replace(policy, quantized=dict.fromkeys(names, kind), fp32=fp32)
         return policy

@@ -8,7 +8,7 @@ import fmpt
 from fmpt.sharding.collectives.dispatch import Dispatcher
 from tests import models
 from tests.experts import mixtures
-from tests.experts.mixtures import balanced, gpt_oss, lora, own, qlora, qwen, shared
+from tests.experts.mixtures import balanced, gpt_oss, lora, own, qlora, qwen, rounded, shared
 from tests.experts.test_ranks import calls_of, started
 from tests.experts.test_states import frozen_but_the_router
 from tests.oracle import law_on, obeys_law
@@ -119,3 +119,48 @@ def test_an_activation_with_dropout_has_the_gradient_of_its_own_mask():
 @pytest.mark.parametrize("keywords", [{"quantize": "nf4"}, pytest.param({"ep": 2}, marks=LONG)], ids=str)
 def test_the_compiler_takes_no_expert_for_another(kind, keywords):
     law_on(keywords.get("ep", 1), frozen_but_the_router(kind), models.mse, models.points(1), compile=True, **keywords)
+
+
+def with_a_learnt_gate():
+    model = qwen().requires_grad_(False)
+    for layer in model.model.layers:
+        experts = layer.mlp.experts
+
+        class Swish(type(experts)):
+            def _apply_gate(self, features):
+                gate, up = features.clone().clamp_(max=1).chunk(2, -1)
+                return gate * (self.beta * gate).sigmoid() * up
+
+        experts.__class__ = Swish
+        experts.beta = torch.nn.Parameter(torch.tensor(2.0))
+    return rounded(model)
+
+
+def with_another_activation_once(model, batch):
+    experts = next(module for module in model.modules() if hasattr(module, "has_gate"))
+    first = models.own_loss(model, batch)
+    own, experts.act_fn = experts.act_fn, torch.nn.Tanh()
+    second = models.own_loss(model, batch)
+    experts.act_fn = own
+    return first + second
+
+
+def added_in_place():
+    model = qwen()
+    for layer in model.model.layers:
+        layer.mlp.gate.requires_grad_(False)
+        layer.mlp.experts.register_forward_hook(lambda _, args, result: args[0].add_(result))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "loss_fn", "keywords"),
+    [
+        (with_a_learnt_gate, models.own_loss, {"quantize": "nf4"}),
+        (with_a_learnt_gate, models.own_loss, {"ep": 2}),
+        (qlora(), with_another_activation_once, {"quantize": "nf4"}),
+        (added_in_place, models.own_loss, {"ep": 2}),
+    ],
+)
+def test_backward_sees_what_forward_saw(make, loss_fn, keywords):
+    law_on(keywords.get("ep", 1), make, loss_fn, TEXT[:1], **keywords)

@@ -64,6 +64,7 @@ def test_results_and_gradients(products):
         with calls_of(Dispatcher, "fetch") as fetch, calls_of(Dispatcher, "run") as dispatch:
             got = fmpt.apply(state, lambda model: list(products(model)))
         torch.testing.assert_close(got, list(products(model)))
+        assert products is matmuls or [each.stride() for each in got] == [each.stride() for each in products(model)]
         assert dispatch.call_count > fetch.call_count + 10
         optimizer = torch.optim.SGD(model.parameters(), 0)
         (want,) = torch.autograd.grad(loss_fn(model, None), model.stack)
@@ -71,5 +72,20 @@ def test_results_and_gradients(products):
         attached.run(lambda batch: loss_fn(model, batch).backward(), torch.ones(1))
         torch.testing.assert_close(model.stack.grad.clone(), want, rtol=1e-4, atol=1e-3)
         attached.detach()
+
+    on(2, run)
+
+
+def test_a_hook_that_comes_too_late_for_a_view_is_refused():
+    def loss_fn(model, x):
+        matrix = model.stack[1]
+        loss = nn.functional.linear(x, matrix).mean()
+        matrix.register_hook(torch.neg)
+        return loss
+
+    def run():
+        step = fmpt.build_step(loss_fn, ep=2)
+        with pytest.raises(fmpt.ModelError, match="before the product"):
+            step(step.init(Moe()), operand("ti"))
 
     on(2, run)

@@ -1,7 +1,9 @@
 """What ranks hold and send under `ep`, and that none hangs when they differ or fail."""
 
 import functools
+import gc
 import itertools
+import weakref
 from contextlib import nullcontext
 from unittest import mock
 
@@ -12,6 +14,8 @@ import fmpt
 from fmpt.sharding.collectives.dispatch import Dispatcher
 from fmpt.sharding.comm import mesh
 from fmpt.sharding.comm.sequencer import Sequencer
+from fmpt.state import layout_of
+from fmpt.step.step import variant
 from tests import models
 from tests.experts import mixtures
 from tests.experts.mixtures import lora, own, qlora, qwen
@@ -145,11 +149,17 @@ def test_a_rank_that_fails_at_any_allocation_hangs_nobody(ranks, keywords):
     assert min(on(ranks, run)) > 100
 
 
-def test_an_error_in_the_loss_or_while_serving_reaches_all_ranks():
+@pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt])
+def test_an_error_in_the_loss_while_serving_or_in_a_reduce_hook_reaches_all_ranks(kind):
     def loss_fn(model, batch):
         if batch.pop("fails").any() and rank() == 1:
             raise ValueError("planted")
         return models.own_loss(model, batch)
+
+    def reduce(inner, bucket):
+        if rank() and "experts" in bucket.names[0]:
+            raise ValueError("planted")
+        return inner(bucket)
 
     def run():
         step, state = started(qwen, loss_fn, ep=2)
@@ -157,9 +167,11 @@ def test_an_error_in_the_loss_or_while_serving_reaches_all_ranks():
         want, _ = step(state, good)
         with pytest.raises((ValueError, fmpt.RankError), match="planted"):
             step(state, bad)
-        failing = mock.patch("fmpt.experts.tasks.Mlp.backward", side_effect=ValueError("planted"))
-        with failing if rank() else nullcontext(), pytest.raises((ValueError, fmpt.RankError), match="planted"):
+        failing = mock.patch("fmpt.experts.tasks.Mlp.backward", side_effect=kind("planted"))
+        with failing if rank() else nullcontext(), pytest.raises((kind, fmpt.RankError)):
             step(state, good)
+        with pytest.raises((ValueError, fmpt.RankError), match="planted"):
+            variant(step, [fmpt.Transform("failing", reduce=reduce)])(state, good)
         assert same_bits(step(state, good)[0], want)
 
     on(2, run)
@@ -202,3 +214,21 @@ def test_a_long_note_arrives_whole():
         assert got == [bytes([sender, rank()]) * (5000 * ((rank() + sender) % 2)) for sender in range(4)]
 
     on(4, run)
+
+
+@pytest.mark.parametrize("keywords", [{"ep": 2}, {"zero": 3}], ids=str)
+def test_a_loss_that_is_kept_does_not_keep_the_weights(keywords):
+    def run():
+        kept = []
+
+        def loss_fn(model, batch):
+            kept.append(models.own_loss(model, batch))
+            return kept[-1]
+
+        step, state = started(qwen, loss_fn, **keywords)
+        old = weakref.ref(state.params.stored[layout_of(state).named[UP].bucket].untyped_storage())
+        state, _ = step(state, step.shard(TEXT[0]))
+        gc.collect()
+        assert kept and old() is None
+
+    on(2, run)

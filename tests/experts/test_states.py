@@ -246,3 +246,15 @@ def test_splits_says_where_experts_are():
     listed, fused = on(4, run)[0]
     assert re.search(r"1\.experts\.2\.0 .* on rank 1 of each ep group", listed)
     assert re.search(r"gate_up_proj +\[4, 32, 32\] +\[2, 16, 32\] +by inner features and experts", fused)
+
+
+def test_quantize_leaves_alone_a_mixture_that_is_not_one_of_experts():
+    class GaussianMixture(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = torch.nn.Linear(8, 4)
+            self.scales = torch.nn.Parameter(torch.rand(4, 3, 3))
+
+    model = GaussianMixture().requires_grad_(False)
+    got = fmpt.state_dict(fmpt.build_step(models.mse, quantize="nf4").init(model))
+    assert torch.equal(got["scales"], model.scales) and not torch.equal(got["weights.weight"], model.weights.weight)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fmpt
+from fmpt.experts.tasks import Product
 from fmpt.sharding.collectives.dispatch import Dispatcher
 from fmpt.state import layout_of
 from fmpt.step.transform import notes_of
@@ -242,6 +243,10 @@ def spread_over_positions(name, folder):
     return "passes", remarks
 
 
+def _calls_of(kind, name):
+    return mock.patch.object(kind, name, autospec=True, side_effect=getattr(kind, name))
+
+
 def spread_over_experts(name, folder):
     """As `trial`, for a mixture with its router's loss: `ep=2`, `tp=2`, experts in 4 bits, and a round trip."""
     if not tiny.has_experts(name):
@@ -252,9 +257,10 @@ def spread_over_experts(name, folder):
     model, batch = found
     want = plain_gradient(model, [batch])
     try:
-        with mock.patch.object(Dispatcher, "fetch", autospec=True, side_effect=Dispatcher.fetch) as fetch:
+        with _calls_of(Dispatcher, "fetch") as fetch, _calls_of(Product, "forward") as product:
             got, state = applied(model, batch, ep=2)
         remarks = ["weights travel" if fetch.called else "tokens travel"]
+        remarks += ["for each product"] * product.called
         remarks += _require_exact("ep", got, want, model, batch)
         remarks += _require_exact("ep with accum", applied(model, batch, ep=2, accum=2, zero=3)[0], want, model, batch)
         remarks += _require_exact("tp", applied(model, batch, tp=2)[0], want, model, batch)

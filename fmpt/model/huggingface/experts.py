@@ -1,7 +1,10 @@
 """transformers' interface for fused experts, its plans for spreading them, and PEFT's adapters on them."""
 
-from collections.abc import Iterable, Mapping
+import copy
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter, methodcaller
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -10,12 +13,13 @@ from fmpt._compat import own_children, own_parameters
 from fmpt.model.huggingface import is_from
 
 DOWN = "down_proj"
+_gate_of = attrgetter("_apply_gate")
 
 
 def follows_the_interface(module: nn.Module) -> bool:
     """Tell whether a module lets transformers choose how to compute it, so that its attributes say what it computes.
 
-    Its activation must have no weights.
+    Its activation must be a plain one.
     """
     code = getattr(type(module).forward, "__code__", None)
     if code is None or "experts_interface" not in code.co_freevars or "forward" in vars(module):
@@ -26,9 +30,20 @@ def follows_the_interface(module: nn.Module) -> bool:
     stacks = [own_parameters(module).get(key) for key in (up_key(module), DOWN)]
     if any(stack is None or stack.ndim != 3 or not stack.is_floating_point() for stack in stacks):
         return False
-    activation = own_children(module).get("act_fn")
-    has_tensors = activation is not None and bool(activation.state_dict())
-    return not has_tensors and len(experts.down_proj) == experts.num_experts
+    return len(experts.down_proj) == experts.num_experts and _has_a_plain_activation(module)
+
+
+def _has_a_plain_activation(module: Any) -> bool:
+    """Tell whether it is a library's function of its input alone. A user's code may read weights, or keep results."""
+    activation = getattr(module, "act_fn", None)
+    code = [_gate_of(module)]
+    if isinstance(activation, nn.Module):
+        if activation.state_dict() or own_children(activation) or getattr(activation, "inplace", False):
+            return False
+        code.append(type(activation).forward)
+    elif activation is not None:
+        code.append(activation)
+    return all(str(getattr(each, "__module__", "")).partition(".")[0] in ("torch", "transformers") for each in code)
 
 
 def is_computed_by_transformers(module: Any, kind: Any) -> bool:
@@ -36,7 +51,8 @@ def is_computed_by_transformers(module: Any, kind: Any) -> bool:
     forward = kind.forward
     closure = dict(zip(forward.__code__.co_freevars, forward.__closure__, strict=True))
     chosen = closure["experts_interface"].cell_contents.get(attrgetter("_experts_implementation")(module.config))
-    return str(getattr(chosen or forward, "__module__", "")).startswith("transformers.")
+    is_theirs = str(getattr(chosen or forward, "__module__", "")).startswith("transformers.")
+    return is_theirs and _has_a_plain_activation(module)
 
 
 def up_key(module: Any) -> str:
@@ -52,8 +68,17 @@ def bias_key(module: Any, key: str) -> str | None:
 def activate(module: Any, features: Any) -> Any:
     """Apply what lies between an expert's two products."""
     if module.has_gate:
-        return methodcaller("_apply_gate", features)(module)
+        return _gate_of(module)(features)
     return module.act_fn(features)
+
+
+def present_activation(module: Any) -> Callable[[Any], Any]:
+    """Give `activate` for the module as it is now, whatever is changed in it later."""
+    snapshot = SimpleNamespace(**vars(module))
+    snapshot.act_fn = copy.copy(getattr(module, "act_fn", None))
+    if not module.has_gate:
+        return snapshot.act_fn
+    return functools.partial(_gate_of(type(module)), snapshot)
 
 
 def has_a_norm(module: nn.Module) -> bool:

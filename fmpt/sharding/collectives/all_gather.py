@@ -75,6 +75,7 @@ class Gatherer:
 
     def fetch(self, model: int, weight: ParamInfo, span: slice | None = None) -> Tensor:
         """Give one weight of a model or a `span` of it, after all-gathering its unit unless that is still kept."""
+        self.sequencer.require_open()
         bucket = self.models[model].layout.buckets[weight.bucket]
         if not rereads.is_for_a_gradient():
             self._has_reads_without_gradients = True

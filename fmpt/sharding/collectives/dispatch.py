@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fmpt._compat import outside_function_modes
 from fmpt.ops.stored import Stored
+from fmpt.runtime.interrupts import Forced
 from fmpt.runtime.pool import Pool
 from fmpt.runtime.scopes import grad_mode, profiled, without_autocast
 from fmpt.sharding.collectives.all_gather import all_gather_into
@@ -117,6 +118,7 @@ class Dispatcher:
         self, job: Job, counts: Sequence[Sequence[int]], inputs: Sequence[Tensor], is_usual: bool = True
     ) -> list[Tensor]:
         """Have each rank do `job` on its `counts` of the rows. A later call will expect one that `is_usual`."""
+        self._sequencer.require_open()
         layout = self.models[job.model].layout
         job = self._for_these_sums(job, layout)
         results = _blank(job.results, len(inputs[0]), layout.device)
@@ -138,6 +140,7 @@ class Dispatcher:
 
         With a `span`, which lies in one rank's part, give only those elements, flat.
         """
+        self._sequencer.require_open()
         layout = self.models[model].layout
         bucket = layout.buckets[weight.bucket]
         counts = self._one_for_each_holder(bucket)
@@ -249,7 +252,7 @@ class _Dispatch:
         self._gathered: dict[tuple[int, int], Stored] = {}  # by model and bucket
         self._terms: dict[int, Tensor] = {}  # by bucket
 
-    def carry_out(self, has_failed: bool) -> Exception | None:
+    def carry_out(self, has_failed: bool) -> BaseException | None:
         """Go through both halves, unless a rank fails. Gives this rank's own error."""
         if not self._hear_the_requests():
             return None
@@ -259,9 +262,9 @@ class _Dispatch:
             try:
                 if not has_failed:
                     sends = prepare()
-            except Disconnected:
+            except (Disconnected, Forced):
                 raise
-            except Exception as own:
+            except BaseException as own:
                 error = own
             if self._dispatcher.voters.anywhere(has_failed or error is not None):
                 return error
@@ -316,7 +319,7 @@ class _Dispatch:
 
     def _after_the_work(self) -> list[Callable[[], object]]:
         """Do each job, and get ready to send the results back and the gradients to their shards."""
-        scatters = self._open_the_sums()
+        apart = self._open_the_sums()
         by_job: dict[Job, list[_Client]] = {}
         for client in self._clients.values():
             by_job.setdefault(client.job, []).append(client)
@@ -327,11 +330,11 @@ class _Dispatch:
         sends = [self._group.all_to_all(outgoing, self._by_server("results"), self._device)]
         sums = self._dispatcher.sums
         if sums is not None:
-            sends += [sums.scattered(bucket, self._terms[bucket.index]) for bucket in scatters]
+            sends += [sums.adding(bucket, self._terms[bucket.index]) for bucket in apart]
         return sends
 
     def _open_the_sums(self) -> list[Bucket]:
-        """Get a term for each bucket that takes gradients. Gives those that are to be reduce-scattered."""
+        """Get a term for each bucket that takes gradients. Gives those whose terms are apart from their sums."""
         sums = self._dispatcher.sums
         discards = max(use.discards for use in self._uses)
         if sums is None or not sums.accepts(discards):
@@ -341,7 +344,7 @@ class _Dispatch:
         for unit in dict.fromkeys(use.unit for use in self._uses if use.discards == discards):
             buckets += [bucket for bucket in layout.units[unit] if bucket.trainable and layout.holds(bucket)]
         self._terms = {bucket.index: sums.term(bucket) for bucket in buckets}
-        return list(filter(sums.is_sharded, buckets))
+        return list(filter(sums.has_terms_apart, buckets))
 
     def _serve(self, job: Job, clients: list[_Client]) -> None:
         """Put the clients' rows in the order of the experts, so that each expert multiplies once."""

@@ -89,8 +89,7 @@ class Collectives:
             return self.world.all_reduce_host(**numbers)
         result = self.sequencer.finish(path=path_digest(self.sequencer.used), **numbers)
         self._took_one_path = result.agreed("path")
-        for gatherer in self._gatherers:
-            gatherer.drop()
+        self.follow(())  # a graph that outlives the call refers to the handlers, and would keep the weights
         self.sequencer.close()
         return result
 

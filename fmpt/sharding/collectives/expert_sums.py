@@ -12,20 +12,23 @@ from torch import Tensor
 from fmpt.runtime.pool import Pool
 from fmpt.sharding.collectives.grad_buffers import GradientBucket
 from fmpt.sharding.collectives.summa import ACROSS
+from fmpt.sharding.comm.group import ALONE
 from fmpt.sharding.comm.mesh import COLUMN
 from fmpt.sharding.layout.layout import Bucket, Layout
+
+Hook = Callable[[GradientBucket], GradientBucket]
 
 
 class ExpertSums:
     """An fp32 sum for each spread bucket. `used` has the flag of each weight that this rank's backward has reached.
 
+    `hook` is a user's, which sees each dispatch's term.
+
     A script may drop its gradients after it has served a rank that has dropped its own and gone on. So each term says
     how many `discards` its sender has made in this call, and the sums have only the terms with the most.
     """
 
-    def __init__(
-        self, layout: Layout, hook: Callable[[GradientBucket], GradientBucket], pool: Pool, used: bytearray
-    ) -> None:
+    def __init__(self, layout: Layout, hook: Hook | None, pool: Pool, used: bytearray) -> None:
         self.layout = layout
         self.used = used
         self.discards = 0
@@ -58,22 +61,22 @@ class ExpertSums:
         """Free the sums."""
         self._sums.clear()
 
-    def is_sharded(self, bucket: Bucket) -> bool:
-        """Tell whether this rank has only a share of the bucket's sum."""
-        return self.layout.parts(bucket, "grads") > 1
+    def has_terms_apart(self, bucket: Bucket) -> bool:
+        """Tell whether a dispatch's gradients are not added straight into the bucket's sum."""
+        return self._hook is not None or self._is_sharded(bucket)
 
     def term(self, bucket: Bucket) -> Tensor:
-        """Give a whole bucket to add gradients to. Where sums are sharded, it must then be `scattered`."""
+        """Give a whole bucket to add gradients to. If that is apart from the sum, `adding` must follow."""
         total = self._total(bucket)
         self.has_new_terms = True
-        if self.is_sharded(bucket):
+        if self.has_terms_apart(bucket):
             return self._pool.brief(bucket.size, torch.float32, self.layout.device).zero_()
         return total
 
-    def scattered(self, bucket: Bucket, term: Tensor) -> Callable[[], None]:
-        """Get ready to reduce-scatter a term into the sums. Only the result sends, and it allocates nothing."""
-        values = self._hook(GradientBucket(bucket.names, term)).values
-        shards = self.layout.shards_of(bucket)
+    def adding(self, bucket: Bucket, term: Tensor) -> Callable[[], None]:
+        """Get ready to add a term to the sums, over the shards. Only the result sends, and it allocates nothing."""
+        values = term if self._hook is None else self._hook(GradientBucket(bucket.names, term)).values
+        shards = self.layout.shards_of(bucket) if self._is_sharded(bucket) else ALONE
         total = self._total(bucket)
 
         def send() -> None:
@@ -95,17 +98,17 @@ class ExpertSums:
             if not bucket.is_spread:
                 continue
             total = self._sums[bucket.index]
-            if not self.is_sharded(bucket):
+            if not self._is_sharded(bucket):
                 self._reduce(bucket, total)
             if is_shared_by_the_grid(self.layout, bucket):
                 columns = self.layout.mesh.group(COLUMN)
                 columns.all_reduce(total)()
                 total.div_(columns.size)
 
+    def _is_sharded(self, bucket: Bucket) -> bool:
+        return self.layout.parts(bucket, "grads") > 1
+
     def _reduce(self, bucket: Bucket, total: Tensor) -> None:
-        values = self._hook(GradientBucket(bucket.names, total)).values
-        if values is not total:
-            total.copy_(values)
         shards = self.layout.shards_of(bucket)
         if "master" in self.layout.sharded:
             shards.reduce_scatter(total)()

@@ -39,6 +39,7 @@ class Reducer:
     Where each microbatch is sent by itself and there are few ranks, gradients travel in the compute dtype. That is half
     the bytes, and the receiver adds them in fp32. Otherwise they are fp32, and the backend sums them. All that is among
     the shards. Replicas, and stages that share a weight, add up their sums once, at the end.
+    `is_hooked` says that `hook` may look at the values, or change them.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Reducer:
         pool: Pool,
         dummy_buffer: DummyBuffer,
         microbatches: int,
+        is_hooked: bool,
     ) -> None:
         self.layout = layout
         self.hook = hook
@@ -67,7 +69,7 @@ class Reducer:
         self._in_flight: deque[_InFlight] = deque()
         self._sums: dict[int, Tensor] = {}
         self._in_shares: set[int] = set()  # the buckets of which this rank has summed only its share
-        self.experts = ExpertSums(layout, hook, pool, self.local.used)
+        self.experts = ExpertSums(layout, hook if is_hooked else None, pool, self.local.used)
         self._dispatcher = collectives.dispatcher
         if self._dispatcher:
             self._dispatcher.sums = self.experts

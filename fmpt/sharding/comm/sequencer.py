@@ -218,10 +218,14 @@ class Sequencer:
             part.append(op)
         return part
 
-    def _require_in_step(self) -> None:
-        """The model may have caught an error of ours and gone on, as code that retries on a lack of memory does."""
+    def require_open(self) -> None:
+        """Refuse a weight that has outlived the call."""
         if self.is_closed:
             raise ModelError("A sharded or split weight was used after its call had ended. Keep a clone of it.")
+
+    def _require_in_step(self) -> None:
+        """The model may have caught an error of ours and gone on, as code that retries on a lack of memory does."""
+        self.require_open()
         if self._committed:
             raise RankError("The model caught an error from inside a collective. Let it pass, and catch it outside.")
         if self._ended or self._last_answers:
