@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fmpt._compat import own_children, own_parameters
+from fmpt._compat import own_parameters
 from fmpt.model.huggingface import is_from
 
 DOWN = "down_proj"
@@ -38,9 +38,9 @@ def _has_a_plain_activation(module: Any) -> bool:
     activation = getattr(module, "act_fn", None)
     code = [_gate_of(module)]
     if isinstance(activation, nn.Module):
-        if activation.state_dict() or own_children(activation) or getattr(activation, "inplace", False):
+        if activation.state_dict() or any(getattr(each, "inplace", False) for each in activation.modules()):
             return False
-        code.append(type(activation).forward)
+        code += [type(each).forward for each in activation.modules()]
     elif activation is not None:
         code.append(activation)
     return all(str(getattr(each, "__module__", "")).partition(".")[0] in ("torch", "transformers") for each in code)
