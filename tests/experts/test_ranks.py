@@ -15,7 +15,8 @@ from fmpt.sharding.collectives.dispatch import Dispatcher
 from fmpt.sharding.comm import mesh
 from fmpt.sharding.comm.sequencer import Sequencer
 from fmpt.state import layout_of
-from fmpt.step.step import variant
+from fmpt.step.step import recipe_of, variant
+from fmpt.transforms.budget.search import Experience
 from tests import models
 from tests.experts import mixtures
 from tests.experts.mixtures import lora, own, qlora, qwen
@@ -145,6 +146,7 @@ def test_a_rank_that_fails_at_any_allocation_hangs_nobody(ranks, keywords):
             assert is_close(new, want, keywords)
             if mesh.join().world.anywhere(is_last() and mode.left >= 0):
                 return at
+            recipe_of(step).observed(state).pop((Experience, True), None)  # or later calls would allocate more often
 
     assert min(on(ranks, run)) > 100
 
