@@ -1,9 +1,13 @@
-"""Counts the collectives that a step makes."""
+"""Counts the collectives that a step makes, and other calls."""
 
 import contextlib
 from unittest import mock
 
 from fmpt.sharding.comm.group import Group
+
+
+def calls_of(kind, name):
+    return mock.patch.object(kind, name, autospec=True, side_effect=getattr(kind, name))
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from fmpt._compat import (
     outside_function_modes,
 )
 from fmpt.positions.sandbox import is_open
+from fmpt.runtime.functions import keeps_none
 from fmpt.runtime.lazy.tensor import LazyTensor, fetched
 from fmpt.runtime.scopes import without_autocast
 from fmpt.sharding.collectives.dispatch import Dispatcher, Form, Job, Task
@@ -139,21 +140,19 @@ def _do(
     return method(local, counts[0], *inputs)
 
 
+@keeps_none
 class _Routed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, work: Work, routing: Routing, tokens: Tensor, scales: Tensor | None, *weights: Any) -> Tensor:
         """Save the inputs, and give memory that `run` replaces."""
-        ctx.set_materialize_grads(False)
         ctx.work = work
         ctx.choices = routing.choices
         ctx.save_for_backward(tokens, scales, routing.counts, routing.order)
         return tokens.new_empty(len(tokens), work.width)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple:
+    def backward(ctx: Any, grad: Tensor) -> tuple:
         """Give the gradients of the tokens and the scales, and those of the weights unless their ranks add them up."""
-        if grad is None:
-            return (None,) * len(ctx.needs_input_grad)
         tokens, scales, counts, order = ctx.saved_tensors
         routing = Routing(counts.cpu(), order, ctx.choices)
         work: Work = ctx.work
@@ -162,9 +161,8 @@ class _Routed(torch.autograd.Function):
             learning = [number for number, how in wanted.items() if how is not False]
             if torch.is_grad_enabled() or (work.remote and not _may_stay_there(work, wanted)):
                 return None, None, *_by_autograd(work, routing, tokens, scales, grad, learning)
-            local = _Local(work.weights, {})
-            if work.remote is None:
-                local = _Local(work.weights, {number: _zeros_for(work.weights[number]) for number in learning})
+            summed_here = learning if work.remote is None else []
+            local = _Local(work.weights, {number: _zeros_for(work.weights[number]) for number in summed_here})
             inputs = _inputs(routing, tokens, scales)
             forms = [(each.shape[1], each.dtype) for each in inputs]
             rows, *others = _do(work, routing, [*inputs, routing.rows(grad)], forms, local, learning)

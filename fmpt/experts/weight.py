@@ -157,8 +157,7 @@ def _whole_behind(view: ExpertWeight) -> Tensor | None:
     if view.grad_fn is None:
         if torch.is_grad_enabled() and view.requires_grad and view_base(view) is None:  # a parameter of its own
             return None
-        bucket = view.place.bucket
-        return view.view_as_described(bucket.blanks[view.place.info.index - bucket.indices.start])
+        return view.view_as_described(view.place.bucket.blank_of(view.place.info))
     node: Any = view.grad_fn
     while node.next_functions and function_of(node) is None:
         node.metadata[_BYPASSED] = not view.place.watched

@@ -70,9 +70,7 @@ class Binding:
 
     def views(self, bucket: Bucket, full: Stored) -> list[Tensor]:
         """Give the bucket's weights, in a copy of `full` that costs nothing unless it is written."""
-        if bucket.is_spread:
-            return self._spread(bucket)
-        if isinstance(full, Encoded):
+        if bucket.is_spread or isinstance(full, Encoded):
             return self.lazy(bucket, functools.partial(bucket.read, full))
         copy = copy_on_write(full)
         self._copies.append(copy)
@@ -93,17 +91,11 @@ class Binding:
             found.append(LazyTensor(form, self.layout.device, resident))
         return found
 
-    def _spread(self, bucket: Bucket) -> list[Tensor]:
-        assert self.collectives.dispatcher is not None
-        return self._fetched(bucket, functools.partial(self.collectives.dispatcher.fetch, self.number))
-
     def lazy(self, bucket: Bucket, fetch: Callable[..., Tensor]) -> list[Tensor]:
         """Give the bucket's weights without memory. Whenever one is read, `fetch` gives it, or its experts' ranks."""
         if bucket.is_spread:
-            return self._spread(bucket)
-        return self._fetched(bucket, fetch)
-
-    def _fetched(self, bucket: Bucket, fetch: Callable[..., Tensor]) -> list[Tensor]:
+            assert self.collectives.dispatcher is not None
+            fetch = functools.partial(self.collectives.dispatcher.fetch, self.number)
         found: list[Tensor] = []
         for weight, form in zip(bucket.weights, bucket.blanks, strict=True):
             source = Source(functools.partial(fetch, weight), weight.name)

@@ -9,10 +9,11 @@ from fmpt.sharding.collectives.dispatch import Dispatcher
 from tests import models
 from tests.experts import mixtures
 from tests.experts.mixtures import balanced, gpt_oss, lora, own, qlora, qwen, rounded, shared
-from tests.experts.test_ranks import calls_of, started
+from tests.experts.test_ranks import started
 from tests.experts.test_states import frozen_but_the_router
 from tests.oracle import law_on, obeys_law
 from tests.ranks import on, rank
+from tests.traffic import calls_of
 
 TEXT = models.text(2, 8, 10)
 LONG = pytest.mark.long

@@ -8,9 +8,9 @@ from torch import nn
 
 import fmpt
 from fmpt.sharding.collectives.dispatch import Dispatcher
-from tests.experts.test_ranks import calls_of
 from tests.programs import LONG
 from tests.ranks import on
+from tests.traffic import calls_of
 
 SIZES = {"e": 4, "i": 4, "o": 4, "t": 4, "b": 2}  # alike, so that no mistaken index shows in a shape
 

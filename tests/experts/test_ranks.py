@@ -24,6 +24,7 @@ from tests.oracle import distance, obeys_law, plain, same_bits, trained
 from tests.programs import LONG
 from tests.ranks import on, rank
 from tests.sharding.test_failures import FAILURES, OutOfMemory, is_close, is_last
+from tests.traffic import calls_of
 
 TEXT = models.text(2, 8, 10)
 UP = "model.layers.0.mlp.experts.gate_up_proj"
@@ -33,10 +34,6 @@ def started(make, loss_fn=models.own_loss, **keywords):
     torch.manual_seed(0)
     step = fmpt.build_step(loss_fn, optimizer=fmpt.optim.sgd(0.1, momentum=0.9), **keywords)
     return step, step.init(make())
-
-
-def calls_of(kind, name):
-    return mock.patch.object(kind, name, autospec=True, side_effect=getattr(kind, name))
 
 
 def test_a_rank_holds_its_own_experts_and_zero_shards_them_among_those_with_the_same():

@@ -16,10 +16,11 @@ from fmpt.sharding.layout import four_bits
 from tests import alike, models
 from tests.experts import mixtures
 from tests.experts.mixtures import balanced, gpt_oss, own, qlora, qwen, rounded, with_lora
-from tests.experts.test_ranks import TEXT, calls_of, started
+from tests.experts.test_ranks import TEXT, started
 from tests.laws import drawn
 from tests.oracle import distance, obeys_law, plain, same_bits, trained
 from tests.ranks import on, rank
+from tests.traffic import calls_of
 
 
 @pytest.mark.parametrize("keywords", [{}, {"ep": 2, "zero": 3}, {"tp": 2}], ids=str)

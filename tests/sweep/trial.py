@@ -5,7 +5,6 @@ import copy
 import functools
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import safetensors.torch
 import torch
@@ -22,6 +21,7 @@ from tests.models import own_loss
 from tests.oracle import TOLERANCE
 from tests.ranks import rank
 from tests.sweep import tiny
+from tests.traffic import calls_of
 
 PIECES = 4  # two ranks, and two microbatches on each
 
@@ -243,10 +243,6 @@ def spread_over_positions(name, folder):
     return "passes", remarks
 
 
-def _calls_of(kind, name):
-    return mock.patch.object(kind, name, autospec=True, side_effect=getattr(kind, name))
-
-
 def spread_over_experts(name, folder):
     """As `trial`, for a mixture with its router's loss: `ep=2`, `tp=2`, experts in 4 bits, and a round trip."""
     if not tiny.has_experts(name):
@@ -257,7 +253,7 @@ def spread_over_experts(name, folder):
     model, batch = found
     want = plain_gradient(model, [batch])
     try:
-        with _calls_of(Dispatcher, "fetch") as fetch, _calls_of(Product, "forward") as product:
+        with calls_of(Dispatcher, "fetch") as fetch, calls_of(Product, "forward") as product:
             got, state = applied(model, batch, ep=2)
         remarks = ["weights travel" if fetch.called else "tokens travel"]
         remarks += ["for each product"] * product.called

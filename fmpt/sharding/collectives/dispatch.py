@@ -62,7 +62,7 @@ class Job(NamedTuple):
 
     task: Task
     model: int  # the number of the state in the call
-    weights: tuple[int, ...]  # their indices in its layout, by their numbers in the task.
+    weights: tuple[int, ...]  # their indices in its layout, by their numbers in the task
     inputs: tuple[Form, ...]
     results: tuple[Form, ...]
     is_backward: bool = False
@@ -158,7 +158,7 @@ class Dispatcher:
             if span is not None:
                 return parts.view(-1)
             parts = parts.view(-1, *weight.local_shape)
-            shape = bucket.blanks[weight.index - bucket.indices.start].shape
+            shape = bucket.blank_of(weight).shape
             return split.assemble(shape, weight.expert_split, lambda cell: parts[cell[split.EXPERTS]])
 
     def hand_over(self, weights: Sequence[ParamInfo], grads: Sequence[Tensor]) -> None:

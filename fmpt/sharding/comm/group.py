@@ -135,7 +135,7 @@ class Group:
             return [data]
         message = len(data).to_bytes(8) + data
         longest = int(self.all_reduce_host(length=len(message)).max("length"))
-        mine = torch.frombuffer(bytearray(message.ljust(longest)), dtype=torch.uint8)
+        mine = _on_the_host(message.ljust(longest))
         everyones = _host_memory(self.size * longest, torch.uint8).view(self.size, longest)
         self._start(lambda: [all_gather(everyones.view(-1), mine, self.host)])()
         gathered = []
@@ -316,7 +316,7 @@ class Group:
         """Start to send JSON to the other rank's host, in a group of two. A short text takes one message."""
         text = json.dumps(value).encode()
         message = len(text).to_bytes(8) + text
-        data = torch.frombuffer(bytearray(message.ljust(NOTE)), dtype=torch.uint8)
+        data = _on_the_host(message.ljust(NOTE))
         parts = [part for part in data.tensor_split([NOTE]) if len(part)]
         return self._start(lambda: [self.host.send([part], 1 - self.rank, _ANNOUNCEMENTS) for part in parts], data)
 

@@ -265,6 +265,11 @@ def divisors(*counts: int) -> list[int]:
     return [size for size in range(1, greatest + 1) if greatest % size == 0]
 
 
+def _dimensions(**sizes: int) -> dict[str, int]:
+    """Give those of `sizes` that a `DeviceMesh` shows."""
+    return {name: size for name, size in sizes.items() if size > 1 or name in ("dp", "tp")}
+
+
 def mesh(dp: int | None = None, tp: int = 1, pp: int = 1, cp: int = 1, ep: int = 1) -> DeviceMesh:
     """Make a `DeviceMesh` of all ranks, with dimensions "pp", "dp", "ep", "cp" and "tp", in that order.
 
@@ -282,20 +287,10 @@ def mesh(dp: int | None = None, tp: int = 1, pp: int = 1, cp: int = 1, ep: int =
         raise ConfigError(
             f"ep={ep} does not divide the {ours.data_ranks} data rank(s). Use ep={listing(divisors(ours.data_ranks))}."
         )
-    sizes = {}
-    if pp > 1:
-        sizes["pp"] = pp
-    sizes["dp"] = dp or ours.data_ranks
-    sizes["ep"] = 1
-    if cp > 1:
-        sizes["cp"] = cp
-    sizes["tp"] = tp
-    if sizes["dp"] != ours.data_ranks:
-        given = " x ".join(f"{name}={size}" for name, size in sizes.items() if name != "ep")
+    if dp is not None and dp != ours.data_ranks:
+        given = " x ".join(f"{name}={size}" for name, size in _dimensions(pp=pp, dp=dp, cp=cp, tp=tp).items())
         raise ConfigError(f"{given} is not the {ours.ranks} running rank(s). Use dp={ours.data_ranks}.")
-    sizes |= {"dp": ours.data_ranks // ep, "ep": ep}
-    if ep == 1:
-        del sizes["ep"]
+    sizes = _dimensions(pp=pp, dp=ours.data_ranks // ep, ep=ep, cp=cp, tp=tp)
     ours.group(*AXES)  # settles the network interface and the GPU, which torch's own groups need too
     alone: dict[str, Any] = {}
     if not dist.is_initialized():

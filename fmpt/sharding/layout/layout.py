@@ -180,6 +180,10 @@ class Bucket:
         shapes = [local_shape(weight.shape, weight.grid_split) for weight in self.weights]
         return tuple(torch.empty(shape, dtype=self.dtype, device="meta") for shape in shapes)
 
+    def blank_of(self, weight: ParamInfo) -> Tensor:
+        """Give the one of `blanks` that is this weight's."""
+        return self.blanks[weight.index - self.indices.start]
+
     @cached_property
     def is_small(self) -> bool:
         """Whether it has several matrices, whose gradients take little memory while they wait for each other."""
